@@ -1,0 +1,27 @@
+"""How this process was started, and the command that starts another `sis` like it."""
+
+import os
+import sys
+
+_OWN_SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "__main__.py")
+
+
+def _started_as_module() -> bool:
+    arguments = sys.orig_argv
+    return "-m" in arguments[:-1] and arguments[arguments.index("-m") + 1] == "sisyphus"
+
+
+def _started_as_script() -> bool:
+    script = sys.argv[0] if sys.argv else ""
+    return os.path.basename(script) in ("sis", "sisyphus") or os.path.abspath(script) == _OWN_SCRIPT
+
+
+def started_as_sis() -> bool:
+    return _started_as_script() or _started_as_module()
+
+
+def default_command() -> list[str]:
+    if _started_as_module():
+        return [sys.executable, "-m", "sisyphus"]
+    # A user's own script that imports us must not be started again as a worker.
+    return [sys.executable, sys.argv[0] if _started_as_script() else _OWN_SCRIPT]

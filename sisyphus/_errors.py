@@ -1,0 +1,66 @@
+"""Errors addressed to the user, and tracebacks that show the user's code instead of ours."""
+
+import functools
+import os
+import sys
+import traceback
+from types import FrameType
+
+_PACKAGE = os.path.dirname(os.path.abspath(__file__))
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+
+
+class UserError(Exception):
+    """The message says what is wrong, why and what to do. It needs no traceback of ours."""
+
+
+class UserTypeError(UserError, TypeError):
+    pass
+
+
+class UserAttributeError(UserError, AttributeError):
+    pass
+
+
+class BadValue(UserError, ValueError, AssertionError):
+    """Also an AssertionError, which is what recipes written for the original expect."""
+
+
+@functools.cache
+def _is_ours(filename: str) -> bool:
+    mounted = [os.path.realpath(os.path.join(_PACKAGE, name)) for name in ("engines", "jobs")]
+    return filename.startswith((*(folder + os.sep for folder in (_PACKAGE, *mounted)), "<frozen importlib", "<uphill"))
+
+
+def _is_standard(filename: str) -> bool:
+    return filename.startswith("<frozen") or (filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename)
+
+
+def user_line() -> str:
+    """The file and line of the user's code that called us, or nothing."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and _is_ours(frame.f_code.co_filename):
+        frame = frame.f_back
+    return "" if frame is None else source_line(frame.f_code.co_filename, frame.f_lineno)
+
+
+@functools.cache
+def source_line(filename: str, number: int) -> str:
+    return f"{filename.removeprefix(os.getcwd() + os.sep)}:{number}"
+
+
+def describe_exception(error: BaseException) -> str:
+    """A traceback through the user's code. One that never leaves ours is a bug of ours, and is shown whole."""
+    report = traceback.TracebackException.from_exception(error)
+    part: traceback.TracebackException | None = report
+    while part is not None:
+        frames = [frame for frame in part.stack if not _is_ours(frame.filename)]
+        while frames and _is_standard(frames[0].filename):
+            del frames[0]
+        if frames or isinstance(error, UserError | SyntaxError):
+            part.stack = traceback.StackSummary.from_list(frames)
+        part = part.__cause__ or part.__context__
+    lines = list(report.format())
+    if isinstance(error, UserError):
+        lines[-len(list(report.format_exception_only())) :] = [str(error)]
+    return "".join(lines).rstrip()

@@ -1,0 +1,123 @@
+"""What calling a job class does: compute the id, then build the one object that has it."""
+
+from __future__ import annotations
+
+import copy
+import re
+import traceback
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+from sisyphus import _environment, _job_arguments
+from sisyphus import global_settings as gs
+from sisyphus import hash as encoding
+from sisyphus._errors import BadValue, user_line
+from sisyphus._object_state import Unhashable
+from sisyphus._path_search import PathSearch, find_paths
+
+if TYPE_CHECKING:
+    from sisyphus.job import Job
+
+created_jobs: dict[str, Job] = {}
+
+_HASH = re.compile(r"[0-9A-Za-z._/-]*")
+
+
+def get_or_create(cls: type[Job], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Job:
+    tags = kwargs.pop("sis_tags", None)
+    tags = None if tags is None else _job_arguments.checked_tags(tags)
+    arguments = _job_arguments.bind(cls, args, kwargs)
+    complete = arguments.copy()  # hash() may delete from the dict that it is given
+    module = cls.__module__.removeprefix(f"{gs.RECIPE_PREFIX}.").replace(".", "/")
+    job_id = _hash_for_id(cls, arguments, f"{module}/{cls.__name__}.")
+    job = created_jobs.get(job_id)
+    if job is None:
+        job = created_jobs[job_id] = _create(cls, job_id, args, kwargs, arguments, complete, tags)
+    else:
+        job._sis_constructed_again(complete)
+    if gs.JOB_ADD_STACKTRACE_WITH_DEPTH:
+        _note_stack(job)
+    return job
+
+
+def _hash_for_id(cls: type[Job], arguments: dict[str, Any], prefix: str) -> str:
+    closures: list[FunctionType] = []
+    outer, encoding._closures_met = encoding._closures_met, closures
+    try:
+        job_id = prefix + cls._sis_hash_static(arguments)
+    except (Unhashable, RecursionError) as error:
+        named = _job_arguments.as_arguments(arguments)
+        raise _job_arguments.blame(cls, named, "hashed", encoding.sis_hash_helper) or error from None
+    finally:
+        encoding._closures_met = outer
+    if closures:
+        _job_arguments.check_closures(job_id, closures)
+    return job_id
+
+
+def checked_hash(cls: type[Job], text: Any) -> str:
+    if not (isinstance(text, str) and _HASH.fullmatch(text)):
+        raise BadValue(f"{cls.__name__}.hash() returned {text!r}. It must return a str of letters, digits and - . _ /")
+    return text
+
+
+def _create(
+    cls: type[Job],
+    job_id: str,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    arguments: dict[str, Any],
+    complete: dict[str, Any],
+    tags: set[str] | None,
+) -> Job:
+    memo: dict[int, Any] = {}
+    try:
+        args, kwargs, copies = _job_arguments.deep_copy((args, kwargs, arguments), memo)
+    except Exception as error:
+        raise (
+            _job_arguments.blame(cls, _job_arguments.as_arguments(complete), "copied", copy.deepcopy) or error
+        ) from None
+
+    job = object.__new__(cls)
+    job._sis_id_cache = job_id
+    job._sis_origin = user_line()
+    job._sis_kwargs = copies
+    job._sis_inputs = set()
+    job._sis_outputs = {}
+    job._sis_alias_prefixes = set()
+    job._sis_environment = _environment.from_settings()
+    job._sis_worker_wrapper = gs.worker_wrapper
+    if complete.keys() - copies.keys():
+        job._sis_dropped_kwargs = {name: memo.get(id(v), v) for name, v in complete.items() if name not in copies}
+
+    given = _search(cls, _job_arguments.as_arguments(copies), PathSearch())
+    _job_arguments.warn_about_arguments(cls, given, created_jobs)
+    tags = {tag for path in given.paths for tag in path.tags} if tags is None else tags
+    if tags:
+        job._sis_tags = tags
+
+    if gs.AUTO_SET_JOB_INIT_ATTRIBUTES:
+        job.set_attrs(copies)
+    job.__init__(*args, **kwargs)  # type: ignore[misc]
+
+    attributes = {f"attribute {name}": value for name, value in vars(job).items() if not name.startswith("_sis_")}
+    held = _search(cls, attributes | {"an argument": (args, kwargs)}, PathSearch())
+    _job_arguments.warn_about_unpicklable(cls, held)
+    for path in held.paths:
+        if path.creator is not job:
+            job.add_input(path)
+    return job
+
+
+def _search(cls: type[Job], values: dict[str, Any], search: PathSearch) -> PathSearch:
+    try:
+        return search.add(*values.values())
+    except Unhashable as error:
+        raise _job_arguments.blame(cls, values, "searched for paths", find_paths) or error from None
+
+
+def _note_stack(job: Job) -> None:
+    stacks = vars(job).setdefault("_sis_stacktrace", [])
+    if gs.JOB_ADD_STACKTRACE_MAX_COUNT is None or len(stacks) < gs.JOB_ADD_STACKTRACE_MAX_COUNT:
+        frames = traceback.extract_stack()[:-3]
+        stacks.append(frames[-int(min(gs.JOB_ADD_STACKTRACE_WITH_DEPTH, len(frames))) :])

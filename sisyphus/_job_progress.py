@@ -1,0 +1,64 @@
+"""A job's steps, and whether its files say that all are done."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from sisyphus import _notices
+from sisyphus._errors import BadValue, source_line
+from sisyphus.job_path import AbstractPath
+from sisyphus.task import Task
+
+if TYPE_CHECKING:
+    from sisyphus.job import Job
+
+
+def bound_tasks(job: Job) -> list[Task]:
+    code = getattr(job.tasks, "__code__", None)
+    where = job._sis_origin if code is None else source_line(code.co_filename, code.co_firstlineno)
+    subject = f"{type(job).__name__}.tasks()"
+    tasks = list(job.tasks() or ())
+    if not tasks:
+        raise BadValue(f'{where}: {subject} yields no task. Add at least one, as in: yield Task("run")')
+    for task in tasks:
+        if not isinstance(task, Task):
+            raise BadValue(f'{where}: {subject} yields {task!r}. It must yield tasks, as in: yield Task("run")')
+        task._bind(job)
+    names = [task.name() for task in tasks]
+    if len(set(names)) < len(names):
+        message = f"{subject} yields two tasks of one name. They share their markers, so the second is skipped."
+        _notices.warn("repeated task", message, where)
+    return tasks
+
+
+def is_finished(job: Job) -> bool:
+    """By its marker; or, if no manager was there to write one, by the markers of all its tasks."""
+    # Listing a job's tasks needs its inputs, so unmarked ancestors are settled first. A stack spares recursion.
+    stack = [(job, False)]
+    seen = set()
+    while stack:
+        current, inputs_settled = stack.pop()
+        if inputs_settled:
+            ready = all(_is_available(path) for path in current._sis_inputs) and current._sis_runnable()
+            current._sis_is_finished = ready and all(task.finished() for task in current._sis_list_tasks())
+        elif not current._sis_is_finished and current not in seen:
+            seen.add(current)
+            folder = current._sis_folder()
+            listed = folder.names()
+            if folder.is_finished(listed):
+                current._sis_is_finished = True
+            elif folder.has_finished_tasks(listed):
+                stack.append((current, True))
+                stack += [(creator, False) for creator in current._sis_creators()]
+    return job._sis_is_finished
+
+
+def _is_available(path: AbstractPath) -> bool:
+    return path.creator._sis_is_finished if path.creator is not None and follows_creator(path) else path.available()
+
+
+def follows_creator(path: AbstractPath) -> bool:
+    """Whether the path is available exactly when its creator is finished, so that nobody needs to ask."""
+    if path.creator is None or path._available is not None or type(path).available is not AbstractPath.available:
+        return False
+    return getattr(path.creator.path_available, "__module__", None) == "sisyphus.job"

@@ -1,0 +1,65 @@
+"""Names a process so that a reused pid, or the same pid on another machine, is never mistaken for it."""
+
+import functools
+import os
+from typing import NamedTuple
+
+
+class ProcessId(NamedTuple):
+    host: str
+    pid_space: str
+    pid: int
+    started: float
+
+    @classmethod
+    def of(cls, pid: int) -> "ProcessId":
+        return cls(host_name(), _pid_space(), pid, _start_time(pid) or 0)
+
+    @classmethod
+    def own(cls) -> "ProcessId":
+        return cls.of(os.getpid())
+
+    @property
+    def is_local(self) -> bool:
+        return (self.host, self.pid_space) == (host_name(), _pid_space())
+
+    def is_alive(self) -> bool | None:
+        """None if that cannot be told from here."""
+        return _start_time(self.pid) == self.started if self.is_local else None
+
+
+def host_name() -> str:
+    return os.uname().nodename
+
+
+@functools.cache
+def _pid_space() -> str:
+    """Equal for two processes only if they mean the same by a pid and can see each other's."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return f"{file.read().strip()}/{os.stat('/proc/self/ns/pid').st_ino}/{os.getuid()}"
+    except OSError:
+        return str(os.getuid())
+
+
+def _start_time(pid: int) -> float | None:
+    """None if the process has ended."""
+    if not os.path.exists("/proc/self"):
+        return _portable_start_time(pid)
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    # Ticks since boot, which unlike psutil's figure do not move when the clock is set.
+    return None if fields[0] in (b"Z", b"X") else int(fields[19])
+
+
+def _portable_start_time(pid: int) -> float | None:
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time()
+    except psutil.Error:
+        return None

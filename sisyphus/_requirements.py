@@ -1,0 +1,73 @@
+"""From what a recipe asks for to what is submitted."""
+
+from __future__ import annotations
+
+import copy
+import json
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from sisyphus import _units
+from sisyphus import global_settings as gs
+from sisyphus._errors import BadValue
+from sisyphus.store._literals import SUBMISSION_NOTES
+from sisyphus.store._records import Cause, Rqmt
+from sisyphus.store._task_files import History
+
+if TYPE_CHECKING:
+    from sisyphus.engine import EngineBase
+    from sisyphus.task import Task
+
+
+class Requirements(NamedTuple):
+    asked: Rqmt  # the engine's defaults, overlaid by the task
+    raised: Rqmt  # after what earlier attempts ran out of
+    final: Rqmt  # after check_engine_limits
+
+
+def requirements(engine: EngineBase, task: Task, task_id: int, history: History, update: bool) -> Requirements:
+    asked = _units.normalised(copy.deepcopy({**engine.get_default_rqmt(task), **task.rqmt()}))
+    raised = _after_history(engine, task, task_id, history, asked, update) if history.submissions else asked
+    final = gs.check_engine_limits(copy.deepcopy(raised), task)
+    if not isinstance(final, dict):
+        raise BadValue(f"check_engine_limits returned {final!r}. End it with: return current_rqmt")
+    return Requirements(asked, raised, _units.normalised(final))
+
+
+def _after_history(engine: EngineBase, task: Task, task_id: int, history: History, asked: Rqmt, update: bool) -> Rqmt:
+    """Keys that the user has not touched keep their raised values. An edit wins, and is not raised."""
+    intent = history.last_intent
+    if intent is not None:
+        asked_before, last = intent.asked, intent.raised
+    else:
+        asked_before, last = history.submissions[0], history.submissions[-1]
+    edited = {key: value for key, value in asked.items() if not _same(value, asked_before.get(key))}
+    kept = {key: value for key, value in last.items() if key not in SUBMISSION_NOTES}
+    rqmt = {key: kept[key] if key in kept and not _same(value, kept[key]) else value for key, value in asked.items()}
+    if intent is not None:
+        rqmt |= {key: value for key, value in kept.items() if key not in asked_before}  # added by the update hook
+    rqmt |= edited
+    usage = _last_usage(engine, task, task_id, history) if update else {}
+    if usage:
+        hook = task._update_rqmt or gs.update_engine_rqmt
+        rqmt = _units.normalised(hook(last_rqmt=copy.deepcopy(rqmt), last_usage=usage))
+        # Without an intent, a value may differ from the first submission only because check_engine_limits changed it.
+        rqmt |= {key: value for key, value in edited.items() if intent is not None or _covers(value, last.get(key))}
+    return rqmt
+
+
+def _covers(value: Any, last: Any) -> bool:
+    return not (isinstance(value, int | float) and isinstance(last, int | float)) or value > last
+
+
+def _same(value: Any, stored: Any) -> bool:
+    """Stored values have been through JSON or repr."""
+    return bool(value == stored) or json.dumps(value, default=str) == json.dumps(stored, default=str)
+
+
+def _last_usage(engine: EngineBase, task: Task, task_id: int, history: History) -> dict[str, Any]:
+    verdict = history.last.verdict if history.last is not None else None
+    if verdict is not None and verdict.outcome.cause is Cause.WITHDRAWN:
+        return {}  # the usage file is older, and its lesson is already in the withdrawn request
+    never_started = verdict is not None and verdict.outcome.cause is Cause.NEVER_STARTED
+    usage = {} if never_started else task._files(task_id).usage()
+    return usage | (engine.get_task_termination_info(task, task_id, history.submissions[-1]) or {})

@@ -1,0 +1,56 @@
+"""Applies settings files and SIS_* variables to `gs`."""
+
+import ast
+import os
+import sys
+from typing import Any
+
+from sisyphus import global_settings as gs
+from sisyphus._command import started_as_sis
+from sisyphus._errors import describe_exception
+
+FILES_VARIABLE = "SIS_GLOBAL_SETTINGS_FILE"
+
+missing_files: list[str] = []  # reported by the commands only, so that a mere import stays quiet
+
+
+def load_at_import() -> None:
+    try:
+        load()
+    except Exception as error:
+        if not started_as_sis():
+            raise
+        sys.exit(f"The settings could not be loaded:\n{describe_exception(error)}")
+
+
+def load() -> None:
+    for name in filter(None, os.environ.get(FILES_VARIABLE, "settings.py").split(":")):
+        _apply_file(name)
+    for key, text in os.environ.items():
+        if key.startswith("SIS_"):
+            _apply_variable(key.removeprefix("SIS_"), text)
+
+
+def _apply_file(name: str) -> None:
+    try:
+        with open(name, "rb") as file:
+            source = file.read()
+    except FileNotFoundError:
+        missing_files.append(name)
+        return
+    exec(compile(source, os.path.abspath(name), "exec", dont_inherit=True), vars(gs))
+    gs.GLOBAL_SETTINGS_FILE_CONTENT += f"##### Settings file: {name} #####\n{source.decode(errors='replace')}\n"
+
+
+def _apply_variable(name: str, text: str) -> None:
+    value = text.split(":") if name == "IMPORT_PATHS" else _literal_or_text(text)
+    setattr(gs, name, value)
+    gs.ENVIRONMENT_SETTINGS[f"SIS_{name}"] = text
+    gs.GLOBAL_SETTINGS_FILE_CONTENT += f"{name} = {value!r}\n"
+
+
+def _literal_or_text(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text

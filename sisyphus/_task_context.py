@@ -1,0 +1,43 @@
+"""What a supervisor tells the processes it starts about their task. It travels in one environment variable."""
+
+import json
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+VARIABLE = "UPHILL_CONTEXT"
+
+
+class TaskContext(NamedTuple):
+    task_id: int
+    hosts: list[str]
+    node_rank: int
+    master_addr: str
+    master_port: int
+    generation: int
+    restart_count: int
+    cpus: float
+    end_time: float | None
+    stop_flag: str
+    progress_file: str
+    # Filled in by the task's process, which alone has loaded the job:
+    n_tasks: int = 1
+    chosen_variables: Sequence[str] = ()  # set by the engine or the job, not by the defaults
+
+
+_current: TaskContext | None = None
+
+
+def enter(context: TaskContext) -> None:
+    global _current
+    _current = context
+    os.environ[VARIABLE] = json.dumps(context._asdict())
+
+
+def current() -> TaskContext | None:
+    """None outside a task."""
+    global _current
+    if _current is None and VARIABLE in os.environ:
+        fields = json.loads(os.environ[VARIABLE])  # a script's own Python may have an older release than its worker
+        _current = TaskContext(*(fields[name] for name in TaskContext._fields))
+    return _current

@@ -1,0 +1,47 @@
+"""The units of requirements: gigabytes and hours."""
+
+import math
+from typing import Any
+
+from sisyphus._errors import BadValue
+
+_GIGABYTES = {"K": 1024**-2, "M": 1024**-1, "G": 1, "T": 1024}
+
+
+def gigabytes(mem: Any) -> float:
+    factor = _GIGABYTES.get(mem[-1:]) if isinstance(mem, str) else None
+    number = _number(mem if factor is None else mem[:-1])
+    if number is None:
+        raise BadValue(f'mem={mem!r} is not an amount of memory. Give gigabytes, as in 4, "4G" or "512M".')
+    return number * (factor or 1)
+
+
+def hours(time: Any) -> float:
+    parts = time.split(":") if isinstance(time, str) else [time]
+    numbers = [number for number in map(_number, parts) if number is not None]
+    if len(parts) not in (1, 3) or len(numbers) != len(parts):
+        raise BadValue(f'time={time!r} is not a duration. Give hours, as in 1.5, or "H:M:S", as in "1:30:00".')
+    return float(sum(number / 60**place for place, number in enumerate(numbers)))
+
+
+def _number(value: Any) -> float | None:
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        return None
+    return None if math.isnan(number) else number
+
+
+def normalised(rqmt: dict[str, Any]) -> dict[str, Any]:
+    """Converts `mem` and `time` in place."""
+    for key, convert in (("mem", gigabytes), ("time", hours)):
+        if key in rqmt:
+            rqmt[key] = convert(rqmt[key])
+    return rqmt
+
+
+def node_count(rqmt: dict[str, Any]) -> int:
+    nodes = rqmt.get("nodes", 1)
+    if isinstance(nodes, bool) or not isinstance(nodes, int) or nodes < 1:
+        raise BadValue(f"nodes={nodes!r} is not a number of nodes. Give a whole number from 1 up.")
+    return nodes

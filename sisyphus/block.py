@@ -1,0 +1,94 @@
+"""Blocks group jobs for display. They have no effect on ids."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from sisyphus import global_settings as gs
+
+__all__ = ["Block", "block", "set_root_block", "sub_block"]
+
+_open: tuple[Block, ...] = ()  # the innermost block of each open nesting
+_roots: list[Block] = []
+
+
+class Block:
+    """A named group. Inside `with`, every job that is constructed joins it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.children: list[Any] = []
+        self._outer: list[tuple[Block, ...]] = []
+
+    def __enter__(self) -> None:
+        global _open
+        self._outer.append(_open)
+        _open = (self,)
+
+    def __exit__(self, *exception: object) -> None:
+        global _open
+        _open = self._outer.pop()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.children)
+
+    def __repr__(self) -> str:
+        return f"<Block {self.name}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Block:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Block, (self.name,)  # without its jobs, which would all end up in one job's saved file
+
+
+def sub_block(name: str) -> Block:
+    """A new block inside the open one."""
+    child = Block(name)
+    for parent in _open:
+        parent.children.append(child)
+    if not _open:
+        _roots.append(child)
+    return child
+
+
+def set_root_block(name: str) -> Block:
+    """Closes all blocks and opens a new outermost one."""
+    global _open
+    _roots.append(Block(name))
+    _open = (_roots[-1],)
+    return _roots[-1]
+
+
+class block:
+    """A block as a context manager, or as a decorator, where `cache` memoises by the hash of the arguments."""
+
+    def __init__(self, name: str | None = None, cache: bool = False) -> None:
+        self._name = name
+        self._cache = cache
+        self._entered: list[Block] = []
+
+    def __enter__(self) -> None:
+        self._entered.append(sub_block(self._name or ""))
+        self._entered[-1].__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        self._entered.pop().__exit__()
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        results: dict[str, Any] = {}
+
+        @functools.wraps(function)
+        def in_block(*args: Any, **kwargs: Any) -> Any:
+            key = gs.SIS_HASH((args, kwargs)) if self._cache else None
+            if key in results:
+                return results[key]
+            with sub_block(self._name or function.__name__):
+                result = function(*args, **kwargs)
+            if key is not None:
+                results[key] = result
+            return result
+
+        return in_block

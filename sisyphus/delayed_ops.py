@@ -1,0 +1,275 @@
+"""Expressions over values that jobs have yet to compute. Class and attribute names enter job ids."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from sisyphus import hash as _hash
+from sisyphus._errors import BadValue
+
+__all__ = [
+    "Delayed",
+    "DelayedAdd",
+    "DelayedBase",
+    "DelayedFallback",
+    "DelayedFloorDiv",
+    "DelayedFormat",
+    "DelayedFunction",
+    "DelayedFunctionBase",
+    "DelayedFunctionV2",
+    "DelayedGetItem",
+    "DelayedJoin",
+    "DelayedMod",
+    "DelayedMul",
+    "DelayedPow",
+    "DelayedReplace",
+    "DelayedRound",
+    "DelayedSlice",
+    "DelayedSub",
+    "DelayedTrueDiv",
+]
+
+
+def _get(value: Any) -> Any:
+    return value.get() if isinstance(value, DelayedBase) else value
+
+
+def _is_set(value: Any) -> bool:
+    if isinstance(value, DelayedBase):
+        return value.is_set()
+    if isinstance(value, dict):
+        value = list(value.values())
+    return all(map(_is_set, value)) if isinstance(value, list | tuple) else True
+
+
+class DelayedBase:
+    """A value that is known once `get()` can be called. Subclasses override `get`."""
+
+    def __init__(self, a: Any, b: Any = None) -> None:
+        self.a = a
+        self.b = b
+
+    def get(self) -> Any:
+        raise NotImplementedError(f"{type(self).__qualname__} must define get().")
+
+    def is_set(self) -> bool:
+        """Whether all delayed operands are set."""
+        return _is_set(vars(self))
+
+    def __str__(self) -> str:
+        return str(self.get())
+
+    def __repr__(self) -> str:
+        return str(self.get())
+
+    def __iter__(self) -> NoReturn:
+        # Without this, Python would iterate through __getitem__ and never reach an end.
+        raise TypeError(f"A {type(self).__qualname__} cannot be iterated. Put it in a list, or call get() in a task.")
+
+    def __add__(self, other: Any) -> "DelayedAdd":
+        return DelayedAdd(self, other)
+
+    def __radd__(self, other: Any) -> "DelayedAdd":
+        return DelayedAdd(other, self)
+
+    def __sub__(self, other: Any) -> "DelayedSub":
+        return DelayedSub(self, other)
+
+    def __rsub__(self, other: Any) -> "DelayedSub":
+        return DelayedSub(other, self)
+
+    def __mul__(self, other: Any) -> "DelayedMul":
+        return DelayedMul(self, other)
+
+    def __rmul__(self, other: Any) -> "DelayedMul":
+        return DelayedMul(other, self)
+
+    def __truediv__(self, other: Any) -> "DelayedTrueDiv":
+        return DelayedTrueDiv(self, other)
+
+    def __rtruediv__(self, other: Any) -> "DelayedTrueDiv":
+        return DelayedTrueDiv(other, self)
+
+    def __floordiv__(self, other: Any) -> "DelayedFloorDiv":
+        return DelayedFloorDiv(self, other)
+
+    def __rfloordiv__(self, other: Any) -> "DelayedFloorDiv":
+        return DelayedFloorDiv(other, self)
+
+    def __mod__(self, other: Any) -> "DelayedMod":
+        return DelayedMod(self, other)
+
+    def __pow__(self, other: Any, modulo: Any = None) -> "DelayedBase":
+        power = DelayedPow(self, other)
+        return power if modulo is None else power % modulo
+
+    def __rpow__(self, other: Any) -> "DelayedPow":
+        return DelayedPow(other, self)
+
+    def __round__(self, n: Any = None) -> "DelayedRound":
+        return DelayedRound(self, n)
+
+    def __getitem__(self, key: Any) -> "DelayedGetItem":
+        return DelayedGetItem(self, key)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "DelayedFunctionV2":
+        return DelayedFunctionV2(self, args, kwargs)
+
+    def fallback(self, fallback: Any) -> "DelayedFallback":
+        return DelayedFallback(self, fallback)
+
+    def format(self, *args: Any, **kwargs: Any) -> "DelayedFormat":
+        return DelayedFormat(self, *args, **kwargs)
+
+    def rformat(self, fstring: Any, *args: Any, **kwargs: Any) -> "DelayedFormat":
+        return DelayedFormat(fstring, self, *args, **kwargs)
+
+    def replace(self, *args: Any, **kwargs: Any) -> "DelayedReplace":
+        return DelayedReplace(self, *args, **kwargs)
+
+    def function(self, func: Callable[..., Any], *args: Any, **kwargs: Any) -> "DelayedFunction":
+        return DelayedFunction(self, func, *args, **kwargs)
+
+
+class Delayed(DelayedBase):
+    """Gives any value the delayed operators, and hashes as that value."""
+
+    def __init__(self, a: Any) -> None:
+        super().__init__(a)
+
+    def get(self) -> Any:
+        return _get(self.a)
+
+    def _sis_hash(self) -> bytes:
+        return _hash.sis_hash_helper(self.a)
+
+
+class DelayedAdd(DelayedBase):
+    def get(self) -> Any:
+        return _get(self.a) + _get(self.b)
+
+
+class DelayedSub(DelayedBase):
+    def get(self) -> Any:
+        return _get(self.a) - _get(self.b)
+
+
+class DelayedMul(DelayedBase):
+    def get(self) -> Any:
+        return _get(self.a) * _get(self.b)
+
+
+class DelayedTrueDiv(DelayedBase):
+    def get(self) -> Any:
+        return _get(self.a) / _get(self.b)
+
+
+class DelayedFloorDiv(DelayedBase):
+    def get(self) -> Any:
+        return _get(self.a) // _get(self.b)
+
+
+class DelayedMod(DelayedBase):
+    def get(self) -> Any:
+        return _get(self.a) % _get(self.b)
+
+
+class DelayedPow(DelayedBase):
+    def get(self) -> Any:
+        return _get(self.a) ** _get(self.b)
+
+
+class DelayedRound(DelayedBase):
+    def get(self) -> Any:
+        return round(_get(self.a), _get(self.b))
+
+
+class DelayedGetItem(DelayedBase):
+    def get(self) -> Any:
+        return _get(self.a)[_get(self.b)]
+
+
+class DelayedFallback(DelayedBase):
+    def get(self) -> Any:
+        return _get(self.a if _is_set(self.a) else self.b)
+
+
+class DelayedFunctionBase(DelayedBase):
+    def __init__(self, string: Any, *args: Any, **kwargs: Any) -> None:
+        self.string = string
+        self.args = args
+        self.kwargs = kwargs
+
+
+class _Field:
+    """A delayed keyword of a format string: shown through str(), but resolved for a format spec."""
+
+    def __init__(self, value: DelayedBase) -> None:
+        self._value = value
+
+    def __format__(self, spec: str) -> str:
+        return format(self._value.get(), spec) if spec else format(self._value)
+
+    def __str__(self) -> str:
+        return str(self._value)
+
+    def __repr__(self) -> str:
+        return repr(self._value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._value, name)
+
+    def __getitem__(self, key: Any) -> "_Field":
+        return _Field(self._value[key])
+
+
+class DelayedFormat(DelayedFunctionBase):
+    def get(self) -> Any:
+        fields = {key: _Field(value) if isinstance(value, DelayedBase) else value for key, value in self.kwargs.items()}
+        return _get(self.string).format(*map(_get, self.args), **fields)
+
+
+class DelayedReplace(DelayedFunctionBase):
+    def get(self) -> Any:
+        return _get(self.string).replace(*self.args, **self.kwargs)
+
+
+class DelayedFunction(DelayedFunctionBase):
+    def __init__(self, string: Any, func: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        if getattr(func, "__name__", "<lambda>") == "<lambda>":
+            raise BadValue(f"{func!r} has no name to hash. Define a function in a recipe module and pass that.")
+        super().__init__(string, *args, **kwargs)
+        self.func = func
+
+    def get(self) -> Any:
+        return self.func(_get(self.string), *self.args, **self.kwargs)
+
+
+class DelayedFunctionV2(DelayedBase):
+    def __init__(self, func: Any, args: Any, kwargs: Any) -> None:
+        self.func = func
+        self.args = args
+        self.kwargs = kwargs
+
+    def get(self) -> Any:
+        kwargs = {key: _get(value) for key, value in _get(self.kwargs).items()}
+        return _get(self.func)(*map(_get, _get(self.args)), **kwargs)
+
+
+class DelayedSlice(DelayedBase):
+    def __init__(self, iterable: Any, index_start: Any = 0, index_end: Any = -1, step: Any = 1) -> None:
+        self.iterable = iterable
+        self.index_start = index_start
+        self.index_end = index_end
+        self.step = step
+
+    def get(self) -> Any:
+        return _get(self.iterable)[_get(self.index_start) : _get(self.index_end) : _get(self.step)]
+
+
+class DelayedJoin(DelayedBase):
+    def __init__(self, iterable: Any, separator: Any) -> None:
+        self.iterable = iterable
+        self.separator = separator
+
+    def get(self) -> Any:
+        return _get(self.separator).join(map(_get, _get(self.iterable)))

@@ -1,0 +1,259 @@
+"""The base class of engines, and the selector that routes tasks between several."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from sisyphus import _requirements, _resources, _units
+from sisyphus import global_settings as gs
+from sisyphus._errors import BadValue, UserError
+from sisyphus._process import ProcessId
+from sisyphus.store._records import Claim, Outcome, Rqmt
+
+if TYPE_CHECKING:
+    from sisyphus.task import Task
+
+__all__ = ["DeferSubmission", "EngineBase", "EngineSelector"]
+
+_engine: EngineBase | None = None
+
+
+class DeferSubmission(Exception):
+    """Raised by `submit_call` to be asked again later, without using up a retry."""
+
+
+class _Refused(UserError):
+    """The engine can never run this task."""
+
+
+class _Allocation(NamedTuple):
+    """The resources in which a worker finds itself."""
+
+    id: str  # equal on all its nodes, and different after a requeue
+    hosts: Sequence[str] = ()
+    end_time: float | None = None
+
+
+class _Worker(NamedTuple):
+    """A worker that some other manager started."""
+
+    process: ProcessId
+    gpus: str
+
+
+class EngineBase:
+    """Decides where tasks run. docs/engines.md shows how to write one."""
+
+    # A subclass defines these seven.
+
+    def start_engine(self) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define start_engine().")
+
+    def stop_engine(self) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define stop_engine().")
+
+    def reset_cache(self) -> None:
+        raise NotImplementedError(f"{type(self).__name__} must define reset_cache().")
+
+    def get_default_rqmt(self, task: Task) -> Rqmt:
+        raise NotImplementedError(f"{type(self).__name__} must define get_default_rqmt().")
+
+    def get_task_id(self, task_id: int | None) -> int:
+        raise NotImplementedError(f"{type(self).__name__} must define get_task_id().")
+
+    def task_state(self, task: Task, task_id: int) -> str:
+        raise NotImplementedError(f"{type(self).__name__} must define task_state().")
+
+    def submit_call(
+        self, call: list[str], logpath: str, rqmt: Rqmt, name: str, task_name: str, task_ids: list[int]
+    ) -> tuple[str, Any]:
+        raise NotImplementedError(f"{type(self).__name__} must define submit_call().")
+
+    # It may define these.
+
+    def init_worker(self, task: Task) -> None:
+        """Runs in the task's process, before the environment is cleaned."""
+
+    def get_task_termination_info(self, task: Task, task_id: int, submit_info: Rqmt) -> dict[str, Any]:
+        """What the engine knows about the last attempt's end, such as `out_of_time` and `out_of_memory`."""
+        return {}
+
+    def get_job_used_resources(self, current_process: Any) -> dict[str, float]:
+        return _resources.measure(current_process)
+
+    def get_job_node_hostnames(self) -> list[str]:
+        from sisyphus import runtime
+
+        return runtime.job_nodes()
+
+    def gpus_per_node(self, nodes: int = 1) -> int:
+        """The most GPUs that a task on this many nodes can have on each, as far as the engine knows."""
+        return 0
+
+    # It inherits these.
+
+    def get_used_engine(self, name: str) -> EngineBase:
+        return self
+
+    def get_used_engine_by_rqmt(self, rqmt: Rqmt) -> EngineBase:
+        return self
+
+    def get_rqmt(self, task: Task, task_id: int, update: bool = True) -> Rqmt:
+        """The requirements with which this id would be submitted now."""
+        engine = self._sis_route(task._rqmt)[1]
+        return _requirements.requirements(engine, task, task_id, task._files(task_id).history(), update).final
+
+    def submit(self, task: Task) -> None:
+        """Submits the ids of `task` that are ready to run."""
+        from sisyphus.manager._submitter import submit_ready_ids
+
+        submit_ready_ids(self, task)
+
+    # The rest is private. It is what our own engines add to the original's interface.
+
+    _sis_capabilities: frozenset[str] = frozenset()
+    _sis_queue_dies_with_manager = False
+    _sis_listing_lag_s: float = 5  # for so long `task_state` may not know a task that was just submitted
+
+    @property
+    def _sis_kind(self) -> str:
+        return type(self).__name__
+
+    def _sis_route(self, rqmt: Rqmt) -> tuple[str | None, EngineBase]:
+        """The engine that takes a task, and its name in a selector."""
+        return None, self
+
+    def _sis_members(self) -> dict[str | None, EngineBase]:
+        return {None: self}
+
+    def _sis_node_count(self, rqmt: Rqmt) -> int:
+        return _units.node_count(rqmt)
+
+    def _sis_fit(self, task: Task, rqmt: Rqmt, asked: Rqmt) -> Rqmt:
+        """Returns the request to submit, or raises _Refused. What exceeds `asked` was raised and may be capped."""
+        if self._sis_node_count(rqmt) > 1 and "nodes" not in self._sis_capabilities:
+            raise _Refused(
+                f"it needs nodes={rqmt['nodes']}, but {type(self).__name__} cannot run a task on several nodes. "
+                "Send it to an engine that can, or ask for one node."
+            )
+        return rqmt
+
+    def _sis_is_alive(self, claim: Claim) -> bool | None:
+        """Whether the claim's allocation still runs. None if this engine cannot tell."""
+        return None
+
+    def _sis_explain_loss(self, claim: Claim, outcome: Outcome) -> Outcome:
+        """Adds what the engine knows about why an allocation ended."""
+        return outcome
+
+    def _sis_why_waiting(self, task: Task, task_id: int) -> str:
+        return ""
+
+    def _sis_adopt(self, name: str, task_id: int, rqmt: Rqmt, workers: Sequence[_Worker]) -> None:
+        """Takes note of a task that was found running."""
+
+    def _sis_cancel(self, name: str, task_ids: Sequence[int]) -> None:
+        raise UserError(f"{type(self).__name__} cannot cancel tasks. Cancel {name} with the scheduler's own command.")
+
+    def _sis_reports_end_of(self, name: str, task_id: int) -> bool:
+        """Whether `_sis_changes` will announce this id, so that nobody needs to poll it."""
+        return False
+
+    def _sis_event_sources(self) -> list[int]:
+        """File descriptors that become readable when `_sis_changes` has news."""
+        return []
+
+    def _sis_changes(self) -> list[tuple[str, int]]:
+        """The task names and ids whose state has changed. It must not block."""
+        return []
+
+    def _sis_allocation(self) -> _Allocation | None:
+        """In a worker: read from the scheduler's variables."""
+        return None
+
+    def _sis_environment(self, rqmt: Rqmt) -> Mapping[str, str]:
+        """In a worker: the variables that this engine gives to the task."""
+        return {}
+
+
+class EngineSelector(EngineBase):
+    """Routes each task by `rqmt["engine"]`, which is "short" for a mini task."""
+
+    def __init__(self, engines: dict[str, EngineBase], default_engine: str) -> None:
+        self.engines = engines
+        self.default_engine = default_engine
+        self.get_used_engine(default_engine)
+
+    def get_used_engine(self, name: str) -> EngineBase:
+        if name not in self.engines:
+            raise BadValue(
+                f"The EngineSelector has no engine {name!r}, only {', '.join(map(repr, self.engines))}. "
+                "Add it in settings.py, or change the task's rqmt[\"engine\"]. Mini tasks need one named 'short'."
+            )
+        return self.engines[name]
+
+    def get_used_engine_by_rqmt(self, rqmt: Rqmt) -> EngineBase:
+        return self.get_used_engine(rqmt.get("engine", self.default_engine))
+
+    def _distinct(self) -> list[EngineBase]:
+        return list({id(engine): engine for engine in self.engines.values()}.values())
+
+    def start_engine(self) -> None:
+        for engine in self._distinct():
+            engine.start_engine()
+
+    def stop_engine(self) -> None:
+        for engine in self._distinct():
+            engine.stop_engine()
+
+    def reset_cache(self) -> None:
+        for engine in self._distinct():
+            engine.reset_cache()
+
+    def get_default_rqmt(self, task: Task) -> Rqmt:
+        return self.get_used_engine_by_rqmt(task._rqmt).get_default_rqmt(task)
+
+    def get_task_id(self, task_id: int | None) -> int:
+        return self.get_used_engine(self.default_engine).get_task_id(task_id)
+
+    def task_state(self, task: Task, task_id: int) -> str:
+        return self.get_used_engine_by_rqmt(task._rqmt).task_state(task, task_id)
+
+    def submit_call(
+        self, call: list[str], logpath: str, rqmt: Rqmt, name: str, task_name: str, task_ids: list[int]
+    ) -> tuple[str, Any]:
+        key, engine = self._sis_route(rqmt)
+        return engine.submit_call(_with_engine_key(call, key), logpath, rqmt, name, task_name, task_ids)
+
+    def gpus_per_node(self, nodes: int = 1) -> int:
+        return self.get_used_engine(self.default_engine).gpus_per_node(nodes)
+
+    def _sis_route(self, rqmt: Rqmt) -> tuple[str | None, EngineBase]:
+        chosen = self.get_used_engine_by_rqmt(rqmt)
+        inner_key, engine = chosen._sis_route(rqmt)
+        return inner_key or next(key for key, one in self.engines.items() if one is chosen), engine
+
+    def _sis_members(self) -> dict[str | None, EngineBase]:
+        return {
+            inner_key or key: engine
+            for key, member in self.engines.items()
+            for inner_key, engine in member._sis_members().items()
+        }
+
+
+def _with_engine_key(call: list[str], key: str | None) -> list[str]:
+    if key is None or gs.CMD_WORKER not in call:
+        return call
+    behind = call.index(gs.CMD_WORKER) + 1
+    return [*call[:behind], "--engine", key, *call[behind:]]
+
+
+def _process_engine() -> EngineBase:
+    global _engine
+    if _engine is None:
+        engine = gs.engine()
+        if not isinstance(engine, EngineBase):
+            raise UserError(f"engine() in settings.py returned {engine!r}. It must return an engine object.")
+        _engine = engine
+    return _engine

@@ -1,0 +1,231 @@
+"""The graph: the targets that configs register, and the jobs behind them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from sisyphus import _notices
+from sisyphus import global_settings as gs
+from sisyphus._errors import user_line
+from sisyphus._path_search import find_paths
+from sisyphus.job import Job
+from sisyphus.job_path import AbstractPath
+
+__all__ = ["OutputCall", "OutputPath", "OutputReport", "OutputTarget", "SISGraph", "graph"]
+
+
+class OutputTarget:
+    """Something that the manager works towards. It is reached when all paths in `inputs` are available."""
+
+    def __init__(self, name: str, inputs: Any) -> None:
+        self.name = name
+        self.required_full_list: list[AbstractPath] = sorted(find_paths(inputs))
+        self._origin = user_line()
+
+    @property
+    def required(self) -> set[AbstractPath]:
+        """The paths that are still missing."""
+        return {path for path in self.required_full_list if not path.available()}
+
+    def _key(self) -> Any:
+        """Targets with equal keys are one."""
+        return id(self)
+
+    def _reached(self) -> None:
+        """Called by the manager, once."""
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name}>"
+
+
+class OutputPath(OutputTarget):
+    """A path that gets a link under output/."""
+
+    def __init__(self, output_path: str, sis_path: AbstractPath) -> None:
+        super().__init__(output_path, sis_path)
+        self._sis_path = sis_path
+        self._subfolder = gs.ALIAS_AND_OUTPUT_SUBDIR
+
+    def _key(self) -> Any:
+        return self.name, self._sis_path
+
+    def _links(self) -> list[str]:
+        creator = self._sis_path.creator
+        subfolders = [""] if creator is None else sorted(creator._sis_alias_prefixes)
+        return [os.path.join(gs.OUTPUT_DIR, subfolder, self.name) for subfolder in subfolders]
+
+
+class OutputCall(OutputTarget):
+    """A function that is called once the paths among its arguments are available."""
+
+    def __init__(self, f: Callable[..., Any], args: Iterable[Any], kwargs: dict[str, Any]) -> None:
+        super().__init__(f"callback {getattr(f, '__name__', f)}", (args, kwargs))
+        self._call = (f, args, kwargs)
+
+    def _reached(self) -> None:
+        function, args, kwargs = self._call
+        function(*args, **kwargs)
+
+
+class OutputReport(OutputTarget):
+    """A text file under output/ that is rewritten from time to time, whether its values are ready or not."""
+
+    def __init__(
+        self,
+        output_path: str,
+        report_values: Any,
+        report_template: str | None = None,
+        required: Any = None,
+        update_frequency: float = 300,
+    ) -> None:
+        super().__init__(output_path, report_values if required is None else required)
+        self._values = report_values
+        self._template = report_template
+        self._follows_values = required is None
+        self._update_frequency = update_frequency
+
+    def update_values(self, report_values: Any) -> None:
+        self._values = report_values
+        if self._follows_values:
+            self.required_full_list = sorted(find_paths(report_values))
+            if self in graph._targets:
+                graph._additions.append(self)
+
+    def _text(self) -> str:
+        with _notices.silenced():
+            if self._template is not None:
+                return self._template.format(**self._values)
+            if callable(self._values):
+                return str(self._values())
+            import pprint
+
+            return pprint.pformat(self._values, width=140) + "\n"
+
+
+class SISGraph:
+    def __init__(self) -> None:
+        self._targets: set[OutputTarget] = set()
+        self._additions: list[OutputTarget] = []  # only grows, so a manager can take up what is new
+        self._by_key: dict[Any, OutputTarget] = {}
+        self._outputs_by_link: dict[str, OutputPath] = {}
+
+    @property
+    def targets(self) -> set[OutputTarget]:
+        return self._targets
+
+    @property
+    def targets_dict(self) -> dict[str, OutputTarget]:
+        return {target.name: target for target in self._additions if target in self._targets}
+
+    @property
+    def active_targets(self) -> set[OutputTarget]:
+        return {target for target in self._targets if target.required}
+
+    def add_target(self, target: OutputTarget) -> None:
+        first = self._by_key.setdefault(target._key(), target)
+        if first in self._targets:
+            return
+        self._targets.add(first)
+        self._additions.append(first)
+        if isinstance(first, OutputPath):
+            self._check_name(first)
+
+    def _check_name(self, output: OutputPath) -> None:
+        link = os.path.normpath(os.path.join(output._subfolder, output.name))
+        other = self._outputs_by_link.setdefault(link, output)
+        if other._sis_path != output._sis_path:
+            _notices.warn(
+                "output name",
+                f"the output {link!r} is registered for {output._sis_path.rel_path()}, but {other._origin} "
+                f"registered it for {other._sis_path.rel_path()}. Both are computed; only the first is linked. "
+                "Give each its own name.",
+            )
+
+    def jobs(self, *, update_graph: bool = True) -> list[Job]:
+        """All jobs that some target needs. `update_graph` lets dynamic jobs add their inputs first."""
+        return list(self._walk(update=update_graph))
+
+    def jobs_sorted(self) -> Iterator[Job]:
+        """All jobs, each after its inputs."""
+        return _inputs_first(sorted(self.jobs()))
+
+    def update_nodes(self) -> None:
+        self.jobs()
+
+    def job_by_id(self, sis_id: str) -> Job | None:
+        return next((job for job in self._walk() if job._sis_id() == sis_id), None)
+
+    def find(self, pattern: str, mode: str = "all") -> list[Any]:
+        """Jobs by a part of their folder, alias or display name (mode "job"), and input paths ("path")."""
+        jobs = sorted(self.jobs())
+        found: list[Any] = []
+        if mode in ("all", "job"):
+            found += [job for job in jobs if any(pattern in name for name in _names(job))]
+        if mode in ("all", "path"):
+            found += sorted({path for job in jobs for path in job._sis_inputs if pattern in path.get_path()})
+        return found
+
+    def for_all_nodes(
+        self, f: Callable[[Job], Any], nodes: Iterable[Job] | None = None, bottom_up: bool = False
+    ) -> None:
+        """Calls `f` once per job. Top-down, a false result other than None skips that job's inputs."""
+        if bottom_up:
+            for job in _inputs_first(self._walk(nodes)):
+                f(job)
+            return
+        for _ in self._walk(nodes, enter=lambda job: (result := f(job)) is None or bool(result)):
+            pass
+
+    def get_jobs_by_status(
+        self, nodes: Iterable[Job] | None = None, engine: Any = None, skip_finished: bool = False
+    ) -> dict[str, set[Any]]:
+        from sisyphus.views._states import jobs_by_state
+
+        return jobs_by_state(self, nodes, engine, skip_finished)
+
+    def _walk(
+        self, roots: Iterable[Job] | None = None, update: bool = True, enter: Callable[[Job], bool] | None = None
+    ) -> Iterator[Job]:
+        """Each job once, top-down, including those behind targets that an update() registers meanwhile."""
+        seen: set[Job] = set()
+        stack = _creators(list(self._targets)) if roots is None else list(roots)
+        known_targets = len(self._additions)
+        while stack:
+            job = stack.pop()
+            if job in seen:
+                continue
+            seen.add(job)
+            if update and job._sis_update_possible():
+                job._sis_runnable()
+            yield job
+            if enter is None or enter(job):
+                stack += job._sis_creators()
+            if roots is None and known_targets < len(self._additions):
+                stack += _creators(self._additions[known_targets:])
+                known_targets = len(self._additions)
+
+
+def _creators(targets: list[OutputTarget]) -> list[Job]:
+    return [path.creator for target in targets for path in target.required_full_list if path.creator is not None]
+
+
+def _names(job: Job) -> list[str]:
+    return [job._sis_path(), job.get_vis_name() or "", *(job.get_aliases() or ())]
+
+
+def _inputs_first(jobs: Iterable[Job]) -> Iterator[Job]:
+    seen = set()
+    stack = [(job, False) for job in reversed(list(jobs))]
+    while stack:
+        job, inputs_done = stack.pop()
+        if inputs_done:
+            yield job
+        elif job not in seen:
+            seen.add(job)
+            stack.append((job, True))
+            stack += [(creator, False) for creator in sorted(job._sis_creators(), reverse=True)]
+
+
+graph = SISGraph()

@@ -1,0 +1,275 @@
+"""Files and values that jobs take and make."""
+
+from __future__ import annotations
+
+import copy
+import gzip
+import os
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from sisyphus import _notices, _role
+from sisyphus import global_settings as gs
+from sisyphus._errors import BadValue, UserError
+from sisyphus.delayed_ops import DelayedBase
+from sisyphus.hash import sis_hash_helper
+from sisyphus.store import _literals
+
+if TYPE_CHECKING:
+    from sisyphus.job import Job
+
+__all__ = ["AbstractPath", "NoBackup", "Path", "Variable", "VariableNotSet"]
+
+
+class NoBackup:
+    """The default `backup` of a Variable: reading it before it is set raises."""
+
+
+class VariableNotSet(UserError):
+    pass
+
+
+class AbstractPath(DelayedBase):
+    """What Path and Variable share: a file, and the job that creates it, if any."""
+
+    _sis_path = True
+    path_type = "AbstractPath"
+    cacheing_enabled = False
+
+    # Old pickles can put a path in a set before it has attributes of its own.
+    path = ""
+    creator: Job | None = None
+
+    def __init__(
+        self,
+        path: str,
+        creator: Job | None = None,
+        cached: bool = False,
+        hash_overwrite: str | tuple[Any, Any] | None = None,
+        tags: Iterable[str] | None = None,
+        available: Callable[[Any], bool] | None = None,
+    ) -> None:
+        if not isinstance(path, str):
+            raise BadValue(f"A path is given as a str, not as {type(path).__qualname__}. Wrap the value in str().")
+        if gs.WARNING_ABSPATH and creator is None and hash_overwrite is None and path.startswith(gs.BASE_DIR + "/"):
+            _notices.warn(
+                "absolute path",
+                f"{path} is hashed by its absolute name, so ids change when the setup moves. "
+                "Give it relative to the setup, or pass hash_overwrite.",
+            )
+        self.creator = creator
+        self.path = path
+        self.cached = cached
+        self.hash_overwrite = hash_overwrite
+        self._tags = tags
+        self._available = available
+
+    @property
+    def hash_overwrite(self) -> Any:
+        return self._hash_overwrite
+
+    @hash_overwrite.setter
+    def hash_overwrite(self, value: Any) -> None:
+        if isinstance(value, str):
+            value = (None, value)
+        if value is not None and not (isinstance(value, tuple) and len(value) == 2):
+            raise BadValue(f"hash_overwrite must be a str or a pair (job, name), not {value!r}.")
+        self._hash_overwrite: tuple[Any, Any] | None = value
+
+    @property
+    def tags(self) -> Any:
+        if self._tags is not None:
+            return self._tags
+        return set() if self.creator is None else self.creator.tags
+
+    @property
+    def users(self) -> set[Job]:
+        """The jobs that have this very object as an input."""
+        users: set[Job] = vars(self).setdefault("users", set())
+        return users
+
+    def keep_value(self, value: int) -> None:
+        if self.creator is not None:
+            self.creator.keep_value(value)
+
+    # Location
+
+    def rel_path(self) -> str:
+        return self.path if self.creator is None else f"{self.creator._sis_path(gs.JOB_OUTPUT)}/{self.path}"
+
+    def get_path(self) -> str:
+        path = self.rel_path()
+        return path if path.startswith("/") else f"{gs.BASE_DIR}/{path}"
+
+    def get_cached_path(self) -> str:
+        path = self.get_path()
+        return gs.file_caching(path) if self.cached and Path.cacheing_enabled else path
+
+    def available(self, debug_info: Any = None) -> bool:
+        if self._available is not None:
+            return bool(self._available(self))
+        if self.creator is not None:
+            return bool(self.creator.path_available(self))
+        return os.path.exists(self.get_path())
+
+    def _check_reader(self) -> None:
+        if gs.DELAYED_CHECK_FOR_WORKER and not _role.in_worker():
+            raise BadValue(f"{self.rel_path()} is read outside a task, which DELAYED_CHECK_FOR_WORKER forbids.")
+
+    # Identity
+
+    def _identity(self) -> tuple[Any, Any]:
+        origin, name = self._hash_overwrite or (self.creator, self.path)
+        if hasattr(origin, "_sis_id"):
+            origin = os.path.join(origin._sis_id(), gs.JOB_OUTPUT)  # type: ignore[union-attr]
+        return origin, name
+
+    def _sis_hash(self) -> bytes:
+        return b"(Path, %b)" % sis_hash_helper(self._identity())
+
+    def _sis_record(self) -> dict[str, Any]:
+        origin, name = self._identity()
+        job = None if self.creator is None else self.creator._sis_id()
+        return {"type": "Path", "origin": None if origin is None else str(origin), "name": str(name), "job": job}
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not type(self) or not isinstance(other, AbstractPath) or not vars(self):
+            return self is other
+        return self.path == other.path and self.creator == other.creator
+
+    def __hash__(self) -> int:
+        return hash((self.creator, self.path))
+
+    def _sort_key(self) -> str:
+        return f"{None if self.creator is None else self.creator._sis_id()} {self.path}"
+
+    def __lt__(self, other: AbstractPath) -> bool:
+        return self._sort_key() < _comparable(other)._sort_key()
+
+    def __gt__(self, other: AbstractPath) -> bool:
+        return self._sort_key() > _comparable(other)._sort_key()
+
+    # Copies
+
+    def _attributes(self) -> dict[str, Any]:
+        state = vars(self).copy()
+        state.pop("users", None)
+        return state
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Cuts the path loose from its creator, or a saved job would hold all its ancestors."""
+        state = self._attributes()
+        if not gs.INCLUDE_CREATOR_STATE:
+            state.update(creator=None, path=self.get_path())
+            if self._hash_overwrite is not None:
+                state["_hash_overwrite"] = self._identity()
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"cached": False, "_hash_overwrite": None, "_tags": None, "_available": None}, **state)
+        if "hash_overwrite" in state:  # its name in the oldest pickles
+            self.hash_overwrite = vars(self).pop("hash_overwrite")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> AbstractPath:
+        twin = memo[id(self)] = object.__new__(type(self))
+        state = self._attributes()
+        for name, value in state.items():
+            if not (value is None or name == "creator" or type(value) in (str, bool)):
+                state[name] = copy.deepcopy(value, memo)
+        vars(twin).update(state)
+        return twin
+
+
+def _comparable(other: Any) -> AbstractPath:
+    if not isinstance(other, AbstractPath):
+        raise BadValue(f"A path can be ordered only against another path, not against {type(other).__qualname__}.")
+    return other
+
+
+class Path(AbstractPath):
+    """A file or folder. Given to a job, it makes that job wait until it is available."""
+
+    path_type = "Path"
+
+    def get(self) -> str:
+        self._check_reader()
+        return self.get_path()
+
+    def is_set(self) -> bool:
+        return self.available()
+
+    def __str__(self) -> str:
+        return self.get_cached_path()
+
+    def __fspath__(self) -> str:
+        return self.get_cached_path()
+
+    def __repr__(self) -> str:
+        return repr(str(self)) if gs.LEGACY_PATH_CONVERSION else f"<Path {self.get_path()}>"
+
+    def copy(self) -> Path:
+        twin = object.__new__(Path)
+        vars(twin).update(self._attributes())
+        return twin
+
+    def copy_append(self, suffix: str) -> Path:
+        twin = self.copy()
+        twin.path += suffix
+        if self._hash_overwrite is not None:
+            origin, name = self._hash_overwrite
+            twin.hash_overwrite = (origin, name + suffix)
+        return twin
+
+    def join_right(self, other: str) -> Path:
+        return self.copy_append("/" + other)
+
+    def size(self) -> int:
+        return os.path.getsize(self.get_path())
+
+    def is_zipped(self) -> bool | None:
+        return _literals.is_zipped(self.get_path()) if self.available() else None
+
+    def lines(self) -> int:
+        with (gzip.open if self.is_zipped() else open)(self.get_path(), "rb") as file:
+            return sum(1 for _ in file)
+
+    def estimate_text_size(self) -> int:
+        return int(self.size() * 3.5) if self.is_zipped() else self.size()
+
+
+class Variable(AbstractPath):
+    """A Python value that one job stores and others read."""
+
+    path_type = "Variable"
+
+    def __init__(self, path: str, creator: Job | None = None, pickle: bool = False, backup: Any = NoBackup) -> None:
+        super().__init__(path, creator)
+        self.pickle = pickle
+        self.backup = backup
+
+    def is_set(self) -> bool:
+        return os.path.isfile(self.get_path())
+
+    def set(self, value: Any) -> None:
+        _literals.write_variable(self.get_path(), value, self.pickle)
+
+    def get(self) -> Any:
+        self._check_reader()
+        if self.is_set():
+            return _literals.read_variable(self.get_path(), self.pickle)
+        cause = "its file does not exist" if self.creator is None else f"{self.creator._sis_id()} has not set it yet"
+        remedy = "Pass the variable itself to a job, or read it in update() or a callback."
+        if self.backup is not NoBackup:
+            if not _role.in_worker():
+                message = f"Variable {self.path!r} gives its backup {self.backup!r}, because {cause}. {remedy}"
+                _notices.warn("unset variable", message)
+            return self.backup
+        if gs.RAISE_VARIABLE_NOT_SET_EXCEPTION:
+            raise VariableNotSet(f"Variable {self.path!r} has no value, because {cause}. {remedy}")
+        return f"<UNFINISHED VARIABLE: {self.get_path()}>"
+
+    def __repr__(self) -> str:
+        if gs.LEGACY_VARIABLE_CONVERSION:
+            return repr(self.get())
+        value = f" {_literals.read_variable(self.get_path(), self.pickle)}" if self.is_set() else ""
+        return f"<Variable {self.rel_path()}{value}>"

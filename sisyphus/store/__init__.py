@@ -1,0 +1,1 @@
+"""Private. The only code that knows the names and formats of files in the work directory."""

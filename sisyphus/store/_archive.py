@@ -1,0 +1,81 @@
+"""Clean-up: packs a finished job's logs and markers into finished.tar.gz."""
+
+import os
+import tarfile
+
+from sisyphus import global_constants as names
+from sisyphus import global_settings as gs
+from sisyphus.store import _files
+from sisyphus.store._task_files import PRIVATE
+
+_ABANDONED_AFTER_S = 3600  # until then a draft may be another manager's archive in the making
+
+
+def is_cleanable(folder: str) -> bool:
+    """Finished, ours to change, and not yet cleaned to the end. A link leads to someone else's job."""
+    listed = _files.listing(folder)
+    return names.JOB_FINISHED_MARKER in listed and not os.path.islink(folder) and os.access(folder, os.W_OK)
+
+
+def clean_up(folder: str) -> None:
+    """Can be interrupted at any point and repeated: nothing is deleted before the archive is whole."""
+    archive = f"{folder}/{names.JOB_FINISHED_ARCHIVE}"
+    if not gs.JOB_CLEANUP_KEEP_WORK:
+        _files.remove_tree(f"{folder}/{names.JOB_WORK_DIR}")
+    members = _members(folder)
+    packed = _packed_names(archive)
+    if not packed:
+        _pack(folder, members, archive)
+        packed = _packed_names(archive)
+    for name in members:
+        if name in packed:
+            _files.remove_tree(f"{folder}/{name}")
+    for name in filter(_files.is_draft, _files.listing(folder)):
+        if _files.age_s(f"{folder}/{name}") > _ABANDONED_AFTER_S:
+            _files.remove(f"{folder}/{name}")
+    _files.remove(f"{folder}/{names.JOB_FINISHED_MARKER}")  # last: beside the archive it means "not done yet"
+
+
+def _members(folder: str) -> list[str]:
+    kept = {names.JOB_OUTPUT, names.JOB_INFO, names.JOB_WORK_DIR, PRIVATE}
+    kept |= {names.JOB_FINISHED_ARCHIVE, names.JOB_FINISHED_MARKER}
+    if gs.JOB_CLEANUP_KEEP_INPUT:
+        kept.add(names.JOB_INPUT)
+    visible = [name for name in _files.listing(folder) if name not in kept and not _files.is_draft(name)]
+    attempts = [f"{PRIVATE}/{name}" for name in _files.listing(f"{folder}/{PRIVATE}") if not name.endswith(".json")]
+    return sorted(visible + attempts)
+
+
+def _packed_names(archive: str) -> set[str]:
+    try:
+        with tarfile.open(archive) as tar:
+            return set(tar.getnames())
+    except FileNotFoundError:
+        return set()
+    except (tarfile.TarError, EOFError):
+        os.unlink(archive)  # the original was interrupted while writing it, so the files themselves are still here
+        return set()
+
+
+def _pack(folder: str, members: list[str], archive: str) -> None:
+    draft = _files.draft_name(archive)
+    try:
+        with open(draft, "xb") as file:
+            with tarfile.open(fileobj=file, mode="w:gz", compresslevel=6) as tar:
+                for name in [*members, names.JOB_FINISHED_MARKER]:
+                    tar.add(f"{folder}/{name}", name)
+            file.flush()
+            os.fsync(file.fileno())
+        if not os.path.exists(archive):
+            os.link(draft, archive)  # not a rename, which could replace the archive of a faster manager
+    finally:
+        _files.remove(draft)
+
+
+def read_archived(folder: str, name: str) -> bytes | None:
+    try:
+        with tarfile.open(f"{folder}/{names.JOB_FINISHED_ARCHIVE}") as tar:
+            file = tar.extractfile(name)
+            return None if file is None else file.read()
+    except (KeyError, tarfile.TarError, EOFError):
+        return None

@@ -1,0 +1,186 @@
+"""File operations that are safe on a shared filesystem: no locks, no half-written files, no trust in caches."""
+
+import contextlib
+import errno
+import os
+import time
+from collections.abc import Iterator
+
+_VISIBILITY_TIMEOUT_S = 75  # NFS may remember "not found" for a minute
+_LONGEST_TAIL = 256 * 1024
+
+
+def draft_name(path: str) -> str:
+    """A hidden name beside `path`, because a rename cannot cross filesystems."""
+    return os.path.join(os.path.dirname(path), f".draft.{os.urandom(8).hex()}")
+
+
+def is_draft(name: str) -> bool:
+    return name.startswith(".draft.")
+
+
+@contextlib.contextmanager
+def _drafted(path: str, data: bytes, durable: bool) -> Iterator[str]:
+    draft = draft_name(path)
+    try:
+        with open(draft, "xb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        yield draft
+    except BaseException:
+        remove(draft)
+        raise
+
+
+def write_atomically(path: str, data: bytes, *, durable: bool = False) -> None:
+    """Readers see the old content or the new, never a part. `durable` extends that to a power cut."""
+    with _drafted(path, data, durable) as draft:
+        os.replace(draft, path)
+
+
+def publish(path: str, data: bytes, *, durable: bool = False) -> bool:
+    """Creates `path` whole unless it exists. Of all who try, on any host, exactly one gets True.
+
+    `data` must be unique to the caller if it matters who that is.
+    """
+    with _drafted(path, data, durable) as draft:
+        try:
+            os.link(draft, path)
+            won = True
+        except FileExistsError:
+            won = read_published(path) == data  # NFS may have repeated our own call
+        os.unlink(draft)
+    return won
+
+
+def read_published(path: str) -> bytes | None:
+    """Reads a file that a listing showed or link() found. None if it is really gone."""
+    folder, name = os.path.split(path)
+    deadline = time.monotonic() + _VISIBILITY_TIMEOUT_S
+    pause = 0.001
+    while True:
+        try:
+            with open(path, "rb") as file:
+                return file.read()
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESTALE):
+                raise
+            if name not in listing(folder) or os.path.islink(path):
+                return None
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(pause)
+        pause = min(pause * 2, 0.25)
+
+
+def listing(folder: str) -> frozenset[str]:
+    """The names in a folder, none if it is absent. Unlike a look-up, this leaves no "not found" in a cache."""
+    try:
+        return frozenset(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return frozenset()
+
+
+def is_visible(path: str) -> bool:
+    """Whether `path` exists, found out without teaching this host's cache that it does not."""
+    folder, name = os.path.split(path.rstrip("/"))
+    try:
+        if name not in ("", ".", "..") and name not in listing(folder or "."):
+            return False
+    except PermissionError:
+        pass  # a folder that may be entered but not listed
+    return os.path.exists(path)
+
+
+def refresh(folder: str) -> None:
+    """Changes the folder, which makes this host drop its cached listing."""
+    can_write(folder)
+
+
+def can_write(folder: str) -> bool:
+    try:
+        with _drafted(os.path.join(folder, ""), b"\n", durable=False) as draft:
+            os.unlink(draft)
+    except OSError:
+        return False
+    return True
+
+
+def touch(path: str) -> None:
+    os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666))
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def remove_tree(path: str) -> None:
+    """Removes a file or a whole folder. Of a link it removes only the link."""
+    if os.path.isdir(path) and not os.path.islink(path):
+        import shutil
+
+        shutil.rmtree(path)
+    else:
+        remove(path)
+
+
+def make_folder(path: str) -> None:
+    """Like makedirs, but one call where the parent exists."""
+    try:
+        os.mkdir(path)
+    except FileExistsError:
+        pass
+    except FileNotFoundError:
+        os.makedirs(path, exist_ok=True)
+
+
+def append_line(path: str, line: str) -> None:
+    with open(path, "a", encoding="utf-8", errors="replace") as file:
+        file.write(line + "\n")
+
+
+def link_target(link: str) -> str | None:
+    try:
+        return os.readlink(link)
+    except OSError:
+        return None
+
+
+def point_link(link: str, target: str) -> str | None:
+    """Makes `link` lead to `target` and returns where it led before. A correct link is left alone."""
+    try:
+        before = os.readlink(link)
+    except FileNotFoundError:
+        before = None
+        os.makedirs(os.path.dirname(link) or ".", exist_ok=True)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        raise FileExistsError(errno.EEXIST, "A file or folder is in the link's place", link) from None
+    if before != target:
+        draft = draft_name(link)
+        os.symlink(target, draft)
+        os.replace(draft, link)
+    return before
+
+
+def age_s(path: str) -> float:
+    try:
+        return time.time() - os.stat(path).st_mtime
+    except OSError:
+        return float("inf")
+
+
+def tail(path: str, lines: int) -> str:
+    """The last lines of a file of any size; all of them for 0."""
+    try:
+        with open(path, "rb") as file:
+            if lines:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - _LONGEST_TAIL))
+            text = file.read().decode(errors="replace")
+    except OSError:
+        return ""
+    return "\n".join(text.splitlines()[-lines:])

@@ -1,0 +1,91 @@
+"""The original's files that hold Python literals or pickles: submit logs, usage files, variables, saved jobs."""
+
+import ast
+import gzip
+import os
+import pickle
+from collections import defaultdict
+from typing import Any
+
+from sisyphus.store._files import read_published, write_atomically
+from sisyphus.store._records import Rqmt
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_PICKLE_PROTOCOL = 4  # readable by every Python that a worker's container may hold
+SUBMISSION_NOTES = ("engine_name", "engine_info", "completed_fraction")
+
+
+def as_literal(value: Any) -> Any:
+    """The original crashes on a line that is no literal, so anything else is recorded as text."""
+    if isinstance(value, dict):
+        return {as_literal(key): as_literal(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(as_literal(item) for item in value)
+    if value is None or type(value) in (str, int, bool) or _parse(repr(value)) is not None:
+        return value
+    return str(value)
+
+
+def _parse(text: str) -> Any:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, RecursionError):
+        return None
+
+
+def read_submit_log(path: str) -> dict[int, list[Rqmt]]:
+    """Each task id's submissions, oldest first. Damaged lines are skipped."""
+    by_id: dict[int, list[Rqmt]] = defaultdict(list)
+    for line in (read_published(path) or b"").decode(errors="replace").splitlines():
+        match _parse(line):
+            case ([*task_ids], dict(entry)):
+                for task_id in task_ids:
+                    by_id[task_id].append(entry)
+    return dict(by_id)
+
+
+def add_to_submit_log(path: str, task_ids: list[int], entry: Rqmt) -> None:
+    before = read_published(path) or b""
+    if before and not before.endswith(b"\n"):
+        before += b"\n"
+    write_atomically(path, before + f"{(task_ids, as_literal(entry))!r}\n".encode())
+
+
+def read_usage(path: str) -> dict[str, Any]:
+    usage = _parse((read_published(path) or b"").decode(errors="replace"))
+    return usage if isinstance(usage, dict) else {}
+
+
+def write_usage(path: str, usage: dict[str, Any]) -> None:
+    write_atomically(path, f"{as_literal(usage)!r}\n".encode())
+
+
+def is_zipped(path: str) -> bool:
+    with open(path, "rb") as file:
+        return file.read(2) == _GZIP_MAGIC
+
+
+def pickled(value: Any) -> bytes:
+    return gzip.compress(pickle.dumps(value, _PICKLE_PROTOCOL), compresslevel=3, mtime=0)
+
+
+def unpickled(data: bytes) -> Any:
+    return pickle.loads(gzip.decompress(data) if data.startswith(_GZIP_MAGIC) else data)
+
+
+def read_pickle(path: str) -> Any:
+    with open(path, "rb") as file:
+        return unpickled(file.read())
+
+
+def write_variable(path: str, value: Any, as_pickle: bool) -> None:
+    data = pickled(value) if as_pickle else f"{value!r}\n".encode()
+    write_atomically(os.path.realpath(path), data, durable=True)
+
+
+def read_variable(path: str, as_pickle: bool) -> Any:
+    if as_pickle:
+        return read_pickle(path)
+    with open(path, encoding="utf-8") as file:
+        # Not literal_eval: values such as range(3) and set() are stored this way, and the work directory is trusted.
+        return eval(file.read(), {"nan": float("nan"), "inf": float("inf")})

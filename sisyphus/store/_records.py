@@ -1,0 +1,168 @@
+"""Our own files in a job folder: versioned JSON. docs/work-directory.md specifies them."""
+
+import enum
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from sisyphus._errors import UserError
+from sisyphus._process import ProcessId
+from sisyphus.store._files import read_published
+
+FORMAT = 1
+
+Rqmt = dict[str, Any]
+_Record = TypeVar("_Record")
+
+
+class NewerFormat(UserError):
+    pass
+
+
+class Cause(str, enum.Enum):
+    """Why an attempt ended."""
+
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    INTERRUPTED = "interrupted"  # by a signal, a memory kill or sys.exit
+    LOST = "lost"  # its worker or one of its nodes vanished
+    NEVER_STARTED = "never_started"  # the engine was done with it before any worker wrote a log
+    WITHDRAWN = "withdrawn"  # it was still waiting inside a manager that ended
+
+
+class Step(str, enum.Enum):
+    """What follows an attempt."""
+
+    DONE = "done"
+    SUBMIT = "submit"
+    FAIL = "fail"
+
+
+class Policy(NamedTuple):
+    """How often a task may run again."""
+
+    resumable: bool = False
+    tries: int = 1
+    max_resubmissions: int = 3
+    continuable: bool = False
+
+
+class Intent(NamedTuple):
+    """Written before the engine is called, so that no submission is unknown to the next manager."""
+
+    submitter: ProcessId
+    engine: str  # its kind, such as "local"
+    engine_key: str | None  # its name in an EngineSelector
+    asked: Rqmt  # by the recipe
+    raised: Rqmt  # after earlier attempts ran out
+    rqmt: Rqmt  # as submitted
+    policy: Policy
+    completed_fraction: float | None
+    time: float
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Intent":
+        parts = {"submitter": ProcessId(**data["submitter"]), "policy": build(Policy, data["policy"])}
+        return build(cls, data | parts)
+
+
+class Claim(NamedTuple):
+    """Whoever publishes it owns the attempt. Without an allocation it only keeps workers out."""
+
+    allocation: str | None
+    engine: str
+    process: ProcessId
+    nodes: int
+    gpus: str
+    time: float
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Claim":
+        return build(cls, data | {"process": ProcessId(**data["process"])})
+
+
+class Outcome(NamedTuple):
+    cause: Cause
+    detail: str = ""
+    log: str | None = None  # the file in the job folder that shows it best
+    out_of_memory: bool = False
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Outcome":
+        return build(cls, data | {"cause": Cause(data["cause"])})
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    marker: str | None  # the original's marker that it calls for: "finished" or "error"
+    step: Step
+    time: float
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Verdict":
+        return build(cls, data | {"outcome": Outcome.parse(data["outcome"]), "step": Step(data["step"])})
+
+
+class Heartbeat(NamedTuple):
+    beat: int
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Heartbeat":
+        return build(cls, data)
+
+
+class Progress(NamedTuple):
+    step: float
+    total: float | None
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Progress":
+        return build(cls, data)
+
+
+class OutputSizes(NamedTuple):
+    """What a finished task left, by name under output/: bytes, -1 for a folder, None if it wrote nothing."""
+
+    host: str
+    sizes: dict[str, int | None]
+    time: float
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "OutputSizes":
+        return build(cls, data)
+
+
+def build(kind: type[_Record], data: dict[str, Any]) -> _Record:
+    """Ignores unknown fields, so that a later release can add some within one format."""
+    fields: tuple[str, ...] = kind._fields  # type: ignore[attr-defined]
+    return kind(**{name: data[name] for name in fields if name in data})
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def encode(record: Any) -> bytes:
+    return json.dumps({"format": FORMAT, **_plain(record)}, default=str).encode() + b"\n"
+
+
+def decode(data: bytes | None, parse: Callable[[dict[str, Any]], _Record], source: str) -> _Record | None:
+    """None for a record that is gone or damaged, as a power cut may leave it."""
+    try:
+        fields = json.loads(data or b"")
+        if fields["format"] > FORMAT:
+            raise NewerFormat(
+                f"{source} has format {fields['format']}, but this release of Uphill knows only format {FORMAT}. "
+                "Upgrade Uphill to continue this job."
+            )
+        return parse(fields)
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def read(path: str, parse: Callable[[dict[str, Any]], _Record]) -> _Record | None:
+    return decode(read_published(path), parse, path)

@@ -1,0 +1,222 @@
+"""The files of one task id: the original's markers, and our numbered attempts."""
+
+import contextlib
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from sisyphus._process import ProcessId
+from sisyphus.store import _files, _literals, _records
+from sisyphus.store._records import Cause, Claim, Heartbeat, Intent, Outcome, Progress, Rqmt, Step, Verdict
+
+PRIVATE = ".uphill"
+FINISHED = "finished"
+ERROR = "error"
+
+_NUMBERED = re.compile(r"(?:intent|claim|verdict)\.(\d+)")
+_NOBODY = ProcessId("", "", 0, 0)
+_DAMAGED_CLAIM = Claim("unknown", "unknown", _NOBODY, nodes=1, gpus="", time=0)
+_DAMAGED_VERDICT = Verdict(Outcome(Cause.LOST, "its verdict is unreadable"), None, Step.SUBMIT, time=0)
+
+
+class Attempt(NamedTuple):
+    number: int
+    intent: Intent | None = None
+    claim: Claim | None = None
+    verdict: Verdict | None = None
+    marked: bool = False  # the verdict's marker was written, so its absence is the user's wish
+
+
+class History(NamedTuple):
+    """All that the files say about one task id."""
+
+    finished: bool = False
+    error: bool = False
+    started: bool = False
+    failed_tries: int = 0  # before the one that `error` stands for
+    submissions: Sequence[Rqmt] = ()
+    attempts: Sequence[Attempt] = ()
+
+    @property
+    def last(self) -> Attempt | None:
+        return self.attempts[-1] if self.attempts else None
+
+    @property
+    def open_attempt(self) -> Attempt | None:
+        return self.last if self.last is not None and self.last.verdict is None else None
+
+    @property
+    def next_number(self) -> int:
+        return self.attempts[-1].number + 1 if self.attempts else 1
+
+    @property
+    def last_intent(self) -> Intent | None:
+        return next((attempt.intent for attempt in reversed(self.attempts) if attempt.intent), None)
+
+    @property
+    def last_outcome(self) -> Outcome | None:
+        verdicts = (attempt.verdict for attempt in reversed(self.attempts))
+        return next((v.outcome for v in verdicts if v and v.outcome.cause is not Cause.WITHDRAWN), None)
+
+
+class TaskFiles:
+    def __init__(self, job_folder: str, task_name: str, task_id: int) -> None:
+        self.job_folder = job_folder
+        self.task_name = task_name
+        self.task_id = task_id
+        self._suffix = f"{task_name}.{task_id}"
+        self._records = f"{job_folder}/{PRIVATE}/{self._suffix}"
+
+    def name(self, kind: str) -> str:
+        return f"{kind}.{self._suffix}"
+
+    def path(self, kind: str) -> str:
+        return f"{self.job_folder}/{self.name(kind)}"
+
+    @property
+    def log(self) -> str:
+        return self.path("log")
+
+    def node_log(self, node_rank: int) -> str:
+        return f"{self.log}.{node_rank}"
+
+    def process_log(self, process_name: str) -> str:
+        return f"{self.log}.{process_name}"
+
+    def registry_folder(self, number: int, generation: int) -> str:
+        return f"{self._records}/registry.{number}.{generation}"
+
+    def stop_flag(self, number: int, node_rank: int) -> str:
+        return f"{self._records}/stop.{number}.{node_rank}"
+
+    def progress_file(self, number: int) -> str:
+        return f"{self._records}/progress.{number}"
+
+    # Reading
+
+    def history(self) -> History:
+        attempts = self.attempts()  # before the markers: a marked verdict then guarantees a complete listing
+        last = attempts[-1] if attempts else None
+        marker = last.verdict.marker if last is not None and last.verdict is not None else None
+        if marker == FINISHED and os.path.exists(self.path(FINISHED)):
+            return History(finished=True, started=True, attempts=attempts)
+        names = _files.listing(self.job_folder)
+        if marker is not None and self.name(marker) not in names:
+            _files.refresh(self.job_folder)  # a stale listing must not pass for a marker deleted by hand
+            names = _files.listing(self.job_folder)
+        return self.history_from(names, submissions_of(self.job_folder, self.task_name, names), attempts)
+
+    def history_from(
+        self, names: frozenset[str], submissions: dict[int, list[Rqmt]], attempts: Sequence[Attempt] = ()
+    ) -> History:
+        failed_tries = 0
+        while os.path.basename(self._failed_log(failed_tries + 1)) in names:
+            failed_tries += 1
+        return History(
+            finished=self.name(FINISHED) in names,
+            error=self.name(ERROR) in names,
+            started=self.name("log") in names,
+            failed_tries=failed_tries,
+            submissions=submissions.get(self.task_id, ()),
+            attempts=attempts,
+        )
+
+    def has_records(self, private_names: frozenset[str]) -> bool:
+        return self._suffix in private_names
+
+    def attempts(self) -> list[Attempt]:
+        names = _files.listing(self._records)
+        numbers = {int(match[1]) for match in map(_NUMBERED.fullmatch, names) if match}
+        return [
+            Attempt(
+                number,
+                self._read("intent", number, Intent) if f"intent.{number}" in names else None,
+                self.claim(number) if f"claim.{number}" in names else None,
+                self.verdict(number) if f"verdict.{number}" in names else None,
+                marked=f"marked.{number}" in names,
+            )
+            for number in sorted(numbers)
+        ]
+
+    def _read(self, kind: str, number: int, record: Any) -> Any:
+        return _records.read(f"{self._records}/{kind}.{number}", record.parse)
+
+    def _read_if_listed(self, kind: str, number: int, record: Any) -> Any:
+        return self._read(kind, number, record) if f"{kind}.{number}" in _files.listing(self._records) else None
+
+    def claim(self, number: int) -> Claim:
+        claim: Claim | None = self._read("claim", number, Claim)
+        return claim or _DAMAGED_CLAIM
+
+    def verdict(self, number: int) -> Verdict:
+        verdict: Verdict | None = self._read("verdict", number, Verdict)
+        return verdict or _DAMAGED_VERDICT
+
+    def is_current(self, number: int, allocation: str) -> bool:
+        """False once the attempt has a verdict, or the job's folder was cleared or removed under it."""
+        names = _files.listing(self._records)
+        if f"verdict.{number}" in names or f"claim.{number}" not in names:
+            return False
+        return self.claim(number).allocation == allocation
+
+    def heartbeat(self, number: int) -> Heartbeat | None:
+        heartbeat: Heartbeat | None = self._read_if_listed("heartbeat", number, Heartbeat)
+        return heartbeat
+
+    def progress(self, number: int) -> Progress | None:
+        progress: Progress | None = self._read_if_listed("progress", number, Progress)
+        return progress
+
+    def usage(self) -> dict[str, Any]:
+        return _literals.read_usage(self.path("usage")) if _files.is_visible(self.path("usage")) else {}
+
+    def engine_output(self) -> str | None:
+        """The newest file in which the engine recorded something for this task id."""
+        folder = f"{self.job_folder}/engine"
+        pattern = re.compile(rf"(^|\.){re.escape(self.task_name)}\.(.*\.)?{self.task_id}(\.|$)")
+        paths = [f"{folder}/{name}" for name in _files.listing(folder) if pattern.search(name)]
+        return min((path for path in paths if _files.tail(path, 1)), key=_files.age_s, default=None)
+
+    # Writing
+
+    def publish(self, number: int, record: Intent | Claim | Verdict) -> bool:
+        """True for the one caller whose record counts."""
+        path = f"{self._records}/{type(record).__name__.lower()}.{number}"
+        data, durable = _records.encode(record), isinstance(record, Verdict) and record.marker is not None
+        try:
+            return _files.publish(path, data, durable=durable)
+        except FileNotFoundError:
+            for folder in (os.path.dirname(self._records), self._records):  # never the job folder: it was removed
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(folder)
+            return _files.publish(path, data, durable=durable)
+
+    def write_marker(self, number: int, verdict: Verdict) -> None:
+        """Repeatable, because the verdict's author may die before getting here."""
+        if verdict.marker is not None:
+            _files.touch(self.path(verdict.marker))
+            _files.touch(f"{self._records}/marked.{number}")
+
+    def write_heartbeat(self, number: int, beat: int) -> None:
+        _files.write_atomically(f"{self._records}/heartbeat.{number}", _records.encode(Heartbeat(beat)))
+
+    def write_usage(self, usage: dict[str, Any]) -> None:
+        _literals.write_usage(self.path("usage"), usage)
+
+    def set_failed_try_aside(self, failed_tries: int) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(self.log, self._failed_log(failed_tries + 1))
+        _files.remove(self.path(ERROR))
+
+    def _failed_log(self, number: int) -> str:
+        return f"{self.log}.error.{number:02d}"
+
+
+def submit_log(job_folder: str, task_name: str) -> str:
+    return f"{job_folder}/submit_log.{task_name}"
+
+
+def submissions_of(job_folder: str, task_name: str, names: frozenset[str]) -> dict[int, list[Rqmt]]:
+    path = submit_log(job_folder, task_name)
+    return _literals.read_submit_log(path) if os.path.basename(path) in names else {}

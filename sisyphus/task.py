@@ -1,0 +1,152 @@
+"""One step of a job, and the ids into which its arguments are split."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from sisyphus import _notices, _units
+from sisyphus import global_settings as gs
+from sisyphus._errors import BadValue, UserAttributeError, user_line
+from sisyphus.store._records import Policy, Rqmt
+from sisyphus.store._task_files import TaskFiles
+
+if TYPE_CHECKING:
+    from sisyphus.job import Job
+
+__all__ = ["Task"]
+
+
+class Task:
+    """Calls the job's method `start`, once for each element of `args`."""
+
+    _job: Job
+    _origin = ""
+
+    def __init__(
+        self,
+        start: str,
+        resume: str | None = None,
+        rqmt: Rqmt | None = None,
+        args: Iterable[Any] | None = None,
+        mini_task: bool = False,
+        update_rqmt: Callable[..., Rqmt] | None = None,
+        parallel: int = 0,
+        tries: int = 1,
+        continuable: bool = False,
+    ) -> None:
+        self._start = start
+        self._resume = resume
+        self._rqmt = dict(rqmt or {})
+        if mini_task:
+            self._rqmt["engine"] = "short"
+        self._update_rqmt = update_rqmt
+        self._args: list[Any] = [[]] if args is None else list(args)
+        self._parallel = parallel or len(self._args)
+        self.mini_task = mini_task
+        self.tries = tries
+        self.continuable = continuable
+        self._origin = user_line()
+
+    def __repr__(self) -> str:
+        return f"<Task {self.task_name() if '_job' in vars(self) else self._start}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The hook may be a lambda, and no worker needs it. The caches are for the original's workers.
+        caches: dict[str, Any] = {"_state_cache": {}, "_state_cache_time": {}, "last_state": None}
+        return vars(self) | caches | {"_update_rqmt": None}
+
+    def name(self) -> str:
+        return self._start
+
+    def task_ids(self) -> list[int]:
+        return list(range(1, self._parallel + 1))
+
+    def resumeable(self) -> bool:
+        return self._resume is not None
+
+    def rqmt(self) -> Rqmt:
+        """The task's own requirements, with `mem` in gigabytes and `time` in hours."""
+        try:
+            return _units.normalised(self._rqmt)
+        except BadValue as error:
+            raise BadValue(f"{self._origin}: task {self._start!r}: {error}") from None
+
+    def _bind(self, job: Job) -> None:
+        for method in (self._start, self._resume):
+            if method is not None and not (isinstance(method, str) and hasattr(job, method)):
+                raise UserAttributeError(
+                    f"{self._origin}: a task names the method {method!r}, which {type(job).__name__} does not have. "
+                    "Define it, or give the name of an existing method as a string."
+                )
+        if self._resume not in (None, self._start):
+            _notices.warn(
+                "resume method",
+                f"resume={self._resume!r} is never called: an interrupted task runs {self._start!r} again. "
+                f"Make {self._start!r} continue where it stopped, and write resume={self._start!r}.",
+                self._origin,
+            )
+        self._job = job
+        overwrite = job._sis_task_rqmt_overwrite.get(self._start)
+        if overwrite is not None:
+            rqmt, replace = overwrite
+            self._rqmt = dict(rqmt) if replace else self._rqmt | rqmt
+
+    def _calls_of(self, task_id: int) -> list[list[Any]]:
+        """The argument lists of one id: a consecutive slice, the first ids taking one more."""
+        size, surplus = divmod(len(self._args), self._parallel)
+        first = (task_id - 1) * size + min(task_id - 1, surplus)
+        mine = self._args[first : first + size + (task_id <= surplus)]
+        return [list(args) if isinstance(args, list | tuple) else [args] for args in mine]
+
+    def _policy(self) -> Policy:
+        return Policy(self.resumeable(), self.tries, gs.MAX_SUBMIT_RETRIES, self.continuable)
+
+    def _files(self, task_id: int) -> TaskFiles:
+        return self._job._sis_folder().task(self._start, task_id)
+
+    # The rest needs a task that is bound to its job.
+
+    def task_name(self) -> str:
+        return f"{self._job._sis_id()}.{self._start}"
+
+    def path(self, path_type: str | None = None, task_id: int | None = None) -> str:
+        if path_type in (gs.JOB_WORK_DIR, gs.JOB_SAVE, gs.JOB_LOG_ENGINE):
+            return self._job._sis_path(path_type, task_id)
+        return self._job._sis_path(f"{path_type}.{self._start}", task_id)
+
+    def get_process_logging_path(self, task_id: int) -> str:
+        return self._files(task_id).path(gs.PLOGGING_FILE)
+
+    def _has_file(self, kind: str, task_id: int | Iterable[int] | None) -> list[bool]:
+        task_ids = self.task_ids() if task_id is None else [task_id] if isinstance(task_id, int) else task_id
+        listed = self._job._sis_folder().names()
+        return [self._files(one).name(kind) in listed for one in task_ids]
+
+    def finished(self, task_id: int | Iterable[int] | None = None) -> bool:
+        """Whether the id, or every id, is finished."""
+        return all(self._has_file(gs.STATE_FINISHED, task_id))
+
+    def error(self, task_id: int | Iterable[int] | None = None) -> bool:
+        """Whether the id, or any id, has failed."""
+        return any(self._has_file(gs.STATE_ERROR, task_id))
+
+    def started(self, task_id: int | Iterable[int] | None = None) -> bool:
+        return any(self._has_file(gs.JOB_LOG, task_id))
+
+    def state(self, engine: Any, task_id: int | None = None) -> str:
+        from sisyphus.views._states import task_state
+
+        return task_state(self, engine, task_id)
+
+    def get_worker_call(self, task_id: int | None = None) -> list[str]:
+        command = gs.SIS_COMMAND.split() if isinstance(gs.SIS_COMMAND, str) else list(gs.SIS_COMMAND)
+        call = [*command, gs.CMD_WORKER, os.path.relpath(self._job._sis_folder().path, gs.BASE_DIR), self._start]
+        if task_id is not None:
+            call.append(str(task_id))
+        wrapper = self._job._sis_worker_wrapper or gs.worker_wrapper
+        wrapped = wrapper(self._job, self._start, call)
+        if not isinstance(wrapped, list | tuple):
+            raise BadValue(f"worker_wrapper returned {wrapped!r}. It must return the command as a list of strings.")
+        return [str(word) for word in wrapped]
