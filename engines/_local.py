@@ -1,0 +1,219 @@
+"""Runs tasks on the manager's machine."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import signal
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sisyphus import _role, _units
+from sisyphus import global_settings as gs
+from sisyphus._errors import BadValue
+from sisyphus._process import host_name
+from sisyphus.engine import EngineBase, _Refused, _Worker
+from sisyphus.engines._launcher import Launcher, Request
+from sisyphus.engines._slots import Demand, Slots
+from sisyphus.store._records import Rqmt
+from sisyphus.task import Task
+
+_PARAMETERS = {"cpu": "cpus", "gpu": "gpus"}
+
+
+@dataclasses.dataclass(eq=False)
+class _Run:
+    """One task id, waiting or running."""
+
+    name: str
+    task_id: int
+    demand: Demand
+    nodes: int
+    order: int
+    call: Sequence[str] = ()
+    output: str = ""
+    gpus: list[str] = dataclasses.field(default_factory=list)
+    workers: set[int] = dataclasses.field(default_factory=set)
+
+
+class LocalEngine(EngineBase):
+    """Starts any waiting task that fits. It counts resources and enforces no limit, not even `time`.
+
+    Further keywords are further limits, such as `mem=64`. The nodes of a multi-node task are processes here.
+    """
+
+    _sis_kind = "local"
+    _sis_capabilities = frozenset({"nodes"})
+    _sis_queue_dies_with_manager = True
+    _sis_listing_lag_s = 0
+
+    def __init__(
+        self,
+        cpus: float = 1,
+        gpus: int = 0,
+        available_gpus: str = "",
+        *,
+        env: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        limits = _units.normalised({"cpu": cpus, "gpu": gpus, **kwargs})
+        for key, limit in limits.items():
+            if not isinstance(limit, int | float):
+                raise BadValue(f"LocalEngine got {key}={limit!r}, but its further keywords are limits. Give a number.")
+        limits.pop("time", None)  # hours are not something that running tasks use up
+        self._slots = Slots(limits, _gpu_ids(int(limits["gpu"]), available_gpus))
+        self._env = {key: str(value) for key, value in (env or {}).items()}
+        self.default_rqmt: Rqmt = {"cpu": 1, "mem": 1, "time": 1}
+        self._launcher = Launcher()
+        self._counter = itertools.count()
+        self._runs: dict[tuple[str, int], _Run] = {}
+        self._waiting: dict[Demand, deque[_Run]] = {}  # by demand, so that a long queue costs no scan
+        self._by_worker: dict[int, _Run] = {}
+        self._changed: list[tuple[str, int]] = []
+
+    def start_engine(self) -> None:
+        self._launcher.prepare()
+
+    def stop_engine(self) -> None:
+        """Running tasks go on, and the next manager adopts them."""
+        for run in itertools.chain(*self._waiting.values()):
+            del self._runs[run.name, run.task_id]
+        self._waiting.clear()
+        self._launcher.close()
+
+    def reset_cache(self) -> None:
+        self._collect()
+
+    def get_default_rqmt(self, task: Task) -> Rqmt:
+        return self.default_rqmt
+
+    def get_task_id(self, task_id: int | None) -> int:
+        return 1 if task_id is None else task_id
+
+    def gpus_per_node(self, nodes: int = 1) -> int:
+        return int(self._slots.limits["gpu"]) // nodes
+
+    def task_state(self, task: Task, task_id: int) -> str:
+        run = self._runs.get((task.task_name(), task_id))
+        return gs.STATE_UNKNOWN if run is None else gs.STATE_RUNNING if run.workers else gs.STATE_QUEUE
+
+    def submit_call(
+        self, call: list[str], logpath: str, rqmt: Rqmt, name: str, task_name: str, task_ids: list[int]
+    ) -> tuple[str, Any]:
+        nodes = self._sis_node_count(rqmt)
+        demand = self._slots.demand(rqmt, nodes)
+        for task_id in task_ids:
+            output = os.path.join(logpath, f"{task_name}.{task_id}.local")
+            run = self._runs[name, task_id] = _Run(name, task_id, demand, nodes, next(self._counter), call, output)
+            self._waiting.setdefault(demand, deque()).append(run)
+        self._start_what_fits()
+        return self._sis_kind, host_name()
+
+    def _sis_fit(self, task: Task, rqmt: Rqmt, asked: Rqmt) -> Rqmt:
+        nodes, limits = self._sis_node_count(rqmt), self._slots.limits
+        for key in self._slots.exceeded_by(self._slots.demand(rqmt, nodes)):
+            has_run = bool(task.started())
+            if not has_run or key in self._slots.exceeded_by(self._slots.demand(asked, nodes)):
+                amount = float(rqmt[key])
+                each = f" ({amount:g} on each of {nodes} nodes)" if nodes > 1 else ""
+                raise _Refused(
+                    f"it needs {key}={amount * nodes:g}{each}, but the local engine has {key}={limits[key]:g}. "
+                    f"Ask for less, or raise LocalEngine({_PARAMETERS.get(key, key)}=...) in settings.py."
+                )
+            rqmt = rqmt | {key: limits[key] / nodes}
+        return rqmt
+
+    def _sis_environment(self, rqmt: Rqmt) -> Mapping[str, str]:
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES")  # also for sites that do not keep it through the clean-up
+        return self._env if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus, **self._env}
+
+    def _sis_adopt(self, name: str, task_id: int, rqmt: Rqmt, workers: Sequence[_Worker]) -> None:
+        if workers and (name, task_id) not in self._runs:
+            demand = self._slots.demand(rqmt, self._sis_node_count(rqmt))
+            run = self._runs[name, task_id] = _Run(name, task_id, demand, len(workers), next(self._counter))
+            run.gpus = [gpu for worker in workers for gpu in worker.gpus.split(",") if gpu]
+            self._slots.take(demand, run.gpus)
+            for worker in workers:
+                self._launcher.watch(self._new_worker(run), worker.process)
+
+    def _sis_cancel(self, name: str, task_ids: Sequence[int]) -> None:
+        for run in filter(None, (self._runs.get((name, task_id)) for task_id in task_ids)):
+            if run.workers:
+                self._terminate(run)
+            else:
+                self._waiting[run.demand].remove(run)
+                self._forget(run)
+
+    def _sis_reports_end_of(self, name: str, task_id: int) -> bool:
+        run = self._runs.get((name, task_id))
+        return run is not None and all(map(self._launcher.reports, run.workers))
+
+    def _sis_event_sources(self) -> list[int]:
+        return self._launcher.sources()
+
+    def _sis_changes(self) -> list[tuple[str, int]]:
+        self._collect()
+        changed, self._changed = self._changed, []
+        return changed
+
+    def _collect(self) -> None:
+        ended = self._launcher.ended()
+        for key, status in ended:
+            run = self._by_worker.pop(key)
+            run.workers.remove(key)
+            if not run.workers:
+                self._slots.give_back(run.demand, run.gpus)
+                self._forget(run)
+            elif status is not None and status > 0:  # it may never have registered, and the others would wait
+                self._terminate(run)
+        if ended:
+            self._start_what_fits()
+
+    def _forget(self, run: _Run) -> None:
+        del self._runs[run.name, run.task_id]
+        self._changed.append((run.name, run.task_id))
+
+    def _terminate(self, run: _Run) -> None:
+        for process in map(self._launcher.process, list(run.workers)):
+            if process is not None and process.is_alive():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(process.pid, signal.SIGTERM)
+
+    def _start_what_fits(self) -> None:
+        while queues := [q for demand, q in self._waiting.items() if q and self._slots.has_room_for(demand)]:
+            run = min(queues, key=lambda queue: queue[0].order).popleft()
+            run.gpus = self._slots.free_gpus(int(dict(run.demand)["gpu"]))
+            self._slots.take(run.demand, run.gpus)
+            for request in self._render(run):
+                self._launcher.start(self._new_worker(run), request)
+            self._changed.append((run.name, run.task_id))
+
+    def _new_worker(self, run: _Run) -> int:
+        key = next(self._counter)
+        run.workers.add(key)
+        self._by_worker[key] = run
+        return key
+
+    @staticmethod
+    def _render(run: _Run) -> list[Request]:
+        """One request per node."""
+        argv = [*run.call, str(run.task_id), "--redirect_output"]
+        if run.nodes > 1:
+            argv += ["--allocation", f"local-{os.urandom(8).hex()}"]
+        share = len(run.gpus) // run.nodes
+        return [
+            Request(argv, {"CUDA_VISIBLE_DEVICES": ",".join(run.gpus[node * share : (node + 1) * share])}, run.output)
+            for node in range(run.nodes)
+        ]
+
+
+def _gpu_ids(count: int, available_gpus: str) -> list[str]:
+    named = available_gpus or os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    ids = [gpu.strip() for gpu in named.split(",") if gpu.strip()] or [str(index) for index in range(count)]
+    if len(ids) < count and not _role.in_worker():
+        source = "available_gpus" if available_gpus else "CUDA_VISIBLE_DEVICES"
+        raise BadValue(f"LocalEngine has gpus={count}, but {source}={named!r} names only {len(ids)}. Make them agree.")
+    return ids

@@ -1,0 +1,44 @@
+"""Messages between two related processes, one JSON object a line."""
+
+import json
+import socket
+from typing import Any
+
+Message = dict[str, Any]
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._buffer = b""
+        self.is_open = True
+
+    @classmethod
+    def pair(cls) -> "tuple[Channel, Channel]":
+        one, other = socket.socketpair()
+        return cls(one), cls(other)
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def send(self, message: Message) -> None:
+        self._connection.sendall(json.dumps(message, default=str).encode() + b"\n")
+
+    def receive(self, block: bool = False) -> list[Message]:
+        """The messages that have arrived whole. With `block`, at least one unless the other side is gone."""
+        while self.is_open:
+            waiting = block and b"\n" not in self._buffer
+            try:
+                data = self._connection.recv(1 << 16, 0 if waiting else socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                break
+            except ConnectionError:
+                data = b""
+            self._buffer += data
+            self.is_open = bool(data)
+        *lines, self._buffer = self._buffer.split(b"\n")
+        return [json.loads(line) for line in lines]
+
+    def close(self) -> None:
+        self.is_open = False
+        self._connection.close()

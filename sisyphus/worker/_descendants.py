@@ -1,0 +1,113 @@
+"""Finds and ends all processes of a task, wherever they went and whoever died in between."""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import resource
+import signal
+import sys
+import time
+from collections.abc import Callable
+
+import psutil
+
+from sisyphus._process import ProcessId
+
+libc = ctypes.CDLL(None)
+
+_IS_LINUX = sys.platform == "linux"
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+# Linux has ignored this limit since 2.4. Unlike a process group, a session or a variable, it is inherited
+# through every fork, exec, setsid and `env -i`, and others can read it. So it serves as a label.
+_RLIMIT_LOCKS = 10
+_NODE_BITS = 22
+_GIVE_UP_AFTER_KILL_S = 60  # a process stuck in the kernel cannot be ended
+
+
+def attempt_label(allocation_id: str) -> int:
+    return int.from_bytes(hashlib.sha256(allocation_id.encode()).digest()[:5], "big") << _NODE_BITS
+
+
+def node_label(allocation_id: str) -> int:
+    """Several nodes of one attempt may share a host."""
+    return attempt_label(allocation_id) | os.getpid() % (1 << _NODE_BITS)
+
+
+def inherit_orphans() -> None:
+    if _IS_LINUX:
+        libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def bind_to_supervisor(supervisor_pid: int, label: int) -> None:
+    """In a new child: take the label, and die with the supervisor."""
+    if _IS_LINUX:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(_RLIMIT_LOCKS, (label, resource.getrlimit(_RLIMIT_LOCKS)[1]))
+        libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    if os.getppid() != supervisor_pid:
+        os._exit(1)
+
+
+def labelled(label: int, whole_attempt: bool = False) -> set[int]:
+    found = set()
+    shift = _NODE_BITS if whole_attempt else 0
+    for pid in psutil.pids() if _IS_LINUX else ():
+        with contextlib.suppress(OSError):
+            if resource.prlimit(pid, _RLIMIT_LOCKS)[0] >> shift == label >> shift:
+                found.add(pid)
+    return {pid for pid in found if ProcessId.of(pid).is_alive()}
+
+
+class Shutdown:
+    """TERM, a grace period, then KILL. It never blocks, so its caller can keep a heartbeat going."""
+
+    def __init__(self, find: Callable[[], set[int]], grace_s: float, term_after_s: float = 0) -> None:
+        self._find = find
+        self._term_at = time.monotonic() + term_after_s
+        self._kill_at = self._term_at + grace_s
+        self._termed: set[int] = set()
+
+    def advance(self) -> bool:
+        """True once no process is left."""
+        pids, now = self._find(), time.monotonic()
+        if now >= self._kill_at:
+            _send(pids, signal.SIGKILL)
+        elif now >= self._term_at:
+            _send(pids - self._termed, signal.SIGTERM, signal.SIGCONT)
+            self._termed |= pids
+        return not pids or now > self._kill_at + _GIVE_UP_AFTER_KILL_S
+
+
+def _send(pids: set[int], *signals: int) -> None:
+    for pid in pids:
+        for number in signals:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, number)
+
+
+class Keeper:
+    """A process that sleeps until the supervisor is killed, and then ends what the supervisor left behind."""
+
+    def __init__(self, label: int, grace_s: float) -> None:
+        watched, self._lifeline = os.pipe()
+        self.pid = os.fork()
+        if self.pid:
+            os.close(watched)
+            return
+        try:
+            os.setsid()
+            signal.set_wakeup_fd(-1)
+            os.dup2(watched, 0)
+            os.closerange(1, max(256, self._lifeline + 1))
+            os.read(0, 1)
+            shutdown = Shutdown(lambda: labelled(label), grace_s)
+            while not shutdown.advance():
+                time.sleep(0.05)
+        finally:
+            os._exit(0)
+
+    def dismiss(self) -> None:
+        os.close(self._lifeline)
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(self.pid, 0)

@@ -1,0 +1,47 @@
+"""Recognises tasks that a worker of the original runs. Those have no claim, only a usage file."""
+
+import os
+from typing import Any
+
+import psutil
+
+from sisyphus import global_settings as gs
+from sisyphus._process import ProcessId, host_name
+from sisyphus.store import _files
+from sisyphus.store._task_files import TaskFiles
+
+OWN_USAGE_KEY = "attempt"  # only our usage files have it
+
+
+def original_usage(files: TaskFiles) -> dict[str, Any]:
+    usage = files.usage()
+    return {} if OWN_USAGE_KEY in usage else usage
+
+
+def original_worker(files: TaskFiles) -> ProcessId | None:
+    """The live process on this host that the usage file names. Its command rules out a reused pid."""
+    usage = original_usage(files)
+    if usage.get("host") != host_name() or not isinstance(usage.get("pid"), int):
+        return None
+    try:
+        command = psutil.Process(usage["pid"]).cmdline()
+    except (psutil.Error, OverflowError, ValueError):
+        return None
+    job = os.path.basename(files.job_folder)
+    return ProcessId.of(usage["pid"]) if any(word.rstrip("/").endswith(job) for word in command) else None
+
+
+def visible_gpus(process: ProcessId) -> str:
+    try:
+        return psutil.Process(process.pid).environ().get("CUDA_VISIBLE_DEVICES", "")
+    except psutil.Error:
+        return ""
+
+
+def original_was_recently_alive(files: TaskFiles) -> bool:
+    """The original's own rule, for a worker that neither this host nor the engine can see."""
+    usage = files.usage()
+    if OWN_USAGE_KEY in usage or not os.path.exists(files.path("usage")):
+        return False
+    window_s = gs.WAIT_PERIOD_JOB_FS_SYNC + gs.PLOGGING_UPDATE_FILE_PERIOD + gs.WAIT_PERIOD_JOB_CLEANUP
+    return min(_files.age_s(files.path("usage")), _files.age_s(files.log)) < window_s

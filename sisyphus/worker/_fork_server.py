@@ -1,0 +1,89 @@
+"""Starts local workers in a few milliseconds, by forking a process that has our code loaded and nothing else.
+
+The server has no threads and has run neither settings.py nor a recipe. Each worker reads both afresh, in a session of
+its own, and outlives server and manager.
+"""
+
+import argparse
+import contextlib
+import gc
+import logging
+import os
+import socket
+import sys
+from typing import NoReturn
+
+from sisyphus import _settings, logging_format
+from sisyphus._errors import describe_exception
+from sisyphus._process import ProcessId
+from sisyphus.worker import _main, _options
+from sisyphus.worker._channel import Channel, Message
+from sisyphus.worker._logs import redirect_output
+from sisyphus.worker._signals import Signals
+
+
+def serve(descriptor: int) -> int:
+    """Answers each request with the worker's process id, and later with its exit status. Ends with the manager."""
+    os.set_inheritable(descriptor, False)
+    manager = Channel(socket.socket(fileno=descriptor))
+    parser = argparse.ArgumentParser(prog="sis worker")
+    _options.add_arguments(parser)
+    signals = Signals()
+    keys: dict[int, int] = {}
+    ProcessId.own()  # fills a cache that all workers then share
+    gc.freeze()  # or each worker's first collection would copy every page
+    with contextlib.suppress(ConnectionError):
+        while manager.is_open:
+            signals.wait(None, [manager.fileno()])
+            for request in manager.receive():
+                pid = os.fork()
+                if pid == 0:
+                    manager.close()
+                    signals.restore()
+                    _become_worker(request, parser)
+                keys[pid] = request["key"]
+                manager.send({"key": request["key"], "started": ProcessId.of(pid)})
+            while keys and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                manager.send({"key": keys.pop(ended[0]), "status": os.waitstatus_to_exitcode(ended[1])})
+    return 0
+
+
+def _become_worker(request: Message, parser: argparse.ArgumentParser) -> NoReturn:
+    status = 1
+    try:
+        os.setsid()
+        os.chdir(request["cwd"])
+        redirect_output(request["output"])
+        _set_environment(request["env"])
+        if request["arguments"] is None:
+            _execute(request["argv"])
+        sys.argv[1:] = ["worker", *request["arguments"]]
+        _settings.load()
+        logging_format._log_to_stderr(logging.INFO)
+        status = _main.run(parser.parse_args(request["arguments"]))
+    except BaseException as error:
+        print(describe_exception(error), file=sys.stderr)
+    finally:
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(status)
+
+
+def _set_environment(env: dict[str, str]) -> None:
+    current = dict(os.environ)
+    for key in current.keys() - env.keys():
+        del os.environ[key]
+    os.environ.update({key: value for key, value in env.items() if current.get(key) != value})
+
+
+def _execute(argv: list[str]) -> NoReturn:
+    try:
+        os.execvp(argv[0], argv)
+    except OSError as error:
+        print(
+            f"Could not start {argv[0]}: {error.strerror}. Check SIS_COMMAND and worker_wrapper in settings.py.",
+            file=sys.stderr,
+            flush=True,
+        )
+        os._exit(127)

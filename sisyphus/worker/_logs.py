@@ -1,0 +1,56 @@
+"""The logs of an attempt. They are only ever appended to."""
+
+import contextlib
+import io
+import os
+import shlex
+import sys
+import time
+from collections.abc import Sequence
+
+from sisyphus._process import host_name
+from sisyphus._version import VERSION
+from sisyphus.store import _files
+
+BANNER_MARK = "==== "
+
+
+def banner(log: str, number: int, subject: str, command: Sequence[str] = ()) -> None:
+    repeated = "RETRY OR CONTINUE TASK: " if number > 1 and _files.tail(log, 1) else ""
+    line = f"{BANNER_MARK}{repeated}{subject}, attempt {number}, host {host_name()}, {_now()}, Uphill {VERSION}"
+    _files.append_line(log, f"{line}\n$ {shlex.join(command)}" if command else line)
+
+
+def note(log: str, text: str) -> None:
+    with contextlib.suppress(OSError):
+        _files.append_line(log, f"[{_now()}] {text}")
+
+
+def _now() -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S")
+
+
+def redirect_output(log: str | None) -> None:
+    if log is None:
+        return
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    os.close(descriptor)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+
+
+class Echo:
+    """Copies what is appended to a log to our own output, for engines and users that read it there."""
+
+    def __init__(self, log: str) -> None:
+        self._file = open(log, "rb")
+        self._file.seek(0, os.SEEK_END)
+        self._is_own_output = os.path.sameopenfile(self._file.fileno(), 1)
+
+    def advance(self) -> None:
+        with contextlib.suppress(OSError):
+            while not self._is_own_output and (data := self._file.read(1 << 16)):
+                sys.stdout.buffer.write(data)
+                sys.stdout.buffer.flush()

@@ -1,0 +1,88 @@
+"""What follows for a task id that is not running. Pure: supervisor and manager both decide with it."""
+
+from typing import NamedTuple
+
+from sisyphus import global_constants as states
+from sisyphus.store._records import Cause, Outcome, Policy, Step, Verdict
+from sisyphus.store._task_files import ERROR, FINISHED, Attempt, History
+
+
+class Decision(NamedTuple):
+    step: Step
+    state: str  # the original's name for it
+    why: str = ""
+
+
+def decide(policy: Policy, history: History) -> Decision:
+    """The original's markers outrank our records: deleting them by hand reopens a task."""
+    outcome = history.last_outcome
+    detail = "" if outcome is None or outcome.cause is Cause.SUCCEEDED else outcome.detail
+    if history.finished:
+        return Decision(Step.DONE, states.STATE_FINISHED)
+    if history.error and (not history.started or history.failed_tries + 1 >= policy.tries or _gave_up(history)):
+        return Decision(Step.FAIL, states.STATE_ERROR, detail)
+    if history.error:
+        return Decision(Step.SUBMIT, states.STATE_RUNNABLE, f"try {history.failed_tries + 1} of {policy.tries} failed")
+    if not history.started:
+        never_started = outcome is not None and outcome.cause is Cause.NEVER_STARTED
+        return Decision(Step.SUBMIT, states.STATE_RUNNABLE, detail if never_started else "")
+    ended = detail or "it ended without a marker"
+    submissions = _submissions_without_progress(history)
+    if submissions > policy.max_resubmissions:
+        return Decision(
+            Step.FAIL, states.STATE_RETRY_ERROR, f"{submissions} submissions made no progress; last, {ended}"
+        )
+    if policy.resumable:
+        return Decision(Step.SUBMIT, states.STATE_INTERRUPTED_RESUMABLE, ended)
+    return Decision(Step.FAIL, states.STATE_INTERRUPTED_NOT_RESUMABLE, ended)
+
+
+def judge(policy: Policy, history: History, number: int, outcome: Outcome, now: float) -> Verdict:
+    """The verdict on attempt `number`, given how it ended."""
+    verdict = Verdict(outcome, _marker(policy, history, outcome), Step.FAIL, now)
+    return verdict._replace(step=decide(policy, with_verdict(history, number, verdict)).step)
+
+
+def with_verdict(history: History, number: int, verdict: Verdict) -> History:
+    """The history as it will be once the verdict and its marker are written."""
+    attempts = {attempt.number: attempt for attempt in history.attempts}
+    attempts[number] = attempts.get(number, Attempt(number))._replace(verdict=verdict, marked=True)
+    return history._replace(
+        finished=history.finished or verdict.marker == FINISHED,
+        error=history.error or verdict.marker == ERROR,
+        attempts=list(attempts.values()),
+    )
+
+
+def _marker(policy: Policy, history: History, outcome: Outcome) -> str | None:
+    if outcome.cause is Cause.SUCCEEDED:
+        return None if policy.continuable else FINISHED
+    if outcome.cause is Cause.NEVER_STARTED and _false_starts(history) >= policy.max_resubmissions:
+        return ERROR
+    return ERROR if outcome.cause is Cause.FAILED else None
+
+
+def _gave_up(history: History) -> bool:
+    verdict = history.last.verdict if history.last is not None else None
+    return verdict is not None and verdict.outcome.cause is Cause.NEVER_STARTED and verdict.marker == ERROR
+
+
+def _false_starts(history: History) -> int:
+    """How many workers in a row never started, since the task last ran or was reopened."""
+    count = 0
+    for verdict in (attempt.verdict for attempt in reversed(history.attempts) if attempt.verdict is not None):
+        if verdict.marker is not None or verdict.outcome.cause not in (Cause.NEVER_STARTED, Cause.WITHDRAWN):
+            break
+        count += verdict.outcome.cause is Cause.NEVER_STARTED
+    return count
+
+
+def _submissions_without_progress(history: History) -> int:
+    fractions = [entry.get("completed_fraction") or 0 for entry in history.submissions]
+    withdrawn = [
+        attempt.intent.completed_fraction or 0
+        for attempt in history.attempts
+        if attempt.intent and attempt.verdict and attempt.verdict.outcome.cause is Cause.WITHDRAWN
+    ]
+    latest = fractions[-1] if fractions else 0
+    return sum(one >= latest for one in fractions) - sum(one >= latest for one in withdrawn)

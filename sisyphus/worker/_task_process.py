@@ -1,0 +1,151 @@
+"""The supervisor's child that loads the job and calls the task's method. All user code runs here."""
+
+import atexit
+import contextlib
+import ctypes
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from sisyphus import _task_context
+from sisyphus import global_settings as gs
+from sisyphus._errors import UserError, describe_exception
+from sisyphus._task_context import TaskContext
+from sisyphus.engine import EngineBase
+from sisyphus.job import Job
+from sisyphus.job_path import Path
+from sisyphus.store._job_folder import JobFolder
+from sisyphus.store._records import Cause, Outcome, Rqmt
+from sisyphus.store._task_files import TaskFiles
+from sisyphus.task import Task
+from sisyphus.worker._channel import Channel
+from sisyphus.worker._descendants import libc
+from sisyphus.worker._inputs import await_inputs
+
+KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # as Python and as a shell report it
+
+_supervisor: Channel | None = None
+
+
+class Assignment(NamedTuple):
+    files: TaskFiles
+    engine: EngineBase
+    rqmt: Rqmt
+    context: TaskContext
+    submitted_elsewhere: bool
+
+
+class ProcessSpec(NamedTuple):
+    name: str  # such as "rank 3"; without the space it ends the name of the log
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+
+
+def run_processes(specs: Sequence[ProcessSpec]) -> None:
+    """Has the supervisor run these on this node. Returns if all succeed; otherwise the supervisor ends the task."""
+    if _supervisor is None:
+        raise UserError("This job starts its processes through a worker. Run it with `sis manager` or tk.run().")
+    _flush()
+    _supervisor.send({"start": [spec._asdict() for spec in specs]})
+    if not _supervisor.receive(block=True):
+        sys.exit("The supervisor is gone.")
+
+
+def load_job(files: TaskFiles) -> Job:
+    job: Job = JobFolder(files.job_folder).load_job()
+    job._sis_inputs = set(list(job._sis_inputs))  # noqa: C414  # old pickles hash members before they are complete
+    return job
+
+
+def named_task(job: Job, files: TaskFiles) -> Task:
+    task = next((task for task in job._sis_list_tasks() if task.name() == files.task_name), None)
+    if task is None or files.task_id not in task.task_ids():
+        known = ", ".join(f"{task.name()} (ids 1 to {len(task.task_ids())})" for task in job._sis_list_tasks())
+        raise UserError(f"{job._sis_id()} has no task {files.task_name!r} with id {files.task_id}. It has: {known}.")
+    return task
+
+
+def main(assignment: Assignment, supervisor: Channel, reopen_log: Callable[[], None]) -> NoReturn:
+    global _supervisor
+    _supervisor = supervisor
+    own_pid, quiet_state = os.getpid(), _exit_duties()
+    outputs = None
+    try:
+        outputs = _run(assignment, reopen_log)
+        outcome = Outcome(Cause.SUCCEEDED)
+    except BaseException as error:
+        outcome = _outcome_of(error)
+    _flush()
+    if os.getpid() == own_pid:  # not in a child that the task forked and let return
+        supervisor.send({"outcome": outcome._asdict(), "outputs": outputs})
+    if outcome.cause is not Cause.SUCCEEDED:
+        libc.fflush(None)
+        os._exit(1)
+    if _exit_duties() != quiet_state:
+        ctypes.pythonapi.Py_Exit(0)  # joins threads, runs atexit and closes open files, which takes milliseconds
+    libc.exit(0)
+    raise AssertionError("exit() returned")
+
+
+def _exit_duties() -> tuple[int, int, int]:
+    return len(os.listdir("/dev/fd")), threading.active_count(), atexit._ncallbacks()
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def _run(assignment: Assignment, reopen_log: Callable[[], None]) -> list[str] | None:
+    """Returns the names of the job's outputs, if this id alone can vouch for them."""
+    files, engine = assignment.files, assignment.engine
+    job = load_job(files)
+    await_inputs(job, assignment.submitted_elsewhere)
+    while job._sis_update_inputs():
+        pass
+    task = named_task(job, files)
+    if type(engine).init_worker is not EngineBase.init_worker:
+        engine.init_worker(task)
+        reopen_log()  # engines written for the original put a link to their own log in its place
+
+    engine_env = engine._sis_environment(assignment.rqmt)
+    environment = job._sis_environment.applied_to(os.environ, engine_env)
+    os.environ.clear()
+    os.environ.update(environment)
+    chosen = [*engine_env, *job._sis_environment.names_set_by_job()]
+    _task_context.enter(assignment.context._replace(n_tasks=len(task.task_ids()), chosen_variables=chosen))
+    for output in job._sis_outputs.values():
+        output.cached = False
+    Path.cacheing_enabled = True
+    outputs = [file.rpartition(f"{job._sis_id()}/{gs.JOB_OUTPUT}/")[2] for file in job._sis_outputs]
+
+    work = JobFolder(files.job_folder).work
+    os.makedirs(work, exist_ok=True)
+    os.chdir(work)
+    for args in task._calls_of(files.task_id):
+        getattr(job, files.task_name)(*args)
+    return outputs if len(task.task_ids()) == 1 else None
+
+
+def _outcome_of(error: BaseException) -> Outcome:
+    if isinstance(error, SystemExit):
+        logging.error("The task called sys.exit(%r). A task is finished only when its method returns.", error.code)
+        return Outcome(Cause.INTERRUPTED, f"it called sys.exit({error.code!r})")
+    print(describe_exception(error), file=sys.stderr)
+    if isinstance(error, KeyboardInterrupt):
+        return Outcome(Cause.INTERRUPTED, "it received SIGINT")
+    if isinstance(error, subprocess.CalledProcessError) and error.returncode in KILLED:
+        return Outcome(Cause.INTERRUPTED, "a command was killed, probably for using too much memory", None, True)
+    return Outcome(Cause.FAILED, _headline(error))
+
+
+def _headline(error: Any) -> str:
+    text = str(error).strip().partition("\n")[0][:300]
+    return text if isinstance(error, UserError) else f"{type(error).__name__}: {text}".removesuffix(": ")

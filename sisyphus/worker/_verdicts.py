@@ -1,0 +1,37 @@
+"""Ends an attempt. Its worker and whoever thinks it lost may both try; exactly one succeeds."""
+
+import time
+
+from sisyphus._process import ProcessId
+from sisyphus.store._records import Cause, Claim, Outcome, Policy
+from sisyphus.store._task_files import History, TaskFiles
+from sisyphus.worker._policy import judge
+
+
+def give_verdict(files: TaskFiles, number: int, policy: Policy, history: History, outcome: Outcome) -> bool:
+    verdict = judge(policy, history, number, outcome, time.time())
+    if not files.publish(number, verdict):
+        return False
+    files.write_marker(number, verdict)
+    return True
+
+
+def cancel_unclaimed(files: TaskFiles, number: int, policy: Policy, history: History, outcome: Outcome) -> bool:
+    """Takes the claim first, because a worker that is merely late may be reaching for it right now."""
+    keep_out = Claim(None, "", ProcessId.own(), nodes=0, gpus="", time=time.time())
+    return files.publish(number, keep_out) and give_verdict(files, number, policy, history, outcome)
+
+
+def settled_history(files: TaskFiles, history: History) -> History:
+    """Completes what a process that died halfway through ending an attempt left undone."""
+    last = history.last
+    if last is not None and last.verdict is not None and last.verdict.marker is not None and not last.marked:
+        files.write_marker(last.number, last.verdict)
+    elif last is not None and last.verdict is None and last.claim is not None and last.claim.allocation is None:
+        give_verdict(files, last.number, last.intent.policy if last.intent else Policy(), history, WITHDRAWN)
+    else:
+        return history
+    return files.history()
+
+
+WITHDRAWN = Outcome(Cause.WITHDRAWN, "its manager ended before it started")
