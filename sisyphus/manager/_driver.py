@@ -1,0 +1,267 @@
+"""Carries out the scheduler's actions. Users' hooks run here, and their results go back as events."""
+
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable
+
+from sisyphus import global_constants as s
+from sisyphus import global_settings as gs
+from sisyphus._errors import describe_exception
+from sisyphus.engine import EngineBase
+from sisyphus.graph import OutputPath, OutputReport, OutputTarget, SISGraph
+from sisyphus.job import Job
+from sisyphus.loader import config_manager
+from sisyphus.manager import _events as e
+from sisyphus.manager import _submitter
+from sisyphus.manager._links import Links
+from sisyphus.manager._needs import Needs
+from sisyphus.manager._observer import Observer
+from sisyphus.manager._scheduler import ACTIVE, Scheduler
+from sisyphus.store import _files
+from sisyphus.task import Task
+
+
+class Driver:
+    def __init__(self, graph: SISGraph, engine: EngineBase) -> None:
+        self.scheduler = Scheduler()
+        self.needs = Needs()
+        self.links = Links()
+        self.engine = engine
+        self.targets: list[OutputTarget] = []
+        self.failed_hooks = 0
+        self.deferred: deque[_submitter.Batch] = deque()
+        self.in_flight: dict[str, tuple[str, int]] = {}  # by task name: the job and step that an engine may have
+        self.on_announce: Callable[[e.Announce], None] = lambda _: None
+        self.may_submit: Callable[[Job, bool], bool] = lambda job, again: True
+        self._graph = graph
+        self._observer = Observer(engine)
+        self._actions: deque[e.Action] = deque()
+        self._submissions: deque[e.Action] = deque()
+        self._set_ups: deque[e.Action] = deque()
+        self._known_inputs: dict[str, int] = {}
+        self._seen_targets = 0
+        self._engine_started = False
+        self._deferred_ids: set[tuple[str, int]] = set()
+
+    def job(self, job_id: str) -> Job:
+        return self.needs.jobs[job_id]
+
+    def task(self, job_id: str, step: int) -> Task:
+        return self.job(job_id)._sis_list_tasks()[step]
+
+    def tell(self, event: e.Event) -> None:
+        for action in self.scheduler.handle(event):
+            # Looking comes first, so that all running tasks are adopted before a new one takes their slots.
+            # Setting up comes last, so that the first new job runs while the others are still being written.
+            queue = {e.Submit: self._submissions, e.SetUp: self._set_ups}.get(type(action), self._actions)
+            queue.append(action)
+
+    @property
+    def busy(self) -> bool:
+        has_actions = bool(self._actions or self._submissions or self._set_ups)
+        return has_actions or self._seen_targets < len(self._graph._additions)
+
+    def work(self, budget_s: float = float("inf")) -> None:
+        deadline = time.monotonic() + budget_s
+        while self.busy and time.monotonic() < deadline:
+            self._take_up_new_targets()
+            if queue := self._actions or self._submissions or self._set_ups:
+                self._perform(queue.popleft())
+
+    def start_engine(self) -> None:
+        if not self._engine_started:
+            self._engine_started = True
+            self.engine.start_engine()
+
+    def stop_engine(self) -> None:
+        if self._engine_started:
+            self._engine_started = False
+            self.engine.stop_engine()
+
+    def _take_up_new_targets(self) -> None:
+        additions = self._graph._additions
+        while self._seen_targets < len(additions):
+            target = additions[self._seen_targets]
+            self._seen_targets += 1
+            if target not in self._graph.targets:
+                continue
+            if isinstance(target, OutputPath):
+                self.links.add_output(target)
+            elif isinstance(target, OutputReport):
+                self.links.report_due(target)
+            self.targets.append(target)
+            self.links.add_jobs(path.creator for path in target.required_full_list if path.creator is not None)
+            self.tell(e.TargetAdded(len(self.targets) - 1, self.needs.of(target.required_full_list, None)))
+            self.tell_available(self.needs.check_new())
+
+    def tell_available(self, keys: Iterable[Hashable]) -> None:
+        for key in keys:
+            self.tell(e.Available(key))
+
+    def _perform(self, action: e.Action) -> None:
+        if isinstance(action, e.Reach):
+            self._reach(self.targets[action.target])
+        elif isinstance(action, e.Announce):
+            self.on_announce(action)
+        elif not self.scheduler.jobs[action.job].broken:
+            self.guarded(action.job, lambda: self._perform_on_job(action, self.job(action.job)))
+
+    def guarded(self, job_id: str, step: Callable[[], None]) -> None:
+        """A mistake in one job's code, or trouble with its folder, stops only what depends on that job."""
+        try:
+            step()
+        except Exception as error:
+            self.tell(e.Broken(job_id, describe_exception(error)))
+
+    def _perform_on_job(self, action: e.Action, job: Job) -> None:
+        match action:
+            case e.Inspect():
+                self._inspect(job)
+            case e.Prepare():
+                self._prepare(job)
+            case e.SetUp(job_id):
+                job._sis_setup_directory()
+                self.tell(e.WasSetUp(job_id))
+            case e.ListTasks(job_id):
+                tasks = job._sis_list_tasks()
+                for task in tasks:
+                    task.rqmt()  # a malformed one should not wait for the tasks before it
+                self.tell(e.TasksListed(job_id, [len(task.task_ids()) for task in tasks]))
+            case e.Observe(job_id, step):
+                self.observe(job_id, step, self.task(job_id, step).task_ids())
+            case e.Submit():
+                self._submit(action, job)
+            case e.MarkFinished():
+                self._mark_finished(job)
+
+    def _inspect(self, job: Job) -> None:
+        if job._sis_folder().is_finished():
+            self._finished(job)
+        else:
+            job._sis_is_finished = False
+            self._wait_for(job, self._needs_of(job))
+
+    def _needs_of(self, job: Job) -> list[e.Need]:
+        self._known_inputs[job._sis_id()] = len(job._sis_inputs)
+        return self.needs.of(sorted(job._sis_inputs), job)
+
+    def _wait_for(self, job: Job, needs: list[e.Need]) -> None:
+        self.tell(e.NeedsFound(job._sis_id(), needs))
+        self.tell_available(self.needs.check_new())
+
+    def _prepare(self, job: Job) -> None:
+        job_id, folder = job._sis_id(), job._sis_folder()
+        listed = folder.names()
+        if folder.is_finished(listed):  # by another manager
+            self._finished(job)
+            return
+        if len(job._sis_inputs) == self._known_inputs[job_id]:
+            unwritten = [] if folder.was_submitted(listed) else self.needs.unwritten_inputs(job)
+            if unwritten and not all(self.scheduler.is_satisfied(need.key) for need in unwritten):
+                self._wait_for(job, unwritten)
+                return
+            job._sis_update_inputs()
+        if len(job._sis_inputs) != self._known_inputs[job_id]:
+            self.links.add_jobs(job._sis_creators())
+            self._wait_for(job, self._needs_of(job))
+        else:
+            self.tell(e.Ready(job_id, has_folder=bool(listed), held=is_held(job)))
+
+    def observe(self, job_id: str, step: int, task_ids: Iterable[int]) -> None:
+        task = self.task(job_id, step)
+        name = task.task_name()
+        self.start_engine()
+        statuses = self._observer.statuses(task, [n for n in task_ids if (name, n) not in self._deferred_ids])
+        if any(status.state in (*ACTIVE, s.STATE_QUEUE_ERROR) for status in statuses.values()):
+            self.in_flight[name] = (job_id, step)
+        self.tell(e.Observed(job_id, step, statuses))
+
+    def _submit(self, action: e.Submit, job: Job) -> None:
+        task = self.task(action.job, action.step)
+        if is_held(job) or not self.may_submit(job, bool(action.why)):
+            self.tell(e.HoldChanged(action.job, held=True))
+        else:
+            if action.why:
+                logging.warning("Submitting task %s of %s again: %s.", task.name(), job, action.why.rstrip("."))
+            for batch in _submitter.announce(self.engine, task, action.task_ids, set_up=not job._sis_is_set_up):
+                self._send(batch)
+        self.observe(action.job, action.step, action.task_ids)
+
+    def _send(self, batch: _submitter.Batch) -> bool:
+        keys = {(batch.task.task_name(), task_id) for task_id in batch.attempts}
+        self._deferred_ids -= keys
+        self._observer.submitted |= keys
+        if _submitter.send(batch):
+            return True
+        self._deferred_ids |= keys
+        self.deferred.append(batch)
+        return False
+
+    def retry_deferred(self) -> None:
+        for batch in [self.deferred.popleft() for _ in range(len(self.deferred))]:
+            job = batch.task._job
+            step = job._sis_list_tasks().index(batch.task)
+
+            def retry(batch: _submitter.Batch = batch, job_id: str = job._sis_id(), step: int = step) -> None:
+                if self._send(batch):
+                    self.observe(job_id, step, batch.attempts)
+
+            self.guarded(job._sis_id(), retry)
+
+    def _mark_finished(self, job: Job) -> None:
+        folder = job._sis_folder()
+        try:
+            is_first = folder.mark_finished()
+            if is_first and gs.TEAM_SHARE_DIR:
+                _files.point_link(os.path.join(gs.TEAM_SHARE_DIR, job._sis_id()), folder.path)
+        except OSError as error:  # its tasks' markers say that it is finished all the same
+            logging.warning("%s is finished, but %s cannot be written: %s.", job, error.filename, error.strerror)
+            is_first = False
+        self._finished(job)
+        if is_first:
+            self.call_hook(f"on_job_finished for {job}", lambda: gs.on_job_finished(job))
+
+    def _finished(self, job: Job) -> None:
+        job._sis_is_finished = True
+        self._known_inputs.pop(job._sis_id(), None)
+        self.tell(e.Finished(job._sis_id()))
+        self.tell_available(self.needs.check_outputs_of(job._sis_id()))
+
+    def clear(self, job_id: str) -> None:
+        job = self.job(job_id)
+        logging.warning("Cleared %s. Its old folder is now %s.", job, os.path.relpath(job._sis_folder().clear()))
+        self.start_over(job_id)
+
+    def start_over(self, job_id: str) -> None:
+        job = self.job(job_id)
+        job._sis_is_set_up, job._sis_task_cache = False, None
+        self.tell(e.Cleared(job_id))
+
+    def _reach(self, target: OutputTarget) -> None:
+        if isinstance(target, OutputPath):
+            self.links.output_reached(target)
+        elif isinstance(target, OutputReport):
+            self.links.report_due(target)
+        else:
+            self.failed_hooks += not self.call_hook(f"The {target.name}", target._reached)
+            self.advance_configs()
+
+    def advance_configs(self) -> None:
+        configs = config_manager._async
+        if configs is not None and configs.unfinished:
+            self.failed_hooks += not self.call_hook("An async config", configs.advance)
+
+    @staticmethod
+    def call_hook(subject: str, hook: Callable[[], object]) -> bool:
+        try:
+            hook()
+        except Exception as error:
+            logging.error("%s failed:\n%s", subject, describe_exception(error))
+            return False
+        return True
+
+
+def is_held(job: Job) -> bool:
+    return job._sis_hold_job or job._sis_folder().is_held()

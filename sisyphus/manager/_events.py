@@ -1,0 +1,157 @@
+"""What the scheduler hears, and what it asks for. Jobs appear by id, so a logged list of these replays a run."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+
+class Need(NamedTuple):
+    """Something to wait for. Its key is a job's id if that job's end satisfies it."""
+
+    key: Hashable
+    creator: str | None  # the job to run for it
+
+
+class Status(NamedTuple):
+    """Of one task id."""
+
+    state: str
+    why: str = ""
+
+
+# Events
+
+
+class Started(NamedTuple):
+    """From now on jobs may be set up and submitted."""
+
+
+class TargetAdded(NamedTuple):
+    target: int
+    needs: Sequence[Need]
+
+
+class NeedsFound(NamedTuple):
+    job: str
+    needs: Sequence[Need]
+
+
+class Available(NamedTuple):
+    key: Hashable
+
+
+class Ready(NamedTuple):
+    """All inputs exist, and update() adds no more."""
+
+    job: str
+    has_folder: bool
+    held: bool
+
+
+class WasSetUp(NamedTuple):
+    job: str
+
+
+class TasksListed(NamedTuple):
+    job: str
+    id_counts: Sequence[int]
+
+
+class Observed(NamedTuple):
+    job: str
+    step: int
+    statuses: Mapping[int, Status]
+
+
+class HoldChanged(NamedTuple):
+    job: str
+    held: bool
+
+
+class Finished(NamedTuple):
+    job: str
+
+
+class Broken(NamedTuple):
+    """The job cannot even be submitted."""
+
+    job: str
+    why: str
+
+
+class Cleared(NamedTuple):
+    job: str
+
+
+Event = (
+    Started
+    | TargetAdded
+    | NeedsFound
+    | Available
+    | Ready
+    | WasSetUp
+    | TasksListed
+    | Observed
+    | HoldChanged
+    | Finished
+    | Broken
+    | Cleared
+)
+
+# Actions
+
+
+class Inspect(NamedTuple):
+    """Answered by Finished or NeedsFound."""
+
+    job: str
+
+
+class Prepare(NamedTuple):
+    """Answered by NeedsFound or Ready."""
+
+    job: str
+
+
+class SetUp(NamedTuple):
+    """Answered by WasSetUp."""
+
+    job: str
+
+
+class ListTasks(NamedTuple):
+    """Answered by TasksListed."""
+
+    job: str
+
+
+class Observe(NamedTuple):
+    """Answered by Observed, for every id of the step."""
+
+    job: str
+    step: int
+
+
+class Submit(NamedTuple):
+    job: str
+    step: int
+    task_ids: Sequence[int]
+    why: str
+
+
+class MarkFinished(NamedTuple):
+    """Answered by Finished."""
+
+    job: str
+
+
+class Reach(NamedTuple):
+    target: int
+
+
+class Announce(NamedTuple):
+    job: str
+    state: str
+    before: str | None
+
+
+Action = Inspect | Prepare | SetUp | ListTasks | Observe | Submit | MarkFinished | Reach | Announce

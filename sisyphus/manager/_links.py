@@ -1,0 +1,155 @@
+"""Keeps alias/, output/ and reports up to date, in slices that never hold up a submission."""
+
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import Iterable
+
+from sisyphus import _notices
+from sisyphus import global_settings as gs
+from sisyphus._errors import describe_exception
+from sisyphus.graph import OutputPath, OutputReport
+from sisyphus.job import Job, created_jobs
+from sisyphus.manager._needs import was_never_written
+from sisyphus.store import _files
+
+
+class Links:
+    def __init__(self) -> None:
+        self.jobs: set[Job] = set()  # all of the graph that has been walked so far
+        self._to_walk: list[Job] = []
+        self._walked: list[Job] = []
+        self._to_alias: deque[Job] = deque()
+        self._to_link: deque[OutputPath] = deque()
+        self._owners: dict[str, object] = {}
+        self._reports: dict[OutputReport, float] = {}  # with the time at which each is due
+        self._real_work_dir = os.path.realpath(os.path.join(gs.BASE_DIR, gs.WORK_DIR))
+
+    def add_jobs(self, jobs: Iterable[Job]) -> None:
+        self._to_walk += jobs
+
+    def add_output(self, output: OutputPath) -> None:
+        """Reserves its names. Of two outputs with one name the first registered is linked, ready first or not."""
+        for link in output._links():
+            self._owners.setdefault(link, output)
+
+    def output_reached(self, output: OutputPath) -> None:
+        self._to_link.append(output)
+
+    def report_due(self, report: OutputReport) -> None:
+        self._reports[report] = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._to_link or self._to_walk or self._walked or self._to_alias)
+
+    def work(self, budget_s: float = float("inf")) -> None:
+        deadline = time.monotonic() + budget_s
+        while self.busy and time.monotonic() < deadline:
+            if self._to_link:
+                self._link_output(self._to_link.popleft())
+            elif self._to_walk:
+                self._visit(self._to_walk.pop())
+            elif self._walked:
+                self._to_alias += _in_order_of_creation(self._walked)  # so that a shared alias does not change hands
+                self._walked = []
+            else:
+                self.link_aliases(self._to_alias.popleft())
+
+    def _visit(self, job: Job) -> None:
+        if job in self.jobs:
+            return
+        self.jobs.add(job)
+        if job._sis_update_possible() and job._sis_finished():  # nobody else asks a finished job what it depends on
+            try:
+                job._sis_runnable()
+            except Exception as error:
+                logging.warning("update() of the finished %s failed:\n%s", job, describe_exception(error))
+        self._to_walk += job._sis_creators()
+        if job._sis_aliases:
+            self._walked.append(job)
+
+    def link_aliases(self, job: Job) -> None:
+        for alias in job._sis_aliases or ():
+            for subfolder in job._sis_alias_prefixes:
+                link = os.path.join(gs.ALIAS_DIR, subfolder, alias)
+                owner = self._owners.setdefault(link, job)
+                if owner == job:
+                    self._point(link, job._sis_path(abspath=True))
+                else:
+                    _notices.warn("alias", f"{job} cannot have the alias {link}, which {owner} has.", job._sis_origin)
+
+    def _link_output(self, output: OutputPath) -> None:
+        path = output._sis_path
+        for link in output._links():
+            if self._owners.setdefault(link, output) is not output:
+                continue
+            before = self._point(link, path.get_path())
+            if before is not None:
+                _log_finished_output(link, path.rel_path(), replaced=bool(before))
+                if path.creator is not None and path.creator._sis_is_finished and was_never_written(path):
+                    message = f"{link} leads nowhere: {path.creator} finished without writing {path.path!r}."
+                    _notices.warn("unwritten output", message, output._origin)
+
+    def _point(self, link: str, target: str) -> str | None:
+        """None if nothing changed; else where the link led before, if anywhere."""
+        work_dir = os.path.join(gs.BASE_DIR, gs.WORK_DIR, "")
+        try:
+            # Resolving a path costs a call for each of its parts. One readlink confirms most links.
+            if (
+                target.startswith(work_dir)
+                and _files.link_target(link) == f"{self._real_work_dir}/{target[len(work_dir) :]}"
+            ):
+                return None
+            resolved = os.path.realpath(target)
+            before = _files.point_link(link.rstrip("/"), resolved)
+        except OSError as error:
+            _notices.warn("link", f"The link cannot be made: {error.strerror}. Move {error.filename} away.", link)
+            return None
+        return None if before == resolved else before or ""
+
+    def write_reports(self, everything: bool = False) -> None:
+        now = time.monotonic()
+        for report, due in self._reports.items():
+            if everything or due <= now:
+                self._reports[report] = now + max(report._update_frequency, 0.5)
+                _write_report(report)
+
+    @property
+    def next_report_at(self) -> float:
+        return min(self._reports.values(), default=float("inf"))
+
+
+def _in_order_of_creation(jobs: list[Job]) -> list[Job]:
+    aliases = [alias for job in jobs for alias in job._sis_aliases or ()]
+    if len(aliases) == len(set(aliases)):
+        return jobs
+    order = {job_id: index for index, job_id in enumerate(created_jobs)}
+    return sorted(jobs, key=lambda job: order.get(job._sis_id(), len(order)))
+
+
+def _log_finished_output(link: str, target: str, replaced: bool) -> None:
+    lines = [f"Updated output: {link}"] * replaced + [f"Finished output: {link} (-> {target})"]
+    logging.info("%s", lines[-1])
+    if gs.FINISHED_LOG:
+        try:
+            os.makedirs(os.path.dirname(gs.FINISHED_LOG) or ".", exist_ok=True)
+            _files.append_line(
+                gs.FINISHED_LOG, "\n".join(f"{time.strftime('%Y-%m-%d %H:%M:%S')}: {line}" for line in lines)
+            )
+        except OSError as error:
+            _notices.warn("finished log", f"It cannot be written: {error.strerror}.", gs.FINISHED_LOG)
+
+
+def _write_report(report: OutputReport) -> None:
+    file = os.path.join(gs.OUTPUT_DIR, report.name)
+    try:
+        text = report._text()
+        os.makedirs(os.path.dirname(file), exist_ok=True)
+        _files.write_atomically(file, text.encode())
+    except Exception as error:
+        if not report.required and _notices.is_new(
+            f"report {file}"
+        ):  # until then, failing on a missing value is normal
+            logging.warning("The report %s could not be written:\n%s", file, describe_exception(error))

@@ -1,0 +1,106 @@
+"""Turns paths into what the scheduler waits for, and watches those that no job's end announces."""
+
+import logging
+import os
+from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
+
+from sisyphus import _notices
+from sisyphus import global_settings as gs
+from sisyphus._errors import describe_exception
+from sisyphus._job_progress import follows_creator
+from sisyphus.job import Job, created_jobs
+from sisyphus.job_path import AbstractPath
+from sisyphus.manager._events import Need
+from sisyphus.store import _files
+
+
+class Watch(NamedTuple):
+    path: AbstractPath
+    user: Job | None  # the first job found waiting for it
+    unwritten: bool = False  # its creator is finished, but the file is not there
+
+
+class Needs:
+    def __init__(self) -> None:
+        self.jobs: dict[str, Job] = {}
+        self.watched: dict[Hashable, Watch] = {}
+        self._by_creator: dict[str, list[Hashable]] = {}
+        self._known: set[Hashable] = set()
+        self._new: list[Hashable] = []
+
+    def of(self, paths: Iterable[AbstractPath], user: Job | None) -> list[Need]:
+        return [self._need(path, user) for path in paths]
+
+    def _need(self, path: AbstractPath, user: Job | None) -> Need:
+        creator = None
+        if path.creator is not None:
+            creator = path.creator._sis_id()
+            # Recipes make stand-ins with a real job's id. If the real one exists, it is the one to run.
+            self.jobs.setdefault(creator, created_jobs.get(creator, path.creator))
+            if follows_creator(path):
+                return Need(creator, creator)
+        return Need(self._watch((creator, path.path, path._available), Watch(path, user)), creator)
+
+    def _watch(self, key: Hashable, watch: Watch) -> Hashable:
+        if key not in self._known:
+            self._known.add(key)
+            self._new.append(key)
+            self.watched[key] = watch
+            if watch.path.creator is not None:
+                self._by_creator.setdefault(watch.path.creator._sis_id(), []).append(key)
+        return key
+
+    def unwritten_inputs(self, job: Job) -> list[Need]:
+        """Inputs whose creator finished without writing them. The job would only fail on those."""
+        paths = [path for path in job._sis_inputs if follows_creator(path) and was_never_written(path)]
+        if paths and not gs.TASK_INPUTS_MUST_BE_AVAILABLE:
+            _notices.warn(
+                "unwritten", f"{job} takes {paths[0].rel_path()}, which its creator never wrote.", job._sis_origin
+            )
+            return []
+        keys = [("file", path.get_path()) for path in paths]
+        return [
+            Need(self._watch(key, Watch(path, job, unwritten=True)), None)
+            for key, path in zip(keys, paths, strict=True)
+        ]
+
+    def check_new(self) -> Iterator[Hashable]:
+        new, self._new = self._new, []
+        return self._check(new)
+
+    def check_outputs_of(self, job_id: str) -> Iterator[Hashable]:
+        return self._check(self._by_creator.pop(job_id, []))
+
+    def check_all(self) -> Iterator[Hashable]:
+        return self._check(list(self.watched))
+
+    def _check(self, keys: list[Hashable]) -> Iterator[Hashable]:
+        for key in keys:
+            if key in self.watched and _is_available(self.watched[key]):
+                del self.watched[key]
+                yield key
+
+    def missing(self) -> list[Watch]:
+        """The watched paths that no job is going to make."""
+        return [w for w in self.watched.values() if w.path.creator is None or w.path.creator._sis_is_finished]
+
+
+def was_never_written(path: AbstractPath) -> bool:
+    if path.creator is None or os.path.exists(path.get_path()):
+        return False
+    folder = path.creator._sis_folder()
+    return not folder.output_may_still_appear(path.path, gs.WAIT_PERIOD_FOR_INPUTS_AVAILABLE)
+
+
+def _is_available(watch: Watch) -> bool:
+    if watch.unwritten:
+        return _files.is_visible(watch.path.get_path())
+    try:
+        return watch.path.available()
+    except Exception as error:
+        if _notices.is_new(f"availability of {watch.path.rel_path()}"):
+            logging.error(
+                "Testing whether %s is available failed:\n%s", watch.path.rel_path(), describe_exception(error)
+            )
+        return False

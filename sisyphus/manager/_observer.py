@@ -1,0 +1,182 @@
+"""Finds out the state of task ids, and ends attempts whose worker is gone."""
+
+import time
+from collections.abc import Iterable
+
+from sisyphus import global_constants as s
+from sisyphus import global_settings as gs
+from sisyphus._process import ProcessId
+from sisyphus.engine import EngineBase, _Worker
+from sisyphus.manager._events import Status
+from sisyphus.rendezvous._lease import Lease
+from sisyphus.store import _files
+from sisyphus.store._records import Cause, Claim, Intent, Outcome, Rqmt, Step
+from sisyphus.store._registry_files import RegistryFiles
+from sisyphus.store._task_files import Attempt, History, TaskFiles
+from sisyphus.task import Task
+from sisyphus.worker import _foreign
+from sisyphus.worker._descendants import Shutdown, attempt_label, labelled
+from sisyphus.worker._logs import note
+from sisyphus.worker._policy import decide, judge, with_verdict
+from sisyphus.worker._verdicts import WITHDRAWN, cancel_unclaimed, give_verdict, settled_history
+
+_RUNNING = Status(s.STATE_RUNNING)
+_QUEUED = Status(s.STATE_QUEUE)
+_KNOWN_TO_ENGINE = (s.STATE_QUEUE, s.STATE_RUNNING, s.STATE_QUEUE_ERROR)
+
+
+class Observer:
+    def __init__(self, engine: EngineBase, read_only: bool = False) -> None:
+        self.submitted: set[tuple[str, int]] = set()  # by this manager: task name and id
+        self._engine = engine
+        self._read_only = read_only
+        self._leases: dict[tuple[str, int], Lease] = {}
+        self._unlisted_since: dict[tuple[str, int], float] = {}
+        self._sweeps: dict[tuple[str, int], Shutdown] = {}
+
+    def statuses(self, task: Task, task_ids: Iterable[int]) -> dict[int, Status]:
+        name, engine = task.task_name(), self._engine._sis_route(task._rqmt)[1]
+        found = {
+            n: Status(engine.task_state(task, n)) if engine._sis_reports_end_of(name, n) else None for n in task_ids
+        }
+        unknown = [task_id for task_id, status in found.items() if status is None]
+        histories = task._job._sis_folder().histories(task.name(), unknown) if unknown else {}
+        return {n: status or self._status(task, task._files(n), histories[n]) for n, status in found.items()}
+
+    def _status(self, task: Task, files: TaskFiles, history: History) -> Status:
+        while True:
+            history = self._settled(files, history)
+            attempt = history.open_attempt
+            if attempt is None or history.finished:
+                return self._status_between_attempts(task, files, history)
+            found = self._look_at(task, files, history, attempt)
+            if isinstance(found, Status):
+                return found
+            history = self._end(task, files, attempt, found)
+
+    def _settled(self, files: TaskFiles, history: History) -> History:
+        if not self._read_only:
+            return settled_history(files, history)
+        last = history.last
+        return (
+            with_verdict(history, last.number, last.verdict) if last and last.verdict and not last.marked else history
+        )
+
+    def _engine_of(self, task: Task, history: History) -> EngineBase:
+        """The one that had the task last, which the recipe may since have changed."""
+        intent = history.last_intent
+        key = intent.engine_key if intent else history.submissions[-1].get("engine") if history.submissions else None
+        return self._engine._sis_members().get(key) or self._engine._sis_route(task._rqmt)[1]
+
+    def _status_between_attempts(self, task: Task, files: TaskFiles, history: History) -> Status:
+        decision = decide(task._policy(), history)
+        if decision.state not in (s.STATE_FINISHED, s.STATE_ERROR) and (history.started or history.submissions):
+            engine = self._engine_of(task, history)
+            may_be_foreign = not history.attempts or bool(_foreign.original_usage(files))
+            if decision.step is Step.SUBMIT or may_be_foreign:
+                state = engine.task_state(task, files.task_id)
+                if state in _KNOWN_TO_ENGINE:
+                    return Status(state)
+            if may_be_foreign and history.started and not history.error and self._original_runs(task, files, engine):
+                return _RUNNING
+        return Status(decision.state, decision.why)
+
+    def _original_runs(self, task: Task, files: TaskFiles, engine: EngineBase) -> bool:
+        process = _foreign.original_worker(files)
+        if process is None:
+            return _foreign.original_was_recently_alive(files)
+        rqmt = files.usage().get("requested_resources") or {}
+        self._adopt(engine, task, files, rqmt, [_Worker(process, _foreign.visible_gpus(process))])
+        return True
+
+    def _adopt(self, engine: EngineBase, task: Task, files: TaskFiles, rqmt: Rqmt, workers: list[_Worker]) -> None:
+        if not self._read_only:
+            engine._sis_adopt(task.task_name(), files.task_id, rqmt, workers)
+
+    def _look_at(self, task: Task, files: TaskFiles, history: History, attempt: Attempt) -> Status | Outcome:
+        """The status of an attempt that goes on, or the outcome of one that is over."""
+        engine = self._engine_of(task, history)
+        if attempt.claim is not None:
+            return self._look_at_claimed(task, files, history, attempt.number, attempt.claim, engine)
+        state = engine.task_state(task, files.task_id)
+        if state in _KNOWN_TO_ENGINE:
+            self._unlisted_since.pop((files.log, attempt.number), None)
+            return Status(state, engine._sis_why_waiting(task, files.task_id))
+        if attempt.intent is None:
+            return WITHDRAWN
+        return self._look_at_unlisted(task, files, attempt.number, attempt.intent, engine)
+
+    def _look_at_unlisted(
+        self, task: Task, files: TaskFiles, number: int, intent: Intent, engine: EngineBase
+    ) -> Status | Outcome:
+        ours = (task.task_name(), files.task_id) in self.submitted
+        submitter_alive = intent.submitter != ProcessId.own() and intent.submitter.is_alive()
+        if submitter_alive:
+            return _QUEUED  # it waits in that manager's engine, and is that manager's concern
+        patience_s = gs.HEARTBEAT_TIMEOUT if submitter_alive is None else engine._sis_listing_lag_s
+        since = self._unlisted_since.setdefault((files.log, number), time.monotonic())
+        if patience_s:
+            if time.monotonic() - since < patience_s:
+                return _QUEUED
+            engine.reset_cache()
+            if engine.task_state(task, files.task_id) in _KNOWN_TO_ENGINE:
+                return _QUEUED
+        if engine._sis_queue_dies_with_manager and not ours:
+            return WITHDRAWN
+        return Outcome(Cause.NEVER_STARTED, "its worker ended before the task had started")
+
+    def _look_at_claimed(
+        self, task: Task, files: TaskFiles, history: History, number: int, claim: Claim, engine: EngineBase
+    ) -> Status | Outcome:
+        if claim.allocation is None:
+            return WITHDRAWN
+        workers = _workers(files, number, claim)
+        answers = [worker.process.is_alive() for worker in workers]
+        if any(answers):
+            rqmt = history.last_intent.rqmt if history.last_intent else {}
+            self._adopt(engine, task, files, rqmt, [worker for worker in workers if worker.process.is_alive()])
+            return _RUNNING
+        alive = engine._sis_is_alive(claim) if None in answers else False
+        if alive is None:
+            alive = self._lease_holds(files, number) or engine.task_state(task, files.task_id) == s.STATE_RUNNING
+        if alive or not self._swept(files, number, claim.allocation, workers):
+            return _RUNNING
+        lost = Outcome(Cause.LOST, f"its worker on {claim.process.host} was killed or lost")
+        return engine._sis_explain_loss(claim, lost)
+
+    def _lease_holds(self, files: TaskFiles, number: int) -> bool:
+        lease = self._leases.setdefault((files.log, number), Lease(gs.HEARTBEAT_TIMEOUT))
+        can_write = self._read_only or _files.can_write(files.job_folder)
+        lease.observe(files.heartbeat(number), time.monotonic(), can_write)
+        return not lease.expired
+
+    def _swept(self, files: TaskFiles, number: int, allocation: str, workers: list[_Worker]) -> bool:
+        """What a killed worker left running must be gone before its task may start again."""
+        if self._read_only or not any(worker.process.is_local for worker in workers):
+            return True
+        label = attempt_label(allocation)
+        sweep = Shutdown(lambda: labelled(label, whole_attempt=True), gs.STOP_GRACE_PERIOD)
+        return self._sweeps.setdefault((files.log, number), sweep).advance()
+
+    def _end(self, task: Task, files: TaskFiles, seen: Attempt, outcome: Outcome) -> History:
+        for notes in (self._leases, self._unlisted_since, self._sweeps):
+            notes.pop((files.log, seen.number), None)
+        history = files.history()
+        if history.open_attempt != seen:
+            return history  # it has moved on since we looked
+        if outcome.cause is Cause.LOST and not history.started:
+            outcome = outcome._replace(cause=Cause.NEVER_STARTED)
+        if self._read_only:
+            return with_verdict(history, seen.number, judge(task._policy(), history, seen.number, outcome, 0))
+        end = give_verdict if seen.claim is not None else cancel_unclaimed
+        if end(files, seen.number, task._policy(), history, outcome) and history.started:
+            note(files.log, f"The manager ended attempt {seen.number}: {outcome.detail}.")
+        return files.history()
+
+
+def _workers(files: TaskFiles, number: int, claim: Claim) -> list[_Worker]:
+    owner = _Worker(claim.process, claim.gpus)
+    if claim.nodes == 1:
+        return [owner]
+    entries = RegistryFiles(files.registry_folder(number, 0)).view().entries()
+    return list({owner, *(_Worker(entry.process, entry.gpus) for entry in entries)})

@@ -1,0 +1,228 @@
+"""Tells the user what happens, in plain lines."""
+
+import logging
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Iterable
+
+from sisyphus import _notices
+from sisyphus import global_constants as s
+from sisyphus import global_settings as gs
+from sisyphus.job import Job
+from sisyphus.manager import _events as e
+from sisyphus.manager._driver import Driver
+from sisyphus.manager._explain import why_new
+from sisyphus.manager._needs import Watch
+from sisyphus.manager._scheduler import FAILED
+from sisyphus.store import _files
+from sisyphus.store._records import Cause
+from sisyphus.store._task_files import TaskFiles
+
+_MOST_LISTED = 100
+_MOST_EXPLAINED = 5
+_MOST_TARGETS = 3
+_COUNTS_INTERVAL_S = 1
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """A log or a job's name must not be able to steer the user's terminal."""
+    return _ESCAPES.sub("", text)
+
+
+class Reporter:
+    def __init__(self, driver: Driver) -> None:
+        self.announce_progress = True  # off while the live view shows it
+        self._driver = driver
+        self._counts_shown = ""
+        self._counts_shown_at = 0.0
+        self._targets: dict[Job, list[str]] | None = None
+
+    def counts(self) -> str:
+        counts = self._driver.scheduler.counts + Counter({s.STATE_INPUT_MISSING: len(self._driver.needs.missing())})
+        return " ".join(f"{state}({count})" for state, count in sorted(counts.items()))
+
+    def jobs_in(self, *states: str) -> list[str]:
+        return sorted(job_id for job_id, job in self._driver.scheduler.jobs.items() if job.state in states)
+
+    def overview(self, verbose: bool = False) -> None:
+        self._targets = None
+        quiet = () if verbose else (s.STATE_FINISHED, s.STATE_WAITING, *([] if gs.PRINT_HOLD else [s.STATE_HOLD]))
+        explained = 0
+        for state in sorted(
+            state for state, count in self._driver.scheduler.counts.items() if count and state not in quiet
+        ):
+            job_ids = self.jobs_in(state)
+            shown = job_ids if verbose else job_ids[:_MOST_LISTED]
+            for job_id in shown:
+                self._show(job_id, state, with_targets=True)
+                if state == s.STATE_RUNNABLE and explained < _MOST_EXPLAINED:
+                    explained += 1
+                    self._explain(self._driver.job(job_id))
+            if len(shown) < len(job_ids):
+                logging.info("%s: and %d more", state, len(job_ids) - len(shown))
+        self._show_missing()
+        self._show_counts(time.monotonic())
+
+    def note(self, change: e.Announce) -> None:
+        if not self._driver.scheduler.started:
+            return
+        ran = change.state == s.STATE_FINISHED and change.before is not None
+        notable = (
+            ran or change.state in (*FAILED, s.STATE_QUEUE_ERROR) or (change.state == s.STATE_HOLD and gs.PRINT_HOLD)
+        )
+        if notable or (change.state == s.STATE_RUNNING and self.announce_progress):
+            self._show(change.job, change.state)
+
+    def turn(self, now: float) -> float:
+        """Repeats the counts when they have changed, and returns when to look again."""
+        stale_s = gs.PRINT_STALE_STATE_OVERVIEW_PERIOD
+        if stale_s is not None and now - self._counts_shown_at >= stale_s:
+            self.overview()
+        elif now - self._counts_shown_at >= _COUNTS_INTERVAL_S and self.counts() != self._counts_shown:
+            self._show_counts(now)
+        return now + _COUNTS_INTERVAL_S
+
+    def conclusion(self) -> int:
+        """Prints how the run ended, and returns the exit status."""
+        driver, scheduler = self._driver, self._driver.scheduler
+        if not scheduler.open_targets and not driver.failed_hooks:
+            if scheduler.active_ids:
+                logging.info("No output needs the %d tasks that are still under way.", scheduler.active_ids)
+            logging.info("All output calculated")
+            return 0
+        self._show_missing()
+        for state in (*FAILED, s.STATE_QUEUE_ERROR, s.STATE_HOLD):
+            job_ids = self.jobs_in(state)
+            for job_id in job_ids[:_MOST_LISTED]:
+                logging.error("%s: %s. %s", state, printable(str(driver.job(job_id))), self._remedy(job_id, state))
+        names = sorted(driver.targets[target].name for target in scheduler.open_targets)
+        if names:
+            logging.error("Not computed: %s", printable(_some(names, 10)))
+        logging.error("%s: There is nothing I can do, good bye!", self.counts() or "A callback or config failed")
+        return 1
+
+    def _show_counts(self, now: float) -> None:
+        self._counts_shown, self._counts_shown_at = self.counts(), now
+        if self._counts_shown:
+            logging.info("%s", self._counts_shown)
+
+    def _show(self, job_id: str, state: str, with_targets: bool = False) -> None:
+        job = self._driver.job(job_id)
+        line = f"{state}: {job}"
+        if gs.SHOW_VIS_NAME_IN_MANAGER and job.get_vis_name() is not None:
+            line += f" [{job.get_vis_name()}]"
+        if with_targets and gs.SHOW_JOB_TARGETS and (names := self._targets_of(job)):
+            line += f" <target: {_some(names, _target_limit())}>"
+        if state == s.STATE_RUNNING:
+            line += "".join(f" {{{text}}}" for text in (job_info(job), self._log_age(job_id)) if text)
+        if state in FAILED:
+            logging.error("%s", printable("\n".join([line, *self._failure(job_id, state)])))
+        else:
+            reasons = {status.why for _, status in self._ids_in(job_id, state) if status.why}
+            level = logging.WARNING if state == s.STATE_QUEUE_ERROR else logging.INFO
+            logging.log(level, "%s", printable(line + "".join(f" ({why})" for why in sorted(reasons)[:1])))
+
+    def _ids_in(self, job_id: str, state: str) -> list[tuple[TaskFiles, e.Status]]:
+        steps = self._driver.scheduler.jobs[job_id].steps
+        if steps is None or not steps.statuses:
+            return []
+        task = self._driver.task(job_id, steps.current)
+        return [(task._files(n), status) for n, status in sorted(steps.statuses.items()) if status.state == state]
+
+    def _failure(self, job_id: str, state: str) -> Iterable[str]:
+        broken = self._driver.scheduler.jobs[job_id].broken
+        if broken:
+            yield broken
+        for files, status in self._ids_in(job_id, state)[: max(gs.PRINT_ERROR_TASKS, 1)]:
+            yield f"Task {files.task_name}.{files.task_id}: {status.why or 'it failed'}"
+            log = _telling_log(files)
+            if gs.PRINT_ERROR and gs.PRINT_ERROR_TASKS and log is not None:
+                yield f"The end of {os.path.relpath(log)}:"
+                yield from (f"  | {line}" for line in _files.tail(log, gs.PRINT_ERROR_LINES).splitlines())
+
+    def _remedy(self, job_id: str, state: str) -> str:
+        job = self._driver.job(job_id)
+        if self._driver.scheduler.jobs[job_id].broken:
+            return "It could not be submitted. Fix the cause shown above and start the manager again."
+        if state == s.STATE_HOLD:
+            return (
+                "Remove job.hold() from the config." if job._sis_hold_job else "Delete the file `hold` in its folder."
+            )
+        files = next((files for files, _ in self._ids_in(job_id, state)), None)
+        if files is None or state == s.STATE_QUEUE_ERROR:
+            return "Look at it with the scheduler's own tools."
+        if state == s.STATE_RETRY_ERROR:
+            return f"To continue it, delete submit_log.{files.task_name} in its folder or raise MAX_SUBMIT_RETRIES."
+        markers = " and ".join(files.name(kind) for kind in ("error", "log")[state != s.STATE_ERROR :])
+        flag = "-co" if state == s.STATE_ERROR else "-cio"
+        return f"Rerun it with `sis manager {flag}`, or only this task by deleting {markers} in its folder."
+
+    def _explain(self, job: Job) -> None:
+        reason = None if job._sis_setup() else why_new(job)
+        if reason is not None:
+            logging.info("  its id is new; %s", printable(reason))
+
+    def _log_age(self, job_id: str) -> str | None:
+        if gs.PRINT_OLD_LOG_FILE_RUNNING is None:
+            return None
+        age_s = max((_files.age_s(files.log) for files, _ in self._ids_in(job_id, s.STATE_RUNNING)), default=0)
+        return f"log unchanged for {age_s:.0f} s" if gs.PRINT_OLD_LOG_FILE_RUNNING < age_s < float("inf") else None
+
+    def _targets_of(self, job: Job) -> list[str]:
+        """A job takes no more names than are shown, which keeps this linear in the size of the graph."""
+        if self._targets is None:
+            self._targets = {}
+            for number in self._driver.scheduler.open_targets:
+                target = self._driver.targets[number]
+                stack = [path.creator for path in target.required_full_list if path.creator is not None]
+                while stack:
+                    current = stack.pop()
+                    names = self._targets.setdefault(current, [])
+                    if not current._sis_is_finished and len(names) <= _target_limit() and target.name not in names:
+                        names.append(target.name)
+                        stack += current._sis_creators()
+        return self._targets.get(job, [])
+
+    def _show_missing(self) -> None:
+        missing = self._driver.needs.missing()
+        for watch in missing[:_MOST_LISTED]:
+            logging.error("%s: %s", s.STATE_INPUT_MISSING, printable(_describe_missing(watch)))
+
+
+def job_info(job: Job) -> str | None:
+    try:
+        with _notices.silenced():
+            return job.info()
+    except Exception as error:
+        return f"info() failed: {error}"
+
+
+def _describe_missing(watch: Watch) -> str:
+    path, user = watch.path, watch.user
+    needed_by = "An output needs it" if user is None else f"{user}, constructed at {user._sis_origin}, needs it"
+    if path.creator is None:
+        return f"{path.get_path()} does not exist. {needed_by}. Create it, or correct the path."
+    fault = "never wrote it" if watch.unwritten else "does not report it as available"
+    return (
+        f"{path.get_path()}: {path.creator} is finished, but {fault}. {needed_by}. "
+        "Fix that job and remove its folder to rerun it."
+    )
+
+
+def _telling_log(files: TaskFiles) -> str | None:
+    outcome = files.history().last_outcome
+    if outcome is not None and outcome.cause is Cause.NEVER_STARTED:
+        return files.engine_output()
+    log = files.log if outcome is None or outcome.log is None else f"{files.job_folder}/{outcome.log}"
+    return log if _files.is_visible(log) else files.engine_output()
+
+
+def _target_limit() -> int:
+    return _MOST_TARGETS if gs.SHOW_JOB_TARGETS is True else int(gs.SHOW_JOB_TARGETS)
+
+
+def _some(names: list[str], limit: int) -> str:
+    return ", ".join(names[:limit] + ["..."] * (len(names) > limit))

@@ -1,0 +1,108 @@
+"""Hands task ids to an engine, after putting the intent on record."""
+
+import os
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sisyphus import _requirements
+from sisyphus import global_settings as gs
+from sisyphus._errors import UserError
+from sisyphus._process import ProcessId
+from sisyphus.engine import DeferSubmission, EngineBase, _Refused, _with_engine_key
+from sisyphus.manager._observer import Observer
+from sisyphus.manager._scheduler import TO_SUBMIT
+from sisyphus.store._records import Cause, Intent, Outcome, Rqmt, Step
+from sisyphus.store._task_files import History
+from sisyphus.task import Task
+from sisyphus.worker._policy import decide
+from sisyphus.worker._verdicts import cancel_unclaimed
+
+
+class Batch(NamedTuple):
+    """Ids of one task with equal requirements, whose intents are written."""
+
+    task: Task
+    engine: EngineBase
+    call: list[str]
+    rqmt: Rqmt
+    completed_fraction: float | None
+    attempts: dict[int, int]  # by task id
+
+
+def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bool) -> list[Batch]:
+    """Leaves out ids that are no longer to be submitted, or that another manager has just taken."""
+    job = task._job
+    key, member = engine._sis_route(task._rqmt)
+    histories = {
+        task_id: history
+        for task_id, history in job._sis_folder().histories(task.name(), task_ids).items()
+        if history.open_attempt is None and decide(task._policy(), history).step is Step.SUBMIT
+    }
+    if not histories:
+        return []
+    environment = job._sis_environment
+    plans = {task_id: _plan(member, task, task_id, history) for task_id, history in histories.items()}
+    call = _with_engine_key(task.get_worker_call(), key)
+    fraction = job.completed_fraction()
+    fraction = None if fraction is None else float(fraction)
+    resumed = any(history.started for history in histories.values())
+    if set_up or resumed or job._sis_environment is not environment:  # the hooks above may have called set_env
+        job._sis_setup_directory(force=True)
+
+    batches: list[Batch] = []
+    for task_id, (asked, raised, rqmt) in plans.items():
+        number = histories[task_id].next_number
+        intent = Intent(
+            ProcessId.own(), member._sis_kind, key, asked, raised, rqmt, task._policy(), fraction, time.time()
+        )
+        if task._files(task_id).publish(number, intent):
+            batch = next((batch for batch in batches if batch.rqmt == rqmt), None)
+            if batch is None:
+                batches.append(batch := Batch(task, member, call, rqmt, fraction, {}))
+            batch.attempts[task_id] = number
+    return batches
+
+
+def _plan(engine: EngineBase, task: Task, task_id: int, history: History) -> _requirements.Requirements:
+    plan = _requirements.requirements(engine, task, task_id, history, update=True)
+    final = plan.final if type(engine).get_rqmt is EngineBase.get_rqmt else engine.get_rqmt(task, task_id)
+    try:
+        return plan._replace(final=engine._sis_fit(task, final, plan.asked))
+    except _Refused as refusal:
+        raise UserError(f"{task._origin}: task {task.name()!r} is refused: {refusal}") from None
+
+
+def send(batch: Batch) -> bool:
+    """False if the engine wants to be asked again later."""
+    task, task_ids = batch.task, sorted(batch.attempts)
+    folder = task._job._sis_folder()
+    logs = os.path.relpath(folder.engine_logs, gs.BASE_DIR)
+    try:
+        name, info = batch.engine.submit_call(
+            list(batch.call), logs, dict(batch.rqmt), task.task_name(), task.name(), task_ids
+        )
+    except DeferSubmission:
+        return False
+    except Exception as error:
+        withdraw(batch, f"the engine did not take it: {error}")
+        raise
+    notes = {"engine_info": info, "engine_name": name, "completed_fraction": batch.completed_fraction}
+    folder.record_submission(task.name(), task_ids, batch.rqmt | notes)
+    return True
+
+
+def withdraw(batch: Batch, why: str) -> None:
+    for task_id, number in batch.attempts.items():
+        files = batch.task._files(task_id)
+        cancel_unclaimed(files, number, batch.task._policy(), files.history(), Outcome(Cause.WITHDRAWN, why))
+
+
+def submit_ready_ids(engine: EngineBase, task: Task) -> None:
+    """A single submission, outside a manager."""
+    statuses = Observer(engine).statuses(task, task.task_ids())
+    for batch in announce(
+        engine, task, [n for n, status in statuses.items() if status.state in TO_SUBMIT], set_up=True
+    ):
+        if not send(batch):
+            withdraw(batch, "the engine deferred it")
