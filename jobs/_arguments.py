@@ -1,0 +1,104 @@
+"""The command-line arguments of a library job: plain, delayed, unhashed, or filled in when the job runs."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from sisyphus._errors import UserError, UserTypeError
+from sisyphus.delayed_ops import DelayedBase
+from sisyphus.job_path import AbstractPath
+
+_values: Mapping[str, Any] = {}
+
+
+class Unhashed(DelayedBase):
+    """Arguments that do not change the result, and so not the job's id: `Unhashed("--workers", 8)`."""
+
+    __module__ = "sisyphus.jobs"
+
+    def __init__(self, *values: Any) -> None:
+        self.values = list(values[0] if len(values) == 1 and isinstance(values[0], list | tuple) else values)
+
+    def get(self) -> Any:
+        """For use inside another delayed value."""
+        return " ".join(map(str, self.values))
+
+    def _sis_hash(self) -> bytes:
+        return b"(Unhashed)"
+
+    def __repr__(self) -> str:
+        return f"Unhashed({', '.join(map(repr, self.values))})"
+
+
+class Placeholder(DelayedBase):
+    """Stands for something that only the running job knows. Its hash is fixed by its name."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def get(self) -> Any:
+        if self.name not in _values:
+            raise UserError(
+                f"{self!r} has a value only while its job runs, so it cannot go into an f-string or str(). "
+                f'Write {self!r} + "/name", or use DelayedFormat.'
+            )
+        return _values[self.name]
+
+    def _sis_hash(self) -> bytes:
+        return f"(Placeholder, {self.name})".encode()
+
+    def _sis_record(self) -> str:
+        return repr(self)
+
+    def __repr__(self) -> str:
+        return f"TrainingJob.{self.name}"
+
+
+@contextlib.contextmanager
+def placeholders(**values: Any) -> Iterator[None]:
+    global _values
+    before, _values = _values, values
+    try:
+        yield
+    finally:
+        _values = before
+
+
+def normalised(args: Iterable[Any]) -> list[Any]:
+    """Plain values become the text that the script will see, so 3 and "3" are one job."""
+    if not isinstance(args, list | tuple):
+        raise UserTypeError(f'args must be a list, as in ["--lr", 0.1], not a {type(args).__name__}.')
+    return [_normalised(index, arg) for index, arg in enumerate(args)]
+
+
+def _normalised(index: int, arg: Any) -> Any:
+    if isinstance(arg, Unhashed):
+        return Unhashed(normalised(arg.values))
+    if isinstance(arg, DelayedBase):
+        return arg
+    if isinstance(arg, str):
+        return str.__str__(arg)  # the text itself, also of an enum member
+    if isinstance(arg, os.PathLike):
+        return os.fspath(arg)
+    if type(arg) in (int, float, bool):
+        return str(arg)
+    raise UserTypeError(
+        f"args[{index}] is a {type(arg).__name__}, which has no one form on a command line. "
+        "Give a string, a number, a path or a delayed value; spread a list with *."
+    )
+
+
+def flattened(args: Iterable[Any]) -> list[Any]:
+    return [value for arg in args for value in (flattened(arg.values) if isinstance(arg, Unhashed) else [arg])]
+
+
+def unhashed_parts(value: Any) -> list[Any]:
+    """The contents of all Unhashed wrappers in `value`, also inside delayed values."""
+    if isinstance(value, Unhashed):
+        return flattened(value.values)
+    if isinstance(value, DelayedBase) and not isinstance(value, AbstractPath):
+        value = vars(value)
+    if isinstance(value, dict):
+        value = list(value.values())
+    return [part for item in value for part in unhashed_parts(item)] if isinstance(value, list | tuple) else []

@@ -1,0 +1,1 @@
+"""Example pipelines. config.py runs the main one, language_model."""
