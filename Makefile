@@ -15,7 +15,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy --cache-dir .mypy_cache/scripts recipes/language_model/scripts/*.py
+	$(BIN)/mypy --no-namespace-packages --cache-dir .mypy_cache/scripts recipes/language_model/scripts/*.py
 	$(BIN)/lint-imports
 
 install: .venv/.installed
