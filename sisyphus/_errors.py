@@ -36,10 +36,15 @@ def _is_standard(filename: str) -> bool:
     return filename.startswith("<frozen") or (filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename)
 
 
+@functools.cache
+def _is_users(filename: str) -> bool:
+    return not (_is_ours(filename) or _is_standard(filename))
+
+
 def user_line() -> str:
     """The file and line of the user's code that called us, or nothing."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _is_ours(frame.f_code.co_filename):
+    while frame is not None and not _is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return "" if frame is None else source_line(frame.f_code.co_filename, frame.f_lineno)
 

@@ -1,42 +1,45 @@
 """Binds, copies and checks the arguments of a job's constructor."""
 
 import copy
-import pickle
+import functools
 import re
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from sisyphus import _notices
-from sisyphus import global_settings as gs
-from sisyphus import hash as encoding
 from sisyphus._errors import BadValue, UserTypeError
 from sisyphus._object_state import state_of
-from sisyphus._path_search import PathSearch
 
 _ATOMS = frozenset({type(None), int, float, bool, complex, str, bytes})
 _TAG = re.compile(r"[0-9A-Za-z._-]*")
 
-_binders: dict[Any, Callable[..., dict[str, Any]]] = {}
-_captured_values: dict[str, list[tuple[str, bytes]]] = {}
-
 
 def bind(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments by parameter name, defaults filled in."""
-    init = cls.__init__  # type: ignore[misc]
-    if init not in _binders:
-        _binders[init] = _make_binder(init)
+    binder, positional, variadic = _parameters(cls.__init__)  # type: ignore[misc]
     try:
-        return _binders[init](None, *args, **kwargs)
+        bound = binder(None, *args, **kwargs)
     except TypeError as error:
         raise UserTypeError(str(error).replace("bind()", f"{cls.__name__}()", 1)) from None
+    # The original's order, which reaches the id if a hash() iterates over the dict.
+    return dict.fromkeys((*positional[: len(args)], *variadic, *filter(bound.__contains__, kwargs))) | bound
 
 
-def _make_binder(init: Callable[..., Any]) -> Callable[..., dict[str, Any]]:
-    """A function with the same parameters: Python then does the binding, exactly and many times faster."""
+@functools.cache
+def _parameters(init: Callable[..., Any]) -> tuple[Callable[..., dict[str, Any]], list[str], list[str]]:
+    """A binder, the names that can be given by position, and those of *args and **kwargs."""
     import inspect
 
     parameters = list(inspect.signature(init, follow_wrapped=False).parameters.values())
+    positional = [one.name for one in parameters[1:] if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+    variadic = [one.name for one in parameters[1:] if one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+    return _make_binder(parameters), positional, variadic
+
+
+def _make_binder(parameters: list[Any]) -> Callable[..., dict[str, Any]]:
+    """A function with these parameters: Python then does the binding, exactly and many times faster."""
+    import inspect
+
     bare = inspect.Signature([one.replace(default=one.empty, annotation=one.empty) for one in parameters])
     entries = ", ".join(f"{one.name!r}: {one.name}" for one in parameters[1:])
     scope: dict[str, Any] = {}
@@ -116,55 +119,3 @@ def _named_parts(value: Any) -> list[tuple[str, Any]]:
 
 def as_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     return {f"argument {name}": value for name, value in arguments.items()}
-
-
-def check_closures(job_id: str, closures: list[FunctionType]) -> None:
-    """An inner function is hashed by name alone, so different ones can silently share a job."""
-    captured = sorted((function.__qualname__, _captured(function)) for function in closures)
-    for (name, values), first in zip(captured, _captured_values.setdefault(job_id, captured), strict=False):
-        if (name, values) != first:
-            _notices.warn(
-                "closure",
-                f"different arguments map to the same job {job_id}: the inner function {name} is hashed by its "
-                "name, not by the values it captures, so the first job is reused. Use functools.partial instead.",
-            )
-
-
-def _captured(function: FunctionType) -> bytes:
-    try:
-        values = [cell.cell_contents for cell in function.__closure__ or ()]
-        return encoding.sis_hash_helper((values, function.__defaults__, function.__kwdefaults__))
-    except (TypeError, ValueError, RecursionError):
-        return b"%d" % id(function)
-
-
-def warn_about_arguments(cls: type, search: PathSearch, known_ids: Container[str]) -> None:
-    name = cls.__name__
-    if search.jobs:
-        _notices.warn(
-            "job as argument",
-            f"{name} takes the job {search.jobs[0]._sis_id()} as an argument, and so waits for all of its paths. "
-            "Pass only the outputs that it needs.",
-        )
-    for text in search.output_texts:
-        _, work, rest = text.partition(f"{gs.WORK_DIR}/")
-        job_id = rest.partition(f"/{gs.JOB_OUTPUT}/")[0]
-        if work and job_id in known_ids:
-            _notices.warn(
-                "path as text",
-                f"{name} takes an output of {job_id} as a string. That loses the dependency, and ties the id to "
-                "an absolute path. Pass the path itself, not str() or get_path() of it.",
-            )
-            break
-
-
-def warn_about_unpicklable(cls: type, search: PathSearch) -> None:
-    """Only a warning here: the job may be finished already, and then is never saved."""
-    for function in search.nameless_functions:
-        if _failure(pickle.dumps, function):
-            _notices.warn(
-                "unpicklable",
-                f"{cls.__name__} holds {function.__qualname__}, which cannot be pickled for a worker. "
-                "Define the function at the top level of a recipe module.",
-            )
-            return

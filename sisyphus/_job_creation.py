@@ -8,7 +8,7 @@ import traceback
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from sisyphus import _environment, _job_arguments
+from sisyphus import _environment, _job_arguments, _job_warnings
 from sisyphus import global_settings as gs
 from sisyphus import hash as encoding
 from sisyphus._errors import BadValue, user_line
@@ -51,7 +51,7 @@ def _hash_for_id(cls: type[Job], arguments: dict[str, Any], prefix: str) -> str:
     finally:
         encoding._closures_met = outer
     if closures:
-        _job_arguments.check_closures(job_id, closures)
+        _job_warnings.check_closures(job_id, closures)
     return job_id
 
 
@@ -91,7 +91,6 @@ def _create(
         job._sis_dropped_kwargs = {name: memo.get(id(v), v) for name, v in complete.items() if name not in copies}
 
     given = _search(cls, _job_arguments.as_arguments(copies), PathSearch())
-    _job_arguments.warn_about_arguments(cls, given, created_jobs)
     tags = {tag for path in given.paths for tag in path.tags} if tags is None else tags
     if tags:
         job._sis_tags = tags
@@ -102,10 +101,12 @@ def _create(
 
     attributes = {f"attribute {name}": value for name, value in vars(job).items() if not name.startswith("_sis_")}
     held = _search(cls, attributes | {"an argument": (args, kwargs)}, PathSearch())
-    _job_arguments.warn_about_unpicklable(cls, held)
     for path in held.paths:
         if path.creator is not job:
             job.add_input(path)
+    _job_warnings.check_jobs_as_arguments(job, given)
+    _job_warnings.check_paths_as_text(job, given, created_jobs)
+    _job_warnings.check_picklable(job, held)
     return job
 
 

@@ -59,7 +59,8 @@ class PathSearch:
             return ()
         if hasattr(type(value), "_sis_id"):
             self.jobs.append(value)
-            return _public_values(vars(value))
+            if not hasattr(value, "__sis_state__"):
+                return _public_values(vars(value))
         return [state_of(value)]
 
 

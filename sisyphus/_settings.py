@@ -52,5 +52,5 @@ def _apply_variable(name: str, text: str) -> None:
 def _literal_or_text(text: str) -> Any:
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError):
         return text

@@ -1,10 +1,10 @@
 """Expressions over values that jobs have yet to compute. Class and attribute names enter job ids."""
 
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from sisyphus import hash as _hash
-from sisyphus._errors import BadValue
+from sisyphus._errors import BadValue, UserTypeError
 
 __all__ = [
     "Delayed",
@@ -28,17 +28,34 @@ __all__ = [
     "DelayedTrueDiv",
 ]
 
+_ENDLESS = 100_000
+_previous_index = 0
+
 
 def _get(value: Any) -> Any:
     return value.get() if isinstance(value, DelayedBase) else value
 
 
 def _is_set(value: Any) -> bool:
-    if isinstance(value, DelayedBase):
-        return value.is_set()
-    if isinstance(value, dict):
-        value = list(value.values())
-    return all(map(_is_set, value)) if isinstance(value, list | tuple) else True
+    return value.is_set() if isinstance(value, DelayedBase) else True
+
+
+def _operands(attributes: dict[str, Any]) -> Iterator[Any]:
+    for name, value in attributes.items():
+        if name in ("a", "b") or not isinstance(value, list | tuple | dict):
+            yield value
+        else:
+            yield from value.values() if isinstance(value, dict) else value
+
+
+def _refuse_endless_iteration(value: Any, index: int) -> None:
+    """Python iterates by counting through __getitem__. An __iter__ would break zip() and tests for Iterable."""
+    global _previous_index
+    previous, _previous_index = _previous_index, index
+    if index == previous + 1 == _ENDLESS:
+        raise UserTypeError(
+            f"A {type(value).__qualname__} has no end to iterate to. Put it in a list, or call get() in a task."
+        )
 
 
 class DelayedBase:
@@ -53,17 +70,13 @@ class DelayedBase:
 
     def is_set(self) -> bool:
         """Whether all delayed operands are set."""
-        return _is_set(vars(self))
+        return all(map(_is_set, _operands(vars(self))))
 
     def __str__(self) -> str:
         return str(self.get())
 
     def __repr__(self) -> str:
         return str(self.get())
-
-    def __iter__(self) -> NoReturn:
-        # Without this, Python would iterate through __getitem__ and never reach an end.
-        raise TypeError(f"A {type(self).__qualname__} cannot be iterated. Put it in a list, or call get() in a task.")
 
     def __add__(self, other: Any) -> "DelayedAdd":
         return DelayedAdd(self, other)
@@ -109,6 +122,8 @@ class DelayedBase:
         return DelayedRound(self, n)
 
     def __getitem__(self, key: Any) -> "DelayedGetItem":
+        if type(key) is int:
+            _refuse_endless_iteration(self, key)
         return DelayedGetItem(self, key)
 
     def __call__(self, *args: Any, **kwargs: Any) -> "DelayedFunctionV2":

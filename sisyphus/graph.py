@@ -9,7 +9,9 @@ from typing import Any
 from sisyphus import _notices
 from sisyphus import global_settings as gs
 from sisyphus._errors import user_line
+from sisyphus._object_state import Unhashable
 from sisyphus._path_search import find_paths
+from sisyphus.hash import short_hash
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
 
@@ -60,9 +62,19 @@ class OutputPath(OutputTarget):
 class OutputCall(OutputTarget):
     """A function that is called once the paths among its arguments are available."""
 
-    def __init__(self, f: Callable[..., Any], args: Iterable[Any], kwargs: dict[str, Any]) -> None:
-        super().__init__(f"callback {getattr(f, '__name__', f)}", (args, kwargs))
-        self._call = (f, args, kwargs)
+    def __init__(
+        self, f: Callable[..., Any], argv: Iterable[Any], kwargs: dict[str, Any], required: Any = None
+    ) -> None:
+        super().__init__(f"callback {getattr(f, '__name__', f)}", (argv, kwargs) if required is None else required)
+        self._call = (f, argv, kwargs)
+
+    def _key(self) -> Any:
+        """Like a job, a callback may be registered again and again, as by update(), and runs once."""
+        function, args, kwargs = self._call
+        try:
+            return id(function), short_hash((args, kwargs))
+        except (Unhashable, RecursionError):
+            return id(self)
 
     def _reached(self) -> None:
         function, args, kwargs = self._call
@@ -83,15 +95,20 @@ class OutputReport(OutputTarget):
         super().__init__(output_path, report_values if required is None else required)
         self._values = report_values
         self._template = report_template
-        self._follows_values = required is None
         self._update_frequency = update_frequency
 
+    def _key(self) -> Any:
+        return self.name, tuple(self.required_full_list)
+
     def update_values(self, report_values: Any) -> None:
+        """From now on the report shows these values, and needs the paths in them."""
+        registered = self in graph._targets
+        if registered:
+            graph._by_key.pop(self._key(), None)
         self._values = report_values
-        if self._follows_values:
-            self.required_full_list = sorted(find_paths(report_values))
-            if self in graph._targets:
-                graph._additions.append(self)
+        self.required_full_list = sorted(find_paths(report_values))
+        if registered:
+            graph._additions.append(self)
 
     def _text(self) -> str:
         with _notices.silenced():
@@ -117,7 +134,12 @@ class SISGraph:
 
     @property
     def targets_dict(self) -> dict[str, OutputTarget]:
-        return {target.name: target for target in self._additions if target in self._targets}
+        """Of two targets with one name, the first."""
+        by_name: dict[str, OutputTarget] = {}
+        for target in self._additions:
+            if target in self._targets:
+                by_name.setdefault(target.name, target)
+        return by_name
 
     @property
     def active_targets(self) -> set[OutputTarget]:
@@ -147,9 +169,9 @@ class SISGraph:
         """All jobs that some target needs. `update_graph` lets dynamic jobs add their inputs first."""
         return list(self._walk(update=update_graph))
 
-    def jobs_sorted(self) -> Iterator[Job]:
+    def jobs_sorted(self, *, update_graph: bool = True) -> Iterator[Job]:
         """All jobs, each after its inputs."""
-        return _inputs_first(sorted(self.jobs()))
+        return _inputs_first(sorted(self.jobs(update_graph=update_graph)))
 
     def update_nodes(self) -> None:
         self.jobs()
@@ -168,15 +190,21 @@ class SISGraph:
         return found
 
     def for_all_nodes(
-        self, f: Callable[[Job], Any], nodes: Iterable[Job] | None = None, bottom_up: bool = False
-    ) -> None:
-        """Calls `f` once per job. Top-down, a false result other than None skips that job's inputs."""
+        self,
+        f: Callable[[Job], Any],
+        nodes: Iterable[Job] | None = None,
+        bottom_up: bool = False,
+        *,
+        update_graph: bool = True,
+    ) -> set[str]:
+        """Calls `f` once per job and returns their ids. Top-down, a false result other than None skips the inputs."""
         if bottom_up:
-            for job in _inputs_first(self._walk(nodes)):
+            jobs = list(_inputs_first(self._walk(nodes, update_graph)))
+            for job in jobs:
                 f(job)
-            return
-        for _ in self._walk(nodes, enter=lambda job: (result := f(job)) is None or bool(result)):
-            pass
+        else:
+            jobs = list(self._walk(nodes, update_graph, enter=lambda job: (result := f(job)) is None or bool(result)))
+        return {job._sis_id() for job in jobs}
 
     def get_jobs_by_status(
         self, nodes: Iterable[Job] | None = None, engine: Any = None, skip_finished: bool = False

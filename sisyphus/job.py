@@ -75,8 +75,7 @@ class Job(metaclass=JobSingleton):
     _sis_is_finished = False
     _sis_is_set_up = False
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
+    # There is no __init__ here: it would hide that of a mix-in listed after Job, and with it the hashed arguments.
 
     # What subclasses override
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import gzip
 import os
 from collections.abc import Callable, Iterable
@@ -82,11 +83,14 @@ class AbstractPath(DelayedBase):
             return self._tags
         return set() if self.creator is None else self.creator.tags
 
-    @property
+    @tags.setter
+    def tags(self, value: Iterable[str] | None) -> None:
+        self._tags = value
+
+    @functools.cached_property
     def users(self) -> set[Job]:
         """The jobs that have this very object as an input."""
-        users: set[Job] = vars(self).setdefault("users", set())
-        return users
+        return set()
 
     def keep_value(self, value: int) -> None:
         if self.creator is not None:
@@ -111,6 +115,13 @@ class AbstractPath(DelayedBase):
         if self.creator is not None:
             return bool(self.creator.path_available(self))
         return os.path.exists(self.get_path())
+
+    def is_set(self) -> bool:
+        return self.available()
+
+    def get(self) -> Any:
+        self._check_reader()
+        return self.get_path()
 
     def _check_reader(self) -> None:
         if gs.DELAYED_CHECK_FOR_WORKER and not _role.in_worker():
@@ -156,6 +167,9 @@ class AbstractPath(DelayedBase):
         state.pop("users", None)
         return state
 
+    def __sis_state__(self) -> dict[str, Any]:
+        return self._attributes()
+
     def __getstate__(self) -> dict[str, Any]:
         """Cuts the path loose from its creator, or a saved job would hold all its ancestors."""
         state = self._attributes()
@@ -190,13 +204,6 @@ class Path(AbstractPath):
     """A file or folder. Given to a job, it makes that job wait until it is available."""
 
     path_type = "Path"
-
-    def get(self) -> str:
-        self._check_reader()
-        return self.get_path()
-
-    def is_set(self) -> bool:
-        return self.available()
 
     def __str__(self) -> str:
         return self.get_cached_path()

@@ -52,10 +52,15 @@ class Task:
     def __repr__(self) -> str:
         return f"<Task {self.task_name() if '_job' in vars(self) else self._start}>"
 
-    def __getstate__(self) -> dict[str, Any]:
-        # The hook may be a lambda, and no worker needs it. The caches are for the original's workers.
+    def __sis_state__(self) -> dict[str, Any]:
+        """The original's attributes and no others: a line number must not reach a job id."""
+        state = {name: value for name, value in vars(self).items() if name != "_origin"}
         caches: dict[str, Any] = {"_state_cache": {}, "_state_cache_time": {}, "last_state": None}
-        return vars(self) | caches | {"_update_rqmt": None}
+        return state | caches | {"_update_rqmt": self._update_rqmt or gs.update_engine_rqmt}
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The hook may be a lambda, and no worker needs it.
+        return self.__sis_state__() | {"_origin": self._origin, "_update_rqmt": None}
 
     def name(self) -> str:
         return self._start
@@ -112,7 +117,7 @@ class Task:
         return f"{self._job._sis_id()}.{self._start}"
 
     def path(self, path_type: str | None = None, task_id: int | None = None) -> str:
-        if path_type in (gs.JOB_WORK_DIR, gs.JOB_SAVE, gs.JOB_LOG_ENGINE):
+        if path_type in (None, gs.JOB_WORK_DIR, gs.JOB_SAVE, gs.JOB_LOG_ENGINE):
             return self._job._sis_path(path_type, task_id)
         return self._job._sis_path(f"{path_type}.{self._start}", task_id)
 
