@@ -33,7 +33,7 @@ def why_new(job: Job) -> str | None:
     differences, name = min(candidates, key=lambda candidate: len(candidate[0]))
     if not differences:
         return f"it has the arguments of {name}, so its hash() or __sis_version__ has changed"
-    more = len(differences) - _MOST_SHOWN
-    return f"compared with {name}: {'; '.join(map(str, differences[:_MOST_SHOWN]))}" + (f"; and {more} more") * (
-        more > 0
-    )
+    shown = [str(difference) for difference in differences[:_MOST_SHOWN]]
+    if len(differences) > len(shown):
+        shown.append(f"and {len(differences) - len(shown)} more")
+    return f"compared with {name}: {'; '.join(shown)}"

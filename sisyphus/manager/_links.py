@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+import traceback
 from collections import deque
 from collections.abc import Iterable
 
@@ -11,18 +12,23 @@ from sisyphus import global_settings as gs
 from sisyphus._errors import describe_exception
 from sisyphus.graph import OutputPath, OutputReport
 from sisyphus.job import Job, created_jobs
-from sisyphus.manager._needs import was_never_written
+from sisyphus.manager._needs import describe_absence, was_never_written
 from sisyphus.store import _files
+
+_REPORTS_SLICE_S = 0.05
+_SHORTEST_REPORT_PERIOD_S = 0.5
 
 
 class Links:
     def __init__(self) -> None:
         self.jobs: set[Job] = set()  # all of the graph that has been walked so far
+        self.failed_reports: set[OutputReport] = set()  # although their values are there
         self._to_walk: list[Job] = []
         self._walked: list[Job] = []
         self._to_alias: deque[Job] = deque()
         self._to_link: deque[OutputPath] = deque()
         self._owners: dict[str, object] = {}
+        self._aliased: set[tuple[str, Job]] = set()
         self._reports: dict[OutputReport, float] = {}  # with the time at which each is due
         self._real_work_dir = os.path.realpath(os.path.join(gs.BASE_DIR, gs.WORK_DIR))
 
@@ -57,6 +63,12 @@ class Links:
             else:
                 self.link_aliases(self._to_alias.popleft())
 
+    def finish(self) -> None:
+        """Also makes the aliases that a callback or an async config has given to jobs walked earlier."""
+        self.work()
+        self._walked += [job for job in self.jobs if job._sis_aliases]
+        self.work()
+
     def _visit(self, job: Job) -> None:
         if job in self.jobs:
             return
@@ -74,6 +86,9 @@ class Links:
         for alias in job._sis_aliases or ():
             for subfolder in job._sis_alias_prefixes:
                 link = os.path.join(gs.ALIAS_DIR, subfolder, alias)
+                if (link, job) in self._aliased:
+                    continue
+                self._aliased.add((link, job))
                 owner = self._owners.setdefault(link, job)
                 if owner == job:
                     self._point(link, job._sis_path(abspath=True))
@@ -88,8 +103,9 @@ class Links:
             before = self._point(link, path.get_path())
             if before is not None:
                 _log_finished_output(link, path.rel_path(), replaced=bool(before))
-                if path.creator is not None and path.creator._sis_is_finished and was_never_written(path):
-                    message = f"{link} leads nowhere: {path.creator} finished without writing {path.path!r}."
+                if path.creator is not None and was_never_written(path):
+                    fault = describe_absence(path.creator, path.path)
+                    message = f"{link} leads nowhere: {path.creator} is finished, but {fault}."
                     _notices.warn("unwritten output", message, output._origin)
 
     def _point(self, link: str, target: str) -> str | None:
@@ -111,10 +127,25 @@ class Links:
 
     def write_reports(self, everything: bool = False) -> None:
         now = time.monotonic()
-        for report, due in self._reports.items():
-            if everything or due <= now:
-                self._reports[report] = now + max(report._update_frequency, 0.5)
-                _write_report(report)
+        due = [report for report, due_at in self._reports.items() if everything or due_at <= now]
+        for report in sorted(due, key=self._reports.__getitem__):
+            self._write(report)
+            self._reports[report] = time.monotonic() + max(report._update_frequency, _SHORTEST_REPORT_PERIOD_S)
+            if not everything and time.monotonic() - now > _REPORTS_SLICE_S:
+                break
+
+    def _write(self, report: OutputReport) -> None:
+        file = os.path.join(gs.OUTPUT_DIR, report.name)
+        try:
+            text = report._text()
+            os.makedirs(os.path.dirname(file), exist_ok=True)
+            _files.write_atomically(file, text.encode(errors="backslashreplace"))
+        except Exception as error:
+            if report not in self.failed_reports and _has_its_values(report):  # until then, failing is normal
+                self.failed_reports.add(report)
+                logging.error("%s: the report %s cannot be written: %s", report._origin, file, _fault(report, error))
+        else:
+            self.failed_reports.discard(report)
 
     @property
     def next_report_at(self) -> float:
@@ -142,14 +173,14 @@ def _log_finished_output(link: str, target: str, replaced: bool) -> None:
             _notices.warn("finished log", f"It cannot be written: {error.strerror}.", gs.FINISHED_LOG)
 
 
-def _write_report(report: OutputReport) -> None:
-    file = os.path.join(gs.OUTPUT_DIR, report.name)
+def _has_its_values(report: OutputReport) -> bool:
     try:
-        text = report._text()
-        os.makedirs(os.path.dirname(file), exist_ok=True)
-        _files.write_atomically(file, text.encode())
-    except Exception as error:
-        if not report.required and _notices.is_new(
-            f"report {file}"
-        ):  # until then, failing on a missing value is normal
-            logging.warning("The report %s could not be written:\n%s", file, describe_exception(error))
+        return not report.required
+    except Exception:  # a path's test has raised, which is reported where that path is awaited
+        return False
+
+
+def _fault(report: OutputReport, error: Exception) -> str:
+    if report._template is None and callable(report._values) and not isinstance(error, OSError):
+        return "\n" + describe_exception(error)
+    return "".join(traceback.format_exception_only(error)).rstrip()

@@ -1,45 +1,48 @@
-"""The live view for a terminal: counts by state, and the running jobs with progress and elapsed time."""
+"""The live view for a terminal: counts by state, and the active jobs with progress and elapsed time."""
 
 import contextlib
+import sys
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Table
 from rich.text import Text
 
 from sisyphus import global_constants as s
-from sisyphus.job import Job
+from sisyphus.manager._activity import Activity, activity_of
 from sisyphus.manager._driver import Driver
-from sisyphus.manager._reporter import job_info, printable
 from sisyphus.manager._scheduler import FAILED, Steps
-from sisyphus.task import Task
 
 _REDRAW_S = 0.25
-_DETAILS_DUTY = 100  # reading progress takes at most this fraction's inverse of the time
-_STYLES = {s.STATE_RUNNING: "cyan", s.STATE_FINISHED: "green", s.STATE_QUEUE: "yellow", s.STATE_WAITING: "dim"}
-
-
-class _Details(NamedTuple):
-    started_at: float
-    fraction: float | None
-    text: str
+_READING_DUTY = 100  # reading progress takes at most this fraction's inverse of the time
+_GAP = "  "
+_SHORTEST_TEXT = 6
+_STYLES = {  # in the order shown
+    s.STATE_RUNNING: "cyan",
+    s.STATE_QUEUE: "yellow",
+    s.STATE_RUNNABLE: "",
+    s.STATE_WAITING: "dim",
+    s.STATE_HOLD: "magenta",
+    s.STATE_FINISHED: "green",
+    **dict.fromkeys((*FAILED, s.STATE_QUEUE_ERROR, s.STATE_INPUT_MISSING), "red"),
+}
 
 
 class LiveView:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._console = Console(stderr=True)
-        self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
-        self._redraw_at = self._details_at = 0.0
-        self._details: dict[str, _Details] = {}
+        self._console = Console(stderr=True, soft_wrap=True)  # log lines keep their paths in one piece, for copying
+        self._live = Live(
+            console=self._console, auto_refresh=False, transient=True, redirect_stdout=sys.stdout.isatty()
+        )
+        self._redraw_at = self._read_at = 0.0
+        self._activities: dict[tuple[str, int, bool], Activity] = {}
 
     @contextlib.contextmanager
     def shown(self) -> Iterator[None]:
-        self._console.soft_wrap = True  # log lines keep their paths in one piece, for copying
         with self._live:
             yield
 
@@ -50,67 +53,115 @@ class LiveView:
         return self._redraw_at
 
     def _render(self, now: float) -> RenderableType:
-        driver = self._driver
-        running = [
-            (driver.task(job_id, step), steps)
-            for job_id, step in driver.in_flight.values()
-            if (steps := driver.scheduler.jobs[job_id].steps)
-            and steps.current == step
-            and steps.counts[s.STATE_RUNNING]
+        width, height = self._console.size
+        active = self._active_jobs()
+        shown = self._read(active[: max(height // 2 - 3, 1)], now)
+        more = [Text(f"and {len(active) - len(shown)} more", "dim")] * (len(active) > len(shown))
+        return Group(Text(), *rows(shown, width, time.time()), *more, *count_lines(self._counts(active), width))
+
+    def _active_jobs(self) -> list[tuple[str, Steps]]:
+        jobs = self._driver.scheduler.jobs
+        active = [
+            (job_id, steps)
+            for job_id, step in self._driver.in_flight.values()
+            if (steps := jobs[job_id].steps) and steps.current == step and steps.active
         ]
-        shown = running[: max(self._console.height // 2 - 2, 1)]
-        known = self._details if now < self._details_at else {}
-        self._details = {
-            task.task_name(): known.get(task.task_name()) or _details(task, steps) for task, steps in shown
-        }
+        return sorted(active, key=lambda one: not one[1].counts[s.STATE_RUNNING])
+
+    def _read(self, jobs: list[tuple[str, Steps]], now: float) -> list[Activity]:
+        known, began = self._activities if now < self._read_at else {}, time.monotonic()
+        self._activities = {}
+        for job_id, steps in jobs:
+            key = job_id, steps.current, bool(steps.counts[s.STATE_RUNNING])
+            self._activities[key] = known.get(key) or activity_of(self._driver.task(job_id, steps.current), steps)
         if not known:
-            self._details_at = now + _DETAILS_DUTY * (time.monotonic() - now)
+            self._read_at = now + _READING_DUTY * (time.monotonic() - began)
+        return list(self._activities.values())
 
-        table = Table.grid(padding=(0, 2), expand=True)
-        table.add_column(no_wrap=True, overflow="ellipsis", ratio=3)
-        table.add_column(width=20)
-        table.add_column(no_wrap=True, overflow="ellipsis", ratio=2)
-        table.add_column(no_wrap=True, justify="right")
-        for task, _ in shown:
-            details = self._details[task.task_name()]
-            bar = "" if details.fraction is None else ProgressBar(total=1, completed=details.fraction, width=20)
-            name = Text.assemble(printable(_short_name(task._job)), (f" {task.name()}", "dim"))
-            table.add_row(name, bar, Text(printable(details.text)), _clock(time.time() - details.started_at))
-        if len(running) > len(shown):
-            table.add_row(Text(f"and {len(running) - len(shown)} more", "dim"))
-        counts = [
-            Text(f"{state} {count}", "red" if state in FAILED else _STYLES.get(state, ""))
-            for state, count in sorted(driver.scheduler.counts.items())
-            if count
-        ]
-        return Group(Text(), Text("   ").join(counts), table)
+    def _counts(self, active: list[tuple[str, Steps]]) -> Counter[str]:
+        """An array is in the state `queue` while any id is, but here it should agree with its row."""
+        jobs = self._driver.scheduler.jobs
+        begun = sum(jobs[job].state == s.STATE_QUEUE and steps.counts[s.STATE_RUNNING] > 0 for job, steps in active)
+        missing = len(self._driver.needs.missing())
+        changes = {s.STATE_RUNNING: begun, s.STATE_QUEUE: -begun, s.STATE_INPUT_MISSING: missing}
+        return self._driver.scheduler.counts + Counter(changes)
 
 
-def _details(task: Task, steps: Steps) -> _Details:
-    files = task._files(next(n for n, status in steps.statuses.items() if status.state == s.STATE_RUNNING))
-    attempt = next(reversed(files.attempts()), None)
-    started_at = attempt.claim.time if attempt is not None and attempt.claim is not None else time.time()
-    progress = None if attempt is None else files.progress(attempt.number)
-    n_ids, fraction, text = len(steps.statuses), _completed_fraction(task._job), ""
-    if n_ids > 1:
-        fraction, text = steps.counts[s.STATE_FINISHED] / n_ids, f"{steps.counts[s.STATE_FINISHED]}/{n_ids} done"
-    elif progress is not None and progress.total:
-        fraction, text = progress.step / progress.total, f"step {progress.step:.10g}/{progress.total:.10g}"
-    elif progress is not None:
-        text = f"step {progress.step:.10g}"
-    return _Details(started_at, fraction, " ".join(f"{text} {job_info(task._job) or ''}".split()))
+def count_lines(counts: Counter[str], width: int) -> list[Text]:
+    lines: list[Text] = []
+    for state in dict.fromkeys([*_STYLES, *counts]):
+        if counts[state]:
+            entry = Text.assemble((f"{counts[state]} {state}", _STYLES.get(state, "")))
+            if lines and len(lines[-1]) + len(_GAP) + len(entry) <= width:
+                lines[-1] += Text(_GAP) + entry
+            else:
+                lines.append(entry)
+    return lines
 
 
-def _completed_fraction(job: Job) -> float | None:
-    with contextlib.suppress(Exception):
-        return job.completed_fraction()
-    return None
+class _Widths(NamedTuple):
+    """Of the columns. 0 leaves one out."""
+
+    name: int
+    bar: int
+    percent: int
+    clock: int
+    text: int
 
 
-def _short_name(job: Job) -> str:
-    return job.get_one_alias() or job.get_vis_name() or job._sis_id().rpartition("/")[2]
+def rows(activities: Sequence[Activity], width: int, now: float) -> list[Text]:
+    widths = _share_out(activities, width, now)
+    return [_row(activity, widths, now) for activity in activities]
 
 
-def _clock(seconds: float) -> str:
-    minutes, seconds = divmod(max(int(seconds), 0), 60)
+def _share_out(activities: Sequence[Activity], width: int, now: float) -> _Widths:
+    """A narrow terminal loses the bar first, then the text."""
+    has_progress = any(one.fraction is not None for one in activities)
+    bar = (20 if width >= 120 else 10 if width >= 80 else 0) * has_progress
+    percent = len("100%") * has_progress
+    clock = max((len(_clock(one, now)) for one in activities), default=0)
+    rest = width - sum(one + len(_GAP) for one in (bar, percent, clock) if one)
+    longest_name = max((_name(one).cell_len for one in activities), default=0)
+    longest_text = max((Text(one.text).cell_len for one in activities), default=0)
+    text = min(longest_text, rest - len(_GAP) - min(longest_name, max(rest // 2, 24)))
+    if text < min(longest_text, _SHORTEST_TEXT):
+        text = 0
+    return _Widths(max(1, min(longest_name, rest - text - len(_GAP) * bool(text))), bar, percent, clock, text)
+
+
+def _row(activity: Activity, widths: _Widths, now: float) -> Text:
+    fraction = activity.fraction
+    cells = (
+        _without_middle(_name(activity), widths.name),
+        Text() if fraction is None else _bar(fraction, widths.bar),
+        Text("" if fraction is None else f"{int(fraction * 100):3d}%"),
+        Text(_clock(activity, now).rjust(widths.clock), "dim"),
+        Text(activity.text),
+    )
+    for cell, width in zip(cells, widths, strict=True):
+        cell.truncate(width, overflow="ellipsis", pad=True)
+    row = Text(_GAP, "" if activity.running else "dim").join(c for c, w in zip(cells, widths, strict=True) if w)
+    row.rstrip()
+    return row
+
+
+def _name(activity: Activity) -> Text:
+    return Text.assemble(activity.job, (f" {activity.task}" if activity.task else "", "dim"))
+
+
+def _without_middle(name: Text, width: int) -> Text:
+    """Aliases differ at their ends, and ids at both."""
+    head = (width - 1) // 2
+    return name if len(name) <= width else name[:head] + "…" + name[len(name) - (width - 1 - head) :]
+
+
+def _bar(fraction: float, width: int) -> Text:
+    done = int(fraction * width)
+    return Text.assemble(("━" * done, "cyan"), ("─" * (width - done), "dim"))
+
+
+def _clock(activity: Activity, now: float) -> str:
+    if activity.started_at is None:
+        return "" if activity.running else "queued"
+    minutes, seconds = divmod(max(int(now - activity.started_at), 0), 60)
     return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}"

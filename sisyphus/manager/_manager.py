@@ -1,12 +1,13 @@
 """One run of the manager: look, ask, work, conclude."""
 
 import logging
-import sys
+import os
 import threading
 import time
 
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
+from sisyphus._errors import UserError
 from sisyphus.engine import EngineBase
 from sisyphus.graph import SISGraph, graph
 from sisyphus.job import Job
@@ -15,6 +16,8 @@ from sisyphus.manager import _events as e
 from sisyphus.manager._driver import Driver
 from sisyphus.manager._loop import Loop
 from sisyphus.manager._reporter import Reporter
+from sisyphus.manager._scheduler import FAILED
+from sisyphus.manager._terminal import ask, can_redraw, someone_is_typing
 
 _ALL_DONE = "All calculations are done, print verbose overview (v), update outputs and alias (u), cancel (c)? "
 _START = (
@@ -49,15 +52,16 @@ class Manager(threading.Thread):
         self._start_at_once = start_computations
         self._interactive = interactive
         self._driver = Driver(sis_graph, job_engine)
-        self._reporter = Reporter(self._driver)
+        self._link_outputs = link_outputs
         self._loop = Loop(self._driver, upkeep=link_outputs)
+        self._reporter = Reporter(self._driver, self._loop.declined)
         self._driver.on_announce = self._note
         if interactive:
             self._driver.may_submit = self._ask_to_submit
 
     def run(self) -> None:
         try:
-            self.exit_status = self._work() if self._look_and_ask() else int(self._driver.failed_hooks > 0)
+            self.exit_status = self._run()
         finally:
             self._driver.stop_engine()
             if config_manager._async is not None and self.sis_graph is graph:
@@ -71,45 +75,54 @@ class Manager(threading.Thread):
         self._loop.note(change)
         self._reporter.note(change)
 
-    def _look_and_ask(self) -> bool:
-        """Whether to start."""
-        driver = self._driver
-        driver.work()
-        if not driver.targets:
+    def _run(self) -> int:
+        _check_work_dir()
+        self._driver.work()
+        if not self._driver.targets and not _configs_unfinished():
             logging.warning("The config registers no output, so there is nothing to do. Call tk.register_output().")
-        all_done = not driver.scheduler.open_targets and not (
-            config_manager._async and config_manager._async.unfinished
-        )
-        if all_done and not self._start_at_once:
-            answer = _ask(_ALL_DONE, at_end_of_input="u")
-            if answer in ("v", "y"):
-                self._reporter.overview(verbose=True)
-            elif answer in ("u", ""):
-                self._update_links()
-            return False
+        if not (self._start_at_once or self._driver.scheduler.open_targets or _configs_unfinished()):
+            self._offer_last_steps()
+            return self._status_without_work()
         self._reporter.overview()
         self._clear_failed_jobs()
-        return self._start_at_once or self._ask_to_start()
+        answer = "y" if self._start_at_once else self._ask_to_start()
+        if answer is None:
+            logging.error("Nothing was started, because there is no input to answer with. Run `sis manager -r`.")
+            return 1
+        return self._work() if answer == "y" else self._status_without_work()
+
+    def _status_without_work(self) -> int:
+        return int(bool(self._driver.failed_hooks or self._driver.links.failed_reports))
+
+    def _offer_last_steps(self) -> None:
+        answer = ask(_ALL_DONE)
+        if answer in ("v", "y"):
+            self._reporter.overview(verbose=True)
+        elif answer in ("u", "", None):
+            self._update_links()
 
     def _clear_failed_jobs(self) -> None:
-        driver = self._driver
-        may_ask = not self._ignore_failed and (
-            not self._start_at_once or (sys.stdin is not None and sys.stdin.isatty())
-        )
-        for state, wanted in self._to_clear.items():
-            job_ids = [job_id for job_id in self._reporter.jobs_in(state) if not driver.scheduler.jobs[job_id].broken]
-            automatic = state == s.STATE_ERROR and gs.CLEAR_ERROR
-            if job_ids and (wanted or automatic or (may_ask and _ask(f"Clear jobs in {state} state? [y/N] ") == "y")):
+        may_ask = not self._ignore_failed and (not self._start_at_once or someone_is_typing())
+        for state, flagged in self._to_clear.items():
+            job_ids = [job for job in self._reporter.jobs_in(state) if not self._driver.scheduler.jobs[job].broken]
+            wanted = flagged or (state == s.STATE_ERROR and gs.CLEAR_ERROR)
+            if job_ids and (wanted or (may_ask and ask(f"Clear jobs in {state} state? [y/N] ") == "y")):
                 for job_id in job_ids:
-                    steps = driver.scheduler.jobs[job_id].steps
-                    if steps is not None and steps.active:
-                        logging.warning("%s is not cleared, because some of its ids still run.", driver.job(job_id))
-                    else:
-                        driver.guarded(job_id, lambda job_id=job_id: driver.clear(job_id))  # type: ignore[misc]
-                driver.work()
+                    self._clear(job_id)
+                self._driver.work()
 
-    def _ask_to_start(self) -> bool:
-        while (answer := _ask(_START, at_end_of_input="end")) not in ("y", "n", "end"):
+    def _clear(self, job_id: str) -> None:
+        """Looks again first: the question may have stood for hours, while someone else restarted the job."""
+        driver, job = self._driver, self._driver.scheduler.jobs[job_id]
+        if (steps := job.steps) is not None:
+            driver.guarded(job_id, lambda: driver.observe(job_id, steps.current, list(steps.statuses)))
+        if steps is not None and steps.active:
+            logging.warning("%s is not cleared, because a task of it is queued or running.", driver.job(job_id))
+        elif steps is not None and not job.broken and any(steps.counts[state] for state in FAILED):
+            driver.guarded(job_id, lambda: driver.clear(job_id))
+
+    def _ask_to_start(self) -> str | None:
+        while (answer := ask(_START)) not in ("y", "n", None):
             if answer == "v":
                 self._reporter.overview(verbose=True)
             elif answer == "u":
@@ -118,40 +131,51 @@ class Manager(threading.Thread):
                 for job_id in self._reporter.jobs_in(s.STATE_RUNNABLE):
                     self._driver.guarded(job_id, self._driver.job(job_id)._sis_setup_directory)
                 self._driver.work()
-        if answer == "end":
-            logging.error("Nothing was started, because there is no input to answer with. Run `sis manager -r`.")
-            self._driver.failed_hooks += 1
-        return answer == "y"
+        return answer
 
     def _ask_to_submit(self, job: Job, again: bool) -> bool:
-        answer = _ask(f"{'Resubmit' if again else 'Submit'} job ({job})? (Yes/skip/never)", at_end_of_input="never")
-        if answer in ("", "y", "yes"):
+        answer = ask(f"{'Resubmit' if again else 'Submit'} job ({job})? (Yes/skip/never) ")
+        if answer in ("", "y"):
+            self._loop.declined.pop(job._sis_id(), None)
             return True
-        pause_s = float("inf") if answer in ("n", "never") else gs.WAIT_PERIOD_BETWEEN_CHECKS
+        pause_s = float("inf") if answer in ("n", None) else gs.WAIT_PERIOD_BETWEEN_CHECKS
         self._loop.declined[job._sis_id()] = time.monotonic() + pause_s
         return False
 
     def _update_links(self) -> None:
-        self._driver.links.work()
+        self._driver.links.finish()
         self._driver.links.write_reports(everything=True)
 
     def _work(self) -> int:
-        self._loop.on_turn = self._reporter.turn
-        if sys.stderr.isatty() and not self._interactive and self._driver.scheduler.open_targets:
-            from sisyphus.manager._live import LiveView  # rich is slow to import
-
-            view = LiveView(self._driver)
-            self._loop.on_turn, self._reporter.announce_progress = view.turn, False
-            with view.shown():
-                self._loop.run()
+        if can_redraw() and not self._interactive and self._driver.scheduler.open_targets:
+            self._work_with_live_view()
         else:
+            self._loop.on_turn = self._reporter.turn
             self._loop.run()
-        return 1 if self._loop.stopping else self._reporter.conclusion()
+        if self._loop.stopping:
+            return 1
+        if self._link_outputs:
+            self._driver.links.finish()
+        return self._reporter.conclusion()
+
+    def _work_with_live_view(self) -> None:
+        from sisyphus.manager._live import LiveView  # rich is slow to import
+
+        view = LiveView(self._driver)
+        self._reporter.announce_progress = False
+        self._loop.on_turn = lambda now: min(self._reporter.turn(now), view.turn(now))
+        with view.shown():
+            self._loop.run()
 
 
-def _ask(prompt: str, at_end_of_input: str = "n") -> str:
-    try:
-        return input(prompt).strip().lower()
-    except (EOFError, RuntimeError):  # the latter if stdin is closed
-        print()
-        return at_end_of_input
+def _check_work_dir() -> None:
+    """Behind a dangling link every job would look new."""
+    work = os.path.normpath(os.path.join(gs.BASE_DIR, gs.WORK_DIR))
+    if os.path.islink(work) and not os.path.exists(work):
+        raise UserError(
+            f"{work} is a link to {os.readlink(work)}, which does not exist. Mount that disk, or create the folder."
+        )
+
+
+def _configs_unfinished() -> bool:
+    return config_manager._async is not None and config_manager._async.unfinished

@@ -40,7 +40,8 @@ class Needs:
             self.jobs.setdefault(creator, created_jobs.get(creator, path.creator))
             if follows_creator(path):
                 return Need(creator, creator)
-        return Need(self._watch((creator, path.path, path._available), Watch(path, user)), creator)
+        key = creator, path.path, type(path), id(path._available)  # a user's callable need not be hashable
+        return Need(self._watch(key, Watch(path, user)), creator)
 
     def _watch(self, key: Hashable, watch: Watch) -> Hashable:
         if key not in self._known:
@@ -53,7 +54,7 @@ class Needs:
 
     def unwritten_inputs(self, job: Job) -> list[Need]:
         """Inputs whose creator finished without writing them. The job would only fail on those."""
-        paths = [path for path in job._sis_inputs if follows_creator(path) and was_never_written(path)]
+        paths = [path for path in job._sis_inputs if _must_be_on_disk(path) and was_never_written(path)]
         if paths and not gs.TASK_INPUTS_MUST_BE_AVAILABLE:
             _notices.warn(
                 "unwritten", f"{job} takes {paths[0].rel_path()}, which its creator never wrote.", job._sis_origin
@@ -86,11 +87,24 @@ class Needs:
         return [w for w in self.watched.values() if w.path.creator is None or w.path.creator._sis_is_finished]
 
 
+def _must_be_on_disk(path: AbstractPath) -> bool:
+    """A worker asks no creator, but it does ask a path that has a test of its own."""
+    return path._available is None and type(path).available is AbstractPath.available
+
+
 def was_never_written(path: AbstractPath) -> bool:
-    if path.creator is None or os.path.exists(path.get_path()):
+    if path.creator is None or not path.creator._sis_is_finished or os.path.exists(path.get_path()):
         return False
     folder = path.creator._sis_folder()
     return not folder.output_may_still_appear(path.path, gs.WAIT_PERIOD_FOR_INPUTS_AVAILABLE)
+
+
+def describe_absence(creator: Job, output: str) -> str:
+    """Completes "the job is finished, but"."""
+    record = creator._sis_folder().output_sizes()
+    if record is None or output not in record.sizes:
+        return "never wrote it, or it was deleted"
+    return "never wrote it" if record.sizes[output] is None else "the file has since been deleted"
 
 
 def _is_available(watch: Watch) -> bool:

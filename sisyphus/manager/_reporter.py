@@ -2,40 +2,39 @@
 
 import logging
 import os
-import re
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from sisyphus import _notices
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus.job import Job
+from sisyphus.job_path import AbstractPath
 from sisyphus.manager import _events as e
 from sisyphus.manager._driver import Driver
 from sisyphus.manager._explain import why_new
-from sisyphus.manager._needs import Watch
+from sisyphus.manager._needs import Watch, describe_absence
 from sisyphus.manager._scheduler import FAILED
+from sisyphus.manager._terminal import printable
 from sisyphus.store import _files
 from sisyphus.store._records import Cause
-from sisyphus.store._task_files import TaskFiles
+from sisyphus.store._task_files import ERROR, TaskFiles
 
 _MOST_LISTED = 100
 _MOST_EXPLAINED = 5
 _MOST_TARGETS = 3
 _COUNTS_INTERVAL_S = 1
-_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """A log or a job's name must not be able to steer the user's terminal."""
-    return _ESCAPES.sub("", text)
 
 
 class Reporter:
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: Driver, declined: Collection[str] = ()) -> None:
+        """`declined`: the jobs that the user has refused to submit, which the scheduler takes for held."""
         self.announce_progress = True  # off while the live view shows it
         self._driver = driver
+        self._declined = declined
+        self._missing_shown: set[AbstractPath] = set()
+        self._turn_at = 0.0
         self._counts_shown = ""
         self._counts_shown_at = 0.0
         self._targets: dict[Job, list[str]] | None = None
@@ -63,6 +62,7 @@ class Reporter:
                     self._explain(self._driver.job(job_id))
             if len(shown) < len(job_ids):
                 logging.info("%s: and %d more", state, len(job_ids) - len(shown))
+        self._missing_shown.clear()
         self._show_missing()
         self._show_counts(time.monotonic())
 
@@ -70,38 +70,47 @@ class Reporter:
         if not self._driver.scheduler.started:
             return
         ran = change.state == s.STATE_FINISHED and change.before is not None
-        notable = (
-            ran or change.state in (*FAILED, s.STATE_QUEUE_ERROR) or (change.state == s.STATE_HOLD and gs.PRINT_HOLD)
-        )
-        if notable or (change.state == s.STATE_RUNNING and self.announce_progress):
+        held = change.state == s.STATE_HOLD and gs.PRINT_HOLD and change.job not in self._declined
+        runs = change.state == s.STATE_RUNNING and self.announce_progress
+        if ran or held or runs or change.state in (*FAILED, s.STATE_QUEUE_ERROR):
             self._show(change.job, change.state)
 
     def turn(self, now: float) -> float:
-        """Repeats the counts when they have changed, and returns when to look again."""
+        """Tells what has changed apart from single jobs, and returns when to look again."""
+        if now >= self._turn_at:
+            self._turn_at = now + _COUNTS_INTERVAL_S
+            self._show_missing()
+            if self.announce_progress:
+                self._repeat_counts(now)
+        return self._turn_at
+
+    def _repeat_counts(self, now: float) -> None:
         stale_s = gs.PRINT_STALE_STATE_OVERVIEW_PERIOD
         if stale_s is not None and now - self._counts_shown_at >= stale_s:
             self.overview()
         elif now - self._counts_shown_at >= _COUNTS_INTERVAL_S and self.counts() != self._counts_shown:
             self._show_counts(now)
-        return now + _COUNTS_INTERVAL_S
 
     def conclusion(self) -> int:
         """Prints how the run ended, and returns the exit status."""
         driver, scheduler = self._driver, self._driver.scheduler
-        if not scheduler.open_targets and not driver.failed_hooks:
+        unmet = [*(driver.targets[number] for number in scheduler.open_targets), *driver.links.failed_reports]
+        if not unmet and not driver.failed_hooks:
             if scheduler.active_ids:
                 logging.info("No output needs the %d tasks that are still under way.", scheduler.active_ids)
             logging.info("All output calculated")
             return 0
+        self._missing_shown.clear()  # they may have scrolled away hours ago
         self._show_missing()
         for state in (*FAILED, s.STATE_QUEUE_ERROR, s.STATE_HOLD):
             job_ids = self.jobs_in(state)
             for job_id in job_ids[:_MOST_LISTED]:
                 logging.error("%s: %s. %s", state, printable(str(driver.job(job_id))), self._remedy(job_id, state))
-        names = sorted(driver.targets[target].name for target in scheduler.open_targets)
-        if names:
-            logging.error("Not computed: %s", printable(_some(names, 10)))
-        logging.error("%s: There is nothing I can do, good bye!", self.counts() or "A callback or config failed")
+        if unmet:
+            logging.error("Not computed: %s", printable(_some(sorted({target.name for target in unmet}), 10)))
+        if driver.failed_hooks:
+            logging.error("A callback or an async config failed. Its traceback is above.")
+        logging.error("%s: There is nothing I can do, good bye!", self.counts() or "No jobs")
         return 1
 
     def _show_counts(self, now: float) -> None:
@@ -146,17 +155,19 @@ class Reporter:
     def _remedy(self, job_id: str, state: str) -> str:
         job = self._driver.job(job_id)
         if self._driver.scheduler.jobs[job_id].broken:
-            return "It could not be submitted. Fix the cause shown above and start the manager again."
+            return "Fix the cause shown above, then start the manager again."
+        if state == s.STATE_HOLD and job._sis_hold_job:
+            return "Remove job.hold() from the config."
+        if state == s.STATE_HOLD and job_id in self._declined:
+            return "You declined to submit it. The next manager asks again."
         if state == s.STATE_HOLD:
-            return (
-                "Remove job.hold() from the config." if job._sis_hold_job else "Delete the file `hold` in its folder."
-            )
+            return "Delete the file `hold` in its folder."
         files = next((files for files, _ in self._ids_in(job_id, state)), None)
         if files is None or state == s.STATE_QUEUE_ERROR:
             return "Look at it with the scheduler's own tools."
         if state == s.STATE_RETRY_ERROR:
             return f"To continue it, delete submit_log.{files.task_name} in its folder or raise MAX_SUBMIT_RETRIES."
-        markers = " and ".join(files.name(kind) for kind in ("error", "log")[state != s.STATE_ERROR :])
+        markers = " and ".join(files.name(kind) for kind in (ERROR, gs.JOB_LOG) if _files.is_visible(files.path(kind)))
         flag = "-co" if state == s.STATE_ERROR else "-cio"
         return f"Rerun it with `sis manager {flag}`, or only this task by deleting {markers} in its folder."
 
@@ -187,15 +198,19 @@ class Reporter:
         return self._targets.get(job, [])
 
     def _show_missing(self) -> None:
-        missing = self._driver.needs.missing()
-        for watch in missing[:_MOST_LISTED]:
+        new = [watch for watch in self._driver.needs.missing() if watch.path not in self._missing_shown]
+        self._missing_shown.update(watch.path for watch in new)
+        for watch in new[:_MOST_LISTED]:
             logging.error("%s: %s", s.STATE_INPUT_MISSING, printable(_describe_missing(watch)))
+        if len(new) > _MOST_LISTED:
+            logging.error("%s: and %d more", s.STATE_INPUT_MISSING, len(new) - _MOST_LISTED)
 
 
 def job_info(job: Job) -> str | None:
     try:
         with _notices.silenced():
-            return job.info()
+            info = job.info()
+            return None if info is None else str(info)
     except Exception as error:
         return f"info() failed: {error}"
 
@@ -203,12 +218,14 @@ def job_info(job: Job) -> str | None:
 def _describe_missing(watch: Watch) -> str:
     path, user = watch.path, watch.user
     needed_by = "An output needs it" if user is None else f"{user}, constructed at {user._sis_origin}, needs it"
+    if path._available is not None:
+        return f"{path.get_path()} is not available, says its `available` function. {needed_by}."
     if path.creator is None:
         return f"{path.get_path()} does not exist. {needed_by}. Create it, or correct the path."
-    fault = "never wrote it" if watch.unwritten else "does not report it as available"
+    fault = describe_absence(path.creator, path.path) if watch.unwritten else "does not report it as available"
     return (
         f"{path.get_path()}: {path.creator} is finished, but {fault}. {needed_by}. "
-        "Fix that job and remove its folder to rerun it."
+        "To run that job again, remove its folder."
     )
 
 

@@ -1,0 +1,108 @@
+"""The one function that decides what follows for a task id."""
+
+import pytest
+
+from sisyphus._process import ProcessId
+from sisyphus.store._records import Cause, Intent, Outcome, Policy, Step
+from sisyphus.store._task_files import Attempt, History
+from sisyphus.worker._policy import decide, judge, with_verdict
+
+PLAIN = Policy()
+RESUMABLE = Policy(resumable=True)
+
+
+def after(policy, *causes, history=None, fraction=None, accepted=True):
+    """The history once attempts have ended for these causes. `accepted`: whether the engine took them."""
+    history = history or History()
+    for cause in causes:
+        number = history.next_number
+        intent = Intent(ProcessId("host", "", 1, 1), "local", None, {}, {}, {}, policy, fraction, 0)
+        history = history._replace(
+            error=False,
+            failed_tries=history.failed_tries + history.error,
+            started=history.started or cause not in (Cause.NEVER_STARTED, Cause.WITHDRAWN),
+            submissions=[*history.submissions, *[{"completed_fraction": fraction}] * accepted],
+            attempts=[*history.attempts, Attempt(number, intent)],
+        )
+        history = with_verdict(history, number, judge(policy, history, number, Outcome(cause, f"it {cause.value}"), 0))
+    return history
+
+
+@pytest.mark.parametrize(
+    ("policy", "causes", "step", "state"),
+    [
+        (PLAIN, [Cause.SUCCEEDED], Step.DONE, "finished"),
+        (PLAIN, [Cause.FAILED], Step.FAIL, "error"),
+        (RESUMABLE, [Cause.FAILED], Step.FAIL, "error"),
+        (PLAIN, [Cause.INTERRUPTED], Step.FAIL, "interrupted_not_resumable"),
+        (PLAIN, [Cause.LOST], Step.FAIL, "interrupted_not_resumable"),
+        (RESUMABLE, [Cause.LOST], Step.SUBMIT, "interrupted_resumable"),
+        (RESUMABLE, [Cause.INTERRUPTED] * 3, Step.SUBMIT, "interrupted_resumable"),
+        (RESUMABLE, [Cause.INTERRUPTED] * 4, Step.FAIL, "retry_error"),
+        (RESUMABLE, [Cause.INTERRUPTED] * 3 + [Cause.SUCCEEDED], Step.DONE, "finished"),
+        (Policy(tries=3), [Cause.FAILED] * 2, Step.SUBMIT, "runnable"),
+        (Policy(tries=3), [Cause.FAILED] * 3, Step.FAIL, "error"),
+        (Policy(tries=9), [Cause.FAILED] * 8, Step.SUBMIT, "runnable"),
+        (Policy(tries=3), [Cause.INTERRUPTED], Step.FAIL, "interrupted_not_resumable"),
+        (Policy(resumable=True, continuable=True), [Cause.SUCCEEDED], Step.SUBMIT, "interrupted_resumable"),
+        (PLAIN, [Cause.NEVER_STARTED] * 3, Step.SUBMIT, "runnable"),
+        (PLAIN, [Cause.NEVER_STARTED] * 4, Step.FAIL, "error"),
+        (PLAIN, [Cause.NEVER_STARTED, Cause.WITHDRAWN] * 3 + [Cause.NEVER_STARTED], Step.FAIL, "error"),
+        (PLAIN, [Cause.WITHDRAWN] * 9, Step.SUBMIT, "runnable"),
+        (RESUMABLE, [Cause.LOST] + [Cause.WITHDRAWN] * 9, Step.SUBMIT, "interrupted_resumable"),
+    ],
+)
+def test_supervisor_and_manager_agree_on_what_follows(policy, causes, step, state):
+    history = after(policy, *causes)
+    assert decide(policy, history)[:2] == (step, state)
+    assert history.last.verdict.step is step
+
+
+def test_a_task_that_never_ran_is_runnable_for_no_particular_reason():
+    assert decide(PLAIN, History()) == (Step.SUBMIT, "runnable", "")
+
+
+def test_the_reason_survives_a_withdrawn_submission():
+    assert decide(RESUMABLE, after(RESUMABLE, Cause.LOST, Cause.WITHDRAWN)).why == "it lost"
+
+
+def test_r6_progress_restarts_the_count_of_resubmissions():
+    history = History()
+    for tenth in range(10):
+        history = after(RESUMABLE, Cause.LOST, Cause.LOST, history=history, fraction=tenth / 10)
+        assert decide(RESUMABLE, history).step is Step.SUBMIT
+    assert decide(RESUMABLE, after(RESUMABLE, Cause.LOST, Cause.LOST, history=history, fraction=0.9)).step is Step.FAIL
+
+
+def test_a_finished_marker_outranks_everything():
+    assert decide(PLAIN, after(PLAIN, Cause.FAILED)._replace(finished=True)).step is Step.DONE
+
+
+def test_deleting_marker_and_log_reopens_a_task():
+    for cause in (Cause.FAILED, Cause.SUCCEEDED):
+        history = after(PLAIN, cause)._replace(finished=False, error=False, started=False)
+        assert decide(PLAIN, history).state == "runnable"
+
+
+def test_deleting_only_the_error_marker_leaves_an_interrupted_task():
+    history = after(PLAIN, Cause.FAILED)._replace(error=False)
+    assert decide(PLAIN, history).state == "interrupted_not_resumable"
+    assert decide(RESUMABLE, history).state == "interrupted_resumable"
+
+
+def test_m3_a_reopened_task_gets_a_new_allowance_of_false_starts():
+    reopened = after(PLAIN, *[Cause.NEVER_STARTED] * 4)._replace(error=False)
+    assert decide(PLAIN, after(PLAIN, *[Cause.NEVER_STARTED] * 3, history=reopened)).step is Step.SUBMIT
+    assert decide(PLAIN, after(PLAIN, *[Cause.NEVER_STARTED] * 4, history=reopened)).step is Step.FAIL
+
+
+def test_m3_further_tries_do_not_revive_a_task_whose_worker_cannot_start():
+    policy = Policy(tries=5)
+    history = after(policy, Cause.FAILED, *[Cause.NEVER_STARTED] * 4)
+    assert decide(policy, history)[:2] == (Step.FAIL, "error")
+
+
+def test_judging_leaves_the_history_as_it_was():
+    history = History(started=True, attempts=[Attempt(1)])
+    judge(PLAIN, history, 1, Outcome(Cause.SUCCEEDED), 0)
+    assert history == History(started=True, attempts=[Attempt(1)])
