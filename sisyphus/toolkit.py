@@ -31,6 +31,12 @@ _ON_FIRST_USE = {
         "start_manager",
         "submit_next_task",
     ),
+    "sisyphus._console.inspecting": ("find_job", "find_path", "job_info", "print_graph"),
+    "sisyphus._console.migrating": ("export_graph", "import_work_directory", "migrate_graph"),
+    "sisyphus._console.reloading": ("reload_module", "reload_recipes"),
+    "sisyphus._console.removing": ("remove_job_and_descendants",),
+    "sisyphus._console.rewriting": ("compare_graph", "replace_graph_objects"),
+    "sisyphus._console.serving": ("show_jobs_in_webserver",),
 }
 
 __all__ = [

@@ -11,7 +11,7 @@ from sisyphus import _settings, logging_format
 from sisyphus import global_settings as gs
 from sisyphus._errors import describe_exception
 from sisyphus._version import VERSION
-from sisyphus.cli import _init, _manager
+from sisyphus.cli import _console, _init, _manager, _shortcut
 from sisyphus.worker import _options as worker_options
 
 
@@ -28,6 +28,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--config", action="append", default=[], metavar="NAME", help="a config to load; repeatable")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     _manager.register(commands)
+    _console.register(commands)
+    _shortcut.register(commands)
     _init.register(commands)
     worker = commands.add_parser("worker", help="run one task; engines call this")
     worker_options.add_arguments(worker)

@@ -63,6 +63,10 @@ def run(options: argparse.Namespace) -> int:
         start_computations=options.start or gs.AUTO_START,
         interactive=options.interactive,
     )
+    if options.http is not None:
+        from sisyphus._console.serving import serve_manager
+
+        serve_manager(options.http, manager)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # to restore the terminal
     try:
         manager.run()

@@ -1,7 +1,10 @@
 """Clean-up: packs a finished job's logs and markers into finished.tar.gz."""
 
+import contextlib
+import gzip
 import os
 import tarfile
+import zlib
 
 from sisyphus import global_constants as names
 from sisyphus import global_settings as gs
@@ -9,6 +12,7 @@ from sisyphus.store import _files
 from sisyphus.store._task_files import PRIVATE
 
 _ABANDONED_AFTER_S = 3600  # until then a draft may be another manager's archive in the making
+_DAMAGED = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile)
 
 
 def is_cleanable(folder: str) -> bool:
@@ -52,7 +56,7 @@ def _packed_names(archive: str) -> set[str]:
             return set(tar.getnames())
     except FileNotFoundError:
         return set()
-    except (tarfile.TarError, EOFError):
+    except _DAMAGED:
         os.unlink(archive)  # the original was interrupted while writing it, so the files themselves are still here
         return set()
 
@@ -66,7 +70,7 @@ def _pack(folder: str, members: list[str], archive: str) -> None:
                     tar.add(f"{folder}/{name}", name)
             file.flush()
             os.fsync(file.fileno())
-        if not os.path.exists(archive):
+        with contextlib.suppress(FileExistsError):
             os.link(draft, archive)  # not a rename, which could replace the archive of a faster manager
     finally:
         _files.remove(draft)
@@ -77,5 +81,5 @@ def read_archived(folder: str, name: str) -> bytes | None:
         with tarfile.open(f"{folder}/{names.JOB_FINISHED_ARCHIVE}") as tar:
             file = tar.extractfile(name)
             return None if file is None else file.read()
-    except (KeyError, tarfile.TarError, EOFError):
+    except (KeyError, *_DAMAGED):
         return None

@@ -8,6 +8,7 @@ from sisyphus import global_constants as s
 from sisyphus.engine import EngineBase, _process_engine
 from sisyphus.graph import SISGraph
 from sisyphus.job import Job
+from sisyphus.job_path import AbstractPath
 from sisyphus.manager._driver import is_held
 from sisyphus.manager._observer import Observer
 from sisyphus.manager._scheduler import combined_state
@@ -33,6 +34,11 @@ def job_state(job: Job, engine: EngineBase | None) -> str:
     return next((state for state in states if state != s.STATE_FINISHED), s.STATE_FINISHED)
 
 
+def path_state(path: AbstractPath) -> str:
+    """Of an input that no job makes."""
+    return s.STATE_INPUT_PATH if path.available() else s.STATE_INPUT_MISSING
+
+
 def jobs_by_state(
     graph: SISGraph, roots: Iterable[Job] | None, engine: EngineBase | None, skip_finished: bool
 ) -> dict[str, set[Any]]:
@@ -47,7 +53,7 @@ def jobs_by_state(
             return False
         for path in job._sis_inputs:
             if path.creator is None:
-                found[s.STATE_INPUT_PATH if path.available() else s.STATE_INPUT_MISSING].add(path.get_path())
+                found[path_state(path)].add(path.get_path())
         return True
 
     graph.for_all_nodes(visit, roots)

@@ -1,0 +1,1 @@
+"""Private. The functions of `tk` that are loaded on first use."""

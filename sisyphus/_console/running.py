@@ -1,0 +1,166 @@
+"""Runs jobs from a script or the console."""
+
+import contextlib
+import logging
+import os
+import subprocess
+from collections.abc import Iterator
+from typing import Any
+
+from sisyphus import global_constants as s
+from sisyphus import global_settings as gs
+from sisyphus import logging_format
+from sisyphus._console._serial_engine import SerialEngine
+from sisyphus._errors import BadValue
+from sisyphus._path_search import PathSearch
+from sisyphus.engine import EngineBase, _process_engine
+from sisyphus.graph import OutputTarget, SISGraph, graph
+from sisyphus.job import Job
+from sisyphus.job_path import AbstractPath, Path
+from sisyphus.loader import config_manager
+from sisyphus.manager import Manager, _submitter
+from sisyphus.manager import _events as e
+from sisyphus.manager._driver import Driver
+from sisyphus.manager._loop import Loop
+from sisyphus.manager._observer import Observer
+from sisyphus.manager._reporter import Reporter
+from sisyphus.manager._scheduler import FAILED, TO_SUBMIT
+from sisyphus.task import Task
+from sisyphus.toolkit import BlockedWorkflow
+
+_SCRIPT_SETTINGS = {
+    "WAIT_PERIOD_JOB_FS_SYNC": 0,
+    "WAIT_PERIOD_JOB_CLEANUP": 0,
+    "WAIT_PERIOD_MTIME_OF_INPUTS": 0,
+    "ENGINE_NOT_SETUP_WARNING": False,
+}
+
+
+def setup_script_mode() -> None:
+    """Sets up logging, and drops the waits for a shared filesystem, here and in the workers started from here."""
+    logging_format._log_to_stderr(logging.INFO)
+    for name, value in _SCRIPT_SETTINGS.items():
+        setattr(gs, name, value)
+        os.environ[f"SIS_{name}"] = repr(value)
+
+
+def run(obj: Any, quiet: bool = False) -> None:
+    """Computes the paths and jobs in `obj` on this machine, one task at a time. `quiet` shows only failures."""
+    engine = SerialEngine()
+    driver = Driver(_graph_for(obj), engine)
+    loop, reporter = Loop(driver, upkeep=False), Reporter(driver)
+
+    def announce(change: e.Announce) -> None:
+        loop.note(change)
+        if not quiet or change.state in FAILED:
+            reporter.note(change)
+
+    driver.on_announce = announce
+    if not quiet:
+        loop.on_turn = engine.echo_logs
+    try:
+        with _configs_set_aside():
+            loop.run()
+    except KeyboardInterrupt:
+        engine.cancel_own_tasks()
+        raise
+    finally:
+        driver.stop_engine()
+    if not quiet:
+        engine.echo_logs(0)
+    if driver.scheduler.open_targets:
+        raise BlockedWorkflow("\n  ".join(["tk.run cannot go on, because of:", *_obstacles(driver)]))
+
+
+def _graph_for(obj: Any) -> SISGraph:
+    search = PathSearch().add(obj)
+    ends = [Path(".", job, available=_creator_is_finished) for job in search.jobs]  # a job may have no output
+    private = SISGraph()
+    private.add_target(OutputTarget("tk.run", [*search.paths, *ends]))
+    return private
+
+
+def _creator_is_finished(path: AbstractPath) -> bool:
+    return path.creator is not None and path.creator._sis_finished()
+
+
+@contextlib.contextmanager
+def _configs_set_aside() -> Iterator[None]:
+    """Async configs wait for the main graph, so a loop over another graph must not wait for them."""
+    waiting, config_manager._async = config_manager._async, None
+    try:
+        yield
+    finally:
+        config_manager._async = waiting
+
+
+def _obstacles(driver: Driver) -> Iterator[str]:
+    for job_id, job in sorted(driver.scheduler.jobs.items()):
+        if job.state not in (s.STATE_FINISHED, s.STATE_WAITING):
+            yield f"{job.state}: {driver.job(job_id)}"
+    for watch in driver.needs.missing():
+        yield f"{s.STATE_INPUT_MISSING}: {watch.path.get_path()}"
+
+
+def setup_job_directory(job: Job | AbstractPath) -> None:
+    """Writes the folder of a job, or of a path's creator, as the manager does before it submits."""
+    job = _runnable(job)
+    job._sis_setup_directory(force=True)
+    logging.info("Set up %s", job)
+
+
+def run_job(
+    job: Job | AbstractPath, task_name: str | None = None, task_id: int = 1, force_resume: bool = False
+) -> None:
+    """Runs one task id, by default of the first task, in the foreground.
+
+    A failed or interrupted one runs again, with or without `force_resume`.
+    """
+    job = _runnable(job)
+    task = _named_task(job, task_name)
+    if not job._sis_setup():
+        job._sis_setup_directory()
+    subprocess.run([*task.get_worker_call(task_id), "--force_resume"], cwd=gs.BASE_DIR)
+
+
+def submit_next_task(job: Job | AbstractPath, setup_directory: bool = True) -> None:
+    """Hands the first unfinished task to the engine. Without `setup_directory`, a saved job is left as it is."""
+    job = _runnable(job)
+    task = None if job._sis_finished() else next((task for task in job._sis_tasks() if not task.finished()), None)
+    if task is None:
+        logging.info("%s is finished, so nothing was submitted.", job)
+        return
+    engine = _process_engine()
+    engine.start_engine()
+    engine.reset_cache()
+    statuses = Observer(engine).statuses(task, task.task_ids())
+    ready = [task_id for task_id, status in statuses.items() if status.state in TO_SUBMIT]
+    if not ready:
+        logging.warning("Task %s of %s was not submitted: its state is %s.", task.name(), job, task.state(engine))
+    for batch in _submitter.announce(engine, task, ready, set_up=setup_directory or not job._sis_setup()):
+        if not _submitter.send(batch):
+            _submitter.withdraw(batch, "the engine deferred it")
+            logging.warning("The engine takes no task at the moment. Submit %s again later.", job)
+
+
+def start_manager(job_engine: EngineBase | None = None, start_computations: bool = False) -> Manager:
+    """A manager for the loaded graph. Call its `run()`, or its `start()` to work in the background."""
+    return Manager(graph, job_engine or _process_engine(), start_computations=start_computations)
+
+
+def _runnable(subject: Job | AbstractPath) -> Job:
+    job = subject.creator if isinstance(subject, AbstractPath) else subject
+    if not isinstance(job, Job):
+        raise BadValue(f"{subject!r} is neither a job nor the output of one. Look for one with tk.find_job().")
+    if not job._sis_runnable():
+        missing = ", ".join(sorted(path.rel_path() for path in job._sis_inputs if not path.available()))
+        raise BadValue(f"{job} cannot run yet, because it waits for {missing}. Compute it with tk.run(job).")
+    return job
+
+
+def _named_task(job: Job, name: str | None) -> Task:
+    tasks = job._sis_tasks()
+    task = next((task for task in tasks if name in (None, task.name())), None)
+    if task is None:
+        raise BadValue(f"{job} has no task {name!r}. Name one of: {', '.join(task.name() for task in tasks)}.")
+    return task

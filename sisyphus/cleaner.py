@@ -1,0 +1,252 @@
+"""Frees space in the work directory. Known to configs and the console as `tk.cleaner`.
+
+A dict of `job_dirs` maps each folder in use to its job's keep value, or to one of the negative codes below.
+"""
+
+import logging
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from sisyphus import global_settings as gs
+from sisyphus._console.removing import absolute as _absolute
+from sisyphus._console.removing import matches as _matches
+from sisyphus._console.removing import remove_folders as _remove_folders
+from sisyphus._errors import UserError
+from sisyphus.graph import OutputCall, graph
+from sisyphus.job import Job
+from sisyphus.loader import config_manager
+from sisyphus.store import _files, _work_directory
+from sisyphus.store._job_folder import JobFolder
+
+__all__ = [
+    "cleanup_jobs",
+    "cleanup_keep_value",
+    "cleanup_unused",
+    "extract_keep_values_from_graph",
+    "find_too_low_keep_value",
+    "list_all_graph_directories",
+    "load_remove_list",
+    "load_used_paths",
+    "remove_directories",
+    "save_remove_list",
+    "save_used_paths",
+    "search_for_unused",
+]
+
+_PARENT = -4
+_UNFINISHED = -3
+_NEEDED = -2
+_NO_VALUE = -1
+
+_File = str | os.PathLike[str]
+_JobDirs = Mapping[str, int] | _File
+_Filter = Sequence[str] | None
+
+
+def cleanup_jobs() -> None:
+    """Deletes the work/ folders of the graph's finished jobs, and packs their logs."""
+    for job in graph.jobs():
+        folder = job._sis_folder()
+        try:
+            if job._sis_finished() and not folder.is_finished() and not os.path.islink(folder.path):
+                folder.mark_finished()
+            job._sis_cleanup()
+        except OSError as error:
+            logging.warning("%s was not cleaned up: %s. Its results are not affected.", job, error)
+
+
+def cleanup_unused(
+    load_from: _File = "",
+    job_dirs: Mapping[str, int] | None = None,
+    mode: str = "remove",
+    filter_unused: _Filter = None,
+    filter_printed: _Filter = None,
+) -> None:
+    """Removes the job folders that the loaded graph does not use, after listing them and asking.
+
+    `job_dirs`, or a file written by save_used_paths, replaces the graph. `mode` is "remove", "move" or "dryrun".
+    The filters are lists of substrings: only folders that hold one are removed, or listed.
+    """
+    used = job_dirs if job_dirs is not None else load_from or list_all_graph_directories()
+    unused = search_for_unused(used, filter_unused=filter_unused)
+    remove_directories(unused, "Unused directories:", mode=mode, filter_printed=filter_printed)
+
+
+def cleanup_keep_value(
+    min_keep_value: int,
+    load_from: _File = "",
+    mode: str = "remove",
+    filter_removed_jobs: _Filter = None,
+    filter_printed: _Filter = None,
+) -> None:
+    """Removes finished jobs with a lower keep value, unless a target or an unfinished job needs them."""
+    found = find_too_low_keep_value(load_from or extract_keep_values_from_graph(), min_keep_value, filter_removed_jobs)
+    remove_directories(
+        found, f"Jobs with a keep value below {min_keep_value}:", mode=mode, filter_printed=filter_printed
+    )
+
+
+# What is in use
+
+
+def list_all_graph_directories() -> dict[str, int]:
+    """The folders of all jobs in the graph, and the folders above them."""
+    jobs = _all_jobs()
+    return _with_parents(dict.fromkeys([*(job._sis_path() for job in jobs), *_folders_read_by_name(jobs)], _NEEDED))
+
+
+def extract_keep_values_from_graph() -> dict[str, int]:
+    """Like list_all_graph_directories, with the keep values of the jobs that nothing waits for."""
+    jobs = _all_jobs()
+    unfinished = {job for job in jobs if not job._sis_finished()}
+    needed = {path.creator for target in graph.targets for path in target.required_full_list}
+    needed.update(creator for job in unfinished for creator in job._sis_creators())
+
+    def code(job: Job) -> int:
+        value = _NO_VALUE if job._sis_keep_value is None else job._sis_keep_value
+        return _UNFINISHED if job in unfinished else _NEEDED if job in needed else value
+
+    read_by_name = dict.fromkeys(_folders_read_by_name(jobs), _NEEDED)
+    return _with_parents({job._sis_path(): code(job) for job in jobs} | read_by_name)
+
+
+def _all_jobs() -> list[Job]:
+    jobs = graph.jobs()
+    waiting = config_manager._async is not None and config_manager._async.unfinished
+    if waiting or any(isinstance(target, OutputCall) for target in graph.targets):
+        logging.warning("Jobs that a callback or a waiting async config has yet to add do not count as in use.")
+    return jobs
+
+
+def _folders_read_by_name(jobs: list[Job]) -> Iterator[str]:
+    """Job folders that paths without a creator lead into."""
+    paths = {path for job in jobs for path in job._sis_inputs}
+    paths.update(path for target in graph.targets for path in target.required_full_list)
+    work = os.path.realpath(_absolute(gs.WORK_DIR)) + os.sep
+    for file in {path.get_path() for path in paths if path.creator is None}:
+        for made_by in filter(None, map(JobFolder.containing, {file, os.path.realpath(file)})):
+            if (place := _place(made_by[0].path)).startswith(work):
+                yield os.path.join(gs.WORK_DIR, place.removeprefix(work))
+
+
+def _with_parents(codes: dict[str, int]) -> dict[str, int]:
+    for folder in list(codes):
+        while (folder := os.path.dirname(folder)) and folder not in codes:
+            codes[folder] = _PARENT
+    return codes
+
+
+def save_used_paths(outfile: _File | None = None, job_dirs: Mapping[str, int] | None = None) -> None:
+    """Appends to the file, so that several configs can count as in use. Without a file it prints."""
+    codes = list_all_graph_directories() if job_dirs is None else job_dirs
+    text = "".join(f"{folder} {code}\n" for folder, code in codes.items())
+    if outfile is None:
+        sys.stdout.write(text)
+    else:
+        with open(outfile, "a", encoding="utf-8") as file:
+            file.write(text)
+
+
+def load_used_paths(infile: _File) -> dict[str, int]:
+    """Of several lines for one folder, that which protects it most counts."""
+    codes: dict[str, int] = {}
+    for line in _lines(infile):
+        folder, _, code = line.rpartition(" ")
+        if not folder or not code.removeprefix("-").isdecimal():
+            raise UserError(f"{infile} has the line {line!r}. Give a file that save_used_paths() wrote.")
+        codes[folder] = max(codes.get(folder, int(code)), int(code), key=_keep_value)
+    return codes
+
+
+def _keep_value(code: int) -> float:
+    return code if code >= 0 else gs.JOB_DEFAULT_KEEP_VALUE if code == _NO_VALUE else float("inf")
+
+
+def _codes(job_dirs: _JobDirs) -> Mapping[str, int]:
+    return job_dirs if isinstance(job_dirs, Mapping) else load_used_paths(job_dirs)
+
+
+# What can go
+
+
+def search_for_unused(
+    job_dirs: _JobDirs, current: str | None = None, verbose: bool = True, filter_unused: _Filter = None
+) -> set[str]:
+    """The job folders under `current`, by default WORK_DIR, that are not in `job_dirs`. Other files are left out."""
+    codes = _codes(job_dirs)
+    if not codes:
+        raise UserError("No job is in use, so all would be removed. Load a config that registers the outputs to keep.")
+    parents = {_place(folder) for folder, code in codes.items() if code == _PARENT}
+    used = {place for folder, code in codes.items() if code != _PARENT for place in _places_behind(folder)}
+
+    def enter(folder: str) -> bool:
+        return _place(folder) not in used and (_place(folder) in parents or not os.path.islink(folder))
+
+    top = gs.WORK_DIR if current is None else current
+    found = list(_work_directory.job_folders(_absolute(top), enter))
+    unused = [folder for folder in found if _place(folder) not in used and _place(folder) not in parents]
+    if verbose:
+        logging.info("%d of %d job folders in %s are unused.", len(unused), len(found), top)
+    names = (os.path.join(top, os.path.relpath(folder, _absolute(top))) for folder in unused)
+    return {name for name in names if _matches(name, filter_unused)}
+
+
+def _place(path: str) -> str:
+    """One name for a directory entry, however it is reached. A link stays a link."""
+    parent, name = os.path.split(_absolute(path))
+    return os.path.join(os.path.realpath(parent), name)
+
+
+def _places_behind(folder: str) -> set[str]:
+    """A job in use may be a link to the folder of its former id, perhaps through further links."""
+    places: set[str] = set()
+    place = _place(folder)
+    while place not in places:
+        places.add(place)
+        if target := _files.link_target(place):
+            place = _place(os.path.join(os.path.dirname(place), target))
+    return places
+
+
+def find_too_low_keep_value(job_dirs: _JobDirs, min_keep_value: int, filter_removed_jobs: _Filter = None) -> set[str]:
+    """The folders in `job_dirs` that nothing needs and whose keep value is below the minimum."""
+    codes = _codes(job_dirs)
+    low = {folder for folder, code in codes.items() if _keep_value(code) < min_keep_value}
+    kept = {place for folder in codes.keys() - low for place in _places_behind(folder)}
+    return {folder for folder in low if _place(folder) not in kept and _matches(folder, filter_removed_jobs)}
+
+
+def save_remove_list(to_remove: Iterable[str], outfile: _File) -> None:
+    """Writes one folder per line."""
+    with open(outfile, "w", encoding="utf-8") as file:
+        file.writelines(f"{folder}\n" for folder in sorted(to_remove))
+
+
+def load_remove_list(infile: _File) -> set[str]:
+    """Reads one folder per line."""
+    return set(_lines(infile))
+
+
+def _lines(name: _File) -> list[str]:
+    try:
+        with open(name, encoding="utf-8") as file:
+            return [line.strip() for line in file if line.strip()]
+    except OSError as error:
+        raise UserError(f"The list {name} cannot be read: {error.strerror}. Check its name.") from None
+
+
+def remove_directories(
+    dirs: Iterable[str] | _File,
+    message: str,
+    move_postfix: str = ".cleanup",
+    mode: str = "remove",
+    force: bool = False,
+    filter_printed: _Filter = None,
+) -> None:
+    """Lists the folders, or those that a file names, and removes them if the user agrees or `force` is set.
+
+    Queued and running jobs, their inputs and hidden entries are kept. Of a link only the link goes.
+    """
+    folders = load_remove_list(dirs) if isinstance(dirs, str | os.PathLike) else dirs
+    _remove_folders(folders, message, move_postfix, mode, force, filter_printed)

@@ -1,0 +1,58 @@
+"""`sis console`."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from sisyphus import _role, toolkit
+from sisyphus._errors import UserError
+from sisyphus.cli._manager import load_configs
+
+_BANNER = """The graph is tk.sis_graph. Some of what tk offers:
+  tk.find_job("name")   tk.job_info(job)   tk.print_graph()   tk.run(job)
+  tk.remove_job_and_descendants(job)   tk.cleaner.cleanup_unused()"""
+
+
+def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser(
+        "console",
+        aliases=["c"],
+        help="look at the graph in IPython",
+        description="Loads the configs and opens IPython, with `tk` and `config_files` defined.",
+        epilog='Example: sis console --script -c "tk.print_graph()" config.py',
+    )
+    parser.add_argument("configs", nargs="*", metavar="CONFIG", help="a file, or module.function; default: config.py")
+    parser.add_argument(
+        "--load", action="append", default=[], metavar="JOBDIR", help="put this job in `jobs`, and load no config"
+    )
+    parser.add_argument("--skip_config", action="store_true", help="load no config")
+    parser.add_argument("-c", dest="code", action="append", default=[], help="run this code first; repeatable")
+    parser.add_argument("-s", "--script", action="store_true", help="run the code and exit; with 1 if it raises")
+    parser.set_defaults(command=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    _role.become("manager")
+    names: dict[str, Any] = {"tk": toolkit, "config_files": [*options.config, *options.configs]}
+    if options.load:
+        names["jobs"] = [toolkit.load_job(folder) for folder in options.load]
+    elif not options.skip_config:
+        load_configs(options)
+    if options.script:
+        exec(compile(";".join(options.code), "<console>", "exec", dont_inherit=True), names)
+    else:
+        _interact(names, options.code)
+    return 0
+
+
+def _interact(names: dict[str, Any], code: list[str]) -> None:
+    try:
+        from IPython import start_ipython
+        from traitlets.config import Config
+    except ImportError:
+        raise UserError("The interactive console needs IPython. Install it, or use --script with -c CODE.") from None
+    config = Config()
+    config.InteractiveShell.banner2 = _BANNER
+    config.InteractiveShellApp.exec_lines = code
+    start_ipython(argv=[], user_ns=names, config=config)
