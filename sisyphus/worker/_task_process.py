@@ -1,14 +1,11 @@
 """The supervisor's child that loads the job and calls the task's method. All user code runs here."""
 
-import atexit
-import contextlib
-import ctypes
+import faulthandler
 import logging
 import os
 import signal
 import subprocess
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -24,7 +21,7 @@ from sisyphus.store._records import Cause, Outcome, Rqmt
 from sisyphus.store._task_files import TaskFiles
 from sisyphus.task import Task
 from sisyphus.worker._channel import Channel
-from sisyphus.worker._descendants import libc
+from sisyphus.worker._exit import Exit, flush_output
 from sisyphus.worker._inputs import await_inputs
 
 KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # as Python and as a shell report it
@@ -51,7 +48,7 @@ def run_processes(specs: Sequence[ProcessSpec]) -> None:
     """Has the supervisor run these on this node. Returns if all succeed; otherwise the supervisor ends the task."""
     if _supervisor is None:
         raise UserError("This job starts its processes through a worker. Run it with `sis manager` or tk.run().")
-    _flush()
+    flush_output()
     _supervisor.send({"start": [spec._asdict() for spec in specs]})
     if not _supervisor.receive(block=True):
         sys.exit("The supervisor is gone.")
@@ -74,33 +71,23 @@ def named_task(job: Job, files: TaskFiles) -> Task:
 def main(assignment: Assignment, supervisor: Channel, reopen_log: Callable[[], None]) -> NoReturn:
     global _supervisor
     _supervisor = supervisor
-    own_pid, quiet_state = os.getpid(), _exit_duties()
+    own_pid, end = os.getpid(), Exit()
+    faulthandler.enable(2)  # a segfault then leaves its line in the log
     outputs = None
     try:
         outputs = _run(assignment, reopen_log)
         outcome = Outcome(Cause.SUCCEEDED)
     except BaseException as error:
         outcome = _outcome_of(error)
-    _flush()
+    flush_output()
+    succeeded = outcome.cause is Cause.SUCCEEDED
+    if not succeeded:
+        end.prepare_for_failure()
     if os.getpid() == own_pid:  # not in a child that the task forked and let return
         supervisor.send({"outcome": outcome._asdict(), "outputs": outputs})
-    if outcome.cause is not Cause.SUCCEEDED:
-        libc.fflush(None)
-        os._exit(1)
-    if _exit_duties() != quiet_state:
-        ctypes.pythonapi.Py_Exit(0)  # joins threads, runs atexit and closes open files, which takes milliseconds
-    libc.exit(0)
-    raise AssertionError("exit() returned")
-
-
-def _exit_duties() -> tuple[int, int, int]:
-    return len(os.listdir("/dev/fd")), threading.active_count(), atexit._ncallbacks()
-
-
-def _flush() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
+    if succeeded:
+        end.after_success()
+    end.after_failure()
 
 
 def _run(assignment: Assignment, reopen_log: Callable[[], None]) -> list[str] | None:

@@ -28,6 +28,7 @@ class UsageRecorder:
         self._current = {"rss": 0.0, "vms": 0.0, "cpu": 0.0}
         self._peak = dict(self._current)
         self._noted_rss = 0.0
+        self._has_complained = False
         self._constant = {
             "pid": os.getpid(),
             "user": _user(),
@@ -43,13 +44,23 @@ class UsageRecorder:
         if now < self._sample_at:
             return
         self._sample_at = now + min(gs.PLOGGING_INTERVAL, now - self._started_at)
-        with contextlib.suppress(psutil.Error):
-            self._current = self._engine.get_job_used_resources(psutil.Process())
-        self._peak = {key: max(value, self._peak.get(key, 0)) for key, value in self._current.items()}
+        self._sample()
         grown = self._peak["rss"] > self._noted_rss * (1 + gs.PLOGGING_MIN_CHANGE)
         if grown or now - self._written_at >= gs.PLOGGING_UPDATE_FILE_PERIOD:
             self._noted_rss = self._peak["rss"]
             self.write()
+
+    def _sample(self) -> None:
+        try:
+            current = self._engine.get_job_used_resources(psutil.Process())
+            self._peak |= {key: max(value, self._peak.get(key, 0)) for key, value in current.items()}
+            self._current = current
+        except psutil.Error:
+            pass  # a process ended just then
+        except Exception as error:  # in a site's own engine; no reason to lose the task
+            if not self._has_complained:
+                note(self._files.log, f"The engine's get_job_used_resources() failed: {error!r}")
+            self._has_complained = True
 
     def finish(self, peak_rss_kb: int, cpu_s: float, out_of_memory: bool) -> None:
         """The kernel's own figures also cover what fell between two samples."""

@@ -1,0 +1,89 @@
+"""Ends the task's process. It is a fork, so it must not return into the supervisor's code."""
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import io
+import logging
+import os
+import signal
+import sys
+import threading
+from typing import Any, NoReturn
+
+from sisyphus.worker._descendants import libc
+
+_TIDY_UP_LIMIT_S = 5
+_COMPRESSORS = ("gzip", "bz2", "lzma")
+
+
+class Exit:
+    """Made before any user code runs, to tell later whether that has left something to finish."""
+
+    def __init__(self) -> None:
+        self._duties_before = _duties()
+
+    def after_success(self) -> NoReturn:
+        """As a script ends: threads, then exit handlers, then open files."""
+        if _duties() != self._duties_before:  # the rest takes milliseconds, which most tasks can save
+            with contextlib.suppress(Exception):
+                threading._shutdown()  # type: ignore[attr-defined]
+            atexit._run_exitfuncs()
+            _save_open_files()
+            ctypes.pythonapi.Py_Exit(0)
+        libc.exit(0)
+        raise AssertionError("exit() returned")
+
+    def prepare_for_failure(self) -> None:
+        """The supervisor answers a failure with SIGTERM, which must not cut the tidying up short."""
+        with contextlib.suppress(ValueError):  # in a child that a thread has forked
+            signal.signal(signal.SIGTERM, lambda *_: None)
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+
+    def after_failure(self) -> NoReturn:
+        """Waits for no thread, and only briefly for an exit handler."""
+        try:
+            signal.alarm(_TIDY_UP_LIMIT_S)
+            if _duties() != self._duties_before:
+                _save_open_files(close=False)
+                atexit._run_exitfuncs()
+                _save_open_files()
+            flush_output()
+            libc.fflush(None)
+        finally:
+            os._exit(1)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def _duties() -> tuple[list[str], int, int]:
+    return os.listdir("/dev/fd"), threading.active_count(), atexit._ncallbacks()
+
+
+def _save_open_files(close: bool = True) -> None:
+    """Python's own exit may close a file before the buffer on top of it, and then loses the data in silence."""
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.TextIOWrapper | io.BufferedIOBase)}
+    for file in sorted((one for one in objects if type(one) in kinds), key=_depth):
+        try:
+            if close and _is_compressor(file):
+                file.close()  # only that completes its format
+            elif not file.closed and file.writable():
+                file.flush()
+        except (BrokenPipeError, ValueError):
+            pass  # its reader has ended, or it was detached
+        except Exception as error:
+            logging.warning("The task left %r open, and its rest could not be written: %s", file, error)
+
+
+def _is_compressor(file: Any) -> bool:
+    return type(file).__module__ in _COMPRESSORS
+
+
+def _depth(file: Any) -> int:
+    return 0 if isinstance(file, io.TextIOWrapper) else 1 if _is_compressor(file) else 2
