@@ -60,10 +60,10 @@ class Launcher:
             "output": request.output,
         }
         try:
-            self.prepare().send(message)
+            self.prepare().send_while_listening(message)
         except ConnectionError:
             self._read()
-            self.prepare().send(message)
+            self.prepare().send_while_listening(message)
         self._processes[key] = None
 
     def watch(self, key: int, process: ProcessId) -> None:

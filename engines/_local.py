@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
 import os
-import signal
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,8 +16,9 @@ from sisyphus._process import host_name
 from sisyphus.engine import EngineBase, _Refused, _Worker
 from sisyphus.engines._launcher import Launcher, Request
 from sisyphus.engines._slots import Demand, Slots
-from sisyphus.store._records import Rqmt
+from sisyphus.store._records import Intent, Rqmt
 from sisyphus.task import Task
+from sisyphus.worker._descendants import terminate_worker
 
 _PARAMETERS = {"cpu": "cpus", "gpu": "gpus"}
 
@@ -48,7 +47,6 @@ class LocalEngine(EngineBase):
     _sis_kind = "local"
     _sis_capabilities = frozenset({"nodes"})
     _sis_queue_dies_with_manager = True
-    _sis_listing_lag_s = 0
 
     def __init__(
         self,
@@ -130,6 +128,9 @@ class LocalEngine(EngineBase):
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES")  # also for sites that do not keep it through the clean-up
         return self._env if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus, **self._env}
 
+    def _sis_would_list(self, intent: Intent, unlisted_s: float) -> bool:
+        return True
+
     def _sis_adopt(self, name: str, task_id: int, rqmt: Rqmt, workers: Sequence[_Worker]) -> None:
         if workers and (name, task_id) not in self._runs:
             demand = self._slots.demand(rqmt, self._sis_node_count(rqmt))
@@ -167,7 +168,7 @@ class LocalEngine(EngineBase):
             if not run.workers:
                 self._slots.give_back(run.demand, run.gpus)
                 self._forget(run)
-            elif status is not None and status > 0:  # it may never have registered, and the others would wait
+            elif status != 0:  # it may never have registered, and the others would wait
                 self._terminate(run)
         if ended:
             self._start_what_fits()
@@ -179,8 +180,7 @@ class LocalEngine(EngineBase):
     def _terminate(self, run: _Run) -> None:
         for process in map(self._launcher.process, list(run.workers)):
             if process is not None and process.is_alive():
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(process.pid, signal.SIGTERM)
+                terminate_worker(process.pid)
 
     def _start_what_fits(self) -> None:
         while queues := [q for demand, q in self._waiting.items() if q and self._slots.has_room_for(demand)]:

@@ -38,6 +38,6 @@ def current() -> TaskContext | None:
     """None outside a task."""
     global _current
     if _current is None and VARIABLE in os.environ:
-        fields = json.loads(os.environ[VARIABLE])  # a script's own Python may have an older release than its worker
-        _current = TaskContext(*(fields[name] for name in TaskContext._fields))
+        fields = json.loads(os.environ[VARIABLE])  # a script's own Python may have another release than its worker
+        _current = TaskContext(**{name: fields[name] for name in TaskContext._fields if name in fields})
     return _current

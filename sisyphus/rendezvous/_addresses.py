@@ -26,13 +26,19 @@ def own_addresses() -> list[str]:
 
 def master_address(own: Sequence[str], other_hosts: Sequence[Sequence[str]]) -> str:
     """The master's address that the most other hosts share a network with."""
-    theirs = [[ipaddress.IPv4Interface(address) for address in host] for host in other_hosts]
+    # With all the same addresses it is this machine, though a container may give it another name.
+    theirs = [[ipaddress.IPv4Interface(address) for address in host] for host in other_hosts if set(host) != set(own)]
     # An address that another host has too belongs to a private bridge, such as Docker's.
     taken = {address.ip for host in theirs for address in host}
     candidates = [address for address in map(ipaddress.IPv4Interface, own) if address.ip not in taken]
     if not theirs or not candidates:
         return LOOPBACK
-    return str(max(candidates, key=lambda mine: sum(any(a.ip in mine.network for a in host) for host in theirs)).ip)
+
+    def merit(mine: ipaddress.IPv4Interface) -> tuple[bool, int]:
+        # Link-local addresses all seem to share a network, but usually lead only to the host's service processor.
+        return not mine.is_link_local, sum(any(other.ip in mine.network for other in host) for host in theirs)
+
+    return str(max(candidates, key=merit).ip)
 
 
 def interface_towards(address: str) -> str | None:

@@ -13,6 +13,7 @@ from sisyphus.store._registry_files import NodeEntry, RegistryFiles, RegistryVie
 
 _SHORTEST_PAUSE_S = 0.005
 _LONGEST_PAUSE_S = 0.25
+_SEE_ENGINE = "See the job's engine/ folder"
 
 
 class Gang(Protocol):
@@ -133,7 +134,7 @@ class RegistryGang:
         if outcome.cause is Cause.SUCCEEDED:
             self._update_entry(self._entry._replace(succeeded=True))
         else:
-            self._declare_end(outcome)
+            self._declare_end(self._explained(outcome))
 
     def confirm_stop(self) -> None:
         self._update_entry(self._entry._replace(stopped=True))
@@ -141,6 +142,19 @@ class RegistryGang:
     def close(self) -> None:
         if self._port is not None:
             self._port.close()
+
+    def _explained(self, outcome: Outcome) -> Outcome:
+        """What befalls this node may only be the consequence of another's absence."""
+        view = self._files.view()
+        if self.roster is None:
+            detail = (
+                f"{outcome.detail} when only {len(view.node_ids())} of {self._n_nodes} nodes had met. {_SEE_ENGINE}"
+            )
+            return outcome._replace(detail=detail)
+        for rank, entry in enumerate(map(view.entry, self.roster.ids)):
+            if entry is not None and entry.process.is_alive() is False:
+                return _loss(self.roster, rank)
+        return outcome
 
     def _beat(self, now: float) -> None:
         if self._beat_at is None:
@@ -202,7 +216,7 @@ class RegistryGang:
         return (
             f"only {len(came)} of {self._n_nodes} nodes met in time (came: {', '.join(came)}"
             f"{'; missing: ' + ', '.join(missing) if missing else ''}). "
-            "See the job's engine/ folder; if they were still starting, raise RENDEZVOUS_TIMEOUT"
+            f"{_SEE_ENGINE}; if they were still starting, raise RENDEZVOUS_TIMEOUT"
         )
 
     def _watch(self, roster: Roster, view: RegistryView, now: float) -> None:
@@ -213,7 +227,7 @@ class RegistryGang:
             return
         for rank, entry in entries.items():
             if self._is_lost(roster.ids[rank], entry, now):
-                self._declare_end(Outcome(Cause.LOST, f"node {rank} ({roster.hosts[rank]}) was lost"))
+                self._declare_end(_loss(roster, rank))
                 return
 
     def _await_stops(self, view: RegistryView, now: float) -> None:
@@ -234,3 +248,7 @@ class RegistryGang:
         lease = self._leases.setdefault(node_id, Lease(self._heartbeat_timeout_s))
         lease.observe(entry and entry.beat, now, self._can_write)
         return lease.expired
+
+
+def _loss(roster: Roster, rank: int) -> Outcome:
+    return Outcome(Cause.LOST, f"node {rank} ({roster.hosts[rank]}) was lost")

@@ -1,6 +1,7 @@
 """Messages between two related processes, one JSON object a line."""
 
 import json
+import select
 import socket
 from typing import Any
 
@@ -22,10 +23,28 @@ class Channel:
         return self._connection.fileno()
 
     def send(self, message: Message) -> None:
-        self._connection.sendall(json.dumps(message, default=str).encode() + b"\n")
+        self._connection.sendall(_encode(message))
+
+    def send_while_listening(self, message: Message) -> None:
+        """For a side that sends many in a row: the other may read no more until its answers are taken.
+
+        Those no longer make `fileno` readable, so call `receive` before waiting.
+        """
+        data = _encode(message)
+        while data:
+            try:
+                data = data[self._connection.send(data, socket.MSG_DONTWAIT) :]
+            except BlockingIOError:
+                select.select([self._connection], [self._connection], [])
+                self._fill(block=False)
 
     def receive(self, block: bool = False) -> list[Message]:
         """The messages that have arrived whole. With `block`, at least one unless the other side is gone."""
+        self._fill(block)
+        *lines, self._buffer = self._buffer.split(b"\n")
+        return [json.loads(line) for line in lines]
+
+    def _fill(self, block: bool) -> None:
         while self.is_open:
             waiting = block and b"\n" not in self._buffer
             try:
@@ -36,9 +55,11 @@ class Channel:
                 data = b""
             self._buffer += data
             self.is_open = bool(data)
-        *lines, self._buffer = self._buffer.split(b"\n")
-        return [json.loads(line) for line in lines]
 
     def close(self) -> None:
         self.is_open = False
         self._connection.close()
+
+
+def _encode(message: Message) -> bytes:
+    return json.dumps(message, default=str).encode() + b"\n"

@@ -50,13 +50,41 @@ def bind_to_supervisor(supervisor_pid: int, label: int) -> None:
 
 
 def labelled(label: int, whole_attempt: bool = False) -> set[int]:
-    found = set()
     shift = _NODE_BITS if whole_attempt else 0
-    for pid in psutil.pids() if _IS_LINUX else ():
-        with contextlib.suppress(OSError):
-            if resource.prlimit(pid, _RLIMIT_LOCKS)[0] >> shift == label >> shift:
-                found.add(pid)
-    return {pid for pid in found if ProcessId.of(pid).is_alive()}
+    return _with_label(lambda found: found >> shift == label >> shift)
+
+
+def own_and_abandoned(label: int) -> set[int]:
+    """This node's processes, and those left on this host by dead nodes of the same attempt."""
+
+    def matches(found: int) -> bool:
+        if found == label or found >> _NODE_BITS != label >> _NODE_BITS:
+            return found == label
+        return not ProcessId.of(found % (1 << _NODE_BITS)).is_alive()
+
+    return _with_label(matches)
+
+
+def _with_label(matches: Callable[[int], bool]) -> set[int]:
+    labels = {pid: _label_of(pid) for pid in (psutil.pids() if _IS_LINUX else ())}
+    return {
+        pid for pid, label in labels.items() if label is not None and matches(label) and ProcessId.of(pid).is_alive()
+    }
+
+
+def _label_of(pid: int) -> int | None:
+    with contextlib.suppress(OSError):
+        return resource.prlimit(pid, _RLIMIT_LOCKS)[0] if _IS_LINUX else None
+    return None
+
+
+def terminate_worker(pid: int) -> None:
+    """Reaches a supervisor under wrappers that pass no signal on. Its task is left for it to stop."""
+    pids, label = {pid}, _label_of(pid)
+    with contextlib.suppress(psutil.Error):
+        below = psutil.Process(pid).children(recursive=True) if label is not None else []
+        pids |= {child.pid for child in below if _label_of(child.pid) == label}
+    _send(pids, signal.SIGTERM)
 
 
 class Shutdown:

@@ -11,18 +11,20 @@ from typing import NamedTuple, NoReturn
 
 import psutil
 
+from sisyphus import global_settings as gs
 from sisyphus.store import _files
 from sisyphus.store._records import Cause, Outcome
 from sisyphus.store._task_files import TaskFiles
 from sisyphus.worker import _descendants, _task_process
 from sisyphus.worker._channel import Channel
-from sisyphus.worker._logs import banner, redirect_output
+from sisyphus.worker._logs import BANNER_MARK, banner, redirect_output
 from sisyphus.worker._signals import STOP_SIGNALS, Signals
 from sisyphus.worker._task_process import KILLED, Assignment, ProcessSpec
 
 # How torch reports that some other rank has died. That one is the failure worth showing, and it may exit later.
 _ECHO = re.compile(r"Connection (closed|reset) by peer|Broken pipe|ncclRemoteError|remote process exited|DistNetworkE")
-_ECHO_PATIENCE_S = 3
+_ECHO_PATIENCE_S = 10
+_ECHO_LINES = 60  # NCCL adds its C++ stack below the message
 _EXIT_PATIENCE_S = 60  # for threads and exit handlers of a task whose method has returned
 _KEEPER_AFTER_S = 0.1  # a shorter task is not worth another fork; the manager sweeps up after it
 
@@ -51,6 +53,9 @@ class Node:
         self._reported = False
         self._failures: list[tuple[float, Outcome]] = []  # with the time from which each may be announced
         self._has_descendants = False
+        self._number = 0
+        self._place = ""  # named only if there are several nodes
+        self._echo_patience_s: float = _ECHO_PATIENCE_S
 
     def start(self, assignment: Assignment, log: str | None, number: int) -> None:
         """Without a log, the task keeps this process's terminal."""
@@ -61,6 +66,8 @@ class Node:
         place = f"node {assignment.context.node_rank} ({assignment.context.hosts[assignment.context.node_rank]})"
         self._place = f" on {place}" if several else ""
         self._task = _Child("the task", log)
+        if len(set(assignment.context.hosts)) > 1:  # the death of another host shows only when its lease runs out
+            self._echo_patience_s += gs.HEARTBEAT_TIMEOUT
 
         def run() -> NoReturn:
             ours.close()
@@ -91,16 +98,17 @@ class Node:
             self._keeper = _descendants.Keeper(self._label, self._grace_s)
         if self._failures:
             due, failure = min(self._failures, key=lambda entry: entry[0])
-            return failure if due <= now else None
+            better_may_come = self._place or self._awaited
+            return failure if due <= now or not better_may_come else None
         if self._returned_at is not None and (not self._children or now - self._returned_at > _EXIT_PATIENCE_S):
             return Outcome(Cause.SUCCEEDED)
         return None
 
     def remaining(self) -> set[int]:
         self._reap()
-        if not self._has_descendants:
+        if not self._has_descendants and not self._place:
             return set()
-        pids = _descendants.labelled(self._label)
+        pids = _descendants.own_and_abandoned(self._label)
         for child in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 if child.status() != psutil.STATUS_ZOMBIE:
@@ -180,22 +188,26 @@ class Node:
                 self._fail(self._task, outcome._replace(detail=detail), now)
 
     def _note_exit(self, pid: int, child: _Child, status: int, now: float) -> None:
+        self._awaited.discard(pid)
         if child is self._task:
             if not self._reported:
                 self._fail(child, _outcome_of_status(f"the task's process{self._place}", status), now)
         elif status != 0:
             self._fail(child, _outcome_of_status(f"{child.name}{self._place}", status), now)
-        else:
-            self._awaited.discard(pid)
-            if not self._awaited and self._channel is not None:
-                with contextlib.suppress(ConnectionError):
-                    self._channel.send({"succeeded": True})
+        elif not self._awaited and not self._failures and self._channel is not None:
+            with contextlib.suppress(ConnectionError):
+                self._channel.send({"succeeded": True})
 
     def _fail(self, child: _Child, outcome: Outcome, now: float) -> None:
         has_peers = bool(self._place) or child is not self._task
-        is_echo = has_peers and child.log is not None and _ECHO.search(_files.tail(child.log, 12)) is not None
+        is_echo = has_peers and child.log is not None and _ends_in_echo(child.log)
         log = None if child.log is None else os.path.basename(child.log)
-        self._failures.append((now + _ECHO_PATIENCE_S if is_echo else now, outcome._replace(log=log)))
+        self._failures.append((now + self._echo_patience_s if is_echo else now, outcome._replace(log=log)))
+
+
+def _ends_in_echo(log: str) -> bool:
+    this_attempt = f"\n{_files.tail(log, _ECHO_LINES)}".rpartition(f"\n{BANNER_MARK}")[2]
+    return _ECHO.search(this_attempt) is not None
 
 
 def _outcome_of_status(subject: str, status: int) -> Outcome:

@@ -1,0 +1,245 @@
+"""The registry, leases and addresses, with the clock in the test's hands."""
+
+import builtins
+import errno
+import fcntl
+import os
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from sisyphus.rendezvous._addresses import interface_towards, master_address, reserve_port
+from sisyphus.rendezvous._gang import RegistryGang
+from sisyphus.rendezvous._lease import Lease
+from sisyphus.store._records import Cause, Outcome
+from sisyphus.store._registry_files import RegistryFiles
+
+TIMEOUT_S = 30
+SUCCESS = Outcome(Cause.SUCCEEDED)
+
+
+def watch(lease, value, times, can_write=True):
+    for now in times:
+        lease.observe(value, now, can_write)
+    return lease.expired
+
+
+def test_a_lease_runs_out_exactly_when_its_value_has_stood_still_for_the_timeout():
+    lease = Lease(TIMEOUT_S)
+    assert not watch(lease, 7, range(1000, 1030))
+    assert watch(lease, 7, [1030])
+
+
+def test_any_change_renews_a_lease_even_a_counter_that_starts_over():
+    lease = Lease(TIMEOUT_S)
+    assert not watch(lease, 7, range(30))
+    assert not watch(lease, 0, range(30, 60))
+
+
+def test_a_lease_on_something_that_never_appears_runs_out():
+    assert watch(Lease(TIMEOUT_S), None, range(31))
+
+
+def test_an_observer_that_was_stalled_does_not_blame_the_observed():
+    lease = Lease(TIMEOUT_S)
+    assert not watch(lease, 7, [0, 1, 600, 601])
+    assert watch(lease, 7, range(602, 632))
+
+
+def test_a_lease_stands_still_while_the_observer_cannot_write():
+    lease = Lease(TIMEOUT_S)
+    assert not watch(lease, 7, range(600), can_write=False)
+    assert not watch(lease, 7, range(600, 620))
+
+
+@pytest.mark.parametrize(
+    ("own", "others", "expected"),
+    [
+        pytest.param(["10.0.0.1/24"], [], "127.0.0.1", id="one host"),
+        pytest.param(["10.0.0.1/24"], [["10.0.0.1/24"]], "127.0.0.1", id="two containers on one host"),
+        pytest.param(["10.0.0.1/24"], [["10.0.0.1/24"], ["10.0.0.2/24"]], "10.0.0.1", id="those and another host"),
+        pytest.param(["172.17.0.1/16", "10.0.0.1/24"], [["172.17.0.1/16", "10.0.0.2/24"]], "10.0.0.1", id="bridge"),
+        pytest.param(["10.0.0.1/24"], [["10.0.9.2/24"]], "10.0.0.1", id="routed"),
+        pytest.param(
+            ["169.254.3.1/16", "10.0.0.1/24"], [["169.254.3.2/16", "10.0.9.2/24"]], "10.0.0.1", id="link-local"
+        ),
+        pytest.param(
+            ["192.168.1.1/24", "10.0.0.1/24"],
+            [["192.168.1.2/24", "10.0.0.2/24"], ["10.0.0.3/24"]],
+            "10.0.0.1",
+            id="the network that most share",
+        ),
+    ],
+)
+def test_the_master_publishes_an_address_that_the_others_can_reach(own, others, expected):
+    assert master_address(own, others) == expected
+
+
+def test_the_interface_follows_the_route():
+    assert interface_towards("127.0.0.1") in ("lo", "lo0")
+
+
+def test_n5_a_reserved_port_is_free_for_rank_0_and_for_nobody_who_just_binds():
+    with reserve_port() as holder, socket.socket() as stranger:
+        address = ("127.0.0.1", holder.getsockname()[1])
+        with pytest.raises(OSError, match="in use"):
+            stranger.bind(address)
+        socket.create_server(address).close()
+
+
+@pytest.fixture
+def join(tmp_path):
+    """Adds a node to the registry in tmp_path."""
+    gangs = []
+
+    def add(n_nodes, **options):
+        files = RegistryFiles(str(tmp_path))
+        gang = RegistryGang(files, n_nodes, heartbeat_timeout_s=TIMEOUT_S, rendezvous_timeout_s=100, **options)
+        gangs.append(gang)
+        return gang
+
+    yield add
+    for gang in gangs:
+        gang.close()
+
+
+def advance(gangs, times):
+    for now in times:
+        for gang in gangs:
+            gang.advance(now)
+
+
+@pytest.fixture
+def trio(join):
+    gangs = [join(3) for _ in range(3)]
+    advance(gangs, [0, 0])
+    return sorted(gangs, key=lambda gang: gang.node_rank)
+
+
+@pytest.mark.parametrize("repeat", range(5))
+def test_f4_f3_eight_nodes_that_register_at_once_elect_one_master_without_locks(join, tmp_path, monkeypatch, repeat):
+    def no_locks(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    for name in ("flock", "lockf"):
+        monkeypatch.setattr(fcntl, name, no_locks)
+    all_saw_no_master, link = threading.Barrier(8), os.link
+
+    def contested_link(source, target):
+        if target.endswith("/master"):
+            all_saw_no_master.wait(60)
+        link(source, target)
+
+    monkeypatch.setattr(os, "link", contested_link)
+    with ThreadPoolExecutor(8) as pool:
+        gangs = list(pool.map(join, [8] * 8))
+    advance(gangs, [0, 0])
+    assert sorted(gang.node_rank for gang in gangs) == list(range(8))
+    assert all(gang.roster == gangs[0].roster for gang in gangs)
+    assert gangs[0].roster.ids[0] == RegistryFiles(str(tmp_path)).view().master().id
+
+
+def test_f4_a_node_killed_while_writing_its_entry_does_not_count(join, tmp_path, monkeypatch):
+    first = join(2)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "unlink", lambda path: os.truncate(path, 20))
+        patch.setattr(os, "replace", lambda *_: signal_arrives())
+        join(2)
+    assert len(os.listdir(tmp_path)) == 3  # the master, its entry and the torso
+    advance([first], range(10))
+    assert first.roster is None
+    second = join(2)
+    advance([first, second], [10])
+    assert (first.node_rank, second.node_rank) == (0, 1)
+
+
+def signal_arrives():
+    raise KeyboardInterrupt
+
+
+def test_f2_a_stale_handle_means_neither_absent_nor_failed(trio, monkeypatch):
+    real_open, opened = builtins.open, []
+
+    def stale_twice(path, mode="r", **options):
+        if mode == "rb" and "/node." in str(path):
+            opened.append(path)
+            if len(opened) % 3:
+                raise OSError(errno.ESTALE, "Stale file handle")
+        return real_open(path, mode, **options)
+
+    for gang in trio:
+        gang.report(SUCCESS)
+    monkeypatch.setattr(builtins, "open", stale_twice)
+    trio[0].advance(1)
+    assert (trio[0].end, len(opened)) == (SUCCESS, 6)
+
+
+def test_n7_all_who_came_learn_who_is_missing(join):
+    here = os.uname().nodename
+    gangs = [join(4, expected_hosts=[here, "n4.example.org"]) for _ in range(3)]
+    advance(gangs, range(99))
+    assert [gang.end for gang in gangs] == [None] * 3
+    advance(gangs, range(99, 103))
+    for gang in gangs:
+        assert (
+            f"only 3 of 4 nodes met in time (came: {here}, {here}, {here}; missing: n4.example.org)" in gang.end.detail
+        )
+
+
+def test_a_master_that_falls_silent_before_all_have_met_ends_the_wait(join):
+    _, other = join(3), join(3)
+    advance([other], range(32))
+    assert "was lost before all nodes had met" in other.end.detail
+
+
+def test_a_surplus_node_gets_no_rank(trio, join):
+    late = join(3)
+    late.advance(1)
+    assert (late.roster, late.node_rank) == (trio[0].roster, None)
+
+
+def test_w3_only_the_success_of_every_node_is_a_success(trio):
+    for gang in trio:
+        advance(trio, range(100))
+        assert gang.end is None
+        gang.report(SUCCESS)
+    advance(trio, [100])
+    assert [gang.end for gang in trio] == [SUCCESS] * 3
+
+
+def test_w3_the_first_failure_stands_and_the_master_gives_the_verdict_once_all_have_stopped(trio):
+    first = Outcome(Cause.FAILED, "first")
+    trio[2].report(first)
+    trio[0].report(Outcome(Cause.FAILED, "second"))
+    for gang in trio:
+        advance(trio, [1, 1])
+        assert not any(one.may_give_verdict for one in trio)
+        gang.confirm_stop()
+    advance(trio, [2])
+    assert [(gang.end, gang.may_give_verdict) for gang in trio] == [(first, True), (first, False), (first, False)]
+
+
+@pytest.mark.parametrize("silent", [0, 2], ids=["master", "other"])
+def test_a_silent_node_is_lost_after_the_timeout_and_a_survivor_gives_the_verdict(trio, silent):
+    survivors = [gang for gang in trio if gang is not trio[silent]]
+    advance(survivors, range(1, 29))
+    assert survivors[0].end is None
+    advance(survivors, range(29, 33))
+    for gang in survivors:
+        assert (gang.end.cause, gang.end.detail[:6]) == (Cause.LOST, f"node {silent}")
+        gang.confirm_stop()
+    advance(survivors, [33])
+    assert survivors[0].may_give_verdict
+
+
+def test_a_file_server_that_takes_no_writes_for_minutes_ends_nothing(trio, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", refuse)
+        advance(trio, range(1, 300))
+    advance(trio, range(300, 400))
+    assert [gang.end for gang in trio] == [None] * 3

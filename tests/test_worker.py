@@ -1,0 +1,431 @@
+"""One task on one node. Every test runs with a forked worker and with one that a wrapper executes."""
+
+import ast
+import json
+import os
+import signal
+
+import psutil
+import pytest
+from harness import is_alive, wait_until
+
+# The shell stays between the engine and the worker, as a container runtime does.
+WRAPPER = """
+def worker_wrapper(job, task_name, call):
+    return ["sh", "-c", 'WRAPPED=yes "$@"; exit $?', "wrapper", *call]
+"""
+
+JOB = """
+class Work(Job):
+    def __init__(self, name="a", rqmt=None, source=None):
+        self.name = name
+        self.rqmt = rqmt
+        self.source = source
+        self.out = self.output_path("out")
+
+    def tasks(self):
+        yield Task("run", resume="run" if RESUMABLE else None, rqmt=self.rqmt)
+
+    def run(self):
+        body(self)
+        if not os.path.exists(self.out):
+            write(self.out)
+"""
+
+HOLD = """
+def body(job):
+    note(f"start {job.name} gpus={os.environ['CUDA_VISIBLE_DEVICES']}")
+    write(f"{gs.BASE_DIR}/pid.{job.name}", f"{os.getppid()} {os.getpid()}")
+    write(f"{gs.BASE_DIR}/started.{job.name}")
+    wait_for(f"go.{job.name}")
+    note(f"end {job.name}")
+"""
+
+
+@pytest.fixture(params=["forked", "executed"])
+def lab(request, setup):
+    """A setup whose `prepare` writes one job class around the function `body`."""
+
+    def prepare(body, config='tk.register_output("out", Work().out)', engine="cpus=2", settings="", resumable=False):
+        wrapper = WRAPPER if request.param == "executed" else ""
+        local = f"def engine():\n    from sisyphus.engines import LocalEngine\n    return LocalEngine({engine})\n"
+        setup.settings(f"{wrapper}\n{local}\n{settings}")
+        setup.recipe(body)
+        with (setup / "recipe/lab.py").open("a") as recipe:
+            recipe.write(f"\nRESUMABLE = {resumable}\n{JOB}")
+        setup.config(config)
+
+    setup.prepare = prepare
+    setup.is_executed = request.param == "executed"
+    return setup
+
+
+def several(**rqmts):
+    return "\n".join(f"tk.register_output({name!r}, Work({name!r}, {rqmt!r}).out)" for name, rqmt in rqmts.items())
+
+
+def pids(lab, name="a"):
+    """Those of the worker and of the task's process, once the task runs."""
+    wait_until((lab / f"started.{name}").exists)
+    return [int(pid) for pid in (lab / f"pid.{name}").read_text().split()]
+
+
+def release(lab, *names):
+    for name in names:
+        lab.write(f"go.{name}")
+
+
+def markers(lab):
+    return sorted(path.name for path in lab.job("Work").glob("*.run.1") if path.name.startswith(("error", "finished")))
+
+
+def log(lab):
+    return (lab.job("Work") / "log.run.1").read_text()
+
+
+def usage(lab):
+    return ast.literal_eval((lab.job("Work") / "usage.run.1").read_text())
+
+
+def most_at_once(runs):
+    running = peak = 0
+    for line in runs:
+        running += 1 if line.startswith("start") else -1
+        peak = max(peak, running)
+    return peak
+
+
+def started(lab):
+    return [line.split()[1] for line in lab.runs() if line.startswith("start")]
+
+
+def all_submitted(lab, count):
+    return len(list(lab.path.glob("work/lab/*/submit_log.run"))) == count
+
+
+# Slots
+
+
+@pytest.mark.parametrize(
+    ("engine", "rqmt"),
+    [("cpus=5", {"cpu": 2}), ("cpus=8, mem='5G'", {"mem": "2048M"}), ("cpus=8, licences=2", {"licences": 1})],
+    ids=["cpu", "mem", "own limit"],
+)
+def test_only_as_many_tasks_run_as_fit(lab, engine, rqmt):
+    lab.prepare(HOLD, several(a=rqmt, b=rqmt, c=rqmt), engine)
+    manager = lab.start_manager()
+    wait_until(lambda: len(started(lab)) >= 2 and all_submitted(lab, 3))
+    release(lab, started(lab)[0])
+    wait_until(lambda: len(started(lab)) == 3)
+    release(lab, *"abc")
+    manager.wait()
+    assert most_at_once(lab.runs()) == 2
+
+
+def test_each_task_sees_only_its_own_gpus(lab):
+    lab.prepare(HOLD, several(a={"gpu": 2}, b={"gpu": 1}, c={}), "cpus=3, gpus=3")
+    manager = lab.start_manager(env={"CUDA_VISIBLE_DEVICES": "4,6,7"})
+    wait_until(lambda: len(started(lab)) == 3)
+    seen = {line.split()[1]: line.partition("=")[2] for line in lab.runs()}
+    release(lab, *"abc")
+    manager.wait()
+    assert (len(seen["a"].split(",")), seen["c"]) == (2, "")
+    assert sorted(f"{seen['a']},{seen['b']}".split(",")) == ["4", "6", "7"]
+
+
+def test_a_task_that_can_never_fit_is_refused_with_both_figures(lab):
+    config = several(a={"cpu": 3}, b={"mem": 64}, c={"gpu": 1}, d={"cpu": 1, "nodes": 4}, e={})
+    lab.prepare("def body(job): note(job.name)", config, "cpus=2, mem=16")
+    output = lab.manager(status=1)
+    assert "needs cpu=3, but the local engine has cpu=2" in output
+    assert "needs mem=64, but the local engine has mem=16" in output
+    assert "needs gpu=1, but the local engine has gpu=0" in output
+    assert "needs cpu=4 (1 on each of 4 nodes), but the local engine has cpu=2" in output
+    assert lab.runs() == ["e"]
+
+
+# The task's surroundings
+
+DUMP = """
+import json
+def body(job):
+    write(job.out, json.dumps({**os.environ, "cwd": os.getcwd(), "stdin": sys.stdin.read()}))
+"""
+
+
+def test_the_environment_is_cleaned_and_then_set_by_engine_and_job(lab):
+    config = """
+        job = Work()
+        job.set_env("BY_JOB", "job $HOME 'x'")
+        job.set_env("EXPANDED", "${DROPPED}/bin", verbatim=False)
+        tk.register_output("out", job.out)
+    """
+    settings = "DEFAULT_ENVIRONMENT_KEEP.add('WRAPPED'); DEFAULT_ENVIRONMENT_SET.update(BY_ENGINE=0, BY_JOB=0)"
+    lab.prepare(DUMP, config, "env={'BY_ENGINE': 'engine', 'BY_JOB': 'engine'}", settings)
+    lab.manager(env={"DROPPED": "/opt", "TMP": "/kept"})
+    seen = json.loads((lab / "output/out").read_text())
+    expected = {"TMP": "/kept", "OMP_NUM_THREADS": "1", "BY_ENGINE": "engine", "BY_JOB": "job $HOME 'x'", "stdin": ""}
+    assert seen.items() >= (expected | {"EXPANDED": "/opt/bin", "cwd": str(lab.job("Work") / "work")}).items()
+    assert "DROPPED" not in seen
+    assert ("WRAPPED" in seen) == lab.is_executed
+
+
+def test_without_clean_up_the_task_inherits_the_environment(lab):
+    lab.prepare(DUMP, settings="CLEANUP_ENVIRONMENT = False")
+    lab.manager(env={"KEPT": "a b", "OMP_NUM_THREADS": "7"})
+    seen = json.loads((lab / "output/out").read_text())
+    assert (seen["KEPT"], seen["OMP_NUM_THREADS"]) == ("a b", "7")
+
+
+def test_the_usage_file_counts_the_memory_of_child_processes(lab):
+    body = """
+        def body(job):
+            subprocess.run([sys.executable, "-c", "data = b'x' * 200 * 2**20"], check=True)
+    """
+    lab.prepare(body, several(a={"mem": "3G"}))
+    lab.manager()
+    used = usage(lab)
+    assert 0.19 < used["max"]["rss"] < 1
+    assert used["used_time"] > 0
+    assert (used["host"], used["out_of_memory"], used["requested_resources"]["mem"]) == (os.uname().nodename, False, 3)
+
+
+def test_an_engine_that_cannot_measure_usage_does_not_end_the_task(lab):
+    settings = (
+        "from sisyphus.engines import LocalEngine\n"
+        "def broken(self, process):\n    open('measured', 'w').close()\n    raise KeyError('no cgroup')\n"
+        "LocalEngine.get_job_used_resources = broken"
+    )
+    lab.prepare("def body(job): wait_for('measured')", settings=settings)
+    lab.manager()
+    assert "no cgroup" in log(lab)
+
+
+# How a task ends
+
+
+def test_open_files_threads_and_exit_handlers_are_completed_before_the_task_counts_as_finished(lab):
+    body = """
+        import atexit, ctypes, gzip, threading
+        kept = []
+        def late():
+            threading.main_thread().join()
+            note("thread")
+        def body(job):
+            job.file = open(job.out, "w")
+            job.file.write("never closed")
+            kept.append(gzip.open("zipped", "wt"))
+            kept[0].write("nor this")
+            threading.Thread(target=late).start()
+            atexit.register(note, "exit handler")
+            print("no newline", end="")
+            ctypes.CDLL(None).printf(b"from C")
+    """
+    lab.prepare(body)
+    lab.manager()
+    assert (lab / "output/out").read_text() == "never closed"
+    assert lab.python(f"import gzip; print(gzip.open('{lab.job('Work')}/work/zipped', 'rt').read())") == "nor this\n"
+    assert lab.runs() == ["thread", "exit handler"]
+    assert "no newline" in log(lab)
+    assert "from C" in log(lab)
+
+
+@pytest.mark.parametrize("end", ["raise ValueError('bad')", "sys.exit(3)"])
+def test_w1_a_task_that_does_not_return_saves_its_files_and_waits_for_no_thread(lab, end):
+    body = f"""
+        import atexit, threading
+        def body(job):
+            job.file = open("progress", "w")
+            job.file.write("step 7")
+            atexit.register(note, "exit handler")
+            threading.Thread(target=wait_for, args=["never"]).start()
+            {end}
+    """
+    lab.prepare(body, settings="STOP_GRACE_PERIOD = 1000")
+    lab.manager(status=1)
+    assert (lab.job("Work") / "work/progress").read_text() == "step 7"
+    assert lab.runs() == ["exit handler"]
+    wait_until(lambda: not lab.processes())
+
+
+def test_w1_an_input_that_vanished_fails_the_task_before_its_body(lab):
+    config = """
+        job = Work(source=tk.Path("data"))
+        tk.register_output("out", job.out)
+    """
+    settings = "import sys\nif 'worker' in sys.argv and os.path.exists('data'):\n    os.remove('data')"
+    lab.prepare("def body(job): note('ran')", config, settings=f"{settings}\nWAIT_PERIOD_FOR_INPUTS_AVAILABLE = 1000")
+    lab.write("data")
+    assert f"The input {lab / 'data'} does not exist" in lab.manager(status=1)
+    assert (markers(lab), lab.runs()) == (["error.run.1"], [])
+    wait_until(lambda: not lab.processes())
+
+
+def test_an_exception_is_shown_with_the_frames_of_the_recipe_alone(lab):
+    lab.prepare("def body(job): 1 / 0")
+    output = lab.manager(status=1)
+    assert "ZeroDivisionError" in output
+    assert "recipe/lab.py" in output
+    assert "_task_process" not in output
+    assert markers(lab) == ["error.run.1"]
+
+
+@pytest.mark.parametrize("end", ["sys.exit(0)", "os._exit(0)"])
+def test_a_task_that_exits_instead_of_returning_is_not_finished(lab, end):
+    lab.prepare(f"def body(job): {end}")
+    output = lab.manager(status=1)
+    assert ("called sys.exit(0)" if "sys" in end else "exited with status 0") in output
+    assert "finished.run.1" not in markers(lab)
+
+
+def test_a_segfault_is_an_error_that_shows_the_line(lab):
+    body = """
+        import ctypes, resource
+        def body(job):
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            ctypes.string_at(0)
+    """
+    lab.prepare(body, resumable=True)
+    output = lab.manager(status=1)
+    assert "SIGSEGV" in output
+    assert "in body" in output
+    assert markers(lab) == ["error.run.1"]
+
+
+@pytest.mark.parametrize(
+    "kill",
+    [
+        "subprocess.run('sh -c \"kill -9 \\\\$\\\\$\"; exit $?', shell=True, check=True)",
+        "subprocess.run(['sh', '-c', 'kill -9 $$'], check=True)",
+        "os.kill(os.getpid(), signal.SIGKILL)",
+    ],
+    ids=["137", "-9", "itself"],
+)
+def test_w4_a_kill_in_any_form_is_resubmitted_with_more_memory(lab, kill):
+    body = f"""
+        def body(job):
+            if not exists("runs.log"):
+                note("killed")
+                {kill}
+    """
+    lab.prepare(body, several(a={"mem": 4}), resumable=True)
+    lab.manager()
+    assert (usage(lab)["requested_resources"]["mem"], markers(lab)) == (8, ["finished.run.1"])
+
+
+@pytest.mark.parametrize("reaction", ["raise", "raise RuntimeError('half done')", "return"])
+def test_sigint_to_the_process_group_interrupts_and_resubmits(lab, reaction):
+    body = f"""
+        def body(job):
+            note(sorted(name for name in os.listdir("..") if name.startswith("error")))
+            if not exists("interrupted"):
+                write(gs.BASE_DIR + "/interrupted")
+                try:
+                    os.killpg(0, signal.SIGINT)
+                    wait_for("never")
+                except KeyboardInterrupt:
+                    note("tidied up")
+                    {reaction}
+    """
+    lab.prepare(body, resumable=True)
+    lab.manager()
+    assert lab.runs() == ["[]", "tidied up", "[]"]
+    assert markers(lab) == ["finished.run.1"]
+
+
+STUBBORN = """
+def body(job):
+    script = f"trap '' TERM; echo $$ > {gs.BASE_DIR}/draft; mv {gs.BASE_DIR}/draft {gs.BASE_DIR}/orphan; exec sleep 999"
+    subprocess.run(["sh", "-c", 'env -i setsid sh -c "$0" &', script], check=True)
+    wait_for("orphan")
+    write(f"{gs.BASE_DIR}/pid.a", f"{os.getppid()} {os.getpid()}")
+    write(f"{gs.BASE_DIR}/started.a")
+    wait_for("go.a")
+"""
+
+
+@pytest.mark.parametrize("end", ["returns", "worker terminated", "worker killed"])
+def test_w6_no_process_survives_its_task_and_others_are_left_alone(lab, end):
+    lab.prepare(STUBBORN, settings="STOP_GRACE_PERIOD = 0.2")
+    bystander = lab.start("999", command=["sleep"])
+    manager = lab.start_manager()
+    worker, task = pids(lab)
+    if end == "returns":
+        release(lab, "a")
+    else:
+        os.kill(worker, signal.SIGKILL if "killed" in end else signal.SIGTERM)
+    manager.wait(0 if end == "returns" else 1)
+    assert not is_alive(task)
+    assert not is_alive((lab / "orphan").read_text())
+    assert is_alive(bystander.pid)
+
+
+def test_w6_a_killed_worker_leaves_nothing_behind_even_without_a_manager(lab):
+    lab.prepare(STUBBORN, settings="STOP_GRACE_PERIOD = 0.2")
+    manager = lab.start_manager()
+    worker, _ = pids(lab)
+    manager.kill()
+    wait_until(lambda: len(psutil.Process(worker).children()) == 3)  # the task, the orphan and the worker's keeper
+    os.kill(worker, signal.SIGKILL)
+    wait_until(lambda: not lab.processes())
+
+
+# Outliving the manager and the fork server
+
+
+def test_a_task_outlives_its_manager_and_is_adopted_with_its_slots(lab):
+    lab.prepare(HOLD, several(b={"gpu": 1}), "cpus=2, gpus=2")
+    first = lab.start_manager()
+    pids(lab, "b")
+    first.kill()
+
+    lab.config(several(a={"gpu": 1}, b={"gpu": 1}, c={"gpu": 1}))
+    second = lab.start_manager()
+    wait_until(lambda: len(started(lab)) >= 2 and all_submitted(lab, 3))
+    release(lab, "a", "c")
+    wait_until(lambda: {"end a", "end c"} <= set(lab.runs()))
+    release(lab, "b")
+    second.wait()
+    starts = sorted(line for line in lab.runs() if line.startswith("start"))
+    assert starts == ["start a gpus=1", "start b gpus=0", "start c gpus=1"]
+    assert most_at_once(lab.runs()) == 2
+
+
+def test_a_task_finishes_with_no_manager_and_is_not_run_again(lab):
+    lab.prepare(HOLD)
+    first = lab.start_manager()
+    pids(lab)
+    first.kill()
+    release(lab, "a")
+    wait_until(lambda: not lab.processes())
+    assert markers(lab) == ["finished.run.1"]
+    lab.manager()
+    assert started(lab) == ["a"]
+
+
+def test_hundreds_of_workers_start_at_once_without_a_deadlock(setup):
+    code = """
+        import os, select
+        from sisyphus.engines._launcher import Launcher, Request
+        launcher = Launcher()
+        for key in range(500):
+            launcher.start(key, Request(["true"], {"PADDING": "x" * 4000}, os.devnull))
+        statuses = {}
+        while len(statuses) < 500:
+            select.select(launcher.sources(), [], [], 0.1)
+            statuses.update(launcher.ended())
+        launcher.close()
+        print(set(statuses.values()))
+    """
+    assert setup.python(code) == "{0}\n"
+
+
+def test_a_killed_fork_server_costs_no_task(lab):
+    lab.prepare(HOLD, several(a={}, b={}), "cpus=1")
+    manager = lab.start_manager()
+    wait_until(lambda: started(lab))
+    (server,) = [child for child in psutil.Process(manager.pid).children() if "--fork-server" in child.cmdline()]
+    server.kill()
+    release(lab, "a", "b")
+    manager.wait()
+    assert (sorted(started(lab)), most_at_once(lab.runs())) == (["a", "b"], 1)
