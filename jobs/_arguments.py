@@ -1,6 +1,7 @@
 """The command-line arguments of a library job: plain, delayed, unhashed, or filled in when the job runs."""
 
 import contextlib
+import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -81,12 +82,22 @@ def _normalised(index: int, arg: Any) -> Any:
         return str.__str__(arg)  # the text itself, also of an enum member
     if isinstance(arg, os.PathLike):
         return os.fspath(arg)
-    if type(arg) in (int, float, bool):
+    if isinstance(arg, bool):
         return str(arg)
+    if isinstance(arg, numbers.Real):  # also numpy's, of which sweeps are made
+        return str(int(arg) if isinstance(arg, numbers.Integral) else float(arg))
     raise UserTypeError(
         f"args[{index}] is a {type(arg).__name__}, which has no one form on a command line. "
         "Give a string, a number, a path or a delayed value; spread a list with *."
     )
+
+
+def shown(value: Any) -> str:
+    """For a message: the repr of a delayed value is its result, which a placeholder does not have yet."""
+    try:
+        return repr(value)
+    except Exception:
+        return "<a delayed value>"
 
 
 def flattened(args: Iterable[Any]) -> list[Any]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from sisyphus import _recipe_finder, _task_context, runtime
+from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue, UserError, user_line
 from sisyphus.delayed_ops import DelayedBase
 from sisyphus.hash import sis_hash_helper
@@ -21,6 +22,15 @@ from sisyphus.store import _files
 from sisyphus.task import Task
 
 _LAUNCHERS = ("direct",)
+_RANK_VARIABLES = (
+    "RANK",
+    "LOCAL_RANK",
+    "GROUP_RANK",
+    "NODE_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "GROUP_WORLD_SIZE",
+)
 _CHECKPOINT = re.compile(r"step-(\d+)")
 
 
@@ -51,6 +61,7 @@ class TrainingJob(Job):
         env: Mapping[str, Any] | None = None,
     ) -> None:
         _check(script, module, nodes, procs_per_node, rqmt, launcher)
+        _check_env(env)
         self.script = _as_path(script)
         self.module = module
         self.args = _arguments.normalised(args)
@@ -70,6 +81,7 @@ class TrainingJob(Job):
             return super().hash(parsed_args)  # a subclass with parameters of its own is hashed by those
         script, module, nodes, procs = (parsed_args[name] for name in ("script", "module", "nodes", "procs_per_node"))
         _check(script, module, nodes, procs, parsed_args["rqmt"], parsed_args["launcher"])
+        _check_env(parsed_args["env"])
         args = [arg for arg in _arguments.normalised(parsed_args["args"]) if not isinstance(arg, Unhashed)]
         program = {"script": _as_path(script)} if module is None else {"module": module}
         return super().hash({**program, "args": args, "world_size": nodes * procs})
@@ -82,7 +94,8 @@ class TrainingJob(Job):
             if sis_hash_helper(first[name]) != sis_hash_helper(second[name]):
                 raise UserError(
                     f"{user_line()} and {self._sis_origin} construct the same job {self._sis_id()} with different "
-                    f"{name}: {second[name]!r} and {first[name]!r}. That is not hashed, so only one would run. "
+                    f"{name}: {_arguments.shown(second[name])} and {_arguments.shown(first[name])}. "
+                    "That is not hashed, so only one would run. "
                     "If it changes the result, pass it as a plain argument in args; otherwise make both the same."
                 )
 
@@ -99,7 +112,7 @@ class TrainingJob(Job):
             LAST_CHECKPOINT=self._last_checkpoint(),
         ):
             program = [str(self.script)] if self.module is None else ["-m", self.module]
-            argv = [str(self.python or sys.executable), "-u", *program, *map(str, _arguments.flattened(self.args))]
+            argv = [self._interpreter(), "-u", *program, *map(str, _arguments.flattened(self.args))]
             env = self._node_environment()
         first = runtime.node_rank() * self.procs_per_node
         run_processes(
@@ -109,15 +122,20 @@ class TrainingJob(Job):
             ]
         )
 
+    def _interpreter(self) -> str:
+        """A relative path starts from the setup's folder, like the script's. A bare name is looked up in PATH."""
+        name = sys.executable if self.python is None else str(self.python)
+        return os.path.join(gs.BASE_DIR, name) if os.sep in name else name
+
     def _node_environment(self) -> dict[str, str]:
         meeting = runtime.rendezvous()
         context = _task_context.current()
         assert context is not None  # or rendezvous() would have raised
-        chosen = {key: str(value) for key, value in self.env.items()}
-        env = {**os.environ, **meeting.env}
-        for key in {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} - set(context.chosen_variables):
-            env[key] = chosen.get("OMP_NUM_THREADS") or str(max(1, int(float(context.cpus) // self.procs_per_node)))
-        env |= chosen
+        own = {key: str(value) for key, value in self.env.items()}
+        chosen = {key: os.environ[key] for key in context.chosen_variables if key in os.environ} | own
+        threads = chosen.get("OMP_NUM_THREADS", str(max(1, int(float(context.cpus) // self.procs_per_node))))
+        env = {**os.environ, **meeting.env, **own, "OMP_NUM_THREADS": threads}
+        env["MKL_NUM_THREADS"] = chosen.get("MKL_NUM_THREADS", threads)  # torch lets this one outrank the other
         if self.module is not None and (folder := _recipe_folder(self.module)):
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), folder]))
         run_id = self._sis_folder().run_id()
@@ -145,6 +163,8 @@ def _check(script: Any, module: Any, nodes: Any, procs_per_node: Any, rqmt: Any,
         raise BadValue(
             f"TrainingJob got a {type(script).__name__} as its script. Give a path, as in tk.hashed_file(...)."
         )
+    if not isinstance(module, str | None):
+        raise BadValue(f'TrainingJob got {module!r} as its module. Give its name as a string, as in "pkg.train".')
     for name, count in (("nodes", nodes), ("procs_per_node", procs_per_node)):
         if type(count) is not int or count < 1:
             raise BadValue(f"TrainingJob got {name}={count!r}. Give a whole number from 1 up.")
@@ -152,6 +172,16 @@ def _check(script: Any, module: Any, nodes: Any, procs_per_node: Any, rqmt: Any,
         raise BadValue(f'TrainingJob got rqmt["nodes"]={rqmt["nodes"]!r} but nodes={nodes}. Set only nodes=.')
     if launcher not in _LAUNCHERS:
         raise BadValue(f"TrainingJob has no launcher {launcher!r}. Choose from: {', '.join(_LAUNCHERS)}.")
+
+
+def _check_env(env: Any) -> None:
+    if not isinstance(env, Mapping | None):
+        raise BadValue(f'env must be a dict, as in {{"NCCL_DEBUG": "INFO"}}, not a {type(env).__name__}.')
+    for name in env or {}:
+        if not isinstance(name, str) or not name or "=" in name:
+            raise BadValue(f"TrainingJob's env: {name!r} is not the name of a variable. Write {{name: value}}.")
+        if name in _RANK_VARIABLES:
+            raise BadValue(f"TrainingJob sets {name} itself, from nodes and procs_per_node. Remove it from env.")
 
 
 def _as_path(script: Any) -> Any:
