@@ -15,7 +15,7 @@ TEMPERATURE = 0.7
 
 def bits_per_byte(model: ByteModel, text: bytes) -> float:
     rows = windows(text, model.context)
-    return sum(mean_bits(model, batch).item() * len(batch) for batch in rows.split(4096)) / len(rows)
+    return sum(mean_bits(model, batch).item() * len(batch) for batch in torch.split(rows, 4096)) / len(rows)
 
 
 def sample(model: ByteModel) -> str:
