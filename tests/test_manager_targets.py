@@ -134,6 +134,20 @@ def test_reports_are_written_before_and_after_their_values_exist(setup):
     assert [result(setup, name) for name in ("template", "sub/call", "plain")] == ["score=7", "8", "{'n': 2}\n"]
 
 
+def test_a_report_is_rewritten_at_its_frequency(setup):
+    config = """
+    tk.register_report("report", lambda: exists("news"), update_frequency=0.1)
+    output("a", gate="go")
+    """
+    prepare(setup, config)
+    manager = setup.start_manager()
+    wait_until((setup / "output/report").exists)
+    setup.write("news")
+    wait_until(lambda: result(setup, "report") == "True")
+    setup.write("go")
+    manager.wait()
+
+
 def test_a_report_that_cannot_be_written_fails_the_run(setup):
     prepare(setup, 'tk.register_report("report", {"score": Score(7).out}, template="{scroe}"); output("a")', SCORE)
     said = setup.manager(status=1)
@@ -176,6 +190,22 @@ def test_an_async_config_continues_with_the_results_it_awaited(setup):
     async_config(setup, body)
     setup.manager()
     assert sorted(links(setup)) == ["alias/score1", "alias/score2", "alias/sum3", "output/sum3"]
+
+
+def test_a_subfolder_given_late_to_a_linked_job_is_linked_while_the_manager_runs(setup):
+    prepare(setup, "pass")
+    body = """
+    await tk.async_run(output("a").out)
+    while not os.path.exists("output/a"):
+        await asyncio.sleep(0.01)
+    gs.ALIAS_AND_OUTPUT_SUBDIR = "late"
+    output("b", output("a").out, gate="go")
+    """
+    async_config(setup, body)
+    manager = setup.start_manager()
+    wait_until(lambda: (setup / "output/late/a").exists() and (setup / "alias/late/a").exists())
+    setup.write("go")
+    manager.wait()
 
 
 def test_an_async_config_that_awaits_a_failed_job_does_not_keep_the_manager_alive(setup):

@@ -6,7 +6,7 @@ import shutil
 import signal
 
 import pytest
-from harness import wait_until
+from harness import SIS, wait_until
 from manager_recipe import folder, prepare, result
 
 
@@ -302,6 +302,67 @@ def test_m4_two_managers_on_one_work_directory_run_each_task_once(setup):
     assert len(setup.runs()) == len(set(setup.runs())) == said.count("hook ran") == 18
     assert "WARNING" not in said
     assert "ERROR" not in said
+
+
+def test_m4_a_manager_takes_over_what_waited_in_the_engine_of_one_that_died(setup):
+    prepare(setup, 'for name in "abcd": output(name, gate="go")', settings="WAIT_PERIOD_BETWEEN_CHECKS = 0.2")
+    first = setup.start_manager()
+    wait_until(lambda: "queue(2) running(2)" in first.output)
+    second = setup.start_manager()
+    wait_until(lambda: "queue(2) running(2)" in second.output)
+    first.kill()
+    setup.write("go")
+    second.wait()
+    assert sorted(setup.runs()) == list("abcd")
+
+
+@pytest.mark.parametrize("paused", ["before the set-up", "while the task runs"])
+def test_m4_a_job_that_another_manager_finished_and_cleaned_meanwhile_is_not_rerun(setup, paused):
+    cleaning = {"SIS_JOB_AUTO_CLEANUP": "True", "SIS_JOB_CLEANER_INTERVAL": "0.1", "SIS_WAIT_PERIOD_JOB_CLEANUP": "0"}
+    prepare(setup, 'output("a", gate="go")')
+    os.mkfifo(setup / "answers")
+    with open(os.open(setup / "answers", os.O_RDWR), "w") as answers:
+        slow = setup.start("-c", 'exec "$0" manager < answers', SIS, command=["sh"])
+        wait_until(lambda: "Start manager" in slow.output)
+        if paused == "while the task runs":
+            print("y", file=answers, flush=True)
+            wait_until(setup.runs)
+        os.kill(slow.pid, signal.SIGSTOP)
+        print("y", file=answers, flush=True)
+        setup.write("go")
+        setup.manager(env=cleaning)
+        cleaned = wait_until(
+            lambda: "finished.tar.gz" in os.listdir(setup.job("Step")) and os.listdir(setup.job("Step"))
+        )
+        os.kill(slow.pid, signal.SIGCONT)
+        slow.wait()
+    assert setup.runs() == ["a"]
+    assert sorted(os.listdir(setup.job("Step"))) == sorted(cleaned)
+
+
+def test_status_lines_follow_the_settings(setup):
+    recipe = """
+    class Telling(Step):
+        def info(self): return "epoch 3"
+    """
+    config = """
+    job = Telling("a", gate="go").set_vis_name("My training")
+    for name in "xyz": tk.register_output(name, job.out)
+    output("held").hold()
+    """
+    settings = (
+        "SHOW_JOB_TARGETS = 2\nPRINT_HOLD = False\nPRINT_STALE_STATE_OVERVIEW_PERIOD = PRINT_OLD_LOG_FILE_RUNNING = 0"
+    )
+    prepare(setup, config, recipe, settings)
+    manager = setup.start_manager()
+    wait_until(lambda: "> [My training] <target: x, y, ...> {epoch 3} {log unchanged for " in manager.output)
+    assert "hold: " not in manager.output
+
+
+def test_a_manager_whose_reader_has_left_works_on(setup):
+    prepare(setup, 'output("b", output("a", gate="go").out)')
+    setup.sis("-c", '"$0" manager -r 2>&1 | { head -1; exec <&-; touch go; }', SIS, command=["sh"])
+    assert result(setup, "b") == "ab"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

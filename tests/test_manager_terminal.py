@@ -13,7 +13,7 @@ from collections import Counter
 
 import pytest
 from harness import SIS, wait_until
-from manager_recipe import prepare
+from manager_recipe import prepare, result
 
 from sisyphus.manager._activity import Activity
 from sisyphus.manager._live import count_lines, rows
@@ -67,7 +67,9 @@ class Terminal:
         return self.process.returncode
 
     def close(self):
-        os.close(self._screen)
+        if self._screen is not None:
+            os.close(self._screen)
+            self._screen = None
 
 
 @pytest.fixture
@@ -133,6 +135,18 @@ def test_a_dumb_terminal_and_a_background_manager_get_plain_lines(setup, termina
     setup.write("go")
     assert screen.wait() == 0
     assert HIDE_CURSOR not in screen.raw
+
+
+def test_a_manager_that_ignores_the_hangup_works_on_without_its_terminal(setup, terminal):
+    prepare(setup, 'output("c", output("b", output("a", gate="go").out, gate="on").out)')
+    screen = terminal(["sh", "-c", 'trap "" HUP; exec "$0" manager -r', SIS])
+    wait_until(lambda: "1 running" in screen.text)
+    screen.close()
+    setup.write("go")
+    wait_until(lambda: "b" in setup.runs())
+    setup.write("on")
+    screen.process.wait(90)
+    assert result(setup, "c") == "abc"
 
 
 ACTIVITIES = [

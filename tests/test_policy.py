@@ -11,8 +11,8 @@ PLAIN = Policy()
 RESUMABLE = Policy(resumable=True)
 
 
-def after(policy, *causes, history=None, fraction=None, accepted=True):
-    """The history once attempts have ended for these causes. `accepted`: whether the engine took them."""
+def after(policy, *causes, history=None, fraction=None):
+    """The history once attempts have ended for these causes."""
     history = history or History()
     for cause in causes:
         number = history.next_number
@@ -21,7 +21,7 @@ def after(policy, *causes, history=None, fraction=None, accepted=True):
             error=False,
             failed_tries=history.failed_tries + history.error,
             started=history.started or cause not in (Cause.NEVER_STARTED, Cause.WITHDRAWN),
-            submissions=[*history.submissions, *[{"completed_fraction": fraction}] * accepted],
+            submissions=[*history.submissions, {"completed_fraction": fraction}],
             attempts=[*history.attempts, Attempt(number, intent)],
         )
         history = with_verdict(history, number, judge(policy, history, number, Outcome(cause, f"it {cause.value}"), 0))

@@ -165,6 +165,15 @@ def test_a_cleared_job_starts_from_its_first_step():
     story.expect(e.Ready("a", has_folder=False, held=False), e.SetUp("a"))
 
 
+def test_a_job_that_was_finished_elsewhere_stays_finished_whatever_arrives_late():
+    story = job_with_tasks(1)
+    story.handle(observed("a", "running"))
+    story.expect(e.Finished("a"), e.Reach(0))
+    for late in (e.WasSetUp("a"), e.TasksListed("a", [1]), observed("a", "runnable"), e.Broken("a", "no folder")):
+        story.expect(late)
+    assert (story.state("a"), story.active_ids) == ("finished", 0)
+
+
 def test_a_broken_job_keeps_nobody_waiting_for_its_ids():
     story = job_with_tasks(3)
     story.handle(observed("a", "runnable", "runnable", "runnable"))

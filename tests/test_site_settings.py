@@ -178,7 +178,7 @@ def test_a_mistake_in_a_hook_is_explained(setup, settings, words):
 
 
 def test_an_own_engine_runs_an_array_that_a_second_manager_takes_over(setup):
-    prepare(setup, 'tk.register_output("out", Array("a", gate="go").out)', ARRAY, OWN_ENGINE)
+    prepare(setup, 'tk.register_output("out", Array("a", gate="go").add_alias("a").out)', ARRAY, OWN_ENGINE)
     first = setup.start_manager()
     wait_until(lambda: len(setup.runs()) == 3)
     first.kill()
@@ -188,7 +188,7 @@ def test_an_own_engine_runs_an_array_that_a_second_manager_takes_over(setup):
     second.wait()
     assert sorted(setup.runs()) == ["1", "2", "3"]
     assert sorted(engine_log(setup)) == ["init run 1", "init run 2", "init run 3", "start", "start", "stop"]
-    ((task_ids, entry),) = submissions(setup.job("Array"))
+    ((task_ids, entry),) = submissions(folder(setup, "a"))
     assert (task_ids, entry["engine_name"], entry["engine_info"]) == ([1, 2, 3], "queue", [1, 2, 3])
 
 

@@ -15,6 +15,7 @@ from sisyphus.job import Job, created_jobs
 from sisyphus.manager._needs import describe_absence, was_never_written
 from sisyphus.store import _files
 
+_REVIEW_DELAY_S = 3
 _REPORTS_SLICE_S = 0.05
 _SHORTEST_REPORT_PERIOD_S = 0.5
 
@@ -28,12 +29,16 @@ class Links:
         self._to_alias: deque[Job] = deque()
         self._to_link: deque[OutputPath] = deque()
         self._owners: dict[str, object] = {}
-        self._aliased: set[tuple[str, Job]] = set()
+        self._reached: list[OutputPath] = []
+        self._handled: set[tuple[str, object]] = set()  # links, with the job or output that asked for each
+        self._review_at = float("inf")
         self._reports: dict[OutputReport, float] = {}  # with the time at which each is due
         self._real_work_dir = os.path.realpath(os.path.join(gs.BASE_DIR, gs.WORK_DIR))
 
     def add_jobs(self, jobs: Iterable[Job]) -> None:
         self._to_walk += jobs
+        if self.jobs:
+            self._review_at = min(self._review_at, time.monotonic() + _REVIEW_DELAY_S)
 
     def add_output(self, output: OutputPath) -> None:
         """Reserves its names. Of two outputs with one name the first registered is linked, ready first or not."""
@@ -41,6 +46,7 @@ class Links:
             self._owners.setdefault(link, output)
 
     def output_reached(self, output: OutputPath) -> None:
+        self._reached.append(output)
         self._to_link.append(output)
 
     def report_due(self, report: OutputReport) -> None:
@@ -52,6 +58,8 @@ class Links:
 
     def work(self, budget_s: float = float("inf")) -> None:
         deadline = time.monotonic() + budget_s
+        if not self.busy and time.monotonic() >= self._review_at:
+            self._review()
         while self.busy and time.monotonic() < deadline:
             if self._to_link:
                 self._link_output(self._to_link.popleft())
@@ -64,10 +72,20 @@ class Links:
                 self.link_aliases(self._to_alias.popleft())
 
     def finish(self) -> None:
-        """Also makes the aliases that a callback or an async config has given to jobs walked earlier."""
         self.work()
+        self._review()
+        self.work()
+
+    def _review(self) -> None:
+        """Callbacks and async configs give aliases and subfolders to jobs that were linked long before."""
+        self._review_at = float("inf")
         self._walked += [job for job in self.jobs if job._sis_aliases]
-        self.work()
+        self._to_link += self._reached
+
+    def _is_new(self, link: str, claimant: object) -> bool:
+        is_new = (link, claimant) not in self._handled
+        self._handled.add((link, claimant))
+        return is_new
 
     def _visit(self, job: Job) -> None:
         if job in self.jobs:
@@ -86,9 +104,8 @@ class Links:
         for alias in job._sis_aliases or ():
             for subfolder in job._sis_alias_prefixes:
                 link = os.path.join(gs.ALIAS_DIR, subfolder, alias)
-                if (link, job) in self._aliased:
+                if not self._is_new(link, job):
                     continue
-                self._aliased.add((link, job))
                 owner = self._owners.setdefault(link, job)
                 if owner == job:
                     self._point(link, job._sis_path(abspath=True))
@@ -98,7 +115,7 @@ class Links:
     def _link_output(self, output: OutputPath) -> None:
         path = output._sis_path
         for link in output._links():
-            if self._owners.setdefault(link, output) is not output:
+            if self._owners.setdefault(link, output) is not output or not self._is_new(link, output):
                 continue
             before = self._point(link, path.get_path())
             if before is not None:

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rich.console import Console, Group, RenderableType
@@ -15,6 +15,7 @@ from sisyphus import global_constants as s
 from sisyphus.manager._activity import Activity, activity_of
 from sisyphus.manager._driver import Driver
 from sisyphus.manager._scheduler import FAILED, Steps
+from sisyphus.manager._terminal import can_redraw
 
 _REDRAW_S = 0.25
 _READING_DUTY = 100  # reading progress takes at most this fraction's inverse of the time
@@ -34,6 +35,7 @@ _STYLES = {  # in the order shown
 class LiveView:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
+        self._terminal = sys.stderr
         self._console = Console(stderr=True, soft_wrap=True)  # log lines keep their paths in one piece, for copying
         self._live = Live(
             console=self._console, auto_refresh=False, transient=True, redirect_stdout=sys.stdout.isatty()
@@ -41,16 +43,30 @@ class LiveView:
         self._redraw_at = self._read_at = 0.0
         self._activities: dict[tuple[str, int, bool], Activity] = {}
 
-    @contextlib.contextmanager
-    def shown(self) -> Iterator[None]:
-        with self._live:
-            yield
+    @property
+    def is_shown(self) -> bool:
+        return self._live.is_started
 
     def turn(self, now: float) -> float:
+        """A manager may be sent to the background, or lose its terminal, and has to work on."""
         if now >= self._redraw_at:
             self._redraw_at = now + _REDRAW_S
-            self._live.update(self._render(now), refresh=True)
+            if can_redraw(self._terminal):
+                self._draw(now)
+            else:
+                self.close()
         return self._redraw_at
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._live.stop()
+
+    def _draw(self, now: float) -> None:
+        with contextlib.suppress(OSError):
+            if not self.is_shown:
+                self._live.start()
+                self._console.show_cursor()  # or Ctrl-Z and SIGKILL would leave the shell without one
+            self._live.update(self._render(now), refresh=True)
 
     def _render(self, now: float) -> RenderableType:
         width, height = self._console.size

@@ -1,7 +1,9 @@
 """One run of the manager: look, ask, work, conclude."""
 
+import contextlib
 import logging
 import os
+import sys
 import threading
 import time
 
@@ -17,7 +19,7 @@ from sisyphus.manager._driver import Driver
 from sisyphus.manager._loop import Loop
 from sisyphus.manager._reporter import Reporter
 from sisyphus.manager._scheduler import FAILED
-from sisyphus.manager._terminal import ask, can_redraw, someone_is_typing
+from sisyphus.manager._terminal import ask, someone_is_typing
 
 _ALL_DONE = "All calculations are done, print verbose overview (v), update outputs and alias (u), cancel (c)? "
 _START = (
@@ -147,7 +149,7 @@ class Manager(threading.Thread):
         self._driver.links.write_reports(everything=True)
 
     def _work(self) -> int:
-        if can_redraw() and not self._interactive and self._driver.scheduler.open_targets:
+        if sys.stderr.isatty() and not self._interactive and self._driver.scheduler.open_targets:
             self._work_with_live_view()
         else:
             self._loop.on_turn = self._reporter.turn
@@ -161,10 +163,14 @@ class Manager(threading.Thread):
     def _work_with_live_view(self) -> None:
         from sisyphus.manager._live import LiveView  # rich is slow to import
 
-        view = LiveView(self._driver)
-        self._reporter.announce_progress = False
-        self._loop.on_turn = lambda now: min(self._reporter.turn(now), view.turn(now))
-        with view.shown():
+        def turn(now: float) -> float:
+            redraw_at = view.turn(now)
+            self._reporter.announce_progress = not view.is_shown
+            return min(redraw_at, self._reporter.turn(now))
+
+        self._loop.on_turn = turn
+        with contextlib.closing(LiveView(self._driver)) as view:
+            turn(time.monotonic())
             self._loop.run()
 
 

@@ -40,7 +40,7 @@ class Needs:
             self.jobs.setdefault(creator, created_jobs.get(creator, path.creator))
             if follows_creator(path):
                 return Need(creator, creator)
-        key = creator, path.path, type(path), id(path._available)  # a user's callable need not be hashable
+        key = creator, path.path, id(type(path)), id(path._available)  # a user's callable need not be hashable
         return Need(self._watch(key, Watch(path, user)), creator)
 
     def _watch(self, key: Hashable, watch: Watch) -> Hashable:

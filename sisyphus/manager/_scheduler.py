@@ -69,6 +69,9 @@ class Scheduler:
         self._waiting: defaultdict[Hashable, list[str | int]] = defaultdict(list)  # job ids, and targets' numbers
 
     def handle(self, event: e.Event) -> list[e.Action]:
+        job = self.jobs.get(getattr(event, "job", ""))
+        if job is not None and job.state == s.STATE_FINISHED:
+            return []  # another manager may finish a job at any point, with answers about it still on their way
         return list(self._actions(event))
 
     def is_satisfied(self, key: Hashable) -> bool:
@@ -90,8 +93,8 @@ class Scheduler:
             case e.Ready(job, has_folder, held):
                 self.jobs[job].ready, self.jobs[job].held = True, held
                 yield from [e.ListTasks(job)] if has_folder else self._proceed(job)
-            case e.WasSetUp(job):
-                yield from () if self.jobs[job].held or self.jobs[job].steps else [e.ListTasks(job)]
+            case e.WasSetUp(job) if not self.jobs[job].held and self.jobs[job].steps is None:
+                yield e.ListTasks(job)
             case e.TasksListed(job, id_counts):
                 self.jobs[job].steps = steps = Steps(id_counts)
                 yield from self._enter_step(job, steps, 0)

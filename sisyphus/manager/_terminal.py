@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from typing import TextIO
 
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x1b\][^\x07\x1b\n]*\x07|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LONG_FORMS = {"yes": "y", "no": "n", "never": "n"}
@@ -29,9 +30,9 @@ def someone_is_typing() -> bool:
     return sys.stdin is not None and sys.stdin.isatty() and _is_in_foreground(sys.stdin.fileno())
 
 
-def can_redraw() -> bool:
-    capable = sys.stderr.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
-    return capable and _is_in_foreground(sys.stderr.fileno())
+def can_redraw(stream: TextIO) -> bool:
+    capable = stream.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
+    return capable and _is_in_foreground(stream.fileno())
 
 
 def _is_in_foreground(terminal: int) -> bool:
