@@ -8,7 +8,7 @@ from typing import Any
 
 from sisyphus import _notices
 from sisyphus import global_settings as gs
-from sisyphus._errors import user_line
+from sisyphus._errors import UserTypeError, user_line
 from sisyphus._object_state import Unhashable
 from sisyphus._path_search import find_paths
 from sisyphus.hash import short_hash
@@ -46,6 +46,10 @@ class OutputPath(OutputTarget):
     """A path that gets a link under output/."""
 
     def __init__(self, output_path: str, sis_path: AbstractPath) -> None:
+        if not isinstance(output_path, str | os.PathLike):
+            raise UserTypeError(
+                f"The name of an output must be a str, not {output_path!r}. It names a link in output/."
+            )
         super().__init__(output_path, sis_path)
         self._sis_path = sis_path
         self._subfolder = gs.ALIAS_AND_OUTPUT_SUBDIR
