@@ -2,5 +2,7 @@
 
 from sisyphus.engine import EngineSelector
 from sisyphus.engines._local import LocalEngine
+from sisyphus.engines._partitions import Partition
+from sisyphus.engines._slurm._engine import SlurmEngine
 
-__all__ = ["EngineSelector", "LocalEngine"]
+__all__ = ["EngineSelector", "LocalEngine", "Partition", "SlurmEngine"]

@@ -66,8 +66,7 @@ def _same(value: Any, stored: Any) -> bool:
 
 def _last_usage(engine: EngineBase, task: Task, task_id: int, history: History) -> dict[str, Any]:
     verdict = history.last.verdict if history.last is not None else None
-    if verdict is not None and verdict.outcome.cause is Cause.WITHDRAWN:
-        return {}  # the usage file is older, and its lesson is already in the withdrawn request
-    never_started = verdict is not None and verdict.outcome.cause is Cause.NEVER_STARTED
-    usage = {} if never_started else task._files(task_id).usage()
-    return usage | (engine.get_task_termination_info(task, task_id, history.submissions[-1]) or {})
+    if verdict is not None and verdict.outcome.cause in (Cause.WITHDRAWN, Cause.NEVER_STARTED):
+        return {}  # the usage file is older, and its lesson is already in the last request
+    engine_info = engine.get_task_termination_info(task, task_id, history.submissions[-1])
+    return task._files(task_id).usage() | (engine_info or {})

@@ -9,12 +9,14 @@ from sisyphus import _requirements, _resources, _units
 from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue, UserError
 from sisyphus._process import ProcessId
-from sisyphus.store._records import Claim, Outcome, Rqmt
+from sisyphus.store._records import Claim, Intent, Outcome, Rqmt
 
 if TYPE_CHECKING:
     from sisyphus.task import Task
 
 __all__ = ["DeferSubmission", "EngineBase", "EngineSelector"]
+
+_LISTING_LAG_S = 5
 
 _engine: EngineBase | None = None
 
@@ -33,6 +35,15 @@ class _Allocation(NamedTuple):
     id: str  # equal on all its nodes, and different after a requeue
     hosts: Sequence[str] = ()
     end_time: float | None = None
+
+
+class _Call(NamedTuple):
+    """A worker command, with what `submit_call` is told about it."""
+
+    argv: list[str]
+    logpath: str
+    name: str
+    task_name: str
 
 
 class _Worker(NamedTuple):
@@ -114,7 +125,6 @@ class EngineBase:
 
     _sis_capabilities: frozenset[str] = frozenset()
     _sis_queue_dies_with_manager = False
-    _sis_listing_lag_s: float = 5  # for so long `task_state` may not know a task that was just submitted
 
     @property
     def _sis_kind(self) -> str:
@@ -139,9 +149,30 @@ class EngineBase:
             )
         return rqmt
 
-    def _sis_is_alive(self, claim: Claim) -> bool | None:
-        """Whether the claim's allocation still runs. None if this engine cannot tell."""
+    def _sis_room_for(self, rqmt: Rqmt, task_ids: list[int]) -> list[int]:
+        """The ids that one `submit_call` may have right now."""
+        return task_ids
+
+    def _sis_bundle_size(self, rqmt: Rqmt) -> int:
+        """How many task ids with these requirements should share an allocation."""
+        return 1
+
+    def _sis_submit_bundle(self, members: Sequence[tuple[_Call, int]], rqmt: Rqmt) -> list[tuple[str, Any]]:
+        """What `submit_call` would return, for each member."""
+        return [self.submit_call(c.argv, c.logpath, rqmt, c.name, c.task_name, [task_id]) for c, task_id in members]
+
+    def _sis_would_list(self, intent: Intent, unlisted_s: float) -> bool:
+        """Whether `task_state` is by now sure to know this submission, if it is still there."""
+        if unlisted_s >= _LISTING_LAG_S:
+            self.reset_cache()
+        return unlisted_s >= _LISTING_LAG_S
+
+    def _sis_state_of(self, claim: Claim) -> str | None:
+        """That of the claim's allocation: unknown if it has ended, and None if this engine cannot tell."""
         return None
+
+    def _sis_expect_end(self, submit_info: Rqmt, task_id: int) -> None:
+        """Announces a call of `get_task_termination_info`, so that many can be answered by one query."""
 
     def _sis_explain_loss(self, claim: Claim, outcome: Outcome) -> Outcome:
         """Adds what the engine knows about why an allocation ended."""

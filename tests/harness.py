@@ -1,5 +1,6 @@
 """Drives the real `sis` command in a temporary setup, as a user would."""
 
+import ast
 import contextlib
 import os
 import subprocess
@@ -89,11 +90,10 @@ class Running:
 
 
 class Setup:
-    command_prefix = ()
-
     def __init__(self, path):
         self.path = path
         self.sis_command = [SIS]
+        self.env = {}  # for every command
         self._started = []
         path.mkdir(parents=True, exist_ok=True)
         self.settings()
@@ -125,10 +125,10 @@ class Setup:
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(("SIS_", "CUDA_VISIBLE"))}
         with log.open("wb") as output:
             process = subprocess.Popen(
-                [*self.command_prefix, *(command or self.sis_command), *map(str, arguments)],
+                [*(command or self.sis_command), *map(str, arguments)],
                 cwd=self.path,
                 # Tests rewrite a recipe within one second, which Python's bytecode cache would not notice.
-                env=inherited | {"PYTHONDONTWRITEBYTECODE": "1"} | (env or {}),
+                env=inherited | {"PYTHONDONTWRITEBYTECODE": "1"} | self.env | (env or {}),
                 stdin=subprocess.DEVNULL if answers is None else subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -156,15 +156,23 @@ class Setup:
 
     def runs(self):
         """The lines that tasks have left with note()."""
-        return (self / "runs.log").read_text().splitlines() if (self / "runs.log").exists() else []
+        return (self / "runs.log").read_text().splitlines() if "runs.log" in os.listdir(self.path) else []
 
     def jobs(self, class_name):
-        return sorted(path for path in self.path.glob(f"work/**/{class_name}.*") if ".cleared." not in path.name)
+        return sorted(
+            path for path in self.path.glob(f"work/**/{class_name}.*") if path.is_dir() and ".cleared." not in path.name
+        )
 
     def job(self, class_name):
         """The folder of the only job of this class."""
         (folder,) = self.jobs(class_name)
         return folder
+
+    def submissions(self, class_name):
+        """The entries of the only such job's submit_log.run."""
+        return [
+            ast.literal_eval(line)[1] for line in (self.job(class_name) / "submit_log.run").read_text().splitlines()
+        ]
 
     def processes(self):
         """Everything that runs in this setup. Only this test can have started it."""

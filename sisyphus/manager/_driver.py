@@ -1,14 +1,16 @@
 """Carries out the scheduler's actions. Users' hooks run here, and their results go back as events."""
 
+import functools
 import logging
 import os
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 
+from sisyphus import _notices
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
-from sisyphus._errors import describe_exception
+from sisyphus._errors import UserError, describe_exception
 from sisyphus.engine import EngineBase
 from sisyphus.graph import OutputPath, OutputReport, OutputTarget, SISGraph
 from sisyphus.job import Job
@@ -18,6 +20,7 @@ from sisyphus.manager import _submitter
 from sisyphus.manager._links import Links
 from sisyphus.manager._needs import Needs
 from sisyphus.manager._observer import Observer
+from sisyphus.manager._outbox import Held, Outbox
 from sisyphus.manager._scheduler import ACTIVE, Scheduler
 from sisyphus.store import _files
 from sisyphus.task import Task
@@ -31,7 +34,9 @@ class Driver:
         self.engine = engine
         self.targets: list[OutputTarget] = []
         self.failed_hooks = 0
-        self.deferred: deque[_submitter.Batch] = deque()
+        self.outbox = Outbox()
+        self.settling: dict[Job, float] = {}  # finished, but this host cannot open their outputs yet
+        self.awaits_remote_workers = False  # since the last poll
         self.in_flight: dict[str, tuple[str, int]] = {}  # by task name: the job and step that an engine may have
         self.on_announce: Callable[[e.Announce], None] = lambda _: None
         self.may_submit: Callable[[Job, bool], bool] = lambda job, again: True
@@ -43,7 +48,6 @@ class Driver:
         self._known_inputs: dict[str, int] = {}
         self._seen_targets = 0
         self._engine_started = False
-        self._deferred_ids: set[tuple[str, int]] = set()
 
     def job(self, job_id: str) -> Job:
         return self.needs.jobs[job_id]
@@ -105,7 +109,7 @@ class Driver:
             self._reach(self.targets[action.target])
         elif isinstance(action, e.Announce):
             self.on_announce(action)
-        elif not self.scheduler.jobs[action.job].broken:
+        elif not (job := self.scheduler.jobs[action.job]).broken and job.state != s.STATE_FINISHED:
             self.guarded(action.job, lambda: self._perform_on_job(action, self.job(action.job)))
 
     def guarded(self, job_id: str, step: Callable[[], None]) -> None:
@@ -113,10 +117,13 @@ class Driver:
         try:
             step()
         except Exception as error:
+            self.settling.pop(self.job(job_id), None)
             self.tell(e.Broken(job_id, describe_exception(error)))
 
     def _perform_on_job(self, action: e.Action, job: Job) -> None:
         match action:
+            case e.SetUp() | e.MarkFinished() if job._sis_folder().is_finished():
+                self._finished(job)  # by another manager
             case e.Inspect():
                 self._inspect(job)
             case e.Prepare():
@@ -173,7 +180,20 @@ class Driver:
         task = self.task(job_id, step)
         name = task.task_name()
         self.start_engine()
-        statuses = self._observer.statuses(task, [n for n in task_ids if (name, n) not in self._deferred_ids])
+        task_ids = [task_id for task_id in task_ids if (name, task_id) not in self.outbox.waiting]
+        try:
+            statuses = self._observer.statuses(task, task_ids)
+        except (UserError, NotImplementedError):
+            raise
+        except Exception as error:
+            steps = self.scheduler.jobs[job_id].steps
+            if steps is None or not steps.active:
+                raise
+            # No answer, from the engine or from the file server, is not a failure of the task.
+            if _notices.is_new(f"state {error!r}"):
+                logging.warning("The state of %s is unknown for now:\n%s", name, describe_exception(error))
+            self.in_flight[name] = (job_id, step)
+            return
         if any(status.state in (*ACTIVE, s.STATE_QUEUE_ERROR) for status in statuses.values()):
             self.in_flight[name] = (job_id, step)
         self.tell(e.Observed(job_id, step, statuses))
@@ -186,32 +206,36 @@ class Driver:
             if action.why:
                 logging.warning("Submitting task %s of %s again: %s.", task.name(), job, action.why.rstrip("."))
             for batch in _submitter.announce(self.engine, task, action.task_ids, set_up=not job._sis_is_set_up):
-                self._send(batch)
+                self.outbox.add(batch)
         self.observe(action.job, action.step, action.task_ids)
+        self.send()
 
-    def _send(self, batch: _submitter.Batch) -> bool:
-        keys = {(batch.task.task_name(), task_id) for task_id in batch.attempts}
-        self._deferred_ids -= keys
-        self._observer.submitted |= keys
-        if _submitter.send(batch):
-            return True
-        self._deferred_ids |= keys
-        self.deferred.append(batch)
-        return False
+    def send(self) -> bool:
+        """Whether an engine took anything."""
+        sent = list(self.outbox.send(more_to_come=self.busy))
+        for task, task_ids, error in sent:
+            job_id = task._job._sis_id()
+            if isinstance(error, Held):
+                self.tell(e.HoldChanged(job_id, held=True))
+            if error is not None and not isinstance(error, Held):
+                self.tell(e.Broken(job_id, describe_exception(error)))
+            elif task in (tasks := task._job._sis_task_cache or []):
+                self._observer.submitted.update((task.task_name(), task_id) for task_id in task_ids)
+                self.awaits_remote_workers |= not self.engine._sis_route(task._rqmt)[1]._sis_queue_dies_with_manager
+                self.guarded(job_id, functools.partial(self.observe, job_id, tasks.index(task), task_ids))
+        return bool(sent)
 
-    def retry_deferred(self) -> None:
-        for batch in [self.deferred.popleft() for _ in range(len(self.deferred))]:
-            job = batch.task._job
-            step = job._sis_list_tasks().index(batch.task)
-
-            def retry(batch: _submitter.Batch = batch, job_id: str = job._sis_id(), step: int = step) -> None:
-                if self._send(batch):
-                    self.observe(job_id, step, batch.attempts)
-
-            self.guarded(job._sis_id(), retry)
+    def look_at_settling(self) -> None:
+        for job in self.settling:
+            self._actions.append(e.MarkFinished(job._sis_id()))
 
     def _mark_finished(self, job: Job) -> None:
         folder = job._sis_folder()
+        if folder.outputs_are_stale():  # update() or a callback would take a variable for unset
+            deadline = self.settling.setdefault(job, time.monotonic() + gs.WAIT_PERIOD_FOR_INPUTS_AVAILABLE)
+            if time.monotonic() < deadline:
+                return
+        self.settling.pop(job, None)
         try:
             is_first = folder.mark_finished()
             if is_first and gs.TEAM_SHARE_DIR:
@@ -225,6 +249,7 @@ class Driver:
 
     def _finished(self, job: Job) -> None:
         job._sis_is_finished = True
+        self.settling.pop(job, None)
         self._known_inputs.pop(job._sis_id(), None)
         self.tell(e.Finished(job._sis_id()))
         self.tell_available(self.needs.check_outputs_of(job._sis_id()))

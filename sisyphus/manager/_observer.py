@@ -73,12 +73,16 @@ class Observer:
         if decision.state not in (s.STATE_FINISHED, s.STATE_ERROR) and (history.started or history.submissions):
             engine = self._engine_of(task, history)
             may_be_foreign = not history.attempts or bool(_foreign.original_usage(files))
-            if decision.step is Step.SUBMIT or may_be_foreign:
+            outcome = history.last_outcome
+            may_be_requeued = decision.step is Step.SUBMIT and (outcome is None or outcome.cause is not Cause.FAILED)
+            if may_be_requeued or may_be_foreign:
                 state = engine.task_state(task, files.task_id)
                 if state in _KNOWN_TO_ENGINE:
                     return Status(state)
             if may_be_foreign and history.started and not history.error and self._original_runs(task, files, engine):
                 return _RUNNING
+            if decision.step is Step.SUBMIT and history.submissions:
+                engine._sis_expect_end(history.submissions[-1], files.task_id)
         return Status(decision.state, decision.why)
 
     def _original_runs(self, task: Task, files: TaskFiles, engine: EngineBase) -> bool:
@@ -113,15 +117,12 @@ class Observer:
         submitter_alive = intent.submitter != ProcessId.own() and intent.submitter.is_alive()
         if submitter_alive:
             return _QUEUED  # it waits in that manager's engine, and is that manager's concern
-        patience_s = gs.HEARTBEAT_TIMEOUT if submitter_alive is None else engine._sis_listing_lag_s
-        since = self._unlisted_since.setdefault((files.log, number), time.monotonic())
-        if patience_s:
-            if time.monotonic() - since < patience_s:
-                return _QUEUED
-            engine.reset_cache()
-            if engine.task_state(task, files.task_id) in _KNOWN_TO_ENGINE:
-                return _QUEUED
-        if engine._sis_queue_dies_with_manager and not ours:
+        unlisted_s = time.monotonic() - self._unlisted_since.setdefault((files.log, number), time.monotonic())
+        if submitter_alive is None and unlisted_s < gs.HEARTBEAT_TIMEOUT:
+            return _QUEUED
+        if not engine._sis_would_list(intent, unlisted_s) or engine.task_state(task, files.task_id) in _KNOWN_TO_ENGINE:
+            return _QUEUED
+        if not ours and (engine._sis_queue_dies_with_manager or files.engine_output() is None):
             return WITHDRAWN
         return Outcome(Cause.NEVER_STARTED, "its worker ended before the task had started")
 
@@ -136,10 +137,13 @@ class Observer:
             rqmt = history.last_intent.rqmt if history.last_intent else {}
             self._adopt(engine, task, files, rqmt, [worker for worker in workers if worker.process.is_alive()])
             return _RUNNING
-        alive = engine._sis_is_alive(claim) if None in answers else False
-        if alive is None:
+        state = engine._sis_state_of(claim)
+        if state is None and None in answers:
             alive = self._lease_holds(files, number) or engine.task_state(task, files.task_id) == s.STATE_RUNNING
-        if alive or not self._swept(files, number, claim.allocation, workers):
+            state = s.STATE_RUNNING if alive else None
+        if state in _KNOWN_TO_ENGINE:
+            return Status(state, engine._sis_why_waiting(task, files.task_id) if state == s.STATE_QUEUE else "")
+        if not self._swept(files, number, claim.allocation, workers):
             return _RUNNING
         lost = Outcome(Cause.LOST, f"its worker on {claim.process.host} was killed or lost")
         return engine._sis_explain_loss(claim, lost)

@@ -1,33 +1,19 @@
-"""Hands task ids to an engine, after putting the intent on record."""
+"""Works out how task ids are to be submitted, and puts that intent on record before any engine hears of it."""
 
-import os
 import time
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from sisyphus import _requirements
-from sisyphus import global_settings as gs
 from sisyphus._errors import UserError
 from sisyphus._process import ProcessId
-from sisyphus.engine import DeferSubmission, EngineBase, _Refused, _with_engine_key
+from sisyphus.engine import EngineBase, _Refused, _with_engine_key
 from sisyphus.manager._observer import Observer
+from sisyphus.manager._outbox import Batch, Outbox
 from sisyphus.manager._scheduler import TO_SUBMIT
-from sisyphus.store._records import Cause, Intent, Outcome, Rqmt, Step
+from sisyphus.store._records import Intent, Step
 from sisyphus.store._task_files import History
 from sisyphus.task import Task
 from sisyphus.worker._policy import decide
-from sisyphus.worker._verdicts import cancel_unclaimed
-
-
-class Batch(NamedTuple):
-    """Ids of one task with equal requirements, whose intents are written."""
-
-    task: Task
-    engine: EngineBase
-    call: list[str]
-    rqmt: Rqmt
-    completed_fraction: float | None
-    attempts: dict[int, int]  # by task id
 
 
 def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bool) -> list[Batch]:
@@ -73,36 +59,19 @@ def _plan(engine: EngineBase, task: Task, task_id: int, history: History) -> _re
         raise UserError(f"{task._origin}: task {task.name()!r} is refused: {refusal}") from None
 
 
-def send(batch: Batch) -> bool:
-    """False if the engine wants to be asked again later."""
-    task, task_ids = batch.task, sorted(batch.attempts)
-    folder = task._job._sis_folder()
-    logs = os.path.relpath(folder.engine_logs, gs.BASE_DIR)
-    try:
-        name, info = batch.engine.submit_call(
-            list(batch.call), logs, dict(batch.rqmt), task.task_name(), task.name(), task_ids
-        )
-    except DeferSubmission:
-        return False
-    except Exception as error:
-        withdraw(batch, f"the engine did not take it: {error}")
-        raise
-    notes = {"engine_info": info, "engine_name": name, "completed_fraction": batch.completed_fraction}
-    folder.record_submission(task.name(), task_ids, batch.rqmt | notes)
-    return True
-
-
-def withdraw(batch: Batch, why: str) -> None:
-    for task_id, number in batch.attempts.items():
-        files = batch.task._files(task_id)
-        cancel_unclaimed(files, number, batch.task._policy(), files.history(), Outcome(Cause.WITHDRAWN, why))
-
-
-def submit_ready_ids(engine: EngineBase, task: Task) -> None:
-    """A single submission, outside a manager."""
+def submit_ready_ids(engine: EngineBase, task: Task, set_up: bool = True) -> list[int]:
+    """A single submission, outside a manager. Returns the ids that the engine took."""
     statuses = Observer(engine).statuses(task, task.task_ids())
-    for batch in announce(
-        engine, task, [n for n, status in statuses.items() if status.state in TO_SUBMIT], set_up=True
-    ):
-        if not send(batch):
-            withdraw(batch, "the engine deferred it")
+    outbox = Outbox()
+    for batch in announce(engine, task, [n for n, status in statuses.items() if status.state in TO_SUBMIT], set_up):
+        outbox.add(batch)
+    taken: list[int] = []
+    try:
+        while sent := list(outbox.send(more_to_come=False)):
+            for _, task_ids, error in sent:
+                if error is not None:
+                    raise error
+                taken += task_ids
+    finally:
+        outbox.withdraw_all("the engine deferred it")
+    return taken

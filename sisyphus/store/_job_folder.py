@@ -17,6 +17,7 @@ HOLD = "hold"
 ARGUMENTS = f"{PRIVATE}/arguments.json"
 _OUTPUT_SIZES = f"{PRIVATE}/outputs.json"
 _RUN = f"{PRIVATE}/run.json"
+_MOST_OUTPUTS_CHECKED = 1000
 _LONGEST_NAME = 255
 
 
@@ -103,6 +104,9 @@ class JobFolder:
         submissions = _task_files.submissions_of(self.path, task_name, listed)
         return {one.task_id: one.history_from(listed, submissions, attempts.get(one.task_id, ())) for one in files}
 
+    def write_batch_script(self, text: str) -> None:
+        _files.write_atomically(f"{self.path}/sbatch.sh", os.fsencode(text))
+
     def record_submission(self, task_name: str, task_ids: list[int], entry: Rqmt) -> None:
         _literals.add_to_submit_log(_task_files.submit_log(self.path, task_name), task_ids, entry)
 
@@ -169,6 +173,12 @@ class JobFolder:
             return
         sizes = {name: output_size(f"{self.path}/{names.JOB_OUTPUT}/{name}") for name in outputs}
         _files.write_atomically(path, _records.encode(OutputSizes(host_name(), sizes, time.time())))
+
+    def outputs_are_stale(self) -> bool:
+        """Whether this host still remembers as missing an output that a listing shows."""
+        folder = f"{self.path}/{names.JOB_OUTPUT}"
+        shown = sorted(_files.listing(folder))[:_MOST_OUTPUTS_CHECKED]
+        return not all(os.path.lexists(f"{folder}/{name}") for name in shown)
 
     def output_sizes(self) -> OutputSizes | None:
         return _records.read(f"{self.path}/{_OUTPUT_SIZES}", OutputSizes.parse)

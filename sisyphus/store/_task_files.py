@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from sisyphus._process import ProcessId
+from sisyphus.global_constants import JOB_FINISHED_ARCHIVE, JOB_FINISHED_MARKER
 from sisyphus.store import _files, _literals, _records
 from sisyphus.store._records import Cause, Claim, Heartbeat, Intent, Outcome, Progress, Rqmt, Step, Verdict
 
@@ -114,7 +115,7 @@ class TaskFiles:
         while os.path.basename(self._failed_log(failed_tries + 1)) in names:
             failed_tries += 1
         return History(
-            finished=self.name(FINISHED) in names,
+            finished=not names.isdisjoint((self.name(FINISHED), JOB_FINISHED_MARKER, JOB_FINISHED_ARCHIVE)),
             error=self.name(ERROR) in names,
             started=self.name("log") in names,
             failed_tries=failed_tries,

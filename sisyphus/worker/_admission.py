@@ -5,14 +5,15 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from sisyphus import global_settings as gs
 from sisyphus._process import ProcessId
 from sisyphus.engine import EngineBase, _Allocation
-from sisyphus.store._job_folder import JobFolder
-from sisyphus.store._records import Cause, Claim, Policy, Rqmt, Step
+from sisyphus.rendezvous._lease import beat_interval_s
+from sisyphus.store._records import Cause, Claim, Outcome, Policy, Rqmt, Step
 from sisyphus.store._task_files import History, TaskFiles
 from sisyphus.worker._foreign import original_worker
 from sisyphus.worker._policy import decide
-from sisyphus.worker._verdicts import settled_history
+from sisyphus.worker._verdicts import give_verdict, settled_history
 
 
 class Terms(NamedTuple):
@@ -32,6 +33,16 @@ class Ticket(NamedTuple):
         causes = [attempt.verdict.outcome.cause for attempt in self.history.attempts if attempt.verdict is not None]
         return sum(cause not in (Cause.NEVER_STARTED, Cause.WITHDRAWN) for cause in causes)
 
+    def fencing_wait_s(self) -> float:
+        """A worker declared lost may be alive on a host that was cut off. It stops at its next heartbeat."""
+        last = next((attempt for attempt in reversed(self.history.attempts) if attempt.verdict is not None), None)
+        if last is None or last.verdict is None or last.verdict.outcome.cause is not Cause.LOST or last.claim is None:
+            return 0
+        if last.claim.process.is_alive() is False:
+            return 0
+        wait_s = 2 * beat_interval_s(gs.HEARTBEAT_TIMEOUT)
+        return min(max(last.verdict.time + wait_s - time.time(), 0), wait_s)
+
 
 class TurnedAway(Exception):
     """The worker leaves, and touches neither markers nor logs."""
@@ -43,11 +54,15 @@ def admit(
     """`ask_job` is for a worker that no manager of ours announced. `force` lets it repeat a failed task."""
     while True:
         history = settled_history(files, files.history())
-        _check_unfinished(files, history, allocation)
+        _check_unfinished(history, allocation)
         attempt = history.open_attempt
         if attempt is not None and attempt.claim is not None:
             if attempt.claim.allocation == allocation.id and attempt.claim.nodes > 1:
                 return Ticket(attempt.number, _terms(history, ask_job), attempt.claim.nodes, history, is_owner=False)
+            if engine._sis_state_of(attempt.claim) == gs.STATE_UNKNOWN:  # a requeue, or a submission by hand
+                lost = Outcome(Cause.LOST, f"its allocation {attempt.claim.allocation} ended without a verdict")
+                give_verdict(files, attempt.number, _terms(history, ask_job).policy, history, lost)
+                continue
             raise TurnedAway(f"attempt {attempt.number} was started on {attempt.claim.process.host} and has not ended")
 
         terms = _terms(history, ask_job)
@@ -70,8 +85,8 @@ def _terms(history: History, ask_job: Callable[[], Terms]) -> Terms:
     return ask_job() if intent is None else Terms(intent.policy, intent.rqmt)
 
 
-def _check_unfinished(files: TaskFiles, history: History, allocation: _Allocation) -> None:
-    if history.finished or JobFolder(files.job_folder).is_finished():
+def _check_unfinished(history: History, allocation: _Allocation) -> None:
+    if history.finished:
         raise TurnedAway("it is finished")
     if any(a.verdict and a.claim and a.claim.allocation == allocation.id for a in history.attempts):
         raise TurnedAway("the attempt of this allocation has already ended")

@@ -7,6 +7,7 @@ its own, and outlives server and manager.
 import argparse
 import contextlib
 import gc
+import importlib
 import logging
 import os
 import socket
@@ -21,6 +22,8 @@ from sisyphus.worker._channel import Channel, Message
 from sisyphus.worker._logs import redirect_output
 from sisyphus.worker._signals import Signals
 
+_USED_BY_SETTINGS = ("sisyphus.localengine", "sisyphus.simple_linux_utility_for_resource_management_engine")
+
 
 def serve(descriptor: int) -> int:
     """Answers each request with the worker's process id, and later with its exit status. Ends with the manager."""
@@ -30,6 +33,8 @@ def serve(descriptor: int) -> int:
     _options.add_arguments(parser)
     signals = Signals()
     keys: dict[int, int] = {}
+    for module in _USED_BY_SETTINGS:
+        importlib.import_module(module)
     ProcessId.own()  # fills a cache that all workers then share
     gc.freeze()  # or each worker's first collection would copy every page
     with contextlib.suppress(ConnectionError):

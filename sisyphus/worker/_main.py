@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import time
 
 from sisyphus import _role, _units
 from sisyphus import global_settings as gs
@@ -26,26 +27,39 @@ def run(options: argparse.Namespace) -> int:
     _activate_engine(options.engine)
     engine: EngineBase = gs.active_engine
     folder = JobFolder(os.path.abspath(options.jobdir))
-    if not folder.exists():
+    scheduled = engine._sis_allocation() if options.task_id is None else None
+    if not _appears(folder, gs.WAIT_PERIOD_FOR_INPUTS_AVAILABLE if scheduled else 0):
         raise UserError(
             f"There is no job folder {options.jobdir} in {os.getcwd()}. Start workers in the setup's folder."
         )
     files = folder.task(options.task_name, int(engine.get_task_id(options.task_id)))
-    allocation = _Allocation(options.allocation) if options.allocation else engine._sis_allocation()
+    allocation = _Allocation(options.allocation) if options.allocation else scheduled
     allocation = allocation or _Allocation(ON_ITS_OWN + os.urandom(8).hex())
-    by_hand = not options.redirect_output and os.isatty(0) and os.isatty(1)
+    to_log_only = options.redirect_output or scheduled is not None
+    by_hand = not to_log_only and os.isatty(0) and os.isatty(1)
 
     try:
         ticket = admit(files, engine, allocation, lambda: _ask_job(files, engine), options.force_resume or by_hand)
     except TurnedAway as reason:
         logging.info("Not running %s.%s of %s: %s.", files.task_name, files.task_id, options.jobdir, reason)
         return 0
+    time.sleep(ticket.fencing_wait_s())
     signals = Signals(STOP_SIGNALS)
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # meant for the task, but often sent to its whole group
         signals.ignore(number)
-    output = "log" if options.redirect_output else "terminal" if by_hand else "log and echo"
+    output = "log" if to_log_only else "terminal" if by_hand else "log and echo"
     outcome = Supervisor(files, engine, allocation, ticket, signals, output).run()
     return int(by_hand and (outcome is None or outcome.cause is not Cause.SUCCEEDED))
+
+
+def _appears(folder: JobFolder, patience_s: float) -> bool:
+    """A node may still remember that the folder did not exist."""
+    deadline = time.monotonic() + patience_s
+    while not folder.exists():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.2)
+    return True
 
 
 def _activate_engine(name: str) -> None:

@@ -79,10 +79,12 @@ def _false_starts(history: History) -> int:
 
 def _submissions_without_progress(history: History) -> int:
     fractions = [entry.get("completed_fraction") or 0 for entry in history.submissions]
-    withdrawn = [
-        attempt.intent.completed_fraction or 0
-        for attempt in history.attempts
-        if attempt.intent and attempt.verdict and attempt.verdict.outcome.cause is Cause.WITHDRAWN
-    ]
     latest = fractions[-1] if fractions else 0
-    return sum(one >= latest for one in fractions) - sum(one >= latest for one in withdrawn)
+    causes = [
+        attempt.verdict.outcome.cause
+        for attempt in history.attempts
+        if attempt.intent and attempt.verdict and (attempt.intent.completed_fraction or 0) >= latest
+    ]
+    logged, withdrawn = sum(fraction >= latest for fraction in fractions), causes.count(Cause.WITHDRAWN)
+    # A withdrawn submission is free, but it may never have reached the submit log.
+    return max(logged - withdrawn, min(logged, len(causes) - withdrawn))

@@ -12,11 +12,13 @@ from sisyphus.engine import EngineBase, _Allocation
 from sisyphus.rendezvous._gang import Gang, RegistryGang, SoloGang
 from sisyphus.rendezvous._lease import beat_interval_s
 from sisyphus.store import _files
+from sisyphus.store._inbox import notify_managers
 from sisyphus.store._job_folder import JobFolder
 from sisyphus.store._records import Cause, Outcome
 from sisyphus.store._registry_files import RegistryFiles, Roster
 from sisyphus.store._task_files import TaskFiles
 from sisyphus.worker._admission import Ticket
+from sisyphus.worker._code_version import recipes_commit
 from sisyphus.worker._descendants import Shutdown
 from sisyphus.worker._logs import Echo, banner, note
 from sisyphus.worker._node import Node
@@ -86,8 +88,12 @@ class Supervisor:
         history = self._ticket.history
         if history.error:
             self._files.set_failed_try_aside(history.failed_tries)
-        subject = f"task {self._files.task_name}.{self._files.task_id}"
-        banner(self._files.log, self._ticket.number, f"{subject}, allocation {self._allocation.id}")
+        facts = [f"task {self._files.task_name}.{self._files.task_id}"]
+        if self._allocation.hosts:  # a scheduler's, where a call of git costs nothing beside the wait in its queue
+            facts.append(f"job {self._allocation.id} on {' '.join(self._allocation.hosts)}")
+            facts.append(f"recipes at {recipes_commit(self._files.job_folder) or 'no git commit'}")
+        banner(self._files.log, self._ticket.number, ", ".join(facts))
+        notify_managers(self._files)
 
     def _join_gang(self) -> Gang:
         if self._ticket.nodes == 1:
@@ -174,6 +180,7 @@ class Supervisor:
         )
         history = ticket.history._replace(started=True, error=False) if succeeded else files.history()
         give_verdict(files, ticket.number, ticket.terms.policy, history, outcome)
+        notify_managers(files)
 
     def _until(self, condition: Callable[[], bool], longest_pause_s: float = float("inf")) -> None:
         """Keeps up the heartbeats and the usage file while it waits."""

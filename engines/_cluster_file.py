@@ -1,0 +1,66 @@
+"""Reads the partitions from a TOML file that a site shares."""
+
+import dataclasses
+import difflib
+import functools
+import sys
+from typing import Any
+
+from sisyphus._errors import BadValue, UserError
+from sisyphus.engines._partitions import Partition
+
+VARIABLE = "UPHILL_CLUSTER"
+
+_FORM = 'Write each partition as a [[partition]] table with a name, as in name = "gpu".'
+
+
+@functools.cache
+def read_partitions(path: str) -> tuple[Partition, ...]:
+    try:
+        return tuple(map(_partition, _tables(_parse(path))))
+    except OSError as error:
+        raise UserError(
+            f"The cluster file {path} cannot be read: {error.strerror}. "
+            f"Correct {VARIABLE}, or partitions= in settings.py."
+        ) from None
+    except ValueError as error:
+        raise UserError(f"The cluster file {path} is not valid: {error}") from None
+
+
+def _parse(path: str) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    with open(path, "rb") as file:
+        data = file.read()
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def _tables(document: dict[str, Any]) -> list[dict[str, Any]]:
+    tables = []
+    for key, value in document.items():
+        if key.lower() not in ("partition", "partitions"):
+            raise BadValue(f"it has the unknown entry {key!r}. {_FORM}")
+        if isinstance(value, dict):  # [partition.NAME]
+            value = [{"name": name, **table} if isinstance(table, dict) else table for name, table in value.items()]  # noqa: PLW2901
+        if not isinstance(value, list) or not all(isinstance(table, dict) for table in value):
+            raise BadValue(f"{key!r} holds something other than partitions. {_FORM}")
+        tables += value
+    if not tables:
+        raise BadValue(f"it declares no partition. {_FORM}")
+    return tables
+
+
+def _partition(table: dict[str, Any]) -> Partition:
+    table = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    known = [field.name for field in dataclasses.fields(Partition)]
+    if "name" not in table:
+        raise BadValue(f"a partition has no name. {_FORM}")
+    for key in table.keys() - known:
+        near = difflib.get_close_matches(key, known, n=1)
+        hint = f"Did you mean {near[0]}?" if near else f"The keys are: {', '.join(known)}."
+        raise BadValue(f"partition {table['name']!r} has the unknown key {key!r}. {hint}")
+    return Partition(**table)

@@ -1,0 +1,1 @@
+"""Private. The Slurm engine and its parts."""

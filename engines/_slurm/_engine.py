@@ -1,0 +1,316 @@
+"""Runs tasks on a Slurm cluster."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+import os
+import re
+import time
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+from sisyphus import global_settings as gs
+from sisyphus._errors import BadValue, UserError
+from sisyphus.engine import EngineBase, _Allocation, _Call
+from sisyphus.engines import _cluster_file
+from sisyphus.engines._partitions import Partition
+from sisyphus.engines._slurm import _accounting, _allocation, _options, _placement, _script, _shell
+from sisyphus.engines._slurm._queue import Entry, Queue
+from sisyphus.engines._slurm._sbatch import Accepted, Sbatch
+from sisyphus.engines._slurm._tags import LARGEST_BUNDLE, Tag, key_of
+from sisyphus.store import _files
+from sisyphus.store._job_folder import JobFolder
+from sisyphus.store._records import Claim, Intent, Outcome, Rqmt
+from sisyphus.task import Task
+
+_DEFAULT_ARRAY_SIZE = 1001
+_LONGEST_BUNDLED_H = 1
+_CLOCK_SKEW_S = 300  # beyond it Slurm's own authentication fails
+
+
+class SlurmEngine(EngineBase):
+    """Submits each task as a job array. docs/slurm.md explains the arguments and requirements."""
+
+    __module__ = "sisyphus.engines"
+
+    class MemoryAllocationType(enum.Enum):
+        PER_CPU = "per_cpu"
+        PER_NODE = "per_node"
+
+    _sis_kind = "slurm"
+    _sis_capabilities = frozenset({"nodes"})
+
+    def __init__(
+        self,
+        default_rqmt: Rqmt | None = None,
+        gateway: str | None = None,
+        has_memory_resource: bool = True,
+        auto_clean_eqw: bool = True,
+        ignore_jobs: Iterable[str] | None = (),
+        memory_allocation_type: MemoryAllocationType = MemoryAllocationType.PER_NODE,
+        job_name_mapping: Callable[[str], str] | None = None,
+        *,
+        partitions: Iterable[Partition] | str | os.PathLike[str] | None = None,
+        env: Mapping[str, Any] | None = None,
+        max_queued: int | None = None,
+        max_submit_rate: float | None = 10,
+        bundle: int = 1,
+        command_timeout: float = 60,
+    ) -> None:
+        for name, value in (("max_queued", max_queued), ("max_submit_rate", max_submit_rate), ("bundle", bundle)):
+            if value is not None and not (isinstance(value, int | float) and value > 0):
+                raise BadValue(f"SlurmEngine got {name}={value!r}. Give a number above 0.")
+        self.default_rqmt = {"cpu": 1, "mem": 1, "time": 1} if default_rqmt is None else default_rqmt
+        self.gateway = gateway
+        self.has_memory_resource = has_memory_resource
+        self.memory_allocation_type = memory_allocation_type
+        self.job_name_mapping = job_name_mapping
+        source = os.environ.get(_cluster_file.VARIABLE) or () if partitions is None else partitions
+        self._cluster_file = os.path.join(gs.BASE_DIR, source) if isinstance(source, str | os.PathLike) else None
+        self._declared = () if isinstance(source, str | os.PathLike) else tuple(source)
+        self._env = {key: str(value) for key, value in (env or {}).items()}
+        self._bundle = min(int(bundle or 1), LARGEST_BUNDLE)
+        self._command_timeout = command_timeout
+        self._queue = Queue(self._ask)
+        self._sbatch = Sbatch(self._ask, self._queue, max_queued, max_submit_rate)
+        self._accounting = _accounting.Accounting(self._ask)
+        self._site_limits = functools.cache(lambda: _accounting.partition_limits(self._ask))
+        self._claim_seen_at: dict[str, float] = {}
+
+    # What sites adapt
+
+    def options(self, rqmt: Rqmt) -> list[str]:
+        """The options of sbatch for these requirements."""
+        per_cpu = self.memory_allocation_type is self.MemoryAllocationType.PER_CPU
+        return _options.resource_options(
+            rqmt, ("--mem-per-cpu" if per_cpu else "--mem") if self.has_memory_resource else None
+        )
+
+    def system_call(self, command: list[str], send_to_stdin: str | None = None) -> tuple[list[bytes], list[bytes], int]:
+        """Runs one of Slurm's commands. Returns the lines of stdout and of stderr, and the exit status."""
+        return _shell.run(command, send_to_stdin, self.gateway, self._command_timeout)
+
+    def queue_state(self) -> Mapping[tuple[str, int], str]:
+        """The states of live jobs that only their name and array index identify, such as the original's."""
+        listing = self._queue.listing()
+        return {} if listing is None else listing.states_by_name
+
+    # The interface of all engines
+
+    def start_engine(self) -> None:
+        self._queue.in_background = True
+
+    def stop_engine(self) -> None:
+        self._queue.in_background = False
+
+    def reset_cache(self) -> None:
+        """The queue is asked once per WAIT_PERIOD_BETWEEN_CHECKS, however often this is called."""
+
+    def get_default_rqmt(self, task: Task) -> Rqmt:
+        return self.default_rqmt
+
+    def get_task_id(self, task_id: int | None) -> int:
+        return _allocation.task_id_from(os.environ) if task_id is None else task_id
+
+    def gpus_per_node(self, nodes: int = 1) -> int:
+        usable = [one for one in self._partitions() if one._has_gpus and nodes <= (one.max_nodes or nodes)]
+        return max((one.gpus_per_node or 1 for one in usable), default=0)
+
+    def task_state(self, task: Task, task_id: int) -> str:
+        listing = self._queue.listing()
+        self._sbatch.forget_listed()
+        if listing is None or (task.task_name(), task_id) in self._sbatch.accepted:
+            return gs.STATE_QUEUE
+        entry = self._entry(task.task_name(), task_id)
+        if entry is not None:
+            return entry.state
+        return self.queue_state().get((self._job_name(task.task_name()), task_id), gs.STATE_UNKNOWN)
+
+    def submit_call(
+        self, call: list[str], logpath: str, rqmt: Rqmt, name: str, task_name: str, task_ids: list[int]
+    ) -> tuple[str, Any]:
+        accepted = self._sbatch.found([(name, task_id) for task_id in task_ids])
+        while rest := sorted(task_id for task_id in task_ids if (name, task_id) not in accepted):
+            offset, ids = self._first_array(rest)
+            request = self._render(_Call(call, logpath, name, task_name), ids, offset, rqmt)
+            accepted |= self._sbatch.submit(request, [(name, task_id) for task_id in ids], _account(rqmt))
+        self._sbatch.forget_found(list(accepted))
+        return self._sis_kind, _engine_info({task_id: job for (_, task_id), job in accepted.items()})
+
+    def get_task_termination_info(self, task: Task, task_id: int, submit_info: Rqmt) -> dict[str, Any]:
+        job = _job_in(submit_info, task_id)
+        if job is None:
+            return {}
+        element, listing = f"{job.array_id}_{task_id - job.offset}", self._queue.last
+        states = self._accounting.states(element)
+        if listing is not None and element in listing.by_id:
+            states.add(listing.by_id[element].slurm_state)
+        logs = task._job._sis_folder().engine_logs
+        own = _script.output_file(logs, task.name(), job.array_id, task_id, 0)
+        slurms = _script.output_file(logs, task.name(), job.array_id, task_id - job.offset, job.offset)
+        return _accounting.termination_info(states, "\n".join(_files.tail(file, 30) for file in {own, slurms}))
+
+    # Before submission
+
+    def _partitions(self) -> Sequence[Partition]:
+        table = self._declared if self._cluster_file is None else _cluster_file.read_partitions(self._cluster_file)
+        if not all(isinstance(one, Partition) for one in table) or len({one.name for one in table}) < len(table):
+            raise BadValue(
+                "The partitions of SlurmEngine must be Partition objects with different names. Correct them."
+            )
+        return table
+
+    def _sis_node_count(self, rqmt: Rqmt) -> int:
+        return _options.node_count(rqmt)
+
+    def _sis_fit(self, task: Task, rqmt: Rqmt, asked: Rqmt) -> Rqmt:
+        return _placement.place(self._partitions(), task, rqmt, asked, self._site_limits)
+
+    def _sis_room_for(self, rqmt: Rqmt, task_ids: list[int]) -> list[int]:
+        room = self._sbatch.room(_account(rqmt))
+        return self._first_array(task_ids[: int(min(room, len(task_ids)))])[1] if room else []
+
+    def _first_array(self, task_ids: list[int]) -> tuple[int, list[int]]:
+        """The offset and ids of one array. Slurm limits the index, not just the number of ids."""
+        highest = self._highest_index if task_ids[-1] > 1 else 1
+        offset = 0 if task_ids[0] <= highest else task_ids[0] - 1
+        return offset, [task_id for task_id in task_ids if task_id - offset <= highest]
+
+    @functools.cached_property
+    def _highest_index(self) -> int:
+        config = "\n".join(self._ask(["scontrol", "show", "config"]).lines)
+        size, most = (re.search(rf"{key}\s*=\s*(\d+)", config) for key in ("MaxArraySize", "max_array_tasks"))
+        return max(1, min((int(size[1]) if size else _DEFAULT_ARRAY_SIZE) - 1, int(most[1]) if most else 1 << 30))
+
+    def _render(self, call: _Call, task_ids: Sequence[int], offset: int, rqmt: Rqmt) -> _script.Request:
+        tag = Tag.new(offset, [key_of(self._work_dir, call.name)])
+        options = self.options(dict(rqmt))
+        request = _script.array_request(call, task_ids, self._job_name(call.name), tag, rqmt, options, _passed_on())
+        JobFolder(os.path.dirname(os.path.join(gs.BASE_DIR, call.logpath))).write_batch_script(request.script)
+        return request
+
+    def _sis_bundle_size(self, rqmt: Rqmt) -> int:
+        if self._bundle == 1 or _options.node_count(rqmt) > 1 or rqmt.get("time", math.inf) > _LONGEST_BUNDLED_H:
+            return 1
+        names = _placement.partition_names(rqmt)
+        limits_h = [one._limit("time") for one in self._partitions() if one.name in names]
+        limits_h += [self._site_limits().get(name, {}).get("time", math.inf) for name in names or [""]]
+        return max(1, int(min(self._bundle, min(limits_h) * 60 / _options.minutes(rqmt))))
+
+    def _sis_submit_bundle(self, members: Sequence[tuple[_Call, int]], rqmt: Rqmt) -> list[tuple[str, Any]]:
+        accepted = self._sbatch.found([(call.name, task_id) for call, task_id in members])
+        rest = [(call, task_id) for call, task_id in members if (call.name, task_id) not in accepted]
+        if rest:
+            for call, task_id in rest:
+                self._render(call, [task_id], self._first_array([task_id])[0], rqmt)  # for submitting it by hand
+            tag = Tag.new(None, [key_of(self._work_dir, call.name, task_id) for call, task_id in rest])
+            options = self.options(rqmt | {"time": len(rest) * _options.minutes(rqmt) / 60})
+            keys = [(call.name, task_id) for call, task_id in rest]
+            request = _script.bundle_request(rest, tag, rqmt, options, _passed_on())
+            accepted |= self._sbatch.submit(request, keys, _account(rqmt))
+        self._sbatch.forget_found(list(accepted))
+        return [(self._sis_kind, _engine_info({task_id: accepted[call.name, task_id]})) for call, task_id in members]
+
+    # After submission
+
+    def _entry(self, name: str, task_id: int) -> Entry | None:
+        known = {} if self._queue.last is None else self._queue.last.by_key
+        work_dir = self._work_dir
+        return known.get((key_of(work_dir, name), task_id)) or known.get((key_of(work_dir, name, task_id), None))
+
+    def _sis_would_list(self, intent: Intent, unlisted_s: float) -> bool:
+        listing = self._queue.last
+        return listing is not None and (listing.asked_at_wall > intent.time or unlisted_s > _CLOCK_SKEW_S)
+
+    def _sis_expect_end(self, submit_info: Rqmt, task_id: int) -> None:
+        job = _job_in(submit_info, task_id)
+        if job is not None:
+            self._accounting.expect(f"{job.array_id}_{task_id - job.offset}")
+
+    def _sis_why_waiting(self, task: Task, task_id: int) -> str:
+        entry = self._entry(task.task_name(), task_id)
+        return "" if entry is None or entry.reason == "None" else entry.reason
+
+    def _sis_state_of(self, claim: Claim) -> str | None:
+        job = _allocation.element_and_restart(claim.allocation)
+        if job is None or claim.allocation is None:
+            return None
+        own = self._sis_allocation()
+        own_job = None if own is None else _allocation.element_and_restart(own.id)
+        if own_job is not None and own_job[0] == job[0]:
+            return gs.STATE_UNKNOWN if own_job[1] > job[1] else gs.STATE_RUNNING  # this worker is its requeue
+        seen_at = self._claim_seen_at.setdefault(claim.allocation, time.monotonic())
+        listing = self._queue.listing()
+        if listing is None:
+            return gs.STATE_RUNNING
+        entry = listing.by_id.get(job[0])
+        if listing.asked_at > seen_at or listing.asked_at_wall > claim.time + _CLOCK_SKEW_S:
+            return gs.STATE_UNKNOWN if entry is None else entry.state
+        # A listing from before the claim cannot know of its job's start, unless it has the end as well.
+        return gs.STATE_UNKNOWN if entry is not None and entry.has_ended and job[1] == 0 else gs.STATE_RUNNING
+
+    def _sis_explain_loss(self, claim: Claim, outcome: Outcome) -> Outcome:
+        job, listing = _allocation.element_and_restart(claim.allocation), self._queue.last
+        entry = None if job is None or listing is None else listing.by_id.get(job[0])
+        if entry is None or not entry.has_ended:
+            return outcome
+        return outcome._replace(detail=f"its Slurm job {entry.id} on {claim.process.host} ended as {entry.slurm_state}")
+
+    def _sis_cancel(self, name: str, task_ids: Sequence[int]) -> None:
+        self._queue.listing()
+        jobs = {f"{job.array_id}_{n - job.offset}" for n in task_ids if (job := self._sbatch.accepted.get((name, n)))}
+        jobs |= {entry.id for task_id in task_ids if (entry := self._entry(name, task_id))}
+        reply = self._ask(["scancel", *sorted(jobs)]) if jobs else None
+        if reply is not None and reply.status != 0:
+            raise UserError(f"Slurm did not cancel {name}: {reply.errors}. Try again, or use scancel.")
+
+    # In a worker
+
+    def _sis_allocation(self) -> _Allocation | None:
+        return _allocation.allocation_from(os.environ) if gs.active_engine is self else None
+
+    def _sis_environment(self, rqmt: Rqmt) -> Mapping[str, str]:
+        started_in = os.environ.get("SLURM_JOB_PARTITION") or next(iter(_placement.partition_names(rqmt)), None)
+        env = {key: os.environ[key] for key in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES") if key in os.environ}
+        partition_env = next((one.env for one in self._partitions() if one.name == started_in), {})
+        return env | self._env | {key: str(value) for key, value in partition_env.items()}
+
+    # Helpers
+
+    def _ask(self, command: list[str], stdin: str | None = None) -> _shell.Reply:
+        return _shell.decoded(*self.system_call(command, stdin))
+
+    def _job_name(self, name: str) -> str:
+        return (name if self.job_name_mapping is None else self.job_name_mapping(name)).replace("/", ".")
+
+    @functools.cached_property
+    def _work_dir(self) -> str:
+        return os.path.realpath(os.path.join(gs.BASE_DIR, gs.WORK_DIR))
+
+
+def _account(rqmt: Rqmt) -> Hashable:
+    return tuple(str(rqmt.get(key)) for key in ("partition", "account", "qos", "sbatch_args"))
+
+
+def _passed_on() -> dict[str, str]:
+    """What a worker needs to build the same engine, even through a gateway or from another shell."""
+    return {key: os.environ[key] for key in (_cluster_file.VARIABLE, "SIS_GLOBAL_SETTINGS_FILE") if key in os.environ}
+
+
+def _engine_info(accepted: Mapping[int, Accepted]) -> list[tuple[list[int], str]]:
+    """The original's form for the submit log. A shifted array's id ends in its offset."""
+    ids: dict[str, list[int]] = {}
+    for task_id, job in sorted(accepted.items()):
+        ids.setdefault(f"{job.array_id}+{job.offset}" if job.offset else job.array_id, []).append(task_id)
+    return [(task_ids, job) for job, task_ids in ids.items()]
+
+
+def _job_in(submit_info: Rqmt, task_id: int) -> Accepted | None:
+    info = submit_info.get("engine_info") if submit_info.get("engine_name") == "slurm" else None
+    for entry in info if isinstance(info, list) else ():
+        match entry:
+            case ([*task_ids], job) if task_id in task_ids and (found := re.fullmatch(r"(\d+)(?:\+(\d+))?", str(job))):
+                return Accepted(found[1], int(found[2] or 0), at=0)
+    return None

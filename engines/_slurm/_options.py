@@ -1,0 +1,105 @@
+"""From requirements to the options of sbatch."""
+
+import math
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from sisyphus import _units
+from sisyphus.engine import _Refused
+from sisyphus.store._records import Rqmt
+
+# Requirements that become the option of the same name.
+_PASSED_ON = ("partition", "account", "qos", "nodelist", "exclude", "begin", "deadline", "mail_user", "mail_type")
+_OPTION_AND_VALUE = re.compile(r"(--?[\w-]+)\s+(.*)")
+
+
+def node_count(rqmt: Rqmt) -> int:
+    return max(_units.node_count(rqmt), int(rqmt.get("multi_node_slots") or 1))
+
+
+def cpu_count(rqmt: Rqmt) -> int:
+    return max(1, math.ceil(_amount(rqmt, "cpu")))
+
+
+def minutes(rqmt: Rqmt) -> int:
+    return max(1, int(rqmt["time"] * 60 + 1e-6))  # 0 would mean no limit
+
+
+def _amount(rqmt: Rqmt, key: str) -> float:
+    value = rqmt.get(key) or 0
+    try:
+        if 0 <= float(value) < math.inf and (key != "gpu" or float(value) % 1 == 0):
+            return float(value)
+    except (TypeError, ValueError):
+        pass
+    raise _Refused(f"{key}={value!r} is not an amount. Give a {'whole ' * (key == 'gpu')}number from 0 up.")
+
+
+def checked(rqmt: Rqmt) -> Rqmt:
+    """A copy in one form, with the partition and the comment taken out of `sbatch_args`."""
+    for key in ("cpu", "mem", "time"):
+        _amount(rqmt, key)
+    rqmt = dict(rqmt)
+    if "gpu" in rqmt:
+        rqmt["gpu"] = int(_amount(rqmt, "gpu"))
+    if "sbatch_args" in rqmt:
+        args = words(rqmt["sbatch_args"])
+        for key, short in (("partition", "-p"), ("comment", None)):
+            args, value = _take(args, f"--{key}", short)
+            if value is not None:
+                rqmt[key] = value
+        rqmt["sbatch_args"] = args
+    for key in (*_PASSED_ON, "comment", "gpu_bind", "gpu_type", "gpu_name", "sbatch_args"):
+        if re.search(r"[\n\r\0]", joined(rqmt.get(key) or "")):
+            raise _Refused(f"{key}={rqmt[key]!r} holds a line break, which no option of sbatch can. Remove it.")
+    return rqmt
+
+
+def words(args: Any) -> list[str]:
+    if isinstance(args, str):
+        try:
+            return shlex.split(args)
+        except ValueError as error:
+            raise _Refused(f"sbatch_args={args!r} cannot be split: {error}. Give a list of strings.") from None
+    matches = [(arg, _OPTION_AND_VALUE.fullmatch(arg)) for arg in map(str, args or ())]  # such as ["-p gpu"]
+    return [word for arg, match in matches for word in ([match[1], match[2]] if match else [arg])]
+
+
+def _take(args: Sequence[str], long: str, short: str | None) -> tuple[list[str], str | None]:
+    """The arguments without one option, and its last value."""
+    rest, value = [], None
+    remaining = iter(args)
+    for arg in remaining:
+        if arg in (long, short):
+            value = next(remaining, None)
+        elif arg.startswith(f"{long}="):
+            value = arg.partition("=")[2]
+        elif short is not None and arg.startswith(short):
+            value = arg.removeprefix(short)
+        else:
+            rest.append(arg)
+    return rest, value
+
+
+def joined(value: Any) -> str:
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return ",".join(sorted(map(str, value)) if isinstance(value, set | frozenset) else map(str, value))
+    return value.isoformat(timespec="seconds") if hasattr(value, "timestamp") else str(value)
+
+
+def resource_options(rqmt: Rqmt, memory_option: str | None) -> list[str]:
+    nodes = node_count(rqmt)
+    options = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", f"--cpus-per-task={cpu_count(rqmt)}"]
+    if memory_option is not None and "mem" in rqmt:
+        options.append(f"{memory_option}={max(1, math.ceil(rqmt['mem']))}G")  # 0 would mean the whole node
+    if "time" in rqmt:
+        options.append(f"--time={minutes(rqmt)}")
+    if rqmt.get("gpu"):
+        options.append(":".join(filter(None, ["--gres=gpu", rqmt.get("gpu_name"), str(rqmt["gpu"])])))
+    options += [f"--{key.replace('_', '-')}={joined(rqmt[key])}" for key in _PASSED_ON if rqmt.get(key)]
+    if rqmt.get("mail_user") and not rqmt.get("mail_type"):
+        options.append("--mail-type=END,FAIL")
+    options += ["--exclusive"] * bool(rqmt.get("exclusive")) + ["--no-requeue"] * (rqmt.get("requeue") is False)
+    return [*options, "--export=ALL", *words(rqmt.get("sbatch_args"))]

@@ -1,0 +1,146 @@
+"""Calls sbatch, at a pace and within limits that the cluster can bear, and never twice for one submission."""
+
+import logging
+import math
+import re
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+from sisyphus import global_settings as gs
+from sisyphus._errors import UserError
+from sisyphus.engine import DeferSubmission
+from sisyphus.engines._slurm._queue import Queue, interval_s
+from sisyphus.engines._slurm._script import Request
+from sisyphus.engines._slurm._shell import NOT_FOUND, TIMED_OUT, Reply
+from sisyphus.engines._slurm._tags import Tag
+
+Member = tuple[str, int]  # a task's name and one of its ids
+
+_JOB_ID = re.compile(r"\s*(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*")
+_LIMIT_REACHED = re.compile(r"MaxSubmit|SubmitJobs?Limit")
+_NO_ANSWER = re.compile(
+    r"timed out|Unable to contact|temporarily|Zero Bytes|Connection (refused|reset|closed)|Transport endpoint"
+    r"|Communication connection failure|Unexpected message received|backup controller in standby",
+    re.IGNORECASE,
+)
+_SSH_FAILED = 255
+_SETTLING_S = 1  # a controller that was too busy to answer may still be working on the request
+
+
+class _Unconfirmed(NamedTuple):
+    tag: Tag
+    members: Sequence[Member]
+    since: float
+
+
+class Accepted(NamedTuple):
+    array_id: str
+    offset: int
+    at: float
+
+
+class Sbatch:
+    def __init__(
+        self, call: Callable[[list[str], str], Reply], queue: Queue, max_queued: int | None, max_rate: float | None
+    ) -> None:
+        self.accepted: dict[Member, Accepted] = {}  # until a listing has had the chance to show them
+        self._call = call
+        self._queue = queue
+        self._max_queued = max_queued
+        self._max_rate = max_rate
+        self._credit = self._burst = max(max_rate or 1, 1)
+        self._credit_at = time.monotonic()
+        self._unconfirmed: _Unconfirmed | None = None
+        self._found: dict[Member, Accepted] = {}  # accepted, although sbatch did not say so
+        self._paused_until: dict[Hashable, float] = {}
+        self._most_at_once: dict[Hashable, int] = {}
+
+    def room(self, account: Hashable) -> float:
+        """How many jobs one call may add now. `account` is whatever decides which limits apply."""
+        now = time.monotonic()
+        if self._max_rate is not None:
+            self._credit, self._credit_at = (
+                min(self._credit + (now - self._credit_at) * self._max_rate, self._burst),
+                now,
+            )
+        if self._credit < 1 or now < self._paused_until.get(account, 0) or not self._settle():
+            return 0
+        room = self._most_at_once.get(account, math.inf)
+        if self._max_queued is not None:
+            listing = self._queue.listing()
+            if listing is None:
+                return 0
+            self.forget_listed()
+            unlisted = {(one.array_id, task_id - one.offset) for (_, task_id), one in self.accepted.items()}
+            queued = sum(entry.tag is not None for entry in listing.live) + len(listing.states_by_name) + len(unlisted)
+            room = min(room, max(self._max_queued - queued, 0))
+        return room
+
+    def forget_listed(self) -> None:
+        listing = self._queue.last
+        while listing is not None and self.accepted:
+            member, oldest = next(iter(self.accepted.items()))
+            if oldest.at >= listing.asked_at:
+                return
+            del self.accepted[member]
+
+    def found(self, members: Sequence[Member]) -> dict[Member, Accepted]:
+        return {member: self._found[member] for member in members if member in self._found}
+
+    def forget_found(self, members: Sequence[Member]) -> None:
+        for member in members:
+            self._found.pop(member, None)
+
+    def submit(self, request: Request, members: Sequence[Member], account: Hashable) -> dict[Member, Accepted]:
+        """Raises DeferSubmission if it is too early to tell, or to try."""
+        if not self._settle() or any(member in self._found for member in members):
+            raise DeferSubmission
+        self._credit -= self._max_rate is not None
+        reply = self._call(request.argv, request.script)
+        ids = [match[1] for match in map(_JOB_ID.fullmatch, reply.lines) if match]
+        n_jobs = 1 if request.tag.offset is None else len(members)
+        if ids:
+            self._record(self.accepted, request.tag, members, ids[-1])
+            if account in self._most_at_once:
+                self._most_at_once[account] = max(self._most_at_once[account], 2 * n_jobs)
+            return {member: self.accepted[member] for member in members}
+        if _LIMIT_REACHED.search(reply.errors):
+            self._reach_limit(account, n_jobs, reply)
+        elif reply.status in (0, TIMED_OUT, _SSH_FAILED) or reply.status < 0 or _NO_ANSWER.search(reply.errors):
+            logging.warning("sbatch gave no job id (%s). The queue will tell whether it took the job.", reply.errors)
+            self._unconfirmed = _Unconfirmed(request.tag, members, time.monotonic())
+        elif reply.status == NOT_FOUND:
+            raise UserError(f"{reply.errors}. Run the manager where Slurm is installed, or give SlurmEngine a gateway.")
+        else:
+            raise UserError(f"Slurm refused the task: {reply.errors}\nCorrect its requirements, or settings.py.")
+        raise DeferSubmission
+
+    def _reach_limit(self, account: Hashable, n_jobs: int, reply: Reply) -> None:
+        if account not in self._most_at_once:
+            logging.info("Slurm's limit on submitted jobs is reached, so the rest waits here (%s).", reply.errors)
+        self._most_at_once[account] = max(1, n_jobs // 2)  # an array larger than the limit would never get in
+        if n_jobs == 1:
+            self._paused_until[account] = time.monotonic() + interval_s()
+
+    def _settle(self) -> bool:
+        """Whether no submission is in doubt any more. Until then a struggling controller is left in peace."""
+        doubt = self._unconfirmed
+        listing = None if doubt is None else self._queue.listing()
+        if doubt is None or listing is None:
+            return doubt is None
+        entry = listing.by_token.get(doubt.tag.token)
+        if entry is not None:
+            self._record(self._found, doubt.tag, doubt.members, entry.array_id)
+        elif listing.asked_at < doubt.since + min(max(_SETTLING_S, interval_s() / 2), gs.WAIT_PERIOD_SSH_TIMEOUT):
+            return False
+        self._unconfirmed = None
+        return True
+
+    @staticmethod
+    def _record(book: dict[Member, Accepted], tag: Tag, members: Sequence[Member], array_id: str) -> None:
+        for name, task_id in members:
+            book.pop((name, task_id), None)  # keeps the book in order of time
+            book[name, task_id] = Accepted(
+                array_id, task_id - 1 if tag.offset is None else tag.offset, time.monotonic()
+            )

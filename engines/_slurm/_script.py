@@ -1,0 +1,123 @@
+"""Renders batch scripts. Nothing here reaches the cluster."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from sisyphus import global_settings as gs
+from sisyphus.engine import _Call
+from sisyphus.engines._slurm import _options
+from sisyphus.engines._slurm._tags import Tag
+from sisyphus.store._records import Rqmt
+
+OFFSET_VARIABLE = "UPHILL_TASK_OFFSET"
+END_VARIABLE = "UPHILL_END_TIME"
+
+_BY_HAND = """\
+# Written by Uphill. You can submit it again yourself: sbatch sbatch.sh
+# A task never runs twice: one that is finished, failed or running is left alone.
+# To repeat a failed one, first delete its error.* and log.* files here."""
+
+
+class Request(NamedTuple):
+    """The options are in the script too, but there a user's SBATCH_* variables would override them."""
+
+    options: list[str]
+    script: str
+    tag: Tag
+
+    @property
+    def argv(self) -> list[str]:
+        return ["sbatch", "--parsable", *self.options]
+
+
+def array_request(
+    call: _Call, task_ids: Sequence[int], name: str, tag: Tag, rqmt: Rqmt, options: list[str], env: Mapping[str, str]
+) -> Request:
+    offset = tag.offset or 0
+    body = _exports(env)
+    if "time" in rqmt:
+        body.append(f"export {END_VARIABLE}=${{SLURM_JOB_END_TIME:-{_from_now(rqmt)}}}")
+    body.append(f"export {OFFSET_VARIABLE}={offset}  # task id less array index")
+    redirect = _own_output(call, f"$((SLURM_ARRAY_TASK_ID + {offset}))") if offset else ""
+    body.append(f"exec {_srun(call, rqmt)}{redirect}")
+    array = _ranges([task_id - offset for task_id in task_ids])
+    output = output_file(call.logpath.replace("%", "%%"), call.task_name, "%A", "%a", offset)
+    return _request(name, array, output, tag, rqmt, options, body)
+
+
+def bundle_request(
+    members: Sequence[tuple[_Call, int]], tag: Tag, rqmt: Rqmt, options: list[str], env: Mapping[str, str]
+) -> Request:
+    """Each member is a step with a time limit of its own, so that one cannot use up the others' time."""
+    body = _exports(env)
+    for call, task_id in members:
+        srun = _srun(call, rqmt, f"--time={_options.minutes(rqmt)}")
+        body.append(
+            f"{OFFSET_VARIABLE}={task_id - 1} {END_VARIABLE}={_from_now(rqmt)} {srun}{_own_output(call, task_id)}"
+        )
+    output = f"{members[0][0].logpath.replace('%', '%%')}/bundle.%A"
+    return _request(f"uphill.bundle-of-{len(members)}", "1", output, tag, rqmt, options, body)
+
+
+def output_file(logpath: str, task_name: str, array_id: str, index: int | str, offset: int) -> str:
+    """Where Slurm writes. Where the index is not the task id, the worker's output has a file of its own."""
+    return f"{logpath}/{task_name}.{array_id}.{index}" + (f"+{offset}" if offset else "")
+
+
+def _request(name: str, array: str, output: str, tag: Tag, rqmt: Rqmt, options: list[str], body: list[str]) -> Request:
+    comment = " ".join(filter(None, [str(tag), str(rqmt.get("comment") or "")]))
+    ours = [f"--job-name={name}", f"--array={array}", f"--chdir={gs.BASE_DIR}", f"--output={output}"]
+    options = [*ours, "--open-mode=append", *options, f"--comment={comment}"]
+    lines = ["#!/bin/sh", _BY_HAND, *_directives(options), "", *body, ""]
+    return Request(options, "\n".join(lines), tag)
+
+
+def _directives(options: Sequence[str]) -> list[str]:
+    lines: list[str] = []
+    for word in options:
+        if re.search(r"[\n\r]", word):
+            continue  # it would end the comment; the command line still has it
+        key, equals, value = word.partition("=") if word.startswith("--") else ("", "", word)
+        quoted = value if re.fullmatch(r"[\w@%+=:,./\[\]-]*", value) else '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+        if word.startswith("-") or not lines:
+            lines.append(f"#SBATCH {key}{equals}{quoted}")
+        else:
+            lines[-1] += f" {quoted}"
+    return lines
+
+
+def _exports(env: Mapping[str, str]) -> list[str]:
+    return [f"export {key}={shlex.quote(value)}" for key, value in env.items()]
+
+
+def _from_now(rqmt: Rqmt) -> str:
+    return f"$(($(date +%s) + {_options.minutes(rqmt) * 60}))"
+
+
+def _srun(call: _Call, rqmt: Rqmt, *more: str) -> str:
+    """Says everything outright: some versions inherit nothing, and a bare srun may start a worker per CPU."""
+    nodes = _options.node_count(rqmt)
+    options = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--export=ALL", *more]
+    if nodes > 1:
+        options.append("--kill-on-bad-exit=1")  # a worker that cannot even start would leave the others waiting
+    if rqmt.get("gpu_bind"):
+        options.append(f"--gpu-bind={rqmt['gpu_bind']}")
+    cpus = f'--cpus-per-task="${{SLURM_CPUS_PER_TASK:-{_options.cpu_count(rqmt)}}}"'
+    return f"srun {cpus} {shlex.join(options)} \\\n    {shlex.join(call.argv)}"
+
+
+def _own_output(call: _Call, task_id: int | str) -> str:
+    return f' >>{shlex.quote(os.path.join(call.logpath, call.task_name))}."$SLURM_ARRAY_JOB_ID.{task_id}" 2>&1'
+
+
+def _ranges(indices: Sequence[int]) -> str:
+    runs: list[list[int]] = []
+    for index in sorted(indices):
+        if runs and runs[-1][1] == index - 1:
+            runs[-1][1] = index
+        else:
+            runs.append([index, index])
+    return ",".join(f"{first}-{last}" if last > first else str(first) for first, last in runs)

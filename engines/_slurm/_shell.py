@@ -1,0 +1,72 @@
+"""Runs Slurm's commands, here or on a gateway."""
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from sisyphus import global_settings as gs
+
+TIMED_OUT = 124
+NOT_FOUND = 127
+
+Lines = list[bytes]
+
+# A manager may itself run in an allocation, whose variables would misdirect every srun of the new job.
+# A user's defaults for squeue and sacct could hide jobs from us.
+_DROPPED_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SQUEUE_", "SACCT_", "SINFO_", "PMI_", "PMIX_")
+_DROPPED = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "UPHILL_CONTEXT", "SBATCH_WAIT")
+_SITE_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_MPI_TYPE", "SLURM_HINT")
+
+
+class Reply(NamedTuple):
+    lines: list[str]
+    errors: str
+    status: int
+
+
+Ask = Callable[[list[str]], Reply]
+
+
+def submit_environment(inherited: Mapping[str, str]) -> dict[str, str]:
+    return {
+        key: value
+        for key, value in inherited.items()
+        if key in _SITE_SETTINGS or not (key.startswith(_DROPPED_PREFIXES) or key in _DROPPED)
+    }
+
+
+def run(command: Sequence[str], stdin: str | None, gateway: str | None, timeout_s: float) -> tuple[Lines, Lines, int]:
+    if gateway:
+        remote = f"cd {shlex.quote(gs.BASE_DIR)} && {shlex.join(command)}"
+        command = ["ssh", "-x", "-o", "BatchMode=yes", gateway, remote]
+    try:
+        process = subprocess.Popen(
+            command,
+            cwd=gs.BASE_DIR,
+            env=submit_environment(os.environ),
+            stdin=subprocess.DEVNULL if stdin is None else subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,  # so that a time-out also ends what a site's wrapper script has started
+        )
+    except FileNotFoundError:
+        return [], [f"{command[0]} is not installed on this machine".encode()], NOT_FOUND
+    with process:
+        try:
+            out, err = process.communicate(None if stdin is None else os.fsencode(stdin), timeout_s)
+        except BaseException as error:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            if not isinstance(error, subprocess.TimeoutExpired):
+                raise
+            return [], [f"{command[0]} gave no answer within {timeout_s:g} s".encode()], TIMED_OUT
+    return out.splitlines(), err.splitlines(), process.returncode
+
+
+def decoded(out: Lines, err: Lines, status: int) -> Reply:
+    errors = "; ".join(filter(None, (line.decode(errors="replace").strip() for line in err)))
+    return Reply([os.fsdecode(line) for line in out], errors, status)
