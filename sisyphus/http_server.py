@@ -21,7 +21,7 @@ def _render(obj: Any, enclosing: frozenset[int]) -> str:
     if isinstance(obj, list | tuple | set | frozenset | dict):
         return "..." if id(obj) in enclosing else _table(_rows(obj), enclosing | {id(obj)})
     if isinstance(obj, AbstractPath):
-        return html.escape(obj.path) + ("" if obj.creator is None else f" from {_link(obj.creator)}")
+        return html.escape(obj.path) + ("" if obj.creator is None else f" : {_link(obj.creator)}")
     if isinstance(obj, Job):
         return _link(obj)
     if not isinstance(obj, type) and callable(getattr(obj, "html", None)):

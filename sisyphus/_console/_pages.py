@@ -9,7 +9,7 @@ from sisyphus import global_constants as s
 from sisyphus._job_setup import argument_record
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
-from sisyphus.manager._reporter import printable
+from sisyphus.manager._terminal import printable
 from sisyphus.store import _arguments, _files, _work_directory
 
 States = dict[Job, str]

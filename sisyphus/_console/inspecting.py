@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from sisyphus._console._dialogue import one_or_many
+from sisyphus._console._parameters import one_or_many
 from sisyphus._errors import BadValue
 from sisyphus._job_setup import _text
 from sisyphus._notices import silenced

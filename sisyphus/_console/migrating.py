@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from sisyphus import global_settings as gs
-from sisyphus._console._dialogue import check_mode, one_or_many
+from sisyphus._console._parameters import check_mode, one_or_many
 from sisyphus._errors import UserError
 from sisyphus.graph import OutputPath, graph
 from sisyphus.job import Job

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from sisyphus import global_settings as gs
-from sisyphus._console._dialogue import ask, check_mode, one_or_many
+from sisyphus._console._parameters import check_mode, one_or_many
 from sisyphus._errors import BadValue, UserError
 from sisyphus.graph import graph
 from sisyphus.job import Job, created_jobs
 from sisyphus.job_path import AbstractPath
-from sisyphus.manager._reporter import printable
+from sisyphus.manager._terminal import ask, printable
 from sisyphus.store import _work_directory
 from sisyphus.views._descendants import with_descendants
 from sisyphus.views._liveness import is_live

@@ -143,7 +143,8 @@ def _constructed(cls: type[Job], arguments: dict[str, Any]) -> Job:
     signature = inspect.signature(cls.__init__, follow_wrapped=False)
     bound = signature.replace(parameters=list(signature.parameters.values())[1:]).bind_partial()
     bound.arguments.update(arguments)
-    return cls(*bound.args, **bound.kwargs)
+    job: Job = cls(*bound.args, **bound.kwargs)
+    return job
 
 
 def _with_creator(path: AbstractPath, creator: Job) -> AbstractPath:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import subprocess
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,16 +19,17 @@ from sisyphus.graph import OutputTarget, SISGraph, graph
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, Path
 from sisyphus.loader import config_manager
-from sisyphus.manager import Manager, _submitter
+from sisyphus.manager import Manager
 from sisyphus.manager import _events as e
 from sisyphus.manager._driver import Driver
 from sisyphus.manager._loop import Loop
-from sisyphus.manager._observer import Observer
 from sisyphus.manager._reporter import Reporter
-from sisyphus.manager._scheduler import FAILED, TO_SUBMIT
+from sisyphus.manager._scheduler import FAILED
+from sisyphus.manager._submitter import submit_ready_ids
 from sisyphus.task import Task
 from sisyphus.toolkit import BlockedWorkflow
 
+_POLL_S = 0.02
 _SCRIPT_SETTINGS = {
     "WAIT_PERIOD_JOB_FS_SYNC": 0,
     "WAIT_PERIOD_JOB_CLEANUP": 0,
@@ -124,7 +126,10 @@ def run_job(
 
 
 def submit_next_task(job: Job | AbstractPath, setup_directory: bool = True) -> None:
-    """Hands the first unfinished task to the engine. Without `setup_directory`, a saved job is left as it is."""
+    """Hands the first unfinished task to the engine. Without `setup_directory`, a saved job is left as it is.
+
+    With a local engine it returns once all of the task's ids have started.
+    """
     job = _runnable(job)
     task = None if job._sis_finished() else next((task for task in job._sis_tasks() if not task.finished()), None)
     if task is None:
@@ -133,14 +138,24 @@ def submit_next_task(job: Job | AbstractPath, setup_directory: bool = True) -> N
     engine = _process_engine()
     engine.start_engine()
     engine.reset_cache()
-    statuses = Observer(engine).statuses(task, task.task_ids())
-    ready = [task_id for task_id, status in statuses.items() if status.state in TO_SUBMIT]
-    if not ready:
+    if task_ids := submit_ready_ids(engine, task, set_up=setup_directory or not job._sis_setup()):
+        logging.info("Submitted task %s of %s", task.name(), job)
+        _see_them_start(engine._sis_route(task._rqmt)[1], task, task_ids)
+    else:
         logging.warning("Task %s of %s was not submitted: its state is %s.", task.name(), job, task.state(engine))
-    for batch in _submitter.announce(engine, task, ready, set_up=setup_directory or not job._sis_setup()):
-        if not _submitter.send(batch):
-            _submitter.withdraw(batch, "the engine deferred it")
-            logging.warning("The engine takes no task at the moment. Submit %s again later.", job)
+
+
+def _see_them_start(engine: EngineBase, task: Task, task_ids: list[int]) -> None:
+    """A local engine's queue is in this process, and moves on only while somebody looks at it."""
+
+    def is_waiting(task_id: int) -> bool:
+        attempt = task._files(task_id).history().open_attempt
+        return attempt is not None and attempt.claim is None and engine.task_state(task, task_id) != s.STATE_UNKNOWN
+
+    for task_id in task_ids if engine._sis_queue_dies_with_manager else ():
+        while is_waiting(task_id):
+            time.sleep(_POLL_S)
+            engine.reset_cache()
 
 
 def start_manager(job_engine: EngineBase | None = None, start_computations: bool = False) -> Manager:

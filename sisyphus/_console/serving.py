@@ -15,8 +15,8 @@ from urllib.parse import parse_qs, unquote
 
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
-from sisyphus._console._dialogue import one_or_many
 from sisyphus._console._pages import Pages, States
+from sisyphus._console._parameters import one_or_many
 from sisyphus._errors import UserError, describe_exception
 from sisyphus.job import Job
 from sisyphus.manager import Manager

@@ -1,18 +1,9 @@
-"""What the console's functions share in dealing with the user."""
+"""Checks and conversions for the parameters of the console's functions."""
 
 from collections.abc import Collection
 from typing import Any
 
 from sisyphus._errors import BadValue
-
-
-def ask(prompt: str) -> str:
-    """The answer in lower case. No input is an empty answer."""
-    try:
-        return input(prompt).strip().lower()
-    except (EOFError, RuntimeError):  # the latter if stdin is closed
-        print()
-        return ""
 
 
 def check_mode(mode: str, known: Collection[str]) -> None:
