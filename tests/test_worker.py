@@ -177,6 +177,21 @@ def test_without_clean_up_the_task_inherits_the_environment(lab):
     assert (seen["KEPT"], seen["OMP_NUM_THREADS"]) == ("a b", "7")
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_task_may_run_functions_of_its_recipe_in_a_pool(lab, method):
+    body = f"""
+        import multiprocessing
+        def square(number):
+            return number**2
+        def body(job):
+            with multiprocessing.get_context({method!r}).Pool(1) as pool:
+                write(job.out, pool.map(square, [2, 3]))
+    """
+    lab.prepare(body)
+    lab.manager()
+    assert (lab / "output/out").read_text() == "[4, 9]"
+
+
 def test_the_usage_file_counts_the_memory_of_child_processes(lab):
     body = """
         def body(job):

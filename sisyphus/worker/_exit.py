@@ -16,6 +16,7 @@ from sisyphus.worker._descendants import libc
 
 _TIDY_UP_LIMIT_S = 5
 _COMPRESSORS = ("gzip", "bz2", "lzma")
+_BUFFERED = (io.TextIOWrapper, io.BufferedIOBase.__bases__[0])  # the abstract class itself is slow to test for
 
 
 class Exit:
@@ -67,9 +68,7 @@ def _duties() -> tuple[list[str], int, int]:
 
 def _save_open_files(close: bool = True) -> None:
     """Python's own exit may close a file before the buffer on top of it, and then loses the data in silence."""
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.TextIOWrapper | io.BufferedIOBase)}
-    for file in sorted((one for one in objects if type(one) in kinds), key=_depth):
+    for file in sorted((one for one in gc.get_objects() if issubclass(type(one), _BUFFERED)), key=_depth):
         try:
             if close and _is_compressor(file):
                 file.close()  # only that completes its format

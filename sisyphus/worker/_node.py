@@ -17,7 +17,7 @@ from sisyphus.store._records import Cause, Outcome
 from sisyphus.store._task_files import TaskFiles
 from sisyphus.worker import _descendants, _task_process
 from sisyphus.worker._channel import Channel
-from sisyphus.worker._logs import BANNER_MARK, banner, redirect_output
+from sisyphus.worker._logs import BANNER_MARK, banner, note, redirect_output
 from sisyphus.worker._signals import STOP_SIGNALS, Signals
 from sisyphus.worker._task_process import KILLED, Assignment, ProcessSpec
 
@@ -100,9 +100,11 @@ class Node:
             due, failure = min(self._failures, key=lambda entry: entry[0])
             better_may_come = self._place or self._awaited
             return failure if due <= now or not better_may_come else None
-        if self._returned_at is not None and (not self._children or now - self._returned_at > _EXIT_PATIENCE_S):
-            return Outcome(Cause.SUCCEEDED)
-        return None
+        if self._returned_at is None or (self._children and now - self._returned_at <= _EXIT_PATIENCE_S):
+            return None
+        if self._children and self._task.log is not None:
+            note(self._task.log, f"The task returned {_EXIT_PATIENCE_S} s ago. Its remaining threads are now ended.")
+        return Outcome(Cause.SUCCEEDED)
 
     def remaining(self) -> set[int]:
         self._reap()

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from sisyphus import _task_context
+from sisyphus import _recipe_finder, _task_context
 from sisyphus import global_settings as gs
 from sisyphus._errors import UserError, describe_exception
 from sisyphus._task_context import TaskContext
@@ -113,12 +113,21 @@ def _run(assignment: Assignment, reopen_log: Callable[[], None]) -> list[str] | 
     Path.cacheing_enabled = True
     outputs = [file.rpartition(f"{job._sis_id()}/{gs.JOB_OUTPUT}/")[2] for file in job._sis_outputs]
 
+    _share_recipes_with_spawned_processes(job)
     work = JobFolder(files.job_folder).work
     os.makedirs(work, exist_ok=True)
     os.chdir(work)
     for args in task._calls_of(files.task_id):
         getattr(job, files.task_name)(*args)
     return outputs if len(task.task_ids()) == 1 else None
+
+
+def _share_recipes_with_spawned_processes(job: Job) -> None:
+    """Where multiprocessing does not fork, a child starts in the job's folder and inherits only sys.path."""
+    for folder in _recipe_finder.folders_for(type(job).__module__.partition(".")[0]):
+        entry = os.path.join(folder, os.curdir)  # spelt so that it has a cache entry of its own
+        sys.path.append(entry)
+        sys.path_importer_cache[entry] = None  # this process keeps to IMPORT_PATHS
 
 
 def _outcome_of(error: BaseException) -> Outcome:
