@@ -1,4 +1,4 @@
-"""The checkout's own config.py, on a copy, with a short text."""
+"""The checkout's own config.py, on a copy, with few steps."""
 
 import os
 import re
@@ -9,7 +9,7 @@ import pytest
 from harness import ROOT
 
 EVERYTHING = {"SplitText", "TrainingJob", "EvaluateModel", "UnigramBaseline", "WriteReport"}
-TEXT = "\n".join(topics.values()).encode()[:60_000]
+TEXT = "\n".join(topics.values()).encode()
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def scores(demo):
 def test_the_model_beats_the_baseline_and_each_change_reruns_just_what_it_affects(demo):
     name = os.fsdecode(b"my texts/caf\xe9 'one' $HOME.txt")
     demo.write(name).write_bytes(TEXT)
-    set_hyperparameter(demo, "steps", 150)
+    set_hyperparameter(demo, "steps", 250)
     set_hyperparameter(demo, "batch_size", 256)
     assert run(demo, name)[0] == EVERYTHING
     model, baseline = scores(demo)
@@ -63,7 +63,7 @@ def test_the_model_beats_the_baseline_and_each_change_reruns_just_what_it_affect
     assert run(demo, name)[0] == {"TrainingJob", "EvaluateModel", "WriteReport"}
     assert scores(demo)[0] > model
 
-    (demo / name).write_bytes(TEXT + b"Not UTF-8: \xff\xfe\x00")
+    (demo / name).write_bytes(TEXT[:1800] + bytes(range(256)))  # about the shortest allowed, and not UTF-8
     assert run(demo, name)[0] == EVERYTHING
     assert scores(demo)[1] > baseline
 
