@@ -116,6 +116,12 @@ def test_log_level_quiets_the_manager(chain):
     assert chain.runs() == ["a", "b"]
 
 
+def test_contradicting_flags_are_refused_and_those_for_other_displays_accepted(chain):
+    assert "not allowed with" in chain.manager("-co", "-io", status=2)
+    assert "--fs has no effect" in chain.manager("--ui", "--fs", "mount")
+    assert chain.runs() == ["a", "b"]
+
+
 def test_a_held_job_gets_its_inputs_and_its_folder_but_does_not_run(setup):
     prepare(setup, 'output("b", output("a").out).hold()')
     assert "Remove job.hold()" in setup.manager(status=1)

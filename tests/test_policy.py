@@ -66,6 +66,11 @@ def test_the_reason_survives_a_withdrawn_submission():
     assert decide(RESUMABLE, after(RESUMABLE, Cause.LOST, Cause.WITHDRAWN)).why == "it lost"
 
 
+def test_a_submission_that_no_engine_took_grants_no_extra_resubmission():
+    refused = after(RESUMABLE, Cause.WITHDRAWN, Cause.WITHDRAWN)._replace(submissions=[])
+    assert decide(RESUMABLE, after(RESUMABLE, *[Cause.LOST] * 4, history=refused)).state == "retry_error"
+
+
 def test_r6_progress_restarts_the_count_of_resubmissions():
     history = History()
     for tenth in range(10):
