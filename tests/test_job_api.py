@@ -272,3 +272,13 @@ def test_the_star_import_gives_exactly_six_names():
     scope = {}
     exec("from sisyphus import *", scope)
     assert scope.keys() - {"__builtins__"} == {"Job", "Task", "Path", "gs", "tk", "setup_path"}
+
+
+def test_a_script_can_clean_up_a_finished_job():
+    job = Step()
+    job._sis_setup_directory()
+    assert not job._sis_cleanable()
+    finish(job)
+    job._sis_cleanup()
+    assert os.path.isfile(job._sis_path("finished.tar.gz"))
+    assert (job._sis_cleanable(), job_finished(job._sis_path())) == (False, True)

@@ -167,3 +167,9 @@ def test_iterating_over_a_path_ends_with_an_error():
     with pytest.raises(TypeError, match="Put it in a list"):
         list(Path("a"))
     assert Delayed(range(200_000))[100_000].get() == 100_000
+
+
+def test_a_hashed_file_follows_its_content_and_not_its_name():
+    for name, text in (("a", "same"), ("b", "same"), ("c", "other")):
+        pathlib.Path(name).write_text(text)
+    assert Step(tk.hashed_file("a")) is Step(tk.hashed_file("b")) is not Step(tk.hashed_file("c"))
