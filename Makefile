@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install clean
+.PHONY: demo test test-cluster lint install clean
 
 demo: install
 	$(BIN)/sis manager config.py </dev/null
@@ -10,6 +10,10 @@ demo: install
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
+
+# Needs root on Debian 12: see tests/testbed/README.md.
+test-cluster: .venv/.dev
+	tests/cluster/run $(PYTEST_ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

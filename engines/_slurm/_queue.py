@@ -53,6 +53,7 @@ class Listing:
         self.by_id = {entry.id: entry for entry in entries}
         self.by_token = {entry.tag.token: entry for entry in self.by_id.values() if entry.tag is not None}
         self.live = [entry for entry in self.by_id.values() if not entry.has_ended]
+        self.n_ours = sum(_may_share_work_dir(entry.folder) for entry in self.live)
         self.by_key: dict[tuple[str, int | None], Entry] = {}
         self.states_by_name: dict[tuple[str, int], str] = {}  # of this work directory's jobs without a tag
         for entry in self.live:
@@ -67,7 +68,7 @@ class Listing:
 def _may_share_work_dir(folder: str) -> bool:
     """Two setups can hold the same job. They are told apart only where both can be seen from here."""
     theirs, ours = os.path.join(folder, gs.WORK_DIR), os.path.join(gs.BASE_DIR, gs.WORK_DIR)
-    return not os.path.isdir(theirs) or os.path.realpath(theirs) == os.path.realpath(ours)
+    return not os.path.isdir(folder) or os.path.realpath(theirs) == os.path.realpath(ours)
 
 
 def parse_entries(lines: Iterable[str], before: Listing | None) -> list[Entry]:

@@ -73,7 +73,7 @@ class Sbatch:
                 return 0
             self.forget_listed()
             unlisted = {(one.array_id, task_id - one.offset) for (_, task_id), one in self.accepted.items()}
-            queued = sum(entry.tag is not None for entry in listing.live) + len(listing.states_by_name) + len(unlisted)
+            queued = listing.n_ours + len(unlisted)
             room = min(room, max(self._max_queued - queued, 0))
         return room
 

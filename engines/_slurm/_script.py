@@ -44,7 +44,7 @@ def array_request(
     redirect = _own_output(call, f"$((SLURM_ARRAY_TASK_ID + {offset}))") if offset else ""
     body.append(f"exec {_srun(call, rqmt)}{redirect}")
     array = _ranges([task_id - offset for task_id in task_ids])
-    output = output_file(call.logpath.replace("%", "%%"), call.task_name, "%A", "%a", offset)
+    output = output_file(_as_pattern(call.logpath), call.task_name, "%A", "%a", offset)
     return _request(name, array, output, tag, rqmt, options, body)
 
 
@@ -58,13 +58,18 @@ def bundle_request(
         body.append(
             f"{OFFSET_VARIABLE}={task_id - 1} {END_VARIABLE}={_from_now(rqmt)} {srun}{_own_output(call, task_id)}"
         )
-    output = f"{members[0][0].logpath.replace('%', '%%')}/bundle.%A"
+    output = f"{_as_pattern(members[0][0].logpath)}/bundle.%A"
     return _request(f"uphill.bundle-of-{len(members)}", "1", output, tag, rqmt, options, body)
 
 
 def output_file(logpath: str, task_name: str, array_id: str, index: int | str, offset: int) -> str:
     """Where Slurm writes. Where the index is not the task id, the worker's output has a file of its own."""
     return f"{logpath}/{task_name}.{array_id}.{index}" + (f"+{offset}" if offset else "")
+
+
+def _as_pattern(folder: str) -> str:
+    """Absolute, because Slurm would also expand a % in the working directory that it puts in front."""
+    return os.path.join(gs.BASE_DIR, folder).replace("%", "%%")
 
 
 def _request(name: str, array: str, output: str, tag: Tag, rqmt: Rqmt, options: list[str], body: list[str]) -> Request:

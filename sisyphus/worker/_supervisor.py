@@ -174,7 +174,7 @@ class Supervisor:
         if succeeded:
             one_host = self._gang.roster is not None and len(set(self._gang.roster.hosts)) == 1
             JobFolder(files.job_folder).record_output_sizes(self._node.outputs if one_host else None)
-        other_log = f" See {outcome.log}." if outcome.log not in (None, files.name("log")) else ""
+        other_log = f" (see {outcome.log})" if outcome.log not in (None, files.name("log")) else ""
         note(
             files.log, "Finished." if succeeded else f"{outcome.cause.value.capitalize()}: {outcome.detail}{other_log}"
         )

@@ -1,0 +1,5 @@
+from engine_contract import EngineContract
+
+
+class TestSlurmEngine(EngineContract):
+    pass
