@@ -204,8 +204,22 @@ def test_a_broken_connection_is_shown_when_no_rank_has_a_better_reason(setup):
     assert "rank 1 exited with status 1" in setup.manager(status=1)
 
 
-@pytest.mark.parametrize("split", ["nodes=2", "procs_per_node=2"])
-def test_w3_the_first_failure_is_shown_although_another_rank_exits_before_it_from_a_collective(setup, split):
+def test_w3_of_two_ranks_on_one_node_the_one_with_the_real_cause_is_shown(setup):
+    script = """
+        import psutil
+        tell()
+        if RANK == 0:
+            sys.exit("Connection closed by peer")
+        wait_for(0)
+        while psutil.pid_exists(json.load(open(f"{OUT}/0.json"))["pid"]):
+            time.sleep(0.01)
+        sys.exit("the real cause")
+    """
+    prepare(setup, "TrainingJob('train.py', procs_per_node=2)", script)
+    assert "| the real cause" in setup.manager(status=1)
+
+
+def test_w3_the_first_failure_is_shown_although_another_rank_exits_before_it_from_a_collective(setup):
     script = """
         import psutil, torch, torch.distributed as dist
         tell()
@@ -228,7 +242,7 @@ def test_w3_the_first_failure_is_shown_although_another_rank_exits_before_it_fro
         print("ValueError: the real cause")
         os._exit(1)
     """
-    prepare(setup, f"TrainingJob('train.py', {split})", script)
+    prepare(setup, "TrainingJob('train.py', nodes=2)", script)
     output = setup.manager(status=1)
     assert "| ValueError: the real cause" in output
     assert "ranks: 2" in log(setup, 0)

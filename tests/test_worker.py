@@ -8,75 +8,9 @@ import signal
 import psutil
 import pytest
 from harness import is_alive, wait_until
+from worker_lab import lab_fixture, markers, pids, release, several
 
-# The shell stays between the engine and the worker, as a container runtime does.
-WRAPPER = """
-def worker_wrapper(job, task_name, call):
-    return ["sh", "-c", 'WRAPPED=yes "$@"; exit $?', "wrapper", *call]
-"""
-
-JOB = """
-class Work(Job):
-    def __init__(self, name="a", rqmt=None, source=None):
-        self.name = name
-        self.rqmt = rqmt
-        self.source = source
-        self.out = self.output_path("out")
-
-    def tasks(self):
-        yield Task("run", resume="run" if RESUMABLE else None, rqmt=self.rqmt)
-
-    def run(self):
-        body(self)
-        if not os.path.exists(self.out):
-            write(self.out)
-"""
-
-HOLD = """
-def body(job):
-    note(f"start {job.name} gpus={os.environ['CUDA_VISIBLE_DEVICES']}")
-    write(f"{gs.BASE_DIR}/pid.{job.name}", f"{os.getppid()} {os.getpid()}")
-    write(f"{gs.BASE_DIR}/started.{job.name}")
-    wait_for(f"go.{job.name}")
-    note(f"end {job.name}")
-"""
-
-
-@pytest.fixture(params=["forked", "executed"])
-def lab(request, setup):
-    """A setup whose `prepare` writes one job class around the function `body`."""
-
-    def prepare(body, config='tk.register_output("out", Work().out)', engine="cpus=2", settings="", resumable=False):
-        wrapper = WRAPPER if request.param == "executed" else ""
-        local = f"def engine():\n    from sisyphus.engines import LocalEngine\n    return LocalEngine({engine})\n"
-        setup.settings(f"{wrapper}\n{local}\n{settings}")
-        setup.recipe(body)
-        with (setup / "recipe/lab.py").open("a") as recipe:
-            recipe.write(f"\nRESUMABLE = {resumable}\n{JOB}")
-        setup.config(config)
-
-    setup.prepare = prepare
-    setup.is_executed = request.param == "executed"
-    return setup
-
-
-def several(**rqmts):
-    return "\n".join(f"tk.register_output({name!r}, Work({name!r}, {rqmt!r}).out)" for name, rqmt in rqmts.items())
-
-
-def pids(lab, name="a"):
-    """Those of the worker and of the task's process, once the task runs."""
-    wait_until((lab / f"started.{name}").exists)
-    return [int(pid) for pid in (lab / f"pid.{name}").read_text().split()]
-
-
-def release(lab, *names):
-    for name in names:
-        lab.write(f"go.{name}")
-
-
-def markers(lab):
-    return sorted(path.name for path in lab.job("Work").glob("*.run.1") if path.name.startswith(("error", "finished")))
+__all__ = ["lab_fixture"]
 
 
 def log(lab):
@@ -85,63 +19,6 @@ def log(lab):
 
 def usage(lab):
     return ast.literal_eval((lab.job("Work") / "usage.run.1").read_text())
-
-
-def most_at_once(runs):
-    running = peak = 0
-    for line in runs:
-        running += 1 if line.startswith("start") else -1
-        peak = max(peak, running)
-    return peak
-
-
-def started(lab):
-    return [line.split()[1] for line in lab.runs() if line.startswith("start")]
-
-
-def all_submitted(lab, count):
-    return len(list(lab.path.glob("work/lab/*/submit_log.run"))) == count
-
-
-# Slots
-
-
-@pytest.mark.parametrize(
-    ("engine", "rqmt"),
-    [("cpus=5", {"cpu": 2}), ("cpus=8, mem='5G'", {"mem": "2048M"}), ("cpus=8, licences=2", {"licences": 1})],
-    ids=["cpu", "mem", "own limit"],
-)
-def test_only_as_many_tasks_run_as_fit(lab, engine, rqmt):
-    lab.prepare(HOLD, several(a=rqmt, b=rqmt, c=rqmt), engine)
-    manager = lab.start_manager()
-    wait_until(lambda: len(started(lab)) >= 2 and all_submitted(lab, 3))
-    release(lab, started(lab)[0])
-    wait_until(lambda: len(started(lab)) == 3)
-    release(lab, *"abc")
-    manager.wait()
-    assert most_at_once(lab.runs()) == 2
-
-
-def test_each_task_sees_only_its_own_gpus(lab):
-    lab.prepare(HOLD, several(a={"gpu": 2}, b={"gpu": 1}, c={}), "cpus=3, gpus=3")
-    manager = lab.start_manager(env={"CUDA_VISIBLE_DEVICES": "4,6,7"})
-    wait_until(lambda: len(started(lab)) == 3)
-    seen = {line.split()[1]: line.partition("=")[2] for line in lab.runs()}
-    release(lab, *"abc")
-    manager.wait()
-    assert (len(seen["a"].split(",")), seen["c"]) == (2, "")
-    assert sorted(f"{seen['a']},{seen['b']}".split(",")) == ["4", "6", "7"]
-
-
-def test_a_task_that_can_never_fit_is_refused_with_both_figures(lab):
-    config = several(a={"cpu": 3}, b={"mem": 64}, c={"gpu": 1}, d={"cpu": 1, "nodes": 4}, e={})
-    lab.prepare("def body(job): note(job.name)", config, "cpus=2, mem=16")
-    output = lab.manager(status=1)
-    assert "needs cpu=3, but the local engine has cpu=2" in output
-    assert "needs mem=64, but the local engine has mem=16" in output
-    assert "needs gpu=1, but the local engine has gpu=0" in output
-    assert "needs cpu=4 (1 on each of 4 nodes), but the local engine has cpu=2" in output
-    assert lab.runs() == ["e"]
 
 
 # The task's surroundings
@@ -286,11 +163,11 @@ def test_an_exception_is_shown_with_the_frames_of_the_recipe_alone(lab):
 
 
 @pytest.mark.parametrize("end", ["sys.exit(0)", "os._exit(0)"])
-def test_a_task_that_exits_instead_of_returning_is_not_finished(lab, end):
+def test_a_task_that_exits_instead_of_returning_is_interrupted(lab, end):
     lab.prepare(f"def body(job): {end}")
     output = lab.manager(status=1)
     assert ("called sys.exit(0)" if "sys" in end else "exited with status 0") in output
-    assert "finished.run.1" not in markers(lab)
+    assert markers(lab) == []
 
 
 def test_a_segfault_is_an_error_that_shows_the_line(lab):
@@ -383,64 +260,3 @@ def test_w6_a_killed_worker_leaves_nothing_behind_even_without_a_manager(lab):
     wait_until(lambda: len(psutil.Process(worker).children()) == 3)  # the task, the orphan and the worker's keeper
     os.kill(worker, signal.SIGKILL)
     wait_until(lambda: not lab.processes())
-
-
-# Outliving the manager and the fork server
-
-
-def test_a_task_outlives_its_manager_and_is_adopted_with_its_slots(lab):
-    lab.prepare(HOLD, several(b={"gpu": 1}), "cpus=2, gpus=2")
-    first = lab.start_manager()
-    pids(lab, "b")
-    first.kill()
-
-    lab.config(several(a={"gpu": 1}, b={"gpu": 1}, c={"gpu": 1}))
-    second = lab.start_manager()
-    wait_until(lambda: len(started(lab)) >= 2 and all_submitted(lab, 3))
-    release(lab, "a", "c")
-    wait_until(lambda: {"end a", "end c"} <= set(lab.runs()))
-    release(lab, "b")
-    second.wait()
-    starts = sorted(line for line in lab.runs() if line.startswith("start"))
-    assert starts == ["start a gpus=1", "start b gpus=0", "start c gpus=1"]
-    assert most_at_once(lab.runs()) == 2
-
-
-def test_a_task_finishes_with_no_manager_and_is_not_run_again(lab):
-    lab.prepare(HOLD)
-    first = lab.start_manager()
-    pids(lab)
-    first.kill()
-    release(lab, "a")
-    wait_until(lambda: not lab.processes())
-    assert markers(lab) == ["finished.run.1"]
-    lab.manager()
-    assert started(lab) == ["a"]
-
-
-def test_hundreds_of_workers_start_at_once_without_a_deadlock(setup):
-    code = """
-        import os, select
-        from sisyphus.engines._launcher import Launcher, Request
-        launcher = Launcher()
-        for key in range(500):
-            launcher.start(key, Request(["true"], {"PADDING": "x" * 4000}, os.devnull))
-        statuses = {}
-        while len(statuses) < 500:
-            select.select(launcher.sources(), [], [], 0.1)
-            statuses.update(launcher.ended())
-        launcher.close()
-        print(set(statuses.values()))
-    """
-    assert setup.python(code) == "{0}\n"
-
-
-def test_a_killed_fork_server_costs_no_task(lab):
-    lab.prepare(HOLD, several(a={}, b={}), "cpus=1")
-    manager = lab.start_manager()
-    wait_until(lambda: started(lab))
-    (server,) = [child for child in psutil.Process(manager.pid).children() if "--fork-server" in child.cmdline()]
-    server.kill()
-    release(lab, "a", "b")
-    manager.wait()
-    assert (sorted(started(lab)), most_at_once(lab.runs())) == (["a", "b"], 1)

@@ -215,7 +215,9 @@ def _ends_in_echo(log: str) -> bool:
 def _outcome_of_status(subject: str, status: int) -> Outcome:
     if status in KILLED:
         return Outcome(Cause.INTERRUPTED, f"{subject} was killed, perhaps for using too much memory", None, True)
-    if status >= 0:
+    if status == 0:  # like sys.exit(), and as in the original
+        return Outcome(Cause.INTERRUPTED, f"{subject} exited with status 0 before its method had returned")
+    if status > 0:
         return Outcome(Cause.FAILED, f"{subject} exited with status {status}")
     name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
     return Outcome(Cause.INTERRUPTED if -status in STOP_SIGNALS else Cause.FAILED, f"{subject} was ended by {name}")

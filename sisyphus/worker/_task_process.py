@@ -72,7 +72,7 @@ def main(assignment: Assignment, supervisor: Channel, reopen_log: Callable[[], N
     global _supervisor
     _supervisor = supervisor
     own_pid, end = os.getpid(), Exit()
-    faulthandler.enable(2)  # a segfault then leaves its line in the log
+    _log_the_line_of_a_segfault()
     outputs = None
     try:
         outputs = _run(assignment, reopen_log)
@@ -88,6 +88,13 @@ def main(assignment: Assignment, supervisor: Channel, reopen_log: Callable[[], N
     if succeeded:
         end.after_success()
     end.after_failure()
+
+
+def _log_the_line_of_a_segfault() -> None:
+    if sys.version_info >= (3, 14):
+        faulthandler.enable(2, c_stack=False)  # which would push it out of the lines that the manager shows
+    else:
+        faulthandler.enable(2)
 
 
 def _run(assignment: Assignment, reopen_log: Callable[[], None]) -> list[str] | None:
