@@ -111,6 +111,11 @@ class LocalEngine(EngineBase):
         return self._sis_kind, host_name()
 
     def _sis_fit(self, task: Task, rqmt: Rqmt, asked: Rqmt) -> Rqmt:
+        if int(rqmt.get("multi_node_slots") or 1) > 1:  # such jobs start their processes through the scheduler
+            raise _Refused(
+                f"it needs multi_node_slots={rqmt['multi_node_slots']}, which the local engine does not have. "
+                'Send it to a cluster, or use rqmt["nodes"] in a job of your own.'
+            )
         nodes, limits = self._sis_node_count(rqmt), self._slots.limits
         for key in self._slots.exceeded_by(self._slots.demand(rqmt, nodes)):
             has_run = bool(task.started())

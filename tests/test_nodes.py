@@ -145,6 +145,12 @@ def test_a_malformed_number_of_nodes_is_refused(setup, nodes):
     assert setup.runs() == []
 
 
+def test_multi_node_slots_is_refused_and_not_run_on_one_node(setup):
+    prepare(setup, "def body(job, rank): note(rank)", "Spread(1, multi_node_slots=2)")
+    assert "needs multi_node_slots=2" in setup.manager(status=1)
+    assert setup.runs() == []
+
+
 @pytest.mark.parametrize("late", [0, 1])
 def test_w3_a_node_that_fails_after_the_other_has_returned_fails_the_task(setup, late):
     body = f"""
