@@ -7,7 +7,7 @@ from sisyphus import global_settings as gs
 from sisyphus.store import _files
 from sisyphus.store._task_files import PRIVATE, TaskFiles
 
-_ABANDONED_AFTER_S = 24 * 3600  # an inbox holds at most one note per task id, so one left behind does little harm
+_ABANDONED_AFTER_S = 24 * 3600
 _SIGN_OF_LIFE = ".alive"
 
 
@@ -20,10 +20,12 @@ def subject_of(job_folder: str, task_name: str) -> str:
 
 
 def notify_managers(files: TaskFiles) -> None:
+    # Always a new name: this host may still believe in an earlier note that a manager has removed.
+    note = f"{subject_of(files.job_folder, files.task_name)}.{files.task_id}.{os.urandom(4).hex()}"
     with contextlib.suppress(OSError):
         for manager in _files.listing(_inboxes()):
             with contextlib.suppress(OSError):
-                _files.touch(f"{_inboxes()}/{manager}/{subject_of(files.job_folder, files.task_name)}.{files.task_id}")
+                _files.touch(f"{_inboxes()}/{manager}/{note}")
 
 
 class Inbox:
@@ -44,7 +46,7 @@ class Inbox:
         notes: dict[str, list[int]] = {}
         with contextlib.suppress(OSError):
             for name in _files.listing(self._folder):
-                subject, _, task_id = name.rpartition(".")
+                subject, _, task_id = name.rpartition(".")[0].rpartition(".")
                 if task_id.isdigit():
                     notes.setdefault(subject, []).append(int(task_id))
                     _files.remove(f"{self._folder}/{name}")

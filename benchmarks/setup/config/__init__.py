@@ -83,4 +83,4 @@ def fan_out():
 
 def idle():
     """W5: the layered graph waits for one sleeping job."""
-    _layers(Sleep(float(os.environ.get("BENCH_SLEEP", 180))).out)
+    _layers(Sleep(float(os.environ.get("BENCH_SLEEP", "180"))).out)
