@@ -131,11 +131,13 @@ def test_g5_a_new_argument_that_is_excluded_keeps_old_ids(setup):
     assert before.strip() == same != other
 
 
-def test_g5_a_renamed_output_is_shown_before_anything_is_submitted(setup):
+@pytest.mark.parametrize("file_too", [True, False])
+def test_g5_a_renamed_output_is_shown_before_anything_is_submitted(setup, file_too):
     setup.config('tk.register_output("out", Train({"data": Step().out}, 1).out)')
     setup.manager()
     setup.recipe(RECIPE.replace('output_path("out")', 'output_path("new")'))
-    (setup.job("Step") / "output/out").rename(setup.job("Step") / "output/new")
+    if file_too:
+        (setup.job("Step") / "output/out").rename(setup.job("Step") / "output/new")
     assert re.search(r'its id is new; .*rate\["data"\]: lab/Step\S+/out -> lab/Step\S+/new', plan(setup))
     assert len(setup.jobs("Train")) == 1
 

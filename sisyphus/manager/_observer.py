@@ -79,16 +79,22 @@ class Observer:
                 state = engine.task_state(task, files.task_id)
                 if state in _KNOWN_TO_ENGINE:
                     return Status(state)
-            if may_be_foreign and history.started and not history.error and self._original_runs(task, files, engine):
+            if (
+                may_be_foreign
+                and history.started
+                and not history.error
+                and self._original_runs(task, files, history, engine)
+            ):
                 return _RUNNING
             if decision.step is Step.SUBMIT and history.submissions:
                 engine._sis_expect_end(history.submissions[-1], files.task_id)
         return Status(decision.state, decision.why)
 
-    def _original_runs(self, task: Task, files: TaskFiles, engine: EngineBase) -> bool:
+    def _original_runs(self, task: Task, files: TaskFiles, history: History, engine: EngineBase) -> bool:
         process = _foreign.original_worker(files)
         if process is None:
-            return _foreign.original_was_recently_alive(files)
+            ran_locally = bool(history.submissions) and history.submissions[-1].get("engine_name") == "local"
+            return _foreign.original_was_recently_alive(files, ran_locally)
         rqmt = files.usage().get("requested_resources") or {}
         self._adopt(engine, task, files, rqmt, [_Worker(process, _foreign.visible_gpus(process))])
         return True

@@ -204,6 +204,8 @@ class Reporter:
             logging.error("%s: %s", s.STATE_INPUT_MISSING, printable(_describe_missing(watch)))
         if len(new) > _MOST_LISTED:
             logging.error("%s: and %d more", s.STATE_INPUT_MISSING, len(new) - _MOST_LISTED)
+            if watch.user is not None and watch in new[:_MOST_EXPLAINED]:  # a renamed output looks like this
+                self._explain(watch.user)
 
 
 def job_info(job: Job) -> str | None:

@@ -38,10 +38,12 @@ def visible_gpus(process: ProcessId) -> str:
         return ""
 
 
-def original_was_recently_alive(files: TaskFiles) -> bool:
+def original_was_recently_alive(files: TaskFiles, ran_locally: bool) -> bool:
     """The original's own rule, for a worker that neither this host nor the engine can see."""
     usage = files.usage()
     if OWN_USAGE_KEY in usage or not os.path.exists(files.path("usage")):
+        return False
+    if ran_locally and usage.get("host") == host_name() and not psutil.pid_exists(usage.get("pid", 0)):
         return False
     window_s = gs.WAIT_PERIOD_JOB_FS_SYNC + gs.PLOGGING_UPDATE_FILE_PERIOD + gs.WAIT_PERIOD_JOB_CLEANUP
     return min(_files.age_s(files.path("usage")), _files.age_s(files.log)) < window_s

@@ -18,7 +18,7 @@ from sisyphus.worker import _task_process
 from sisyphus.worker._admission import ON_ITS_OWN, Terms, TurnedAway, admit
 from sisyphus.worker._channel import Channel
 from sisyphus.worker._signals import STOP_SIGNALS, Signals
-from sisyphus.worker._supervisor import Supervisor
+from sisyphus.worker._supervisor import Output, Supervisor
 
 
 def run(options: argparse.Namespace) -> int:
@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
     signals = Signals(STOP_SIGNALS)
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # meant for the task, but often sent to its whole group
         signals.ignore(number)
-    output = "log" if to_log_only else "terminal" if by_hand else "log and echo"
+    output = Output.LOG if to_log_only else Output.TERMINAL if by_hand else Output.LOG_AND_ECHO
     outcome = Supervisor(files, engine, allocation, ticket, signals, output).run()
     return int(by_hand and (outcome is None or outcome.cause is not Cause.SUCCEEDED))
 

@@ -1,6 +1,7 @@
 """Sees one attempt through on this node, from the claim to the verdict."""
 
 import contextlib
+import enum
 import signal
 import time
 from collections.abc import Callable
@@ -27,9 +28,18 @@ from sisyphus.worker._task_process import Assignment
 from sisyphus.worker._usage import UsageRecorder
 from sisyphus.worker._verdicts import give_verdict
 
-_GENERATION = 0  # an attempt does not yet restart inside its allocation
+_GENERATION = 0  # an attempt does not restart inside its allocation
 _SHORT_PAUSE_S = 0.02
 _ECHO_PAUSE_S = 0.2
+_PATIENCE_IN_TIMEOUTS = 4
+
+
+class Output(enum.Enum):
+    """Where the task writes."""
+
+    LOG = enum.auto()
+    LOG_AND_ECHO = enum.auto()
+    TERMINAL = enum.auto()
 
 
 class Supervisor:
@@ -40,9 +50,8 @@ class Supervisor:
         allocation: _Allocation,
         ticket: Ticket,
         signals: Signals,
-        output: str,
+        output: Output,
     ) -> None:
-        """`output` is where the task writes: "log", "log and echo" or "terminal"."""
         self._files = files
         self._engine = engine
         self._allocation = allocation
@@ -76,8 +85,8 @@ class Supervisor:
         if self._is_current:
             gang.confirm_stop()
             self._until(lambda: gang.may_give_verdict or not self._check_current())
-        if gang.end is not None and gang.may_give_verdict and self._check_current():
-            self._conclude(gang.end)
+        if gang.end is not None and gang.may_give_verdict:
+            self._conclude_patiently(gang.end)
         if self._echo is not None:
             self._echo.advance()
         return gang.end
@@ -118,7 +127,7 @@ class Supervisor:
         if node_rank == 0:
             self._usage = UsageRecorder(files, self._engine, ticket.terms.rqmt, ticket.number)
             self._usage.write()
-        if self._output == "log and echo":
+        if self._output is Output.LOG_AND_ECHO:
             self._echo = Echo(log)
         context = TaskContext(
             task_id=files.task_id,
@@ -136,7 +145,7 @@ class Supervisor:
         intent = ticket.history.last_intent
         elsewhere = intent is None or intent.submitter.host != host_name()
         assignment = Assignment(files, self._engine, ticket.terms.rqmt, context, elsewhere)
-        self._node.start(assignment, None if self._output == "terminal" else log, ticket.number)
+        self._node.start(assignment, None if self._output is Output.TERMINAL else log, ticket.number)
 
     def _has_result(self) -> bool:
         outcome = self._node.advance(time.monotonic())
@@ -164,6 +173,18 @@ class Supervisor:
         grace_s = gs.STOP_GRACE_PERIOD if self._is_current else 0
         shutdown = Shutdown(self._node.remaining, grace_s, grace_s if self._signals.received is signal.SIGINT else 0)
         self._until(shutdown.advance, _SHORT_PAUSE_S)
+
+    def _conclude_patiently(self, outcome: Outcome) -> None:
+        """A disk that is full, or a file server that is away, for a moment must not cost a finished task."""
+        deadline = time.monotonic() + _PATIENCE_IN_TIMEOUTS * gs.HEARTBEAT_TIMEOUT
+        while self._check_current():
+            try:
+                self._conclude(outcome)
+                return
+            except OSError:
+                if time.monotonic() > deadline or self._signals.received is not None:
+                    raise
+                self._signals.wait(beat_interval_s(gs.HEARTBEAT_TIMEOUT))
 
     def _conclude(self, outcome: Outcome) -> None:
         files, ticket = self._files, self._ticket
@@ -210,5 +231,6 @@ class Supervisor:
                 self._usage.advance(now)
 
     def _check_current(self) -> bool:
-        self._is_current = self._is_current and self._files.is_current(self._ticket.number, self._allocation.id)
+        with contextlib.suppress(OSError):  # no answer is not "no"
+            self._is_current = self._is_current and self._files.is_current(self._ticket.number, self._allocation.id)
         return self._is_current
