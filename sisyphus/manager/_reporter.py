@@ -200,12 +200,12 @@ class Reporter:
     def _show_missing(self) -> None:
         new = [watch for watch in self._driver.needs.missing() if watch.path not in self._missing_shown]
         self._missing_shown.update(watch.path for watch in new)
-        for watch in new[:_MOST_LISTED]:
+        for index, watch in enumerate(new[:_MOST_LISTED]):
             logging.error("%s: %s", s.STATE_INPUT_MISSING, printable(_describe_missing(watch)))
+            if watch.user is not None and index < _MOST_EXPLAINED:  # a renamed output looks like this
+                self._explain(watch.user)
         if len(new) > _MOST_LISTED:
             logging.error("%s: and %d more", s.STATE_INPUT_MISSING, len(new) - _MOST_LISTED)
-            if watch.user is not None and watch in new[:_MOST_EXPLAINED]:  # a renamed output looks like this
-                self._explain(watch.user)
 
 
 def job_info(job: Job) -> str | None:
