@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from sisyphus import _settings
@@ -10,7 +11,7 @@ from sisyphus import global_settings as gs
 from sisyphus._command import default_command
 from sisyphus._errors import UserError
 from sisyphus._process import ProcessId
-from sisyphus.worker._channel import Channel
+from sisyphus.worker._channel import Channel, Message
 
 
 class Request(NamedTuple):
@@ -48,10 +49,20 @@ class Launcher:
             self._channel = Channel(ours)
         return self._channel
 
-    def start(self, key: int, request: Request) -> None:
+    def start(self, requests: Mapping[int, Request]) -> None:
+        """In one message, so that a manager's death cannot start only some nodes of a task."""
+        message = {"workers": [self._describe(key, request) for key, request in requests.items()]}
+        try:
+            self.prepare().send_while_listening(message)
+        except ConnectionError:
+            self._read()
+            self.prepare().send_while_listening(message)
+        self._processes |= dict.fromkeys(requests)
+
+    def _describe(self, key: int, request: Request) -> Message:
         prefix = [*self._command, gs.CMD_WORKER]
         can_fork = request.argv[: len(prefix)] == prefix
-        message = {
+        return {
             "key": key,
             "argv": request.argv,
             "arguments": request.argv[len(prefix) :] if can_fork else None,
@@ -59,12 +70,6 @@ class Launcher:
             "cwd": gs.BASE_DIR,
             "output": request.output,
         }
-        try:
-            self.prepare().send_while_listening(message)
-        except ConnectionError:
-            self._read()
-            self.prepare().send_while_listening(message)
-        self._processes[key] = None
 
     def watch(self, key: int, process: ProcessId) -> None:
         self._processes[key] = process
@@ -95,7 +100,8 @@ class Launcher:
         """Workers live on."""
         if self._channel is not None and self._server is not None:
             self._channel.close()
-            self._server.kill()  # it may still be starting up, and holds nothing worth waiting for
+            if None not in self._processes.values():  # or it may be between two nodes of a task
+                self._server.kill()
             self._server.wait()
         self._channel = self._server = None
         self._unwatched = set(self._processes)

@@ -15,6 +15,7 @@ from sisyphus._errors import BadValue
 from sisyphus._process import host_name
 from sisyphus.engine import EngineBase, _Refused, _Worker
 from sisyphus.engines._launcher import Launcher, Request
+from sisyphus.engines._local_workers import output_file
 from sisyphus.engines._slots import Demand, Slots
 from sisyphus.store._records import Intent, Rqmt
 from sisyphus.task import Task
@@ -104,7 +105,7 @@ class LocalEngine(EngineBase):
         nodes = self._sis_node_count(rqmt)
         demand = self._slots.demand(rqmt, nodes)
         for task_id in task_ids:
-            output = os.path.join(logpath, f"{task_name}.{task_id}.local")
+            output = output_file(logpath, task_name, task_id)
             run = self._runs[name, task_id] = _Run(name, task_id, demand, nodes, next(self._counter), call, output)
             self._waiting.setdefault(demand, deque()).append(run)
         self._start_what_fits()
@@ -131,7 +132,7 @@ class LocalEngine(EngineBase):
 
     def _sis_environment(self, rqmt: Rqmt) -> Mapping[str, str]:
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES")  # also for sites that do not keep it through the clean-up
-        return self._env if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus, **self._env}
+        return self._env if not gpus else {"CUDA_VISIBLE_DEVICES": gpus, **self._env}
 
     def _sis_would_list(self, intent: Intent, unlisted_s: float) -> bool:
         return True
@@ -192,8 +193,7 @@ class LocalEngine(EngineBase):
             run = min(queues, key=lambda queue: queue[0].order).popleft()
             run.gpus = self._slots.free_gpus(int(dict(run.demand)["gpu"]))
             self._slots.take(run.demand, run.gpus)
-            for request in self._render(run):
-                self._launcher.start(self._new_worker(run), request)
+            self._launcher.start({self._new_worker(run): request for request in self._render(run)})
             self._changed.append((run.name, run.task_id))
 
     def _new_worker(self, run: _Run) -> int:

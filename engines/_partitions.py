@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -40,7 +41,7 @@ class Partition:
         for field, convert in (
             ("gpu_mem", _units.gigabytes),
             ("max_mem", _units.gigabytes),
-            ("max_time", _units.hours),
+            ("max_time", _hours),
         ):
             if getattr(self, field) is not None:
                 try:
@@ -59,12 +60,29 @@ class Partition:
                 if type(value) not in kinds and not (field == "env" and isinstance(value, Mapping)):
                     raise BadValue(f"Partition {self.name!r} has {field}={value!r}. Give {wanted}.")
 
+        self._check_values()
+
+    def _check_values(self) -> None:
+        for field in ("gpus_per_node", "gpu_mem", "cpus_per_gpu", "max_time", "max_mem", "max_nodes"):
+            value = getattr(self, field)
+            if value is not None and (value < 0 or (value == 0 and field.startswith("max_"))):
+                raise BadValue(f"Partition {self.name!r} has {field}={value:g}. Give more than 0, or leave it out.")
+        for key, value in self.env.items():
+            if not isinstance(key, str) or not key or "=" in key or isinstance(value, Mapping | list):
+                raise BadValue(f"Partition {self.name!r} has {key!r}: {value!r} in env. Give names with plain values.")
+
     @property
     def _has_gpus(self) -> bool:
         return self.gpus_per_node != 0 and bool(self.gpus_per_node or self.gpu_mem or self.gpu_type)
 
     def _limit(self, key: str) -> float:
         return float(getattr(self, _LIMITS[key]) or math.inf)
+
+
+def _hours(time: Any) -> float:
+    """Also as Slurm prints it: 7-00:00:00."""
+    match = re.fullmatch(r"(\d+)-(\d+:\d+:\d+)", time) if isinstance(time, str) else None
+    return _units.hours(time) if match is None else 24 * int(match[1]) + _units.hours(match[2])
 
 
 def choose(

@@ -46,6 +46,14 @@ class Placeholder(DelayedBase):
             )
         return _values[self.name]
 
+    def join_right(self, other: str) -> DelayedBase:
+        return self + f"/{other}"
+
+    def __truediv__(self, other: Any) -> Any:
+        if isinstance(other, str):
+            raise UserTypeError(f'{self!r} / {other!r} would divide. Write {self!r} + "/{other}".')
+        return super().__truediv__(other)
+
     def _sis_hash(self) -> bytes:
         return f"(Placeholder, {self.name})".encode()
 

@@ -6,7 +6,7 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from sisyphus import _recipe_finder, _task_context, runtime
@@ -85,6 +85,10 @@ class TrainingJob(Job):
         args = [arg for arg in _arguments.normalised(parsed_args["args"]) if not isinstance(arg, Unhashed)]
         program = {"script": _as_path(script)} if module is None else {"module": module}
         return super().hash({**program, "args": args, "world_size": nodes * procs})
+
+    def _sis_unhashed_names(self) -> Collection[str]:
+        is_plain = type(self).__init__ is TrainingJob.__init__
+        return ("rqmt", "launcher", "python", "env") if is_plain else super()._sis_unhashed_names()
 
     def _sis_constructed_again(self, arguments: dict[str, Any]) -> None:
         if type(self).__init__ is not TrainingJob.__init__:

@@ -7,11 +7,15 @@ from typing import Any
 from sisyphus import global_settings as gs
 from sisyphus._errors import UserError
 from sisyphus.job_path import AbstractPath, Path
+from sisyphus.store._arguments import BY_CONTENT
 
 _PREFIX = "sha256:"
-_ORIGIN = "uphill/hashed_file"
 
 _digests: dict[tuple[Any, ...], str] = {}
+
+
+class FileEdited(UserError):
+    pass
 
 
 def hashed_path(path: str | os.PathLike[str]) -> Path:
@@ -19,7 +23,7 @@ def hashed_path(path: str | os.PathLike[str]) -> Path:
         raise UserError(f"{path.rel_path()} is made by a job, whose id already stands for it. Pass it on as it is.")
     name = path.path if isinstance(path, AbstractPath) else os.fspath(path)
     try:
-        return Path(name, hash_overwrite=(_ORIGIN, _digest(os.path.join(gs.BASE_DIR, name))))
+        return Path(name, hash_overwrite=(BY_CONTENT, _digest(os.path.join(gs.BASE_DIR, name))))
     except OSError as error:
         raise UserError(
             f"The file {name} cannot be hashed by its content: {error.strerror}. "
@@ -30,10 +34,10 @@ def hashed_path(path: str | os.PathLike[str]) -> Path:
 def check_unchanged(path: AbstractPath) -> None:
     """A result must never be stored under the id of a content from which it was not computed."""
     origin, digest = path.hash_overwrite or (None, None)
-    if isinstance(origin, str) and origin == _ORIGIN and _digest(path.get_path()) != digest:
-        raise UserError(
+    if isinstance(origin, str) and origin == BY_CONTENT and _digest(path.get_path()) != digest:
+        raise FileEdited(
             f"{path.get_path()} was edited after the config was loaded, and this job's id stands for the old content. "
-            "Start the manager again to compute the job for the new content."
+            "Start the manager again: with the file restored it continues this job, and otherwise it makes a new one."
         )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from sisyphus import _notices
@@ -17,18 +18,36 @@ def bound_tasks(job: Job) -> list[Task]:
     code = getattr(job.tasks, "__code__", None)
     where = job._sis_origin if code is None else source_line(code.co_filename, code.co_firstlineno)
     subject = f"{type(job).__name__}.tasks()"
-    tasks = list(job.tasks() or ())
+    listed = job.tasks() or ()
+    if not isinstance(listed, Iterable):
+        raise BadValue(f'{where}: {subject} returns {listed!r}. It must yield tasks, as in: yield Task("run")')
+    tasks = list(listed)
     if not tasks:
         raise BadValue(f'{where}: {subject} yields no task. Add at least one, as in: yield Task("run")')
     for task in tasks:
         if not isinstance(task, Task):
             raise BadValue(f'{where}: {subject} yields {task!r}. It must yield tasks, as in: yield Task("run")')
+        if getattr(job.tasks, "__module__", "").startswith(
+            "sisyphus."
+        ):  # the user's line is the one that constructed the job
+            task._origin = job._sis_origin
         task._bind(job)
+        _warn_about_near_misses(task)
     names = [task.name() for task in tasks]
     if len(set(names)) < len(names):
-        message = f"{subject} yields two tasks of one name. They share their markers, so the second is skipped."
+        message = (
+            f"{subject} yields two tasks of one name. They share their markers, so only the first runs. Rename one."
+        )
         _notices.warn("repeated task", message, where)
     return tasks
+
+
+def _warn_about_near_misses(task: Task) -> None:
+    for typed, meant in (("gpus", "gpu"), ("cpus", "cpu"), ("memory", "mem"), ("node", "nodes")):
+        if typed in task._rqmt and meant not in task._rqmt:
+            _notices.warn(
+                "requirement", f"no engine of ours reads rqmt[{typed!r}]. Did you mean {meant!r}?", task._origin
+            )
 
 
 def is_finished(job: Job) -> bool:

@@ -10,7 +10,7 @@ from sisyphus import _units
 from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue
 from sisyphus.store._literals import SUBMISSION_NOTES
-from sisyphus.store._records import Cause, Rqmt
+from sisyphus.store._records import Rqmt
 from sisyphus.store._task_files import History
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def _same(value: Any, stored: Any) -> bool:
 
 def _last_usage(engine: EngineBase, task: Task, task_id: int, history: History) -> dict[str, Any]:
     verdict = history.last.verdict if history.last is not None else None
-    if verdict is not None and verdict.outcome.cause in (Cause.WITHDRAWN, Cause.NEVER_STARTED):
+    if verdict is not None and not verdict.outcome.cause.ran:
         return {}  # the usage file is older, and its lesson is already in the last request
     engine_info = engine.get_task_termination_info(task, task_id, history.submissions[-1])
     return task._files(task_id).usage() | (engine_info or {})

@@ -10,6 +10,7 @@ from sisyphus._command import started_as_sis
 from sisyphus._errors import describe_exception
 
 FILES_VARIABLE = "SIS_GLOBAL_SETTINGS_FILE"
+DEFAULT_LIMITS_HOOK = gs.check_engine_limits  # taken before any settings file has run
 
 missing_files: list[str] = []  # reported by the commands only, so that a mere import stays quiet
 
@@ -24,6 +25,7 @@ def load_at_import() -> None:
 
 
 def load() -> None:
+    vars(gs)["sisyphus"] = sys.modules["sisyphus"]  # settings files may use the name without importing it
     for name in filter(None, os.environ.get(FILES_VARIABLE, "settings.py").split(":")):
         _apply_file(name)
     for key, text in os.environ.items():

@@ -41,7 +41,9 @@ def normalised(rqmt: dict[str, Any]) -> dict[str, Any]:
 
 
 def node_count(rqmt: dict[str, Any]) -> int:
-    nodes = rqmt.get("nodes", 1)
-    if isinstance(nodes, bool) or not isinstance(nodes, int) or nodes < 1:
+    nodes = rqmt.get("nodes")
+    if nodes is None:
+        return 1
+    if isinstance(nodes, bool) or not isinstance(nodes, int | float) or nodes < 1 or nodes % 1:
         raise BadValue(f"nodes={nodes!r} is not a number of nodes. Give a whole number from 1 up.")
-    return nodes
+    return int(nodes)

@@ -174,6 +174,10 @@ class EngineBase:
     def _sis_expect_end(self, submit_info: Rqmt, task_id: int) -> None:
         """Announces a call of `get_task_termination_info`, so that many can be answered by one query."""
 
+    def _sis_explain_no_start(self, submit_info: Rqmt, task_id: int, outcome: Outcome) -> Outcome:
+        """Adds what the engine knows about why a submission ended without a worker."""
+        return outcome
+
     def _sis_explain_loss(self, claim: Claim, outcome: Outcome) -> Outcome:
         """Adds what the engine knows about why an allocation ended."""
         return outcome
@@ -202,6 +206,10 @@ class EngineBase:
     def _sis_allocation(self) -> _Allocation | None:
         """In a worker: read from the scheduler's variables."""
         return None
+
+    def _sis_is_requeue_of(self, claim: Claim) -> bool:
+        """In a worker: whether the scheduler started it in place of the claim's."""
+        return False
 
     def _sis_environment(self, rqmt: Rqmt) -> Mapping[str, str]:
         """In a worker: the variables that this engine gives to the task."""

@@ -333,6 +333,10 @@ class Job(metaclass=JobSingleton):
     def _sis_record(self) -> dict[str, Any]:
         return {"type": "Job", "id": self._sis_id()}
 
+    def _sis_unhashed_names(self) -> Collection[str]:
+        """The arguments that are known not to enter the id."""
+        return self._sis_dropped_kwargs
+
     def _sis_constructed_again(self, arguments: dict[str, Any]) -> None:
         """Called on the existing job when another construction has the same id."""
 

@@ -141,7 +141,8 @@ class AbstractPath(DelayedBase):
     def _sis_record(self) -> dict[str, Any]:
         origin, name = self._identity()
         job = None if self.creator is None else self.creator._sis_id()
-        return {"type": "Path", "origin": None if origin is None else str(origin), "name": str(name), "job": job}
+        origin = None if origin is None else str(origin)
+        return {"type": "Path", "origin": origin, "name": str(name), "job": job, "file": self.path}
 
     def __eq__(self, other: object) -> bool:
         if type(other) is not type(self) or not isinstance(other, AbstractPath) or not vars(self):

@@ -339,7 +339,7 @@ def with_one_node_that(action):
 def test_n7_nodes_that_wait_in_vain_say_how_many_came_and_leave(setup):
     setup.settings(with_one_node_that("exit 0") + "RENDEZVOUS_TIMEOUT = 4")
     prepare(setup, "def body(job, rank): note(rank)", "Spread(3)")
-    output = setup.manager(status=1)
+    output = setup.manager(status=1, env={"SIS_MAX_SUBMIT_RETRIES": "0"})
     assert " of 3 nodes met in time (came: " in output
     assert "RENDEZVOUS_TIMEOUT" in output
     assert setup.runs() == []

@@ -11,7 +11,7 @@ from sisyphus.engines import Partition, SlurmEngine
 TABLE = [
     Partition("small", gpus_per_node=2, gpu_mem=11, gpu_type="1080ti", max_time=168, max_nodes=1),
     Partition("cpu", max_time=48, max_mem=64),
-    Partition("big", gpus_per_node=8, gpu_mem="80G", gpu_type="A100", max_time="24:00:00", cpus_per_gpu=6),
+    Partition("big", gpus_per_node=8, gpu_mem="80G", gpu_type="A100", max_time="1-00:00:00", cpus_per_gpu=6),
 ]
 
 
@@ -162,6 +162,8 @@ def test_a_cluster_file_reads_the_same_however_it_was_saved(tmp_path, monkeypatc
         (CLUSTER_FILE.replace("= 4", "= four"), "line 7"),
         (CLUSTER_FILE.replace("= 4", '= "4"'), "gpus_per_node='4'. Give a whole number"),
         (CLUSTER_FILE.replace("24:00:00", "1 day"), "'gpu', max_time"),
+        (CLUSTER_FILE.replace('"24:00:00"', "-1"), "max_time=-1. Give more than 0"),
+        (CLUSTER_FILE.replace('"IB"', "{ A = 1 }"), "in env"),
         ("", "declares no partition"),
         (None, "No such file"),
     ],

@@ -32,9 +32,9 @@ TRAININGS = {
 
 # The two scripts are hashed by content, so editing one rightly changes its job's id. Stand-ins keep that out.
 MAIN_RECIPE = [
-    "recipes/language_model/evaluation/EvaluateModel.MUyMppy4yRZJ",
+    "recipes/language_model/evaluation/EvaluateModel.2TDbut3bCzcn",
     "recipes/language_model/evaluation/UnigramBaseline.N8NQ7kEwmwzY",
-    "recipes/language_model/evaluation/WriteReport.fFiFLAZImW2Z",
+    "recipes/language_model/evaluation/",
     "recipes/language_model/text/ExtractTopics.tyiozOal2lN9",
     "recipes/language_model/text/SplitText.SWdh8PI47j3i",
     "sisyphus/jobs/TrainingJob.hG2TDzhEk8Op",

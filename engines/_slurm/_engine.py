@@ -21,8 +21,9 @@ from sisyphus.engines._slurm._queue import Entry, Queue
 from sisyphus.engines._slurm._sbatch import Accepted, Sbatch
 from sisyphus.engines._slurm._tags import LARGEST_BUNDLE, Tag, key_of
 from sisyphus.store import _files
+from sisyphus.store._bundle_logs import prepare_bundle_logs
 from sisyphus.store._job_folder import JobFolder
-from sisyphus.store._records import Claim, Intent, Outcome, Rqmt
+from sisyphus.store._records import Cause, Claim, Intent, Outcome, Rqmt
 from sisyphus.task import Task
 
 _DEFAULT_ARRAY_SIZE = 1001
@@ -143,7 +144,7 @@ class SlurmEngine(EngineBase):
         job = _job_in(submit_info, task_id)
         if job is None:
             return {}
-        element, listing = f"{job.array_id}_{task_id - job.offset}", self._queue.last
+        element, listing = job.element(task_id), self._queue.last
         states = self._accounting.states(element)
         if listing is not None and element in listing.by_id:
             states.add(listing.by_id[element].slurm_state)
@@ -208,6 +209,7 @@ class SlurmEngine(EngineBase):
             tag = Tag.new(None, [key_of(self._work_dir, call.name, task_id) for call, task_id in rest])
             options = self.options(rqmt | {"time": len(rest) * _options.minutes(rqmt) / 60})
             keys = [(call.name, task_id) for call, task_id in rest]
+            prepare_bundle_logs()
             request = _script.bundle_request(rest, tag, rqmt, options, _passed_on())
             accepted |= self._sbatch.submit(request, keys, _account(rqmt))
         self._sbatch.forget_found(list(accepted))
@@ -227,7 +229,7 @@ class SlurmEngine(EngineBase):
     def _sis_expect_end(self, submit_info: Rqmt, task_id: int) -> None:
         job = _job_in(submit_info, task_id)
         if job is not None:
-            self._accounting.expect(f"{job.array_id}_{task_id - job.offset}")
+            self._accounting.expect(job.element(task_id))
 
     def _sis_why_waiting(self, task: Task, task_id: int) -> str:
         entry = self._entry(task.task_name(), task_id)
@@ -237,10 +239,6 @@ class SlurmEngine(EngineBase):
         job = _allocation.element_and_restart(claim.allocation)
         if job is None or claim.allocation is None:
             return None
-        own = self._sis_allocation()
-        own_job = None if own is None else _allocation.element_and_restart(own.id)
-        if own_job is not None and own_job[0] == job[0]:
-            return gs.STATE_UNKNOWN if own_job[1] > job[1] else gs.STATE_RUNNING  # this worker is its requeue
         seen_at = self._claim_seen_at.setdefault(claim.allocation, time.monotonic())
         listing = self._queue.listing()
         if listing is None:
@@ -251,16 +249,31 @@ class SlurmEngine(EngineBase):
         # A listing from before the claim cannot know of its job's start, unless it has the end as well.
         return gs.STATE_UNKNOWN if entry is not None and entry.has_ended and job[1] == 0 else gs.STATE_RUNNING
 
+    def _sis_is_requeue_of(self, claim: Claim) -> bool:
+        own = self._sis_allocation()
+        now, before = (_allocation.element_and_restart(one) for one in (own.id if own else None, claim.allocation))
+        return now is not None and before is not None and now[0] == before[0] and now[1] > before[1]
+
+    def _sis_explain_no_start(self, submit_info: Rqmt, task_id: int, outcome: Outcome) -> Outcome:
+        job, listing = _job_in(submit_info, task_id), self._queue.last
+        entry = None if job is None or listing is None else listing.by_id.get(job.element(task_id))
+        if entry is None or entry.slurm_state == "COMPLETED":
+            return outcome
+        detail = f"its Slurm job {entry.id} ended as {entry.slurm_state} before the task had started"
+        if entry.slurm_state == "DEADLINE":
+            return Outcome(Cause.FAILED, f"{detail}. Ask for a later deadline, or for less time")
+        return outcome._replace(detail=detail)
+
     def _sis_explain_loss(self, claim: Claim, outcome: Outcome) -> Outcome:
         job, listing = _allocation.element_and_restart(claim.allocation), self._queue.last
         entry = None if job is None or listing is None else listing.by_id.get(job[0])
-        if entry is None or not entry.has_ended:
+        if entry is None or not entry.has_ended or entry.slurm_state == "COMPLETED":
             return outcome
         return outcome._replace(detail=f"its Slurm job {entry.id} on {claim.process.host} ended as {entry.slurm_state}")
 
     def _sis_cancel(self, name: str, task_ids: Sequence[int]) -> None:
         self._queue.listing()
-        jobs = {f"{job.array_id}_{n - job.offset}" for n in task_ids if (job := self._sbatch.accepted.get((name, n)))}
+        jobs = {job.element(n) for n in task_ids if (job := self._sbatch.accepted.get((name, n)))}
         jobs |= {entry.id for task_id in task_ids if (entry := self._entry(name, task_id))}
         reply = self._ask(["scancel", *sorted(jobs)]) if jobs else None
         if reply is not None and reply.status != 0:
@@ -272,7 +285,7 @@ class SlurmEngine(EngineBase):
         return _allocation.allocation_from(os.environ) if gs.active_engine is self else None
 
     def _sis_environment(self, rqmt: Rqmt) -> Mapping[str, str]:
-        started_in = os.environ.get("SLURM_JOB_PARTITION") or next(iter(_placement.partition_names(rqmt)), None)
+        started_in = os.environ.get(_script.PARTITION_VARIABLE) or os.environ.get("SLURM_JOB_PARTITION")
         env = {key: os.environ[key] for key in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES") if key in os.environ}
         partition_env = next((one.env for one in self._partitions() if one.name == started_in), {})
         return env | self._env | {key: str(value) for key, value in partition_env.items()}

@@ -101,5 +101,7 @@ def resource_options(rqmt: Rqmt, memory_option: str | None) -> list[str]:
     options += [f"--{key.replace('_', '-')}={joined(rqmt[key])}" for key in _PASSED_ON if rqmt.get(key)]
     if rqmt.get("mail_user") and not rqmt.get("mail_type"):
         options.append("--mail-type=END,FAIL")
-    options += ["--exclusive"] * bool(rqmt.get("exclusive")) + ["--no-requeue"] * (rqmt.get("requeue") is False)
+    if exclusive := rqmt.get("exclusive"):
+        options.append(f"--exclusive={exclusive}" if isinstance(exclusive, str) else "--exclusive")
+    options += ["--no-requeue"] * (rqmt.get("requeue") is False)
     return [*options, "--export=ALL", *words(rqmt.get("sbatch_args"))]

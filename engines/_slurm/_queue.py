@@ -53,7 +53,7 @@ class Listing:
         self.by_id = {entry.id: entry for entry in entries}
         self.by_token = {entry.tag.token: entry for entry in self.by_id.values() if entry.tag is not None}
         self.live = [entry for entry in self.by_id.values() if not entry.has_ended]
-        self.n_ours = sum(_may_share_work_dir(entry.folder) for entry in self.live)
+        self.ours = [entry for entry in self.live if _may_share_work_dir(entry.folder)]
         self.by_key: dict[tuple[str, int | None], Entry] = {}
         self.states_by_name: dict[tuple[str, int], str] = {}  # of this work directory's jobs without a tag
         for entry in self.live:
@@ -129,7 +129,7 @@ class Queue:
             self._show_new_reasons(self._listing)
 
     def _show_new_reasons(self, listing: Listing) -> None:
-        waiting = [entry for entry in listing.live if entry.tag and entry.slurm_state == "PENDING"]
+        waiting = [entry for entry in listing.ours if entry.slurm_state == "PENDING"]
         reasons = Counter(entry.reason for entry in waiting if entry.reason not in ("None", ""))
         for reason in reasons.keys() - self._reasons_shown:
             first = next(entry for entry in waiting if entry.reason == reason)

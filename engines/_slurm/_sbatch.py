@@ -39,6 +39,9 @@ class Accepted(NamedTuple):
     offset: int
     at: float
 
+    def element(self, task_id: int) -> str:
+        return f"{self.array_id}_{task_id - self.offset}"
+
 
 class Sbatch:
     def __init__(
@@ -72,8 +75,8 @@ class Sbatch:
             if listing is None:
                 return 0
             self.forget_listed()
-            unlisted = {(one.array_id, task_id - one.offset) for (_, task_id), one in self.accepted.items()}
-            queued = listing.n_ours + len(unlisted)
+            unlisted = {one.element(task_id) for (_, task_id), one in self.accepted.items()}
+            queued = len(listing.ours) + len(unlisted)
             room = min(room, max(self._max_queued - queued, 0))
         return room
 

@@ -10,15 +10,17 @@ from sisyphus import global_settings as gs
 from sisyphus.engine import _Call
 from sisyphus.engines._slurm import _options
 from sisyphus.engines._slurm._tags import Tag
+from sisyphus.store._bundle_logs import bundle_logs
 from sisyphus.store._records import Rqmt
 
 OFFSET_VARIABLE = "UPHILL_TASK_OFFSET"
 END_VARIABLE = "UPHILL_END_TIME"
+PARTITION_VARIABLE = "UPHILL_PARTITION"
 
 _BY_HAND = """\
 # Written by Uphill. You can submit it again yourself: sbatch sbatch.sh
-# A task never runs twice: one that is finished, failed or running is left alone.
-# To repeat a failed one, first delete its error.* and log.* files here."""
+# A task is left alone if it is running, finished or failed, or was interrupted and cannot resume.
+# To repeat one of the last two kinds, first delete its error.* and log.* files here."""
 
 
 class Request(NamedTuple):
@@ -58,7 +60,7 @@ def bundle_request(
         body.append(
             f"{OFFSET_VARIABLE}={task_id - 1} {END_VARIABLE}={_from_now(rqmt)} {srun}{_own_output(call, task_id)}"
         )
-    output = f"{_as_pattern(members[0][0].logpath)}/bundle.%A"
+    output = f"{_as_pattern(bundle_logs())}/%A"
     return _request(f"uphill.bundle-of-{len(members)}", "1", output, tag, rqmt, options, body)
 
 
@@ -95,7 +97,8 @@ def _directives(options: Sequence[str]) -> list[str]:
 
 
 def _exports(env: Mapping[str, str]) -> list[str]:
-    return [f"export {key}={shlex.quote(value)}" for key, value in env.items()]
+    partition = f'export {PARTITION_VARIABLE}="$SLURM_JOB_PARTITION"  # a step would see all that were asked for'
+    return [*(f"export {key}={shlex.quote(value)}" for key, value in env.items()), partition]
 
 
 def _from_now(rqmt: Rqmt) -> str:

@@ -14,8 +14,9 @@ from sisyphus import Job, Task, tk
 class EvaluateModel(Job):
     """Scores the held-out text and draws a sample. Only the script imports torch, so the manager starts fast."""
 
-    def __init__(self, script: tk.Path, model: tk.Path, text: tk.Path) -> None:
+    def __init__(self, script: tk.Path, imports: list[tk.Path], model: tk.Path, text: tk.Path) -> None:
         self.script = script
+        self.imports = imports  # code that the script imports decides the result too, so it is an input
         self.model = model
         self.text = text
         self.rqmt = {"cpu": 1, "mem": 2, "time": 1}

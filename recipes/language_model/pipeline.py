@@ -1,6 +1,7 @@
 """Connects the jobs. Building the graph runs nothing: the manager does that later."""
 
 import dataclasses
+import logging
 import os
 
 from sisyphus import tk
@@ -31,14 +32,18 @@ def language_model(text: tk.Path, hyperparameters: Hyperparameters, nodes: int) 
 
     # Requirements are not hashed, so the same job runs on a laptop's CPUs and on a cluster's GPUs.
     gpus = min(1, tk.cached_engine().gpus_per_node(nodes))
+    if not gpus and tk.cached_engine().gpus_per_node():
+        logging.info("The engine has no GPU for each of %d nodes, so the training runs on CPUs.", nodes)
+    # By content: editing a script makes a new job.
+    train_script, evaluate_script = (tk.hashed_file(f"{SCRIPTS}/{name}.py") for name in ("train", "evaluate"))
     training = TrainingJob(
-        tk.hashed_file(f"{SCRIPTS}/train.py"),  # by content: editing the script makes a new job
+        train_script,
         args=["--text", split.out_train, "--out", TrainingJob.OUT_DIR, *hyperparameters.as_args()],
         nodes=nodes,
         rqmt={"cpu": 1, "gpu": gpus, "mem": 2, "time": 1},
     )
 
-    evaluation = EvaluateModel(tk.hashed_file(f"{SCRIPTS}/evaluate.py"), training.out_dir, split.out_held_out)
+    evaluation = EvaluateModel(evaluate_script, [train_script], training.out_dir, split.out_held_out)
     baseline = UnigramBaseline(split.out_train, split.out_held_out)
     report = WriteReport(evaluation.out_bits_per_byte, baseline.out_bits_per_byte, evaluation.out_sample)
 

@@ -71,6 +71,6 @@ def run(options: argparse.Namespace) -> int:
     try:
         manager.run()
     except KeyboardInterrupt:
-        logging.info("Interrupted. Running tasks go on, and the next manager adopts them.")
+        logging.info("Interrupted. Running tasks go on, and the next manager adopts them and says how to stop them.")
         raise
     return manager.exit_status or 0

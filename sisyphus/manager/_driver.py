@@ -138,6 +138,8 @@ class Driver:
                 self.tell(e.TasksListed(job_id, [len(task.task_ids()) for task in tasks]))
             case e.Observe(job_id, step):
                 self.observe(job_id, step, self.task(job_id, step).task_ids())
+            case e.Submit(job_id) if not job._sis_setup():
+                self.start_over(job_id, folder_is_gone=True)
             case e.Submit():
                 self._submit(action, job)
             case e.MarkFinished():
@@ -259,8 +261,10 @@ class Driver:
         logging.warning("Cleared %s. Its old folder is now %s.", job, os.path.relpath(job._sis_folder().clear()))
         self.start_over(job_id)
 
-    def start_over(self, job_id: str) -> None:
+    def start_over(self, job_id: str, folder_is_gone: bool = False) -> None:
         job = self.job(job_id)
+        if folder_is_gone:
+            logging.info("The folder of %s is gone, so it starts over.", job)
         job._sis_is_set_up, job._sis_task_cache = False, None
         self.tell(e.Cleared(job_id))
 

@@ -27,7 +27,7 @@ def why_new(job: Job) -> str | None:
         except (OSError, UserError):
             continue
         if record is not None:
-            candidates.append((_arguments.differences(record, own), name))
+            candidates.append((_arguments.differences(record, own, job._sis_unhashed_names()), name))
     if not candidates:
         return None
     differences, name = min(candidates, key=lambda candidate: len(candidate[0]))

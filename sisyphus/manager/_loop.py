@@ -1,7 +1,6 @@
 """The manager's loop: it sleeps until an engine has news, and polls only what nobody announces."""
 
 import functools
-import logging
 import select
 import time
 from collections.abc import Callable
@@ -113,8 +112,7 @@ class Loop:
             self._cleared_at[job_id] = now + gs.WAIT_PERIOD_BETWEEN_CHECKS  # or a hopeless job would fill the disk
             driver.clear(job_id)
         elif not job._sis_setup():
-            logging.info("The folder of %s is gone, so it starts over.", job)
-            driver.start_over(job_id)
+            driver.start_over(job_id, folder_is_gone=True)
         else:
             failed = [task_id for task_id, status in state.steps.statuses.items() if status.state in FAILED]
             driver.observe(job_id, state.steps.current, failed)

@@ -17,6 +17,7 @@ from sisyphus.loader import config_manager
 from sisyphus.manager import _events as e
 from sisyphus.manager._driver import Driver
 from sisyphus.manager._loop import Loop
+from sisyphus.manager._orphans import adopt_orphans
 from sisyphus.manager._reporter import Reporter
 from sisyphus.manager._scheduler import FAILED
 from sisyphus.manager._terminal import ask, someone_is_typing
@@ -79,6 +80,7 @@ class Manager(threading.Thread):
 
     def _run(self) -> int:
         _check_work_dir()
+        adopt_orphans(self.job_engine)
         self._driver.work()
         if not self._driver.targets and not _configs_unfinished():
             logging.warning("The config registers no output, so there is nothing to do. Call tk.register_output().")

@@ -70,12 +70,15 @@ class Observer:
 
     def _status_between_attempts(self, task: Task, files: TaskFiles, history: History) -> Status:
         decision = decide(task._policy(), history)
-        if decision.state not in (s.STATE_FINISHED, s.STATE_ERROR) and (history.started or history.submissions):
+        # In a folder that was there before us, the original may have queued the task and left no trace of that.
+        inherited = not task._job._sis_is_set_up
+        has_past = inherited or history.started or history.submissions
+        if has_past and decision.state not in (s.STATE_FINISHED, s.STATE_ERROR):
             engine = self._engine_of(task, history)
             may_be_foreign = not history.attempts or bool(_foreign.original_usage(files))
             outcome = history.last_outcome
             may_be_requeued = decision.step is Step.SUBMIT and (outcome is None or outcome.cause is not Cause.FAILED)
-            if may_be_requeued or may_be_foreign:
+            if may_be_requeued or may_be_foreign or (inherited and decision.step is Step.SUBMIT):
                 state = engine.task_state(task, files.task_id)
                 if state in _KNOWN_TO_ENGINE:
                     return Status(state)
@@ -114,7 +117,10 @@ class Observer:
             return Status(state, engine._sis_why_waiting(task, files.task_id))
         if attempt.intent is None:
             return WITHDRAWN
-        return self._look_at_unlisted(task, files, attempt.number, attempt.intent, engine)
+        found = self._look_at_unlisted(task, files, attempt.number, attempt.intent, engine)
+        if isinstance(found, Outcome) and found.cause is Cause.NEVER_STARTED and history.submissions:
+            return engine._sis_explain_no_start(history.submissions[-1], files.task_id, found)
+        return found
 
     def _look_at_unlisted(
         self, task: Task, files: TaskFiles, number: int, intent: Intent, engine: EngineBase
@@ -137,7 +143,7 @@ class Observer:
     ) -> Status | Outcome:
         if claim.allocation is None:
             return WITHDRAWN
-        workers = _workers(files, number, claim)
+        workers = workers_of(files, number, claim)
         answers = [worker.process.is_alive() for worker in workers]
         if any(answers):
             rqmt = history.last_intent.rqmt if history.last_intent else {}
@@ -184,7 +190,7 @@ class Observer:
         return files.history()
 
 
-def _workers(files: TaskFiles, number: int, claim: Claim) -> list[_Worker]:
+def workers_of(files: TaskFiles, number: int, claim: Claim) -> list[_Worker]:
     owner = _Worker(claim.process, claim.gpus)
     if claim.nodes == 1:
         return [owner]

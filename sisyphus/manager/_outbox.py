@@ -19,6 +19,10 @@ class Held(Exception):
     """The job was put on hold while its submission waited here."""
 
 
+class _Overtaken(Exception):
+    """Another manager took the task over while its submission waited here."""
+
+
 class Batch(NamedTuple):
     """Ids of one task with equal requirements, whose intents are written."""
 
@@ -51,6 +55,7 @@ class _Line:
         self.engine = engine
         self.rqmt = rqmt
         self.batches: deque[Batch] = deque()
+        self.has_waited = False
         self.retry_at = 0.0
         self.pause_s = _FIRST_PAUSE_S
 
@@ -71,6 +76,7 @@ class Outbox:
         for key, line in list(self._lines.items()):
             if time.monotonic() >= line.retry_at:
                 yield from self._send_next(line, more_to_come)
+            line.has_waited = True
             if not line.batches:
                 del self._lines[key]
 
@@ -86,12 +92,17 @@ class Outbox:
             if held := [entry for entry in parcel if entry[0].task._job._sis_folder().is_held()]:
                 parcel = held
                 raise Held("its job is on hold")
+            if line.has_waited and (taken := _overtaken(parcel)):
+                parcel = taken
+                raise _Overtaken
             receipts = _hand_over(line, parcel) if parcel else []
         except DeferSubmission:
             line.batches.rotate(-1)  # the engine may object to this task only
             line.retry_at = time.monotonic() + line.pause_s
             line.pause_s = min(2 * line.pause_s, max(gs.WAIT_PERIOD_BETWEEN_CHECKS, _FIRST_PAUSE_S))
             return
+        except _Overtaken:
+            receipts = [None] * len(parcel)
         except Exception as refusal:
             receipts, error = [None] * len(parcel), refusal
         for (batch, task_ids), receipt in zip(parcel, receipts, strict=True):
@@ -105,7 +116,7 @@ class Outbox:
         try:
             if error is not None:
                 _withdraw(batch, task_ids, f"the engine did not take it: {error}")
-            else:
+            elif receipt is not None:
                 name, info = receipt
                 notes = {"engine_info": info, "engine_name": name, "completed_fraction": batch.completed_fraction}
                 task._job._sis_folder().record_submission(task.name(), task_ids, batch.rqmt | notes)
@@ -129,6 +140,15 @@ def _next_parcel(line: _Line, more_to_come: bool) -> Parcel:
         if len(parcel) == size:
             return parcel
     return [] if more_to_come else parcel
+
+
+def _overtaken(parcel: Parcel) -> Parcel:
+    def is_over(batch: Batch, task_id: int) -> bool:
+        history = batch.task._files(task_id).history()
+        attempt = history.open_attempt
+        return history.finished or attempt is None or attempt.number != batch.attempts[task_id]
+
+    return [(batch, over) for batch, task_ids in parcel if (over := [n for n in task_ids if is_over(batch, n)])]
 
 
 def _hand_over(line: _Line, parcel: Parcel) -> list[Any]:

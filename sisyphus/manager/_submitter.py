@@ -1,10 +1,12 @@
 """Works out how task ids are to be submitted, and puts that intent on record before any engine hears of it."""
 
+import logging
 import time
 from collections.abc import Iterable
 
 from sisyphus import _requirements
-from sisyphus._errors import UserError
+from sisyphus._errors import BadValue, UserError
+from sisyphus._hashed_file import check_unchanged
 from sisyphus._process import ProcessId
 from sisyphus.engine import EngineBase, _Refused, _with_engine_key
 from sisyphus.manager._observer import Observer
@@ -27,6 +29,8 @@ def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bo
     }
     if not histories:
         return []
+    for path in job._sis_inputs:
+        check_unchanged(path)
     environment = job._sis_environment
     plans = {task_id: _plan(member, task, task_id, history) for task_id, history in histories.items()}
     call = _with_engine_key(task.get_worker_call(), key)
@@ -36,6 +40,7 @@ def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bo
     if set_up or resumed or job._sis_environment is not environment:  # the hooks above may have called set_env
         job._sis_setup_directory(force=True)
 
+    _tell_what_was_raised(task, plans, histories)
     batches: list[Batch] = []
     for task_id, (asked, raised, rqmt) in plans.items():
         number = histories[task_id].next_number
@@ -50,12 +55,25 @@ def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bo
     return batches
 
 
+def _tell_what_was_raised(
+    task: Task, plans: dict[int, _requirements.Requirements], histories: dict[int, History]
+) -> None:
+    changes = {
+        f"{key}={plan.final[key]:g} instead of {history.submissions[-1][key]:g}"
+        for plan, history in ((plans[task_id], histories[task_id]) for task_id in plans)
+        for key in ("mem", "time")
+        if history.submissions and 0 < history.submissions[-1].get(key, 0) < plan.final.get(key, 0)
+    }
+    if changes:
+        logging.info("Task %s of %s now asks for %s.", task.name(), task._job, ", ".join(sorted(changes)))
+
+
 def _plan(engine: EngineBase, task: Task, task_id: int, history: History) -> _requirements.Requirements:
     plan = _requirements.requirements(engine, task, task_id, history, update=True)
     final = plan.final if type(engine).get_rqmt is EngineBase.get_rqmt else engine.get_rqmt(task, task_id)
     try:
         return plan._replace(final=engine._sis_fit(task, final, plan.asked))
-    except _Refused as refusal:
+    except (_Refused, BadValue) as refusal:
         raise UserError(f"{task._origin}: task {task.name()!r} is refused: {refusal}") from None
 
 

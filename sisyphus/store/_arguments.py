@@ -5,10 +5,12 @@ A value is recorded as JSON: text for a leaf (its repr), or an object with a "ty
 
 import enum
 import types
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 from sisyphus._object_state import state_of
+
+BY_CONTENT = "uphill/hashed_file"  # the origin of a path that is hashed by content
 
 _DEEPEST = 60
 _MOST_VALUES = 200_000  # shared parts are written out each time, which can grow exponentially
@@ -71,8 +73,9 @@ class _Describer:
         return f'"{key}"' if type(key) is str else _text(self.describe(key))
 
 
-def differences(before: dict[str, Any], after: dict[str, Any]) -> list[Difference]:
-    return list(_compare_parts("{}", before["arguments"], after["arguments"], ""))
+def differences(before: dict[str, Any], after: dict[str, Any], ignored: Container[str] = ()) -> list[Difference]:
+    old, new = ({name: v for name, v in side["arguments"].items() if name not in ignored} for side in (before, after))
+    return list(_compare_parts("{}", old, new, ""))
 
 
 def _compare(before: Any, after: Any, route: str) -> Iterator[Difference]:
@@ -83,6 +86,11 @@ def _compare(before: Any, after: Any, route: str) -> Iterator[Difference]:
             if part in before and part in after:
                 yield from _compare_parts(step, before[part], after[part], route)
                 return
+        if before["type"] == "Path" and (before["origin"], before["name"]) == (after["origin"], after["name"]):
+            return  # the same to a hash, wherever it lies
+        if before["type"] == "Path" and before["origin"] == after["origin"] == BY_CONTENT:
+            yield Difference(route, f"an earlier content of {before['file']}", f"the present one of {after['file']}")
+            return
         if "state" in before and "state" in after:
             yield from _compare(before["state"], after["state"], route)
             return

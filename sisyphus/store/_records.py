@@ -27,7 +27,16 @@ class Cause(str, enum.Enum):
     INTERRUPTED = "interrupted"  # by a signal, a memory kill or sys.exit
     LOST = "lost"  # its worker or one of its nodes vanished
     NEVER_STARTED = "never_started"  # the engine was done with it before any worker wrote a log
+    NOT_RUN = "not_run"  # its worker started, but had to give up before calling the task
     WITHDRAWN = "withdrawn"  # it was still waiting inside a manager that ended
+
+    @property
+    def is_false_start(self) -> bool:
+        return self in (Cause.NEVER_STARTED, Cause.NOT_RUN)
+
+    @property
+    def ran(self) -> bool:
+        return not self.is_false_start and self is not Cause.WITHDRAWN
 
 
 class Step(str, enum.Enum):

@@ -165,6 +165,11 @@ class TaskFiles:
         heartbeat: Heartbeat | None = self._read_if_listed("heartbeat", number, Heartbeat)
         return heartbeat
 
+    def silent_s(self, number: int) -> float:
+        """Roughly how long the attempt has given no sign of life. It compares clocks, so it is never proof."""
+        names = _files.listing(self._records) & {f"claim.{number}", f"heartbeat.{number}"}
+        return min((_files.age_s(f"{self._records}/{name}") for name in names), default=0)
+
     def progress(self, number: int) -> Progress | None:
         progress: Progress | None = self._read_if_listed("progress", number, Progress)
         return progress

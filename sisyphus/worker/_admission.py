@@ -31,7 +31,7 @@ class Ticket(NamedTuple):
     @property
     def restart_count(self) -> int:
         causes = [attempt.verdict.outcome.cause for attempt in self.history.attempts if attempt.verdict is not None]
-        return sum(cause not in (Cause.NEVER_STARTED, Cause.WITHDRAWN) for cause in causes)
+        return sum(cause.ran for cause in causes)
 
     def fencing_wait_s(self) -> float:
         """A worker declared lost may be alive on a host that was cut off. It stops at its next heartbeat."""
@@ -59,15 +59,17 @@ def admit(
         if attempt is not None and attempt.claim is not None:
             if attempt.claim.allocation == allocation.id and attempt.claim.nodes > 1:
                 return Ticket(attempt.number, _terms(history, ask_job), attempt.claim.nodes, history, is_owner=False)
-            if engine._sis_state_of(attempt.claim) == gs.STATE_UNKNOWN:  # a requeue, or a submission by hand
+            if _has_ended(files, attempt.number, attempt.claim, engine):
                 lost = Outcome(Cause.LOST, f"its allocation {attempt.claim.allocation} ended without a verdict")
                 give_verdict(files, attempt.number, _terms(history, ask_job).policy, history, lost)
                 continue
             raise TurnedAway(f"attempt {attempt.number} was started on {attempt.claim.process.host} and has not ended")
 
+        if history.started and original_worker(files) is not None:
+            raise TurnedAway("a worker of the original is running it")
         terms = _terms(history, ask_job)
         if attempt is None:
-            _check_unannounced(files, history, terms.policy, force)
+            _check_unannounced(history, terms.policy, force)
         number = history.next_number if attempt is None else attempt.number
         nodes = engine._sis_node_count(terms.rqmt)
         if nodes > 1 and allocation.id.startswith(ON_ITS_OWN):
@@ -78,6 +80,13 @@ def admit(
 
 
 ON_ITS_OWN = "own-"  # starts the allocation id of a worker whose engine names none
+
+
+def _has_ended(files: TaskFiles, number: int, claim: Claim, engine: EngineBase) -> bool:
+    if engine._sis_is_requeue_of(claim):
+        return True
+    # Each surplus worker of an array comes this way, so the scheduler is asked only if there is reason to doubt.
+    return files.silent_s(number) > gs.HEARTBEAT_TIMEOUT and engine._sis_state_of(claim) == gs.STATE_UNKNOWN
 
 
 def _terms(history: History, ask_job: Callable[[], Terms]) -> Terms:
@@ -92,9 +101,7 @@ def _check_unfinished(history: History, allocation: _Allocation) -> None:
         raise TurnedAway("the attempt of this allocation has already ended")
 
 
-def _check_unannounced(files: TaskFiles, history: History, policy: Policy, force: bool) -> None:
-    if original_worker(files) is not None:
-        raise TurnedAway("a worker of the original is running it")
+def _check_unannounced(history: History, policy: Policy, force: bool) -> None:
     decision = decide(policy, history)
     queued_by_original = not history.attempts and not history.error
     if decision.step is not Step.SUBMIT and not queued_by_original and not force:

@@ -40,14 +40,18 @@ def serve(descriptor: int) -> int:
     with contextlib.suppress(ConnectionError):
         while manager.is_open:
             signals.wait(None, [manager.fileno()])
-            for request in manager.receive():
-                pid = os.fork()
-                if pid == 0:
-                    manager.close()
-                    signals.restore()
-                    _become_worker(request, parser)
-                keys[pid] = request["key"]
-                manager.send({"key": request["key"], "started": ProcessId.of(pid)})
+            for message in manager.receive():
+                started = {}
+                for request in message["workers"]:  # all before any answer, which fails if the manager is gone
+                    pid = os.fork()
+                    if pid == 0:
+                        manager.close()
+                        signals.restore()
+                        _become_worker(request, parser)
+                    started[pid] = request["key"]
+                keys |= started
+                for pid, key in started.items():
+                    manager.send({"key": key, "started": ProcessId.of(pid)})
             while keys and (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 manager.send({"key": keys.pop(ended[0]), "status": os.waitstatus_to_exitcode(ended[1])})
     return 0

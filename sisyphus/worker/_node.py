@@ -186,7 +186,7 @@ class Node:
             if outcome.cause is Cause.SUCCEEDED:
                 self._returned_at, self.outputs = now, message["outputs"]
             else:
-                detail = f"{outcome.detail},{self._place}" if self._place else outcome.detail
+                detail = f"{outcome.detail.removesuffix('.')},{self._place}" if self._place else outcome.detail
                 self._fail(self._task, outcome._replace(detail=detail), now)
 
     def _note_exit(self, pid: int, child: _Child, status: int, now: float) -> None:

@@ -23,9 +23,9 @@ def decide(policy: Policy, history: History) -> Decision:
         return Decision(Step.FAIL, states.STATE_ERROR, detail)
     if history.error:
         return Decision(Step.SUBMIT, states.STATE_RUNNABLE, f"try {history.failed_tries + 1} of {policy.tries} failed")
-    if not history.started:
-        never_started = outcome is not None and outcome.cause is Cause.NEVER_STARTED
-        return Decision(Step.SUBMIT, states.STATE_RUNNABLE, detail if never_started else "")
+    if not history.started or (outcome is not None and outcome.cause is Cause.NOT_RUN):
+        false_start = outcome is not None and outcome.cause.is_false_start
+        return Decision(Step.SUBMIT, states.STATE_RUNNABLE, detail if false_start else "")
     ended = detail or "it ended without a marker"
     submissions = _submissions_without_progress(history)
     if submissions > policy.max_resubmissions:
@@ -57,23 +57,23 @@ def with_verdict(history: History, number: int, verdict: Verdict) -> History:
 def _marker(policy: Policy, history: History, outcome: Outcome) -> str | None:
     if outcome.cause is Cause.SUCCEEDED:
         return None if policy.continuable else FINISHED
-    if outcome.cause is Cause.NEVER_STARTED and _false_starts(history) >= policy.max_resubmissions:
+    if outcome.cause.is_false_start and _false_starts(history) >= policy.max_resubmissions:
         return ERROR
     return ERROR if outcome.cause is Cause.FAILED else None
 
 
 def _gave_up(history: History) -> bool:
     verdict = history.last.verdict if history.last is not None else None
-    return verdict is not None and verdict.outcome.cause is Cause.NEVER_STARTED and verdict.marker == ERROR
+    return verdict is not None and verdict.outcome.cause.is_false_start and verdict.marker == ERROR
 
 
 def _false_starts(history: History) -> int:
-    """How many workers in a row never started, since the task last ran or was reopened."""
+    """How many attempts in a row never reached the task, since the task last ran or was reopened."""
     count = 0
     for verdict in (attempt.verdict for attempt in reversed(history.attempts) if attempt.verdict is not None):
-        if verdict.marker is not None or verdict.outcome.cause not in (Cause.NEVER_STARTED, Cause.WITHDRAWN):
+        if verdict.marker is not None or verdict.outcome.cause.ran:
             break
-        count += verdict.outcome.cause is Cause.NEVER_STARTED
+        count += verdict.outcome.cause.is_false_start
     return count
 
 

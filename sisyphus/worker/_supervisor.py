@@ -31,6 +31,7 @@ from sisyphus.worker._verdicts import give_verdict
 _GENERATION = 0  # an attempt does not restart inside its allocation
 _SHORT_PAUSE_S = 0.02
 _ECHO_PAUSE_S = 0.2
+_START_UP_SLACK_S = 10  # the scheduler counts time from a little before we do
 _PATIENCE_IN_TIMEOUTS = 4
 
 
@@ -159,7 +160,9 @@ class Supervisor:
     def _should_stop(self) -> bool:
         received = self._signals.received
         if received is not None and self._gang.end is None and self._is_current:
-            self._gang.report(Outcome(Cause.INTERRUPTED, f"its worker on {host_name()} received {received.name}"))
+            is_late = time.time() > (self._allocation.end_time or float("inf")) - _START_UP_SLACK_S
+            detail = f"its worker on {host_name()} received {received.name}{' at the time limit' * is_late}"
+            self._gang.report(Outcome(Cause.INTERRUPTED, detail))
         return self._gang.end is not None or not self._is_current
 
     def _stop_processes(self) -> None:
@@ -189,6 +192,8 @@ class Supervisor:
     def _conclude(self, outcome: Outcome) -> None:
         files, ticket = self._files, self._ticket
         succeeded = outcome.cause is Cause.SUCCEEDED
+        if outcome.cause is Cause.LOST and self._gang.roster is None:
+            outcome = outcome._replace(cause=Cause.NOT_RUN)
         if self._usage is None:
             self._usage = UsageRecorder(files, self._engine, ticket.terms.rqmt, ticket.number)
         self._usage.finish(self._node.peak_rss_kb, self._node.cpu_s, outcome.out_of_memory)
@@ -197,7 +202,10 @@ class Supervisor:
             JobFolder(files.job_folder).record_output_sizes(self._node.outputs if one_host else None)
         other_log = f" (see {outcome.log})" if outcome.log not in (None, files.name("log")) else ""
         note(
-            files.log, "Finished." if succeeded else f"{outcome.cause.value.capitalize()}: {outcome.detail}{other_log}"
+            files.log,
+            "Finished."
+            if succeeded
+            else f"{outcome.cause.value.replace('_', ' ').capitalize()}: {outcome.detail}{other_log}",
         )
         history = ticket.history._replace(started=True, error=False) if succeeded else files.history()
         give_verdict(files, ticket.number, ticket.terms.policy, history, outcome)

@@ -1,5 +1,6 @@
 """The supervisor's child that loads the job and calls the task's method. All user code runs here."""
 
+import contextlib
 import faulthandler
 import logging
 import os
@@ -9,9 +10,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from sisyphus import _recipe_finder, _task_context
+from sisyphus import _recipe_finder, _settings, _task_context
 from sisyphus import global_settings as gs
 from sisyphus._errors import UserError, describe_exception
+from sisyphus._hashed_file import FileEdited
 from sisyphus._task_context import TaskContext
 from sisyphus.engine import EngineBase
 from sisyphus.job import Job
@@ -109,6 +111,9 @@ def _run(assignment: Assignment, reopen_log: Callable[[], None]) -> list[str] | 
         engine.init_worker(task)
         reopen_log()  # engines written for the original put a link to their own log in its place
 
+    if gs.check_engine_limits is not _settings.DEFAULT_LIMITS_HOOK:
+        with contextlib.suppress(Exception):  # it may call set_env, but it may also work only where the manager runs
+            engine.get_rqmt(task, files.task_id, update=False)
     engine_env = engine._sis_environment(assignment.rqmt)
     environment = job._sis_environment.applied_to(os.environ, engine_env)
     os.environ.clear()
@@ -146,7 +151,7 @@ def _outcome_of(error: BaseException) -> Outcome:
         return Outcome(Cause.INTERRUPTED, "it received SIGINT")
     if isinstance(error, subprocess.CalledProcessError) and error.returncode in KILLED:
         return Outcome(Cause.INTERRUPTED, "a command was killed, probably for using too much memory", None, True)
-    return Outcome(Cause.FAILED, _headline(error))
+    return Outcome(Cause.NOT_RUN if isinstance(error, FileEdited) else Cause.FAILED, _headline(error))
 
 
 def _headline(error: Any) -> str:

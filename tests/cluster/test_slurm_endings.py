@@ -19,7 +19,8 @@ def test_s13_after_a_time_out_the_task_moves_to_a_partition_that_allows_more(sit
     site.settings('PARTITIONS = [Partition("cpu", max_time="0:01:00"), Partition("gpu-80g", max_time="0:01:30")]')
     action = "note(0 < runtime.remaining_time() <= 60); starts == 2 or time.sleep(600)"
     one_job(site, action, resume="run", rqmt={"time": "0:01:00"})
-    site.manager()
+    output = site.manager()
+    assert "at the time limit" in output and "now asks for time=0.025" in output
     asked = [(entry["partition"], round(entry["time"] * 3600), entry["mem"]) for entry in site.submissions("Step")]
     assert asked == [("cpu", 60, 1), ("gpu-80g", 90, 1)]
     assert site.runs() == ["a", "True", "a", "True"]

@@ -47,17 +47,22 @@ def test_gpu_memory_picks_the_partition_and_its_variables(site, settings):
 
 
 def test_with_a_list_the_variables_follow_the_partition_where_the_job_starts(site):
-    site.settings(KEEP_SLURM_VARIABLES)
-    rqmt = {"gpu": 1, "partition": ["gpu-11g", "gpu-24g"], "sbatch_args": ["--hold"]}
-    action = noting("SLURM_JOB_PARTITION", "NCCL_NET")
-    steps(site, f'tk.register_output("a", Step("a", action={action!r}, rqmt={rqmt}).out)')
+    rqmt = {"gpu": 1, "partition": ["gpu-80g", "gpu-24g"], "sbatch_args": ["--hold"]}
+    steps(site, f'tk.register_output("a", Step("a", action={noting("NCCL_NET")!r}, rqmt={rqmt}).out)')
     manager = site.start_manager()
-    wait_until(lambda: site.queue("%P") == ["gpu-11g,gpu-24g"])
+    wait_until(lambda: site.queue("%P") == ["gpu-80g,gpu-24g"])
     wait_until(lambda: "waiting: JobHeld" in manager.output)  # S13: the reason is shown
-    slurm("scontrol", "update", f"job={site.queue()[0]}", "partition=gpu-24g")
+    slurm("scontrol", "update", f"job={site.queue()[0]}", "timelimit=2-0")  # more than the first allows
     slurm("scontrol", "release", site.queue()[0])
     manager.wait()
-    assert noted(site) == [["a", "gpu-24g", "RoCE"]]
+    assert site.queue("%P") == ["gpu-24g"]
+    assert noted(site) == [["a", "RoCE"]]
+
+
+def test_a_deadline_that_cannot_be_met_fails_at_once(site):
+    steps(site, 'tk.register_output("a", Step("a", rqmt={"begin": "now+3", "deadline": "now+10minutes"}).out)')
+    assert "ended as DEADLINE" in site.manager(status=1)
+    assert site.calls("sbatch") == 1
 
 
 def test_a_cluster_file_reaches_the_worker_through_a_gateway(site):

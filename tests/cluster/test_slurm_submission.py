@@ -1,7 +1,9 @@
 """However sbatch and squeue behave, each task is submitted until it has run, and no more."""
 
 import itertools
+import os
 import shlex
+import shutil
 
 import pytest
 from engine_contract import steps
@@ -185,8 +187,10 @@ def test_a_manager_killed_while_submitting_never_runs_a_task_twice(site, moment)
     assert sorted(site.runs()) == ["a 1", "a 2"]
 
 
-def test_a_task_that_the_original_queued_is_adopted(site):
-    steps(site, ONE_JOB)
+@pytest.mark.parametrize("on_record", [True, False], ids=["on-record", "killed-before-its-submit-log"])
+def test_a_task_that_the_original_queued_is_adopted(site, on_record):
+    site.settings("def check_engine_limits(rqmt, task):\n    task._job.set_env('FROM_HOOK', 'h')\n    return rqmt")
+    steps(site, 'tk.register_output("a", Step("a", action="note(os.environ[\'FROM_HOOK\'])").out)')
     site.sis("manager", answers="s\nn\n")
     folder = site.job("Step").relative_to(site.path)
     logs = f"{folder}/engine/%x.%A.%a"
@@ -194,12 +198,13 @@ def test_a_task_that_the_original_queued_is_adopted(site):
     options = ["-J", f"lab.{folder.name}.run", "-a", "1-1:1", "-o", f"{logs}.batch", call]
     job = slurm("sbatch", "--parsable", "--hold", *options, cwd=site.path)
     entry = {"cpu": 1, "mem": 1.0, "time": 1.0, "engine_name": "slurm", "engine_info": [([1], job)]}
-    site.write(f"{folder}/submit_log.run", f"{([1], entry)!r}\n")
+    if on_record:
+        site.write(f"{folder}/submit_log.run", f"{([1], entry)!r}\n")
     manager = site.start_manager()
     wait_until(lambda: "queue(1)" in manager.output)
     slurm("scontrol", "release", job)
     manager.wait()
-    assert site.runs() == ["a"] and site.calls("sbatch") == 0
+    assert site.runs() == ["a", "h"] and site.calls("sbatch") == 0
 
 
 def test_short_tasks_share_an_allocation_and_keep_their_own_verdicts(site):
@@ -224,3 +229,26 @@ def test_short_tasks_share_an_allocation_and_keep_their_own_verdicts(site):
     assert "log of 0" not in failed.with_name("log.run.1").read_text()
     at_once = itertools.accumulate(int(f"{line}1") for line in site.runs() if line in "+-")
     assert max(at_once) <= 2  # one from each bundle
+
+
+def test_a_bundle_starts_although_its_first_members_folder_is_gone(site):
+    site.settings('ENGINE_ARGUMENTS = {"bundle": 2}')
+    steps(site, 'for n in "ab": tk.register_output(n, Step(n, rqmt={"sbatch_args": ["--hold"]}).out)')
+    site.stage("sbatch", 'tee "$FLAGS/script" | "$REAL" "$@"')
+    manager = site.start_manager()
+    wait_until(lambda: len(list(site.path.glob("work/lab/*/submit_log.run"))) == 2)
+    manager.kill()
+    shutil.rmtree(min(site.jobs("Step"), key=lambda job: site.flag("script").read_text().index(job.name)))
+    slurm("scontrol", "release", *site.queue())
+    wait_until(lambda: site.queue("%T") == ["COMPLETED"])
+    assert len(site.runs()) == 1
+
+
+def test_s4_surplus_workers_of_a_running_array_leave_without_a_query(site):
+    steps(site, 'tk.register_output("a", Step("a", args=[1, 2], action="wait_for(\'go\')").out)')
+    manager = site.start_manager()
+    wait_until(lambda: len(site.runs()) == 2)
+    manager.kill()
+    queries = site.calls("squeue")
+    slurm("/usr/bin/sbatch", "--wait", site.job("Step") / "sbatch.sh", env=os.environ | site.env)
+    assert len(site.runs()) == 2 and site.calls("squeue") <= queries + 1  # the manager's last may be late

@@ -5,8 +5,6 @@ import json
 from pathlib import Path
 
 import torch
-
-# This script's hash does not cover train.py, and need not: the model's id already does.
 from train import ByteModel, mean_bits, windows
 
 SAMPLE_BYTES = 400
