@@ -34,7 +34,7 @@ TRAININGS = {
 MAIN_RECIPE = [
     "recipes/language_model/evaluation/EvaluateModel.2TDbut3bCzcn",
     "recipes/language_model/evaluation/UnigramBaseline.N8NQ7kEwmwzY",
-    "recipes/language_model/evaluation/",
+    "recipes/language_model/evaluation/WriteReport.vc9WCydGuJtK",
     "recipes/language_model/text/ExtractTopics.tyiozOal2lN9",
     "recipes/language_model/text/SplitText.SWdh8PI47j3i",
     "sisyphus/jobs/TrainingJob.hG2TDzhEk8Op",
