@@ -113,7 +113,7 @@ def test_hundreds_of_workers_start_at_once_without_a_deadlock(setup):
         from sisyphus.engines._launcher import Launcher, Request
         launcher = Launcher()
         for key in range(500):
-            launcher.start(key, Request(["true"], {"PADDING": "x" * 4000}, os.devnull))
+            launcher.start({key: Request(["true"], {"PADDING": "x" * 4000}, os.devnull)})
         statuses = {}
         while len(statuses) < 500:
             select.select(launcher.sources(), [], [], 0.1)
