@@ -45,7 +45,7 @@ class Accounting:
         found: dict[str, set[str]] = {element: set() for element in elements}
         for step, _, state in (line.strip().partition("|") for line in reply.lines):
             found.get(step.partition(".")[0], set()).add(state.partition(" ")[0])
-        self._states |= {element: states for element, states in found.items() if "RUNNING" not in states}
+        self._states |= found
 
 
 def termination_info(states: Collection[str], output: str) -> dict[str, Any]:

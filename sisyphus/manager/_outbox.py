@@ -144,9 +144,9 @@ def _next_parcel(line: _Line, more_to_come: bool) -> Parcel:
 
 def _overtaken(parcel: Parcel) -> Parcel:
     def is_over(batch: Batch, task_id: int) -> bool:
-        history = batch.task._files(task_id).history()
-        attempt = history.open_attempt
-        return history.finished or attempt is None or attempt.number != batch.attempts[task_id]
+        # Not if a worker has claimed it: that may be our own, whose sbatch went unanswered and is yet to be recorded.
+        ours = [one for one in batch.task._files(task_id).attempts() if one.number == batch.attempts[task_id]]
+        return not ours or (ours[0].claim is not None and ours[0].claim.allocation is None)
 
     return [(batch, over) for batch, task_ids in parcel if (over := [n for n in task_ids if is_over(batch, n)])]
 

@@ -51,7 +51,8 @@ def test_s12_a_memory_kill_raises_the_memory_whatever_accounting_says(site, sacc
 
 def test_s12_out_of_memory_in_accounting_outranks_a_low_usage_sample(site):
     # Without cgroups the test bed cannot produce this state itself.
-    site.stage("sacct", '"$REAL" "$@" | sed "/\\.0|/s/|.*/|OUT_OF_MEMORY/"')
+    behind = 'until "$REAL" "$@" | grep -qF ".0|"; do sleep 0.2; done; '
+    site.stage("sacct", behind + '"$REAL" "$@" | sed "/\\.0|/s/|.*/|OUT_OF_MEMORY/"')
     one_job(site, "starts == 2 or sys.exit()", resume="run")
     site.manager()
     assert [entry["mem"] for entry in site.submissions("Step")] == [1, 2]

@@ -46,16 +46,20 @@ def test_gpu_memory_picks_the_partition_and_its_variables(site, settings):
     assert "gpu-80g: gpu_mem=96 is more than its 80 GB" in output
 
 
+@pytest.mark.disruptive
 def test_with_a_list_the_variables_follow_the_partition_where_the_job_starts(site):
-    rqmt = {"gpu": 1, "partition": ["gpu-80g", "gpu-24g"], "sbatch_args": ["--hold"]}
-    steps(site, f'tk.register_output("a", Step("a", action={noting("NCCL_NET")!r}, rqmt={rqmt}).out)')
-    manager = site.start_manager()
-    wait_until(lambda: site.queue("%P") == ["gpu-80g,gpu-24g"])
-    wait_until(lambda: "waiting: JobHeld" in manager.output)  # S13: the reason is shown
-    slurm("scontrol", "update", f"job={site.queue()[0]}", "timelimit=2-0")  # more than the first allows
-    slurm("scontrol", "release", site.queue()[0])
-    manager.wait()
-    assert site.queue("%P") == ["gpu-24g"]
+    slurm("scontrol", "create", "PartitionName=closed", "Nodes=ALL", "State=DOWN")
+    try:
+        site.settings('PARTITIONS.append(Partition("closed", gpus_per_node=4, env={"NCCL_NET": "wrong"}))')
+        rqmt = {"gpu": 1, "partition": ["closed", "gpu-24g"], "sbatch_args": ["--hold"]}
+        steps(site, f'tk.register_output("a", Step("a", action={noting("NCCL_NET")!r}, rqmt={rqmt}).out)')
+        manager = site.start_manager()
+        wait_until(lambda: site.queue("%P") == ["closed,gpu-24g"])
+        wait_until(lambda: "waiting: JobHeld" in manager.output)  # S13: the reason is shown
+        slurm("scontrol", "release", site.queue()[0])
+        manager.wait()
+    finally:
+        subprocess.run(["scontrol", "delete", "PartitionName=closed"])
     assert noted(site) == [["a", "RoCE"]]
 
 

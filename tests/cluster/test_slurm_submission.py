@@ -252,3 +252,22 @@ def test_s4_surplus_workers_of_a_running_array_leave_without_a_query(site):
     queries = site.calls("squeue")
     slurm("/usr/bin/sbatch", "--wait", site.job("Step") / "sbatch.sh", env=os.environ | site.env)
     assert len(site.runs()) == 2 and site.calls("squeue") <= queries + 1  # the manager's last may be late
+
+
+def test_a_submission_that_waited_is_dropped_if_another_manager_took_it_over(site):
+    site.settings('ENGINE_ARGUMENTS = {"max_queued": 1}')
+    steps(site, 'tk.register_output("a", Step("a", args=[1, 2], action="wait_for(\'go\')").out)')
+    manager = site.start_manager()
+    wait_until(site.runs)
+    site.python(f"""
+        from sisyphus.store._job_folder import JobFolder
+        from sisyphus.store._records import Policy
+        from sisyphus.worker._verdicts import WITHDRAWN, cancel_unclaimed
+
+        files = JobFolder({str(site.job("Step"))!r}).task("run", 2)
+        assert cancel_unclaimed(files, 1, Policy(), files.history(), WITHDRAWN)
+        open(files.path("finished"), "w").close()
+    """)
+    site.write("go")
+    manager.wait()
+    assert site.runs() == ["a 1"] and site.calls("sbatch") == 1
