@@ -159,9 +159,11 @@ class Setup:
         return (self / "runs.log").read_text().splitlines() if "runs.log" in os.listdir(self.path) else []
 
     def jobs(self, class_name):
-        return sorted(
-            path for path in self.path.glob(f"work/**/{class_name}.*") if path.is_dir() and ".cleared." not in path.name
-        )
+        found = []
+        for parent, folders, _ in os.walk(self / "work"):
+            found += [Path(parent, name) for name in folders if name.startswith(f"{class_name}.")]
+            folders[:] = [name for name in folders if "." not in name]  # what is inside a job may change meanwhile
+        return sorted(path for path in found if ".cleared." not in path.name)
 
     def job(self, class_name):
         """The folder of the only job of this class."""

@@ -108,8 +108,21 @@ def can_write(folder: str) -> bool:
     return True
 
 
+def open_for_append(path: str) -> int:
+    """Creates the file if need be. That fails for as long as this host remembers one that another has deleted."""
+    deadline = time.monotonic() + _VISIBILITY_TIMEOUT_S
+    while True:
+        try:
+            return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        except OSError as error:
+            is_stale = error.errno in (errno.ENOENT, errno.ESTALE) and link_target(path) is None
+            if not is_stale or time.monotonic() > deadline or not can_write(os.path.dirname(path)):
+                raise
+        time.sleep(0.1)
+
+
 def touch(path: str) -> None:
-    os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666))
+    os.close(open_for_append(path))
 
 
 def remove(path: str) -> None:
@@ -138,7 +151,7 @@ def make_folder(path: str) -> None:
 
 
 def append_line(path: str, line: str) -> None:
-    with open(path, "a", encoding="utf-8", errors="replace") as file:
+    with open(open_for_append(path), "a", encoding="utf-8", errors="replace") as file:
         file.write(line + "\n")
 
 

@@ -33,7 +33,7 @@ def _now() -> str:
 def redirect_output(log: str | None) -> None:
     if log is None:
         return
-    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    descriptor = _files.open_for_append(log)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     os.close(descriptor)

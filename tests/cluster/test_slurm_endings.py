@@ -1,6 +1,7 @@
 """Time limits, memory kills, requeues, lost nodes and a filesystem that is late."""
 
 import os
+import sys
 
 import pytest
 from engine_contract import steps
@@ -129,6 +130,20 @@ def test_f1_f5_a_consumer_waits_for_an_input_that_its_node_remembers_as_missing(
     site.manager()
     assert set(site.runs()) == {"42"}
     assert (site / "output/a").read_text() == "43\n"
+
+
+def test_f1_a_worker_creates_a_log_that_its_node_remembers_from_before_it_was_deleted(site):
+    log = site.write("log")
+    code = f"""
+import os
+import sys
+from sisyphus.store._files import append_line
+os.stat({str(log)!r})
+assert os.system("ssh node2 rm {log}") == 0
+append_line({str(log)!r}, "new")
+"""
+    cluster("exec", "node1", sys.executable, "-c", code)
+    assert log.read_text() == "new\n"
 
 
 @pytest.mark.disruptive
