@@ -143,7 +143,7 @@ assert os.system("ssh node2 rm {log}") == 0
 append_line({str(log)!r}, "new")
 """
     cluster("exec", "node1", sys.executable, "-c", code)
-    assert log.read_text() == "new\n"
+    wait_until(lambda: log.read_text() == "new\n")
 
 
 @pytest.mark.disruptive
