@@ -9,6 +9,7 @@ from typing import NamedTuple
 from sisyphus import global_settings as gs
 from sisyphus._process import ProcessId
 from sisyphus.store import _files
+from sisyphus.store._job_folder import work_dir_path
 
 _OUTPUT = re.compile(rf"(.+)/{gs.JOB_LOG_ENGINE}/([^/]+)\.(\d+)\.local( \(deleted\))?")
 
@@ -27,7 +28,7 @@ def output_file(logpath: str, task_name: str, task_id: int) -> str:
 
 def running_here() -> Iterator[LocalWorker]:
     """A worker's standard output names its task. Unlike an index, that is never stale and outlives `rm -rf work`."""
-    work_dir = os.path.join(os.path.realpath(os.path.join(gs.BASE_DIR, gs.WORK_DIR)), "")
+    work_dir = os.path.join(os.path.realpath(work_dir_path()), "")
     for pid in filter(str.isdigit, _files.listing("/proc")):
         output = _files.link_target(f"/proc/{pid}/fd/1") or ""
         match = _OUTPUT.fullmatch(output.removeprefix(work_dir)) if output.startswith(work_dir) else None

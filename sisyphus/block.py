@@ -11,7 +11,6 @@ from sisyphus import global_settings as gs
 __all__ = ["Block", "block", "set_root_block", "sub_block"]
 
 _open: tuple[Block, ...] = ()  # the innermost block of each open nesting
-_roots: list[Block] = []
 
 
 class Block:
@@ -49,17 +48,15 @@ def sub_block(name: str) -> Block:
     child = Block(name)
     for parent in _open:
         parent.children.append(child)
-    if not _open:
-        _roots.append(child)
     return child
 
 
 def set_root_block(name: str) -> Block:
     """Closes all blocks and opens a new outermost one."""
     global _open
-    _roots.append(Block(name))
-    _open = (_roots[-1],)
-    return _roots[-1]
+    root = Block(name)
+    _open = (root,)
+    return root
 
 
 class block:

@@ -48,6 +48,9 @@ class _ConfigManager:
             self.current_config = None
             block._open = ()
 
+    def _has_unfinished(self) -> bool:
+        return self._async is not None and self._async.unfinished
+
     def _async_configs(self) -> AsyncConfigs:
         if self._async is None:
             from sisyphus._async_configs import AsyncConfigs  # asyncio is slow to import

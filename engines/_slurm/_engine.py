@@ -22,7 +22,7 @@ from sisyphus.engines._slurm._sbatch import Accepted, Sbatch
 from sisyphus.engines._slurm._tags import LARGEST_BUNDLE, Tag, key_of
 from sisyphus.store import _files
 from sisyphus.store._bundle_logs import prepare_bundle_logs
-from sisyphus.store._job_folder import JobFolder
+from sisyphus.store._job_folder import JobFolder, work_dir_path
 from sisyphus.store._records import Cause, Claim, Intent, Outcome, Rqmt
 from sisyphus.task import Task
 
@@ -300,7 +300,7 @@ class SlurmEngine(EngineBase):
 
     @functools.cached_property
     def _work_dir(self) -> str:
-        return os.path.realpath(os.path.join(gs.BASE_DIR, gs.WORK_DIR))
+        return os.path.realpath(work_dir_path())
 
 
 def _account(rqmt: Rqmt) -> Hashable:

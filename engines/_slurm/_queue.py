@@ -12,6 +12,7 @@ from typing import NamedTuple
 from sisyphus import global_settings as gs
 from sisyphus.engines._slurm._shell import Ask
 from sisyphus.engines._slurm._tags import Tag
+from sisyphus.store._job_folder import work_dir_path
 
 _SEPARATOR = "\x1f"
 _FORMAT = _SEPARATOR.join(["%F", "%K", "%T", "%r", "%j", "%Z", "%k"])
@@ -67,7 +68,7 @@ class Listing:
 @functools.cache
 def _may_share_work_dir(folder: str) -> bool:
     """Two setups can hold the same job. They are told apart only where both can be seen from here."""
-    theirs, ours = os.path.join(folder, gs.WORK_DIR), os.path.join(gs.BASE_DIR, gs.WORK_DIR)
+    theirs, ours = os.path.join(folder, gs.WORK_DIR), work_dir_path()
     return not os.path.isdir(folder) or os.path.realpath(theirs) == os.path.realpath(ours)
 
 

@@ -16,7 +16,7 @@ from sisyphus.graph import OutputPath, graph
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
 from sisyphus.store import _work_directory
-from sisyphus.store._job_folder import JobFolder
+from sisyphus.store._job_folder import JobFolder, work_dir_path
 from sisyphus.tools import hardlink_or_copy
 
 _Route = list[str | int]
@@ -151,7 +151,7 @@ def migrate_graph(
     else:
         with open(input_file, encoding="utf-8") as file:
             entries = _parsed(file)
-    top = _existing(os.path.join(gs.BASE_DIR, gs.WORK_DIR) if work_source is None else work_source)
+    top = _existing(work_dir_path() if work_source is None else work_source)
     in_use = {job._sis_folder().path for job in graph.jobs()}
     outputs, count = _outputs(), 0
     for old_id, route in entries:

@@ -21,7 +21,7 @@ from sisyphus.manager._links import Links
 from sisyphus.manager._needs import Needs
 from sisyphus.manager._observer import Observer
 from sisyphus.manager._outbox import Held, Outbox
-from sisyphus.manager._scheduler import ACTIVE, Scheduler
+from sisyphus.manager._scheduler import WITH_ENGINE, Scheduler
 from sisyphus.store import _files
 from sisyphus.task import Task
 
@@ -196,7 +196,7 @@ class Driver:
                 logging.warning("The state of %s is unknown for now:\n%s", name, describe_exception(error))
             self.in_flight[name] = (job_id, step)
             return
-        if any(status.state in (*ACTIVE, s.STATE_QUEUE_ERROR) for status in statuses.values()):
+        if any(status.state in WITH_ENGINE for status in statuses.values()):
             self.in_flight[name] = (job_id, step)
         self.tell(e.Observed(job_id, step, statuses))
 
@@ -237,7 +237,6 @@ class Driver:
             deadline = self.settling.setdefault(job, time.monotonic() + gs.WAIT_PERIOD_FOR_INPUTS_AVAILABLE)
             if time.monotonic() < deadline:
                 return
-        self.settling.pop(job, None)
         try:
             is_first = folder.mark_finished()
             if is_first and gs.TEAM_SHARE_DIR:

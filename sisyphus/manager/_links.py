@@ -14,6 +14,7 @@ from sisyphus.graph import OutputPath, OutputReport
 from sisyphus.job import Job, created_jobs
 from sisyphus.manager._needs import describe_absence, was_never_written
 from sisyphus.store import _files
+from sisyphus.store._job_folder import work_dir_path
 
 _REVIEW_DELAY_S = 3
 _REPORTS_SLICE_S = 0.05
@@ -33,7 +34,7 @@ class Links:
         self._handled: set[tuple[str, object]] = set()  # links, with the job or output that asked for each
         self._review_at = float("inf")
         self._reports: dict[OutputReport, float] = {}  # with the time at which each is due
-        self._real_work_dir = os.path.realpath(os.path.join(gs.BASE_DIR, gs.WORK_DIR))
+        self._real_work_dir = os.path.realpath(work_dir_path())
 
     def add_jobs(self, jobs: Iterable[Job]) -> None:
         self._to_walk += jobs
@@ -127,7 +128,7 @@ class Links:
 
     def _point(self, link: str, target: str) -> str | None:
         """None if nothing changed; else where the link led before, if anywhere."""
-        work_dir = os.path.join(gs.BASE_DIR, gs.WORK_DIR, "")
+        work_dir = os.path.join(work_dir_path(), "")
         try:
             # Resolving a path costs a call for each of its parts. One readlink confirms most links.
             if (

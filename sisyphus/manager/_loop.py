@@ -84,7 +84,9 @@ class Loop:
         return state is not None and state.state != s.STATE_FINISHED
 
     def _has_things_to_poll(self) -> bool:
-        return bool(self._driver.needs.watched or self._driver.settling or self._stuck or _configs_unfinished())
+        return bool(
+            self._driver.needs.watched or self._driver.settling or self._stuck or config_manager._has_unfinished()
+        )
 
     def _poll(self) -> None:
         driver, began = self._driver, time.monotonic()
@@ -142,7 +144,3 @@ class Loop:
             self._tasks.poll()
             self._poll()
         return driver.busy or not self._is_idle()
-
-
-def _configs_unfinished() -> bool:
-    return config_manager._async is not None and config_manager._async.unfinished

@@ -21,6 +21,7 @@ from sisyphus.manager._orphans import adopt_orphans
 from sisyphus.manager._reporter import Reporter
 from sisyphus.manager._scheduler import FAILED
 from sisyphus.manager._terminal import ask, someone_is_typing
+from sisyphus.store._job_folder import work_dir_path
 
 _ALL_DONE = "All calculations are done, print verbose overview (v), update outputs and alias (u), cancel (c)? "
 _START = (
@@ -82,9 +83,9 @@ class Manager(threading.Thread):
         _check_work_dir()
         adopt_orphans(self.job_engine)
         self._driver.work()
-        if not self._driver.targets and not _configs_unfinished():
+        if not self._driver.targets and not config_manager._has_unfinished():
             logging.warning("The config registers no output, so there is nothing to do. Call tk.register_output().")
-        if not (self._start_at_once or self._driver.scheduler.open_targets or _configs_unfinished()):
+        if not (self._start_at_once or self._driver.scheduler.open_targets or config_manager._has_unfinished()):
             self._offer_last_steps()
             return self._status_without_work()
         self._reporter.overview()
@@ -178,12 +179,8 @@ class Manager(threading.Thread):
 
 def _check_work_dir() -> None:
     """Behind a dangling link every job would look new."""
-    work = os.path.normpath(os.path.join(gs.BASE_DIR, gs.WORK_DIR))
+    work = os.path.normpath(work_dir_path())
     if os.path.islink(work) and not os.path.exists(work):
         raise UserError(
             f"{work} is a link to {os.readlink(work)}, which does not exist. Mount that disk, or create the folder."
         )
-
-
-def _configs_unfinished() -> bool:
-    return config_manager._async is not None and config_manager._async.unfinished

@@ -1,5 +1,6 @@
 """Finds out the state of task ids, and ends attempts whose worker is gone."""
 
+import itertools
 import time
 from collections.abc import Iterable
 
@@ -8,6 +9,7 @@ from sisyphus import global_settings as gs
 from sisyphus._process import ProcessId
 from sisyphus.engine import EngineBase, _Worker
 from sisyphus.manager._events import Status
+from sisyphus.manager._scheduler import WITH_ENGINE
 from sisyphus.rendezvous._lease import Lease
 from sisyphus.store import _files
 from sisyphus.store._records import Cause, Claim, Intent, Outcome, Rqmt, Step
@@ -22,7 +24,6 @@ from sisyphus.worker._verdicts import WITHDRAWN, cancel_unclaimed, give_verdict,
 
 _RUNNING = Status(s.STATE_RUNNING)
 _QUEUED = Status(s.STATE_QUEUE)
-_KNOWN_TO_ENGINE = (s.STATE_QUEUE, s.STATE_RUNNING, s.STATE_QUEUE_ERROR)
 
 
 class Observer:
@@ -80,7 +81,7 @@ class Observer:
             may_be_requeued = decision.step is Step.SUBMIT and (outcome is None or outcome.cause is not Cause.FAILED)
             if may_be_requeued or may_be_foreign or (inherited and decision.step is Step.SUBMIT):
                 state = engine.task_state(task, files.task_id)
-                if state in _KNOWN_TO_ENGINE:
+                if state in WITH_ENGINE:
                     return Status(state)
             if (
                 may_be_foreign
@@ -112,7 +113,7 @@ class Observer:
         if attempt.claim is not None:
             return self._look_at_claimed(task, files, history, attempt.number, attempt.claim, engine)
         state = engine.task_state(task, files.task_id)
-        if state in _KNOWN_TO_ENGINE:
+        if state in WITH_ENGINE:
             self._unlisted_since.pop((files.log, attempt.number), None)
             return Status(state, engine._sis_why_waiting(task, files.task_id))
         if attempt.intent is None:
@@ -132,7 +133,7 @@ class Observer:
         unlisted_s = time.monotonic() - self._unlisted_since.setdefault((files.log, number), time.monotonic())
         if submitter_alive is None and unlisted_s < gs.HEARTBEAT_TIMEOUT:
             return _QUEUED
-        if not engine._sis_would_list(intent, unlisted_s) or engine.task_state(task, files.task_id) in _KNOWN_TO_ENGINE:
+        if not engine._sis_would_list(intent, unlisted_s) or engine.task_state(task, files.task_id) in WITH_ENGINE:
             return _QUEUED
         if not ours and (engine._sis_queue_dies_with_manager or files.engine_output() is None):
             return WITHDRAWN
@@ -147,13 +148,13 @@ class Observer:
         answers = [worker.process.is_alive() for worker in workers]
         if any(answers):
             rqmt = history.last_intent.rqmt if history.last_intent else {}
-            self._adopt(engine, task, files, rqmt, [worker for worker in workers if worker.process.is_alive()])
+            self._adopt(engine, task, files, rqmt, list(itertools.compress(workers, answers)))
             return _RUNNING
         state = engine._sis_state_of(claim)
         if state is None and None in answers:
             alive = self._lease_holds(files, number) or engine.task_state(task, files.task_id) == s.STATE_RUNNING
             state = s.STATE_RUNNING if alive else None
-        if state in _KNOWN_TO_ENGINE:
+        if state in WITH_ENGINE:
             return Status(state, engine._sis_why_waiting(task, files.task_id) if state == s.STATE_QUEUE else "")
         if not self._swept(files, number, claim.allocation, workers):
             return _RUNNING

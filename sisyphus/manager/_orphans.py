@@ -11,7 +11,7 @@ from sisyphus.engine import EngineBase
 from sisyphus.engines._local_workers import LocalWorker, running_here
 from sisyphus.manager._observer import workers_of
 from sisyphus.rendezvous._lease import beat_interval_s
-from sisyphus.store._job_folder import JobFolder
+from sisyphus.store._job_folder import JobFolder, work_dir_path
 
 _MOST_NAMED = 10
 
@@ -31,7 +31,7 @@ def adopt_orphans(engine: EngineBase) -> None:
 
 
 def _adopt(engine: EngineBase, worker: LocalWorker) -> bool:
-    files = JobFolder(os.path.join(gs.BASE_DIR, gs.WORK_DIR, worker.job_id)).task(worker.task_name, worker.task_id)
+    files = JobFolder(os.path.join(work_dir_path(), worker.job_id)).task(worker.task_name, worker.task_id)
     attempt = files.history().open_attempt
     if attempt is None or attempt.intent is None or attempt.claim is None or attempt.intent.submitter.is_alive():
         return False

@@ -19,10 +19,6 @@ class Held(Exception):
     """The job was put on hold while its submission waited here."""
 
 
-class _Overtaken(Exception):
-    """Another manager took the task over while its submission waited here."""
-
-
 class Batch(NamedTuple):
     """Ids of one task with equal requirements, whose intents are written."""
 
@@ -93,16 +89,14 @@ class Outbox:
                 parcel = held
                 raise Held("its job is on hold")
             if line.has_waited and (taken := _overtaken(parcel)):
-                parcel = taken
-                raise _Overtaken
-            receipts = _hand_over(line, parcel) if parcel else []
+                parcel, receipts = taken, [None] * len(taken)
+            else:
+                receipts = _hand_over(line, parcel) if parcel else []
         except DeferSubmission:
             line.batches.rotate(-1)  # the engine may object to this task only
             line.retry_at = time.monotonic() + line.pause_s
             line.pause_s = min(2 * line.pause_s, max(gs.WAIT_PERIOD_BETWEEN_CHECKS, _FIRST_PAUSE_S))
             return
-        except _Overtaken:
-            receipts = [None] * len(parcel)
         except Exception as refusal:
             receipts, error = [None] * len(parcel), refusal
         for (batch, task_ids), receipt in zip(parcel, receipts, strict=True):
@@ -143,6 +137,8 @@ def _next_parcel(line: _Line, more_to_come: bool) -> Parcel:
 
 
 def _overtaken(parcel: Parcel) -> Parcel:
+    """The ids that another manager took over while they waited here."""
+
     def is_over(batch: Batch, task_id: int) -> bool:
         # Not if a worker has claimed it: that may be our own, whose sbatch went unanswered and is yet to be recorded.
         ours = [one for one in batch.task._files(task_id).attempts() if one.number == batch.attempts[task_id]]

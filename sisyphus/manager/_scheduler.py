@@ -8,6 +8,7 @@ from sisyphus.manager import _events as e
 
 FAILED = (s.STATE_ERROR, s.STATE_INTERRUPTED_NOT_RESUMABLE, s.STATE_RETRY_ERROR)
 ACTIVE = (s.STATE_QUEUE, s.STATE_RUNNING)
+WITH_ENGINE = (*ACTIVE, s.STATE_QUEUE_ERROR)
 TO_SUBMIT = (s.STATE_RUNNABLE, s.STATE_INTERRUPTED_RESUMABLE)
 # A task has the first of these that any of its ids has.
 _PRECEDENCE = (

@@ -3,10 +3,9 @@
 import time
 from collections.abc import Iterable
 
-from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus.manager._driver import Driver
-from sisyphus.manager._scheduler import ACTIVE
+from sisyphus.manager._scheduler import WITH_ENGINE
 from sisyphus.store._inbox import Inbox, subject_of
 
 SHORTEST_POLL_S = 0.25
@@ -98,7 +97,7 @@ class TaskWatch:
         job_id, step = self._driver.in_flight[name]
         steps = self._driver.scheduler.jobs[job_id].steps
         statuses = steps.statuses if steps is not None and steps.current == step else {}
-        return [task_id for task_id, status in statuses.items() if status.state in (*ACTIVE, s.STATE_QUEUE_ERROR)]
+        return [task_id for task_id, status in statuses.items() if status.state in WITH_ENGINE]
 
     def _observe(self, name: str, task_ids: Iterable[int]) -> None:
         driver = self._driver

@@ -4,15 +4,15 @@ import contextlib
 import functools
 import os
 
-from sisyphus import global_settings as gs
 from sisyphus.store import _files
+from sisyphus.store._job_folder import work_dir_path
 from sisyphus.store._task_files import PRIVATE
 
 _KEPT_FOR_S = 30 * 24 * 3600
 
 
 def bundle_logs() -> str:
-    return os.path.join(gs.BASE_DIR, gs.WORK_DIR, PRIVATE, "bundles")
+    return os.path.join(work_dir_path(), PRIVATE, "bundles")
 
 
 def prepare_bundle_logs() -> None:

@@ -3,8 +3,8 @@
 import contextlib
 import os
 
-from sisyphus import global_settings as gs
 from sisyphus.store import _files
+from sisyphus.store._job_folder import work_dir_path
 from sisyphus.store._task_files import PRIVATE, TaskFiles
 
 _ABANDONED_AFTER_S = 24 * 3600
@@ -12,7 +12,7 @@ _SIGN_OF_LIFE = ".alive"
 
 
 def _inboxes() -> str:
-    return os.path.join(gs.BASE_DIR, gs.WORK_DIR, PRIVATE, "inbox")
+    return os.path.join(work_dir_path(), PRIVATE, "inbox")
 
 
 def subject_of(job_folder: str, task_name: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sisyphus import global_constants as names
+from sisyphus import global_settings as gs
 from sisyphus._errors import UserError
 from sisyphus._process import host_name
 from sisyphus.store import _files, _literals, _records, _task_files
@@ -19,6 +20,11 @@ _OUTPUT_SIZES = f"{PRIVATE}/outputs.json"
 _RUN = f"{PRIVATE}/run.json"
 _MOST_OUTPUTS_CHECKED = 1000
 _LONGEST_NAME = 255
+
+
+def work_dir_path() -> str:
+    """Absolute, with links unresolved. Recipes may change WORK_DIR, so it is read at each call."""
+    return os.path.join(gs.BASE_DIR, gs.WORK_DIR)
 
 
 class JobFolder:

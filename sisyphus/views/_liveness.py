@@ -3,12 +3,11 @@
 import os
 
 from sisyphus import global_constants as s
-from sisyphus import global_settings as gs
 from sisyphus.engine import _process_engine
 from sisyphus.job import Job
 from sisyphus.manager._observer import Observer
 from sisyphus.store import _work_directory
-from sisyphus.store._job_folder import JobFolder
+from sisyphus.store._job_folder import JobFolder, work_dir_path
 from sisyphus.task import Task
 
 _LIVE = (s.STATE_QUEUE, s.STATE_QUEUE_ERROR, s.STATE_RUNNING)
@@ -28,7 +27,7 @@ def is_live(folder: str) -> bool:
 def _stand_in(folder: str, task_name: str) -> Task:
     """Has the names by which engines know the task. Its recipe may be long gone."""
     job = object.__new__(Job)
-    job._sis_id_cache = folder.removeprefix(os.path.normpath(os.path.join(gs.BASE_DIR, gs.WORK_DIR)) + os.sep)
+    job._sis_id_cache = folder.removeprefix(os.path.normpath(work_dir_path()) + os.sep)
     task = Task(task_name)
     task._job = job
     return task

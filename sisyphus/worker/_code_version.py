@@ -5,13 +5,14 @@ import subprocess
 
 from sisyphus import _recipe_finder
 from sisyphus import global_settings as gs
+from sisyphus.store._job_folder import work_dir_path
 
 _TIMEOUT_S = 5
 
 
 def recipes_commit(job_folder: str) -> str | None:
     """Of the repository that holds the job's package, since labs keep one for each; else of the setup."""
-    package = os.path.relpath(job_folder, os.path.join(gs.BASE_DIR, gs.WORK_DIR)).partition("/")[0]
+    package = os.path.relpath(job_folder, work_dir_path()).partition("/")[0]
     roots = _recipe_finder.folders_for(package)
     folder = next(filter(os.path.isdir, [*(os.path.join(root, package) for root in roots), *roots, gs.BASE_DIR]))
     command = ["git", "--no-optional-locks", "-C", folder, "status", "--porcelain=v2", "--branch", "-uno"]
