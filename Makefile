@@ -30,7 +30,7 @@ install: .venv/.installed
 	touch $@
 
 .venv/.dev: .venv/.installed
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[torch,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[torch,ray,frameworks,dev]'
 	touch $@
 
 # Leaves work/, which holds results.

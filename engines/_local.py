@@ -31,10 +31,11 @@ class _Run:
     name: str
     task_id: int
     demand: Demand
-    nodes: int
+    nodes: int  # spares included
     order: int
     call: Sequence[str] = ()
     output: str = ""
+    spares: int = 0  # that are left
     gpus: list[str] = dataclasses.field(default_factory=list)
     workers: set[int] = dataclasses.field(default_factory=set)
 
@@ -46,7 +47,7 @@ class LocalEngine(EngineBase):
     """
 
     _sis_kind = "local"
-    _sis_capabilities = frozenset({"nodes"})
+    _sis_capabilities = frozenset({"nodes", "spare_nodes"})
     _sis_queue_dies_with_manager = True
 
     def __init__(
@@ -102,25 +103,20 @@ class LocalEngine(EngineBase):
     def submit_call(
         self, call: list[str], logpath: str, rqmt: Rqmt, name: str, task_name: str, task_ids: list[int]
     ) -> tuple[str, Any]:
-        nodes = self._sis_node_count(rqmt)
-        demand = self._slots.demand(rqmt, nodes)
+        nodes, demand = self._sis_worker_count(rqmt), self._demand(rqmt)
         for task_id in task_ids:
             output = output_file(logpath, task_name, task_id)
             run = self._runs[name, task_id] = _Run(name, task_id, demand, nodes, next(self._counter), call, output)
+            run.spares = _units.spare_count(rqmt)
             self._waiting.setdefault(demand, deque()).append(run)
         self._start_what_fits()
         return self._sis_kind, host_name()
 
     def _sis_fit(self, task: Task, rqmt: Rqmt, asked: Rqmt) -> Rqmt:
-        if int(rqmt.get("multi_node_slots") or 1) > 1:  # such jobs start their processes through the scheduler
-            raise _Refused(
-                f"it needs multi_node_slots={rqmt['multi_node_slots']}, which the local engine does not have. "
-                'Send it to a cluster, or use rqmt["nodes"] in a job of your own.'
-            )
-        nodes, limits = self._sis_node_count(rqmt), self._slots.limits
-        for key in self._slots.exceeded_by(self._slots.demand(rqmt, nodes)):
-            has_run = bool(task.started())
-            if not has_run or key in self._slots.exceeded_by(self._slots.demand(asked, nodes)):
+        limits = self._slots.limits
+        for key in self._slots.exceeded_by(self._demand(rqmt)):
+            nodes = self._sis_worker_count(rqmt) if key == "gpu" else self._sis_node_count(rqmt)
+            if not task.started() or key in self._slots.exceeded_by(self._demand(asked)):
                 amount = float(rqmt[key])
                 each = f" ({amount:g} on each of {nodes} nodes)" if nodes > 1 else ""
                 raise _Refused(
@@ -139,9 +135,10 @@ class LocalEngine(EngineBase):
 
     def _sis_adopt(self, name: str, task_id: int, rqmt: Rqmt, workers: Sequence[_Worker]) -> None:
         if workers and (name, task_id) not in self._runs:
-            demand = self._slots.demand(rqmt, self._sis_node_count(rqmt))
+            demand = self._demand(rqmt)
             run = self._runs[name, task_id] = _Run(name, task_id, demand, len(workers), next(self._counter))
             run.gpus = [gpu for worker in workers for gpu in worker.gpus.split(",") if gpu]
+            run.spares = max(0, len(workers) - self._sis_node_count(rqmt))
             self._slots.take(demand, run.gpus)
             for worker in workers:
                 self._launcher.watch(self._new_worker(run), worker.process)
@@ -166,6 +163,9 @@ class LocalEngine(EngineBase):
         changed, self._changed = self._changed, []
         return changed
 
+    def _demand(self, rqmt: Rqmt) -> Demand:
+        return self._slots.demand(rqmt, self._sis_node_count(rqmt), _units.spare_count(rqmt))
+
     def _collect(self) -> None:
         ended = self._launcher.ended()
         for key, status in ended:
@@ -174,6 +174,8 @@ class LocalEngine(EngineBase):
             if not run.workers:
                 self._slots.give_back(run.demand, run.gpus)
                 self._forget(run)
+            elif status != 0 and run.spares:
+                run.spares -= 1
             elif status != 0:  # it may never have registered, and the others would wait
                 self._terminate(run)
         if ended:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from sisyphus._errors import BadValue
+from sisyphus import _units
 
 Demand = tuple[tuple[str, float], ...]
 
@@ -18,9 +18,9 @@ class Slots:
         self._gpu_ids = list(gpu_ids)
         self._gpus_taken: Counter[str] = Counter()
 
-    def demand(self, rqmt: Mapping[str, Any], nodes: int) -> Demand:
-        """What all nodes of a task take together."""
-        return tuple((key, _amount(key, rqmt.get(key)) * nodes) for key in self.limits)
+    def demand(self, rqmt: Mapping[str, Any], nodes: int, spares: int = 0) -> Demand:
+        """What all nodes of a task take together. A spare works only in another's place, but with GPUs of its own."""
+        return tuple((key, _units.amount(rqmt, key) * (nodes + spares * (key == "gpu"))) for key in self.limits)
 
     def exceeded_by(self, demand: Demand) -> list[str]:
         return [key for key, amount in demand if amount > self.limits[key] + _TOLERANCE]
@@ -40,13 +40,3 @@ class Slots:
         for key, amount in demand:
             self._used[key] -= amount
         self._gpus_taken -= Counter(gpus)
-
-
-def _amount(key: str, value: Any) -> float:
-    try:
-        amount = float(value or 0)
-    except (TypeError, ValueError):
-        amount = -1
-    if not amount >= 0 or (key == "gpu" and amount % 1):
-        raise BadValue(f"{key}={value!r} is not an amount. Give a {'whole ' * (key == 'gpu')}number from 0 up.")
-    return amount

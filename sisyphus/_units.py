@@ -1,6 +1,7 @@
 """The units of requirements: gigabytes and hours."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from sisyphus._errors import BadValue
@@ -41,9 +42,24 @@ def normalised(rqmt: dict[str, Any]) -> dict[str, Any]:
 
 
 def node_count(rqmt: dict[str, Any]) -> int:
-    nodes = rqmt.get("nodes")
-    if nodes is None:
-        return 1
-    if isinstance(nodes, bool) or not isinstance(nodes, int | float) or nodes < 1 or nodes % 1:
-        raise BadValue(f"nodes={nodes!r} is not a number of nodes. Give a whole number from 1 up.")
-    return int(nodes)
+    return count(rqmt, "nodes", "nodes", least=1)
+
+
+def spare_count(rqmt: dict[str, Any]) -> int:
+    return count(rqmt, "spare_nodes", "nodes", least=0)
+
+
+def count(rqmt: dict[str, Any], key: str, unit: str, least: int) -> int:
+    number = rqmt.get(key)
+    if number is None:
+        return least
+    if isinstance(number, bool) or not isinstance(number, int | float) or number < least or number % 1:
+        raise BadValue(f"{key}={number!r} is not a number of {unit}. Give a whole number from {least} up.")
+    return int(number)
+
+
+def amount(rqmt: Mapping[str, Any], key: str) -> float:
+    number = _number(rqmt.get(key) or 0)
+    if number is None or not 0 <= number < math.inf or (key == "gpu" and number % 1):
+        raise BadValue(f"{key}={rqmt[key]!r} is not an amount. Give a {'whole ' * (key == 'gpu')}number from 0 up.")
+    return number

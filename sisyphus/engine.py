@@ -10,6 +10,7 @@ from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue, UserError
 from sisyphus._process import ProcessId
 from sisyphus.store._records import Claim, Intent, Outcome, Rqmt
+from sisyphus.store._task_files import History, TaskFiles
 
 if TYPE_CHECKING:
     from sisyphus.task import Task
@@ -35,6 +36,8 @@ class _Allocation(NamedTuple):
     id: str  # equal on all its nodes, and different after a requeue
     hosts: Sequence[str] = ()
     end_time: float | None = None
+    node_name: str | None = None  # this host's, as the scheduler knows it
+    sends_warning: bool = False  # SIGURG comes before end_time; otherwise the worker keeps the time itself
 
 
 class _Call(NamedTuple):
@@ -123,7 +126,7 @@ class EngineBase:
 
     # The rest is private. It is what our own engines add to the original's interface.
 
-    _sis_capabilities: frozenset[str] = frozenset()
+    _sis_capabilities = frozenset({"multi_node_slots"})  # which a site's own engine may well know
     _sis_queue_dies_with_manager = False
 
     @property
@@ -140,13 +143,12 @@ class EngineBase:
     def _sis_node_count(self, rqmt: Rqmt) -> int:
         return _units.node_count(rqmt)
 
+    def _sis_worker_count(self, rqmt: Rqmt) -> int:
+        """How many workers to start: one for each node and one for each spare."""
+        return self._sis_node_count(rqmt) + _units.spare_count(rqmt)
+
     def _sis_fit(self, task: Task, rqmt: Rqmt, asked: Rqmt) -> Rqmt:
         """Returns the request to submit, or raises _Refused. What exceeds `asked` was raised and may be capped."""
-        if self._sis_node_count(rqmt) > 1 and "nodes" not in self._sis_capabilities:
-            raise _Refused(
-                f"it needs nodes={rqmt['nodes']}, but {type(self).__name__} cannot run a task on several nodes. "
-                "Send it to an engine that can, or ask for one node."
-            )
         return rqmt
 
     def _sis_room_for(self, rqmt: Rqmt, task_ids: list[int]) -> list[int]:
@@ -182,6 +184,10 @@ class EngineBase:
         """Adds what the engine knows about why an allocation ended."""
         return outcome
 
+    def _sis_was_cancelled(self, files: TaskFiles, history: History) -> bool:
+        """Whether someone ended the last submission with the scheduler's own command. Workers ask too."""
+        return False
+
     def _sis_why_waiting(self, task: Task, task_id: int) -> str:
         return ""
 
@@ -210,6 +216,17 @@ class EngineBase:
     def _sis_is_requeue_of(self, claim: Claim) -> bool:
         """In a worker: whether the scheduler started it in place of the claim's."""
         return False
+
+    def _sis_requeue(self, rqmt: Rqmt) -> str | None:
+        """In a worker: asks for its allocation to be queued again, and says what came of that."""
+        return None
+
+    def _sis_release(self, claim: Claim) -> None:
+        """Ends an allocation that has lost a node, and so may not end by itself, and the jobs chained to it."""
+
+    def _sis_launcher_environment(self) -> Mapping[str, str]:
+        """In a worker: the variables that the scheduler's own launcher needs."""
+        return {}
 
     def _sis_environment(self, rqmt: Rqmt) -> Mapping[str, str]:
         """In a worker: the variables that this engine gives to the task."""

@@ -5,6 +5,7 @@ Outside a task the answers are those for one task on one node, so that a script 
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import time
@@ -12,7 +13,7 @@ import time
 from sisyphus import _task_context
 from sisyphus._errors import UserError
 from sisyphus._process import host_name
-from sisyphus.store import _files, _records
+from sisyphus.store import _board, _files, _records
 
 __all__ = [
     "Rendezvous",
@@ -103,9 +104,19 @@ def remaining_time() -> float:
 
 
 def stop_requested() -> bool:
-    """Whether the task is about to be stopped. It then has STOP_GRACE_PERIOD seconds, if it survives SIGTERM."""
+    """Whether the task should save and stop: it was warned of its time limit, or is being sent SIGTERM."""
     context = _task_context.current()
-    return context is not None and os.path.exists(context.stop_flag)
+    if context is None or not os.path.exists(context.stop_flag):
+        return False
+    _raise_flag(_board.ALERTED)
+    return True
+
+
+@functools.cache
+def _raise_flag(flag: str) -> None:
+    context = _task_context.current()
+    if context is not None and context.board:
+        _board.Board(context.board).raise_flag(flag)
 
 
 def report_progress(step: float, total: float | None = None) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
 from sisyphus import _notices, _units
@@ -23,6 +23,9 @@ class Task:
 
     _job: Job
     _origin = ""
+    # Set by library jobs:
+    _needs: Collection[str] = ()  # of an engine's capabilities
+    _own_policy: Policy | None = None
 
     def __init__(
         self,
@@ -106,7 +109,10 @@ class Task:
         return [list(args) if isinstance(args, list | tuple) else [args] for args in mine]
 
     def _policy(self) -> Policy:
-        return Policy(self.resumeable(), self.tries, gs.MAX_SUBMIT_RETRIES, self.continuable)
+        common = Policy(self.resumeable(), self.tries, gs.MAX_SUBMIT_RETRIES, self.continuable)
+        return (
+            common if self._own_policy is None else self._own_policy._replace(max_resubmissions=gs.MAX_SUBMIT_RETRIES)
+        )
 
     def _files(self, task_id: int) -> TaskFiles:
         return self._job._sis_folder().task(self._start, task_id)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from sisyphus import global_settings as gs
+from sisyphus._capabilities import CAPABILITIES
 from sisyphus._errors import BadValue, UserError
 from sisyphus.engine import EngineBase, _Allocation, _Call
 from sisyphus.engines import _cluster_file
@@ -41,7 +42,7 @@ class SlurmEngine(EngineBase):
         PER_NODE = "per_node"
 
     _sis_kind = "slurm"
-    _sis_capabilities = frozenset({"nodes"})
+    _sis_capabilities = frozenset(CAPABILITIES)
 
     def __init__(
         self,

@@ -20,30 +20,20 @@ def node_count(rqmt: Rqmt) -> int:
 
 
 def cpu_count(rqmt: Rqmt) -> int:
-    return max(1, math.ceil(_amount(rqmt, "cpu")))
+    return max(1, math.ceil(_units.amount(rqmt, "cpu")))
 
 
 def minutes(rqmt: Rqmt) -> int:
     return max(1, int(rqmt["time"] * 60 + 1e-6))  # 0 would mean no limit
 
 
-def _amount(rqmt: Rqmt, key: str) -> float:
-    value = rqmt.get(key) or 0
-    try:
-        if 0 <= float(value) < math.inf and (key != "gpu" or float(value) % 1 == 0):
-            return float(value)
-    except (TypeError, ValueError):
-        pass
-    raise _Refused(f"{key}={value!r} is not an amount. Give a {'whole ' * (key == 'gpu')}number from 0 up.")
-
-
 def checked(rqmt: Rqmt) -> Rqmt:
     """A copy in one form, with the partition and the comment taken out of `sbatch_args`."""
     for key in ("cpu", "mem", "time"):
-        _amount(rqmt, key)
+        _units.amount(rqmt, key)
     rqmt = dict(rqmt)
     if "gpu" in rqmt:
-        rqmt["gpu"] = int(_amount(rqmt, "gpu"))
+        rqmt["gpu"] = int(_units.amount(rqmt, "gpu"))
     if "sbatch_args" in rqmt:
         args = words(rqmt["sbatch_args"])
         for key, short in (("partition", "-p"), ("comment", None)):

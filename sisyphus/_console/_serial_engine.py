@@ -17,7 +17,7 @@ _ECHO_INTERVAL_S = 0.1
 
 
 class _OneSlot(Slots):
-    def demand(self, rqmt: Mapping[str, Any], nodes: int) -> Demand:
+    def demand(self, rqmt: Mapping[str, Any], nodes: int, spares: int = 0) -> Demand:
         return (("cpu", 1), ("gpu", 0))
 
 

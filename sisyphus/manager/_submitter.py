@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterable
 
-from sisyphus import _requirements
+from sisyphus import _capabilities, _requirements
 from sisyphus._errors import BadValue, UserError
 from sisyphus._hashed_file import check_unchanged
 from sisyphus._process import ProcessId
@@ -72,6 +72,8 @@ def _plan(engine: EngineBase, task: Task, task_id: int, history: History) -> _re
     plan = _requirements.requirements(engine, task, task_id, history, update=True)
     final = plan.final if type(engine).get_rqmt is EngineBase.get_rqmt else engine.get_rqmt(task, task_id)
     try:
+        if objection := _capabilities.objection(type(engine).__name__, engine._sis_capabilities, final, task._needs):
+            raise _Refused(objection)
         return plan._replace(final=engine._sis_fit(task, final, plan.asked))
     except (_Refused, BadValue) as refusal:
         raise UserError(f"{task._origin}: task {task.name()!r} is refused: {refusal}") from None

@@ -2,7 +2,7 @@
 
 import enum
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from sisyphus._errors import UserError
@@ -47,6 +47,27 @@ class Step(str, enum.Enum):
     FAIL = "fail"
 
 
+class CheckpointLayout(NamedTuple):
+    """How a training names its checkpoints. Without a pattern they are output/checkpoints/step-N."""
+
+    pattern: str | None = None
+    complete: Sequence[str] = ()  # what a checkpoint holds once it is whole
+    world_size: int = 1
+
+
+class RecoveryRules(NamedTuple):
+    """What a user's Recovery asks of the supervisor. Times are in seconds."""
+
+    retries: int = 0  # of failures, since the last new checkpoint
+    after: float = 0
+    hang_timeout: float | None = None
+    startup_timeout: float | None = None
+    warning: float = 60
+    grace: float | None = None
+    node_faults: Sequence[str] = ()
+    avoid_for: float = 3600
+
+
 class Policy(NamedTuple):
     """How often a task may run again."""
 
@@ -54,6 +75,14 @@ class Policy(NamedTuple):
     tries: int = 1
     max_resubmissions: int = 3
     continuable: bool = False
+    checkpoints: CheckpointLayout | None = None  # where progress shows
+    recovery: RecoveryRules | None = None
+    done_file: str | None = None  # in the job's folder
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Policy":
+        kinds = {"checkpoints": CheckpointLayout, "recovery": RecoveryRules}
+        return build(cls, data | {name: build(kind, data[name]) for name, kind in kinds.items() if data.get(name)})
 
 
 class Intent(NamedTuple):
@@ -71,7 +100,7 @@ class Intent(NamedTuple):
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "Intent":
-        parts = {"submitter": ProcessId(**data["submitter"]), "policy": build(Policy, data["policy"])}
+        parts = {"submitter": ProcessId(**data["submitter"]), "policy": Policy.parse(data["policy"])}
         return build(cls, data | parts)
 
 
@@ -84,6 +113,11 @@ class Claim(NamedTuple):
     nodes: int
     gpus: str
     time: float
+    spares: int = 0
+
+    @property
+    def workers(self) -> int:
+        return self.nodes + self.spares
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "Claim":
@@ -95,6 +129,9 @@ class Outcome(NamedTuple):
     detail: str = ""
     log: str | None = None  # the file in the job folder that shows it best
     out_of_memory: bool = False
+    planned: bool = False  # it stopped because it was warned of its time limit
+    hung: bool = False
+    faulty_host: str | None = None  # by one of the user's rules
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "Outcome":
@@ -106,10 +143,23 @@ class Verdict(NamedTuple):
     marker: str | None  # the original's marker that it calls for: "finished" or "error"
     step: Step
     time: float
+    checkpoint: int | None = None  # the step of the newest whole one
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "Verdict":
         return build(cls, data | {"outcome": Outcome.parse(data["outcome"]), "step": Step(data["step"])})
+
+
+class Restart(NamedTuple):
+    """How a generation ended that another followed in the same allocation."""
+
+    outcome: Outcome
+    checkpoint: int | None
+    time: float
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Restart":
+        return build(cls, data | {"outcome": Outcome.parse(data["outcome"])})
 
 
 class Heartbeat(NamedTuple):
@@ -147,16 +197,16 @@ def build(kind: type[_Record], data: dict[str, Any]) -> _Record:
     return kind(**{name: data[name] for name in fields if name in data})
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+        return {str(key): plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def encode(record: Any) -> bytes:
-    return json.dumps({"format": FORMAT, **_plain(record)}, default=str).encode() + b"\n"
+    return json.dumps({"format": FORMAT, **plain(record)}, default=str).encode() + b"\n"
 
 
 def decode(data: bytes | None, parse: Callable[[dict[str, Any]], _Record], source: str) -> _Record | None:

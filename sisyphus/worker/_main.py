@@ -12,7 +12,7 @@ from sisyphus import global_settings as gs
 from sisyphus._errors import UserError, describe_exception
 from sisyphus.engine import EngineBase, _Allocation, _process_engine
 from sisyphus.store._job_folder import JobFolder
-from sisyphus.store._records import Cause, Policy
+from sisyphus.store._records import Cause, Policy, plain
 from sisyphus.store._task_files import TaskFiles
 from sisyphus.worker import _task_process
 from sisyphus.worker._admission import ON_ITS_OWN, Terms, TurnedAway, admit
@@ -86,7 +86,7 @@ def _ask_job(files: TaskFiles, engine: EngineBase) -> Terms:
         return Terms(Policy(), {})
     if "error" in answers[0]:
         raise UserError(answers[0]["error"])
-    return Terms(Policy(*answers[0]["policy"]), answers[0]["rqmt"])
+    return Terms(Policy.parse(answers[0]["policy"]), answers[0]["rqmt"])
 
 
 def _describe(files: TaskFiles, engine: EngineBase) -> dict[str, object]:
@@ -98,4 +98,4 @@ def _describe(files: TaskFiles, engine: EngineBase) -> dict[str, object]:
         rqmt = engine.get_rqmt(task, files.task_id, update=False)
     except Exception:  # a site's check_engine_limits may work only where the manager runs
         rqmt = _units.normalised(task._rqmt)
-    return {"policy": task._policy(), "rqmt": rqmt}
+    return {"policy": plain(task._policy()), "rqmt": rqmt}

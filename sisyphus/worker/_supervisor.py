@@ -142,6 +142,7 @@ class Supervisor:
             end_time=self._allocation.end_time,
             stop_flag=files.stop_flag(ticket.number, node_rank),
             progress_file=files.progress_file(ticket.number),
+            board=files.registry_folder(ticket.number, _GENERATION),
         )
         intent = ticket.history.last_intent
         elsewhere = intent is None or intent.submitter.host != host_name()
