@@ -1,6 +1,8 @@
 """The job library. Installed as sisyphus.jobs."""
 
+from sisyphus._parallel import Parallel
 from sisyphus.jobs._arguments import Unhashed
+from sisyphus.jobs._checkpoint_pattern import CheckpointPattern
 from sisyphus.jobs._training import TrainingJob
 
-__all__ = ["TrainingJob", "Unhashed"]
+__all__ = ["CheckpointPattern", "Parallel", "TrainingJob", "Unhashed"]

@@ -1,13 +1,20 @@
 """Finds a training's whole checkpoints by their files alone, so that no manager or supervisor needs torch."""
 
+import os
 import re
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from sisyphus import global_constants as names
-from sisyphus.store import _files
+from sisyphus.store import _checkpoint_names, _files, _metrics, _records, _truncation
 from sisyphus.store._records import CheckpointLayout
 
 OUT, CHECKPOINTS = "out", "checkpoints"  # a training's folders under output/
+
+# In a checkpoint that sisyphus.training wrote. Its roles are folders, whose names have no dot.
+BEGUN = "uphill.begun"  # there from the first moment, which tells it from a script's own step-N
+WHOLE = "uphill.whole"  # written last: the size of every file
+RECOVER_INFO = "recover_info.json"
 
 _STEP = re.compile(r"step-(\d+)")
 
@@ -18,12 +25,134 @@ class Checkpoint(NamedTuple):
     flaw: str = ""  # why it is not whole
 
 
+def folder_of(job_folder: str, layout: CheckpointLayout) -> str:
+    return f"{job_folder}/{names.JOB_OUTPUT}/{CHECKPOINTS if layout.pattern is None else OUT}"
+
+
+def job_folder_of(folder: str) -> str | None:
+    """The job whose checkpoint folder this is, going by the path alone."""
+    job_folder = folder.removesuffix(f"/{names.JOB_OUTPUT}/{CHECKPOINTS}")
+    return None if job_folder == folder else job_folder
+
+
+def step_path(folder: str, step: int) -> str:
+    return f"{folder}/step-{step}"
+
+
 def checkpoints(job_folder: str, layout: CheckpointLayout) -> list[Checkpoint]:
     """Whole or not, the newest first."""
-    folder = f"{job_folder}/{names.JOB_OUTPUT}/{CHECKPOINTS}"
-    matches = filter(None, map(_STEP.fullmatch, _files.listing(folder)))
-    return sorted((Checkpoint(int(match[1]), f"{folder}/{match[0]}") for match in matches), reverse=True)
+    return list(in_folder(folder_of(job_folder, layout), layout))
 
 
 def newest_whole(job_folder: str, layout: CheckpointLayout) -> Checkpoint | None:
-    return next((one for one in checkpoints(job_folder, layout) if not one.flaw), None)
+    return next((one for one in in_folder(folder_of(job_folder, layout), layout) if not one.flaw), None)
+
+
+def whole_at(job_folder: str, layout: CheckpointLayout, step: int) -> Checkpoint | None:
+    paths = [path for found, path in candidates(folder_of(job_folder, layout), layout) if found == step]
+    return next((Checkpoint(step, path) for path in paths if not flaw_of(path, layout)), None)
+
+
+def in_folder(folder: str, layout: CheckpointLayout) -> Iterator[Checkpoint]:
+    """The newest first. Each is examined only when it is asked for."""
+    return (Checkpoint(step, path, flaw_of(path, layout)) for step, path in candidates(folder, layout))
+
+
+def candidates(folder: str, layout: CheckpointLayout) -> list[tuple[int, str]]:
+    """Steps and paths by name alone, the newest first."""
+    if layout.pattern is not None:
+        return sorted(_checkpoint_names.matches(folder, layout.pattern), reverse=True)
+    matches = filter(None, map(_STEP.fullmatch, _files.listing(folder)))
+    return sorted(((int(match[1]), f"{folder}/{match[0]}") for match in matches), reverse=True)
+
+
+def is_ours(path: str) -> bool:
+    return not _files.listing(path).isdisjoint((BEGUN, WHOLE))
+
+
+def flaw_of(path: str, layout: CheckpointLayout) -> str:
+    """Why a checkpoint is not whole, or nothing."""
+    try:
+        if is_ours(path):
+            return _flaw_of_ours(path)
+        if layout.pattern is not None:
+            return _flaw_of_theirs(path, layout)
+        os.lstat(path)  # a script's own step-N is whole once it has that name
+    except (FileNotFoundError, NotADirectoryError) as error:
+        return f"{os.path.relpath(error.filename, os.path.dirname(path))} is missing"
+    return ""
+
+
+def _flaw_of_ours(path: str) -> str:
+    if WHOLE not in _files.listing(path):
+        return "its save did not finish"
+    sizes = _records.read(f"{path}/{WHOLE}", lambda record: dict(record["sizes"]))
+    if sizes is None:
+        return f"{WHOLE} is damaged"
+    for name, size in sizes.items():
+        actual = os.path.getsize(f"{path}/{name}")
+        if actual != size:
+            return f"{name} has {actual} bytes instead of {size}"
+    return ""
+
+
+def _flaw_of_theirs(path: str, layout: CheckpointLayout) -> str:
+    for wanted in layout.complete:
+        if missing := _checkpoint_names.first_missing(path, wanted, layout.world_size):
+            return f"{missing} is missing"
+    if not os.path.isdir(path):
+        return "it is cut short" if not os.path.getsize(path) or _truncation.is_truncated(path) else ""
+    files = files_in(path)
+    cut = next((name for name in files if _truncation.is_truncated(f"{path}/{name}")), None)
+    return "it is empty" if not files else "" if cut is None else f"{cut} is cut short"
+
+
+def files_in(folder: str) -> list[str]:
+    """All below it, by their relative names."""
+    paths = (f"{parent}/{name}" for parent, _, files in os.walk(folder) for name in files)
+    return sorted(os.path.relpath(path, folder) for path in paths if os.path.isfile(path))
+
+
+def set_aside(job_folder: str, layout: CheckpointLayout) -> tuple[int, str]:
+    """For a fresh start: moves all checkpoints, and the metrics. Returns how many, and where to ("" for nowhere)."""
+    folder = folder_of(job_folder, layout)
+    paths = [path for _, path in candidates(folder, layout)]
+    metrics = _metrics.file_of(job_folder)
+    if not paths and not _files.is_visible(metrics):
+        return 0, ""
+    aside = move_aside(folder, paths)
+    if _files.is_visible(metrics):
+        os.rename(metrics, f"{aside}/{os.path.basename(metrics)}")
+    return len(paths), aside
+
+
+def set_aside_broken(job_folder: str, layout: CheckpointLayout) -> tuple[list[Checkpoint], str]:
+    """Before a restart: moves a script's own checkpoints that are newer than the newest whole one.
+
+    A framework would save into the remains, or under another name beside them. Ours replace theirs themselves.
+    """
+    folder = folder_of(job_folder, layout)
+    broken = []
+    for one in in_folder(folder, layout) if layout.pattern is not None else ():
+        if not one.flaw:
+            break
+        broken.append(one)
+    return broken, move_aside(folder, [one.path for one in broken]) if broken else ""
+
+
+def move_aside(folder: str, paths: Iterable[str]) -> str:
+    """Moves paths below `folder` into a new folder beside it, which it returns."""
+    import shutil
+
+    number = 1
+    while True:
+        try:
+            os.mkdir(aside := f"{folder}.aside.{number:04d}")
+            break
+        except FileExistsError:
+            number += 1
+    for path in paths:
+        target = f"{aside}/{os.path.relpath(path, folder)}"
+        _files.make_folder(os.path.dirname(target))
+        shutil.move(path, target)
+    return aside

@@ -1,0 +1,43 @@
+"""What a script tells the workflow. It needs no torch."""
+
+import logging
+import operator
+from typing import Any, SupportsIndex
+
+from sisyphus import runtime
+from sisyphus._errors import UserTypeError
+from sisyphus.store import _board, _metrics
+from sisyphus.training import _launch
+
+log = logging.getLogger("sisyphus.training")
+
+
+def done() -> None:
+    """Says that the training is complete and its results are written. Call it last."""
+    runtime._raise_flag(_board.DONE)
+
+
+def log_metrics(step: SupportsIndex, /, **values: Any) -> None:
+    """Records rank 0's numbers for the learning curve and the manager's view. Outside a training job it logs them."""
+    try:
+        step = operator.index(step)
+    except TypeError:
+        raise UserTypeError(f"log_metrics got {step!r} as its step. Give a whole number.") from None
+    if _launch.place().rank != 0:
+        return
+    numbers = {name: _number(name, value) for name, value in values.items()}
+    job_folder = _launch.job_folder()
+    if job_folder is None:
+        log.info("step %d: %s", step, ", ".join(f"{name} {value:.5g}" for name, value in numbers.items()))
+        return
+    try:
+        _metrics.append(_metrics.file_of(job_folder), step, numbers)
+    except OSError as error:  # a full disk is no reason to lose a training here
+        log.warning("The metrics of step %d were not recorded: %s", step, error)
+
+
+def _number(name: str, value: Any) -> float:
+    try:
+        return float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise UserTypeError(f"log_metrics got {name}={value!r:.80}, which is not one number. Log its mean.") from None
