@@ -11,7 +11,7 @@ from sisyphus import _settings, logging_format
 from sisyphus import global_settings as gs
 from sisyphus._errors import describe_exception
 from sisyphus._version import VERSION
-from sisyphus.cli import _console, _init, _manager, _shortcut
+from sisyphus.cli import _console, _declare, _init, _inspecting, _manager, _shortcut
 from sisyphus.worker import _options as worker_options
 
 
@@ -28,6 +28,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--config", action="append", default=[], metavar="NAME", help="a config to load; repeatable")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     _manager.register(commands)
+    _inspecting.register(commands)
     _console.register(commands)
     _shortcut.register(commands)
     _init.register(commands)
@@ -43,7 +44,7 @@ def run(arguments: list[str]) -> int:
 
         return serve(int(arguments[2]))
     parser = build_parser()
-    options = parser.parse_args(arguments)
+    options = _declare.parse(parser, arguments)
     if "command" not in options:
         parser.print_help()
         return 0

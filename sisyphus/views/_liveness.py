@@ -1,33 +1,28 @@
 """Whether a job folder is in use, found without a config and without loading the job."""
 
-import os
+from collections.abc import Iterator
 
-from sisyphus import global_constants as s
 from sisyphus.engine import _process_engine
-from sisyphus.job import Job
+from sisyphus.manager._events import Status
 from sisyphus.manager._observer import Observer
+from sisyphus.manager._scheduler import WITH_ENGINE
 from sisyphus.store import _work_directory
-from sisyphus.store._job_folder import JobFolder, work_dir_path
+from sisyphus.store._job_folder import JobFolder
 from sisyphus.task import Task
-
-_LIVE = (s.STATE_QUEUE, s.STATE_QUEUE_ERROR, s.STATE_RUNNING)
+from sisyphus.views._naming import stand_in
 
 
 def is_live(folder: str) -> bool:
     """Whether one of its tasks is queued or running. In doubt it is."""
+    return any(live_ids(folder))
+
+
+def live_ids(folder: str) -> Iterator[tuple[Task, int, Status]]:
+    """The queued and running ones. The tasks are stand-ins, with the names by which engines know them."""
     if JobFolder(folder).is_finished():
-        return False
+        return
     for task_name, task_ids in _work_directory.submitted_ids(folder).items():
-        statuses = Observer(_process_engine(), read_only=True).statuses(_stand_in(folder, task_name), task_ids)
-        if any(status.state in _LIVE for status in statuses.values()):
-            return True
-    return False
-
-
-def _stand_in(folder: str, task_name: str) -> Task:
-    """Has the names by which engines know the task. Its recipe may be long gone."""
-    job = object.__new__(Job)
-    job._sis_id_cache = folder.removeprefix(os.path.normpath(work_dir_path()) + os.sep)
-    task = Task(task_name)
-    task._job = job
-    return task
+        task = Task(task_name)
+        task._job = stand_in(folder)
+        statuses = Observer(_process_engine(), read_only=True).statuses(task, sorted(task_ids))
+        yield from ((task, task_id, status) for task_id, status in statuses.items() if status.state in WITH_ENGINE)

@@ -1,0 +1,108 @@
+"""Chooses among a job's logs and reads them, also after clean-up. The text is raw: it may hold anything."""
+
+from collections.abc import Iterable, Iterator
+
+from sisyphus._errors import UserError
+from sisyphus.store._job_records import JobRecords, LogFile
+from sisyphus.views._attempts import AttemptRow, attempts
+
+_BLOCK = 1 << 16
+_LONGEST_LINE = 1 << 20
+_MOST_LISTED = 12
+
+
+class NoSuchLog(UserError):
+    pass
+
+
+def choose(
+    records: JobRecords,
+    task: str | None = None,
+    task_id: int | None = None,
+    rank: int | None = None,
+    node: int | None = None,
+    name: str | None = None,
+    settled: bool = True,
+) -> LogFile:
+    """What is left open falls to the log that shows a failure, or else to the first rank of the latest task.
+
+    Unless the job is `settled`, more logs may be about to appear, so none stands in for another.
+    """
+    every = records.logs()
+    logs = [log for log in every if log.task and task in (None, log.task) and task_id in (None, log.task_id)]
+    logs = _most_telling_first(records, logs)
+    if name is not None:
+        logs = [log for log in every if log.name == name] or [log for log in logs if log.name.endswith(f".{name}")]
+    elif rank is not None and any(log.rank is not None for log in logs):
+        logs = [log for log in logs if log.rank == rank]
+    elif rank is not None or node is not None:  # without logs by rank, a node is a rank
+        number = node if rank is None else rank
+        only_node = [log for log in logs if log.part is None and number == 0 and settled]
+        logs = [log for log in logs if log.node == number] or only_node
+    elif not logs and settled and task is None and task_id is None:  # it never started
+        logs = sorted((log for log in every if log.size), key=records.written_at, reverse=True)
+    if logs:
+        return logs[0]
+    if not any(log.size for log in every):
+        raise NoSuchLog("has no log yet")
+    listed = ", ".join(log.name for log in every[:_MOST_LISTED]) + ", ..." * (len(every) > _MOST_LISTED)
+    raise NoSuchLog(f"has no such log. It has: {listed}")
+
+
+def _most_telling_first(records: JobRecords, logs: list[LogFile]) -> list[LogFile]:
+    latest: dict[tuple[str | None, int | None], AttemptRow] = {
+        (one.task, one.task_id): one for one in attempts(records)
+    }
+    last_task = max(logs, key=records.written_at).task if logs else None
+
+    def order(log: LogFile) -> tuple[object, ...]:
+        row = latest.get((log.task, log.task_id))
+        is_open = row is not None and row.cause is None and row.number is not None
+        failed = records.has_failed(log) or (row is not None and row.cause not in (None, "succeeded", "withdrawn"))
+        shows_it = failed and row is not None and row.log == log.name
+        within_id = (not shows_it, log.rank != 0, log.node != 0, log.part is not None)
+        return not failed, not is_open, log.task != last_task, log.task, log.task_id, *within_id
+
+    return sorted(logs, key=order)
+
+
+def read(records: JobRecords, log: LogFile, offset: int = 0) -> Iterator[bytes]:
+    """From `offset` to the present end, in blocks."""
+    with records.open(log) as file:
+        file.seek(offset)
+        while block := file.read(_BLOCK):
+            yield block
+
+
+def tail_offset(records: JobRecords, log: LogFile, count: int) -> int:
+    """Where the last `count` lines begin. Reads little more than those."""
+    span = _BLOCK
+    while count:
+        start = max(0, log.size - span)
+        end = b"".join(read(records, log, start))[: log.size - start]
+        parts = end.removesuffix(b"\n").rsplit(b"\n", count)
+        if len(parts) > count:
+            return start + len(parts[0]) + 1
+        if not start or span > count * _LONGEST_LINE:
+            return start
+        span *= 8
+    return log.size
+
+
+def tail(records: JobRecords, log: LogFile, count: int) -> list[str]:
+    return list(lines(read(records, log, tail_offset(records, log, count))))[-count:] if count else []
+
+
+def lines(blocks: Iterable[bytes]) -> Iterator[str]:
+    """Of a line that a progress bar has redrawn, only the last state."""
+    rest = b""
+    for block in blocks:
+        *whole, rest = (rest + block).split(b"\n")
+        yield from map(_shown, whole)
+        rest = rest[rest.rfind(b"\r", 0, len(rest.rstrip(b"\r"))) + 1 :]
+    if rest:
+        yield _shown(rest)
+
+
+def _shown(line: bytes) -> str:
+    return line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="replace")

@@ -1,0 +1,180 @@
+"""One look at a graph: its jobs, how they hang together, and their states. Make a new one to look again."""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
+
+from sisyphus import _notices
+from sisyphus import global_constants as s
+from sisyphus import global_settings as gs
+from sisyphus._errors import describe_exception
+from sisyphus._job_progress import follows_creator
+from sisyphus.engine import EngineBase
+from sisyphus.graph import OutputTarget, SISGraph
+from sisyphus.job import Job, created_jobs
+from sisyphus.job_path import AbstractPath
+from sisyphus.manager._driver import is_held
+from sisyphus.manager._events import Status
+from sisyphus.manager._needs import _must_be_on_disk, was_never_written
+from sisyphus.manager._observer import Observer
+from sisyphus.manager._scheduler import ACTIVE, combined_state
+from sisyphus.task import Task
+
+
+class JobStatus(NamedTuple):
+    state: str
+    task: Task | None = None  # the first unfinished one, once the job has a folder
+    ids: Mapping[int, Status] = MappingProxyType({})  # of that task
+    open_inputs: Sequence[AbstractPath] = ()
+    broken: str = ""  # what the job's own code raised
+
+    def ids_in(self, *states: str) -> list[int]:
+        return [task_id for task_id, status in sorted(self.ids.items()) if status.state in states]
+
+
+_FINISHED = JobStatus(s.STATE_FINISHED)
+
+
+class Overview:
+    """States are found on demand, and once. A mistake in one job's code is that job's `error`."""
+
+    def __init__(self, graph: SISGraph, engine: EngineBase) -> None:
+        self.engine = engine
+        self.targets: list[OutputTarget] = []
+        self.jobs: list[Job] = []  # each after its inputs
+        self._observer = Observer(engine, read_only=True)
+        self._creators: dict[str, list[Job]] = {}
+        self._statuses: dict[str, JobStatus] = {}
+        self._finished: dict[str, bool] = {}
+        for target in graph._additions:  # an update() may add to them meanwhile
+            if target in graph.targets:
+                self.targets.append(target)
+                self._add(creators_of(target.required_full_list))
+
+    def _add(self, roots: list[Job]) -> None:
+        stack = [(job, False) for job in reversed(roots)]
+        while stack:
+            job, inputs_added = stack.pop()
+            if inputs_added:
+                self.jobs.append(job)
+            elif job not in self:
+                self._update(job)
+                creators = self._creators[job._sis_id()] = creators_of(job._sis_inputs)
+                stack += [(job, True), *((creator, False) for creator in reversed(creators))]
+
+    def _update(self, job: Job) -> None:
+        try:
+            if job._sis_update_possible():
+                job._sis_runnable()
+        except Exception as error:
+            self._statuses[job._sis_id()] = _FINISHED if job._sis_folder().is_finished() else _broken(error)
+
+    # The graph
+
+    def __contains__(self, job: Job) -> bool:
+        return job._sis_id() in self._creators
+
+    def creators(self, job: Job) -> list[Job]:
+        return self._creators.get(job._sis_id(), [])
+
+    def users(self, job: Job) -> list[Job]:
+        return self._users.get(job._sis_id(), [])
+
+    @functools.cached_property
+    def _users(self) -> dict[str, list[Job]]:
+        users = defaultdict(list)
+        for job in self.jobs:
+            for creator in self.creators(job):
+                users[creator._sis_id()].append(job)
+        return users
+
+    def reachable(self, roots: Iterable[Job], step: Callable[[Job], Iterable[Job]]) -> list[Job]:
+        """The roots and all that `step` leads to, such as `creators` or `users`. Each comes after its inputs."""
+        stack = list(roots)
+        found = {job._sis_id() for job in stack}
+        while stack:
+            for job in step(stack.pop()):
+                if job._sis_id() not in found:
+                    found.add(job._sis_id())
+                    stack.append(job)
+        return [job for job in self.jobs if job._sis_id() in found]
+
+    def is_needed(self, job: Job) -> bool:
+        """False if only finished jobs use it, so that no manager would run it."""
+        return job._sis_id() in self._needed
+
+    @functools.cached_property
+    def _needed(self) -> set[str]:
+        roots = creators_of(path for target in self.targets for path in target.required_full_list)
+        jobs = self.reachable(roots, lambda job: () if self.is_finished(job) else self.creators(job))
+        return {job._sis_id() for job in jobs}
+
+    # States
+
+    def is_finished(self, job: Job) -> bool:
+        job_id = job._sis_id()
+        if job_id not in self._finished:
+            try:
+                self._finished[job_id] = job._sis_finished()
+            except Exception as error:
+                self._finished[job_id], self._statuses[job_id] = False, _broken(error)
+        return self._finished[job_id]
+
+    def is_available(self, path: AbstractPath) -> bool:
+        if path.creator is not None and follows_creator(path):
+            return self.is_finished(real(path.creator))
+        try:
+            return path.available()
+        except Exception as error:
+            _notices.warn("availability", f"testing whether it is available failed: {error!r}", path.rel_path())
+            return False
+
+    def state(self, job: Job) -> str:
+        return self.status(job).state
+
+    def status(self, job: Job) -> JobStatus:
+        job_id = job._sis_id()
+        if self.is_finished(job):
+            return _FINISHED
+        if job_id not in self._statuses:
+            try:
+                self._statuses[job_id] = self._status_of_unfinished(job)
+            except Exception as error:
+                self._statuses[job_id] = _broken(error)
+        return self._statuses[job_id]
+
+    def _status_of_unfinished(self, job: Job) -> JobStatus:
+        if open_inputs := [path for path in job._sis_inputs if not self.is_available(path)]:
+            return JobStatus(s.STATE_WAITING, open_inputs=sorted(open_inputs))
+        folder = job._sis_folder()
+        listed = folder.names()
+        if gs.TASK_INPUTS_MUST_BE_AVAILABLE and not folder.was_submitted(listed):
+            unwritten = [path for path in job._sis_inputs if _must_be_on_disk(path) and was_never_written(path)]
+            if unwritten:
+                return JobStatus(s.STATE_WAITING, open_inputs=sorted(unwritten))
+        status = self._status_of_tasks(job) if listed else JobStatus(s.STATE_RUNNABLE)
+        return status._replace(state=s.STATE_HOLD) if is_held(job) and not status.ids_in(*ACTIVE) else status
+
+    def _status_of_tasks(self, job: Job) -> JobStatus:
+        for task in job._sis_list_tasks():
+            ids = self._observer.statuses(task, task.task_ids())
+            state = combined_state(Counter(status.state for status in ids.values()))
+            if state != s.STATE_FINISHED:
+                return JobStatus(state, task, ids)
+        return _FINISHED
+
+
+def real(job: Job) -> Job:
+    """Recipes make stand-ins with a real job's id."""
+    return created_jobs.get(job._sis_id(), job)
+
+
+def creators_of(paths: Iterable[AbstractPath]) -> list[Job]:
+    by_id = {path.creator._sis_id(): path.creator for path in paths if path.creator is not None}
+    return [real(by_id[job_id]) for job_id in sorted(by_id)]
+
+
+def _broken(error: Exception) -> JobStatus:
+    return JobStatus(s.STATE_ERROR, broken=describe_exception(error))
