@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Any
 
 from sisyphus.engines._slurm._shell import Ask
+from sisyphus.engines._slurm._tags import RELEASED
 
 _PAUSE_AFTER_FAILURE_S = 300
 _MOST_IDS_IN_A_QUERY = 5000  # keeps the argument within the kernel's limit
@@ -21,6 +22,7 @@ class Accounting:
         self._ask = ask
         self._states: dict[str, set[str]] = {}
         self._expected: set[str] = set()
+        self._cancelled: set[str] = set()
         self._paused_until = 0.0
 
     def expect(self, element: str) -> None:
@@ -30,21 +32,31 @@ class Accounting:
 
     def states(self, element: str) -> set[str]:
         """Those of an ended job and of its steps. Empty if accounting is off, slow or behind."""
+        self._look_up(element)
+        return self._states.pop(element, set())
+
+    def was_cancelled(self, element: str) -> bool:
+        self._look_up(element)
+        return element in self._cancelled
+
+    def _look_up(self, element: str) -> None:
         if element not in self._states and time.monotonic() >= self._paused_until:
             self._query([element, *sorted(self._expected - {element})][:_MOST_IDS_IN_A_QUERY])
-        return self._states.pop(element, set())
 
     def _query(self, elements: list[str]) -> None:
         self._expected.difference_update(elements)
         reply = self._ask(
-            ["sacct", "--noheader", "--parsable2", "--format=JobID,State", f"--jobs={','.join(elements)}"]
+            ["sacct", "--noheader", "--parsable2", "--format=JobID,State,JobName", f"--jobs={','.join(elements)}"]
         )
         if reply.status != 0:
             self._paused_until = time.monotonic() + _PAUSE_AFTER_FAILURE_S
             return
         found: dict[str, set[str]] = {element: set() for element in elements}
-        for step, _, state in (line.strip().partition("|") for line in reply.lines):
-            found.get(step.partition(".")[0], set()).add(state.partition(" ")[0])
+        for step, _, rest in (line.strip().partition("|") for line in reply.lines):
+            state = re.split("[ |]", rest)[0]
+            found.get(step.partition(".")[0], set()).add(state)
+            if step in found and state == "CANCELLED" and not rest.endswith(RELEASED):
+                self._cancelled.add(step)
         self._states |= found
 
 

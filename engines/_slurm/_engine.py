@@ -7,6 +7,7 @@ import functools
 import math
 import os
 import re
+import shutil
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from sisyphus._errors import BadValue, UserError
 from sisyphus.engine import EngineBase, _Allocation, _Call
 from sisyphus.engines import _cluster_file
 from sisyphus.engines._partitions import Partition
-from sisyphus.engines._slurm import _accounting, _allocation, _options, _placement, _script, _shell
+from sisyphus.engines._slurm import _accounting, _allocation, _control, _options, _placement, _script, _shell
 from sisyphus.engines._slurm._queue import Entry, Queue
 from sisyphus.engines._slurm._sbatch import Accepted, Sbatch
 from sisyphus.engines._slurm._tags import LARGEST_BUNDLE, Tag, key_of
@@ -25,6 +26,7 @@ from sisyphus.store import _files
 from sisyphus.store._bundle_logs import prepare_bundle_logs
 from sisyphus.store._job_folder import JobFolder, work_dir_path
 from sisyphus.store._records import Cause, Claim, Intent, Outcome, Rqmt
+from sisyphus.store._task_files import History, TaskFiles
 from sisyphus.task import Task
 
 _DEFAULT_ARRAY_SIZE = 1001
@@ -80,6 +82,8 @@ class SlurmEngine(EngineBase):
         self._accounting = _accounting.Accounting(self._ask)
         self._site_limits = functools.cache(lambda: _accounting.partition_limits(self._ask))
         self._claim_seen_at: dict[str, float] = {}
+        self._inherited = dict(os.environ)  # a task's process cleans its own
+        self._has_asked_to_requeue = False
 
     # What sites adapt
 
@@ -92,7 +96,8 @@ class SlurmEngine(EngineBase):
 
     def system_call(self, command: list[str], send_to_stdin: str | None = None) -> tuple[list[bytes], list[bytes], int]:
         """Runs one of Slurm's commands. Returns the lines of stdout and of stderr, and the exit status."""
-        return _shell.run(command, send_to_stdin, self.gateway, self._command_timeout)
+        needs_no_gateway = self._sis_allocation() is not None and shutil.which(command[0])
+        return _shell.run(command, send_to_stdin, None if needs_no_gateway else self.gateway, self._command_timeout)
 
     def queue_state(self) -> Mapping[tuple[str, int], str]:
         """The states of live jobs that only their name and array index identify, such as the original's."""
@@ -134,25 +139,35 @@ class SlurmEngine(EngineBase):
         self, call: list[str], logpath: str, rqmt: Rqmt, name: str, task_name: str, task_ids: list[int]
     ) -> tuple[str, Any]:
         accepted = self._sbatch.found([(name, task_id) for task_id in task_ids])
+        worker = _Call(call, logpath, name, task_name)
         while rest := sorted(task_id for task_id in task_ids if (name, task_id) not in accepted):
-            offset, ids = self._first_array(rest)
-            request = self._render(_Call(call, logpath, name, task_name), ids, offset, rqmt)
-            accepted |= self._sbatch.submit(request, [(name, task_id) for task_id in ids], _account(rqmt))
+            offset, ids = self._first_array(rest, rqmt)
+            members = [(name, task_id) for task_id in ids]
+            try:
+                accepted |= self._sbatch.submit(self._render(worker, ids, offset, rqmt), members, _account(rqmt))
+            except UserError:
+                if not rqmt.get("avoid"):
+                    raise
+                rqmt = rqmt | {"avoid": []}  # the other nodes may lack what the task needs
         self._sbatch.forget_found(list(accepted))
-        return self._sis_kind, _engine_info({task_id: job for (_, task_id), job in accepted.items()})
+        info = _engine_info({task_id: job for (_, task_id), job in accepted.items()})
+        for (_, task_id), first in accepted.items() if _options.chain_length(rqmt) > 1 else ():
+            request = self._render(worker, [task_id], first.offset, rqmt, first.token)
+            for job in self._sbatch.extend(request, first.array_id, _options.chain_length(rqmt)):
+                info += _engine_info({task_id: first._replace(array_id=job)})
+        return self._sis_kind, info
 
     def get_task_termination_info(self, task: Task, task_id: int, submit_info: Rqmt) -> dict[str, Any]:
-        job = _job_in(submit_info, task_id)
-        if job is None:
+        jobs = _jobs_in(submit_info, task_id)
+        if not jobs:
             return {}
+        job = (jobs if len(jobs) == 1 else _from_last_started(jobs, task_id, task._files(task_id).history()))[0]
         element, listing = job.element(task_id), self._queue.last
         states = self._accounting.states(element)
         if listing is not None and element in listing.by_id:
             states.add(listing.by_id[element].slurm_state)
         logs = task._job._sis_folder().engine_logs
-        own = _script.output_file(logs, task.name(), job.array_id, task_id, 0)
-        slurms = _script.output_file(logs, task.name(), job.array_id, task_id - job.offset, job.offset)
-        return _accounting.termination_info(states, "\n".join(_files.tail(file, 30) for file in {own, slurms}))
+        return _accounting.termination_info(states, _output(logs, task.name(), job, task_id))
 
     # Before submission
 
@@ -168,14 +183,22 @@ class SlurmEngine(EngineBase):
         return _options.node_count(rqmt)
 
     def _sis_fit(self, task: Task, rqmt: Rqmt, asked: Rqmt) -> Rqmt:
-        return _placement.place(self._partitions(), task, rqmt, asked, self._site_limits)
+        return self._with_avoidable(_placement.place(self._partitions(), task, rqmt, asked, self._site_limits))
+
+    def _with_avoidable(self, rqmt: Rqmt) -> Rqmt:
+        if not rqmt.get("avoid"):
+            return rqmt
+        usable = _control.usable_nodes(self._ask, _placement.partition_names(rqmt))
+        return rqmt | {"avoid": _placement.avoidable(rqmt, usable)}
 
     def _sis_room_for(self, rqmt: Rqmt, task_ids: list[int]) -> list[int]:
         room = self._sbatch.room(_account(rqmt))
-        return self._first_array(task_ids[: int(min(room, len(task_ids)))])[1] if room else []
+        return self._first_array(task_ids[: int(min(room, len(task_ids)))], rqmt)[1] if room else []
 
-    def _first_array(self, task_ids: list[int]) -> tuple[int, list[int]]:
+    def _first_array(self, task_ids: list[int], rqmt: Rqmt) -> tuple[int, list[int]]:
         """The offset and ids of one array. Slurm limits the index, not just the number of ids."""
+        if _options.chain_length(rqmt) > 1:
+            task_ids = task_ids[:1]  # a job that depends on an array waits for all of it
         highest = self._highest_index if task_ids[-1] > 1 else 1
         offset = 0 if task_ids[0] <= highest else task_ids[0] - 1
         return offset, [task_id for task_id in task_ids if task_id - offset <= highest]
@@ -186,15 +209,19 @@ class SlurmEngine(EngineBase):
         size, most = (re.search(rf"{key}\s*=\s*(\d+)", config) for key in ("MaxArraySize", "max_array_tasks"))
         return max(1, min((int(size[1]) if size else _DEFAULT_ARRAY_SIZE) - 1, int(most[1]) if most else 1 << 30))
 
-    def _render(self, call: _Call, task_ids: Sequence[int], offset: int, rqmt: Rqmt) -> _script.Request:
+    def _render(
+        self, call: _Call, task_ids: Sequence[int], offset: int, rqmt: Rqmt, token: str = ""
+    ) -> _script.Request:
         tag = Tag.new(offset, [key_of(self._work_dir, call.name)])
+        tag = tag._replace(token=token or tag.token)
         options = self.options(dict(rqmt))
         request = _script.array_request(call, task_ids, self._job_name(call.name), tag, rqmt, options, _passed_on())
         JobFolder(os.path.dirname(os.path.join(gs.BASE_DIR, call.logpath))).write_batch_script(request.script)
         return request
 
     def _sis_bundle_size(self, rqmt: Rqmt) -> int:
-        if self._bundle == 1 or _options.node_count(rqmt) > 1 or rqmt.get("time", math.inf) > _LONGEST_BUNDLED_H:
+        needs_own_job = _options.worker_count(rqmt) > 1 or any(rqmt.get(key) for key in ("chain", "warning", "requeue"))
+        if self._bundle == 1 or needs_own_job or rqmt.get("time", math.inf) > _LONGEST_BUNDLED_H:
             return 1
         names = _placement.partition_names(rqmt)
         limits_h = [one._limit("time") for one in self._partitions() if one.name in names]
@@ -206,7 +233,7 @@ class SlurmEngine(EngineBase):
         rest = [(call, task_id) for call, task_id in members if (call.name, task_id) not in accepted]
         if rest:
             for call, task_id in rest:
-                self._render(call, [task_id], self._first_array([task_id])[0], rqmt)  # for submitting it by hand
+                self._render(call, [task_id], self._first_array([task_id], rqmt)[0], rqmt)  # for submitting it by hand
             tag = Tag.new(None, [key_of(self._work_dir, call.name, task_id) for call, task_id in rest])
             options = self.options(rqmt | {"time": len(rest) * _options.minutes(rqmt) / 60})
             keys = [(call.name, task_id) for call, task_id in rest]
@@ -219,17 +246,19 @@ class SlurmEngine(EngineBase):
     # After submission
 
     def _entry(self, name: str, task_id: int) -> Entry | None:
+        return next(iter(self._entries(name, task_id)), None)
+
+    def _entries(self, name: str, task_id: int) -> list[Entry]:
         known = {} if self._queue.last is None else self._queue.last.by_key
         work_dir = self._work_dir
-        return known.get((key_of(work_dir, name), task_id)) or known.get((key_of(work_dir, name, task_id), None))
+        return known.get((key_of(work_dir, name), task_id)) or known.get((key_of(work_dir, name, task_id), None), [])
 
     def _sis_would_list(self, intent: Intent, unlisted_s: float) -> bool:
         listing = self._queue.last
         return listing is not None and (listing.asked_at_wall > intent.time or unlisted_s > _CLOCK_SKEW_S)
 
     def _sis_expect_end(self, submit_info: Rqmt, task_id: int) -> None:
-        job = _job_in(submit_info, task_id)
-        if job is not None:
+        for job in _jobs_in(submit_info, task_id):
             self._accounting.expect(job.element(task_id))
 
     def _sis_why_waiting(self, task: Task, task_id: int) -> str:
@@ -251,12 +280,44 @@ class SlurmEngine(EngineBase):
         return gs.STATE_UNKNOWN if entry is not None and entry.has_ended and job[1] == 0 else gs.STATE_RUNNING
 
     def _sis_is_requeue_of(self, claim: Claim) -> bool:
-        own = self._sis_allocation()
-        now, before = (_allocation.element_and_restart(one) for one in (own.id if own else None, claim.allocation))
-        return now is not None and before is not None and now[0] == before[0] and now[1] > before[1]
+        return gs.active_engine is self and _allocation.has_replaced(self._inherited, claim.allocation)
+
+    def _sis_was_cancelled(self, files: TaskFiles, history: History) -> bool:
+        own, claim = self._sis_allocation(), history.last.claim if history.last else None
+        started = _allocation.element_and_restart(claim.allocation if claim else None)
+        if own is not None and claim is not None and claim.allocation == own.id and started is not None:
+            shown = _control.show(self._ask, started[0])
+            return shown is not None and shown.was_cancelled(started[1])
+        jobs = _jobs_in(history.submissions[-1], files.task_id) if history.submissions else []
+        jobs = _from_last_started(jobs, files.task_id, history)
+        elements = [job.element(files.task_id) for job in jobs]
+        if started is not None and started[0] not in elements:  # it was submitted by hand
+            return self._is_cancelled(started[0])
+        if not jobs:
+            return False
+        if self._is_cancelled(elements[0]):  # without cgroups, that is also how a memory kill may be recorded
+            output = _output(JobFolder(files.job_folder).engine_logs, files.task_name, jobs[0], files.task_id)
+            return not _accounting.termination_info((), output).get("out_of_memory")
+        return len(elements) > 1 and all(map(self._is_cancelled, elements[1:]))
+
+    def _is_cancelled(self, element: str) -> bool:
+        listing = self._queue.listing()
+        entry = None if listing is None else listing.by_id.get(element)
+        return self._accounting.was_cancelled(element) if entry is None else entry.was_cancelled
+
+    def _sis_release(self, claim: Claim) -> None:
+        job, own = _allocation.element_and_restart(claim.allocation), self._sis_allocation()
+        shown = None if job is None else _control.show(self._ask, job[0])
+        if job is None or shown is None or shown.restarts != job[1]:
+            return
+        listing = self._queue.renewed() if shown.tag is not None else None
+        behind = [] if listing is None else [one for one in listing.live if one.follows(job[0], shown.tag)]
+        ends_by_itself = own is not None and own.id == claim.allocation and claim.workers == 1
+        itself = [(job[0], shown.name)] if shown.is_running(job[1]) and not ends_by_itself else []
+        _control.release(self._ask, [*((entry.id, entry.name) for entry in reversed(behind)), *itself])
 
     def _sis_explain_no_start(self, submit_info: Rqmt, task_id: int, outcome: Outcome) -> Outcome:
-        job, listing = _job_in(submit_info, task_id), self._queue.last
+        job, listing = next(iter(_jobs_in(submit_info, task_id)), None), self._queue.last
         entry = None if job is None or listing is None else listing.by_id.get(job.element(task_id))
         if entry is None or entry.slurm_state == "COMPLETED":
             return outcome
@@ -273,17 +334,31 @@ class SlurmEngine(EngineBase):
         return outcome._replace(detail=f"its Slurm job {entry.id} on {claim.process.host} ended as {entry.slurm_state}")
 
     def _sis_cancel(self, name: str, task_ids: Sequence[int]) -> None:
-        self._queue.listing()
         jobs = {job.element(n) for n in task_ids if (job := self._sbatch.accepted.get((name, n)))}
-        jobs |= {entry.id for task_id in task_ids if (entry := self._entry(name, task_id))}
-        reply = self._ask(["scancel", *sorted(jobs)]) if jobs else None
+        if jobs:
+            self._queue.renewed()  # for the rest of a chain
+        self._queue.listing()
+        jobs |= {entry.id for task_id in task_ids for entry in self._entries(name, task_id)}
+        reply = self._ask(["scancel", *sorted(jobs, reverse=True)]) if jobs else None
         if reply is not None and reply.status != 0:
             raise UserError(f"Slurm did not cancel {name}: {reply.errors}. Try again, or use scancel.")
 
     # In a worker
 
     def _sis_allocation(self) -> _Allocation | None:
-        return _allocation.allocation_from(os.environ) if gs.active_engine is self else None
+        return _allocation.allocation_from(self._inherited) if gs.active_engine is self else None
+
+    def _sis_requeue(self, rqmt: Rqmt) -> str | None:
+        own = self._sis_allocation()
+        job = _allocation.element_and_restart(own.id if own else None)
+        if job is None or self._has_asked_to_requeue or not _options.may_requeue(rqmt):
+            return None
+        self._has_asked_to_requeue = True
+        excluded = _options.excluded(self._with_avoidable(rqmt)) if "avoid" in rqmt else []
+        return _control.requeue(self._ask, job[0], excluded)
+
+    def _sis_launcher_environment(self) -> Mapping[str, str]:
+        return _allocation.launcher_environment(self._inherited)
 
     def _sis_environment(self, rqmt: Rqmt) -> Mapping[str, str]:
         started_in = os.environ.get(_script.PARTITION_VARIABLE) or os.environ.get("SLURM_JOB_PARTITION")
@@ -321,10 +396,26 @@ def _engine_info(accepted: Mapping[int, Accepted]) -> list[tuple[list[int], str]
     return [(task_ids, job) for job, task_ids in ids.items()]
 
 
-def _job_in(submit_info: Rqmt, task_id: int) -> Accepted | None:
+def _jobs_in(submit_info: Rqmt, task_id: int) -> list[Accepted]:
+    """One, or those of a chain in their order."""
     info = submit_info.get("engine_info") if submit_info.get("engine_name") == "slurm" else None
+    jobs = []
     for entry in info if isinstance(info, list) else ():
         match entry:
             case ([*task_ids], job) if task_id in task_ids and (found := re.fullmatch(r"(\d+)(?:\+(\d+))?", str(job))):
-                return Accepted(found[1], int(found[2] or 0), at=0)
-    return None
+                jobs.append(Accepted(found[1], int(found[2] or 0), at=0))
+    return jobs
+
+
+def _from_last_started(jobs: list[Accepted], task_id: int, history: History) -> list[Accepted]:
+    claimed = [_allocation.element_and_restart(one.claim.allocation) for one in history.attempts if one.claim]
+    started = {job[0] for job in claimed if job is not None}
+    return jobs[max((place for place, job in enumerate(jobs) if job.element(task_id) in started), default=0) :]
+
+
+def _output(logs: str, task_name: str, job: Accepted, task_id: int) -> str:
+    """The last lines that Slurm wrote about a job, and with spares about each of its nodes."""
+    own = _script.output_file(logs, task_name, job.array_id, task_id, 0)
+    slurms = _script.output_file(logs, task_name, job.array_id, task_id - job.offset, job.offset)
+    of_nodes = [path for name in _files.listing(logs) if (path := f"{logs}/{name}").startswith(f"{own}.")]
+    return "\n".join(_files.tail(file, 30) for file in {own, slurms, *of_nodes})

@@ -8,6 +8,7 @@ from typing import Any
 
 from sisyphus import _units
 from sisyphus.engine import _Refused
+from sisyphus.rendezvous._hostlist import expand_hosts
 from sisyphus.store._records import Rqmt
 
 # Requirements that become the option of the same name.
@@ -17,6 +18,26 @@ _OPTION_AND_VALUE = re.compile(r"(--?[\w-]+)\s+(.*)")
 
 def node_count(rqmt: Rqmt) -> int:
     return max(_units.node_count(rqmt), int(rqmt.get("multi_node_slots") or 1))
+
+
+def worker_count(rqmt: Rqmt) -> int:
+    return node_count(rqmt) + _units.spare_count(rqmt)
+
+
+def chain_length(rqmt: Rqmt) -> int:
+    return _units.count(rqmt, "chain", "jobs", least=1)
+
+
+def may_requeue(rqmt: Rqmt) -> bool:
+    return rqmt.get("requeue") is not False and "--no-requeue" not in words(rqmt.get("sbatch_args"))
+
+
+def hosts_in(value: Any) -> list[str]:
+    return expand_hosts(joined(value)) if value else []
+
+
+def excluded(rqmt: Rqmt) -> list[str]:
+    return [joined(rqmt[key]) for key in ("exclude", "avoid") if rqmt.get(key)]
 
 
 def cpu_count(rqmt: Rqmt) -> int:
@@ -31,12 +52,14 @@ def checked(rqmt: Rqmt) -> Rqmt:
     """A copy in one form, with the partition and the comment taken out of `sbatch_args`."""
     for key in ("cpu", "mem", "time"):
         _units.amount(rqmt, key)
+    chain_length(rqmt)
     rqmt = dict(rqmt)
     if "gpu" in rqmt:
         rqmt["gpu"] = int(_units.amount(rqmt, "gpu"))
     if "sbatch_args" in rqmt:
         args = words(rqmt["sbatch_args"])
-        for key, short in (("partition", "-p"), ("comment", None)):
+        taken = {"partition": "-p", "comment": None} | ({"exclude": "-x"} if rqmt.get("avoid") else {})
+        for key, short in taken.items():
             args, value = _take(args, f"--{key}", short)
             if value is not None:
                 rqmt[key] = value
@@ -80,7 +103,7 @@ def joined(value: Any) -> str:
 
 
 def resource_options(rqmt: Rqmt, memory_option: str | None) -> list[str]:
-    nodes = node_count(rqmt)
+    nodes, rqmt = worker_count(rqmt), rqmt | {"exclude": excluded(rqmt)}
     options = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", f"--cpus-per-task={cpu_count(rqmt)}"]
     if memory_option is not None and "mem" in rqmt:
         options.append(f"{memory_option}={max(1, math.ceil(rqmt['mem']))}G")  # 0 would mean the whole node
@@ -93,5 +116,9 @@ def resource_options(rqmt: Rqmt, memory_option: str | None) -> list[str]:
         options.append("--mail-type=END,FAIL")
     if exclusive := rqmt.get("exclusive"):
         options.append(f"--exclusive={exclusive}" if isinstance(exclusive, str) else "--exclusive")
-    options += ["--no-requeue"] * (rqmt.get("requeue") is False)
+    if isinstance(rqmt.get("requeue"), bool):
+        options.append("--requeue" if rqmt["requeue"] else "--no-requeue")
+    if rqmt.get("warning"):  # Slurm sends it to every process of every step, and URG harms none
+        options.append(f"--signal=URG@{rqmt['warning']}")
+    options += ["--no-kill"] * (_units.spare_count(rqmt) > 0)
     return [*options, "--export=ALL", *words(rqmt.get("sbatch_args"))]

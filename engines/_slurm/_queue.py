@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.engines._slurm._shell import Ask
-from sisyphus.engines._slurm._tags import Tag
+from sisyphus.engines._slurm._tags import RELEASED, Tag
 from sisyphus.store._job_folder import work_dir_path
 
 _SEPARATOR = "\x1f"
@@ -37,6 +37,15 @@ class Entry(NamedTuple):
     def id(self) -> str:
         return f"{self.array_id}_{self.index}"
 
+    def follows(self, element: str, tag: Tag | None) -> bool:
+        """Whether it waits in the chain of the job with this id and tag."""
+        is_sibling = self.id != element and element.endswith(f"_{self.index}")
+        return is_sibling and self.tag == tag and self.slurm_state == "PENDING"
+
+    @property
+    def was_cancelled(self) -> bool:
+        return self.slurm_state == "CANCELLED" and not self.name.endswith(RELEASED)
+
     @property
     def state(self) -> str:
         """A state that we do not know, such as SUSPENDED, is a live one: to think otherwise could run a task twice."""
@@ -55,12 +64,13 @@ class Listing:
         self.by_token = {entry.tag.token: entry for entry in self.by_id.values() if entry.tag is not None}
         self.live = [entry for entry in self.by_id.values() if not entry.has_ended]
         self.ours = [entry for entry in self.live if _may_share_work_dir(entry.folder)]
-        self.by_key: dict[tuple[str, int | None], Entry] = {}
+        self.by_key: dict[tuple[str, int | None], list[Entry]] = {}  # several for a chain, the earliest first
         self.states_by_name: dict[tuple[str, int], str] = {}  # of this work directory's jobs without a tag
-        for entry in self.live:
+        for entry in sorted(self.live, key=lambda one: int(one.array_id)):
             if entry.tag is not None:
                 task_id = None if entry.tag.offset is None else entry.index + entry.tag.offset
-                self.by_key |= {(key, task_id): entry for key in entry.tag.keys}
+                for key in entry.tag.keys:
+                    self.by_key.setdefault((key, task_id), []).append(entry)
             elif _may_share_work_dir(entry.folder):
                 self.states_by_name.setdefault((entry.name, entry.index), entry.state)
 
@@ -110,6 +120,11 @@ class Queue:
             self._due_at = time.monotonic() + interval_s()
             self._thread.start()
             self._thread.join(None if not self.in_background else 10 if is_first else 0)
+        return self._listing
+
+    def renewed(self) -> Listing | None:
+        """For the rare question that an older answer would get wrong."""
+        self._query()
         return self._listing
 
     def _query(self) -> None:

@@ -11,7 +11,7 @@ from sisyphus import global_settings as gs
 from sisyphus._errors import UserError
 from sisyphus.engine import DeferSubmission
 from sisyphus.engines._slurm._queue import Queue, interval_s
-from sisyphus.engines._slurm._script import Request
+from sisyphus.engines._slurm._script import Request, chained
 from sisyphus.engines._slurm._shell import NOT_FOUND, TIMED_OUT, Reply
 from sisyphus.engines._slurm._tags import Tag
 
@@ -38,9 +38,14 @@ class Accepted(NamedTuple):
     array_id: str
     offset: int
     at: float
+    token: str = ""
 
     def element(self, task_id: int) -> str:
         return f"{self.array_id}_{task_id - self.offset}"
+
+
+def _job_id(reply: Reply) -> str | None:
+    return next((match[1] for match in map(_JOB_ID.fullmatch, reversed(reply.lines)) if match), None)
 
 
 class Sbatch:
@@ -101,10 +106,10 @@ class Sbatch:
             raise DeferSubmission
         self._credit -= self._max_rate is not None
         reply = self._call(request.argv, request.script)
-        ids = [match[1] for match in map(_JOB_ID.fullmatch, reply.lines) if match]
+        job = _job_id(reply)
         n_jobs = 1 if request.tag.offset is None else len(members)
-        if ids:
-            self._record(self.accepted, request.tag, members, ids[-1])
+        if job is not None:
+            self._record(self.accepted, request.tag, members, job)
             if account in self._most_at_once:
                 self._most_at_once[account] = max(self._most_at_once[account], 2 * n_jobs)
             return {member: self.accepted[member] for member in members}
@@ -118,6 +123,23 @@ class Sbatch:
         else:
             raise UserError(f"Slurm refused the task: {reply.errors}\nCorrect its requirements, or settings.py.")
         raise DeferSubmission
+
+    def extend(self, request: Request, first: str, length: int) -> list[str]:
+        """Queues the rest of a chain, as far as Slurm takes it. Where it ends, a manager goes on."""
+        jobs = [first]
+        while len(jobs) < length:
+            link = chained(request, jobs)
+            self._credit -= self._max_rate is not None
+            reply = self._call(link.argv, link.script)
+            job = _job_id(reply)
+            if job is None:
+                logging.warning(
+                    "The chain behind job %s has only %d of %d jobs (%s). After the last, a manager must submit more.",
+                    *(first, len(jobs), length, reply.errors),
+                )
+                break
+            jobs.append(job)
+        return jobs[1:]
 
     def _reach_limit(self, account: Hashable, n_jobs: int, reply: Reply) -> None:
         if account not in self._most_at_once:
@@ -145,5 +167,5 @@ class Sbatch:
         for name, task_id in members:
             book.pop((name, task_id), None)  # keeps the book in order of time
             book[name, task_id] = Accepted(
-                array_id, task_id - 1 if tag.offset is None else tag.offset, time.monotonic()
+                array_id, task_id - 1 if tag.offset is None else tag.offset, time.monotonic(), tag.token
             )

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from sisyphus import _units
 from sisyphus import global_settings as gs
 from sisyphus.engine import _Call
 from sisyphus.engines._slurm import _options
@@ -16,6 +17,8 @@ from sisyphus.store._records import Rqmt
 OFFSET_VARIABLE = "UPHILL_TASK_OFFSET"
 END_VARIABLE = "UPHILL_END_TIME"
 PARTITION_VARIABLE = "UPHILL_PARTITION"
+WARNING_VARIABLE = "UPHILL_SENDS_WARNING"
+EARLIER_VARIABLE = "UPHILL_EARLIER_JOBS"  # of its chain, separated by colons
 
 _BY_HAND = """\
 # Written by Uphill. You can submit it again yourself: sbatch sbatch.sh
@@ -43,11 +46,23 @@ def array_request(
     if "time" in rqmt:
         body.append(f"export {END_VARIABLE}=${{SLURM_JOB_END_TIME:-{_from_now(rqmt)}}}")
     body.append(f"export {OFFSET_VARIABLE}={offset}  # task id less array index")
-    redirect = _own_output(call, f"$((SLURM_ARRAY_TASK_ID + {offset}))") if offset else ""
-    body.append(f"exec {_srun(call, rqmt)}{redirect}")
+    if rqmt.get("warning"):
+        body.append(f"export {WARNING_VARIABLE}=1")
+    task_id = f"$((SLURM_ARRAY_TASK_ID + {offset}))"
+    if _units.spare_count(rqmt):
+        body += _step_on_each_node(call, rqmt, task_id)
+    else:
+        body.append(f"exec {_srun(call, rqmt)}{_own_output(call, task_id) if offset else ''}")
     array = _ranges([task_id - offset for task_id in task_ids])
     output = output_file(_as_pattern(call.logpath), call.task_name, "%A", "%a", offset)
     return _request(name, array, output, tag, rqmt, options, body)
+
+
+def chained(request: Request, earlier: Sequence[str]) -> Request:
+    """It waits for all earlier jobs, or cancelling one in the middle would start the next too soon."""
+    jobs = ":".join(earlier)
+    script = request.script.replace("\n\nexport ", f"\n\nexport {EARLIER_VARIABLE}={jobs}\nexport ", 1)
+    return request._replace(options=[*request.options, f"--dependency=afterany:{jobs}"], script=script)
 
 
 def bundle_request(
@@ -105,16 +120,25 @@ def _from_now(rqmt: Rqmt) -> str:
     return f"$(($(date +%s) + {_options.minutes(rqmt) * 60}))"
 
 
-def _srun(call: _Call, rqmt: Rqmt, *more: str) -> str:
+def _step_on_each_node(call: _Call, rqmt: Rqmt, task_id: str) -> list[str]:
+    """One step for all would end when a node reboots. Output bypasses srun, whose own host may be the one to go."""
+    output = shlex.quote(f"{_as_pattern(call.logpath)}/{call.task_name}") + f'".%A.{task_id}.%N"'
+    srun = _srun(
+        call, rqmt, "--no-kill", "--open-mode=append", nodes=1, shell_words=f'--nodelist="$host" --output={output} '
+    )
+    return ['for host in $(scontrol show hostnames "$SLURM_JOB_NODELIST"); do', f"  {srun} &", "done", "wait"]
+
+
+def _srun(call: _Call, rqmt: Rqmt, *more: str, nodes: int | None = None, shell_words: str = "") -> str:
     """Says everything outright: some versions inherit nothing, and a bare srun may start a worker per CPU."""
-    nodes = _options.node_count(rqmt)
+    nodes = nodes or _options.node_count(rqmt)
     options = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--export=ALL", *more]
     if nodes > 1:
         options.append("--kill-on-bad-exit=1")  # a worker that cannot even start would leave the others waiting
     if rqmt.get("gpu_bind"):
         options.append(f"--gpu-bind={rqmt['gpu_bind']}")
     cpus = f'--cpus-per-task="${{SLURM_CPUS_PER_TASK:-{_options.cpu_count(rqmt)}}}"'
-    return f"srun {cpus} {shlex.join(options)} \\\n    {shlex.join(call.argv)}"
+    return f"srun {cpus} {shell_words}{shlex.join(options)} \\\n    {shlex.join(call.argv)}"
 
 
 def _own_output(call: _Call, task_id: int | str) -> str:

@@ -17,9 +17,12 @@ Lines = list[bytes]
 
 # A manager may itself run in an allocation, whose variables would misdirect every srun of the new job.
 # A user's defaults for squeue and sacct could hide jobs from us.
-_DROPPED_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SQUEUE_", "SACCT_", "SINFO_", "PMI_", "PMIX_")
-_DROPPED = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "UPHILL_CONTEXT", "SBATCH_WAIT")
-_SITE_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_MPI_TYPE", "SLURM_HINT")
+_DROPPED_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SQUEUE_", "SACCT_", "SINFO_", "SCANCEL_", "PMI_", "PMIX_")
+_DROPPED = (
+    *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "SBATCH_WAIT"),
+    *("UPHILL_CONTEXT", "UPHILL_SENDS_WARNING", "UPHILL_EARLIER_JOBS"),
+)
+SITE_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_MPI_TYPE", "SLURM_HINT")
 
 
 class Reply(NamedTuple):
@@ -35,7 +38,7 @@ def submit_environment(inherited: Mapping[str, str]) -> dict[str, str]:
     return {
         key: value
         for key, value in inherited.items()
-        if key in _SITE_SETTINGS or not (key.startswith(_DROPPED_PREFIXES) or key in _DROPPED)
+        if key in SITE_SETTINGS or not (key.startswith(_DROPPED_PREFIXES) or key in _DROPPED)
     }
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 LARGEST_BUNDLE = 100  # Slurm takes comments of up to 1024 characters
+RELEASED = ".released"  # ends the name of a job that we cancelled because nothing was left for it to do
 
 _KEY_LENGTH = 8
 _TAG = re.compile(r"uphill:([0-9a-f]+):(?:(\d+)|bundle):([\w-]+)")
@@ -21,7 +22,7 @@ def key_of(work_dir: str, name: str, task_id: int | None = None) -> str:
 
 
 class Tag(NamedTuple):
-    token: str  # unique to one call of sbatch
+    token: str  # unique to one submission; the jobs of a chain share it
     offset: int | None  # task id less array index; None for a bundle
     keys: Sequence[str]  # of the array's task, or of each id in the bundle
 
