@@ -107,7 +107,7 @@ class TrainingJob(Job):
         yield Task("run", resume="run", rqmt={**self.rqmt, "nodes": self.nodes})
 
     def run(self) -> None:
-        from sisyphus.worker._task_process import ProcessSpec, run_processes
+        from sisyphus.worker._processes import ProcessSpec, run_processes
 
         with _arguments.placeholders(
             OUT_DIR=self.out_dir.get_path(),

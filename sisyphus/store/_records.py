@@ -156,6 +156,7 @@ class Restart(NamedTuple):
     outcome: Outcome
     checkpoint: int | None
     time: float
+    generation: int = 0
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "Restart":

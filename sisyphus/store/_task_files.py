@@ -3,17 +3,19 @@
 import contextlib
 import os
 import re
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from sisyphus._process import ProcessId
 from sisyphus.global_constants import JOB_FINISHED_ARCHIVE, JOB_FINISHED_MARKER
 from sisyphus.store import _files, _literals, _records
-from sisyphus.store._records import Cause, Claim, Heartbeat, Intent, Outcome, Progress, Rqmt, Step, Verdict
+from sisyphus.store._records import Cause, Claim, Heartbeat, Intent, Outcome, Progress, Restart, Rqmt, Step, Verdict
 
 PRIVATE = ".uphill"
 FINISHED = "finished"
 ERROR = "error"
+STOPPED = "stopped"
 
 _NUMBERED = re.compile(r"(?:intent|claim|verdict)\.(\d+)")
 _NOBODY = ProcessId("", "", 0, 0)
@@ -27,6 +29,9 @@ class Attempt(NamedTuple):
     claim: Claim | None = None
     verdict: Verdict | None = None
     marked: bool = False  # the verdict's marker was written, so its absence is the user's wish
+    restarts: Sequence[Restart] = ()  # inside its allocation
+    stopped: bool = False  # by the user, who may since have deleted the marker
+    reopened: bool = False  # the user has asked to go on after it
 
 
 class History(NamedTuple):
@@ -38,6 +43,7 @@ class History(NamedTuple):
     failed_tries: int = 0  # before the one that `error` stands for
     submissions: Sequence[Rqmt] = ()
     attempts: Sequence[Attempt] = ()
+    stopped: bool = False  # by the user
 
     @property
     def last(self) -> Attempt | None:
@@ -85,11 +91,20 @@ class TaskFiles:
     def process_log(self, process_name: str) -> str:
         return f"{self.log}.{process_name}"
 
+    def further_logs(self) -> list[str]:
+        """Of nodes and processes, from any attempt."""
+        prefix = f"{self.name('log')}."
+        names = (name for name in _files.listing(self.job_folder) if name.startswith(prefix))
+        return sorted(f"{self.job_folder}/{name}" for name in names if not name.startswith(f"{prefix}error."))
+
     def registry_folder(self, number: int, generation: int) -> str:
         return f"{self._records}/registry.{number}.{generation}"
 
-    def stop_flag(self, number: int, node_rank: int) -> str:
-        return f"{self._records}/stop.{number}.{node_rank}"
+    def nodes_folder(self, number: int) -> str:
+        return f"{self._records}/nodes.{number}"
+
+    def stop_flag(self, number: int, generation: int, node_rank: int) -> str:
+        return f"{self._records}/stop.{number}.{generation}.{node_rank}"
 
     def progress_file(self, number: int) -> str:
         return f"{self._records}/progress.{number}"
@@ -121,6 +136,7 @@ class TaskFiles:
             failed_tries=failed_tries,
             submissions=submissions.get(self.task_id, ()),
             attempts=attempts,
+            stopped=self.name(STOPPED) in names,
         )
 
     def has_records(self, private_names: frozenset[str]) -> bool:
@@ -136,9 +152,23 @@ class TaskFiles:
                 self.claim(number) if f"claim.{number}" in names else None,
                 self.verdict(number) if f"verdict.{number}" in names else None,
                 marked=f"marked.{number}" in names,
+                restarts=self._restarts(number, names),
+                stopped=f"stopped.{number}" in names,
+                reopened=f"reopened.{number}" in names,
             )
             for number in sorted(numbers)
         ]
+
+    def restarts(self, number: int) -> list[Restart]:
+        return self._restarts(number, _files.listing(self._records))
+
+    def _restarts(self, number: int, names: frozenset[str]) -> list[Restart]:
+        mine = (name for name in names if name.startswith(f"restart.{number}."))
+        found = (_records.read(f"{self._records}/{name}", Restart.parse) for name in mine)
+        return sorted(filter(None, found), key=lambda restart: restart.generation)
+
+    def is_stopped(self) -> bool:
+        return self.name(STOPPED) in _files.listing(self.job_folder)
 
     def _read(self, kind: str, number: int, record: Any) -> Any:
         return _records.read(f"{self._records}/{kind}.{number}", record.parse)
@@ -203,6 +233,27 @@ class TaskFiles:
         if verdict.marker is not None:
             _files.touch(self.path(verdict.marker))
             _files.touch(f"{self._records}/marked.{number}")
+
+    def record_restart(self, number: int, restart: Restart) -> bool:
+        return _files.publish(f"{self._records}/restart.{number}.{restart.generation}", _records.encode(restart))
+
+    def mark_stopped(self, why: str) -> None:
+        """Nothing starts this id while the marker exists, and its workers end at their next heartbeat."""
+        _files.append_line(self.path(STOPPED), why)
+        if attempts := self.attempts():
+            _files.touch(f"{self._records}/stopped.{attempts[-1].number}")
+
+    def reopen(self) -> None:
+        """Lets this id go on where it is, with all its retries, however it has ended."""
+        attempts = self.attempts()
+        if not attempts:  # the original ran it
+            self.publish(1, Verdict(Outcome(Cause.WITHDRAWN, "it was reopened"), None, Step.SUBMIT, time.time()))
+        number = attempts[-1].number if attempts else 1
+        _files.touch(f"{self._records}/reopened.{number}")
+        if attempts and attempts[-1].verdict is not None:
+            _files.touch(f"{self._records}/marked.{number}")
+        for marker in (ERROR, FINISHED, STOPPED):
+            _files.remove(self.path(marker))
 
     def write_heartbeat(self, number: int, beat: int) -> None:
         _files.write_atomically(f"{self._records}/heartbeat.{number}", _records.encode(Heartbeat(beat)))

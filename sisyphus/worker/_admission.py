@@ -12,7 +12,7 @@ from sisyphus.rendezvous._lease import beat_interval_s
 from sisyphus.store._records import Cause, Claim, Outcome, Policy, Rqmt, Step
 from sisyphus.store._task_files import History, TaskFiles
 from sisyphus.worker._foreign import original_worker
-from sisyphus.worker._policy import decide
+from sisyphus.worker._policy import STOPPED_BY_USER, decide
 from sisyphus.worker._verdicts import give_verdict, settled_history
 
 
@@ -97,6 +97,8 @@ def _terms(history: History, ask_job: Callable[[], Terms]) -> Terms:
 def _check_unfinished(history: History, allocation: _Allocation) -> None:
     if history.finished:
         raise TurnedAway("it is finished")
+    if history.stopped:
+        raise TurnedAway(STOPPED_BY_USER)
     if any(a.verdict and a.claim and a.claim.allocation == allocation.id for a in history.attempts):
         raise TurnedAway("the attempt of this allocation has already ended")
 

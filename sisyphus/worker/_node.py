@@ -18,8 +18,9 @@ from sisyphus.store._task_files import TaskFiles
 from sisyphus.worker import _descendants, _task_process
 from sisyphus.worker._channel import Channel
 from sisyphus.worker._logs import BANNER_MARK, banner, note, redirect_output
+from sisyphus.worker._processes import ProcessSpec
 from sisyphus.worker._signals import STOP_SIGNALS, Signals
-from sisyphus.worker._task_process import KILLED, Assignment, ProcessSpec
+from sisyphus.worker._task_process import KILLED, Assignment
 
 # How torch reports that some other rank has died. That one is the failure worth showing, and it may exit later.
 _ECHO = re.compile(r"Connection (closed|reset) by peer|Broken pipe|ncclRemoteError|remote process exited|DistNetworkE")

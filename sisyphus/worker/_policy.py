@@ -3,8 +3,11 @@
 from typing import NamedTuple
 
 from sisyphus import global_constants as states
-from sisyphus.store._records import Cause, Outcome, Policy, Step, Verdict
+from sisyphus.store._records import Cause, Outcome, Policy, Restart, Step, Verdict
 from sisyphus.store._task_files import ERROR, FINISHED, Attempt, History
+from sisyphus.worker._setbacks import is_failure, is_kill, setbacks, since_reopening
+
+STOPPED_BY_USER = "it was stopped by the user"
 
 
 class Decision(NamedTuple):
@@ -19,6 +22,8 @@ def decide(policy: Policy, history: History) -> Decision:
     detail = "" if outcome is None or outcome.cause is Cause.SUCCEEDED else outcome.detail
     if history.finished:
         return Decision(Step.DONE, states.STATE_FINISHED)
+    if history.stopped:
+        return Decision(Step.FAIL, states.STATE_INTERRUPTED_NOT_RESUMABLE, STOPPED_BY_USER)
     if history.error and (not history.started or history.failed_tries + 1 >= policy.tries or _gave_up(history)):
         return Decision(Step.FAIL, states.STATE_ERROR, detail)
     if history.error:
@@ -26,21 +31,39 @@ def decide(policy: Policy, history: History) -> Decision:
     if not history.started or (outcome is not None and outcome.cause is Cause.NOT_RUN):
         false_start = outcome is not None and outcome.cause.is_false_start
         return Decision(Step.SUBMIT, states.STATE_RUNNABLE, detail if false_start else "")
+    if _is_just_reopened(history):
+        return Decision(Step.SUBMIT, states.STATE_RUNNABLE)
     ended = detail or "it ended without a marker"
-    submissions = _submissions_without_progress(history)
-    if submissions > policy.max_resubmissions:
-        return Decision(
-            Step.FAIL, states.STATE_RETRY_ERROR, f"{submissions} submissions made no progress; last, {ended}"
-        )
+    count = _runs_without_progress(policy, history)
+    if count > policy.max_resubmissions:
+        runs = "submissions" if policy.recovery is None else "runs"
+        return Decision(Step.FAIL, states.STATE_RETRY_ERROR, f"{count} {runs} made no progress; last, {ended}")
     if policy.resumable:
         return Decision(Step.SUBMIT, states.STATE_INTERRUPTED_RESUMABLE, ended)
     return Decision(Step.FAIL, states.STATE_INTERRUPTED_NOT_RESUMABLE, ended)
 
 
-def judge(policy: Policy, history: History, number: int, outcome: Outcome, now: float) -> Verdict:
-    """The verdict on attempt `number`, given how it ended."""
-    verdict = Verdict(outcome, _marker(policy, history, outcome), Step.FAIL, now)
+def judge(
+    policy: Policy, history: History, number: int, outcome: Outcome, now: float, checkpoint: int | None = None
+) -> Verdict:
+    """The verdict on attempt `number`, given how it ended and the step of its newest whole checkpoint."""
+    verdict = Verdict(outcome, None, Step.FAIL, now, checkpoint)
+    failures = setbacks(with_verdict(history, number, verdict)).failures if policy.recovery else 0
+    verdict = verdict._replace(marker=_marker(policy, history, outcome, failures))
     return verdict._replace(step=decide(policy, with_verdict(history, number, verdict)).step)
+
+
+def may_restart(policy: Policy, history: History, number: int, restart: Restart) -> bool:
+    """Whether a new generation should follow in the same allocation, if that has enough healthy nodes."""
+    outcome = restart.outcome
+    if outcome.cause is Cause.SUCCEEDED or not outcome.cause.ran or outcome.planned:
+        return False
+    if policy.recovery is None and outcome.cause is not Cause.LOST:
+        return False
+    verdict = judge(policy, history, number, outcome, restart.time, restart.checkpoint)
+    # One kill may be anyone's. Two in a row look like a lack of memory, which only a new submission can raise.
+    is_short_of_memory = is_kill(outcome) and setbacks(with_verdict(history, number, verdict)).kills > 1
+    return verdict.step is Step.SUBMIT and verdict.marker is None and not is_short_of_memory
 
 
 def with_verdict(history: History, number: int, verdict: Verdict) -> History:
@@ -54,11 +77,13 @@ def with_verdict(history: History, number: int, verdict: Verdict) -> History:
     )
 
 
-def _marker(policy: Policy, history: History, outcome: Outcome) -> str | None:
+def _marker(policy: Policy, history: History, outcome: Outcome, failures: int) -> str | None:
     if outcome.cause is Cause.SUCCEEDED:
         return None if policy.continuable else FINISHED
     if outcome.cause.is_false_start and _false_starts(history) >= policy.max_resubmissions:
         return ERROR
+    if policy.recovery is not None:
+        return ERROR if is_failure(outcome) and failures > policy.recovery.retries else None
     return ERROR if outcome.cause is Cause.FAILED else None
 
 
@@ -75,6 +100,21 @@ def _false_starts(history: History) -> int:
             break
         count += verdict.outcome.cause.is_false_start
     return count
+
+
+def _is_just_reopened(history: History) -> bool:
+    later = since_reopening(history)
+    return len(later) < len(history.attempts) and not any(a.verdict and a.verdict.outcome.cause.ran for a in later)
+
+
+def _runs_without_progress(policy: Policy, history: History) -> int:
+    if policy.recovery is not None:  # most of its runs are in no submit log
+        return setbacks(history).interruptions
+    submissions = _submissions_without_progress(history)
+    if any(attempt.reopened or (attempt.verdict and attempt.verdict.checkpoint) for attempt in history.attempts):
+        found = setbacks(history)
+        return min(submissions, found.interruptions + found.failures)
+    return submissions
 
 
 def _submissions_without_progress(history: History) -> int:

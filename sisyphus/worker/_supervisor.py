@@ -140,7 +140,7 @@ class Supervisor:
             restart_count=ticket.restart_count,
             cpus=ticket.terms.rqmt.get("cpu", 1),
             end_time=self._allocation.end_time,
-            stop_flag=files.stop_flag(ticket.number, node_rank),
+            stop_flag=files.stop_flag(ticket.number, _GENERATION, node_rank),
             progress_file=files.progress_file(ticket.number),
             board=files.registry_folder(ticket.number, _GENERATION),
         )
@@ -171,7 +171,7 @@ class Supervisor:
             return
         if self._is_current and self._gang.node_rank is not None:
             with contextlib.suppress(OSError):
-                _files.touch(self._files.stop_flag(self._ticket.number, self._gang.node_rank))
+                _files.touch(self._files.stop_flag(self._ticket.number, _GENERATION, self._gang.node_rank))
         # SIGINT has usually reached the whole group, and the task is now tidying up. A task that has lost its
         # attempt may already have a successor, and gets no time to write more.
         grace_s = gs.STOP_GRACE_PERIOD if self._is_current else 0

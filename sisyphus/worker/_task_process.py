@@ -7,7 +7,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from sisyphus import _recipe_finder, _settings, _task_context
@@ -22,13 +22,12 @@ from sisyphus.store._job_folder import JobFolder
 from sisyphus.store._records import Cause, Outcome, Rqmt
 from sisyphus.store._task_files import TaskFiles
 from sisyphus.task import Task
+from sisyphus.worker import _processes
 from sisyphus.worker._channel import Channel
 from sisyphus.worker._exit import Exit, flush_output
 from sisyphus.worker._inputs import await_inputs
 
 KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # as Python and as a shell report it
-
-_supervisor: Channel | None = None
 
 
 class Assignment(NamedTuple):
@@ -37,23 +36,6 @@ class Assignment(NamedTuple):
     rqmt: Rqmt
     context: TaskContext
     submitted_elsewhere: bool
-
-
-class ProcessSpec(NamedTuple):
-    name: str  # such as "rank 3"; without the space it ends the name of the log
-    argv: list[str]
-    env: dict[str, str]
-    cwd: str
-
-
-def run_processes(specs: Sequence[ProcessSpec]) -> None:
-    """Has the supervisor run these on this node. Returns if all succeed; otherwise the supervisor ends the task."""
-    if _supervisor is None:
-        raise UserError("This job starts its processes through a worker. Run it with `sis manager` or tk.run().")
-    flush_output()
-    _supervisor.send({"start": [spec._asdict() for spec in specs]})
-    if not _supervisor.receive(block=True):
-        sys.exit("The supervisor is gone.")
 
 
 def load_job(files: TaskFiles) -> Job:
@@ -71,8 +53,7 @@ def named_task(job: Job, files: TaskFiles) -> Task:
 
 
 def main(assignment: Assignment, supervisor: Channel, reopen_log: Callable[[], None]) -> NoReturn:
-    global _supervisor
-    _supervisor = supervisor
+    _processes.connect(supervisor)
     own_pid, end = os.getpid(), Exit()
     _log_the_line_of_a_segfault()
     outputs = None
@@ -120,6 +101,8 @@ def _run(assignment: Assignment, reopen_log: Callable[[], None]) -> list[str] | 
     os.environ.update(environment)
     chosen = [*engine_env, *job._sis_environment.names_set_by_job()]
     _task_context.enter(assignment.context._replace(n_tasks=len(task.task_ids()), chosen_variables=chosen))
+    if int(assignment.rqmt.get("multi_node_slots") or 1) > 1:
+        os.environ.update(_processes.torchrun_defaults() | dict(os.environ))
     for output in job._sis_outputs.values():
         output.cached = False
     Path.cacheing_enabled = True

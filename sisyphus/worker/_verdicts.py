@@ -3,17 +3,24 @@
 import time
 
 from sisyphus._process import ProcessId
+from sisyphus.store import _checkpoints
 from sisyphus.store._records import Cause, Claim, Outcome, Policy
 from sisyphus.store._task_files import History, TaskFiles
 from sisyphus.worker._policy import judge
 
 
 def give_verdict(files: TaskFiles, number: int, policy: Policy, history: History, outcome: Outcome) -> bool:
-    verdict = judge(policy, history, number, outcome, time.time())
+    verdict = judge(policy, history, number, outcome, time.time(), newest_step(files, policy))
     if not files.publish(number, verdict):
         return False
     files.write_marker(number, verdict)
     return True
+
+
+def newest_step(files: TaskFiles, policy: Policy) -> int | None:
+    """That of the newest whole checkpoint."""
+    newest = None if policy.checkpoints is None else _checkpoints.newest_whole(files.job_folder, policy.checkpoints)
+    return None if newest is None else newest.step
 
 
 def cancel_unclaimed(files: TaskFiles, number: int, policy: Policy, history: History, outcome: Outcome) -> bool:
