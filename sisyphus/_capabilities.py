@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from sisyphus import _units
+from sisyphus import _containers, _units
 from sisyphus.store._records import Rqmt
 
 # Each completes "the engine cannot ...".
@@ -17,6 +17,7 @@ CAPABILITIES = {
     "deadline": "give up a task that cannot end by a time",
     "requeue": "queue a task again while no manager runs",
     "chain": "queue a chain of dependent jobs",
+    "container_image": "start an image in the form of Slurm's --container-image",
 }
 
 
@@ -26,6 +27,7 @@ def objection(engine_name: str, offered: Collection[str], rqmt: Rqmt, needs: Col
         "nodes": _units.node_count(rqmt) > 1,
         "spare_nodes": _units.spare_count(rqmt) > 0,
         "multi_node_slots": int(rqmt.get("multi_node_slots") or 1) > 1,
+        "container_image": any(map(_containers.needs_slurm, _containers.images_in(rqmt))),
     }
     for name, ability in CAPABILITIES.items():
         if name not in offered and (counted.get(name) or name in needs):

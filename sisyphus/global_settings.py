@@ -136,6 +136,11 @@ DEFAULT_ENVIRONMENT_SET: dict[str, _t.Any] = {
     ":/usr/games:/usr/local/games:/snap/bin",
 }
 
+# Containers
+CONTAINER_IMAGE: str | None = None
+CONTAINER_COMMAND: list[str] | str | None = None
+CONTAINER_BINDS: list[str] | str = []
+
 # Jobs, paths and variables
 INCLUDE_CREATOR_STATE = False
 RAISE_VARIABLE_NOT_SET_EXCEPTION = True

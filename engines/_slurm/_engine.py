@@ -12,10 +12,11 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+from sisyphus import _containers
 from sisyphus import global_settings as gs
 from sisyphus._capabilities import CAPABILITIES
 from sisyphus._errors import BadValue, UserError
-from sisyphus.engine import EngineBase, _Allocation, _Call
+from sisyphus.engine import EngineBase, _Allocation, _Call, _Refused
 from sisyphus.engines import _cluster_file
 from sisyphus.engines._partitions import Partition
 from sisyphus.engines._slurm import _accounting, _allocation, _control, _options, _placement, _script, _shell
@@ -183,7 +184,17 @@ class SlurmEngine(EngineBase):
         return _options.node_count(rqmt)
 
     def _sis_fit(self, task: Task, rqmt: Rqmt, asked: Rqmt) -> Rqmt:
+        for image in filter(_containers.needs_slurm, _containers.images_in(rqmt)):
+            if not self._has_container_plugin:
+                raise _Refused(
+                    f"its image {image} needs srun's --container-image, which this site lacks. Use a .sif image."
+                )
         return self._with_avoidable(_placement.place(self._partitions(), task, rqmt, asked, self._site_limits))
+
+    @functools.cached_property
+    def _has_container_plugin(self) -> bool:
+        reply = self._ask(["srun", "--help"])
+        return reply.status != 0 or any("--container-image" in line for line in reply.lines)  # no answer is not "no"
 
     def _with_avoidable(self, rqmt: Rqmt) -> Rqmt:
         if not rqmt.get("avoid"):

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from sisyphus import _units
+from sisyphus import _containers, _units
 from sisyphus import global_settings as gs
 from sisyphus.engine import _Call
 from sisyphus.engines._slurm import _options
@@ -137,6 +137,9 @@ def _srun(call: _Call, rqmt: Rqmt, *more: str, nodes: int | None = None, shell_w
         options.append("--kill-on-bad-exit=1")  # a worker that cannot even start would leave the others waiting
     if rqmt.get("gpu_bind"):
         options.append(f"--gpu-bind={rqmt['gpu_bind']}")
+    if _containers.MOUNTS in rqmt:
+        options += _containers.slurm_options(rqmt["image"], rqmt[_containers.MOUNTS])
+        options.append(f"--container-workdir={gs.BASE_DIR}")
     cpus = f'--cpus-per-task="${{SLURM_CPUS_PER_TASK:-{_options.cpu_count(rqmt)}}}"'
     return f"srun {cpus} {shell_words}{shlex.join(options)} \\\n    {shlex.join(call.argv)}"
 

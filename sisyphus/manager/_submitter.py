@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterable
 
-from sisyphus import _capabilities, _requirements
+from sisyphus import _capabilities, _containers, _requirements
 from sisyphus._errors import BadValue, UserError
 from sisyphus._hashed_file import check_unchanged
 from sisyphus._process import ProcessId
@@ -50,7 +50,8 @@ def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bo
         if task._files(task_id).publish(number, intent):
             batch = next((batch for batch in batches if batch.rqmt == rqmt), None)
             if batch is None:
-                batches.append(batch := Batch(task, member, call, rqmt, fraction, {}))
+                argv = _containers.worker_call(call, task, rqmt)
+                batches.append(batch := Batch(task, member, argv, rqmt, fraction, {}))
             batch.attempts[task_id] = number
     return batches
 
@@ -72,6 +73,7 @@ def _plan(engine: EngineBase, task: Task, task_id: int, history: History) -> _re
     plan = _requirements.requirements(engine, task, task_id, history, update=True)
     final = plan.final if type(engine).get_rqmt is EngineBase.get_rqmt else engine.get_rqmt(task, task_id)
     try:
+        final = _containers.checked(engine, task, final)
         if objection := _capabilities.objection(type(engine).__name__, engine._sis_capabilities, final, task._needs):
             raise _Refused(objection)
         return plan._replace(final=engine._sis_fit(task, final, plan.asked))
