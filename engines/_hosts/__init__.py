@@ -1,0 +1,1 @@
+"""Runs tasks on machines that have no scheduler."""

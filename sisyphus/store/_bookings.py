@@ -1,0 +1,152 @@
+"""Submissions to engines without a queue that we could ask: one folder each, for as long as its workers live."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from sisyphus._process import ProcessId
+from sisyphus.store import _files, _records
+from sisyphus.store._job_folder import work_dir_path
+from sisyphus.store._records import Heartbeat, build
+from sisyphus.store._task_files import PRIVATE
+
+
+class Place(NamedTuple):
+    host: str
+    slots: Sequence[int]
+
+
+class Booking(NamedTuple):
+    owner: ProcessId
+    name: str
+    task_id: int
+    workers: int  # spares included
+    spares: int
+    places: Sequence[Place]  # one for each worker, unless a scheduler chooses
+    heartbeat_timeout: float
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Booking":
+        places = [build(Place, place) for place in data["places"]]
+        return build(cls, data | {"owner": ProcessId(**data["owner"]), "places": places})
+
+
+class WorkerCall(NamedTuple):
+    """What each host is to run. Times are in seconds."""
+
+    argv: Sequence[str]
+    cwd: str
+    env: dict[str, str]  # on top of the host's
+    output: str  # the host's name is added
+    log: str
+    has_gpus: bool
+    start_timeout: float
+    grace: float
+
+
+class BookingState(NamedTuple):
+    """Workers are known by their index."""
+
+    arrived: frozenset[int] = frozenset()
+    ended: frozenset[int] = frozenset()
+    is_decided: bool = False
+    is_cancelled: bool = False
+
+
+def bookings_folder(kind: str) -> str:
+    return os.path.join(work_dir_path(), PRIVATE, kind)
+
+
+def booking_ids(folder: str) -> set[str]:
+    return {name for name in _files.listing(folder) if not name.startswith(".")}
+
+
+class BookingFiles:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.id = os.path.basename(path)
+
+    @classmethod
+    def create(cls, folder: str, booking: Booking, call: WorkerCall, private: bool) -> "BookingFiles":
+        """It appears whole. `private` hides the call from other users, since variables may hold secrets."""
+        files = cls(os.path.join(folder, os.urandom(8).hex()))
+        draft = _files.draft_name(files.path)
+        _files.make_folder(draft)
+        try:
+            for name, record, mode in (("booking", booking, 0o666), ("call", call, 0o600 if private else 0o666)):
+                with open(os.open(f"{draft}/{name}", os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
+                    file.write(_records.encode(record))
+            os.rename(draft, files.path)
+        except BaseException:
+            _files.remove_tree(draft)
+            raise
+        return files
+
+    def remove(self) -> None:
+        """Several may try, and none needs to succeed."""
+        draft = _files.draft_name(self.path)
+        with contextlib.suppress(OSError):
+            os.rename(self.path, draft)
+            _files.remove_tree(draft)
+
+    def booking(self) -> Booking | None:
+        return _records.read(f"{self.path}/booking", Booking.parse)
+
+    def call(self) -> WorkerCall | None:
+        return _records.read(f"{self.path}/call", lambda data: build(WorkerCall, data))
+
+    def state(self) -> BookingState | None:
+        """None once the booking is removed."""
+        names = _files.listing(self.path)
+        if "booking" not in names:
+            return None
+
+        def indices(kind: str) -> frozenset[int]:
+            return frozenset(int(name.removeprefix(kind)) for name in names if name.startswith(kind))
+
+        return BookingState(indices("arrival."), indices("exit."), "gate" in names, "cancel" in names)
+
+    def arrive(self, index: int, host: str) -> bool:
+        """False if this worker's place is taken."""
+        return _files.publish(f"{self.path}/arrival.{index}", _records.encode({"host": host, "pid": os.getpid()}))
+
+    def host(self, index: int) -> str:
+        return str(self._field(f"arrival.{index}", "host") or "")
+
+    def decide(self, start: bool) -> bool:
+        """Whether the workers start. The first decision holds for all, and is returned."""
+        _files.publish(f"{self.path}/gate", _records.encode({"start": start}))
+        return self.starts()
+
+    def starts(self) -> bool:
+        return bool(self._field("gate", "start"))
+
+    def write_heartbeat(self, index: int, beat: int) -> None:
+        _files.write_atomically(f"{self.path}/heartbeat.{index}", _records.encode(Heartbeat(beat)))
+
+    def heartbeat(self, index: int) -> Heartbeat | None:
+        return _records.read(f"{self.path}/heartbeat.{index}", Heartbeat.parse)
+
+    def record_exit(self, index: int, status: int | None) -> bool:
+        """Without a status the host is lost. False if someone else has said otherwise."""
+        return _files.publish(f"{self.path}/exit.{index}", _records.encode({"status": status}))
+
+    def exit_status(self, index: int) -> int | None:
+        status: int | None = self._field(f"exit.{index}", "status")
+        return status
+
+    def cancel(self) -> None:
+        _files.publish(f"{self.path}/cancel", b"")
+
+    def _field(self, name: str, field: str) -> Any:
+        return _records.read(f"{self.path}/{name}", lambda data: data[field])
+
+
+def output_prefix(logpath: str, task_name: str, task_id: int) -> str:
+    return os.path.join(logpath, f"{task_name}.{task_id}")
+
+
+def output_file(prefix: str, host: str) -> str:
+    """One for each host, because NFS cannot append from several. A dotted number would pass for a task id."""
+    return f"{prefix}.on-{host.replace('.', '_')}"
