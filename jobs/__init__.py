@@ -3,6 +3,7 @@
 from sisyphus._parallel import Parallel
 from sisyphus.jobs._arguments import Unhashed
 from sisyphus.jobs._checkpoint_pattern import CheckpointPattern
+from sisyphus.jobs._select_best import SelectBestJob
 from sisyphus.jobs._training import TrainingJob
 
-__all__ = ["CheckpointPattern", "Parallel", "TrainingJob", "Unhashed"]
+__all__ = ["CheckpointPattern", "Parallel", "SelectBestJob", "TrainingJob", "Unhashed"]

@@ -14,10 +14,10 @@ from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue, UserError, user_line
 from sisyphus.delayed_ops import DelayedBase
 from sisyphus.hash import sis_hash_helper
-from sisyphus.job import Job
 from sisyphus.job_path import Path
 from sisyphus.jobs import _arguments
 from sisyphus.jobs._arguments import Placeholder, Unhashed
+from sisyphus.jobs._checkpointed import CheckpointedJob
 from sisyphus.store import _files
 from sisyphus.task import Task
 
@@ -34,7 +34,7 @@ _RANK_VARIABLES = (
 _CHECKPOINT = re.compile(r"step-(\d+)")
 
 
-class TrainingJob(Job):
+class TrainingJob(CheckpointedJob):
     """Runs a script, or a module, once per rank with torchrun's variables set. docs/training.md has the details.
 
     The id depends on the script, `args` and the number of ranks, and on nothing else.
@@ -123,8 +123,11 @@ class TrainingJob(Job):
             [
                 ProcessSpec(f"rank {rank}", argv, env | {"RANK": str(rank), "LOCAL_RANK": str(local)}, os.getcwd())
                 for local, rank in enumerate(range(first, first + self.procs_per_node))
-            ]
+            ],
+            (lambda: self._keep_checkpoints(final=False)) if runtime.node_rank() == 0 else None,
         )
+        if runtime.node_rank() == 0:
+            self._keep_checkpoints(final=True)
 
     def _interpreter(self) -> str:
         """A relative path starts from the setup's folder, like the script's. A bare name is looked up in PATH."""

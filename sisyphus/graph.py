@@ -38,6 +38,10 @@ class OutputTarget:
     def _reached(self) -> None:
         """Called by the manager, once."""
 
+    def _completed_paths(self) -> Iterable[AbstractPath]:
+        """Called after that. The manager looks at these at once, instead of at its next poll."""
+        return ()
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
 
@@ -231,6 +235,8 @@ class SISGraph:
             seen.add(job)
             if update and job._sis_update_possible():
                 job._sis_runnable()
+            if update:
+                job._sis_grow()
             yield job
             if enter is None or enter(job):
                 stack += job._sis_creators()

@@ -340,6 +340,12 @@ class Job(metaclass=JobSingleton):
     def _sis_constructed_again(self, arguments: dict[str, Any]) -> None:
         """Called on the existing job when another construction has the same id."""
 
+    def _sis_grow(self) -> None:
+        """Adds the targets that follow from what the job has written so far."""
+
+    def _sis_tend(self) -> None:
+        """For a job with early paths: called when a manager has told those paths of everyone who needs them."""
+
     def _sis_list_tasks(self) -> list[Task]:
         """For callers that know the inputs exist."""
         if self._sis_task_cache is None:

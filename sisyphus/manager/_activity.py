@@ -4,11 +4,15 @@ import contextlib
 from typing import NamedTuple
 
 from sisyphus import global_constants as s
+from sisyphus._errors import UserError
 from sisyphus.job import Job
 from sisyphus.manager._reporter import job_info
 from sisyphus.manager._scheduler import Steps
 from sisyphus.manager._terminal import printable
+from sisyphus.store import _metrics
 from sisyphus.task import Task
+
+_MOST_METRICS = 4
 
 
 class Activity(NamedTuple):
@@ -43,11 +47,18 @@ def activity_of(task: Task, steps: Steps) -> Activity:
     return Activity(
         name,
         step,
-        _one_line(", ".join(filter(None, (text, job_info(job))))),
+        _one_line(", ".join(filter(None, (text, _latest_metrics(job), job_info(job))))),
         running=True,
         fraction=None if fraction is None else min(1, max(0, fraction)),
         started_at=None if attempt is None or attempt.claim is None else attempt.claim.time,
     )
+
+
+def _latest_metrics(job: Job) -> str:
+    with contextlib.suppress(OSError, UserError):
+        points = _metrics.latest(_metrics.file_of(job._sis_folder().path))
+        return ", ".join(f"{name} {point.value:.4g}" for name, point in list(points.items())[:_MOST_METRICS])
+    return ""
 
 
 def _completed_fraction(job: Job) -> float | None:

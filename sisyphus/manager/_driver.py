@@ -17,6 +17,7 @@ from sisyphus.job import Job
 from sisyphus.loader import config_manager
 from sisyphus.manager import _events as e
 from sisyphus.manager import _submitter
+from sisyphus.manager._holds import Holds
 from sisyphus.manager._links import Links
 from sisyphus.manager._needs import Needs
 from sisyphus.manager._observer import Observer
@@ -30,6 +31,7 @@ class Driver:
     def __init__(self, graph: SISGraph, engine: EngineBase) -> None:
         self.scheduler = Scheduler()
         self.needs = Needs()
+        self.holds = Holds(graph)
         self.links = Links()
         self.engine = engine
         self.targets: list[OutputTarget] = []
@@ -96,6 +98,7 @@ class Driver:
             elif isinstance(target, OutputReport):
                 self.links.report_due(target)
             self.targets.append(target)
+            self.holds.take(target, target.required_full_list)
             self.links.add_jobs(path.creator for path in target.required_full_list if path.creator is not None)
             self.tell(e.TargetAdded(len(self.targets) - 1, self.needs.of(target.required_full_list, None)))
             self.tell_available(self.needs.check_new())
@@ -154,6 +157,7 @@ class Driver:
 
     def _needs_of(self, job: Job) -> list[e.Need]:
         self._known_inputs[job._sis_id()] = len(job._sis_inputs)
+        self.holds.take(job, job._sis_inputs)
         return self.needs.of(sorted(job._sis_inputs), job)
 
     def _wait_for(self, job: Job, needs: list[e.Need]) -> None:
@@ -252,6 +256,7 @@ class Driver:
         job._sis_is_finished = True
         self.settling.pop(job, None)
         self._known_inputs.pop(job._sis_id(), None)
+        self.holds.release(job)
         self.tell(e.Finished(job._sis_id()))
         self.tell_available(self.needs.check_outputs_of(job._sis_id()))
 
@@ -275,6 +280,8 @@ class Driver:
         else:
             self.failed_hooks += not self.call_hook(f"The {target.name}", target._reached)
             self.advance_configs()
+        self.holds.release_later(target)
+        self.tell_available(self.needs.check(target._completed_paths()))
 
     def advance_configs(self) -> None:
         configs = config_manager._async

@@ -47,6 +47,7 @@ class Loop:
                 self._turn()
                 if not driver.busy and self._is_idle() and not self._last_look():
                     break
+            self._tend()
             if self._upkeep:
                 driver.links.work()
                 driver.links.write_reports(everything=True)
@@ -84,12 +85,18 @@ class Loop:
         return state is not None and state.state != s.STATE_FINISHED
 
     def _has_things_to_poll(self) -> bool:
+        driver = self._driver
         return bool(
-            self._driver.needs.watched or self._driver.settling or self._stuck or config_manager._has_unfinished()
+            driver.needs.watched or driver.holds or driver.settling or self._stuck or config_manager._has_unfinished()
         )
+
+    def _tend(self) -> None:
+        if not self._driver.busy:
+            self._driver.call_hook("Keeping checkpoints", self._driver.holds.tend)
 
     def _poll(self) -> None:
         driver, began = self._driver, time.monotonic()
+        self._tend()
         driver.tell_available(driver.needs.check_all())
         for job_id in list(self._stuck):
             driver.guarded(job_id, functools.partial(self._poll_stuck, job_id, began))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from sisyphus import _notices
 from sisyphus import global_settings as gs
+from sisyphus._early_path import EarlyPath
 from sisyphus._errors import describe_exception
 from sisyphus._job_progress import follows_creator
 from sisyphus.job import Job, created_jobs
@@ -19,6 +20,7 @@ class Watch(NamedTuple):
     path: AbstractPath
     user: Job | None  # the first job found waiting for it
     unwritten: bool = False  # its creator is finished, but the file is not there
+    why_missing: str | None = None  # what an early path says, once it is sure not to come
 
 
 class Needs:
@@ -40,8 +42,7 @@ class Needs:
             self.jobs.setdefault(creator, created_jobs.get(creator, path.creator))
             if follows_creator(path):
                 return Need(creator, creator)
-        key = creator, path.path, id(type(path)), id(path._available)  # a user's callable need not be hashable
-        return Need(self._watch(key, Watch(path, user)), creator)
+        return Need(self._watch(_key_of(path), Watch(path, user)), creator)
 
     def _watch(self, key: Hashable, watch: Watch) -> Hashable:
         if key not in self._known:
@@ -55,6 +56,7 @@ class Needs:
     def unwritten_inputs(self, job: Job) -> list[Need]:
         """Inputs whose creator finished without writing them. The job would only fail on those."""
         paths = [path for path in job._sis_inputs if _must_be_on_disk(path) and was_never_written(path)]
+        paths += [path for path in job._sis_inputs if isinstance(path, EarlyPath) and _why_missing(path)]  # gone again
         if paths and not gs.TASK_INPUTS_MUST_BE_AVAILABLE:
             _notices.warn(
                 "unwritten", f"{job} takes {paths[0].rel_path()}, which its creator never wrote.", job._sis_origin
@@ -73,18 +75,47 @@ class Needs:
     def check_outputs_of(self, job_id: str) -> Iterator[Hashable]:
         return self._check(self._by_creator.pop(job_id, []))
 
+    def check(self, paths: Iterable[AbstractPath]) -> Iterator[Hashable]:
+        return self._check([_key_of(path) for path in paths])
+
     def check_all(self) -> Iterator[Hashable]:
         return self._check(list(self.watched))
 
     def _check(self, keys: list[Hashable]) -> Iterator[Hashable]:
         for key in keys:
-            if key in self.watched and _is_available(self.watched[key]):
+            if (watch := self.watched.get(key)) is None:
+                continue
+            if _is_available(watch):
                 del self.watched[key]
                 yield key
+            elif isinstance(watch.path, EarlyPath):
+                self.watched[key] = watch._replace(why_missing=_why_missing(watch.path))
 
     def missing(self) -> list[Watch]:
         """The watched paths that no job is going to make."""
-        return [w for w in self.watched.values() if w.path.creator is None or w.path.creator._sis_is_finished]
+        return [watch for watch in self.watched.values() if _is_missing(watch)]
+
+
+def _key_of(path: AbstractPath) -> Hashable:
+    creator = None if path.creator is None else path.creator._sis_id()
+    return creator, path.path, id(type(path)), id(path._available)  # a user's callable need not be hashable
+
+
+def _is_missing(watch: Watch) -> bool:
+    if watch.path.creator is None:
+        return True
+    return watch.why_missing is not None if isinstance(watch.path, EarlyPath) else watch.path.creator._sis_is_finished
+
+
+def _why_missing(path: EarlyPath) -> str | None:
+    try:
+        return path._sis_why_missing()
+    except Exception as error:  # as did its test of availability, which has said so
+        return (
+            f"{path.rel_path()} cannot be examined: {error}."
+            if path.creator and path.creator._sis_is_finished
+            else None
+        )
 
 
 def _must_be_on_disk(path: AbstractPath) -> bool:

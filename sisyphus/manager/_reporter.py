@@ -220,6 +220,8 @@ def job_info(job: Job) -> str | None:
 def _describe_missing(watch: Watch) -> str:
     path, user = watch.path, watch.user
     needed_by = "An output needs it" if user is None else f"{user}, constructed at {user._sis_origin}, needs it"
+    if watch.why_missing is not None:
+        return watch.why_missing if user is None else f"{watch.why_missing} {needed_by}."
     if path._available is not None:
         return f"{path.get_path()} is not available, says its `available` function. {needed_by}."
     if path.creator is None:

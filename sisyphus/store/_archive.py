@@ -8,7 +8,7 @@ import zlib
 
 from sisyphus import global_constants as names
 from sisyphus import global_settings as gs
-from sisyphus.store import _files
+from sisyphus.store import _files, _pins
 from sisyphus.store._task_files import PRIVATE
 
 _ABANDONED_AFTER_S = 3600  # until then a draft may be another manager's archive in the making
@@ -46,7 +46,8 @@ def _members(folder: str) -> list[str]:
     if gs.JOB_CLEANUP_KEEP_INPUT:
         kept.add(names.JOB_INPUT)
     visible = [name for name in _files.listing(folder) if name not in kept and not _files.is_draft(name)]
-    attempts = [f"{PRIVATE}/{name}" for name in _files.listing(f"{folder}/{PRIVATE}") if not name.endswith(".json")]
+    private = _files.listing(f"{folder}/{PRIVATE}") - {_pins.FOLDER}  # evaluations may outlast their training
+    attempts = [f"{PRIVATE}/{name}" for name in private if not name.endswith(".json")]
     return sorted(visible + attempts)
 
 

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from sisyphus.store import _files, _records
 from sisyphus.store._task_files import PRIVATE
 
+FOLDER = "pins"
+
 _EVERY, _RELEASED = "every", "released"
 
 
@@ -52,7 +54,7 @@ def _write(job_folder: str, holder: str, what: str) -> None:
 
 
 def _folder(job_folder: str) -> str:
-    return f"{job_folder}/{PRIVATE}/pins"
+    return f"{job_folder}/{PRIVATE}/{FOLDER}"
 
 
 def _path(job_folder: str, holder: str, what: str) -> str:

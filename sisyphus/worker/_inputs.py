@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from sisyphus import _hashed_file
 from sisyphus import global_settings as gs
+from sisyphus._early_path import EarlyPath
 from sisyphus._errors import UserError
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
@@ -20,7 +21,8 @@ def await_inputs(job: Job, submitted_elsewhere: bool) -> None:
     for path in sorted(job._sis_inputs):
         file = path.get_path()
         if _await_existence(path, file, submitted_elsewhere):
-            _await_content(file, records)
+            if not isinstance(path, EarlyPath):
+                _await_content(file, records)
             _hashed_file.check_unchanged(path)
         elif gs.TASK_INPUTS_MUST_BE_AVAILABLE:
             raise UserError(

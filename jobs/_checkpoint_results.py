@@ -1,0 +1,188 @@
+"""What on_checkpoint returns: it builds jobs as checkpoints appear, and collects their results."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from sisyphus import global_settings as gs
+from sisyphus._early_path import EarlyPath
+from sisyphus._errors import UserError, describe_exception
+from sisyphus._object_state import Unhashable
+from sisyphus.graph import OutputTarget, SISGraph, graph
+from sisyphus.job import Job
+from sisyphus.job_path import AbstractPath, Path
+from sisyphus.jobs._builder import Builder
+from sisyphus.jobs._checkpoint_path import CheckpointPath, holder_name
+
+if TYPE_CHECKING:
+    from sisyphus.jobs._checkpointed import CheckpointedJob
+
+
+class _StepTarget(OutputTarget):
+    def __init__(self, name: str, result: Any, collection: CheckpointResults) -> None:
+        super().__init__(name, result)
+        self._collection = collection
+
+    def _completed_paths(self) -> Iterable[AbstractPath]:
+        self._collection._unreached.discard(self)
+        return () if self._collection._unreached else (self._collection,)
+
+
+class CheckpointResults(EarlyPath):
+    """Available when the training is finished, and with it all that was built for its checkpoints.
+
+    Saved jobs name this class and module. In them it has no creator, and holds the results and checkpoints.
+    """
+
+    creator: CheckpointedJob | None
+
+    def __init__(self, training: CheckpointedJob, builder: Builder, twins: list[CheckpointResults]) -> None:
+        """`twins` are the training's earlier collections with the same digest."""
+        super().__init__(f"on_checkpoint/{builder.digest}" + f".{len(twins)}" * bool(twins), training)
+        self.name = builder.name
+        self._builder = builder
+        self._fault = builder.fault
+        if twins and not builder.fault:
+            self._fault = f"nothing but its code tells it from the function at {twins[0]._builder.origin}."
+        self._results: dict[int, Any] = {}
+        self._checkpoints: dict[int, CheckpointPath] = {}
+        self._targets: dict[int, OutputTarget] = {}
+        self._unreached: set[OutputTarget] = set()
+        self._failures: dict[int, Exception] = {}
+        self._steps: set[int] = set()  # that the training has had since its last fresh start
+        self._has_all_steps = False
+        self._handed_over: set[int] = set()
+        self._is_holding = False
+        self._graphs = [graph]
+        self._own_target = OutputTarget(f"on_checkpoint {self.name}", self)
+        graph.add_target(self._own_target)
+
+    def get(self) -> dict[int, Any]:
+        """By step, in order: what the function has returned so far, unless that was None."""
+        return {step: self._results[step] for step in sorted(self._steps) if self._results.get(step) is not None}
+
+    def checkpoint(self, step: int) -> Path:
+        if step not in self._checkpoints:
+            raise UserError(f"{self!r} has no step {step!r}. It has: {', '.join(map(str, self.get())) or 'none'}.")
+        return self._checkpoints[step]
+
+    def available(self, debug_info: Any = None) -> bool:
+        if self.creator is None:
+            return True
+        self._grow(self.creator)
+        if not self._has_all_steps or self._failures:
+            return False
+        return not any(self._targets[step].required for step in self._steps & self._targets.keys())
+
+    def get_path(self) -> str:
+        return self.path if self.creator is None else self.creator._sis_path(gs.JOB_OUTPUT, abspath=True)
+
+    def copy(self) -> Path:
+        raise UserError(f"{self!r} is no folder. Give it to SelectBestJob, or to a job that calls its get().")
+
+    def __repr__(self) -> str:
+        return f"<Results of {self.name} by checkpoint>"
+
+    def _identity(self) -> tuple[Any, Any]:
+        if self._fault:
+            raise Unhashable(
+                f"the function that {self._builder.origin} gives to on_checkpoint has no identity: {self._fault} "
+                'Give it one, as in on_checkpoint(fn, name="dev").'
+            )
+        return super()._identity()
+
+    def __sis_state__(self) -> dict[str, Any]:
+        return {"name": self.name}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CheckpointResults:
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        results = self.get()
+        state = {"_results": results, "_steps": set(results), "_checkpoints": {n: self.checkpoint(n) for n in results}}
+        return state | {"creator": None, "path": self.get_path(), "name": self.name, "_fault": ""}
+
+    # Building
+
+    def _grow(self, training: CheckpointedJob) -> None:
+        if self._has_all_steps:
+            return
+        finished, kept = training._sis_finished(), training._sis_keeper.kept
+        if finished and self._is_holding:
+            kept.refresh()  # a cached listing may lack the last ones
+        self._steps = kept.ever_whole()
+        self._has_all_steps = finished
+        for step in sorted(self._steps - self._checkpoints.keys()):
+            self._build(training, step)
+
+    def _build(self, training: CheckpointedJob, step: int) -> None:
+        checkpoint = self._checkpoints[step] = CheckpointPath(training, step)
+        known = len(graph._additions)
+        try:
+            result = self._builder(step, checkpoint)
+            target = _StepTarget(f"{self.name} at step {step}", result, self)
+        except Exception as error:
+            self._failures[step] = error
+            logging.error(
+                "%s failed for checkpoint %d of %s:\n%s", self.name, step, training, describe_exception(error)
+            )
+            return
+        registered = graph._additions[known:]
+        if not checkpoint.available() and _waits_for(checkpoint, [target, *registered]):
+            logging.warning("%s skips checkpoint %d of %s, which was pruned earlier.", self.name, step, training)
+            graph._targets.difference_update(registered)
+            return
+        self._results[step], self._targets[step] = result, target
+        self._unreached.add(target)
+        for one in self._graphs:
+            one.add_target(target)
+
+    # Keeping. Every step is pinned until the jobs that were built for it have pins of their own.
+
+    def _pin_name(self, holder: Job | OutputTarget) -> str:
+        return f"{holder_name(holder)} ({self.path})"
+
+    def _sis_hold(self, holder: Job | OutputTarget, graph: SISGraph) -> None:
+        assert self.creator is not None
+        if graph not in self._graphs:
+            self._graphs.append(graph)
+            for target in self._targets.values():
+                graph.add_target(target)
+        if holder is not self._own_target:
+            self.creator._sis_keeper.pin(self._pin_name(holder))
+        elif not self.creator._sis_folder().is_finished():
+            self._is_holding = True
+            self.creator._sis_keeper.pin(self._pin_name(holder))
+
+    def _sis_release(self, holder: Job | OutputTarget) -> None:
+        assert self.creator is not None
+        self._is_holding &= holder is not self._own_target
+        self.creator._sis_keeper.unpin(self._pin_name(holder))
+
+    def _hand_over(self, training: CheckpointedJob) -> None:
+        for step in self._checkpoints.keys() - self._handed_over - self._failures.keys() if self._is_holding else ():
+            self._handed_over.add(step)
+            training._sis_keeper.unpin(self._pin_name(self._own_target), step)
+
+    def _sis_why_missing(self) -> str | None:
+        if not self._failures:
+            return None
+        return (
+            f"{self._builder.origin}: {self.name} failed for checkpoint {min(self._failures)} of {self.creator}. "
+            "Fix the cause shown above, then start the manager again."
+        )
+
+
+def _waits_for(checkpoint: CheckpointPath, targets: list[OutputTarget]) -> bool:
+    stack = [path for target in targets for path in target.required_full_list]
+    seen: set[Job | None] = {None, checkpoint.creator}
+    while stack:
+        path = stack.pop()
+        if isinstance(path, CheckpointPath) and (path.creator, path._step) == (checkpoint.creator, checkpoint._step):
+            return True
+        if path.creator not in seen and path.creator is not None and not path.creator._sis_finished():
+            stack += path.creator._sis_inputs
+        seen.add(path.creator)
+    return False
