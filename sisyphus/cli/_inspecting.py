@@ -30,3 +30,41 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     which.add_argument("--name", metavar="NAME", help="one that --list shows, or the end of its name")
     which.add_argument("--list", action="store_true", help="list the job's logs")
     add_configs(logs)
+
+    diff = add_command(
+        commands,
+        "diff",
+        "say why a job's id is new",
+        "sis diff model config.py",
+        "Compares it with the nearest job of its class in the work directory, and follows changed inputs upstream.",
+    )
+    add_job(diff)
+    add_job(diff, "other", optional=True, text="compare with this job instead")
+    add_configs(diff)
+
+    find = add_command(commands, "find", "search jobs, outputs and config functions", "sis find 'train|eval' config.py")
+    find.add_argument("regex", metavar="REGEX", help="a regular expression that matches anywhere in a name")
+    add_configs(find)
+
+    graph = add_command(
+        commands, "graph", "draw the jobs and their inputs", "sis graph --format dot config.py | dot -Tsvg >graph.svg"
+    )
+    add_job(graph, optional=True, text="only this job and what it is made of")
+    graph.add_argument("--format", choices=["tree", "dot", "mermaid"], default="tree")
+    graph.add_argument(
+        "--max-nodes", type=count, default=60, metavar="N", help="fold a larger graph; default: 60; 0 never folds"
+    )
+    add_configs(graph)
+
+    table = add_command(
+        commands,
+        "table",
+        "compare the jobs of a sweep",
+        "sis table 'sweep/*' --csv config.py",
+        "One row per job, with the arguments that differ, its output variables, its state and its GPU-hours.",
+    )
+    table.add_argument(
+        "pattern", metavar="PATTERN", help="a shell pattern or regular expression for a class, id, alias or output"
+    )
+    table.add_argument("--csv", action="store_true", help="print CSV")
+    add_configs(table)

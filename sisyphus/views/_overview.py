@@ -131,6 +131,10 @@ class Overview:
             _notices.warn("availability", f"testing whether it is available failed: {error!r}", path.rel_path())
             return False
 
+    def awaited(self, job: Job) -> list[Job]:
+        """The unfinished jobs that it waits for directly."""
+        return [creator for creator in creators_of(self.status(job).open_inputs) if not self.is_finished(creator)]
+
     def state(self, job: Job) -> str:
         return self.status(job).state
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from sisyphus import global_constants as s
@@ -15,7 +15,7 @@ from sisyphus.manager._reporter import job_info
 from sisyphus.manager._scheduler import FAILED
 from sisyphus.store._task_files import TaskFiles
 from sisyphus.views._naming import Names, aliases, is_output, output_name
-from sisyphus.views._overview import JobStatus, Overview, real
+from sisyphus.views._overview import JobStatus, Overview, creators_of, real
 
 # What needs the user comes first, then what is under way.
 BY_URGENCY = (
@@ -78,7 +78,7 @@ def summary(overview: Overview, names: Names) -> Summary:
     missing = sorted({path.get_path() for path in open_paths if is_missing(overview, path)})
     counts = Counter(row.state for row in rows) + Counter({s.STATE_INPUT_MISSING: len(missing)})
     by_urgency = {state: counts[state] for state in BY_URGENCY if counts[state]}
-    return Summary(by_urgency, rows, _output_rows(overview, jobs), missing)
+    return Summary(by_urgency, rows, output_rows(overview), missing)
 
 
 def is_missing(overview: Overview, open_path: AbstractPath) -> bool:
@@ -123,7 +123,7 @@ def _fraction(job: Job, status: JobStatus, row: JobRow) -> float | None:
     return None if fraction is None else min(1, max(0, fraction))
 
 
-def _output_rows(overview: Overview, jobs: list[Job]) -> list[OutputRow]:
+def output_rows(overview: Overview, wanted: Callable[[str], object] = lambda name: True) -> list[OutputRow]:
     obstacles: dict[str, tuple[int, str]] = {}  # by job: the most urgent thing upstream, so each edge costs once
 
     def obstacle(path: AbstractPath) -> tuple[int, str]:
@@ -131,12 +131,14 @@ def _output_rows(overview: Overview, jobs: list[Job]) -> list[OutputRow]:
             return urgency(s.STATE_INPUT_MISSING), path.get_path()
         return obstacles.get(path.creator._sis_id(), (urgency(s.STATE_WAITING), path.creator._sis_id()))
 
-    for job in jobs:
+    targets = [target for target in overview.targets if is_output(target) and wanted(output_name(target))]
+    roots = creators_of(path for target in targets for path in target.required_full_list)
+    for job in overview.reachable(roots, overview.awaited):
         status = overview.status(job)
         own = (urgency(status.state), job._sis_id())
         obstacles[job._sis_id()] = min(map(obstacle, status.open_inputs), default=own)
     rows = []
-    for target in filter(is_output, overview.targets):
+    for target in targets:
         paths = target.required_full_list
         open_paths = [path for path in paths if not overview.is_available(path)]
         rank, subject = min(map(obstacle, open_paths), default=(urgency(s.STATE_FINISHED), ""))

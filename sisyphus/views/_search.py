@@ -1,0 +1,76 @@
+"""Finds jobs, outputs and config functions by a pattern."""
+
+import ast
+import fnmatch
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from sisyphus import _recipe_finder
+from sisyphus import global_settings as gs
+from sisyphus._errors import UserError
+from sisyphus.job import Job
+from sisyphus.views._naming import Names, aliases
+from sisyphus.views._overview import Overview
+
+
+class ConfigFunction(NamedTuple):
+    name: str  # as `sis manager` takes it
+    file: str
+    line: int
+
+
+def compiled(regex: str) -> re.Pattern[str]:
+    try:
+        return re.compile(regex)
+    except re.error as error:
+        raise UserError(f"{regex!r} is not a regular expression: {error}. Write .* for any text.") from None
+
+
+def jobs_named(overview: Overview, names: Names, fits: Callable[[str], object]) -> list[Job]:
+    def names_of(job: Job) -> list[str]:
+        shown = [job._sis_id(), type(job).__name__, job.get_vis_name(), *aliases(job), *names.outputs(job)]
+        return [str(name) for name in shown if name]
+
+    return [job for job in overview.jobs if any(map(fits, names_of(job)))]
+
+
+def jobs_matching(overview: Overview, names: Names, pattern: str) -> list[Job]:
+    """As a shell pattern that covers a whole name; if that finds nothing, as a regular expression."""
+    jobs = jobs_named(overview, names, lambda name: fnmatch.fnmatchcase(name, pattern))
+    try:
+        return jobs or jobs_named(overview, names, re.compile(pattern).search)
+    except re.error:
+        return []
+
+
+def config_functions(named: Iterable[str]) -> Iterator[ConfigFunction]:
+    """In the default config, the config package and the named files. They are parsed, and not run."""
+    files = [gs.CONFIG_FILE_DEFAULT, *(name for name in named if name.endswith(".py"))]
+    roots = dict.fromkeys(map(os.path.abspath, files), os.getcwd())
+    for root in (os.getcwd(), *_recipe_finder.folders_for(gs.CONFIG_PREFIX)):
+        roots |= dict.fromkeys(_python_files(os.path.join(root, gs.CONFIG_PREFIX)), root)
+    for file, root in sorted(roots.items()):
+        module = os.path.relpath(file, root).removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        for function in _functions_in(file):
+            yield ConfigFunction(f"{module}.{function.name}", os.path.relpath(file), function.lineno)
+
+
+def _python_files(top: str) -> Iterator[str]:
+    seen = set()
+    for folder, below, files in os.walk(top, followlinks=True):
+        is_new = os.path.realpath(folder) not in seen
+        seen.add(os.path.realpath(folder))
+        below[:] = sorted(name for name in below if name.isidentifier() and is_new)
+        yield from (f"{folder}/{name}" for name in files if name.endswith(".py") and is_new)
+
+
+def _functions_in(file: str) -> list[ast.FunctionDef | ast.AsyncFunctionDef]:
+    try:
+        with open(file, "rb") as source:
+            body = ast.parse(source.read()).body
+    except (OSError, SyntaxError, ValueError):
+        return []
+    functions = [node for node in body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+    return [function for function in functions if not function.name.startswith("_")]
