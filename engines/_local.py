@@ -13,7 +13,7 @@ from sisyphus import _role, _units
 from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue
 from sisyphus._process import host_name
-from sisyphus.engine import EngineBase, _Refused, _Worker
+from sisyphus.engine import EngineBase, _Call, _Preview, _Refused, _Worker
 from sisyphus.engines._launcher import Launcher, Request
 from sisyphus.engines._local_workers import output_file
 from sisyphus.engines._slots import Demand, Slots
@@ -125,6 +125,10 @@ class LocalEngine(EngineBase):
                 )
             rqmt = rqmt | {key: limits[key] / nodes}
         return rqmt
+
+    def _sis_preview(self, call: _Call, task_ids: Sequence[int], rqmt: Rqmt) -> _Preview:
+        run = _Run(call.name, task_ids[0], self._demand(rqmt), nodes=1, order=0, call=call.argv)
+        return _Preview("", self._env, self._render(run)[0].argv)
 
     def _sis_environment(self, rqmt: Rqmt) -> Mapping[str, str]:
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES")  # also for sites that do not keep it through the clean-up

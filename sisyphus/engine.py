@@ -49,6 +49,15 @@ class _Call(NamedTuple):
     task_name: str
 
 
+class _Preview(NamedTuple):
+    """What a submission would be."""
+
+    place: str  # the partition, queue or hosts; empty if the engine has no such choice
+    env: Mapping[str, str]  # what the engine and that place give the task
+    command: Sequence[str]  # what the engine would execute
+    script: str = ""  # and send to its stdin
+
+
 class _Worker(NamedTuple):
     """A worker that some other manager started."""
 
@@ -150,6 +159,10 @@ class EngineBase:
     def _sis_fit(self, task: Task, rqmt: Rqmt, asked: Rqmt) -> Rqmt:
         """Returns the request to submit, or raises _Refused. What exceeds `asked` was raised and may be capped."""
         return rqmt
+
+    def _sis_preview(self, call: _Call, task_ids: Sequence[int], rqmt: Rqmt) -> _Preview:
+        """For a request that has been through `_sis_fit`. It writes and submits nothing."""
+        return _Preview("", {}, call.argv)
 
     def _sis_room_for(self, rqmt: Rqmt, task_ids: list[int]) -> list[int]:
         """The ids that one `submit_call` may have right now."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from sisyphus import _notices
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
+from sisyphus._early_path import EarlyPath
 from sisyphus._errors import describe_exception
 from sisyphus._job_progress import follows_creator
 from sisyphus.engine import EngineBase
@@ -17,7 +18,7 @@ from sisyphus.job import Job, created_jobs
 from sisyphus.job_path import AbstractPath
 from sisyphus.manager._driver import is_held
 from sisyphus.manager._events import Status
-from sisyphus.manager._needs import _must_be_on_disk, was_never_written
+from sisyphus.manager._needs import _must_be_on_disk, _why_missing, was_never_written
 from sisyphus.manager._observer import Observer
 from sisyphus.manager._scheduler import ACTIVE, combined_state
 from sisyphus.task import Task
@@ -44,6 +45,7 @@ class Overview:
         self.engine = engine
         self.targets: list[OutputTarget] = []
         self.jobs: list[Job] = []  # each after its inputs
+        self.gaps: dict[str, str] = {}  # by job: what its hook raised instead of adding to the graph
         self._observer = Observer(engine, read_only=True)
         self._creators: dict[str, list[Job]] = {}
         self._statuses: dict[str, JobStatus] = {}
@@ -70,6 +72,11 @@ class Overview:
                 job._sis_runnable()
         except Exception as error:
             self._statuses[job._sis_id()] = _FINISHED if job._sis_folder().is_finished() else _broken(error)
+            self.gaps[job._sis_id()] = describe_exception(error)
+        try:
+            job._sis_grow()
+        except Exception as error:
+            self.gaps[job._sis_id()] = describe_exception(error)
 
     # The graph
 
@@ -134,6 +141,13 @@ class Overview:
     def awaited(self, job: Job) -> list[Job]:
         """The unfinished jobs that it waits for directly."""
         return [creator for creator in creators_of(self.status(job).open_inputs) if not self.is_finished(creator)]
+
+    def is_missing(self, open_path: AbstractPath) -> bool:
+        """Whether no job is going to make a path that is waited for."""
+        if isinstance(open_path, EarlyPath) and open_path.creator is not None:
+            self.is_finished(real(open_path.creator))  # which the path asks of the job
+            return _why_missing(open_path) is not None
+        return open_path.creator is None or self.is_finished(real(open_path.creator))
 
     def state(self, job: Job) -> str:
         return self.status(job).state

@@ -15,7 +15,7 @@ from sisyphus.manager._reporter import job_info
 from sisyphus.manager._scheduler import FAILED
 from sisyphus.store._task_files import TaskFiles
 from sisyphus.views._naming import Names, aliases, is_output, output_name
-from sisyphus.views._overview import JobStatus, Overview, creators_of, real
+from sisyphus.views._overview import JobStatus, Overview, creators_of
 
 # What needs the user comes first, then what is under way.
 BY_URGENCY = (
@@ -75,15 +75,10 @@ def summary(overview: Overview, names: Names) -> Summary:
     rows = sorted((job_row(overview, names, job) for job in jobs), key=lambda row: urgency(row.state))
     open_paths = [path for job in jobs for path in overview.status(job).open_inputs]
     open_paths += [p for target in overview.targets for p in target.required_full_list if not overview.is_available(p)]
-    missing = sorted({path.get_path() for path in open_paths if is_missing(overview, path)})
+    missing = sorted({path.get_path() for path in open_paths if overview.is_missing(path)})
     counts = Counter(row.state for row in rows) + Counter({s.STATE_INPUT_MISSING: len(missing)})
     by_urgency = {state: counts[state] for state in BY_URGENCY if counts[state]}
     return Summary(by_urgency, rows, output_rows(overview), missing)
-
-
-def is_missing(overview: Overview, open_path: AbstractPath) -> bool:
-    """Whether no job is going to make a path that is waited for."""
-    return open_path.creator is None or overview.is_finished(real(open_path.creator))
 
 
 def job_row(overview: Overview, names: Names, job: Job) -> JobRow:
@@ -127,7 +122,7 @@ def output_rows(overview: Overview, wanted: Callable[[str], object] = lambda nam
     obstacles: dict[str, tuple[int, str]] = {}  # by job: the most urgent thing upstream, so each edge costs once
 
     def obstacle(path: AbstractPath) -> tuple[int, str]:
-        if path.creator is None or is_missing(overview, path):
+        if path.creator is None or overview.is_missing(path):
             return urgency(s.STATE_INPUT_MISSING), path.get_path()
         return obstacles.get(path.creator._sis_id(), (urgency(s.STATE_WAITING), path.creator._sis_id()))
 
