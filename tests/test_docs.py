@@ -56,7 +56,7 @@ def type_in(setup, command, shown):
         assert any(re.fullmatch(pattern, line) for line in lines), f"`{command}` did not print {wanted!r}:\n{output}"
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/tutorial.md", "docs/engines.md"])
+@pytest.mark.parametrize("name", ["README.md", "docs/tutorial.md", "docs/engines.md", "docs/training-scripts.md"])
 def test_the_examples_run_as_shown(setup, name):
     assert follow(ROOT / name, setup) > 0
 

@@ -14,7 +14,8 @@ log = logging.getLogger("sisyphus.training")
 
 def done() -> None:
     """Says that the training is complete and its results are written. Call it last."""
-    runtime._raise_flag(_board.DONE)
+    if _launch.place().rank == 0:  # the others may get here while it is still writing
+        runtime._raise_flag(_board.DONE)
 
 
 def log_metrics(step: SupportsIndex, /, **values: Any) -> None:

@@ -1,0 +1,173 @@
+"""Saves all that a training needs to go on as if it had never stopped, and finds it again."""
+
+import os
+import signal
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from sisyphus import _task_context
+from sisyphus._errors import UserError, UserTypeError
+from sisyphus.store import _checkpoint_writing, _checkpoints, _files, _metrics
+from sisyphus.store._records import CheckpointLayout
+from sisyphus.training import _agreement, _launch, _random_state, _roles, _stopping, _world
+from sisyphus.training._recover_info import RecoverInfo
+from sisyphus.training._reports import log
+from sisyphus.training._sampler import Sampler
+from sisyphus.training._steps import StepInfo, as_step, whole_number
+from sisyphus.training._timer import Timer
+
+_EVERY = "uphill.every"  # among the timers
+_LAYOUT = CheckpointLayout()
+
+
+class Checkpoints:
+    """One folder per step, with one folder per role. All ranks make the same calls.
+
+    `every` says when `after_step` saves, and `keep` how many stay; None keeps all.
+    """
+
+    def __init__(
+        self,
+        roles: Mapping[str, Any],
+        *,
+        every: Timer | None = None,
+        keep: int | None = 2,
+        sampler: Sampler | None = None,
+        timers: Mapping[str, Timer] | None = None,
+        folder: "str | os.PathLike[str] | None" = None,
+    ) -> None:
+        if not isinstance(roles, Mapping):
+            raise UserTypeError('Checkpoints needs its roles by name, as in {"model": model, "optimizer": optimizer}.')
+        for name, role in roles.items():
+            _roles.check(name, role)
+        self._timers = dict(timers or {}) | ({} if every is None else {_EVERY: every})
+        for timer in self._timers.values():
+            if not isinstance(timer, Timer):
+                raise UserTypeError(f"Checkpoints got {timer!r} as a timer. Give a Timer, as in Timer(steps=1000).")
+        self._keep = None if keep is None else whole_number("Checkpoints' keep", keep, least=1)
+        self._sampler = sampler
+        self._folder = os.path.abspath(folder or os.environ.get("UPHILL_CHECKPOINT_DIR") or "checkpoints")
+        world = _world.current()
+        self._device = world.device
+        self._generators = {name: role for name, role in roles.items() if isinstance(role, torch.Generator)}
+        # Stages hold different things under the same names.
+        stage = f"-stage{world.mesh.get_local_rank('pipe')}" if world.mesh.size(0) > 1 else ""
+        self._roles = {name + stage: role for name, role in roles.items() if name not in self._generators}
+        self._all_roles = sorted(set().union(*_agreement.gathered(list(self._roles))))
+        self._saved_step: int | None = None
+        _stopping.take_note_of(*_stopping.SIGNALS)  # until now there was nothing to save
+
+    def load(self) -> RecoverInfo:
+        """Restores the newest whole checkpoint, else the job's `init_from`, if any. Call it just before the loop."""
+        path, info = _agreement.by_first_rank(self._choose)
+        if path is None:
+            return info
+        _require_roles(path, info, self._all_roles)
+        for name in self._all_roles:
+            _roles.load(f"{path}/{name}", self._roles.get(name))
+        for name in self._timers.keys() & info.timers.keys():
+            self._timers[name]._restore(info.timers[name])
+        if self._sampler is not None and not self._sampler._restore(info):
+            log.warning("The data or its seed is not that of %s, so a new epoch begins.", path)
+        if _agreement.rank() < len(info.random_states):  # a rank that is new keeps its own seed
+            _random_state.restore(info.random_states[_agreement.rank()], self._device, self._generators)
+        if os.path.dirname(path) == self._folder:
+            self._saved_step = info.next_step.global_step - 1
+        return info
+
+    def save(self, step: StepInfo | int, *, permanent: bool = False) -> str:
+        """Saves the state after `step`, unless that is done, and returns its folder. Pruning spares a permanent one."""
+        step = as_step(step)
+        path = _checkpoints.step_path(self._folder, step.global_step)
+        if step.global_step != self._saved_step:
+            self._write(step, permanent)
+            self._saved_step = step.global_step
+        elif permanent:
+            _agreement.by_first_rank(lambda: _checkpoint_writing.make_permanent(path))
+        return path
+
+    def after_step(self, step: StepInfo | int) -> None:
+        """The last call of each step. Saves when it is time; if the job is to stop, saves and ends the process."""
+        is_stopping = _stopping.should_stop()
+        is_due = _EVERY in self._timers and self._timers[_EVERY].is_due(step)
+        if (is_due or is_stopping) and _launch.flag("UPHILL_SAVE_RECOVER_STATE"):
+            self.save(step)
+        if is_stopping:
+            log.info("Stopping after step %d, as requested.", as_step(step).global_step)
+            # Our supervisor knows that this is no completion. Any other caller must learn it from the status.
+            raise SystemExit(128 + signal.SIGTERM if _task_context.current() is None else 0)
+
+    def _write(self, step: StepInfo, permanent: bool) -> None:
+        numbers, random_states = zip(
+            *_agreement.gathered((step.global_step, _random_state.capture(self._device, self._generators))), strict=True
+        )
+        if len(set(numbers)) > 1:
+            raise UserError(f"The ranks are saving different steps: {numbers}. All must call save() at the same one.")
+        path = _agreement.by_first_rank(lambda: _checkpoint_writing.begin(self._folder, step.global_step))
+        _files.refresh(self._folder)  # this host may remember an earlier folder of that name
+        sizes = {
+            f"{name}/{file}": size
+            for name in self._all_roles
+            for file, size in _roles.save(f"{path}/{name}", self._roles.get(name)).items()
+        }
+        info = RecoverInfo(
+            last_step=step,
+            next_step=step._following(),
+            timers={name: timer._state() for name, timer in self._timers.items()},
+            data_position=None if self._sampler is None else self._sampler._position(),
+            skipped_samples=() if self._sampler is None else sorted(self._sampler._skipped),
+            random_states=random_states,
+            roles=self._all_roles,
+        )
+        _agreement.by_first_rank(lambda: self._finish(path, info, sizes, permanent))
+
+    def _finish(self, path: str, info: RecoverInfo, sizes: dict[str, int], permanent: bool) -> None:
+        if permanent:
+            _checkpoint_writing.make_permanent(path)
+        _checkpoint_writing.finish(path, info, sizes)
+        log.info("Saved %s.", path)
+        if self._keep is not None:
+            try:
+                _checkpoint_writing.prune(self._folder, info.next_step.global_step - 1, self._keep)
+            except OSError as error:  # as when NFS holds on to a file that someone is reading
+                log.warning("An old checkpoint could not be deleted: %s", error)
+
+    def _choose(self) -> tuple[str | None, RecoverInfo]:
+        path, info = next(self._whole_ones(), (None, RecoverInfo()))
+        if path is None and (path := os.environ.get("UPHILL_INIT_FROM") or None):
+            info = RecoverInfo.read(path)
+        log.info("Starting afresh." if path is None else f"Continuing from {path}.")
+        if (job_folder := _launch.job_folder()) is not None:
+            _metrics.rewind(_metrics.file_of(job_folder), info.next_step.global_step - 1)
+        return path, info
+
+    def _whole_ones(self) -> Iterator[tuple[str, RecoverInfo]]:
+        found = [path for _, path in _checkpoints.candidates(self._folder, _LAYOUT)]
+        if found and not _launch.flag("UPHILL_RESUME"):  # or one of them would outrank ours at the next restart
+            log.warning("Moved %d old checkpoints to %s.", len(found), _checkpoints.move_aside(self._folder, found))
+            return
+        for path in found:
+            flaw = _checkpoints.flaw_of(path, _LAYOUT)
+            if flaw or not _checkpoints.is_ours(path):
+                log.warning("Skipping %s: %s.", path, flaw or "training.Checkpoints did not write it")
+            else:
+                yield path, RecoverInfo.read(path)
+
+
+def load_checkpoint(checkpoint: "str | os.PathLike[str]", /, **roles: Any) -> RecoverInfo:
+    """Fills just these roles, as for an evaluation. One process may load what many have saved."""
+    path, info = os.fspath(checkpoint), RecoverInfo.read(checkpoint)
+    _require_roles(path, info, list(roles))
+    for name, role in roles.items():
+        _roles.load(f"{path}/{name}", role)
+    return info
+
+
+def _require_roles(path: str, info: RecoverInfo, wanted: list[str]) -> None:
+    if missing := [name for name in wanted if name not in info.roles]:
+        raise UserError(
+            f"The checkpoint {path} has no role {', '.join(missing)}, only {', '.join(info.roles)}. "
+            "Use those names, and as many pipeline stages as it was saved with."
+        )

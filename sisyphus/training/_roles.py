@@ -1,0 +1,137 @@
+"""Saves and loads one role of a checkpoint, such as a model or its optimizer, with torch.distributed.checkpoint.
+
+That library fills a template of the same shape in place. A new optimizer or schedule does not have the shape of an
+old one, so only tensors that may be sharded go through a template, and all else is stored as one value.
+"""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.checkpoint.state_dict_loader import load as load_into
+from torch.distributed.checkpoint.state_dict_saver import save as save_from
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+from sisyphus._errors import BadValue, UserError, UserTypeError
+from sisyphus.training import _agreement
+
+_PLAIN = "uphill_plain"  # the key of the one value; in a tuple, which the library does not take apart
+_INDEX = ".metadata"
+
+
+def check(name: Any, role: Any) -> None:
+    if not (isinstance(name, str) and name.isidentifier()):
+        raise BadValue(f"{name!r} cannot name a role of a checkpoint. Use letters, digits and underscores.")
+    is_stateful = hasattr(role, "state_dict") and hasattr(role, "load_state_dict")
+    if not (is_stateful or isinstance(role, dict | torch.Generator)):
+        raise UserTypeError(
+            f"The role {name} is a {type(role).__name__}, which cannot be restored in place. "
+            "Give something with state_dict() and load_state_dict(), a torch.Generator, or a dict that holds it."
+        )
+    if isinstance(role, nn.Module) and any(isinstance(part, FullyShardedDataParallel) for part in role.modules()):
+        raise UserTypeError(
+            f"The role {name} uses FullyShardedDataParallel, whose optimizer state cannot be resharded here. "
+            "Use torch.distributed.fsdp.fully_shard."
+        )
+
+
+def save(folder: str, role: Any) -> dict[str, int]:
+    """All ranks call it, those without this role with None. Rank 0 gets the sizes of the files."""
+    # Where replicas differ, as in the statistics of a batch norm, DistributedDataParallel goes on with rank 0's.
+    planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+    with _explained(f"{folder} could not be saved", "Earlier checkpoints are untouched; check the disk and quota."):
+        index = save_from(_state(role), checkpoint_id=folder, planner=planner, process_group=_agreement.group())
+    if _agreement.rank() != 0:
+        return {}
+    sizes = {_INDEX: os.path.getsize(f"{folder}/{_INDEX}")}
+    for piece in index.storage_data.values():
+        sizes[piece.relative_path] = max(sizes.get(piece.relative_path, 0), piece.offset + piece.length)
+    return sizes
+
+
+def load(folder: str, role: Any) -> None:
+    """All ranks call it, those without this role with None."""
+    with _explained(f"{folder} could not be loaded", "Build what was saved, or move the checkpoint away."):
+        saved = FileSystemReader(folder).read_metadata().state_dict_metadata
+        state = _template(role, saved)
+        load_into(state, checkpoint_id=folder, process_group=_agreement.group())
+    if isinstance(role, nn.Module):
+        set_model_state_dict(role, state)
+    elif isinstance(role, torch.optim.Optimizer):
+        role.load_state_dict(_joined(state))
+    elif role is not None:
+        restored = state[_PLAIN][0] if _PLAIN in state else state
+        if isinstance(role, dict):
+            role.update(restored)
+        else:
+            role.load_state_dict(restored)
+
+
+def _state(role: Any) -> dict[str, Any]:
+    if role is None:
+        return {}
+    if isinstance(role, nn.Module):
+        return get_model_state_dict(role)  # without the prefixes that wrappers add
+    state = dict(role) if isinstance(role, dict) else role.state_dict()
+    if isinstance(role, torch.optim.Optimizer):
+        return _split(state)
+    return state if _is_sharded(state) else {_PLAIN: (state,)}
+
+
+def _template(role: Any, saved: Mapping[str, Any]) -> dict[str, Any]:
+    if role is None or isinstance(role, nn.Module) or _PLAIN not in saved:
+        return _state(role)
+    template: dict[str, Any] = {_PLAIN: ()}
+    if isinstance(role, torch.optim.Optimizer):
+        parameters = {str(at): one for at, one in enumerate(p for group in role.param_groups for p in group["params"])}
+        for key in saved.keys() - {_PLAIN}:
+            size, dtype, like = saved[key].size, saved[key].properties.dtype, parameters.get(key.partition(".")[0])
+            if like is not None and like.size() == size and len(size) > 0:
+                template[key] = torch.empty_like(like, dtype=dtype)  # sharded as its parameter is
+            else:
+                template[key] = torch.empty(size, dtype=dtype)
+    return template
+
+
+def _split(state: dict[str, Any]) -> dict[str, Any]:
+    """An optimizer's tensors as "INDEX.NAME", and the rest."""
+    tensors: dict[str, Any] = {}
+    rest = {}
+    for index, entries in state["state"].items():
+        tensors |= {f"{index}.{name}": value for name, value in entries.items() if torch.is_tensor(value)}
+        rest[index] = {name: value for name, value in entries.items() if not torch.is_tensor(value)}
+    return {**tensors, _PLAIN: (state | {"state": rest},)}
+
+
+def _joined(split: dict[str, Any]) -> dict[str, Any]:
+    state: dict[str, Any] = split.pop(_PLAIN)[0]
+    for key, tensor in split.items():
+        index, _, name = key.partition(".")
+        state["state"][int(index)][name] = tensor
+    return state
+
+
+def _is_sharded(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return any(map(_is_sharded, value)) if isinstance(value, list) else hasattr(value, "device_mesh")
+
+
+@contextlib.contextmanager
+def _explained(subject: str, remedy: str) -> Iterator[None]:
+    """The library's own exception is no Exception, so it would pass through a script's handlers."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is .*single process")
+            yield
+    except CheckpointException as error:
+        rank, (cause, _) = min(error.failures.items())
+        raise UserError(f"{subject}, on rank {rank}: {str(cause).rstrip('.')}. {remedy}") from cause

@@ -1,0 +1,133 @@
+"""Joins the ranks of a training, whichever launcher started them."""
+
+import atexit
+import dataclasses
+import datetime
+import logging
+import os
+import signal
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from sisyphus import _parallel, _task_context, runtime
+from sisyphus._errors import UserError, UserTypeError
+from sisyphus._parallel import Parallel
+from sisyphus._process import host_name
+from sisyphus.training import _agreement, _launch, _meeting, _stopping
+
+_DEFAULT_TIMEOUT_S = 1800
+
+
+@dataclasses.dataclass(frozen=True)
+class World:
+    """This process among the ranks. `mesh` has the dimensions "pipe", "data" and "model"."""
+
+    rank: int
+    size: int
+    local_rank: int
+    device: torch.device
+    mesh: DeviceMesh
+
+    @property
+    def data_rank(self) -> int:
+        return self.mesh.get_local_rank("data")
+
+    @property
+    def data_size(self) -> int:
+        return self.mesh.size(_parallel.GROUPS.index("data"))
+
+
+_world: World | None = None
+
+
+def init(parallel: Parallel | None = None, *, backend: str | None = None, timeout: float | None = None) -> World:
+    """Sets up the device, the process group, its parallel groups, and logging. A second call returns the same.
+
+    `parallel` applies unless the job has one. `timeout` is how many seconds a rank waits for the others.
+    """
+    global _world
+    if _world is not None and dist.is_initialized():
+        return _world
+    if not isinstance(parallel, Parallel | None):
+        raise UserTypeError(f"training.init got {parallel!r} as parallel. Give a Parallel, as in Parallel(model=2).")
+    if os.environ.get(_parallel.VARIABLE):
+        parallel = Parallel._decode(os.environ[_parallel.VARIABLE])
+    place = _launch.place()
+    _stopping.take_note_of(signal.SIGUSR1)
+    device = _choose_device(place.local_rank)
+    if not dist.is_initialized():
+        _join(place, device, backend, timeout)
+    _log_by_rank(dist.get_rank())
+    mesh = _mesh(parallel or Parallel(), device)
+    _world = World(dist.get_rank(), dist.get_world_size(), place.local_rank, device, mesh)
+    return _world
+
+
+def current() -> World:
+    """For the helpers. They also serve a script that is alone, or has made its process group itself."""
+    if not dist.is_initialized() and _launch.place().world_size > 1:
+        raise UserError("This is one of several ranks, which have not met yet. Call training.init() first.")
+    return init()
+
+
+def _choose_device(local_rank: int) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if dist.is_initialized():  # the script has set itself up
+        return torch.device("cuda", torch.cuda.current_device())
+    device = torch.device("cuda", local_rank % torch.cuda.device_count())  # srun may show each rank only its own
+    torch.cuda.set_device(device)
+    return device
+
+
+def _join(place: _launch.Place, device: torch.device, backend: str | None, timeout_s: float | None) -> None:
+    backend = backend or ("nccl" if device.type == "cuda" else "gloo")
+    options: dict[str, Any] = {"rank": place.rank, "world_size": place.world_size}
+    if timeout_s is not None:
+        options["timeout"] = datetime.timedelta(seconds=timeout_s)
+    if backend == "nccl":
+        options["device_id"] = device
+    context = _task_context.current()
+    if context is not None and len(context.hosts) > 1 and "MASTER_ADDR" not in os.environ:
+        env = runtime.rendezvous().env
+        os.environ.update({name: value for name, value in env.items() if "MASTER" in name or "IFNAME" in name})
+    if place.world_size == 1:
+        dist.init_process_group(backend, store=dist.HashStore(), **options)  # type: ignore[attr-defined]
+    elif os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"):
+        dist.init_process_group(backend, **options)
+    else:
+        with _meeting.store_of_launch(place, datetime.timedelta(seconds=timeout_s or _DEFAULT_TIMEOUT_S)) as store:
+            dist.init_process_group(backend, store=store, **options)
+    if backend == "gloo":  # its threads may abort a Python that is shutting down; NCCL would wait for a lost peer
+        atexit.register(_leave)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _log_by_rank(rank: int) -> None:
+    """Does nothing if the script has set up logging."""
+    level = logging.INFO if rank == 0 else logging.WARNING
+    logging.basicConfig(level=level, format=f"%(asctime)s [rank {rank}] %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+
+
+def _mesh(parallel: Parallel, device: torch.device) -> DeviceMesh:
+    # Rank 0's view counts, so that unequal nodes still agree.
+    hosts = _agreement.gathered(host_name())
+    per_node = int(os.environ.get("LOCAL_WORLD_SIZE") or hosts.count(hosts[0]))
+    sizes = _agreement.by_first_rank(lambda: parallel._resolve(len(hosts), per_node, _gigabytes(device, per_node)))
+    shape = tuple(getattr(sizes, name) for name in _parallel.GROUPS)
+    options: dict[str, Any] = {"backend_override": dict(sizes.backends)} if sizes.backends else {}
+    return init_device_mesh(device.type, shape, mesh_dim_names=_parallel.GROUPS, **options)
+
+
+def _gigabytes(device: torch.device, per_node: int) -> float:
+    if device.type == "cuda":
+        return float(torch.cuda.get_device_properties(device).total_memory) / 1024**3
+    return psutil.virtual_memory().total / per_node / 1024**3

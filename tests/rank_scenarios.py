@@ -1,0 +1,206 @@
+"""What the ranks of test_training_scripts.py do. Each function is a small training script."""
+
+import os
+import random
+import resource
+import signal
+import time
+
+import numpy as np
+import psutil
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+from sisyphus import training
+from sisyphus._errors import UserError
+
+torch.set_num_threads(1)
+torch.cuda.is_available = lambda: False
+
+
+def as_lists(module):
+    whole = {name: getattr(one, "full_tensor", one.clone)() for name, one in module.state_dict().items()}
+    return {name: one.tolist() for name, one in whole.items()}
+
+
+class DiesWhenSaved:
+    def __init__(self, armed):
+        self.armed = armed
+
+    def state_dict(self):
+        if self.armed():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return {}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def train(total=20, every=4, keep=2, stop_at=None, by=signal.SIGUSR1, die_saving=None, skip_at=None, workers=0):
+    """Five steps an epoch. It uses every kind of state that a restart could lose."""
+    world = training.init()
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(world.rank)
+    noise = torch.Generator().manual_seed(world.rank)
+    model = nn.Sequential(nn.Linear(3, 32), nn.BatchNorm1d(32), nn.Dropout(0.3), nn.Linear(32, 1))
+    model.idle = nn.Parameter(torch.ones(2))  # its optimizer never has a state for it
+    replicated = DistributedDataParallel(model, find_unused_parameters=True)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 9, 15], 0.5)
+    data = [(index, torch.tensor([index, index % 3, 1.0])) for index in range(63)]
+    sampler = training.Sampler(data, batch_size=12, seed=7)
+    loader = DataLoader(data, batch_sampler=sampler, num_workers=workers)
+    history, step = {"seen": {}, "evaluated": []}, None
+    evaluation = training.Timer(epochs=2)
+    trap = DiesWhenSaved(lambda: world.rank == 1 and step is not None and step.global_step == die_saving)
+    roles = {"model": replicated, "optimizer": optimizer, "schedule": schedule, "noise": noise, "history": history}
+    checkpoints = training.Checkpoints(
+        roles | {"trap": trap},
+        every=training.Timer(steps=every),
+        keep=keep,
+        sampler=sampler,
+        timers={"evaluation": evaluation},
+    )
+    info = checkpoints.load()
+    for step, (ids, batch) in sampler.steps(loader, total=total):
+        optimizer.zero_grad()
+        for part in batch.chunk(2):
+            target = random.random() + np.random.normal() + torch.rand(1, generator=noise)
+            loss = (replicated(part) - target).square().mean()
+            if (stop_at or {}).get(world.rank) == step.global_step:
+                loss.register_hook(lambda _: signal_all_of_mine(by))
+            loss.backward()
+        optimizer.step()
+        schedule.step()
+        everyones = [None] * world.size
+        dist.all_gather_object(everyones, ids.tolist())
+        history["seen"][tuple(step)] = sorted(one for share in everyones for one in share)
+        if step.global_step == skip_at:
+            sampler.skip(range(world.rank * 2, world.rank * 2 + 2))
+        if evaluation.is_due(step):
+            history["evaluated"].append(step.global_step)
+        training.log_metrics(step.global_step, loss=loss)
+        checkpoints.after_step(step)
+    return {"began": info.next_step.global_step, "weights": as_lists(model), **history}
+
+
+def signal_all_of_mine(number):
+    """From another process, as a scheduler does."""
+    pids = [os.getpid(), *(child.pid for child in psutil.Process().children())]
+    os.system(f"kill -{int(number)} {' '.join(map(str, pids))}")
+
+
+def train_sharded(total):
+    world = training.init()
+    torch.manual_seed(0)
+    model = fully_shard(nn.Sequential(nn.Linear(4, 7), nn.Linear(7, 1)), mesh=world.mesh["data"])
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    checkpoints = training.Checkpoints({"model": model, "optimizer": optimizer})
+    for step in range(checkpoints.load().next_step.global_step, total + 1):
+        optimizer.zero_grad()
+        model(torch.ones(2, 4)).square().mean().backward()
+        optimizer.step()
+        checkpoints.save(step)
+    moments = [optimizer.state[one]["exp_avg"].full_tensor().tolist() for one in model.parameters()]
+    return as_lists(model), moments
+
+
+def evaluate_sharded(path):
+    model = nn.Sequential(nn.Linear(4, 7), nn.Linear(7, 1))
+    return training.load_checkpoint(path, model=model).last_step.global_step, as_lists(model)
+
+
+def groups(parallel=None):
+    world = training.init(parallel)
+    members = {name: dist.get_process_group_ranks(world.mesh.get_group(name)) for name in ("pipe", "data", "model")}
+    backends = {name: dist.get_backend(world.mesh.get_group(name)) for name in members}
+    _, share = next(training.Sampler(8, 4, shuffle=False).steps())
+    return {"place": (world.rank, world.size, world.local_rank), "share": share, "backends": backends, **members}
+
+
+def stages(seed):
+    world = training.init(training.Parallel(pipe=2))
+    torch.manual_seed(seed + world.rank)
+    stage = nn.Linear(2, 2)
+    checkpoints = training.Checkpoints({"model": stage})
+    checkpoints.load()
+    checkpoints.save(1)
+    return as_lists(stage)
+
+
+def save_steps(steps, permanent=(), keep=2):
+    checkpoints = training.Checkpoints({"model": nn.Linear(1, 1)}, keep=keep)
+    for step in steps:
+        checkpoints.save(step, permanent=step in permanent)
+
+
+def ask_a_clock(seconds_by_step):
+    """Only rank 0's clock moves."""
+    world, now = training.init(), [0.0]
+    time.monotonic = lambda: now[0]
+    timer = training.Timer(seconds=60)
+    checkpoints = training.Checkpoints({}, timers={"save": timer})
+    due = []
+    for step, seconds in enumerate(seconds_by_step, checkpoints.load().next_step.global_step):
+        now[0] += seconds * (world.rank == 0)
+        due += [step] * timer.is_due(step)
+        checkpoints.save(step)
+    return due
+
+
+def complaints():
+    training.init()
+    training.Checkpoints({"model": nn.Linear(1, 1)}).save(1)
+
+    def fill_the_disk():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        training.Checkpoints({"model": nn.Linear(300, 300)}).save(2)
+
+    mistakes = {
+        "another role": lambda: training.Checkpoints({"critic": nn.Linear(1, 1)}).load(),
+        "another shape": lambda: training.Checkpoints({"model": nn.Linear(2, 2)}).load(),
+        "no state": lambda: training.Checkpoints({"best": 0.5}),
+        "no timer": lambda: training.Checkpoints({}, every=100),
+        "no checkpoint": lambda: training.load_checkpoint("checkpoints/step-7"),
+        "little data": lambda: training.Sampler(3, 4),
+        "another order": lambda: next(training.Sampler(8, 4).steps(DataLoader(range(8)))),
+        "no number": lambda: training.log_metrics(1, loss=torch.ones(2)),
+        "full disk": fill_the_disk,
+    }
+    said = {}
+    for name, mistake in mistakes.items():
+        try:
+            mistake()
+        except UserError as error:
+            said[name] = str(error)
+    return said
+
+
+def load_fixture(save=False):
+    """tests/data/checkpoint-1 was written by this function with save=True."""
+    training.init()
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(int(save))
+    model = nn.Linear(2, 1)
+    nn.init.constant_(model.weight, int(save))
+    optimizer = torch.optim.SGD(model.parameters(), 0.25, momentum=0.5)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    notes, sampler = {}, training.Sampler(10, 2, seed=3)
+    roles = {"model": model, "optimizer": optimizer, "schedule": schedule, "notes": notes}
+    checkpoints = training.Checkpoints(roles, sampler=sampler, every=training.Timer(steps=2))
+    checkpoints.load()
+    for step, indices in sampler.steps(total=2 if save else 3):
+        optimizer.zero_grad()
+        model(torch.ones(2)).backward()
+        optimizer.step()
+        schedule.step()
+        sampler.skip([0])
+        notes[step.global_step] = indices
+        checkpoints.after_step(step)
+    draws = [random.getrandbits(16), int(np.random.randint(2**16)), int(torch.randint(2**16, ()))]
+    return {"step": tuple(step), "weight": model.weight.tolist(), "notes": notes, "draws": draws}
