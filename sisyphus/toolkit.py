@@ -36,7 +36,7 @@ _ON_FIRST_USE = {
     "sisyphus._console.reloading": ("reload_module", "reload_recipes"),
     "sisyphus._console.removing": ("remove_job_and_descendants",),
     "sisyphus._console.rewriting": ("compare_graph", "replace_graph_objects"),
-    "sisyphus._console.serving": ("show_jobs_in_webserver",),
+    "sisyphus.web._serving": ("show_jobs_in_webserver",),
 }
 
 __all__ = [

@@ -101,20 +101,32 @@ def remove_folders(
 
 
 def _removable(folders: list[str]) -> list[str]:
+    kept = reasons_to_keep(folders)
+    for folder, reason in kept.items():
+        logging.warning("%s is kept: %s.", folder, reason)
+    return [folder for folder in folders if folder not in kept]
+
+
+def reasons_to_keep(folders: list[str]) -> dict[str, str]:
     jobs = {folder: _jobs_in(absolute(folder)) for folder in folders}
     live = {job for inside in jobs.values() for job in inside if is_live(job)}
     needed = {absolute(folder) for job in live for folder in _work_directory.input_folders(job)}
-    removable = []
+    reasons = {}
     for folder, inside in jobs.items():
         if _work_directory.is_hidden(absolute(folder)) or _holds_the_work_directory(absolute(folder)):
-            logging.warning("%s is kept: it is not a job's folder.", folder)
+            reasons[folder] = "it is not a job's folder"
         elif live.intersection(inside):
-            logging.warning("%s is kept: one of its tasks is queued or running.", folder)
+            reasons[folder] = "one of its tasks is queued or running"
         elif needed.intersection(inside):
-            logging.warning("%s is kept: a queued or running job reads from it.", folder)
-        else:
-            removable.append(folder)
-    return removable
+            reasons[folder] = "a queued or running job reads from it"
+    return reasons
+
+
+def delete(folders: list[str]) -> list[str]:
+    """Returns those that went. It looks again, because a question may have been open for hours."""
+    doomed = _removable(folders)
+    _dispose_of(doomed, _work_directory.remove)
+    return doomed
 
 
 def _jobs_in(path: str) -> list[str]:
@@ -132,8 +144,8 @@ def _list(folders: list[str], shown: Sequence[str] | None) -> None:
     if ask("Calculate size of affected directories? (Y/n): ") != "n":
         sizes = {folder: _work_directory.disk_usage(absolute(folder)) for folder in folders}
         for folder in listed:
-            print(f"{_readable(sizes[folder]):>8}  {_described(folder)}")
-        print(f"{_readable(sum(sizes.values())):>8}  total")
+            print(f"{readable_size(sizes[folder]):>8}  {_described(folder)}")
+        print(f"{readable_size(sum(sizes.values())):>8}  total")
     elif ask("List affected directories? (Y/n): ") != "n":
         print("\n".join(map(_described, listed)))
 
@@ -146,7 +158,7 @@ def _described(folder: str) -> str:
     return printable(folder + "".join(f" ({note})" for note in notes))
 
 
-def _readable(size: float) -> str:
+def readable_size(size: float) -> str:
     for unit in "KMG":
         size /= 1024
         if size < 1000:

@@ -11,7 +11,7 @@ from sisyphus import _settings, logging_format
 from sisyphus import global_settings as gs
 from sisyphus._errors import describe_exception
 from sisyphus._version import VERSION
-from sisyphus.cli import _console, _declare, _init, _inspecting, _manager, _shortcut
+from sisyphus.cli import _caretaking, _console, _declare, _init, _inspecting, _manager, _shortcut
 from sisyphus.worker import _options as worker_options
 
 
@@ -29,6 +29,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     _manager.register(commands)
     _inspecting.register(commands)
+    _caretaking.register(commands)
     _console.register(commands)
     _shortcut.register(commands)
     _init.register(commands)

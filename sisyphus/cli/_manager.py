@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import gc
 import logging
 import signal
 import sys
+from typing import TYPE_CHECKING
 
 from sisyphus import _role
 from sisyphus import global_settings as gs
 from sisyphus.graph import graph
 from sisyphus.loader import config_manager
+
+if TYPE_CHECKING:
+    from sisyphus.manager import Manager
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -32,7 +37,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     )
     parser.add_argument("-i", "--interactive", action="store_true", help="ask before each submission")
     parser.add_argument("--ui", action="store_true", help="the live view, which a terminal gets anyway")
-    parser.add_argument("--http", type=int, metavar="PORT", help="serve pages about the jobs on this port, on loopback")
+    parser.add_argument("--http", type=int, metavar="PORT", help="serve the live page on this port, on loopback")
     parser.add_argument("--fs", "--filesystem", dest="filesystem", metavar="DIR", help="accepted and ignored")
     parser.set_defaults(command=run)
 
@@ -53,6 +58,8 @@ def run(options: argparse.Namespace) -> int:
 
     if options.filesystem:
         logging.warning("--fs has no effect: there is no FUSE view. Browse alias/ and output/ instead.")
+    if options.ui and (options.interactive or not sys.stderr.isatty()):
+        logging.warning("--ui needs a terminal to itself, so you get plain lines. --http PORT gives a live page.")
     load_configs(options)
     manager = Manager(
         graph,
@@ -63,14 +70,19 @@ def run(options: argparse.Namespace) -> int:
         start_computations=options.start or gs.AUTO_START,
         interactive=options.interactive,
     )
-    if options.http is not None:
-        from sisyphus._console.serving import serve_manager
-
-        serve_manager(options.http, manager)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # to restore the terminal
     try:
-        manager.run()
+        with _page(options, manager):
+            manager.run()
     except KeyboardInterrupt:
         logging.info("Interrupted. Running tasks go on, and the next manager adopts them and says how to stop them.")
         raise
     return manager.exit_status or 0
+
+
+def _page(options: argparse.Namespace, manager: Manager) -> contextlib.AbstractContextManager[None]:
+    if options.http is None:
+        return contextlib.nullcontext()
+    from sisyphus.web._serving import serve_manager
+
+    return serve_manager(options.http, manager, [*options.config, *options.configs])

@@ -1,0 +1,1 @@
+"""Private. The checks of `sis doctor`."""

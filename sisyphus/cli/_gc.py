@@ -1,0 +1,48 @@
+"""`sis gc`."""
+
+from collections.abc import Iterator
+
+from sisyphus._console import removing
+from sisyphus._console.garbage import Unused, find_unused
+from sisyphus._console.removing import readable_size
+from sisyphus.cli._context import Context
+from sisyphus.cli._text import columns, counted, some
+from sisyphus.manager._terminal import ask
+
+
+def run(context: Context) -> int:
+    options = context.options
+    configs = [*options.config, *options.configs]
+    unused, kept = find_unused(configs, options.log_level)
+    size = sum(one.bytes for one in unused)
+    if not options.json:
+        context.print(_listing(unused, kept, size, ", ".join(configs) or "the default config"))
+    agreed = bool(unused) and (options.yes or (not options.json and ask("Delete them? [y/N] ") == "y"))
+    deleted = set(removing.delete([one.folder for one in unused]) if agreed else ())
+    freed = sum(one.bytes for one in unused if one.folder in deleted)
+    result = f"Deleted {counted(len(deleted), 'folder')}, {readable_size(freed)}." if agreed else "Nothing was deleted."
+    reasons = [{"folder": folder, "reason": reason} for folder, reason in kept.items()]
+    data = {"unused": unused, "bytes": size, "kept": reasons, "deleted": sorted(deleted)}
+    context.answer(data, [result] * bool(unused))
+    return 0
+
+
+def _listing(unused: list[Unused], kept: dict[str, str], size: int, configs: str) -> Iterator[str]:
+    yield from columns((readable_size(one.bytes), one.folder, _notes(one)) for one in unused)
+    yield from (f"{folder} is kept: {reason}." for folder, reason in kept.items())
+    if not unused:
+        yield f"Nothing can go: every {'other ' * bool(kept)}job folder is used by {configs}."
+        return
+    yield f"Not used by {configs}: {counted(len(unused), 'folder')}, {readable_size(size)}."
+    if linked := sum(bool(one.outputs) for one in unused):
+        yield f"Links in output/ lead into {linked} of them. If another config made those, name it too."
+
+
+def _notes(one: Unused) -> str:
+    notes = {
+        "unfinished": not one.finished,
+        "only the link": one.link,
+        f"alias {some(one.aliases)}": one.aliases,
+        f"output {some(one.outputs)}": one.outputs,
+    }
+    return "; ".join(note for note, applies in notes.items() if applies)

@@ -1,0 +1,13 @@
+"""`sis web`."""
+
+from sisyphus.cli._context import Context
+from sisyphus.cli._manager import load_configs
+from sisyphus.graph import graph
+from sisyphus.web._serving import serve_graph
+
+
+def run(context: Context) -> int:
+    options = context.options
+    load_configs(options)
+    serve_graph(options.port, graph, [*options.config, *options.configs])
+    return 0

@@ -1,0 +1,1 @@
+"""Private. The live page of `sis web` and `sis manager --http`."""

@@ -1,0 +1,79 @@
+"""One line on what a job is doing, or why it is not."""
+
+import math
+import time
+from typing import NamedTuple
+
+from sisyphus import global_constants as s
+from sisyphus.store import _metrics
+from sisyphus.views._status import JobRow, _with_running_id
+from sisyphus.web import _frame as f
+from sisyphus.web._charts import number
+from sisyphus.web._html import Content, tag
+from sisyphus.web._snapshot import Node, by_urgency, outside_files
+
+_MOST_IDS_READ = 20
+_MOST_NAMED = 3
+
+
+class Progress(NamedTuple):
+    fraction: float | None
+    facts: str
+    where: str
+
+
+def job_rows(page: f.Page, nodes: list[Node]) -> list[tuple[Content, ...]]:
+    def name(node: Node) -> Content:
+        return page.link(node), f.dim(f" {node.kind}") if node.names else None
+
+    return [(f.badge(node.state), name(node), activity(page, node)) for node in nodes]
+
+
+def activity(page: f.Page, node: Node) -> Content:
+    if (run := progress(node)) is not None:
+        bar = None if run.fraction is None else f.meter(run.fraction)
+        return tag("div.progress", bar, tag("span", run.facts, f.dim(" · " * bool(run.facts and run.where), run.where)))
+    if node.state == s.STATE_WAITING:
+        return _waits_for(page, node)
+    if node.seen.reason:
+        return node.seen.reason.rpartition("\n")[2]
+    return f.dim("output " + _some(node.outputs)) if node.outputs else None
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
+
+
+def _waits_for(page: f.Page, node: Node) -> Content:
+    missing = [file for file in outside_files(node.paths) if file in page.snapshot.missing_inputs]
+    unfinished = by_urgency(source for source in node.inputs if source.state != s.STATE_FINISHED)
+    if missing or not unfinished:
+        return f.dim(f"needs {_some(missing) or 'an input that is not available'}")
+    more = f" and {len(unfinished) - 1:,} more" * (len(unfinished) > 1)
+    return f.dim(
+        "blocked, waits for " if node in page.snapshot.blocked else "waits for ", page.link(unfinished[0]), more
+    )
+
+
+def progress(node: Node) -> Progress | None:
+    """None unless a task of it is running."""
+    seen = node.seen
+    running = [task_id for task_id, status in seen.ids.items() if status.state == s.STATE_RUNNING]
+    if not running:
+        return None
+    row = JobRow(node.id, node.name, node.state, [], [], "", task_ids={node.state: len(seen.ids)})
+    for task_id in running[:_MOST_IDS_READ]:
+        row = row if seen.task is None else _with_running_id(row, seen.task._files(task_id))
+    fraction, facts = seen.fraction, [seen.reason or row.reason, seen.info]
+    if len(seen.ids) > 1:
+        done = sum(status.state == s.STATE_FINISHED for status in seen.ids.values())
+        fraction = done / len(seen.ids)
+        facts.append(f"{done:,}/{len(seen.ids):,} done, {len(running):,} running")
+    elif row.step is not None:
+        fraction = row.step / row.total_steps if row.total_steps else fraction
+        facts.append(f"step {row.step:,.10g}" + (f"/{row.total_steps:,.10g}" if row.total_steps else ""))
+    latest = _metrics.latest(_metrics.file_of(node.job._sis_folder().path))
+    facts += [f"{name} {number(point.value)}" for name, point in list(latest.items())[:2]]
+    where = [f.duration(time.time() - row.started) if row.started else None, _some(list(row.hosts))]
+    fraction = None if fraction is None or math.isnan(fraction) else min(max(fraction, 0), 1)
+    return Progress(fraction, " · ".join(filter(None, facts)), " on ".join(filter(None, where)))

@@ -1,0 +1,72 @@
+"""A job's attempts, and what the last one used."""
+
+from collections.abc import Callable
+
+from sisyphus.store._job_records import JobRecords
+from sisyphus.store._records import Cause
+from sisyphus.views._attempts import AttemptRow, amount
+from sisyphus.web import _frame as f
+from sisyphus.web._charts import chart
+from sisyphus.web._html import Content, Html, tag
+
+_MOST_ATTEMPTS = 30
+_TONES = {Cause.SUCCEEDED: "finished", Cause.INTERRUPTED: "held", Cause.LOST: "held", Cause.WITHDRAWN: "waiting"}
+_CURVES = ("memory (GB)", "CPU (%)", "GPU (%)")
+
+
+def outcome(run: AttemptRow) -> tuple[str, str]:
+    """A word for it, and its colour."""
+    if run.cause is not None:
+        return run.cause.replace("_", " "), _TONES.get(Cause(run.cause), "failed")
+    if run.number is None:
+        return "by the original", "waiting"
+    return ("running", "running") if run.started else ("queued", "queued")
+
+
+def attempts_card(page: f.Page, records: JobRecords, runs: list[AttemptRow]) -> Html | None:
+    def row(run: AttemptRow) -> tuple[Content, ...]:
+        word, tone = outcome(run)
+        waited = run.started - run.submitted if run.started and run.submitted else None
+        log = run.log and tag("a", "log", href=page.here(log=run.log))
+        return (
+            (f"{run.task}.{run.task_id} ", f.dim(f"#{run.number}") if run.number else None),
+            tag(f"span.badge.tone-{tone}", word),
+            f.moment(run.started) if run.started else None,
+            None if waited is None else f.duration(waited),
+            f.duration(run.hours * 3600) if run.hours else None,
+            (run.host, f.dim(f" +{run.nodes - 1}") if run.host and run.nodes > 1 else None),
+            (run.detail, " ", log if run.detail else None),
+        )
+
+    heads = ("Task", "Outcome", "Started", "Waited", "Ran", "Host", "")
+    gpu_hours = sum(run.gpu_hours for run in runs)
+    notes = [f"the last {_MOST_ATTEMPTS} of {len(runs):,}"] * (len(runs) > _MOST_ATTEMPTS)
+    notes += [f"{gpu_hours:,.2f} GPU-hours"] * bool(gpu_hours)
+    listed = f.table(heads, map(row, runs[-_MOST_ATTEMPTS:]), "attempts")
+    return f.card("Attempts", listed, aside=f.dim("; ".join(notes))) if runs else None
+
+
+def usage_card(records: JobRecords, runs: list[AttemptRow]) -> Html | None:
+    run = next((run for run in reversed(runs) if run.hours), None)
+    usage = {} if run is None else records.usage(run.task, run.task_id)
+    if run is None or not usage:
+        return None
+    peak = usage.get("max") or {}
+    figures: list[tuple[str, float, float, Callable[[float], str]]] = [
+        ("Time", run.hours, amount(run.rqmt, "time"), lambda hours: f.duration(hours * 3600)),
+        ("Peak memory", amount(peak, "rss"), amount(run.rqmt, "mem"), "{:.3g} GB".format),
+        ("Peak CPUs", amount(peak, "cpu") / 100, amount(run.rqmt, "cpu"), "{:.3g}".format),
+    ]
+    gauges = (
+        tag(
+            "div.gauge",
+            tag("div", name, f.dim(tag("b", text(used)), f" of {text(asked)}" if asked else None)),
+            f.meter(used / asked, "queued" if used > 0.9 * asked else "running") if asked else None,
+        )
+        for name, used, asked, text in figures
+    )
+    samples = usage.get("samples") or []
+    curves = {name: [(row[0], row[n]) for row in samples if row[n] is not None] for n, name in enumerate(_CURVES, 1)}
+    charts = [chart(name, points, "after", f.duration, True) for name, points in curves.items() if len(points) > 1]
+    whose = f.dim(f"{run.task}.{run.task_id}" + ", on its first node" * (run.nodes > 1))
+    return f.card("Usage", tag("div.charts", gauges), tag("div.charts", charts) if charts else None, aside=whose)
