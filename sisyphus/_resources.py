@@ -1,4 +1,4 @@
-"""Measures the memory and CPU that a process and its descendants use."""
+"""Measures the memory and CPU that a process and its descendants use, and the load on their GPUs."""
 
 import contextlib
 import time
@@ -25,3 +25,38 @@ def measure(root: Any) -> dict[str, float]:
     _last_reading[root.pid] = (now, cpu_s)
     cpu = 100 * max(cpu_s - cpu_s_then, 0) / max(now - then, 0.01)
     return {"rss": rss / GIGABYTE, "vms": vms / GIGABYTE, "cpu": round(cpu, 1)}
+
+
+class Gpus:
+    """Reads a task's GPUs through NVML. Without a driver, or if it cannot tell which they are, it reads nothing."""
+
+    def __init__(self, count: float, visible: str | None) -> None:
+        """`visible`: as in CUDA_VISIBLE_DEVICES."""
+        self._handles: list[Any] = []
+        if not count:
+            return
+        import pynvml
+
+        self._nvml = pynvml
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            present = pynvml.nvmlDeviceGetCount()
+            if present <= count:  # all, as where a scheduler hides the others and numbers these anew
+                self._handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(present)]
+            elif visible:
+                self._handles = [self._handle(name.strip()) for name in visible.split(",")]
+
+    def _handle(self, name: str) -> Any:
+        nvml = self._nvml
+        return nvml.nvmlDeviceGetHandleByIndex(int(name)) if name.isdecimal() else nvml.nvmlDeviceGetHandleByUUID(name)
+
+    def measure(self) -> dict[str, float]:
+        """`gpu`: their mean load in percent. `gpu_mem`: the gigabytes in use on the fullest."""
+        if not self._handles:
+            return {}
+        try:
+            loads = [self._nvml.nvmlDeviceGetUtilizationRates(handle).gpu for handle in self._handles]
+            used = max(self._nvml.nvmlDeviceGetMemoryInfo(handle).used for handle in self._handles)
+        except self._nvml.NVMLError:  # a slice of a GPU has no load of its own
+            return {}
+        return {"gpu": round(sum(loads) / len(loads), 1), "gpu_mem": used / GIGABYTE}

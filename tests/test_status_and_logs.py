@@ -63,7 +63,7 @@ def test_status_as_text_names_what_needs_attention(stuck):
     lines = [" ".join(line.split()) for line in stdout(stuck, "status").splitlines()]
     assert "error after.txt waits for failed" in lines
     assert any(line.startswith("error failed ") and "ZeroDivisionError" in line for line in lines)
-    assert lines[-1] == "error(3) input_missing(1) hold(1) waiting(2) finished(2)"
+    assert lines[-2] == "error(3) input_missing(1) hold(1) waiting(2) finished(2)"
     assert "waiting after" not in lines
     assert "waiting after" in " ".join(stdout(stuck, "status", "--all").split())
 

@@ -12,6 +12,16 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     status.add_argument("--all", action="store_true", help="list every job and output")
     add_configs(status)
 
+    why = add_command(
+        commands,
+        "why",
+        "say why a job is not done, and what would help",
+        "sis why model config.py",
+        "Shows the failed, held or running jobs and the missing inputs that it waits for.",
+    )
+    add_job(why)
+    add_configs(why)
+
     logs = add_command(
         commands,
         "logs",
@@ -68,3 +78,49 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     )
     table.add_argument("--csv", action="store_true", help="print CSV")
     add_configs(table)
+
+    plan = add_command(
+        commands,
+        "plan",
+        "show what would run, where, and at what cost",
+        "sis plan config.py",
+        "It writes and submits nothing. Exits with 1 if a task would be refused.",
+    )
+    plan.add_argument("--all", action="store_true", help="show every submission, with its script")
+    add_configs(plan)
+
+    report = add_command(
+        commands,
+        "report",
+        "compare requested with used resources, by job class",
+        "sis report config.py",
+        "It suggests requirements, and adds up the time lost to restarts.",
+    )
+    add_configs(report)
+
+    stop = add_command(
+        commands,
+        "stop",
+        "end a job's tasks, and keep them from starting again",
+        "sis stop train config.py",
+        "Nothing resubmits, requeues or continues a stopped job until `sis retry`.",
+    )
+    add_job(stop, optional=True)
+    stop.add_argument("--all", action="store_true", help="all queued and running jobs of the configs")
+    stop.set_defaults(signal="TERM")
+    add_configs(stop)
+
+    retry = add_command(
+        commands,
+        "retry",
+        "let a failed or stopped job go on",
+        "sis retry train config.py",
+        "It continues in place, with all checkpoints, when a manager submits it. Of a waiting job, the failed jobs "
+        "that it waits for go on.",
+    )
+    add_job(retry, optional=True)
+    how = retry.add_mutually_exclusive_group()
+    how.add_argument("--all", action="store_true", help="all failed and stopped jobs of the configs")
+    how.add_argument("--fresh", action="store_true", help="start over: move its folder aside, and those of its users")
+    how.add_argument("--reopen", action="store_true", help="continue a finished job")
+    add_configs(retry)

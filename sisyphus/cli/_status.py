@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from sisyphus import global_constants as s
 from sisyphus.cli._context import Context
-from sisyphus.cli._text import columns, counted, duration, some
-from sisyphus.views._status import JobRow, Summary, summary
+from sisyphus.cli._text import columns, counted, duration, one_line, some
+from sisyphus.views._status import JobRow, Summary, summary, urgency
 
 _MOST_LISTED = 20  # of each state
 
@@ -32,6 +32,10 @@ def _lines(context: Context, found: Summary) -> Iterator[str]:
         if rows:
             yield from (title, *columns(_shortened(rows, limit), "  "), "")
     yield " ".join(f"{state}({count})" for state, count in found.counts.items()) or "The config needs no jobs."
+    stuck = next((job.name for job in found.jobs if urgency(job.state) <= urgency(s.STATE_HOLD)), None)
+    stuck = stuck or next((one.name for one in found.outputs if one.state == s.STATE_INPUT_MISSING and one.job), None)
+    if stuck is not None:
+        yield one_line(f"For the cause and what would help: {context.command('why', stuck)}")
 
 
 def _shortened(rows: list[tuple[str, str, str]], limit: int | None) -> Iterator[tuple[str, str, str]]:
@@ -54,5 +58,7 @@ def describe(job: JobRow) -> str:
     if job.hosts:
         since = "" if job.started is None else f" for {duration((time.time() - job.started) / 3600)}"
         facts.append(f"on {some(job.hosts)}{since}")
+    if job.gpus_idle_hours is not None:
+        facts.append(f"GPUs IDLE for {duration(job.gpus_idle_hours)}")
     task = f"task {job.task}" if job.task not in (None, "run") else None
     return "; ".join(filter(None, [task, *facts, job.info, job.reason]))

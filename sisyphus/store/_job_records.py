@@ -11,8 +11,8 @@ from typing import IO, Any, NamedTuple
 from sisyphus import global_constants as names
 from sisyphus.store import _files, _literals, _records
 from sisyphus.store._archive import _DAMAGED
-from sisyphus.store._records import Claim, Intent, Verdict
-from sisyphus.store._task_files import ERROR, PRIVATE, Attempt
+from sisyphus.store._records import Claim, Intent, Restart, Verdict
+from sisyphus.store._task_files import ERROR, FINISHED, PRIVATE, Attempt
 
 _LOG = re.compile(rf"{names.JOB_LOG}\.(\w+)\.(\d+)(?:\.(.+))?")
 _TASK_ID = re.compile(rf"(?:{PRIVATE}/|{names.JOB_LOG}\.|{names.PLOGGING_FILE}\.)(\w+)\.(\d+)(?:[./].*)?")
@@ -104,16 +104,26 @@ class JobRecords:
         folder = f"{PRIVATE}/{task}.{task_id}"
         numbers = {int(found[1]) for found in map(_ATTEMPT_RECORD.fullmatch, self._by_folder.get(folder, ())) if found}
 
-        def read(kind: Any, number: int) -> Any:
+        def read(kind: Any, number: int | str) -> Any:
             name = f"{folder}/{kind.__name__.lower()}.{number}"
             return _records.decode(self._read(name), kind.parse, f"{self.folder}/{name}")
 
-        return [Attempt(n, read(Intent, n), read(Claim, n), read(Verdict, n)) for n in sorted(numbers)]
+        def restarts(number: int) -> list[Restart]:
+            mine = (name for name in self._by_folder[folder] if name.startswith(f"restart.{number}."))
+            found = (read(Restart, name.removeprefix("restart.")) for name in mine)
+            return sorted(filter(None, found), key=lambda restart: restart.generation)
+
+        return [
+            Attempt(n, read(Intent, n), read(Claim, n), read(Verdict, n), restarts=restarts(n)) for n in sorted(numbers)
+        ]
 
     def last_heartbeat(self, task: str, task_id: int, number: int) -> float:
         """As a time by the file server's clock; 0 if there was none."""
         name = f"{PRIVATE}/{task}.{task_id}/heartbeat.{number}"
         return self._size_and_mtime(name)[1] if self._has(name) else 0
+
+    def has_finished(self, task: str, task_id: int) -> bool:
+        return self._has(f"{FINISHED}.{task}.{task_id}")
 
     def usage(self, task: str, task_id: int) -> dict[str, Any]:
         """Of the last attempt, on its first node."""

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from sisyphus import _units
@@ -10,6 +11,13 @@ from sisyphus.store._job_records import JobRecords
 from sisyphus.store._records import Cause, Rqmt
 from sisyphus.store._task_files import Attempt
 from sisyphus.worker._foreign import OWN_USAGE_KEY
+
+
+class RestartRow(NamedTuple):
+    time: float
+    cause: str
+    detail: str
+    checkpoint: int | None  # the step of the newest whole one
 
 
 class AttemptRow(NamedTuple):
@@ -29,6 +37,7 @@ class AttemptRow(NamedTuple):
     cause: str | None  # None while it goes on
     detail: str | None
     log: str | None  # the one that shows its end best
+    restarts: Sequence[RestartRow] = ()  # inside its allocation
 
 
 def attempts(records: JobRecords) -> list[AttemptRow]:
@@ -73,6 +82,10 @@ def _row(records: JobRecords, task: str, task_id: int, attempt: Attempt, rqmt: R
         cause=verdict.outcome.cause.value if verdict else None,
         detail=(verdict.outcome.detail or None) if verdict else None,
         log=verdict.outcome.log if verdict else None,
+        restarts=[
+            RestartRow(one.time, one.outcome.cause.value, one.outcome.detail, one.checkpoint)
+            for one in attempt.restarts
+        ],
     )
 
 

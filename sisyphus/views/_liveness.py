@@ -18,11 +18,17 @@ def is_live(folder: str) -> bool:
 
 
 def live_ids(folder: str) -> Iterator[tuple[Task, int, Status]]:
-    """The queued and running ones. The tasks are stand-ins, with the names by which engines know them."""
+    return (entry for entry in submitted_ids(folder) if entry[2].state in WITH_ENGINE)
+
+
+def submitted_ids(folder: str) -> Iterator[tuple[Task, int, Status]]:
+    """Of an unfinished job. The tasks are stand-ins, with the names by which engines know them."""
     if JobFolder(folder).is_finished():
         return
     for task_name, task_ids in _work_directory.submitted_ids(folder).items():
-        task = Task(task_name)
+        task = Task(task_name, resume=task_name)  # unless an intent tells, it may well be submitted again
         task._job = stand_in(folder)
+        intent = task._files(min(task_ids, default=1)).history().last_intent
+        task._own_policy = None if intent is None else intent.policy
         statuses = Observer(_process_engine(), read_only=True).statuses(task, sorted(task_ids))
-        yield from ((task, task_id, status) for task_id, status in statuses.items() if status.state in WITH_ENGINE)
+        yield from ((task, task_id, status) for task_id, status in statuses.items())

@@ -14,8 +14,10 @@ from sisyphus.manager._observer import workers_of
 from sisyphus.manager._reporter import job_info
 from sisyphus.manager._scheduler import FAILED
 from sisyphus.store._task_files import TaskFiles
+from sisyphus.views._attempts import amount
 from sisyphus.views._naming import Names, aliases, is_output, output_name
 from sisyphus.views._overview import JobStatus, Overview, creators_of
+from sisyphus.worker._foreign import OWN_USAGE_KEY
 
 # What needs the user comes first, then what is under way.
 BY_URGENCY = (
@@ -31,6 +33,7 @@ BY_URGENCY = (
     s.STATE_FINISHED,
 )
 _MOST_IDS_READ = 200
+_IDLE_HOURS_TOLERATED = 5 / 60
 
 
 class JobRow(NamedTuple):
@@ -49,6 +52,7 @@ class JobRow(NamedTuple):
     step: float | None = None
     total_steps: float | None = None
     info: str | None = None
+    gpus_idle_hours: float | None = None  # only if that is long enough to be suspect
 
 
 class OutputRow(NamedTuple):
@@ -107,6 +111,9 @@ def _with_running_id(row: JobRow, files: TaskFiles) -> JobRow:
     row = row._replace(hosts=sorted({*row.hosts, *hosts}), started=min(row.started or math.inf, attempt.claim.time))
     if gs.HEARTBEAT_TIMEOUT < (silent_s := files.silent_s(attempt.number)) < math.inf:
         row = row._replace(reason=row.reason or f"its worker has given no sign of life for {silent_s:.0f} s")
+    usage = files.usage()
+    if usage.get(OWN_USAGE_KEY) == attempt.number and amount(usage, "gpu_idle_time") >= _IDLE_HOURS_TOLERATED:
+        row = row._replace(gpus_idle_hours=max(row.gpus_idle_hours or 0, amount(usage, "gpu_idle_time")))
     progress = files.progress(attempt.number) if sum((row.task_ids or {}).values()) == 1 else None
     return row if progress is None else row._replace(step=progress.step, total_steps=progress.total)
 

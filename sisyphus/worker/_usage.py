@@ -10,6 +10,7 @@ import psutil
 
 from sisyphus import global_settings as gs
 from sisyphus._process import host_name
+from sisyphus._resources import Gpus
 from sisyphus.engine import EngineBase
 from sisyphus.store._records import Rqmt
 from sisyphus.store._task_files import TaskFiles
@@ -17,6 +18,35 @@ from sisyphus.worker._foreign import OWN_USAGE_KEY
 from sisyphus.worker._logs import note
 
 _FIRST_SAMPLE_S = 0.5
+_MOST_SAMPLES = 120
+_IDLE_BELOW_PERCENT = 3
+
+
+class Course:
+    """How the samples went over time, in bounded space."""
+
+    def __init__(self) -> None:
+        self.samples: list[list[float | None]] = []  # seconds, rss, cpu, gpu; thinned evenly
+        self.gpu_idle_s = 0.0  # up to the last sample
+        self._sums: dict[str, tuple[float, float]] = {}  # weighted by time, and that time
+        self._last_s = self._gap_s = 0.0
+
+    def add(self, elapsed_s: float, sample: dict[str, float]) -> None:
+        span_s, self._last_s = elapsed_s - self._last_s, elapsed_s
+        for key in sample.keys() & {"cpu", "gpu"}:
+            total, weight = self._sums.get(key, (0, 0))
+            self._sums[key] = (total + sample[key] * span_s, weight + span_s)
+        is_idle = sample.get("gpu", _IDLE_BELOW_PERCENT) < _IDLE_BELOW_PERCENT
+        self.gpu_idle_s = self.gpu_idle_s + span_s if is_idle else 0
+        if not self.samples or elapsed_s >= (self.samples[-1][0] or 0) + self._gap_s:
+            figures = (elapsed_s, sample.get("rss"), sample.get("cpu"), sample.get("gpu"))
+            self.samples.append([None if figure is None else round(figure, 2) for figure in figures])
+        if len(self.samples) > _MOST_SAMPLES:
+            self.samples = self.samples[::2]
+            self._gap_s = elapsed_s / len(self.samples)
+
+    def means(self) -> dict[str, float]:
+        return {key: round(total / weight, 1) for key, (total, weight) in self._sums.items() if weight}
 
 
 class UsageRecorder:
@@ -27,6 +57,10 @@ class UsageRecorder:
         self._sample_at = self._started_at + min(_FIRST_SAMPLE_S, gs.PLOGGING_INTERVAL)
         self._current = {"rss": 0.0, "vms": 0.0, "cpu": 0.0}
         self._peak = dict(self._current)
+        self._course = Course()
+        self._mean_cpu: dict[str, float] = {}
+        self._gpu_count = rqmt["gpu"] if isinstance(rqmt.get("gpu"), int | float) else 0
+        self._gpus: Gpus | None = None
         self._noted_rss = 0.0
         self._has_complained = False
         self._constant = {
@@ -52,7 +86,9 @@ class UsageRecorder:
 
     def _sample(self) -> None:
         try:
-            current = self._engine.get_job_used_resources(psutil.Process())
+            self._gpus = self._gpus or Gpus(self._gpu_count, os.environ.get("CUDA_VISIBLE_DEVICES"))
+            current = self._gpus.measure() | self._engine.get_job_used_resources(psutil.Process())
+            self._course.add(time.monotonic() - self._started_at, current)
             self._peak |= {key: max(value, self._peak.get(key, 0)) for key, value in current.items()}
             self._current = current
         except psutil.Error:
@@ -66,7 +102,8 @@ class UsageRecorder:
         """The kernel's own figures also cover what fell between two samples."""
         elapsed_s = time.monotonic() - self._started_at
         self._peak["rss"] = max(self._peak["rss"], peak_rss_kb / 1024**2)
-        self._peak["cpu"] = max(self._peak.get("cpu", 0), round(100 * cpu_s / elapsed_s, 1))
+        self._mean_cpu = {"cpu": round(100 * cpu_s / elapsed_s, 1)}
+        self._peak["cpu"] = max(self._peak.get("cpu", 0), self._mean_cpu["cpu"])
         self.write(out_of_memory)
         if not gs.PLOGGING_QUIET:
             note(self._files.log, f"Used {elapsed_s:.1f} s, {cpu_s:.1f} s of CPU, at most {self._peak['rss']:.2f} GB.")
@@ -76,6 +113,9 @@ class UsageRecorder:
         usage = {
             "max": self._peak,
             "current": self._current,
+            "mean": self._course.means() | self._mean_cpu,
+            "samples": self._course.samples,
+            "gpu_idle_time": self._course.gpu_idle_s / 3600,
             "used_time": (self._written_at - self._started_at) / 3600,
             "current_time": time.ctime(),
             "out_of_memory": out_of_memory,

@@ -1,0 +1,75 @@
+"""`sis plan`."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator
+
+from sisyphus.cli._context import Context
+from sisyphus.cli._text import columns, counted, one_line, some
+from sisyphus.views._plan import Plan, Submission, plan
+
+_MOST_SHOWN = 20
+_SIZES = ("cpu", "gpu", "gpu_mem", "mem", "time")
+
+
+def run(context: Context) -> int:
+    overview = context.overview
+    found = plan(overview, context.names, list(filter(overview.is_needed, overview.jobs)))
+    context.answer(found, _lines(found, context.options.all))
+    return 1 if found.refused else 0
+
+
+def _lines(found: Plan, everything: bool) -> Iterator[str]:
+    limit = None if everything else _MOST_SHOWN
+    # The costliest are never the ones that are left out.
+    shown = set(map(id, sorted(found.submissions, key=lambda one: -one.gpu_hours)[:limit]))
+    for submission in found.submissions:
+        yield from (*_described(submission, everything), "") if id(submission) in shown else ()
+    if rest := len(found.submissions) - len(shown):
+        yield from (f"And {rest} more, which --all shows.", "")
+    for problem in found.refused[:limit]:
+        yield from (
+            f"{one_line(problem.name)} would be refused:",
+            *(f"  {line}" for line in problem.reason.splitlines()),
+            "",
+        )
+    by_place = defaultdict(list)
+    for submission in found.submissions:
+        by_place[_place(submission)].append(submission)
+    yield from columns(
+        (place, counted(sum(len(one.task_ids) for one in group), "task"), _cost(sum(one.gpu_hours for one in group)))
+        for place, group in by_place.items()
+    )
+    jobs = len({submission.job for submission in found.submissions})
+    yield (
+        f"{counted(jobs, 'job')} would run, and ask for {_cost(found.gpu_hours)}."
+        if jobs
+        else "Nothing would be submitted."
+    )
+    if found.refused:
+        yield f"{counted(len(found.refused), 'job')} would be refused."
+    if found.unknown:
+        names = some([problem.name for problem in found.unknown], 10)
+        yield f"Not counted, as their tasks cannot be listed before their inputs exist: {names}"
+
+
+def _place(submission: Submission) -> str:
+    return submission.engine + (f" {submission.partition}" if submission.partition else "")
+
+
+def _cost(gpu_hours: float) -> str:
+    return f"{round(gpu_hours, 2):.10g} GPU-hours"
+
+
+def _described(one: Submission, with_script: bool) -> Iterator[str]:
+    ids = f", {len(one.task_ids)} ids" if one.task_ids[1:] else ""
+    yield f"{one_line(one.name)}: task {one.task}{ids}, on {_place(one)}" + ", once its inputs exist" * one.provisional
+    sizes = [
+        f"{key}={one.rqmt[key]:g}" for key in _SIZES if isinstance(one.rqmt.get(key), int | float) and one.rqmt[key]
+    ]
+    nodes = [f"nodes={one.nodes}"] if one.nodes > 1 else []
+    yield f"  rqmt     {' '.join(nodes + sizes)}" + (f": {_cost(one.gpu_hours)}" if one.gpu_hours else "")
+    if one.env:
+        yield f"  env      {' '.join(f'{name}={shlex.quote(value)}' for name, value in one.env.items())}"
+    yield f"  command  {shlex.join(one.command)}"
+    yield from (f"  | {line}" for line in (one.script or "").splitlines()) if with_script else ()

@@ -1,0 +1,146 @@
+"""`sis stop`."""
+
+import contextlib
+import logging
+import os
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sisyphus import global_settings as gs
+from sisyphus._errors import UserError
+from sisyphus.cli._context import Context
+from sisyphus.cli._text import counted, one_line, some
+from sisyphus.engine import EngineBase, _process_engine
+from sisyphus.job import Job
+from sisyphus.manager._observer import Observer, workers_of
+from sisyphus.manager._scheduler import TO_SUBMIT, WITH_ENGINE
+from sisyphus.store._records import Cause, Outcome
+from sisyphus.store._task_files import History, TaskFiles
+from sisyphus.task import Task
+from sisyphus.views._liveness import is_live, submitted_ids
+from sisyphus.worker._descendants import terminate_worker
+from sisyphus.worker._foreign import original_worker
+from sisyphus.worker._policy import STOPPED_BY_USER
+from sisyphus.worker._verdicts import cancel_unclaimed
+
+_PAUSE_S = 0.1
+_GENTLE = "USR1"
+_WITHDRAWN = Outcome(Cause.WITHDRAWN, STOPPED_BY_USER)
+
+
+class Stopped(NamedTuple):
+    """The fields are keys of the JSON."""
+
+    job: str
+    name: str
+    task_ids: dict[str, list[int]]  # by task
+    ended: bool = False
+
+
+def run(context: Context) -> int:
+    options, name = context.options, context.optional_name("job")
+    if name is not None and options.all:
+        raise UserError("Name one job or give --all, not both.")
+    if name is not None:
+        jobs = {name: context.job_with_folder(name)}
+    else:
+        unfinished = (job for job in context.overview.jobs if not context.overview.is_finished(job))
+        jobs = {context.names.short(job): job for job in unfinished}
+    if name is None and not options.all:
+        live = some([name for name, job in jobs.items() if is_live(job._sis_folder().path)], 10)
+        raise UserError(f"Name the job to stop, or give --all. Queued or running: {live or 'none'}.")
+    stopper = _Stopper(options.signal)
+    stopped = stopper.stop(jobs)
+    context.answer({"stopped": stopped}, _lines(context, name, stopped))
+    for trouble in dict.fromkeys(stopper.troubles):
+        logging.error("%s", trouble)
+    return 1 if stopper.troubles else 0
+
+
+class _Stopper:
+    def __init__(self, signal_name: str) -> None:
+        self.troubles: list[str] = []
+        self._signal = signal_name
+        self._observer = Observer(_process_engine(), read_only=True)
+        self._marked: defaultdict[str, defaultdict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
+        self._patience_s = gs.STOP_GRACE_PERIOD
+
+    def stop(self, jobs: dict[str, Job]) -> list[Stopped]:
+        """Looks again until all has ended, since a manager may meanwhile submit the task that follows."""
+        began = time.monotonic()
+        live = self._round(jobs)
+        while live and self._signal != _GENTLE and not self.troubles:
+            if time.monotonic() - began > self._patience_s + 2 * gs.HEARTBEAT_TIMEOUT:
+                self.troubles.append(f"{some(sorted(live))} did not end in time. Try --signal KILL.")
+                break
+            time.sleep(_PAUSE_S)
+            live = self._round({name: jobs[name] for name in live}) or self._round(jobs)
+        return [
+            Stopped(jobs[name]._sis_id(), name, {task: sorted(ids) for task, ids in tasks.items()}, name not in live)
+            for name, tasks in self._marked.items()
+        ]
+
+    def _round(self, jobs: dict[str, Job]) -> set[str]:
+        """All markers come first, or a queued task would start in the room that a stopped one leaves."""
+        live, new = set(), []
+        for name, job in jobs.items():
+            for task, task_id, status in submitted_ids(job._sis_folder().path):
+                is_live_id, files = status.state in WITH_ENGINE, task._files(task_id)
+                live |= {name} if is_live_id else set()
+                is_marked = name in self._marked and task_id in self._marked[name].get(task.name(), ())
+                if (is_live_id or status.state in TO_SUBMIT) and not is_marked:
+                    files.mark_stopped(self._signal)
+                    self._marked[name][task.name()].add(task_id)
+                    new += [(task, files)] if is_live_id else []
+        to_cancel: defaultdict[tuple[EngineBase, str], list[int]] = defaultdict(list)
+        for task, files in new:
+            history = files.history()
+            if self._end(task, files, history):
+                to_cancel[self._observer._engine_of(task, history), task.task_name()].append(files.task_id)
+        for (engine, task_name), task_ids in to_cancel.items():
+            try:
+                engine._sis_cancel(task_name, task_ids)
+            except UserError as error:
+                self.troubles.append(str(error))
+        return live
+
+    def _end(self, task: Task, files: TaskFiles, history: History) -> bool:
+        """Does what this host can, and returns whether the engine must cancel it. Workers also heed the marker."""
+        attempt = history.open_attempt
+        if attempt is None:
+            if (process := original_worker(files)) is not None and self._signal != _GENTLE:
+                terminate_worker(process.pid)
+            is_unreachable = self._signal == _GENTLE and history.started and not history.attempts
+            if is_unreachable:
+                self.troubles.append(f"The original runs {task.task_name()}, and takes no {_GENTLE}. Omit --signal.")
+            return not is_unreachable
+        if attempt.claim is None:
+            if cancel_unclaimed(files, attempt.number, task._policy(), history, _WITHDRAWN):
+                return self._can_cancel(task, history)  # if not, its worker will be turned away
+            return self._end(task, files, files.history())  # a worker has just taken it
+        recovery = task._policy().recovery
+        self._patience_s = max(self._patience_s, (recovery.grace or 0) if recovery else 0)
+        for worker in workers_of(files, attempt.number, attempt.claim) if attempt.claim.allocation else ():
+            if worker.process.is_alive():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(worker.process.pid, signal.SIGURG if self._signal == _GENTLE else signal.SIGTERM)
+        return self._signal != _GENTLE and self._can_cancel(task, history)
+
+    def _can_cancel(self, task: Task, history: History) -> bool:
+        return type(self._observer._engine_of(task, history))._sis_cancel is not EngineBase._sis_cancel
+
+
+def _lines(context: Context, name: str | None, stopped: list[Stopped]) -> Iterator[str]:
+    for one in stopped:
+        count = sum(map(len, one.task_ids.values()))
+        subject = one_line(one.name) + (f" ({counted(count, 'id')})" if count > 1 else "")
+        yield f"Stopped {subject}." if one.ended else f"Told {subject} to stop."
+    if stopped:
+        yield f"To continue: {context.command('retry', name or '--all')}"
+    elif name is None:
+        yield "No job of this config is queued or running."
+    else:
+        yield f"{name} is neither queued nor running. To keep it from starting, call its hold() in the config."

@@ -1,0 +1,162 @@
+"""`sis why`, `sis stop` and `sis retry`."""
+
+import shutil
+import tarfile
+
+import pytest
+from harness import DATA, is_alive, wait_until
+from inspect_lab import data, jobs, lab, shared_lab, states, stdout
+
+QUICK = "HEARTBEAT_TIMEOUT = 5\n"
+
+
+@pytest.fixture(scope="module")
+def blocked(tmp_path_factory):
+    setup = shared_lab(
+        tmp_path_factory,
+        r"""
+        from sisyphus.jobs import TrainingJob
+        train = TrainingJob(tk.Path("train.py"), nodes=2).add_alias("train")
+        held, silent = Step("held"), Step("silent")
+        held.hold()
+        inputs = [train.out_dir, held.out, Step("greedy", rqmt={"gpu": 8}).out, tk.Path("corpus.txt")]
+        output(Step("end", [Step("middle", inputs).out, Step("reader", [silent.score]).out]))
+        """,
+    )
+    setup.write(
+        "train.py",
+        r"""
+        import os, signal
+        if os.environ["RANK"] == "1":
+            raise SystemExit("\x1b[2Jloss is nan")
+        signal.pause()
+        """,
+    )
+    setup.manager(status=1)
+    return setup
+
+
+def test_why_names_each_root_cause_and_nothing_in_between(blocked):
+    answer = data(blocked, "why", "end.txt", "config.py")
+    causes = {
+        cause["job"]["name"] if cause["job"] else cause["path"].rpartition("/")[2]: cause for cause in answer["causes"]
+    }
+    assert answer["state"] == "waiting"
+    assert {name: cause["state"] for name, cause in causes.items()} == {
+        "train": "error",
+        "greedy": "error",
+        "corpus.txt": "input_missing",
+        "score": "input_missing",
+        "held": "hold",
+    }
+    assert "the local engine has gpu=0" in causes["greedy"]["reason"]
+    assert "middle, constructed at config.py:" in causes["corpus.txt"]["reason"]
+    assert "silent is finished, but never wrote it" in causes["score"]["reason"]
+    assert causes["score"]["commands"][0] == "sis retry --fresh silent config.py"
+    assert "job.hold()" in causes["held"]["advice"]
+    assert (causes["train"]["rank"], causes["train"]["log"].rpartition("/")[2]) == (1, "log.run.1.rank1")
+    assert [(attempt["number"], attempt["cause"], attempt["nodes"]) for attempt in causes["train"]["attempts"]] == [
+        (1, "failed", 2)
+    ]
+
+
+def test_why_as_text_shows_the_first_failing_rank_and_the_commands(blocked):
+    text = stdout(blocked, "why", "train")
+    assert "(rank 1 failed first)" in text and "    | loss is nan\n" in text and "\x1b" not in text
+    assert text.endswith("    sis retry train\n    sis manager -r\n")
+    assert "loss is nan" in stdout(blocked, "logs", "train")
+    assert stdout(blocked, "why", "silent") == "silent is finished.\n"
+
+
+def test_retry_repeats_only_the_failed_ids_that_an_output_waits_for(setup):
+    lab(setup, "output(Step('after', [Array(failing=2).add_alias('array').out])); output(Step('other', does='1 / 0'))")
+    setup.manager(status=1)
+    setup.write("mended")
+    assert [one["name"] for one in data(setup, "retry", "after.txt")["retried"]] == ["array"]
+    setup.manager(status=1)
+    assert sorted(setup.runs()) == ["after", "id 1", "id 2", "id 2", "id 3", "other"]
+    assert "--reopen" in setup.sis("retry", "array", status=1)
+    assert "Name one job" in setup.sis("retry", "config.py", status=1)
+
+
+def test_stopped_jobs_stay_stopped_until_they_are_retried_in_place(setup):
+    does = "open('kept', 'a').write('x'); note(os.getpid()); wait_for('go'); note(read('kept'))"
+    config = f"""
+        output(Step("running", does={does!r}, rqmt={{"cpu": 2}}))
+        output(Step("queued", rqmt={{"cpu": 2}}))
+    """
+    lab(setup, config, QUICK)
+    setup.write("one.py", f"from lab import *\ndef py(): {config.split(chr(10))[1].strip()}")
+    managers = [setup.start_manager("one.py")]
+    pid = wait_until(lambda: setup.runs()[1:])[0]
+    managers.append(setup.start_manager())
+    wait_until(lambda: states(setup)["queued"] == "queue")
+    assert "Queued or running: running, queued" in setup.sis("stop", status=1)
+
+    stopped = data(setup, "stop", "--all", "config.py")["stopped"]
+    assert {one["name"]: (one["task_ids"], one["ended"]) for one in stopped} == dict.fromkeys(
+        ["running", "queued"], ({"run": [1]}, True)
+    )
+    assert not is_alive(pid)
+    for manager in managers:
+        manager.wait(1)
+    setup.manager(status=1)
+    assert setup.runs() == ["running", pid]
+    assert {(job["state"], job["reason"]) for job in jobs(setup).values()} == {
+        ("interrupted_not_resumable", "it was stopped by the user")
+    }
+    assert "sis retry running" in stdout(setup, "why", "running")
+
+    setup.write("go")
+    setup.sis("retry", "--all")
+    setup.manager()
+    assert {"xx", "queued"} <= set(setup.runs())
+
+
+def test_a_job_of_an_earlier_config_can_be_stopped_while_the_config_is_broken(setup):
+    lab(setup, "output(Step('old', does='note(os.getpid()); wait_for(\"go\")'))", QUICK)
+    manager = setup.start_manager()
+    pid = wait_until(lambda: setup.runs()[1:])[0]
+    wait_until((setup / "alias/old").exists)
+    manager.kill()
+    assert "queued or running: old" in setup.sis("retry", "old", "--fresh", status=1)
+    setup.config("1 / 0")
+    assert "Stopped alias/old." in stdout(setup, "stop", "alias/old")
+    assert not is_alive(pid)
+    assert "neither queued nor running" in stdout(setup, "stop", "alias/old")
+
+
+def test_fresh_clears_a_job_and_its_users_and_deletes_nothing(setup):
+    lab(setup, "first = Step('first'); output(Step('last', [Step('middle', [first.out]).out]))")
+    setup.manager()
+    elsewhere = shutil.move((setup / "alias/last").resolve(), setup / "elsewhere")
+    (setup / jobs(setup)["last"]["folder"]).symlink_to(elsewhere)
+    cleared = data(setup, "retry", "middle", "--fresh")["retried"]
+    assert [one["name"] for one in cleared] == ["middle", "last"]
+    assert all((setup / one["moved_to"] / "output/out").exists() for one in cleared)
+    assert (setup / "elsewhere/output/out").exists()
+    setup.manager()
+    assert setup.runs() == ["first", "middle", "last", "middle", "last"]
+
+
+def test_reopen_continues_a_cleaned_job_with_its_outputs_and_logs(setup):
+    lab(setup, "output(Step('train', does='self.score.set((self.score.get() or 0) + 1)'))")
+    setup.manager()
+    setup.sis("shortcut", "clean_jobs")
+    setup.sis("retry", "train", "--reopen")
+    assert states(setup) == {"train": "runnable"}
+    setup.manager()
+    setup.sis("shortcut", "clean_jobs")
+    assert (setup / "alias/train/output/score").read_text() == "2\n"
+    assert stdout(setup, "logs", "train").count("log of train") == 2
+
+
+def test_the_originals_failed_and_interrupted_jobs_are_explained_and_retried(setup):
+    shutil.copytree(DATA / "old-setup", setup.path, dirs_exist_ok=True)
+    with tarfile.open(setup / "work.tar.gz") as tar:
+        tar.extractall(setup.path, filter="fully_trusted")
+    causes = {cause["job"]["name"]: cause for cause in data(setup, "why", "final")["causes"]}
+    assert "Return-Code: 1" in "".join(causes["jobs/error"]["log_tail"])
+    assert {one["name"] for one in data(setup, "retry", "final")["retried"]} == {"jobs/error", "jobs/stuck"}
+    assert {states(setup)[name] for name in ("jobs/error", "jobs/stuck")} == {"runnable"}
+    assert {task["job_class"]: task["finished_ids"] for task in data(setup, "report")["tasks"]}["old/Text"] == 3
