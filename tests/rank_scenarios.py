@@ -143,12 +143,12 @@ def ask_a_clock(seconds_by_step):
     world, now = training.init(), [0.0]
     time.monotonic = lambda: now[0]
     timer = training.Timer(seconds=60)
-    checkpoints = training.Checkpoints({}, timers={"save": timer})
+    checkpoints = training.Checkpoints({}, timers={"evaluate": timer}, every=training.Timer(seconds=100), keep=None)
     due = []
     for step, seconds in enumerate(seconds_by_step, checkpoints.load().next_step.global_step):
         now[0] += seconds * (world.rank == 0)
         due += [step] * timer.is_due(step)
-        checkpoints.save(step)
+        checkpoints.after_step(step)
     return due
 
 

@@ -4,11 +4,22 @@ import os
 import re
 import shutil
 from pydoc_data.topics import topics
+from xml.etree import ElementTree
 
 import pytest
 from harness import ROOT
 
-EVERYTHING = {"SplitText", "TrainingJob", "EvaluateModel", "UnigramBaseline", "WriteReport"}
+from sisyphus.training import RecoverInfo
+
+EVERYTHING = {
+    "SplitText",
+    "TrainingJob",
+    "EvaluateModel",
+    "UnigramBaseline",
+    "WriteReport",
+    "SelectBestJob",
+    "WritePage",
+}
 TEXT = "\n".join(topics.values()).encode()
 
 
@@ -55,12 +66,21 @@ def test_the_model_beats_the_baseline_and_each_change_reruns_just_what_it_affect
     for rank in (0, 1):
         assert f"rank {rank} of 2 on cpu" in (demo / f"alias/train/log.run.1.rank{rank}").read_text()
 
+    page = (demo / "output/report.html").read_text(encoding="utf-8")
+    picture = ElementTree.fromstring(page[page.index("<svg") : page.index("</svg>") + len("</svg>")])
+    heights = [float(dot.get("cy")) for dot in picture.findall("{*}circle")]
+    assert len(heights) == 3
+    assert heights == sorted(heights)  # it goes down
+    assert len(picture.find("{*}polyline").get("points").split()) == 250 // 3
+    assert "that of step 250" in page
+    assert RecoverInfo.read(demo / "output/best_checkpoint").last_step.global_step == 250
+
     assert run(demo, name)[0] == set()
     shutil.copy(demo / name, demo / "renamed.txt")
     assert run(demo, "renamed.txt")[0] == set()
 
-    set_hyperparameter(demo, "steps", 2)
-    assert run(demo, name)[0] == {"TrainingJob", "EvaluateModel", "WriteReport"}
+    set_hyperparameter(demo, "steps", 1)
+    assert run(demo, name)[0] == EVERYTHING - {"SplitText", "UnigramBaseline"}
     assert scores(demo)[0] > model
 
     (demo / name).write_bytes(TEXT[:1800] + bytes(range(256)))  # about the shortest allowed, and not UTF-8

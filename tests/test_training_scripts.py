@@ -11,7 +11,8 @@ import ranks
 from harness import DATA
 
 from sisyphus.jobs import Parallel
-from sisyphus.store import _metrics, _pins
+from sisyphus.store import _pins
+from sisyphus.training import read_metrics
 
 STOPPED = 128 + signal.SIGTERM
 
@@ -65,7 +66,7 @@ def test_r5_a_kill_in_mid_save_and_an_emptied_shard_are_skipped_and_reported(tmp
     assert "step-12: its save did not finish" in first.log
     assert "step-8: optimizer/__0_0.distcp has 0 bytes" in first.log
     assert steps_in(folder) == [16, 20]
-    assert [point.step for point in _metrics.curves(_metrics.file_of(str(tmp_path)))["loss"]] == list(range(1, 21))
+    assert list(read_metrics(tmp_path / "output/metrics.jsonl")["loss"]) == list(range(1, 21))
 
 
 def test_three_ranks_resume_bit_for_bit_with_skipped_samples(tmp_path):
@@ -118,9 +119,10 @@ def test_told_not_to_resume_or_save_it_starts_afresh_and_loses_nothing(tmp_path)
     assert (steps_in(tmp_path / "checkpoints"), steps_in(tmp_path / "checkpoints.aside.0001")) == ([], [4])
 
 
-def test_a_timer_follows_the_first_ranks_clock_across_a_restart(tmp_path):
+def test_timers_follow_the_first_ranks_clock_across_a_restart(tmp_path):
     assert [rank.result for rank in ranks.run(tmp_path, 2, "ask_a_clock", seconds_by_step=[40, 40, 40])] == [[2], [2]]
     assert [rank.result for rank in ranks.run(tmp_path, 2, "ask_a_clock", seconds_by_step=[10, 10, 10])] == [[5], [5]]
+    assert steps_in(tmp_path / "checkpoints") == [3]
 
 
 def test_the_jobs_sizes_outrank_the_scripts_and_a_model_group_shares_its_samples(tmp_path):

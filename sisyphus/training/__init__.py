@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from sisyphus._parallel import Parallel
 from sisyphus.training._recover_info import RecoverInfo
-from sisyphus.training._reports import done, log_metrics
+from sisyphus.training._reports import done, log_metrics, read_metrics
 from sisyphus.training._steps import StepInfo
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "init",
     "load_checkpoint",
     "log_metrics",
+    "read_metrics",
     "shield_worker",
     "should_stop",
 ]

@@ -30,12 +30,12 @@ def _gloo_beside(_default_group: Any) -> Any:
     return dist.new_group(backend="gloo")
 
 
-def on_any_rank(condition: bool) -> bool:
+def on_any_rank(*conditions: bool) -> list[bool]:
     if size() == 1:
-        return condition
-    votes = torch.tensor([int(condition)], device="cpu")
+        return list(conditions)
+    votes = torch.tensor(conditions, dtype=torch.int32, device="cpu")
     dist.all_reduce(votes, group=group())
-    return bool(votes)
+    return [count > 0 for count in votes.tolist()]
 
 
 def gathered(value: _Value) -> list[_Value]:

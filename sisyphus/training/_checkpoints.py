@@ -90,12 +90,13 @@ class Checkpoints:
 
     def after_step(self, step: StepInfo | int) -> None:
         """The last call of each step. Saves when it is time; if the job is to stop, saves and ends the process."""
-        is_stopping = _stopping.should_stop()
-        is_due = _EVERY in self._timers and self._timers[_EVERY].is_due(step)
+        step, every = as_step(step), self._timers.get(_EVERY)
+        is_stopping, by_clock = _stopping.agree(every is not None and every._has_run_out())
+        is_due = every is not None and every._is_due(step, by_clock)
         if (is_due or is_stopping) and _launch.flag("UPHILL_SAVE_RECOVER_STATE"):
             self.save(step)
         if is_stopping:
-            log.info("Stopping after step %d, as requested.", as_step(step).global_step)
+            log.info("Stopping after step %d, as requested.", step.global_step)
             # Our supervisor knows that this is no completion. Any other caller must learn it from the status.
             raise SystemExit(128 + signal.SIGTERM if _task_context.current() is None else 0)
 

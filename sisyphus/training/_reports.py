@@ -2,6 +2,7 @@
 
 import logging
 import operator
+import os
 from typing import Any, SupportsIndex
 
 from sisyphus import runtime
@@ -35,6 +36,12 @@ def log_metrics(step: SupportsIndex, /, **values: Any) -> None:
         _metrics.append(_metrics.file_of(job_folder), step, numbers)
     except OSError as error:  # a full disk is no reason to lose a training here
         log.warning("The metrics of step %d were not recorded: %s", step, error)
+
+
+def read_metrics(file: "str | os.PathLike[str]") -> dict[str, dict[int, float]]:
+    """A training's `metrics` by name and step, without the values that a restart took back."""
+    curves = _metrics.curves(os.fspath(file))
+    return {name: {point.step: point.value for point in points} for name, points in curves.items()}
 
 
 def _number(name: str, value: Any) -> float:

@@ -52,16 +52,21 @@ def _note() -> None:
 
 def should_stop() -> bool:
     """Whether any rank was asked to stop. All ranks call it after the same steps, and get the same answer."""
+    return agree(False)[0]
+
+
+def agree(other: bool) -> tuple[bool, bool]:
+    """Whether to stop, and whether `other` holds on any rank, for the price of one exchange."""
     global _looked_at
     take_note_of(*SIGNALS)
     if time.monotonic() - _looked_at >= _LOOK_INTERVAL_S:
         _looked_at = time.monotonic()
         if runtime.stop_requested():
             _note()
-    if not _agreement.on_any_rank(_is_requested):
-        return False
-    runtime._raise_flag(_board.ALERTED)
-    return True
+    is_stopping, other = _agreement.on_any_rank(_is_requested, other)
+    if is_stopping:
+        _note()
+    return is_stopping, other
 
 
 def shield_worker(worker_id: int = 0) -> None:

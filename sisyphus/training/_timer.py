@@ -24,8 +24,10 @@ class Timer:
 
     def is_due(self, step: StepInfo | int) -> bool:
         """With `seconds`, all ranks must ask after the same steps: rank 0's clock decides for them."""
-        step = as_step(step)
-        if step.global_step != self._last_due and (self._is_due_by_count(step) or self._is_due_by_clock()):
+        return self._is_due(as_step(step), self._seconds is not None and _agreement.on_any_rank(self._has_run_out())[0])
+
+    def _is_due(self, step: StepInfo, by_clock: bool) -> bool:
+        if step.global_step != self._last_due and (by_clock or self._is_due_by_count(step)):
             self._last_due, self._since = step.global_step, time.monotonic()
         return step.global_step == self._last_due
 
@@ -33,10 +35,8 @@ class Timer:
         by_steps = self._steps is not None and step.global_step % self._steps == 0
         return by_steps or (self._epochs is not None and step.ends_epoch and step.epoch % self._epochs == 0)
 
-    def _is_due_by_clock(self) -> bool:
-        if self._seconds is None:
-            return False
-        return _agreement.on_any_rank(_agreement.rank() == 0 and time.monotonic() - self._since >= self._seconds)
+    def _has_run_out(self) -> bool:
+        return self._seconds is not None and _agreement.rank() == 0 and time.monotonic() - self._since >= self._seconds
 
     def _state(self) -> dict[str, Any]:
         return {"last_due": self._last_due, "seconds": time.monotonic() - self._since}

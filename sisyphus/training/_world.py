@@ -63,6 +63,7 @@ def init(parallel: Parallel | None = None, *, backend: str | None = None, timeou
         _join(place, device, backend, timeout)
     _log_by_rank(dist.get_rank())
     mesh = _mesh(parallel or Parallel(), device)
+    _agreement.gathered(None)  # rank 0 hosts the store, so it must not end while others still make their groups
     _world = World(dist.get_rank(), dist.get_world_size(), place.local_rank, device, mesh)
     return _world
 

@@ -1,4 +1,4 @@
-"""Scores a text with a model from train.py, and draws a sample."""
+"""Scores a text with a model or a checkpoint from train.py, and draws a sample."""
 
 import argparse
 import json
@@ -7,8 +7,23 @@ from pathlib import Path
 import torch
 from train import ByteModel, mean_bits, windows
 
+from sisyphus import training
+
 SAMPLE_BYTES = 400
 TEMPERATURE = 0.7
+
+
+def load(folder: Path) -> ByteModel:
+    if (folder / "model.pt").exists():
+        saved = torch.load(folder / "model.pt")
+        model = ByteModel(**saved["shape"])
+        model.load_state_dict(saved["weights"])
+    else:
+        shape: dict[str, int] = {}
+        training.load_checkpoint(folder, shape=shape)
+        model = ByteModel(**shape)
+        training.load_checkpoint(folder, model=model)
+    return model.eval()
 
 
 def bits_per_byte(model: ByteModel, text: bytes) -> float:
@@ -32,9 +47,7 @@ def main() -> None:
         parser.add_argument(name, type=Path, required=True)
     options = parser.parse_args()
 
-    saved = torch.load(options.model / "model.pt")
-    model = ByteModel(**saved["shape"]).eval()
-    model.load_state_dict(saved["weights"])
+    model = load(options.model)
     with torch.inference_mode():
         result = {"bits_per_byte": bits_per_byte(model, options.text.read_bytes()), "sample": sample(model)}
     options.out.write_text(json.dumps(result))

@@ -1,19 +1,22 @@
-"""Trains a byte-level language model with DistributedDataParallel. It also runs under plain torchrun."""
+"""Trains a byte-level language model with DistributedDataParallel. It also runs under torchrun, or alone.
+
+However often it is stopped or killed, it ends with the same weights.
+"""
 
 import argparse
 import math
-import os
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from sisyphus import runtime
+from sisyphus import training
 
 EMBEDDING_SIZE = 24
 MOST_EPOCHS = 12  # or the model would learn a short text by heart
+CHECKPOINTS = 3  # in a training, besides those for a stop or after ten minutes
+POINTS_IN_CURVE = 100
 
 
 class ByteModel(nn.Module):
@@ -48,39 +51,40 @@ def mean_bits(model: nn.Module, rows: torch.Tensor) -> torch.Tensor:
     return nn.functional.cross_entropy(model(rows[:, :-1]), rows[:, -1]) / math.log(2)
 
 
-def join_ranks() -> torch.device:
-    """The rank, the world size and the master's address all come from the environment."""
-    if not torch.cuda.is_available():
-        dist.init_process_group("gloo")
-        return torch.device("cpu")
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-    torch.cuda.set_device(device)
-    dist.init_process_group("nccl", device_id=device)
-    return device
-
-
-def train(options: argparse.Namespace, device: torch.device) -> ByteModel:
-    rank, world_size = dist.get_rank(), dist.get_world_size()
+def train(options: argparse.Namespace, world: training.World, shape: dict[str, int]) -> ByteModel:
     rows = windows(options.text.read_bytes(), options.context)
     steps = min(options.steps, math.ceil(MOST_EPOCHS * len(rows) / options.batch_size))
+    sampler = training.Sampler(len(rows), min(options.batch_size, len(rows)), seed=options.seed)
 
-    torch.manual_seed(options.seed + rank)
-    model = ByteModel(options.context, options.width).to(device)
+    torch.manual_seed(options.seed + world.rank)
+    model = ByteModel(**shape).to(world.device)
     replicated = DistributedDataParallel(model)  # starts every rank from rank 0's weights
+    # After its first pass it sums gradients in another order. Make that pass now, or each restart would show.
+    torch.autograd.backward(mean_bits(replicated, rows[:1].to(world.device)))
     optimizer = torch.optim.AdamW(model.parameters(), options.learning_rate, weight_decay=0.1)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=1, end_factor=0, total_iters=steps)
-    order = torch.Generator().manual_seed(options.seed)  # all ranks draw the same batch, and each takes its share
 
-    for step in range(1, steps + 1):
-        batch = torch.randint(len(rows), (options.batch_size,), generator=order)
-        loss = mean_bits(replicated, rows[batch[rank::world_size]].to(device))
+    logging_timer = training.Timer(steps=math.ceil(steps / POINTS_IN_CURVE))
+    checkpoints = training.Checkpoints(
+        {"shape": shape, "model": model, "optimizer": optimizer, "schedule": schedule},
+        every=training.Timer(steps=math.ceil(steps / CHECKPOINTS), seconds=600),
+        sampler=sampler,
+    )
+    checkpoints.load()
+    for step, indices in sampler.steps(total=steps):
+        loss = mean_bits(replicated, rows[indices].to(world.device))
         optimizer.zero_grad()
         torch.autograd.backward(loss)
         optimizer.step()
         schedule.step()
-        runtime.report_progress(step, steps)
-        if step % 100 == 0 or step == steps:
-            print(f"rank {rank} of {world_size} on {device}, step {step}/{steps}: {loss.item():.3f} bits per byte")
+        if logging_timer.is_due(step):
+            training.log_metrics(step.global_step, bits_per_byte=loss)
+        if step.global_step % 100 == 0 or step.global_step == steps:
+            place = f"rank {world.rank} of {world.size} on {world.device}"
+            print(f"{place}, step {step.global_step}/{steps}: {loss.item():.3f} bits per byte")
+        if step.global_step == steps:
+            checkpoints.save(step)
+        checkpoints.after_step(step)
     return model
 
 
@@ -93,12 +97,12 @@ def main() -> None:
         parser.add_argument(name, type=int, required=True)
     options = parser.parse_args()
 
-    model = train(options, join_ranks())
-    if dist.get_rank() == 0:
-        shape = {"context": options.context, "width": options.width}
+    world = training.init()
+    shape = {"context": options.context, "width": options.width}
+    model = train(options, world, shape)
+    if world.rank == 0:
         torch.save({"shape": shape, "weights": model.cpu().state_dict()}, options.out / "model.pt")
-    dist.barrier()
-    dist.destroy_process_group()
+    training.done()
 
 
 if __name__ == "__main__":
