@@ -24,6 +24,7 @@ from sisyphus.tools import extract_paths, sh
 
 _ON_FIRST_USE = {
     "sisyphus._console.running": (
+        "debug",
         "run",
         "run_job",
         "setup_job_directory",
@@ -32,6 +33,8 @@ _ON_FIRST_USE = {
         "submit_next_task",
     ),
     "sisyphus._console.inspecting": ("find_job", "find_path", "job_info", "print_graph"),
+    "sisyphus._console.querying": ("find_jobs", "get_job", "inputs_of", "read_log", "users_of", "variables"),
+    "sisyphus._console.showing": ("show",),
     "sisyphus._console.migrating": ("export_graph", "import_work_directory", "migrate_graph"),
     "sisyphus._console.reloading": ("reload_module", "reload_recipes"),
     "sisyphus._console.removing": ("remove_job_and_descendants",),

@@ -12,7 +12,8 @@ from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus import logging_format
 from sisyphus._console._serial_engine import SerialEngine
-from sisyphus._errors import BadValue
+from sisyphus._console.querying import Subject, get_job
+from sisyphus._errors import BadValue, UserError
 from sisyphus._path_search import PathSearch
 from sisyphus.engine import EngineBase, _process_engine
 from sisyphus.graph import OutputTarget, SISGraph, graph
@@ -28,6 +29,7 @@ from sisyphus.manager._scheduler import FAILED
 from sisyphus.manager._submitter import submit_ready_ids
 from sisyphus.task import Task
 from sisyphus.toolkit import BlockedWorkflow
+from sisyphus.worker import _debugger
 
 _POLL_S = 0.02
 _SCRIPT_SETTINGS = {
@@ -118,11 +120,34 @@ def run_job(
 
     A failed or interrupted one runs again, with or without `force_resume`.
     """
-    job = _runnable(job)
+    subprocess.run(_worker_call(job, task_name, task_id), cwd=gs.BASE_DIR)
+
+
+def debug(job: Subject, task_name: str | None = None, task_id: int = 1, on_error: bool = False) -> None:
+    """Runs one task id in the foreground under pdb, by default of the first unfinished task.
+
+    It stops at the method's first line, or with `on_error` only where it raises.
+    """
+    if not (os.isatty(0) and os.isatty(1)):
+        raise UserError("tk.debug needs a terminal. tk.run_job runs a task without one.")
+    found = _runnable(job)
+    unfinished = [] if found._sis_finished() else [task for task in found._sis_tasks() if not task.finished()]
+    if not unfinished:
+        raise UserError(f"{found} is finished. To run it again, first reopen it with `sis retry --reopen`.")
+    call = _worker_call(found, task_name or unfinished[0].name(), task_id)
+    env = os.environ | {_debugger.VARIABLE: _debugger.ON_ERROR if on_error else _debugger.AT_START}
+    with subprocess.Popen(call, cwd=gs.BASE_DIR, env=env) as worker:
+        while worker.poll() is None:
+            with contextlib.suppress(KeyboardInterrupt):  # it reaches the worker too, which needs the terminal to end
+                worker.wait()
+
+
+def _worker_call(subject: Subject, task_name: str | None, task_id: int) -> list[str]:
+    job = _runnable(subject)
     task = _named_task(job, task_name)
     if not job._sis_setup():
         job._sis_setup_directory()
-    subprocess.run([*task.get_worker_call(task_id), "--force_resume"], cwd=gs.BASE_DIR)
+    return [*task.get_worker_call(task_id), "--force_resume"]
 
 
 def submit_next_task(job: Job | AbstractPath, setup_directory: bool = True) -> None:
@@ -163,10 +188,8 @@ def start_manager(job_engine: EngineBase | None = None, start_computations: bool
     return Manager(graph, job_engine or _process_engine(), start_computations=start_computations)
 
 
-def _runnable(subject: Job | AbstractPath) -> Job:
-    job = subject.creator if isinstance(subject, AbstractPath) else subject
-    if not isinstance(job, Job):
-        raise BadValue(f"{subject!r} is neither a job nor the output of one. Look for one with tk.find_job().")
+def _runnable(subject: Subject) -> Job:
+    job = get_job(subject)
     if not job._sis_runnable():
         missing = ", ".join(sorted(path.rel_path() for path in job._sis_inputs if not path.available()))
         raise BadValue(f"{job} cannot run yet, because it waits for {missing}. Compute it with tk.run(job).")

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 import psutil
 
-from sisyphus._doctor import slurm
+from sisyphus._doctor import hosts, slurm
 from sisyphus._doctor._findings import Finding, error, ok, warning
 from sisyphus.engine import EngineBase, EngineSelector
-from sisyphus.engines import LocalEngine, SlurmEngine
+from sisyphus.engines import HostsEngine, LocalEngine, SlurmEngine
 
 
 def check(engine: EngineBase) -> Iterator[Finding]:
@@ -21,6 +21,8 @@ def check(engine: EngineBase) -> Iterator[Finding]:
             yield from _check_local(member)
         elif isinstance(member, SlurmEngine):
             yield from slurm.check(member)
+        elif isinstance(member, HostsEngine):
+            yield from hosts.check(member)
         else:
             text = f"{type(member).__name__} was built, but there is no check of what lies behind it."
             yield warning(text, "Try it with a real task: sis doctor --rendezvous")

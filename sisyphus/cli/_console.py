@@ -9,9 +9,10 @@ from sisyphus import _role, toolkit
 from sisyphus._errors import UserError
 from sisyphus.cli._manager import load_configs
 
-_BANNER = """The graph is tk.sis_graph. Some of what tk offers:
-  tk.find_job("name")   tk.job_info(job)   tk.print_graph()   tk.run(job)
-  tk.remove_job_and_descendants(job)   tk.cleaner.cleanup_unused()"""
+_BANNER = """The graph is tk.sis_graph. A job can be given by its name. Some of what tk offers:
+  tk.get_job("train")    tk.find_jobs(state="error")    tk.find_jobs("train/*", lr=0.001)
+  tk.inputs_of(job)      tk.users_of(job)               tk.print_graph()
+  tk.read_log(job)       tk.variables(job)              tk.debug(job)"""
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -54,5 +55,6 @@ def _interact(names: dict[str, Any], code: list[str]) -> None:
         raise UserError("The interactive console needs IPython. Install it, or use --script with -c CODE.") from None
     config = Config()
     config.InteractiveShell.banner2 = _BANNER
+    config.InteractiveShellApp.extensions = ["sisyphus._console.showing"]
     config.InteractiveShellApp.exec_lines = code
     start_ipython(argv=[], user_ns=names, config=config)
