@@ -169,6 +169,9 @@ def _jobs_table(jobs: list[Job]) -> Table:
         drawing.add_column(_text(head), overflow="fold")
     for index, (job, row) in enumerate(zip(shown, rows, strict=True)):
         cells = [row.name, *[type(job).__name__] * (not is_sweep)]
-        cells += [*(row.arguments.get(key, "") for key in arguments), *(row.variables.get(key, "") for key in variables)]
+        cells += [
+            *(row.arguments.get(key, "") for key in arguments),
+            *(row.variables.get(key, "") for key in variables),
+        ]
         drawing.add_row(Text(str(index), "dim"), _state(row.state), *map(_text, cells))
     return drawing

@@ -72,6 +72,8 @@ def progress(node: Node) -> Progress | None:
     elif row.step is not None:
         fraction = row.step / row.total_steps if row.total_steps else fraction
         facts.append(f"step {row.step:,.10g}" + (f"/{row.total_steps:,.10g}" if row.total_steps else ""))
+    if row.gpus_idle_hours:
+        facts.insert(0, f"GPUs idle for {f.duration(row.gpus_idle_hours * 3600)}")
     latest = _metrics.latest(_metrics.file_of(node.job._sis_folder().path))
     facts += [f"{name} {number(point.value)}" for name, point in list(latest.items())[:2]]
     where = [f.duration(time.time() - row.started) if row.started else None, _some(list(row.hosts))]

@@ -4,12 +4,13 @@ from collections.abc import Callable
 
 from sisyphus.store._job_records import JobRecords
 from sisyphus.store._records import Cause
-from sisyphus.views._attempts import AttemptRow, amount
+from sisyphus.views._attempts import AttemptRow, RestartRow, amount
 from sisyphus.web import _frame as f
 from sisyphus.web._charts import chart
 from sisyphus.web._html import Content, Html, tag
 
 _MOST_ATTEMPTS = 30
+_MOST_RESTARTS = 5
 _TONES = {Cause.SUCCEEDED: "finished", Cause.INTERRUPTED: "held", Cause.LOST: "held", Cause.WITHDRAWN: "waiting"}
 _CURVES = ("memory (GB)", "CPU (%)", "GPU (%)")
 
@@ -23,7 +24,17 @@ def outcome(run: AttemptRow) -> tuple[str, str]:
     return ("running", "running") if run.started else ("queued", "queued")
 
 
+def restart_text(restart: RestartRow) -> str:
+    checkpoint = "" if restart.checkpoint is None else f" (newest checkpoint: step {restart.checkpoint:,})"
+    return f"restarted: {restart.detail or restart.cause}{checkpoint}"
+
+
 def attempts_card(page: f.Page, records: JobRecords, runs: list[AttemptRow]) -> Html | None:
+    def restarts(run: AttemptRow) -> Content:
+        earlier = len(run.restarts) - _MOST_RESTARTS
+        lines = [f"{f.moment(one.time)} {restart_text(one)}" for one in run.restarts[-_MOST_RESTARTS:]]
+        return (tag("div.dim", line) for line in [f.plural(earlier, "earlier restart")] * (earlier > 0) + lines)
+
     def row(run: AttemptRow) -> tuple[Content, ...]:
         word, tone = outcome(run)
         waited = run.started - run.submitted if run.started and run.submitted else None
@@ -35,7 +46,7 @@ def attempts_card(page: f.Page, records: JobRecords, runs: list[AttemptRow]) -> 
             None if waited is None else f.duration(waited),
             f.duration(run.hours * 3600) if run.hours else None,
             (run.host, f.dim(f" +{run.nodes - 1}") if run.host and run.nodes > 1 else None),
-            (run.detail, " ", log if run.detail else None),
+            (restarts(run), run.detail, " ", log if run.detail else None),
         )
 
     heads = ("Task", "Outcome", "Started", "Waited", "Ran", "Host", "")

@@ -13,7 +13,7 @@ from sisyphus.store._job_records import JobRecords
 from sisyphus.views._attempts import AttemptRow, attempts
 from sisyphus.web import _frame as f
 from sisyphus.web._html import Html, tag
-from sisyphus.web._runs import outcome
+from sisyphus.web._runs import outcome, restart_text
 from sisyphus.web._search import select
 from sisyphus.web._snapshot import Node
 
@@ -95,6 +95,8 @@ def _chart(page: f.Page, lanes: list[tuple[Node, list[AttemptRow]]], since: floa
             if run.started:
                 title = f"{name} {word}: {f.duration(end - run.started)} from {f.moment(run.started)} on {run.host}"
                 yield span(f"i.tone-{tone}", run.started, end, f"{title}\n{run.detail or ''}".strip())
+            for restart in run.restarts:
+                yield span("i.restart.tone-failed", restart.time, restart.time, f"{name} {restart_text(restart)}")
 
     form = "%H:%M:%S" if tick < _MINUTE else "%H:%M" if tick < 3 * _HOUR else "%a %H:%M" if tick < _DAY else "%b %d"
     labels = (
