@@ -1,7 +1,7 @@
 """Begins, finishes and prunes the checkpoints of sisyphus.training. One process of a training calls these."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sisyphus.store import _checkpoints, _files, _pins, _records
@@ -12,7 +12,7 @@ _PERMANENT = "uphill.keep"
 _LAYOUT = CheckpointLayout()
 
 
-def begin(folder: str, step: int) -> str:
+def begin(folder: str, step: int, roles: Iterable[str]) -> str:
     """Returns a new folder that does not count yet. Nothing is overwritten in place."""
     path = _checkpoints.step_path(folder, step)
     _files.make_folder(folder)
@@ -26,6 +26,8 @@ def begin(folder: str, step: int) -> str:
     draft = _files.draft_name(path)
     os.mkdir(draft)
     _files.touch(f"{draft}/{BEGUN}")
+    for role in roles:
+        os.mkdir(f"{draft}/{role}")
     os.rename(draft, path)
     return path
 

@@ -106,7 +106,9 @@ class Checkpoints:
         )
         if len(set(numbers)) > 1:
             raise UserError(f"The ranks are saving different steps: {numbers}. All must call save() at the same one.")
-        path = _agreement.by_first_rank(lambda: _checkpoint_writing.begin(self._folder, step.global_step))
+        path = _agreement.by_first_rank(
+            lambda: _checkpoint_writing.begin(self._folder, step.global_step, self._all_roles)
+        )
         _files.refresh(self._folder)  # this host may remember an earlier folder of that name
         sizes = {
             f"{name}/{file}": size

@@ -14,7 +14,8 @@ import torch
 from torch import nn
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.planner import SavePlan
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.checkpoint.state_dict_loader import load as load_into
 from torch.distributed.checkpoint.state_dict_saver import save as save_from
@@ -25,6 +26,12 @@ from sisyphus.training import _agreement
 
 _PLAIN = "uphill_plain"  # the key of the one value; in a tuple, which the library does not take apart
 _INDEX = ".metadata"
+
+
+class _Writer(FileSystemWriter):
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        """The folder is there and empty. Looking for an index in it would make this host remember "not found"."""
+        return plan
 
 
 def check(name: Any, role: Any) -> None:
@@ -48,7 +55,9 @@ def save(folder: str, role: Any) -> dict[str, int]:
     # Where replicas differ, as in the statistics of a batch norm, DistributedDataParallel goes on with rank 0's.
     planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True)
     with _explained(f"{folder} could not be saved", "Earlier checkpoints are untouched; check the disk and quota."):
-        index = save_from(_state(role), checkpoint_id=folder, planner=planner, process_group=_agreement.group())
+        index = save_from(
+            _state(role), storage_writer=_Writer(folder), planner=planner, process_group=_agreement.group()
+        )
     if _agreement.rank() != 0:
         return {}
     sizes = {_INDEX: os.path.getsize(f"{folder}/{_INDEX}")}
@@ -60,9 +69,9 @@ def save(folder: str, role: Any) -> dict[str, int]:
 def load(folder: str, role: Any) -> None:
     """All ranks call it, those without this role with None."""
     with _explained(f"{folder} could not be loaded", "Build what was saved, or move the checkpoint away."):
-        saved = FileSystemReader(folder).read_metadata().state_dict_metadata
-        state = _template(role, saved)
-        load_into(state, checkpoint_id=folder, process_group=_agreement.group())
+        reader = FileSystemReader(folder)
+        state = _template(role, reader.read_metadata().state_dict_metadata)
+        load_into(state, storage_reader=reader, process_group=_agreement.group())
     if isinstance(role, nn.Module):
         set_model_state_dict(role, state)
     elif isinstance(role, torch.optim.Optimizer):
