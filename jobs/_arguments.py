@@ -74,14 +74,14 @@ def placeholders(**values: Any) -> Iterator[None]:
         _values = before
 
 
-def normalised(args: Iterable[Any]) -> list[Any]:
+def normalised(args: Iterable[Any], name: str = "args") -> list[Any]:
     """Plain values become the text that the script will see, so 3 and "3" are one job."""
     if not isinstance(args, list | tuple):
-        raise UserTypeError(f'args must be a list, as in ["--lr", 0.1], not a {type(args).__name__}.')
-    return [_normalised(index, arg) for index, arg in enumerate(args)]
+        raise UserTypeError(f'{name} must be a list, as in ["--lr", 0.1], not a {type(args).__name__}.')
+    return [_normalised(f"{name}[{index}]", arg) for index, arg in enumerate(args)]
 
 
-def _normalised(index: int, arg: Any) -> Any:
+def _normalised(place: str, arg: Any) -> Any:
     if isinstance(arg, Unhashed):
         return Unhashed(normalised(arg.values))
     if isinstance(arg, DelayedBase):
@@ -95,7 +95,7 @@ def _normalised(index: int, arg: Any) -> Any:
     if isinstance(arg, numbers.Real):  # also numpy's, of which sweeps are made
         return str(int(arg) if isinstance(arg, numbers.Integral) else float(arg))
     raise UserTypeError(
-        f"args[{index}] is a {type(arg).__name__}, which has no one form on a command line. "
+        f"{place} is a {type(arg).__name__}, which has no one form on a command line. "
         "Give a string, a number, a path or a delayed value; spread a list with *."
     )
 
@@ -110,6 +110,10 @@ def shown(value: Any) -> str:
 
 def flattened(args: Iterable[Any]) -> list[Any]:
     return [value for arg in args for value in (flattened(arg.values) if isinstance(arg, Unhashed) else [arg])]
+
+
+def texts(args: Iterable[Any]) -> list[str]:
+    return [str(value) for value in flattened(args)]
 
 
 def unhashed_parts(value: Any) -> list[Any]:

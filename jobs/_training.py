@@ -4,40 +4,36 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import re
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from sisyphus import _recipe_finder, _task_context, runtime
+from sisyphus import _containers, _parallel, _recipe_finder, _units, runtime
 from sisyphus import global_settings as gs
-from sisyphus._errors import BadValue, UserError, user_line
+from sisyphus._errors import UserError, user_line
+from sisyphus._parallel import Parallel
 from sisyphus.delayed_ops import DelayedBase
 from sisyphus.hash import sis_hash_helper
 from sisyphus.job_path import Path
-from sisyphus.jobs import _arguments
+from sisyphus.jobs import _arguments, _training_checks
 from sisyphus.jobs._arguments import Placeholder, Unhashed
-from sisyphus.jobs._checkpointed import CheckpointedJob
-from sisyphus.store import _files
+from sisyphus.jobs._checkpoint_pattern import CheckpointPattern
+from sisyphus.jobs._recoverable import RecoverableJob, own_context, thread_variables
+from sisyphus.jobs._recovery import Recovery
+from sisyphus.store._records import CheckpointLayout
 from sisyphus.task import Task
 
-_LAUNCHERS = ("direct",)
-_RANK_VARIABLES = (
-    "RANK",
-    "LOCAL_RANK",
-    "GROUP_RANK",
-    "NODE_RANK",
-    "WORLD_SIZE",
-    "LOCAL_WORLD_SIZE",
-    "GROUP_WORLD_SIZE",
+_UNHASHED = (
+    *("rqmt", "launcher", "launcher_args", "python", "env", "debug"),
+    *("spare_nodes", "recover", "checkpoints", "resume_args", "done_file", "chain"),
 )
-_CHECKPOINT = re.compile(r"step-(\d+)")
 
 
-class TrainingJob(CheckpointedJob):
+class TrainingJob(RecoverableJob):
     """Runs a script, or a module, once per rank with torchrun's variables set. docs/training.md has the details.
 
-    The id depends on the script, `args` and the number of ranks, and on nothing else.
+    The id depends on the script, `args` and the number of ranks, and on `hashed_env`, `init_from` and `parallel`
+    where they are set.
     """
 
     __module__ = "sisyphus.jobs"  # part of the id, wherever this file is
@@ -46,6 +42,13 @@ class TrainingJob(CheckpointedJob):
     NODES = Placeholder("NODES")
     PROCS_PER_NODE = Placeholder("PROCS_PER_NODE")
     LAST_CHECKPOINT = Placeholder("LAST_CHECKPOINT")
+
+    # Jobs that were saved before these existed have none of their own.
+    launcher_args: Sequence[Any] = ()
+    resume_args: Sequence[Any] = ()
+    init_from: Any = None
+    parallel: Parallel | None = None
+    _cwd: str | None = None  # of the ranks; by default the job's work/
 
     def __init__(
         self,
@@ -59,9 +62,19 @@ class TrainingJob(CheckpointedJob):
         launcher: str = "direct",
         python: Path | str | None = None,
         env: Mapping[str, Any] | None = None,
+        hashed_env: Mapping[str, Any] | None = None,
+        launcher_args: Sequence[Any] = (),
+        spare_nodes: int = 0,
+        recover: Recovery | None = None,
+        checkpoints: CheckpointPattern | None = None,
+        resume_args: Sequence[Any] = (),
+        done_file: str | None = None,
+        chain: int = 1,
+        init_from: Path | str | None = None,
+        parallel: Parallel | None = None,
+        debug: bool = False,
     ) -> None:
-        _check(script, module, nodes, procs_per_node, rqmt, launcher)
-        _check_env(env)
+        _training_checks.check(locals())
         self.script = _as_path(script)
         self.module = module
         self.args = _arguments.normalised(args)
@@ -70,25 +83,35 @@ class TrainingJob(CheckpointedJob):
         self.rqmt = {"cpu": procs_per_node, **(rqmt or {})}
         self.launcher = launcher
         self.python = python
-        self.env = dict(env or {})
-
-        self.out_dir = self.output_path("out", directory=True)
-        self.checkpoint_dir = self.output_path("checkpoints", directory=True)
+        self.env = {**(env or {}), **(hashed_env or {})}
+        self.launcher_args = _arguments.normalised(launcher_args, "launcher_args")
+        self.resume_args = _arguments.normalised(resume_args, "resume_args")
+        self.init_from = _as_path(init_from)
+        self.parallel = parallel
+        self._set_up_recovery(recover, checkpoints, done_file, spare_nodes, chain, debug)
+        if parallel is not None and parallel.mode != "heuristic":  # that needs rqmt, which may still be edited
+            self._sizes()
 
     @classmethod
     def hash(cls, parsed_args: dict[str, Any]) -> str:
         if cls.__init__ is not TrainingJob.__init__:
             return super().hash(parsed_args)  # a subclass with parameters of its own is hashed by those
         script, module, nodes, procs = (parsed_args[name] for name in ("script", "module", "nodes", "procs_per_node"))
-        _check(script, module, nodes, procs, parsed_args["rqmt"], parsed_args["launcher"])
-        _check_env(parsed_args["env"])
+        _training_checks.check(parsed_args)
         args = [arg for arg in _arguments.normalised(parsed_args["args"]) if not isinstance(arg, Unhashed)]
         program = {"script": _as_path(script)} if module is None else {"module": module}
-        return super().hash({**program, "args": args, "world_size": nodes * procs})
+        parallel = parsed_args["parallel"]
+        if_set = {
+            "hashed_env": _as_text(parsed_args["hashed_env"]) or None,
+            "init_from": _as_path(parsed_args["init_from"]),
+            "parallel": (parallel and parallel._hashed()) or None,
+        }
+        later = {name: value for name, value in if_set.items() if value is not None}
+        return super().hash({**program, "args": args, "world_size": nodes * procs, **later})
 
     def _sis_unhashed_names(self) -> Collection[str]:
         is_plain = type(self).__init__ is TrainingJob.__init__
-        return ("rqmt", "launcher", "python", "env") if is_plain else super()._sis_unhashed_names()
+        return _UNHASHED if is_plain else super()._sis_unhashed_names()
 
     def _sis_constructed_again(self, arguments: dict[str, Any]) -> None:
         if type(self).__init__ is not TrainingJob.__init__:
@@ -100,106 +123,79 @@ class TrainingJob(CheckpointedJob):
                     f"{user_line()} and {self._sis_origin} construct the same job {self._sis_id()} with different "
                     f"{name}: {_arguments.shown(second[name])} and {_arguments.shown(first[name])}. "
                     "That is not hashed, so only one would run. "
-                    "If it changes the result, pass it as a plain argument in args; otherwise make both the same."
+                    "If it changes the result, pass it as a plain argument in args or in hashed_env; "
+                    "otherwise make both the same."
                 )
 
     def tasks(self) -> Iterator[Task]:
-        yield Task("run", resume="run", rqmt={**self.rqmt, "nodes": self.nodes})
+        self._sizes()
+        yield self._task({**self.rqmt, "nodes": self.nodes}, needs=["srun"] if self.launcher == "srun" else [])
 
     def run(self) -> None:
-        from sisyphus.worker._processes import ProcessSpec, run_processes
+        from sisyphus.jobs._launchers import Launch, processes
+        from sisyphus.worker._processes import ProcessSpec
 
+        context, image, gpus = own_context(), self.rqmt.get("image"), int(self.rqmt.get("gpu") or 0)
+        resume_point = self._resume_point(has_other_start=self.init_from is not None)
+        start = resume_point or ("" if self.init_from is None else str(self.init_from))
         with _arguments.placeholders(
-            OUT_DIR=self.out_dir.get_path(),
-            NODES=self.nodes,
-            PROCS_PER_NODE=self.procs_per_node,
-            LAST_CHECKPOINT=self._last_checkpoint(),
+            OUT_DIR=self.out_dir.get_path(), NODES=self.nodes, PROCS_PER_NODE=self.procs_per_node, LAST_CHECKPOINT=start
         ):
             program = [str(self.script)] if self.module is None else ["-m", self.module]
-            argv = [self._interpreter(), "-u", *program, *map(str, _arguments.flattened(self.args))]
-            env = self._node_environment()
-        first = runtime.node_rank() * self.procs_per_node
-        run_processes(
-            [
-                ProcessSpec(f"rank {rank}", argv, env | {"RANK": str(rank), "LOCAL_RANK": str(local)}, os.getcwd())
-                for local, rank in enumerate(range(first, first + self.procs_per_node))
-            ],
-            (lambda: self._keep_checkpoints(final=False)) if runtime.node_rank() == 0 else None,
-        )
-        if runtime.node_rank() == 0:
-            self._keep_checkpoints(final=True)
+            args = _arguments.texts([*self.args, *(self.resume_args if start else ())])
+            launcher_args = _arguments.texts(self.launcher_args)
+            env = self._node_environment(resume_point)
+        python = self._interpreter(default="python3" if image else sys.executable)
+        argv = [python, "-u", *program, *args]
+        chosen = [*context.chosen_variables, *self.env]
+        ranks = []
+        for local in range(self.procs_per_node):
+            rank = context.node_rank * self.procs_per_node + local
+            own = env | {"RANK": str(rank), "LOCAL_RANK": str(local)}
+            command = _containers.in_container(argv, own, image, gpus > 0, job=self, chosen=chosen)
+            ranks.append(ProcessSpec(f"rank {rank}", *command, self._cwd or os.getcwd()))
+        grace_s = gs.STOP_GRACE_PERIOD if self.recover is None else self.recover.grace
+        launch = Launch(ranks, env, launcher_args, sys.executable if image else python, gpus, grace_s)
+        self._run_processes(processes(self.launcher, launch))
 
-    def _interpreter(self) -> str:
+    def _checkpoint_layout(self) -> CheckpointLayout:
+        world_size = self.nodes * self.procs_per_node
+        return CheckpointLayout() if self.checkpoints is None else self.checkpoints._layout(world_size)
+
+    def _sizes(self) -> Parallel | None:
+        gpu_mem = self.rqmt.get("gpu_mem") if self.parallel else None
+        world_size, gigabytes = self.nodes * self.procs_per_node, gpu_mem and _units.gigabytes(gpu_mem)
+        return self.parallel and self.parallel._resolve(world_size, self.procs_per_node, gigabytes)
+
+    def _interpreter(self, default: str) -> str:
         """A relative path starts from the setup's folder, like the script's. A bare name is looked up in PATH."""
-        name = sys.executable if self.python is None else str(self.python)
+        name = default if self.python is None else str(self.python)
         return os.path.join(gs.BASE_DIR, name) if os.sep in name else name
 
-    def _node_environment(self) -> dict[str, str]:
-        meeting = runtime.rendezvous()
-        context = _task_context.current()
-        assert context is not None  # or rendezvous() would have raised
-        own = {key: str(value) for key, value in self.env.items()}
-        chosen = {key: os.environ[key] for key in context.chosen_variables if key in os.environ} | own
-        threads = chosen.get("OMP_NUM_THREADS", str(max(1, int(float(context.cpus) // self.procs_per_node))))
-        env = {**os.environ, **meeting.env, **own, "OMP_NUM_THREADS": threads}
-        env["MKL_NUM_THREADS"] = chosen.get("MKL_NUM_THREADS", threads)  # torch lets this one outrank the other
+    def _node_environment(self, resume_point: str) -> dict[str, str]:
+        env = self._base_environment({**runtime.rendezvous().env, **self.env}, resume_point)
+        env |= thread_variables(self.env, float(own_context().cpus) / self.procs_per_node)
+        env |= {"WORLD_SIZE": str(self.nodes * self.procs_per_node), "LOCAL_WORLD_SIZE": str(self.procs_per_node)}
         if self.module is not None and (folder := _recipe_folder(self.module)):
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), folder]))
-        run_id = self._sis_folder().run_id()
-        return env | {
-            "WORLD_SIZE": str(self.nodes * self.procs_per_node),
-            "LOCAL_WORLD_SIZE": str(self.procs_per_node),
-            "TORCHELASTIC_RUN_ID": run_id,
-            "UPHILL_RUN_ID": run_id,
-            "UPHILL_RESTART_COUNT": str(context.restart_count),
-            "UPHILL_RESUME": str(int(context.restart_count > 0)),
-            "UPHILL_SAVE_RECOVER_STATE": "1",
-            "UPHILL_CHECKPOINT_DIR": self.checkpoint_dir.get_path(),
-        }
-
-    def _last_checkpoint(self) -> str:
-        folder = self.checkpoint_dir.get_path()
-        steps = {int(match[1]): match[0] for match in map(_CHECKPOINT.fullmatch, _files.listing(folder)) if match}
-        return f"{folder}/{steps[max(steps)]}" if steps else ""
-
-
-def _check(script: Any, module: Any, nodes: Any, procs_per_node: Any, rqmt: Any, launcher: Any) -> None:
-    if (script is None) == (module is None):
-        raise BadValue('TrainingJob needs either a script or a module, as in module="pkg.train", and not both.')
-    if not isinstance(script, DelayedBase | str | os.PathLike | None):
-        raise BadValue(
-            f"TrainingJob got a {type(script).__name__} as its script. Give a path, as in tk.hashed_file(...)."
-        )
-    if not isinstance(module, str | None):
-        raise BadValue(f'TrainingJob got {module!r} as its module. Give its name as a string, as in "pkg.train".')
-    for name, count in (("nodes", nodes), ("procs_per_node", procs_per_node)):
-        if type(count) is not int or count < 1:
-            raise BadValue(f"TrainingJob got {name}={count!r}. Give a whole number from 1 up.")
-    if (rqmt or {}).get("nodes", nodes) != nodes:
-        raise BadValue(f'TrainingJob got rqmt["nodes"]={rqmt["nodes"]!r} but nodes={nodes}. Set only nodes=.')
-    if launcher not in _LAUNCHERS:
-        raise BadValue(f"TrainingJob has no launcher {launcher!r}. Choose from: {', '.join(_LAUNCHERS)}.")
-
-
-def _check_env(env: Any) -> None:
-    if not isinstance(env, Mapping | None):
-        raise BadValue(f'env must be a dict, as in {{"NCCL_DEBUG": "INFO"}}, not a {type(env).__name__}.')
-    for name in env or {}:
-        if not isinstance(name, str) or not name or "=" in name:
-            raise BadValue(f"TrainingJob's env: {name!r} is not the name of a variable. Write {{name: value}}.")
-        if name in _RANK_VARIABLES:
-            raise BadValue(f"TrainingJob sets {name} itself, from nodes and procs_per_node. Remove it from env.")
+        if self.init_from is not None:
+            env["UPHILL_INIT_FROM"] = str(self.init_from)
+        if (sizes := self._sizes()) is not None:
+            env[_parallel.VARIABLE] = sizes._encode()
+        return env
 
 
 def _as_path(script: Any) -> Any:
     return script if script is None or isinstance(script, DelayedBase) else Path(os.fspath(script))
 
 
+def _as_text(env: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {key: value if isinstance(value, DelayedBase) else str(value) for key, value in (env or {}).items()}
+
+
 def _unhashed(arguments: dict[str, Any]) -> dict[str, Any]:
-    env = {
-        key: value if isinstance(value, DelayedBase) else str(value) for key, value in (arguments["env"] or {}).items()
-    }
-    return {"env": env, "Unhashed arguments": _arguments.unhashed_parts(_arguments.normalised(arguments["args"]))}
+    args = _arguments.unhashed_parts(_arguments.normalised(arguments["args"]))
+    return {"env": _as_text(arguments["env"]), "Unhashed arguments": args}
 
 
 def _recipe_folder(module: str) -> str | None:

@@ -64,9 +64,19 @@ def _same(value: Any, stored: Any) -> bool:
     return bool(value == stored) or json.dumps(value, default=str) == json.dumps(stored, default=str)
 
 
+def _stopped_as_planned_after_progress(history: History) -> bool:
+    verdicts = [
+        attempt.verdict for attempt in history.attempts if attempt.verdict and attempt.verdict.outcome.cause.ran
+    ]
+    steps = [None, *(verdict.checkpoint for verdict in verdicts)]
+    return bool(verdicts) and verdicts[-1].outcome.planned and steps[-1] not in (None, steps[-2])
+
+
 def _last_usage(engine: EngineBase, task: Task, task_id: int, history: History) -> dict[str, Any]:
     verdict = history.last.verdict if history.last is not None else None
     if verdict is not None and not verdict.outcome.cause.ran:
         return {}  # the usage file is older, and its lesson is already in the last request
+    if _stopped_as_planned_after_progress(history):
+        return {}
     engine_info = engine.get_task_termination_info(task, task_id, history.submissions[-1])
     return task._files(task_id).usage() | (engine_info or {})

@@ -110,6 +110,7 @@ WAIT_PERIOD_SSH_TIMEOUT: float = 15
 HEARTBEAT_TIMEOUT: float = 30
 RENDEZVOUS_TIMEOUT: float = 600
 STOP_GRACE_PERIOD: float = 10
+MASTER_PORT_RANGE: tuple[int, int] | None = None
 
 # Worker
 PLOGGING_INTERVAL: float = 5

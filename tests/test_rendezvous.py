@@ -9,12 +9,25 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from harness import wait_until
 
-from sisyphus.rendezvous._addresses import interface_towards, master_address, reserve_port
-from sisyphus.rendezvous._gang import RegistryGang
+from sisyphus._errors import BadValue
+from sisyphus._process import ProcessId
+from sisyphus.rendezvous._addresses import (
+    NoFreePort,
+    candidates,
+    interface_towards,
+    master_address,
+    port_range,
+    reserve_port,
+)
 from sisyphus.rendezvous._lease import Lease
+from sisyphus.rendezvous._master import Rules
+from sisyphus.rendezvous._network import Network
+from sisyphus.rendezvous._registry_gang import RegistryGang
 from sisyphus.store._records import Cause, Outcome
-from sisyphus.store._registry_files import RegistryFiles
+from sisyphus.store._registry_files import NodeEntry, RegistryFiles
+from sisyphus.store._task_files import TaskFiles
 
 TIMEOUT_S = 30
 SUCCESS = Outcome(Cause.SUCCEEDED)
@@ -73,8 +86,41 @@ def test_a_lease_stands_still_while_the_observer_cannot_write():
         ),
     ],
 )
-def test_the_master_publishes_an_address_that_the_others_can_reach(own, others, expected):
-    assert master_address(own, others) == expected
+def test_n1_n4_of_the_addresses_that_answer_the_master_publishes_the_best(own, others, expected):
+    assert master_address(own, [(theirs, candidates(own, theirs)) for theirs in others]) == expected
+
+
+def test_n4_an_address_that_does_not_answer_is_passed_over_however_near_it_looks():
+    other = (["192.168.1.2/24", "10.0.9.2/24"], ["10.0.0.1"])
+    assert master_address(["192.168.1.1/24", "10.0.0.1/24"], [other]) == "10.0.0.1"
+
+
+@pytest.mark.parametrize(("expected_master", "reached"), [("this", ["127.0.0.1"]), ("that", [])])
+def test_n5_a_probe_knows_its_master_from_a_stranger(expected_master, reached):
+    master, node = Network(None), Network(None)
+    node.start_probe(expected_master, ["127.0.0.1"], master.open_beacon("this"), deadline=1)
+
+    def result():
+        master.answer_calls()
+        return [found] if (found := node.probe_result(0)) is not None else None
+
+    assert wait_until(result) == [reached]
+    master.close()
+
+
+def test_n5_two_masters_never_share_a_port_of_the_range():
+    with reserve_port() as first, pytest.raises(NoFreePort, match="MASTER_PORT_RANGE"):
+        port = first.getsockname()[1]
+        reserve_port(range(port, port + 1))
+
+
+def test_a_port_range_is_read_as_people_write_it():
+    assert {port_range(one) for one in [(2000, 2009), [2000, 2009], "2000 - 2009", range(2000, 2010)]} == {
+        range(2000, 2010)
+    }
+    for bad in [2000, (2009, 2000), (1, 70000), "2000:2009", (2000, 2000)]:
+        with pytest.raises(BadValue, match="MASTER_PORT_RANGE"):
+            port_range(bad)
 
 
 def test_the_interface_follows_the_route():
@@ -93,11 +139,16 @@ def test_n5_a_reserved_port_is_free_for_rank_0_and_for_nobody_who_just_binds():
 def join(tmp_path):
     """Adds a node to the registry in tmp_path."""
     gangs = []
+    (tmp_path / ".uphill/run.1").mkdir(parents=True)
 
-    def add(n_nodes, **options):
-        files = RegistryFiles(str(tmp_path))
-        gang = RegistryGang(files, n_nodes, heartbeat_timeout_s=TIMEOUT_S, rendezvous_timeout_s=100, **options)
+    def add(n_nodes, spares=0, expected_hosts=()):
+        files = RegistryFiles(TaskFiles(str(tmp_path), "run", 1), 1)
+        entry = NodeEntry(os.urandom(8).hex(), ProcessId.own(), [], "")
+        gang = RegistryGang(
+            files, entry, Rules(n_nodes, n_nodes + spares, TIMEOUT_S, 100, expected_hosts), Network(None)
+        )
         gangs.append(gang)
+        gang.advance(0)
         return gang
 
     yield add
@@ -111,11 +162,19 @@ def advance(gangs, times):
             gang.advance(now)
 
 
+def ranks(gangs):
+    return [gang.latest and gang.latest.node_rank for gang in gangs]
+
+
+def ends(gangs):
+    return [gang.latest.end for gang in gangs]
+
+
 @pytest.fixture
 def trio(join):
     gangs = [join(3) for _ in range(3)]
     advance(gangs, [0, 0])
-    return sorted(gangs, key=lambda gang: gang.node_rank)
+    return sorted(gangs, key=lambda gang: gang.latest.node_rank)
 
 
 @pytest.mark.parametrize("repeat", range(5))
@@ -136,9 +195,9 @@ def test_f4_f3_eight_nodes_that_register_at_once_elect_one_master_without_locks(
     with ThreadPoolExecutor(8) as pool:
         gangs = list(pool.map(join, [8] * 8))
     advance(gangs, [0, 0])
-    assert sorted(gang.node_rank for gang in gangs) == list(range(8))
-    assert all(gang.roster == gangs[0].roster for gang in gangs)
-    assert gangs[0].roster.ids[0] == RegistryFiles(str(tmp_path)).view().master().id
+    assert sorted(ranks(gangs)) == list(range(8))
+    assert all(gang.latest.roster == gangs[0].latest.roster for gang in gangs)
+    assert {gang.master_id for gang in gangs} == {gangs[0].latest.roster.ids[0]}
 
 
 def test_f4_a_node_killed_while_writing_its_entry_does_not_count(join, tmp_path, monkeypatch):
@@ -147,12 +206,12 @@ def test_f4_a_node_killed_while_writing_its_entry_does_not_count(join, tmp_path,
         patch.setattr(os, "unlink", lambda path: os.truncate(path, 20))
         patch.setattr(os, "replace", lambda *_: signal_arrives())
         join(2)
-    assert len(os.listdir(tmp_path)) == 3  # the master, its entry and the torso
+    assert len(os.listdir(tmp_path / ".uphill/run.1/nodes.1")) == 2  # the master's entry and the torso
     advance([first], range(10))
-    assert first.roster is None
+    assert first.latest is None
     second = join(2)
     advance([first, second], [10])
-    assert (first.node_rank, second.node_rank) == (0, 1)
+    assert ranks([first, second]) == [0, 1]
 
 
 def signal_arrives():
@@ -170,68 +229,99 @@ def test_f2_a_stale_handle_means_neither_absent_nor_failed(trio, monkeypatch):
         return real_open(path, mode, **options)
 
     for gang in trio:
-        gang.report(SUCCESS)
+        gang.report_success()
     monkeypatch.setattr(builtins, "open", stale_twice)
     trio[0].advance(1)
-    assert (trio[0].end, len(opened)) == (SUCCESS, 6)
+    assert (trio[0].latest.end, len(opened)) == (SUCCESS, 6)
 
 
 def test_n7_all_who_came_learn_who_is_missing(join):
     here = os.uname().nodename
     gangs = [join(4, expected_hosts=[here, "n4.example.org"]) for _ in range(3)]
     advance(gangs, range(99))
-    assert [gang.end for gang in gangs] == [None] * 3
+    assert [gang.obstacle for gang in gangs] == [None] * 3
     advance(gangs, range(99, 103))
     for gang in gangs:
-        assert (
-            f"only 3 of 4 nodes met in time (came: {here}, {here}, {here}; missing: n4.example.org)" in gang.end.detail
-        )
+        came = f"only 3 of 4 nodes met in time (came: {here}, {here}, {here}; missing: n4.example.org)"
+        assert came in gang.obstacle.detail
 
 
 def test_a_master_that_falls_silent_before_all_have_met_ends_the_wait(join):
     _, other = join(3), join(3)
-    advance([other], range(32))
-    assert "was lost before all nodes had met" in other.end.detail
+    advance([other], range(33))
+    assert "was lost before all nodes had met" in other.obstacle.detail
+    assert other.settlement is not None
 
 
 def test_a_surplus_node_gets_no_rank(trio, join):
     late = join(3)
-    late.advance(1)
-    assert (late.roster, late.node_rank) == (trio[0].roster, None)
+    assert (late.latest.roster, late.latest.node_rank) == (trio[0].latest.roster, None)
 
 
 def test_w3_only_the_success_of_every_node_is_a_success(trio):
     for gang in trio:
         advance(trio, range(100))
-        assert gang.end is None
-        gang.report(SUCCESS)
+        assert gang.latest.end is None
+        gang.report_success()
     advance(trio, [100])
-    assert [gang.end for gang in trio] == [SUCCESS] * 3
+    assert ends(trio) == [SUCCESS] * 3
 
 
 def test_w3_the_first_failure_stands_and_the_master_gives_the_verdict_once_all_have_stopped(trio):
     first = Outcome(Cause.FAILED, "first")
-    trio[2].report(first)
-    trio[0].report(Outcome(Cause.FAILED, "second"))
+    trio[2].report_failure(first)
+    trio[0].report_failure(Outcome(Cause.FAILED, "second"))
     for gang in trio:
         advance(trio, [1, 1])
-        assert not any(one.may_give_verdict for one in trio)
+        assert not any(one.settlement for one in trio)
         gang.confirm_stop()
     advance(trio, [2])
-    assert [(gang.end, gang.may_give_verdict) for gang in trio] == [(first, True), (first, False), (first, False)]
+    assert ends(trio) == [first] * 3
+    assert [gang.settlement and gang.settlement.outcome for gang in trio] == [first, None, None]
 
 
 @pytest.mark.parametrize("silent", [0, 2], ids=["master", "other"])
 def test_a_silent_node_is_lost_after_the_timeout_and_a_survivor_gives_the_verdict(trio, silent):
     survivors = [gang for gang in trio if gang is not trio[silent]]
     advance(survivors, range(1, 29))
-    assert survivors[0].end is None
+    assert survivors[0].latest.end is None
     advance(survivors, range(29, 33))
     for gang in survivors:
-        assert (gang.end.cause, gang.end.detail[:6]) == (Cause.LOST, f"node {silent}")
+        assert (gang.latest.end.cause, gang.latest.end.detail[:6]) == (Cause.LOST, f"node {silent}")
         gang.confirm_stop()
     advance(survivors, [33])
-    assert survivors[0].may_give_verdict
+    assert [gang.settlement.outcome for gang in survivors if gang.settlement] == [survivors[0].obstacle]
+
+
+def test_a_failure_that_a_dead_node_has_caused_counts_as_its_loss(trio):
+    trio[1].report_failure(Outcome(Cause.FAILED, "timed out waiting for rank 2"))
+    advance(trio[:2], [1])
+    for gang in trio[:2]:
+        gang.confirm_stop()
+    advance(trio[:2], range(2, 35))
+    assert (trio[0].settlement.outcome.cause, trio[0].settlement.outcome.detail[:6]) == (Cause.LOST, "node 2")
+
+
+def test_a_dropped_node_that_comes_back_writes_nothing(join, tmp_path):
+    master, sleeper = join(2, spares=1), join(2, spares=1)
+    advance([master, sleeper], [0])
+    spare = join(2, spares=1)
+    advance([master, spare], range(33))
+    master.confirm_stop()
+    advance([master], [33])
+    master.allow_restart()
+    advance([master, spare], [34])
+    assert (ranks([master, spare]), spare.latest.restarts) == ([0, 1], 1)
+
+    def files():
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    before = files()
+    sleeper.report_failure(Outcome(Cause.FAILED, "its peer is gone"))
+    advance([sleeper], range(35, 50))
+    sleeper.confirm_stop()
+    assert sleeper.is_presumed_dead
+    assert files() == before
 
 
 def test_a_file_server_that_takes_no_writes_for_minutes_ends_nothing(trio, monkeypatch):
@@ -242,4 +332,4 @@ def test_a_file_server_that_takes_no_writes_for_minutes_ends_nothing(trio, monke
         patch.setattr(os, "replace", refuse)
         advance(trio, range(1, 300))
     advance(trio, range(300, 400))
-    assert [gang.end for gang in trio] == [None] * 3
+    assert ends(trio) == [None] * 3

@@ -20,7 +20,7 @@ from sisyphus.worker import _foreign
 from sisyphus.worker._descendants import Shutdown, attempt_label, labelled
 from sisyphus.worker._logs import note
 from sisyphus.worker._policy import decide, judge, with_verdict
-from sisyphus.worker._verdicts import WITHDRAWN, cancel_unclaimed, give_verdict, settled_history
+from sisyphus.worker._verdicts import WITHDRAWN, cancel_unclaimed, give_verdict, settled_history, stop_if_cancelled
 
 _RUNNING = Status(s.STATE_RUNNING)
 _QUEUED = Status(s.STATE_QUEUE)
@@ -72,26 +72,22 @@ class Observer:
     def _status_between_attempts(self, task: Task, files: TaskFiles, history: History) -> Status:
         decision = decide(task._policy(), history)
         # In a folder that was there before us, the original may have queued the task and left no trace of that.
-        inherited = not task._job._sis_is_set_up
-        has_past = inherited or history.started or history.submissions
-        if has_past and decision.state not in (s.STATE_FINISHED, s.STATE_ERROR):
-            engine = self._engine_of(task, history)
-            may_be_foreign = not history.attempts or bool(_foreign.original_usage(files))
-            outcome = history.last_outcome
-            may_be_requeued = decision.step is Step.SUBMIT and (outcome is None or outcome.cause is not Cause.FAILED)
-            if may_be_requeued or may_be_foreign or (inherited and decision.step is Step.SUBMIT):
-                state = engine.task_state(task, files.task_id)
-                if state in WITH_ENGINE:
-                    return Status(state)
-            if (
-                may_be_foreign
-                and history.started
-                and not history.error
-                and self._original_runs(task, files, history, engine)
-            ):
-                return _RUNNING
-            if decision.step is Step.SUBMIT and history.submissions:
-                engine._sis_expect_end(history.submissions[-1], files.task_id)
+        is_inherited = not task._job._sis_is_set_up
+        has_past = is_inherited or history.started or history.submissions
+        if not has_past or decision.state in (s.STATE_FINISHED, s.STATE_ERROR):
+            return Status(decision.state, decision.why)
+        engine, is_due = self._engine_of(task, history), decision.step is Step.SUBMIT
+        may_be_foreign = not history.attempts or bool(_foreign.original_usage(files))
+        may_be_listed = may_be_foreign or (is_due and (is_inherited or _may_be_requeued(history)))
+        if may_be_listed and (state := engine.task_state(task, files.task_id)) in WITH_ENGINE:
+            return Status(state)
+        is_unfinished = may_be_foreign and history.started and not history.error
+        if is_unfinished and self._original_runs(task, files, history, engine):
+            return _RUNNING
+        if is_due and history.submissions:
+            engine._sis_expect_end(history.submissions[-1], files.task_id)
+            if not self._read_only and stop_if_cancelled(files, engine, task._policy(), history):
+                decision = decide(task._policy(), history._replace(stopped=True))
         return Status(decision.state, decision.why)
 
     def _original_runs(self, task: Task, files: TaskFiles, history: History, engine: EngineBase) -> bool:
@@ -191,9 +187,14 @@ class Observer:
         return files.history()
 
 
+def _may_be_requeued(history: History) -> bool:
+    outcome, intent = history.last_outcome, history.last_intent
+    return outcome is None or outcome.cause is not Cause.FAILED or bool(intent and intent.policy.recovery)
+
+
 def workers_of(files: TaskFiles, number: int, claim: Claim) -> list[_Worker]:
     owner = _Worker(claim.process, claim.gpus)
-    if claim.nodes == 1:
+    if claim.workers <= 1:
         return [owner]
-    entries = RegistryFiles(files.registry_folder(number, 0)).view().entries()
+    entries = RegistryFiles(files, number).entries()
     return list({owner, *(_Worker(entry.process, entry.gpus) for entry in entries)})

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable
 
 from sisyphus import _capabilities, _containers, _requirements
+from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue, UserError
 from sisyphus._hashed_file import check_unchanged
 from sisyphus._process import ProcessId
@@ -12,6 +13,8 @@ from sisyphus.engine import EngineBase, _Refused, _with_engine_key
 from sisyphus.manager._observer import Observer
 from sisyphus.manager._outbox import Batch, Outbox
 from sisyphus.manager._scheduler import TO_SUBMIT
+from sisyphus.rendezvous._addresses import port_range
+from sisyphus.store import _faulty_hosts
 from sisyphus.store._records import Intent, Step
 from sisyphus.store._task_files import History
 from sisyphus.task import Task
@@ -72,10 +75,14 @@ def _tell_what_was_raised(
 def _plan(engine: EngineBase, task: Task, task_id: int, history: History) -> _requirements.Requirements:
     plan = _requirements.requirements(engine, task, task_id, history, update=True)
     final = plan.final if type(engine).get_rqmt is EngineBase.get_rqmt else engine.get_rqmt(task, task_id)
+    if task._policy().recovery is not None and (faulty := _faulty_hosts.current()):
+        final = final | {"avoid": faulty}
     try:
         final = _containers.checked(engine, task, final)
         if objection := _capabilities.objection(type(engine).__name__, engine._sis_capabilities, final, task._needs):
             raise _Refused(objection)
+        if engine._sis_worker_count(final) > 1:
+            port_range(gs.MASTER_PORT_RANGE)
         return plan._replace(final=engine._sis_fit(task, final, plan.asked))
     except (_Refused, BadValue) as refusal:
         raise UserError(f"{task._origin}: task {task.name()!r} is refused: {refusal}") from None

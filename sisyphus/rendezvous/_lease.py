@@ -1,5 +1,7 @@
 """Tells from a counter whether a process on another machine is alive, without comparing clocks."""
 
+from sisyphus.store._registry_files import NodeEntry
+
 
 class Lease:
     """Runs out when the observed value stays the same for `timeout_s` of the observer's own time."""
@@ -22,6 +24,21 @@ class Lease:
     @property
     def expired(self) -> bool:
         return self._silent_s >= self._timeout_s
+
+
+class Watch:
+    """The leases that one node holds on others."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._leases: dict[str, Lease] = {}
+
+    def is_lost(self, node_id: str, entry: NodeEntry | None, now: float, can_write: bool) -> bool:
+        if entry is not None and (entry.left or entry.process.is_alive() is False):
+            return True
+        lease = self._leases.setdefault(node_id, Lease(self._timeout_s))
+        lease.observe(entry and entry.beat, now, can_write)
+        return lease.expired
 
 
 def beat_interval_s(timeout_s: float) -> float:

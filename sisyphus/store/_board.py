@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from typing import Any
 
 from sisyphus.store import _files, _records
@@ -10,6 +11,7 @@ from sisyphus.store import _files, _records
 DONE = "done"  # the script has said that its work is complete
 ALERTED = "alerted"  # a process has learnt that it should stop, so exit 0 may only mean "saved"
 WARNED = "warned"  # the time limit is near
+CUT_SHORT = "cut_short"  # the ranks of a node have exited with 0, but not said done where they had to
 
 
 class Board:
@@ -21,7 +23,14 @@ class Board:
         _files.touch(f"{self._folder}/{flag}")
 
     def flags(self) -> frozenset[str]:
-        return _files.listing(self._folder) & {DONE, ALERTED, WARNED}
+        return _files.listing(self._folder) & {DONE, ALERTED, WARNED, CUT_SHORT}
+
+    def settled_flags(self, done_file: str | None) -> frozenset[str]:
+        """Past this host's cache. A done_file that exists counts as DONE."""
+        _files.refresh(self._folder)
+        if done_file is not None:
+            _files.refresh(os.path.dirname(done_file))
+        return self.flags() | ({DONE} if done_file is not None and _files.is_visible(done_file) else frozenset())
 
     def set(self, name: str, value: Any) -> None:
         """`value` is anything that JSON can hold."""

@@ -170,6 +170,10 @@ class TaskFiles:
     def is_stopped(self) -> bool:
         return self.name(STOPPED) in _files.listing(self.job_folder)
 
+    def stop_signal(self) -> str | None:
+        """How the user wants it stopped: "USR1", "KILL", or any other text for SIGTERM."""
+        return _files.tail(self.path(STOPPED), 1) if self.is_stopped() else None
+
     def _read(self, kind: str, number: int, record: Any) -> Any:
         return _records.read(f"{self._records}/{kind}.{number}", record.parse)
 

@@ -13,7 +13,8 @@ from sisyphus.store._records import Cause, Claim, Outcome, Policy, Rqmt, Step
 from sisyphus.store._task_files import History, TaskFiles
 from sisyphus.worker._foreign import original_worker
 from sisyphus.worker._policy import STOPPED_BY_USER, decide
-from sisyphus.worker._verdicts import give_verdict, settled_history
+from sisyphus.worker._setbacks import continues_run
+from sisyphus.worker._verdicts import give_verdict, settled_history, stop_if_cancelled
 
 
 class Terms(NamedTuple):
@@ -24,14 +25,17 @@ class Terms(NamedTuple):
 class Ticket(NamedTuple):
     number: int
     terms: Terms
-    nodes: int
+    claim: Claim
     history: History
     is_owner: bool  # the others are further nodes of the same allocation
 
-    @property
-    def restart_count(self) -> int:
-        causes = [attempt.verdict.outcome.cause for attempt in self.history.attempts if attempt.verdict is not None]
-        return sum(cause.ran for cause in causes)
+    def pause_s(self) -> float:
+        """What is left of the pause that the user asked for between two runs."""
+        rules, attempts = self.terms.policy.recovery, reversed(self.history.attempts)
+        last = next((attempt.verdict for attempt in attempts if attempt.verdict is not None), None)
+        if rules is None or last is None or last.outcome.planned or not continues_run(self.history):
+            return 0
+        return min(max(last.time + rules.after - time.time(), 0), rules.after)
 
     def fencing_wait_s(self) -> float:
         """A worker declared lost may be alive on a host that was cut off. It stops at its next heartbeat."""
@@ -57,11 +61,13 @@ def admit(
         _check_unfinished(history, allocation)
         attempt = history.open_attempt
         if attempt is not None and attempt.claim is not None:
-            if attempt.claim.allocation == allocation.id and attempt.claim.nodes > 1:
-                return Ticket(attempt.number, _terms(history, ask_job), attempt.claim.nodes, history, is_owner=False)
+            if attempt.claim.allocation == allocation.id and attempt.claim.workers > 1:
+                return Ticket(attempt.number, _terms(history, ask_job), attempt.claim, history, is_owner=False)
             if _has_ended(files, attempt.number, attempt.claim, engine):
                 lost = Outcome(Cause.LOST, f"its allocation {attempt.claim.allocation} ended without a verdict")
-                give_verdict(files, attempt.number, _terms(history, ask_job).policy, history, lost)
+                policy = _terms(history, ask_job).policy
+                stop_if_cancelled(files, engine, policy, history)
+                give_verdict(files, attempt.number, policy, files.history(), lost)
                 continue
             raise TurnedAway(f"attempt {attempt.number} was started on {attempt.claim.process.host} and has not ended")
 
@@ -71,12 +77,14 @@ def admit(
         if attempt is None:
             _check_unannounced(history, terms.policy, force)
         number = history.next_number if attempt is None else attempt.number
-        nodes = engine._sis_node_count(terms.rqmt)
-        if nodes > 1 and allocation.id.startswith(ON_ITS_OWN):
+        nodes, is_on_its_own = engine._sis_node_count(terms.rqmt), allocation.id.startswith(ON_ITS_OWN)
+        if nodes > 1 and is_on_its_own:
             raise TurnedAway(f"it needs {nodes} nodes, which only an engine can start. Run it with `sis manager`")
+        spares = 0 if is_on_its_own else engine._sis_worker_count(terms.rqmt) - nodes
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "")
-        if files.publish(number, Claim(allocation.id, engine._sis_kind, ProcessId.own(), nodes, gpus, time.time())):
-            return Ticket(number, terms, nodes, history, is_owner=True)
+        claim = Claim(allocation.id, engine._sis_kind, ProcessId.own(), nodes, gpus, time.time(), spares)
+        if files.publish(number, claim):
+            return Ticket(number, terms, claim, history, is_owner=True)
 
 
 ON_ITS_OWN = "own-"  # starts the allocation id of a worker whose engine names none

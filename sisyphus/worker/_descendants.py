@@ -22,6 +22,7 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 # through every fork, exec, setsid and `env -i`, and others can read it. So it serves as a label.
 _RLIMIT_LOCKS = 10
 _NODE_BITS = 22
+_MANY_HANDLERS = 24  # a container runtime catches all signals, only to pass them on
 _GIVE_UP_AFTER_KILL_S = 60  # a process stuck in the kernel cannot be ended
 
 
@@ -78,13 +79,32 @@ def _label_of(pid: int) -> int | None:
     return None
 
 
+def handlers_of(number: int, pid: int) -> set[int]:
+    """The topmost processes from `pid` down that have a handler for this signal. A wrapper may have none."""
+    with contextlib.suppress(OSError, psutil.Error):
+        with open(f"/proc/{pid}/status", "rb") as status:
+            caught = next(int(line.split()[1], 16) for line in status if line.startswith(b"SigCgt:"))
+        if caught >> (number - 1) & 1 and caught.bit_count() < _MANY_HANDLERS:
+            return {pid}
+        return {found for child in psutil.Process(pid).children() for found in handlers_of(number, child.pid)}
+    return set()
+
+
+def abort_with_stacks(pids: set[int]) -> None:
+    """Under PYTHONFAULTHANDLER, Python prints every thread's stack as it dies, even from inside a C call."""
+    for pid in pids:
+        with contextlib.suppress(OSError, AttributeError):
+            resource.prlimit(pid, resource.RLIMIT_CORE, (0, 0))
+    send(pids, signal.SIGABRT, signal.SIGCONT)
+
+
 def terminate_worker(pid: int) -> None:
     """Reaches a supervisor under wrappers that pass no signal on. Its task is left for it to stop."""
     pids, label = {pid}, _label_of(pid)
     with contextlib.suppress(psutil.Error):
         below = psutil.Process(pid).children(recursive=True) if label is not None else []
         pids |= {child.pid for child in below if _label_of(child.pid) == label}
-    _send(pids, signal.SIGTERM)
+    send(pids, signal.SIGTERM)
 
 
 class Shutdown:
@@ -100,14 +120,14 @@ class Shutdown:
         """True once no process is left."""
         pids, now = self._find(), time.monotonic()
         if now >= self._kill_at:
-            _send(pids, signal.SIGKILL)
+            send(pids, signal.SIGKILL)
         elif now >= self._term_at:
-            _send(pids - self._termed, signal.SIGTERM, signal.SIGCONT)
+            send(pids - self._termed, signal.SIGTERM, signal.SIGCONT)
             self._termed |= pids
         return not pids or now > self._kill_at + _GIVE_UP_AFTER_KILL_S
 
 
-def _send(pids: set[int], *signals: int) -> None:
+def send(pids: set[int], *signals: int) -> None:
     for pid in pids:
         for number in signals:
             with contextlib.suppress(ProcessLookupError, PermissionError):

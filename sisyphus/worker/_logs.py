@@ -15,9 +15,13 @@ from sisyphus.store import _files
 BANNER_MARK = "==== "
 
 
-def banner(log: str, number: int, subject: str, command: Sequence[str] = ()) -> None:
-    repeated = "RETRY OR CONTINUE TASK: " if number > 1 and _files.tail(log, 1) else ""
-    line = f"{BANNER_MARK}{repeated}{subject}, attempt {number}, host {host_name()}, {_now()}, Uphill {VERSION}"
+def run_name(attempt: int, restarts: int = 0) -> str:
+    return f"attempt {attempt}, restart {restarts}" if restarts else f"attempt {attempt}"
+
+
+def banner(log: str, run: str, subject: str, command: Sequence[str] = ()) -> None:
+    repeated = "RETRY OR CONTINUE TASK: " if run != run_name(1) and _files.tail(log, 1) else ""
+    line = f"{BANNER_MARK}{repeated}{subject}, {run}, host {host_name()}, {_now()}, Uphill {VERSION}"
     _files.append_line(log, f"{line}\n$ {shlex.join(command)}" if command else line)
 
 

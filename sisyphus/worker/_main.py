@@ -45,6 +45,7 @@ def run(options: argparse.Namespace) -> int:
         return 0
     time.sleep(ticket.fencing_wait_s())
     signals = Signals(STOP_SIGNALS)
+    signals.note_warning()
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # meant for the task, but often sent to its whole group
         signals.ignore(number)
     output = Output.LOG if to_log_only else Output.TERMINAL if by_hand else Output.LOG_AND_ECHO

@@ -1,13 +1,14 @@
 """How a library job, in the task's process, has the supervisor start its ranks or workers."""
 
+import os
 import select
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from sisyphus import runtime
-from sisyphus._errors import UserError
+from sisyphus import _task_context, runtime
+from sisyphus.store import _board
 from sisyphus.worker._channel import Channel
 from sisyphus.worker._exit import flush_output
 
@@ -20,6 +21,11 @@ LAUNCHER = "launcher"  # it starts others, here or elsewhere, and gets no signal
 _CHORE_INTERVAL_S = 0.2
 
 _supervisor: Channel | None = None
+_workers_path = ""
+
+
+class CutShort(BaseException):
+    """The ranks have exited with 0 before their work was complete. The rest of the task must not run."""
 
 
 class ProcessSpec(NamedTuple):
@@ -33,23 +39,35 @@ class ProcessSpec(NamedTuple):
 
 
 def connect(supervisor: Channel) -> None:
-    global _supervisor
-    _supervisor = supervisor
+    global _supervisor, _workers_path
+    _supervisor, _workers_path = supervisor, os.environ.get("PATH", "")
 
 
-def run_processes(specs: Sequence[ProcessSpec], while_waiting: Callable[[], None] | None = None) -> None:
-    """Returns when all ranks on this node have succeeded. If any process fails, the supervisor ends the task."""
-    if _supervisor is None:
-        raise UserError("This job starts its processes through a worker. Run it with `sis manager` or tk.run().")
+def workers_path() -> str:
+    """PATH as it was before the environment was cleaned."""
+    return _workers_path
+
+
+def run_processes(
+    specs: Sequence[ProcessSpec], while_waiting: Callable[[], None] | None = None, done_file: str | None = None
+) -> None:
+    """Returns when all ranks on this node have completed their work. If one fails, the supervisor ends the task."""
+    context = _task_context.current()
+    assert _supervisor is not None and context is not None
+    board = _board.Board(context.board)
     flush_output()
     # A scheduler signals every process. This one must see the ranks through saving, and maybe finishing.
-    before = signal.signal(signal.SIGTERM, lambda *_: None)
+    before = signal.signal(signal.SIGTERM, lambda *_: board.raise_flag(_board.ALERTED))
     _supervisor.send({"start": [spec._asdict() for spec in specs]})
     while while_waiting is not None and not select.select([_supervisor], [], [], _CHORE_INTERVAL_S)[0]:
         while_waiting()
     if not _supervisor.receive(block=True):
         sys.exit("The supervisor is gone.")
     signal.signal(signal.SIGTERM, before)
+    flags = board.settled_flags(done_file)
+    if _board.DONE not in flags and (_board.ALERTED in flags or done_file is not None):
+        board.raise_flag(_board.CUT_SHORT)
+        raise CutShort
 
 
 def torchrun_defaults() -> dict[str, str]:

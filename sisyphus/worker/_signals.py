@@ -13,6 +13,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 class Signals:
     def __init__(self, noted: Iterable[int] = ()) -> None:
         self.received: signal.Signals | None = None
+        self.is_warned = False
         self._wakeups, self._waker = os.pipe()
         os.set_blocking(self._wakeups, False)
         os.set_blocking(self._waker, False)
@@ -24,6 +25,10 @@ class Signals:
     def note(self, number: int) -> None:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
             self._before[number] = signal.signal(number, self._handle)
+
+    def note_warning(self) -> None:
+        """Schedulers send it to every process of a task, so it is one that harms none."""
+        self._before[signal.SIGURG] = signal.signal(signal.SIGURG, lambda *_: setattr(self, "is_warned", True))
 
     def ignore(self, number: int) -> None:
         """With a handler, because children would inherit SIG_IGN."""

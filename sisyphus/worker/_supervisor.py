@@ -2,33 +2,33 @@
 
 import contextlib
 import enum
+import math
+import os
 import signal
 import time
 from collections.abc import Callable
 
 from sisyphus import global_settings as gs
 from sisyphus._process import host_name
-from sisyphus._task_context import TaskContext
 from sisyphus.engine import EngineBase, _Allocation
-from sisyphus.rendezvous._gang import Gang, RegistryGang, SoloGang
+from sisyphus.rendezvous._gang import Generation, Settlement
 from sisyphus.rendezvous._lease import beat_interval_s
-from sisyphus.store import _files
-from sisyphus.store._inbox import notify_managers
 from sisyphus.store._job_folder import JobFolder
 from sisyphus.store._records import Cause, Outcome
-from sisyphus.store._registry_files import RegistryFiles, Roster
 from sisyphus.store._task_files import TaskFiles
 from sisyphus.worker._admission import Ticket
-from sisyphus.worker._code_version import recipes_commit
+from sisyphus.worker._arrival import Arrival
+from sisyphus.worker._children import Children
+from sisyphus.worker._conclusion import Conclusion
 from sisyphus.worker._descendants import Shutdown
-from sisyphus.worker._logs import Echo, banner, note
+from sisyphus.worker._logs import Echo
 from sisyphus.worker._node import Node
+from sisyphus.worker._policy import STOPPED_BY_USER
+from sisyphus.worker._run import Run
 from sisyphus.worker._signals import Signals
-from sisyphus.worker._task_process import Assignment
+from sisyphus.worker._stop import Stop, grace_s
 from sisyphus.worker._usage import UsageRecorder
-from sisyphus.worker._verdicts import give_verdict
 
-_GENERATION = 0  # an attempt does not restart inside its allocation
 _SHORT_PAUSE_S = 0.02
 _ECHO_PAUSE_S = 0.2
 _START_UP_SLACK_S = 10  # the scheduler counts time from a little before we do
@@ -57,162 +57,179 @@ class Supervisor:
         self._engine = engine
         self._allocation = allocation
         self._ticket = ticket
+        self._policy = ticket.terms.policy
         self._signals = signals
         self._output = output
-        self._node = Node(files, allocation.id, signals, gs.STOP_GRACE_PERIOD)
+        self._arrival = Arrival(files, engine, allocation, ticket)
+        self._conclusion = Conclusion(files, engine, ticket)
+        self._children = Children(allocation.id, signals, grace_s(self._policy))
         self._usage: UsageRecorder | None = None
         self._echo: Echo | None = None
+        self._run: Run | None = None
+        self._outputs: list[str] | None = None
+        self._served = -1  # the last generation that this node has seen to
         self._is_current = True
-        self._beats = 0
+        self._is_leaving = self._has_launched = False
+        self._users_signal: str | None = None
         self._beat_at = time.monotonic() + beat_interval_s(gs.HEARTBEAT_TIMEOUT)
-        self._open_log()
-        self._gang = self._join_gang()
+        self._arrival.open_log()
+        self._gang = self._arrival.join_gang()
 
     def run(self) -> Outcome | None:
-        """How the attempt ended, or None if it was taken from this node."""
+        """How the attempt ended, if it fell to this node to say so."""
         gang = self._gang
         try:
-            self._until(lambda: gang.roster is not None or self._should_stop())
-            if gang.roster is not None and gang.node_rank is None:
-                return None  # more nodes came than were asked for
-            if gang.roster is not None and gang.node_rank is not None and not self._should_stop():
-                self._start(gang.roster, gang.node_rank)
-                self._until(self._has_result)
-            self._until(self._should_stop)
+            self._pause(self._ticket.pause_s())
+            while True:
+                self._until(lambda: self._is_out() or self._unserved() is not None or gang.settlement is not None)
+                if (generation := self._unserved()) is not None:
+                    self._serve(generation)
+                elif self._is_out():
+                    if self._is_current:
+                        gang.leave()
+                    return None
+                elif gang.settlement is not None and (outcome := self._settle_patiently(gang.settlement)):
+                    return outcome
+        finally:
+            gang.close()
+            if self._echo is not None:
+                self._echo.advance()
+
+    def _unserved(self) -> Generation | None:
+        latest = self._gang.latest
+        return latest if latest is not None and latest.number > self._served else None
+
+    def _is_superseded(self) -> bool:
+        return not self._is_current or self._gang.is_presumed_dead
+
+    def _must_kill(self) -> bool:
+        """What may already have a successor gets no time to write more."""
+        return self._is_superseded() or self._users_signal == "KILL"
+
+    def _is_out(self) -> bool:
+        """Also passes a request to stop on to the gang."""
+        gang, received = self._gang, self._signals.received
+        if (received is not None or self._users_signal not in (None, "USR1")) and not self._is_superseded():
+            if gang.latest is not None and gang.latest.node_rank is None and gang.latest.end is None:
+                self._is_leaving = True  # a spare's host may be going down, and the others need not
+            elif received is None:
+                gang.give_up(Outcome(Cause.INTERRUPTED, STOPPED_BY_USER))
+            elif not self._is_leaving:
+                is_late = time.time() > (self._allocation.end_time or math.inf) - _START_UP_SLACK_S
+                detail = f"its worker on {host_name()} received {received.name}{' at the time limit' * is_late}"
+                gang.give_up(Outcome(Cause.INTERRUPTED, detail))
+        return self._is_superseded() or gang.is_dropped or self._is_leaving
+
+    def _is_warned(self) -> bool:
+        return self._signals.is_warned or self._users_signal == "USR1" or time.time() >= self._warn_at()
+
+    def _warn_at(self) -> float:
+        rules, allocation = self._policy.recovery, self._allocation
+        if rules is None or not rules.warning or allocation.sends_warning or allocation.end_time is None:
+            return math.inf
+        return max(allocation.end_time - rules.warning, (self._ticket.claim.time + allocation.end_time) / 2)
+
+    def _serve(self, generation: Generation) -> None:
+        gang = self._gang
+        self._served = generation.number
+        self._usage = self._usage or UsageRecorder(
+            self._files, self._engine, self._ticket.terms.rqmt, self._ticket.number
+        )
+        if generation.node_rank is None:
+            return
+        try:
+            if not self._has_ended():
+                self._start(generation, generation.node_rank)
+                self._until(self._watch_run)
         finally:
             self._stop_processes()
-            self._node.close()
-            gang.close()
-        if self._is_current:
+        if not self._is_superseded():
             gang.confirm_stop()
-            self._until(lambda: gang.may_give_verdict or not self._check_current())
-        if gang.end is not None and gang.may_give_verdict:
-            self._conclude_patiently(gang.end)
-        if self._echo is not None:
-            self._echo.advance()
-        return gang.end
 
-    def _open_log(self) -> None:
-        if not self._ticket.is_owner:
-            return
-        history = self._ticket.history
-        if history.error:
-            self._files.set_failed_try_aside(history.failed_tries)
-        facts = [f"task {self._files.task_name}.{self._files.task_id}"]
-        if self._allocation.hosts:  # a scheduler's, where a call of git costs nothing beside the wait in its queue
-            facts.append(f"job {self._allocation.id} on {' '.join(self._allocation.hosts)}")
-            facts.append(f"recipes at {recipes_commit(self._files.job_folder) or 'no git commit'}")
-        banner(self._files.log, self._ticket.number, ", ".join(facts))
-        notify_managers(self._files)
+    def _has_ended(self) -> bool:
+        return self._is_out() or self._gang.latest is None or self._gang.latest.end is not None
 
-    def _join_gang(self) -> Gang:
-        if self._ticket.nodes == 1:
-            return SoloGang()
-        return RegistryGang(
-            RegistryFiles(self._files.registry_folder(self._ticket.number, _GENERATION)),
-            self._ticket.nodes,
-            heartbeat_timeout_s=gs.HEARTBEAT_TIMEOUT,
-            rendezvous_timeout_s=gs.RENDEZVOUS_TIMEOUT,
-            expected_hosts=self._allocation.hosts,
-        )
-
-    def _start(self, roster: Roster, node_rank: int) -> None:
-        files, ticket = self._files, self._ticket
-        log = files.log
-        if ticket.nodes > 1:
-            log = files.node_log(node_rank)
-            banner(log, ticket.number, f"node {node_rank} of {ticket.nodes}")
-            if node_rank == 0:
-                meeting = f"{', '.join(roster.hosts)} meet at {roster.master_addr}:{roster.master_port}"
-                note(files.log, f"The nodes {meeting}. Each has a log of its own.")
-        if node_rank == 0:
-            self._usage = UsageRecorder(files, self._engine, ticket.terms.rqmt, ticket.number)
+    def _start(self, generation: Generation, node_rank: int) -> None:
+        assignment, log, name = self._arrival.announce(generation, node_rank)
+        if node_rank == 0 and self._usage is not None:
             self._usage.write()
-        if self._output is Output.LOG_AND_ECHO:
+        if self._output is Output.LOG_AND_ECHO and self._echo is None:
             self._echo = Echo(log)
-        context = TaskContext(
-            task_id=files.task_id,
-            hosts=roster.hosts,
-            node_rank=node_rank,
-            master_addr=roster.master_addr,
-            master_port=roster.master_port,
-            generation=_GENERATION,
-            restart_count=ticket.restart_count,
-            cpus=ticket.terms.rqmt.get("cpu", 1),
-            end_time=self._allocation.end_time,
-            stop_flag=files.stop_flag(ticket.number, _GENERATION, node_rank),
-            progress_file=files.progress_file(ticket.number),
-            board=files.registry_folder(ticket.number, _GENERATION),
-        )
-        intent = ticket.history.last_intent
-        elsewhere = intent is None or intent.submitter.host != host_name()
-        assignment = Assignment(files, self._engine, ticket.terms.rqmt, context, elsewhere)
-        self._node.start(assignment, None if self._output is Output.TERMINAL else log, ticket.number)
+        self._sweep_host()
+        node = Node(self._children, assignment, None if self._output is Output.TERMINAL else log, name)
+        self._run = Run(node, self._gang, assignment, self._policy, self._ticket.number)
 
-    def _has_result(self) -> bool:
-        outcome = self._node.advance(time.monotonic())
+    def _sweep_host(self) -> None:
+        """A spare may share its host with the dead node that it replaces, and with what that has left."""
+        if self._ticket.claim.spares:
+            self._until(Shutdown(self._remaining, 0).advance, _SHORT_PAUSE_S)
+
+    def _watch_run(self) -> bool:
+        assert self._run is not None
+        if self._is_warned():
+            self._run.warn()
+        outcome = self._run.look(time.monotonic())
         # A signal outranks the task's own result: told to stop, a task may fail, or return with half its work done.
-        if self._should_stop():
-            return True
-        if outcome is not None:
-            self._gang.report(outcome)
-        return outcome is not None
+        if outcome is not None and not self._has_ended():
+            self._run.report(outcome)
+        return self._has_ended()
 
-    def _should_stop(self) -> bool:
-        received = self._signals.received
-        if received is not None and self._gang.end is None and self._is_current:
-            is_late = time.time() > (self._allocation.end_time or float("inf")) - _START_UP_SLACK_S
-            detail = f"its worker on {host_name()} received {received.name}{' at the time limit' * is_late}"
-            self._gang.report(Outcome(Cause.INTERRUPTED, detail))
-        return self._gang.end is not None or not self._is_current
+    def _remaining(self) -> set[int]:
+        return self._children.remaining(has_neighbours=self._ticket.claim.workers > 1 or self._has_launched)
 
     def _stop_processes(self) -> None:
-        if not self._node.remaining():
-            return
-        if self._is_current and self._gang.node_rank is not None:
-            with contextlib.suppress(OSError):
-                _files.touch(self._files.stop_flag(self._ticket.number, _GENERATION, self._gang.node_rank))
-        # SIGINT has usually reached the whole group, and the task is now tidying up. A task that has lost its
-        # attempt may already have a successor, and gets no time to write more.
-        grace_s = gs.STOP_GRACE_PERIOD if self._is_current else 0
-        shutdown = Shutdown(self._node.remaining, grace_s, grace_s if self._signals.received is signal.SIGINT else 0)
-        self._until(shutdown.advance, _SHORT_PAUSE_S)
+        gang, run, self._run = self._gang, self._run, None
+        self._has_launched = run is not None and run.node.has_launcher
+        if run is not None and not self._must_kill() and self._remaining():
+            end = (gang.latest and gang.latest.end) or Outcome(Cause.INTERRUPTED)
+            run.announce_stop(end)
+            # SIGINT has usually reached the whole group, and the task is now tidying up.
+            term_after_s = grace_s(self._policy) if self._signals.received is signal.SIGINT else 0
+            stop = Stop(run.node, end, self._policy, term_after_s, self._remaining)
+            self._until(lambda: self._must_kill() or stop.advance(), _SHORT_PAUSE_S)
+        if run is None or self._must_kill():
+            self._until(Shutdown(self._remaining, 0).advance, _SHORT_PAUSE_S)
+        if run is not None:
+            run.node.close()
+            self._outputs = run.node.outputs
+            if run.node.has_succeeded and not self._is_superseded():
+                gang.report_success()
+        self._children.dismiss_keeper()
 
-    def _conclude_patiently(self, outcome: Outcome) -> None:
+    def _settle_patiently(self, settlement: Settlement) -> Outcome | None:
         """A disk that is full, or a file server that is away, for a moment must not cost a finished task."""
         deadline = time.monotonic() + _PATIENCE_IN_TIMEOUTS * gs.HEARTBEAT_TIMEOUT
         while self._check_current():
             try:
-                self._conclude(outcome)
-                return
+                return self._settle(settlement)
             except OSError:
                 if time.monotonic() > deadline or self._signals.received is not None:
                     raise
                 self._signals.wait(beat_interval_s(gs.HEARTBEAT_TIMEOUT))
+        return None
 
-    def _conclude(self, outcome: Outcome) -> None:
-        files, ticket = self._files, self._ticket
-        succeeded = outcome.cause is Cause.SUCCEEDED
-        if outcome.cause is Cause.LOST and self._gang.roster is None:
-            outcome = outcome._replace(cause=Cause.NOT_RUN)
-        if self._usage is None:
-            self._usage = UsageRecorder(files, self._engine, ticket.terms.rqmt, ticket.number)
-        self._usage.finish(self._node.peak_rss_kb, self._node.cpu_s, outcome.out_of_memory)
-        if succeeded:
-            one_host = self._gang.roster is not None and len(set(self._gang.roster.hosts)) == 1
-            JobFolder(files.job_folder).record_output_sizes(self._node.outputs if one_host else None)
-        other_log = f" (see {outcome.log})" if outcome.log not in (None, files.name("log")) else ""
-        note(
-            files.log,
-            "Finished."
-            if succeeded
-            else f"{outcome.cause.value.replace('_', ' ').capitalize()}: {outcome.detail}{other_log}",
-        )
-        history = ticket.history._replace(started=True, error=False) if succeeded else files.history()
-        give_verdict(files, ticket.number, ticket.terms.policy, history, outcome)
-        notify_managers(files)
+    def _settle(self, settlement: Settlement) -> Outcome | None:
+        gang, files, ticket = self._gang, self._files, self._ticket
+        outcome = self._conclusion.outcome_of_attempt(settlement, gang.latest, gang.obstacle, self._is_warned())
+        if outcome is None:
+            self._pause(self._conclusion.pause_s)
+            if gang.obstacle is None:
+                gang.allow_restart()
+            return None
+        usage = self._usage or UsageRecorder(files, self._engine, ticket.terms.rqmt, ticket.number)
+        usage.finish(self._children.peak_rss_kb, self._children.cpu_s, outcome.out_of_memory)
+        if outcome.cause is Cause.SUCCEEDED:
+            one_host = gang.latest is not None and len(set(gang.latest.roster.hosts)) == 1
+            JobFolder(files.job_folder).record_output_sizes(self._outputs if one_host else None)
+        if self._conclusion.give_verdict(outcome, was_signalled=self._signals.received is not None):
+            self._conclusion.tell_engine(has_lost_nodes=gang.has_lost_nodes and ticket.claim.spares > 0)
+        return outcome
 
-    def _until(self, condition: Callable[[], bool], longest_pause_s: float = float("inf")) -> None:
+    def _pause(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        self._until(lambda: time.monotonic() >= end or self._is_out() or self._gang.obstacle is not None, 0.1)
+
+    def _until(self, condition: Callable[[], bool], longest_pause_s: float = math.inf) -> None:
         """Keeps up the heartbeats and the usage file while it waits."""
         while not condition():
             now = time.monotonic()
@@ -220,24 +237,40 @@ class Supervisor:
                 self._keep_up(now)
             if condition():
                 return
-            pauses = [longest_pause_s, self._gang.pause_s, self._node.pause_s, self._beat_at - now]
-            pauses += [] if self._usage is None else [self._usage.pause_s(now)]
+            pauses, sources = [longest_pause_s, self._beat_at - now], []
+            if not self._is_superseded():
+                pauses += [self._gang.pause_s, *([self._usage.pause_s(now)] if self._usage and self._is_first else [])]
+                sources += self._gang.sources()
+            if self._run is not None:
+                pauses += [self._run.pause_s(now), *([] if self._is_warned() else [self._warn_at() - time.time()])]
+                sources += self._run.node.sources()
             pauses += [] if self._echo is None else [_ECHO_PAUSE_S]
-            sources = self._node.sources() if condition == self._has_result else []
             self._signals.wait(max(min(pauses), 0.001), sources)
 
+    @property
+    def _is_first(self) -> bool:
+        return self._gang.latest is not None and self._gang.latest.node_rank == 0
+
     def _keep_up(self, now: float) -> None:
+        gang, is_due = self._gang, now >= self._beat_at
         if self._echo is not None:
             self._echo.advance()
-        if now >= self._beat_at:
+        if is_due:
             self._beat_at = now + beat_interval_s(gs.HEARTBEAT_TIMEOUT)
-            if self._check_current() and self._gang.node_rank in (0, None):
-                self._beats += 1
-                self._files.write_heartbeat(self._ticket.number, self._beats)
-        if self._is_current:
-            self._gang.advance(now)
-            if self._usage is not None:
-                self._usage.advance(now)
+        awaits_verdict = gang.obstacle is not None or (gang.latest is not None and gang.latest.end is not None)
+        if is_due or (awaits_verdict and self._ticket.claim.workers > 1):
+            self._check_current()
+        if not self._is_superseded():
+            gang.advance(now)
+        if self._is_superseded():
+            return
+        if is_due:
+            self._users_signal = self._files.stop_signal()
+            # More than one writes it, so that it goes on while a lost master is replaced.
+            if gang.latest is None or gang.latest.node_rank in (0, 1, None):
+                self._files.write_heartbeat(self._ticket.number, int.from_bytes(os.urandom(6), "big"))
+        if self._usage is not None and self._is_first:
+            self._usage.advance(now)
 
     def _check_current(self) -> bool:
         with contextlib.suppress(OSError):  # no answer is not "no"

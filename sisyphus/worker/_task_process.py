@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from sisyphus import _recipe_finder, _settings, _task_context
+from sisyphus import _containers, _recipe_finder, _settings, _task_context
 from sisyphus import global_settings as gs
 from sisyphus._errors import UserError, describe_exception
 from sisyphus._hashed_file import FileEdited
@@ -60,6 +60,8 @@ def main(assignment: Assignment, supervisor: Channel, reopen_log: Callable[[], N
     try:
         outputs = _run(assignment, reopen_log)
         outcome = Outcome(Cause.SUCCEEDED)
+    except _processes.CutShort:
+        outcome = Outcome(Cause.SUCCEEDED)  # the master knows better, and the other nodes may go on saving
     except BaseException as error:
         outcome = _outcome_of(error)
     flush_output()
@@ -95,7 +97,7 @@ def _run(assignment: Assignment, reopen_log: Callable[[], None]) -> list[str] | 
     if gs.check_engine_limits is not _settings.DEFAULT_LIMITS_HOOK:
         with contextlib.suppress(Exception):  # it may call set_env, but it may also work only where the manager runs
             engine.get_rqmt(task, files.task_id, update=False)
-    engine_env = engine._sis_environment(assignment.rqmt)
+    engine_env = {**_containers.image_variables(os.environ), **engine._sis_environment(assignment.rqmt)}
     environment = job._sis_environment.applied_to(os.environ, engine_env)
     os.environ.clear()
     os.environ.update(environment)

@@ -3,6 +3,7 @@
 import time
 
 from sisyphus._process import ProcessId
+from sisyphus.engine import EngineBase
 from sisyphus.store import _checkpoints
 from sisyphus.store._records import Cause, Claim, Outcome, Policy
 from sisyphus.store._task_files import History, TaskFiles
@@ -15,6 +16,16 @@ def give_verdict(files: TaskFiles, number: int, policy: Policy, history: History
         return False
     files.write_marker(number, verdict)
     return True
+
+
+def stop_if_cancelled(files: TaskFiles, engine: EngineBase, policy: Policy, history: History) -> bool:
+    """A run that recovers from everything must still end when its user cancels it."""
+    last = history.last
+    if policy.recovery is None or last is None or last.stopped or last.reopened or history.stopped:
+        return False
+    if cancelled := engine._sis_was_cancelled(files, history):
+        files.mark_stopped("Its job was cancelled in the scheduler.")
+    return cancelled
 
 
 def newest_step(files: TaskFiles, policy: Policy) -> int | None:

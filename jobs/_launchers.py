@@ -1,0 +1,138 @@
+"""Has torchrun, mpirun or srun start a node's ranks. Each starts a shim, which gets the rank from its supervisor."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from sisyphus import global_settings as gs
+from sisyphus._errors import UserError
+from sisyphus.jobs._recoverable import awaited, own_context
+from sisyphus.rendezvous._addresses import interface_towards
+from sisyphus.store._board import Board
+from sisyphus.worker import _mpi_agent, _processes, _rank_shim
+from sisyphus.worker._processes import LAUNCHER, ProcessSpec
+
+_PATIENCE_S = 2  # a launcher fails when a rank does, and the rank says more
+_WOULD_MISLEAD_MPIRUN = ("SLURM_", "SGE_", "PE_HOSTFILE", "PBS_", "LSB_")
+
+
+class Launch(NamedTuple):
+    ranks: list[ProcessSpec]  # this node's
+    env: dict[str, str]  # what they have in common
+    args: list[str]  # the user's, for the launcher
+    python: str  # one that has torch
+    gpus: int  # on each node
+    grace_s: float
+
+
+def processes(launcher: str, launch: Launch) -> list[ProcessSpec]:
+    """What this node's supervisor is to run."""
+    if launcher == "direct":
+        return launch.ranks
+    first = own_context().node_rank * len(launch.ranks)
+    ranks = [spec._replace(launched_as=first + local) for local, spec in enumerate(launch.ranks)]
+    return _LAUNCHERS[launcher](launch._replace(ranks=ranks))
+
+
+def _torchrun(launch: Launch) -> list[ProcessSpec]:
+    context = own_context()
+    argv = [
+        *(launch.python, "-m", "torch.distributed.run", "--rdzv-backend=static", "--max-restarts=0", "--no-python"),
+        f"--nnodes={len(context.hosts)}",
+        f"--nproc-per-node={len(launch.ranks)}",
+        f"--node-rank={context.node_rank}",
+        f"--master-addr={launch.env['MASTER_ADDR']}",
+        f"--master-port={launch.env['MASTER_PORT']}",
+        f"--rdzv-id={launch.env['TORCHELASTIC_RUN_ID']}",
+        *([f"--local-addr={launch.env['MASTER_ADDR']}"] if context.node_rank == 0 else []),
+        *launch.args,
+        *_shim("RANK", launch),
+    ]
+    # A variable, because older releases of torch would refuse the option.
+    env = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(int(launch.grace_s) + 1), **launch.env}
+    return [*launch.ranks, _launcher(f"torchrun {context.node_rank}", argv, env)]
+
+
+def _srun(launch: Launch) -> list[ProcessSpec]:
+    context, per_node = own_context(), len(launch.ranks)
+    # Slurm sets it for each task.
+    ranks = [spec._replace(env=_without(spec.env, ("CUDA_VISIBLE_DEVICES", "SLURM_"))) for spec in launch.ranks]
+    if context.node_rank != 0:
+        return ranks
+    argv = [
+        *(_program("srun", "Slurm's client"), "--overlap", "--export=ALL", "--input=none"),
+        *("--kill-on-bad-exit=0", "--wait=0"),  # stopping the other ranks is ours
+        f"--ntasks={len(context.hosts) * per_node}",
+        f"--cpus-per-task={max(1, int(context.cpus // per_node))}",
+        "--distribution=arbitrary",  # the roster's order, and not Slurm's
+        f"--nodelist={','.join(name for name in context.node_names for _ in range(per_node))}",
+        *([f"--gpu-bind=per_task:{launch.gpus // per_node}"] if launch.gpus >= per_node else []),
+        *launch.args,
+        *_shim("SLURM_PROCID", launch),
+    ]
+    env = _without(launch.env, ("SLURM_",)) | dict(gs.active_engine._sis_launcher_environment())
+    return [*ranks, _launcher("srun", argv, env)]
+
+
+def _mpirun(launch: Launch) -> list[ProcessSpec]:
+    """Open MPI's. Its daemons are started by the supervisors, so it needs neither ssh nor the scheduler."""
+    context, mpirun = own_context(), _program("mpirun", "Open MPI")
+    hosts = ["localhost" if host == context.hosts[0] else f"node-{context.hosts.index(host)}" for host in context.hosts]
+    interfaces = _mpi_interfaces(launch)
+    ranks = [spec._replace(env={"PYTHONPATH": "", **interfaces, **spec.env}) for spec in launch.ranks]
+    parameters = {
+        "hwloc_base_binding_policy": "none",
+        "rmaps_base_oversubscribe": "1",
+        "plm": "rsh",
+        "plm_rsh_agent": f"{os.path.basename(sys.executable)} -m {_mpi_agent.__name__}",
+        "plm_rsh_no_tree_spawn": "1",
+        "plm_rsh_pass_environ_mca_params": "0",  # each node has its own interface
+        "if_base_do_not_resolve": "1",
+        "odls_base_sigkill_timeout": "0",
+    }
+    env = {f"OMPI_MCA_{name}": value for name, value in parameters.items()} | interfaces
+    env |= _without(launch.env, _WOULD_MISLEAD_MPIRUN)
+    env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.path.dirname(mpirun), env.get("PATH", "")])
+    env["PYTHONPATH"] = os.path.dirname(os.path.dirname(gs.__file__))  # for the agent
+    if context.node_rank == 0:
+        placing = ["--map-by", "seq", "--host", ",".join(host for host in hosts for _ in ranks)]
+        argv = [mpirun, "--allow-run-as-root", "--leave-session-attached", "--stdin", "none", *placing]
+        argv += ["-n", str(len(hosts) * len(ranks)), *launch.args, *_shim("OMPI_COMM_WORLD_RANK", launch)]
+        return [*ranks, _launcher("mpirun", argv, env)]
+    if hosts.index(hosts[context.node_rank]) != context.node_rank:
+        return ranks  # another node on this host has the daemon
+    command = awaited(Board(context.board), _mpi_agent.order_for(hosts[context.node_rank]))
+    return [*ranks, _launcher(f"mpirun {context.node_rank}", ["sh", "-c", command], env)]
+
+
+def _mpi_interfaces(launch: Launch) -> dict[str, str]:
+    interface, chosen = interface_towards(own_context().master_addr), " ".join([*launch.args, *launch.env])
+    layers = (layer for layer in ("oob_tcp_if", "btl_tcp_if") if layer not in chosen)
+    return {} if interface is None else {f"OMPI_MCA_{layer}_include": interface for layer in layers}
+
+
+def _shim(rank_variable: str, launch: Launch) -> list[str]:
+    arguments = [own_context().meeting, rank_variable, str(len(launch.ranks)), str(gs.RENDEZVOUS_TIMEOUT)]
+    return [sys.executable, "-I", "-S", _rank_shim.__file__, *arguments]
+
+
+def _launcher(name: str, argv: list[str], env: dict[str, str]) -> ProcessSpec:
+    return ProcessSpec(name, argv, env, os.getcwd(), LAUNCHER, patience_s=_PATIENCE_S)
+
+
+def _program(name: str, package: str) -> str:
+    folders = [os.environ.get("PATH", ""), os.path.dirname(sys.executable), _processes.workers_path()]
+    found = shutil.which(name, path=os.pathsep.join(folders))
+    if found is None:
+        host = own_context().hosts[own_context().node_rank]
+        raise UserError(f'launcher="{name}" finds no {name} on {host}. Install {package} there, or add it to PATH.')
+    return found
+
+
+def _without(env: dict[str, str], prefixes: Sequence[str]) -> dict[str, str]:
+    return {name: value for name, value in env.items() if not name.startswith(tuple(prefixes))}
+
+
+_LAUNCHERS: dict[str, Callable[[Launch], list[ProcessSpec]]] = {"torchrun": _torchrun, "srun": _srun, "mpirun": _mpirun}

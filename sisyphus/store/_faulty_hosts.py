@@ -1,0 +1,35 @@
+"""Hosts that a user's rule has blamed for a failure. Trainings keep off them for a while."""
+
+import time
+import urllib.parse
+from typing import Any, NamedTuple
+
+from sisyphus.store import _files, _records
+from sisyphus.store._job_folder import work_dir_path
+from sisyphus.store._task_files import PRIVATE
+
+
+class _Blame(NamedTuple):
+    host: str
+    until: float
+    log: str
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "_Blame":
+        return _records.build(cls, data)
+
+
+def blame(host: str, for_s: float, log: str) -> None:
+    _files.make_folder(_folder())
+    record = _records.encode(_Blame(host, time.time() + for_s, log))
+    _files.write_atomically(f"{_folder()}/{urllib.parse.quote(host, safe='')}", record)
+
+
+def current() -> list[str]:
+    names = (name for name in _files.listing(_folder()) if not _files.is_draft(name))
+    found = (_records.read(f"{_folder()}/{name}", _Blame.parse) for name in names)
+    return sorted(one.host for one in found if one is not None and one.until > time.time())
+
+
+def _folder() -> str:
+    return f"{work_dir_path()}/{PRIVATE}/faulty_hosts"

@@ -1,0 +1,63 @@
+"""Notices a training that is alive but gets nowhere."""
+
+import contextlib
+import os
+
+from sisyphus.rendezvous._lease import Lease
+from sisyphus.store import _checkpoints, _files
+from sisyphus.store._records import Cause, CheckpointLayout, Outcome
+from sisyphus.store._task_files import TaskFiles
+
+_LOOKS_PER_TIMEOUT = 5
+_STARTUP_IN_TIMEOUTS = 5
+_SHORTEST_STARTUP_S = 60
+
+
+class Watchdog:
+    """Runs on the master, where rank 0 reports its steps."""
+
+    def __init__(
+        self, files: TaskFiles, number: int, layout: CheckpointLayout | None, timeout_s: float, startup_s: float | None
+    ) -> None:
+        self.look_at = 0.0
+        self._files = files
+        self._number = number
+        self._layout = layout
+        self._timeout_s = timeout_s
+        self._long_s = startup_s or max(_STARTUP_IN_TIMEOUTS * timeout_s, _SHORTEST_STARTUP_S)
+        self._silence, self._long_silence, self._startup = Lease(timeout_s), Lease(self._long_s), Lease(self._long_s)
+        _files.remove(files.progress_file(number))  # an earlier generation's
+
+    def advance(self, now: float) -> Outcome | None:
+        if now < self.look_at:
+            return None
+        self.look_at = now + min(self._timeout_s, self._long_s) / _LOOKS_PER_TIMEOUT
+        progress = self._files.progress(self._number)
+        checkpoint = self._newest_checkpoint()
+        signs = (self._log_sizes() if progress is None else progress.step, checkpoint)
+        can_write = _files.can_write(self._files.job_folder)
+        self._silence.observe(signs, now, can_write)
+        self._long_silence.observe(signs, now, can_write)
+        self._startup.observe(None, now, can_write)
+        is_starting = progress is None and not self._startup.expired  # output alone does not say that it has started
+        is_saving = checkpoint is not None and not checkpoint[1] and not self._long_silence.expired
+        if not self._silence.expired or is_starting or is_saving:
+            return None
+        sign = "wrote no output" if progress is None else f"stayed at step {progress.step:g}"
+        detail = f"it hung: it {sign} for more than {self._timeout_s:g} s. Each rank's log ends with its Python stack"
+        return Outcome(Cause.FAILED, detail, hung=True)
+
+    def _newest_checkpoint(self) -> tuple[int, bool] | None:
+        """Its step, and whether it is whole."""
+        if self._layout is None:
+            return None
+        folder = _checkpoints.folder_of(self._files.job_folder, self._layout)
+        newest = max(_checkpoints.candidates(folder, self._layout), default=None)
+        return None if newest is None else (newest[0], not _checkpoints.flaw_of(newest[1], self._layout))
+
+    def _log_sizes(self) -> int:
+        total = 0
+        for log in self._files.further_logs():
+            with contextlib.suppress(OSError), open(log, "rb") as file:  # on NFS, stat alone may be a minute old
+                total += file.seek(0, os.SEEK_END)
+        return total
