@@ -34,6 +34,7 @@ class Partition:
     qos: str | None = None
     env: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     sbatch_args: Sequence[str] | str = ()
+    qsub_args: Sequence[str] | str = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or len(self.name.replace(",", " ").split()) != 1:
@@ -53,7 +54,7 @@ class Partition:
             (("gpu_type", "account", "qos"), (str, type(None)), "a string"),
             (("exclusive",), (bool,), "true or false"),
             (("env",), (dict,), "a table of variables"),
-            (("sbatch_args",), (list, tuple, str), "a list of strings"),
+            (("sbatch_args", "qsub_args"), (list, tuple, str), "a list of strings"),
         ):
             for field in fields:
                 value = getattr(self, field)

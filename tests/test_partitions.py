@@ -181,8 +181,8 @@ def test_a_bad_cluster_file_is_named_with_the_cause(tmp_path, text, cause):
 
 def test_s8_s9_the_script_passes_the_call_unchanged_to_one_task_per_node(tmp_path):
     from sisyphus.engine import _Call
+    from sisyphus.engines._batch._tags import Tag
     from sisyphus.engines._slurm import _script
-    from sisyphus.engines._slurm._tags import Tag
 
     call = _Call(["sis", "it's $(odd)", "a\nb", "`x` *"], "work/a/engine", "a.run", "run")
     request = _script.array_request(call, [1, 2, 3, 7], "a.run", Tag.new(0, ["k"]), {"cpu": 8, "nodes": 2}, [], {})

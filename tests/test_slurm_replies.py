@@ -4,15 +4,20 @@ import pytest
 
 from sisyphus import gs
 from sisyphus._errors import UserError
+from sisyphus.engines._batch._queue import Listing, Queue
+from sisyphus.engines._batch._shell import Reply
+from sisyphus.engines._batch._tags import Tag
 from sisyphus.engines._slurm import _accounting, _allocation
-from sisyphus.engines._slurm._queue import Listing, Queue, parse_entries
-from sisyphus.engines._slurm._shell import Reply
-from sisyphus.engines._slurm._tags import Tag
+from sisyphus.engines._slurm._squeue import parse_entries, read
 from sisyphus.rendezvous._hostlist import expand_hosts
 
 
 def line(state, job="7", index="1", name="lab.A.x.run", folder="/nowhere", comment="(null)"):
     return "\x1f".join([job, index, state, "None", name, folder, comment])
+
+
+def queue_of(ask):
+    return Queue("Slurm", lambda before: read(ask, before))
 
 
 def states_in_turn(*slurm_states):
@@ -49,7 +54,7 @@ def test_a_tag_survives_the_users_own_comment():
 
 def test_s4_two_thousand_questions_cost_one_query():
     queries = []
-    queue = Queue(
+    queue = queue_of(
         lambda command: queries.append(command) or Reply([line("PENDING", index=str(n)) for n in range(2000)], "", 0)
     )
     assert all(f"7_{n}" in queue.listing().by_id for n in range(2000))
@@ -64,7 +69,7 @@ def test_s3_a_failed_query_keeps_the_last_states_and_backs_off(monkeypatch):
         return Reply([line("RUNNING")], "", 0) if now[0] == 0 else Reply([], "Unable to contact slurm controller", 1)
 
     monkeypatch.setattr("time.monotonic", lambda: now[0])
-    queue = Queue(ask)
+    queue = queue_of(ask)
     for now[0] in range(0, 1000, 10):
         assert queue.listing().by_id["7_1"].state == "running"
     assert asked_at == [0, 30, 60, 120, 240, 480, 780]

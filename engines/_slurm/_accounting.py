@@ -6,8 +6,8 @@ import time
 from collections.abc import Collection
 from typing import Any
 
-from sisyphus.engines._slurm._shell import Ask
-from sisyphus.engines._slurm._tags import RELEASED
+from sisyphus.engines._batch._shell import Ask
+from sisyphus.engines._slurm._control import RELEASED
 
 _PAUSE_AFTER_FAILURE_S = 300
 _MOST_IDS_IN_A_QUERY = 5000  # keeps the argument within the kernel's limit

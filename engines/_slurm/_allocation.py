@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 
 from sisyphus.engine import _Allocation
-from sisyphus.engines._slurm._script import EARLIER_VARIABLE, END_VARIABLE, OFFSET_VARIABLE, WARNING_VARIABLE
-from sisyphus.engines._slurm._shell import SITE_SETTINGS
+from sisyphus.engines._batch._scheduler import END_VARIABLE, WARNING_VARIABLE, Start
+from sisyphus.engines._batch._shell import SITE_SETTINGS
+from sisyphus.engines._slurm._control import SLURM
+from sisyphus.engines._slurm._script import OFFSET_VARIABLE
 from sisyphus.rendezvous._hostlist import expand_counts, expand_hosts
 
-_PREFIX = "slurm-"
 _OF_THE_JOB = ("SLURM_JOB_ID", "SLURM_JOBID", "SLURM_JOB_NODELIST", "SLURM_NODE_ALIASES", "SLURM_WORKING_CLUSTER")
 
 
@@ -15,10 +16,10 @@ def allocation_from(env: Mapping[str, str]) -> _Allocation | None:
     """Every submission is an array, ours and the original's. Anything else is a user's own session."""
     if "SLURM_ARRAY_JOB_ID" not in env:
         return None
-    element = f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+    start = Start(f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}", int(env.get("SLURM_RESTART_COUNT", 0)))
     end = env.get(END_VARIABLE) or env.get("SLURM_JOB_END_TIME")
     return _Allocation(
-        f"{_PREFIX}{element}.{env.get('SLURM_RESTART_COUNT', 0)}",
+        SLURM.allocation_id(start),
         hosts_from(env),
         float(end) if end else None,
         env.get("SLURMD_NODENAME"),
@@ -35,16 +36,6 @@ def hosts_from(env: Mapping[str, str]) -> list[str]:
     return [host for host, count in zip(hosts, counts, strict=True) for _ in range(count)]
 
 
-def has_replaced(env: Mapping[str, str], allocation_id: str | None) -> bool:
-    """Whether this job is a later start of that one, or waited for it in a chain."""
-    own = allocation_from(env)
-    now, before = element_and_restart(own.id if own else None), element_and_restart(allocation_id)
-    if now is None or before is None:
-        return False
-    in_chain = before[0].partition("_")[0] in env.get(EARLIER_VARIABLE, "").split(":")
-    return in_chain or (now[0] == before[0] and now[1] > before[1])
-
-
 def launcher_environment(env: Mapping[str, str]) -> dict[str, str]:
     """The job's variables without the step's, whose binding and counts would misdirect a new step."""
     if "SLURM_JOB_ID" not in env:
@@ -54,10 +45,3 @@ def launcher_environment(env: Mapping[str, str]) -> dict[str, str]:
 
 def task_id_from(env: Mapping[str, str]) -> int:
     return int(env.get("SLURM_ARRAY_TASK_ID", 1)) + int(env.get(OFFSET_VARIABLE, 0))
-
-
-def element_and_restart(allocation_id: str | None) -> tuple[str, int] | None:
-    if allocation_id is None or not allocation_id.startswith(_PREFIX):
-        return None
-    element, _, restart = allocation_id.removeprefix(_PREFIX).partition(".")
-    return element, int(restart)

@@ -1,13 +1,29 @@
-"""Acts on a job that has started: queues it again, ends it, or asks who ended it."""
+"""How Slurm answers, and what can be done to a job that has started: queue it again, end it, or ask who ended it."""
 
 import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from sisyphus.engines._slurm._shell import Ask
-from sisyphus.engines._slurm._tags import RELEASED, Tag
+from sisyphus.engines._batch._scheduler import Scheduler
+from sisyphus.engines._batch._shell import Ask
 
-_FIELD = re.compile(r"(?:^|\s)(JobName|JobState|Reason|Restarts|PreemptTime|Comment)=(\S*)")
+SLURM = Scheduler(
+    kind="slurm",
+    name="Slurm",
+    cancel_command="scancel",
+    index_separator="_",
+    partition_variable="SLURM_JOB_PARTITION",
+    job_id=re.compile(r"\s*(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*"),
+    limit_reached=re.compile(r"MaxSubmit|SubmitJobs?Limit"),
+    no_answer=re.compile(
+        r"timed out|Unable to contact|temporarily|Zero Bytes|Connection (refused|reset|closed)|Transport endpoint"
+        r"|Communication connection failure|Unexpected message received|backup controller in standby",
+        re.IGNORECASE,
+    ),
+)
+RELEASED = ".released"  # ends the name of a job that we cancelled because nothing was left for it to do
+
+_FIELD = re.compile(r"(?:^|\s)(JobName|JobState|Reason|Restarts|PreemptTime)=(\S*)")
 
 
 class Shown(NamedTuple):
@@ -18,7 +34,6 @@ class Shown(NamedTuple):
     reason: str
     restarts: int
     preempted: bool
-    tag: Tag | None
 
     def is_running(self, restart: int) -> bool:
         return self.state in ("RUNNING", "SUSPENDED") and self.restarts == restart
@@ -42,7 +57,6 @@ def show(ask: Ask, element: str) -> Shown | None:
         fields.get("Reason", ""),
         int(fields["Restarts"]),
         fields.get("PreemptTime", "None") != "None",
-        Tag.parse(fields.get("Comment", "")),
     )
 
 

@@ -1,19 +1,15 @@
 """From requirements to the options of sbatch."""
 
 import math
-import re
-import shlex
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from sisyphus import _units
-from sisyphus.engine import _Refused
-from sisyphus.rendezvous._hostlist import expand_hosts
+from sisyphus.engines._batch import _requests
+from sisyphus.engines._batch._requests import cpu_count, joined, words
 from sisyphus.store._records import Rqmt
 
 # Requirements that become the option of the same name.
 _PASSED_ON = ("partition", "account", "qos", "nodelist", "exclude", "begin", "deadline", "mail_user", "mail_type")
-_OPTION_AND_VALUE = re.compile(r"(--?[\w-]+)\s+(.*)")
 
 
 def node_count(rqmt: Rqmt) -> int:
@@ -24,24 +20,12 @@ def worker_count(rqmt: Rqmt) -> int:
     return node_count(rqmt) + _units.spare_count(rqmt)
 
 
-def chain_length(rqmt: Rqmt) -> int:
-    return _units.count(rqmt, "chain", "jobs", least=1)
-
-
 def may_requeue(rqmt: Rqmt) -> bool:
-    return rqmt.get("requeue") is not False and "--no-requeue" not in words(rqmt.get("sbatch_args"))
-
-
-def hosts_in(value: Any) -> list[str]:
-    return expand_hosts(joined(value)) if value else []
+    return rqmt.get("requeue") is not False and "--no-requeue" not in words(rqmt.get("sbatch_args"), "sbatch_args")
 
 
 def excluded(rqmt: Rqmt) -> list[str]:
     return [joined(rqmt[key]) for key in ("exclude", "avoid") if rqmt.get(key)]
-
-
-def cpu_count(rqmt: Rqmt) -> int:
-    return max(1, math.ceil(_units.amount(rqmt, "cpu")))
 
 
 def minutes(rqmt: Rqmt) -> int:
@@ -50,34 +34,16 @@ def minutes(rqmt: Rqmt) -> int:
 
 def checked(rqmt: Rqmt) -> Rqmt:
     """A copy in one form, with the partition and the comment taken out of `sbatch_args`."""
-    for key in ("cpu", "mem", "time"):
-        _units.amount(rqmt, key)
-    chain_length(rqmt)
-    rqmt = dict(rqmt)
-    if "gpu" in rqmt:
-        rqmt["gpu"] = int(_units.amount(rqmt, "gpu"))
+    rqmt = _requests.checked(rqmt, "sbatch", (*_PASSED_ON, "comment", "gpu_bind", "gpu_type", "gpu_name"))
     if "sbatch_args" in rqmt:
-        args = words(rqmt["sbatch_args"])
+        args = rqmt["sbatch_args"]
         taken = {"partition": "-p", "comment": None} | ({"exclude": "-x"} if rqmt.get("avoid") else {})
         for key, short in taken.items():
             args, value = _take(args, f"--{key}", short)
             if value is not None:
                 rqmt[key] = value
         rqmt["sbatch_args"] = args
-    for key in (*_PASSED_ON, "comment", "gpu_bind", "gpu_type", "gpu_name", "sbatch_args"):
-        if re.search(r"[\n\r\0]", joined(rqmt.get(key) or "")):
-            raise _Refused(f"{key}={rqmt[key]!r} holds a line break, which no option of sbatch can. Remove it.")
     return rqmt
-
-
-def words(args: Any) -> list[str]:
-    if isinstance(args, str):
-        try:
-            return shlex.split(args)
-        except ValueError as error:
-            raise _Refused(f"sbatch_args={args!r} cannot be split: {error}. Give a list of strings.") from None
-    matches = [(arg, _OPTION_AND_VALUE.fullmatch(arg)) for arg in map(str, args or ())]  # such as ["-p gpu"]
-    return [word for arg, match in matches for word in ([match[1], match[2]] if match else [arg])]
 
 
 def _take(args: Sequence[str], long: str, short: str | None) -> tuple[list[str], str | None]:
@@ -94,12 +60,6 @@ def _take(args: Sequence[str], long: str, short: str | None) -> tuple[list[str],
         else:
             rest.append(arg)
     return rest, value
-
-
-def joined(value: Any) -> str:
-    if isinstance(value, Iterable) and not isinstance(value, str):
-        return ",".join(sorted(map(str, value)) if isinstance(value, set | frozenset) else map(str, value))
-    return value.isoformat(timespec="seconds") if hasattr(value, "timestamp") else str(value)
 
 
 def resource_options(rqmt: Rqmt, memory_option: str | None) -> list[str]:
@@ -121,4 +81,4 @@ def resource_options(rqmt: Rqmt, memory_option: str | None) -> list[str]:
     if rqmt.get("warning"):  # Slurm sends it to every process of every step, and URG harms none
         options.append(f"--signal=URG@{rqmt['warning']}")
     options += ["--no-kill"] * (_units.spare_count(rqmt) > 0)
-    return [*options, "--export=ALL", *words(rqmt.get("sbatch_args"))]
+    return [*options, "--export=ALL", *words(rqmt.get("sbatch_args"), "sbatch_args")]

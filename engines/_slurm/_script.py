@@ -4,38 +4,23 @@ import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from sisyphus import _containers, _units
 from sisyphus import global_settings as gs
 from sisyphus.engine import _Call
+from sisyphus.engines._batch._requests import cpu_count
+from sisyphus.engines._batch._scheduler import END_VARIABLE, PARTITION_VARIABLE, WARNING_VARIABLE, Request
+from sisyphus.engines._batch._tags import Tag
 from sisyphus.engines._slurm import _options
-from sisyphus.engines._slurm._tags import Tag
 from sisyphus.store._bundle_logs import bundle_logs
 from sisyphus.store._records import Rqmt
 
 OFFSET_VARIABLE = "UPHILL_TASK_OFFSET"
-END_VARIABLE = "UPHILL_END_TIME"
-PARTITION_VARIABLE = "UPHILL_PARTITION"
-WARNING_VARIABLE = "UPHILL_SENDS_WARNING"
-EARLIER_VARIABLE = "UPHILL_EARLIER_JOBS"  # of its chain, separated by colons
 
 _BY_HAND = """\
 # Written by Uphill. You can submit it again yourself: sbatch sbatch.sh
 # A task is left alone if it is running, finished or failed, or was interrupted and cannot resume.
 # To repeat one of the last two kinds, first delete its error.* and log.* files here."""
-
-
-class Request(NamedTuple):
-    """The options are in the script too, but there a user's SBATCH_* variables would override them."""
-
-    options: list[str]
-    script: str
-    tag: Tag
-
-    @property
-    def argv(self) -> list[str]:
-        return ["sbatch", "--parsable", *self.options]
 
 
 def array_request(
@@ -56,13 +41,6 @@ def array_request(
     array = _ranges([task_id - offset for task_id in task_ids])
     output = output_file(_as_pattern(call.logpath), call.task_name, "%A", "%a", offset)
     return _request(name, array, output, tag, rqmt, options, body)
-
-
-def chained(request: Request, earlier: Sequence[str]) -> Request:
-    """It waits for all earlier jobs, or cancelling one in the middle would start the next too soon."""
-    jobs = ":".join(earlier)
-    script = request.script.replace("\n\nexport ", f"\n\nexport {EARLIER_VARIABLE}={jobs}\nexport ", 1)
-    return request._replace(options=[*request.options, f"--dependency=afterany:{jobs}"], script=script)
 
 
 def bundle_request(
@@ -90,11 +68,12 @@ def _as_pattern(folder: str) -> str:
 
 
 def _request(name: str, array: str, output: str, tag: Tag, rqmt: Rqmt, options: list[str], body: list[str]) -> Request:
+    """The options are in the script too, but there a user's SBATCH_* variables would override them."""
     comment = " ".join(filter(None, [str(tag), str(rqmt.get("comment") or "")]))
     ours = [f"--job-name={name}", f"--array={array}", f"--chdir={gs.BASE_DIR}", f"--output={output}"]
     options = [*ours, "--open-mode=append", *options, f"--comment={comment}"]
     lines = ["#!/bin/sh", _BY_HAND, *_directives(options), "", *body, ""]
-    return Request(options, "\n".join(lines), tag)
+    return Request(["sbatch", "--parsable", *options], "\n".join(lines), tag)
 
 
 def _directives(options: Sequence[str]) -> list[str]:
@@ -140,7 +119,7 @@ def _srun(call: _Call, rqmt: Rqmt, *more: str, nodes: int | None = None, shell_w
     if _containers.MOUNTS in rqmt:
         options += _containers.slurm_options(rqmt["image"], rqmt[_containers.MOUNTS])
         options.append(f"--container-workdir={gs.BASE_DIR}")
-    cpus = f'--cpus-per-task="${{SLURM_CPUS_PER_TASK:-{_options.cpu_count(rqmt)}}}"'
+    cpus = f'--cpus-per-task="${{SLURM_CPUS_PER_TASK:-{cpu_count(rqmt)}}}"'
     return f"srun {cpus} {shell_words}{shlex.join(options)} \\\n    {shlex.join(call.argv)}"
 
 

@@ -3,12 +3,22 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from sge_site import SgeSite
 from slurm_site import SHARED, SlurmSite
+
+
+def _on_the_shared_folder(kind, private):
+    assert socket.gethostname() == "head", "These tests run on the test bed's head node: use `make test-cluster`."
+    folder = kind(Path(tempfile.mkdtemp(dir=SHARED)) / "setup", private)
+    yield folder
+    folder.end_processes()
 
 
 @pytest.fixture
 def site(tmp_path):
-    assert socket.gethostname() == "head", "These tests run on the test bed's head node: use `make test-cluster`."
-    folder = SlurmSite(Path(tempfile.mkdtemp(dir=SHARED)) / "setup", tmp_path)
-    yield folder
-    folder.end_processes()
+    yield from _on_the_shared_folder(SlurmSite, tmp_path)
+
+
+@pytest.fixture
+def sge_site(tmp_path):
+    yield from _on_the_shared_folder(SgeSite, tmp_path)

@@ -1,4 +1,4 @@
-"""Runs Slurm's commands, here or on a gateway."""
+"""Runs a scheduler's commands, here or on a gateway."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ Lines = list[bytes]
 _DROPPED_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SQUEUE_", "SACCT_", "SINFO_", "SCANCEL_", "PMI_", "PMIX_")
 _DROPPED = (
     *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "SBATCH_WAIT"),
-    *("UPHILL_CONTEXT", "UPHILL_SENDS_WARNING", "UPHILL_EARLIER_JOBS"),
+    *("UPHILL_CONTEXT", "UPHILL_SENDS_WARNING", "UPHILL_EARLIER_JOBS", "UPHILL_END_TIME", "SGE_LONG_QNAMES"),
 )
 SITE_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_MPI_TYPE", "SLURM_HINT")
 
@@ -29,6 +29,11 @@ class Reply(NamedTuple):
     lines: list[str]
     errors: str
     status: int
+
+    @property
+    def text(self) -> str:
+        """Grid Engine complains on either stream."""
+        return self.errors or "; ".join(self.lines)
 
 
 Ask = Callable[[list[str]], Reply]

@@ -1,4 +1,4 @@
-"""What squeue last said. There is one query per interval, however many tasks ask."""
+"""What the scheduler last said about its queue. There is one query per interval, however many tasks ask."""
 
 import functools
 import logging
@@ -6,54 +6,36 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from sisyphus import global_settings as gs
-from sisyphus.engines._slurm._shell import Ask
-from sisyphus.engines._slurm._tags import RELEASED, Tag
+from sisyphus.engines._batch._tags import Tag
 from sisyphus.store._job_folder import work_dir_path
 
-_SEPARATOR = "\x1f"
-_FORMAT = _SEPARATOR.join(["%F", "%K", "%T", "%r", "%j", "%Z", "%k"])
 _LONGEST_BACKOFF_S = 300
 
-_WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD")
-_ENDED = ("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "OUT_OF_MEMORY", "DEADLINE", "BOOT_FAIL", "REVOKED")
-_MAY_COME_BACK = ("PREEMPTED", "NODE_FAIL")  # ended, unless the next listing shows it requeued
+
+class NoAnswer(Exception):
+    """A query failed, which is not an empty queue."""
 
 
 class Entry(NamedTuple):
+    """One item of an array."""
+
+    id: str  # as the scheduler's commands take it
     array_id: str
     index: int  # type: ignore[assignment]
-    slurm_state: str
-    reason: str
+    state: str  # ours; unknown once it has ended
+    own_state: str  # the scheduler's word
+    reason: str  # why it waits
     name: str
     folder: str
     tag: Tag | None
-    has_ended: bool
 
     @property
-    def id(self) -> str:
-        return f"{self.array_id}_{self.index}"
-
-    def follows(self, element: str, tag: Tag | None) -> bool:
-        """Whether it waits in the chain of the job with this id and tag."""
-        is_sibling = self.id != element and element.endswith(f"_{self.index}")
-        return is_sibling and self.tag == tag and self.slurm_state == "PENDING"
-
-    @property
-    def was_cancelled(self) -> bool:
-        return self.slurm_state == "CANCELLED" and not self.name.endswith(RELEASED)
-
-    @property
-    def state(self) -> str:
-        """A state that we do not know, such as SUSPENDED, is a live one: to think otherwise could run a task twice."""
-        if self.has_ended:
-            return gs.STATE_UNKNOWN
-        if self.slurm_state == "SPECIAL_EXIT":
-            return gs.STATE_QUEUE_ERROR
-        return gs.STATE_QUEUE if self.slurm_state in (*_WAITING, *_MAY_COME_BACK) else gs.STATE_RUNNING
+    def has_ended(self) -> bool:
+        return self.state == gs.STATE_UNKNOWN
 
 
 class Listing:
@@ -74,6 +56,15 @@ class Listing:
             elif _may_share_work_dir(entry.folder):
                 self.states_by_name.setdefault((entry.name, entry.index), entry.state)
 
+    def chained_to(self, element: str) -> list[Entry]:
+        """The jobs that wait in the same chain, the last first."""
+        job = self.by_id.get(element)
+        if job is None or job.tag is None:
+            return []
+        waiting = (one for one in self.live if one.state == gs.STATE_QUEUE and one.id != element)
+        chain = [one for one in waiting if (one.tag, one.index) == (job.tag, job.index)]
+        return sorted(chain, key=lambda one: -int(one.array_id))
+
 
 @functools.cache
 def _may_share_work_dir(folder: str) -> bool:
@@ -82,24 +73,12 @@ def _may_share_work_dir(folder: str) -> bool:
     return not os.path.isdir(folder) or os.path.realpath(theirs) == os.path.realpath(ours)
 
 
-def parse_entries(lines: Iterable[str], before: Listing | None) -> list[Entry]:
-    entries = []
-    for fields in (line.split(_SEPARATOR, 6) for line in lines):
-        if len(fields) != 7 or not fields[0].strip().isdigit():
-            continue  # a login banner, or the second line of a comment
-        array_id, index_text, state, reason, name, folder, comment = (field.strip() for field in fields)
-        index = int(index_text) if index_text.isdigit() else 1
-        last = None if before is None else before.by_id.get(f"{array_id}_{index}")
-        stayed = last is not None and last.slurm_state == state
-        has_ended = state in _ENDED or (state in _MAY_COME_BACK and stayed)
-        entries.append(Entry(array_id, index, state, reason, name, folder, Tag.parse(comment), has_ended))
-    return entries
-
-
 class Queue:
-    def __init__(self, ask: Ask) -> None:
-        self.in_background = False  # in a manager, where a hanging squeue must not hold up other work
-        self._ask = ask
+    def __init__(self, scheduler: str, read: Callable[[Listing | None], list[Entry]]) -> None:
+        """`read` gets the listing before, and may raise NoAnswer."""
+        self.in_background = False  # in a manager, where a query that hangs must not hold up other work
+        self._scheduler = scheduler
+        self._read = read
         self._listing: Listing | None = None
         self._thread: threading.Thread | None = None
         self._due_at: float | None = None
@@ -113,10 +92,9 @@ class Queue:
     def listing(self) -> Listing | None:
         """The latest answer, renewed if it is time. None if there never was one, which is not an empty queue."""
         is_first = self._due_at is None
-        if (self._due_at is None or time.monotonic() >= self._due_at) and not (
-            self._thread and self._thread.is_alive()
-        ):
-            self._thread = threading.Thread(target=self._query, name="squeue", daemon=True)
+        is_due = self._due_at is None or time.monotonic() >= self._due_at
+        if is_due and not (self._thread and self._thread.is_alive()):
+            self._thread = threading.Thread(target=self._query, name="queue", daemon=True)
             self._due_at = time.monotonic() + interval_s()
             self._thread.start()
             self._thread.join(None if not self.in_background else 10 if is_first else 0)
@@ -124,33 +102,34 @@ class Queue:
 
     def renewed(self) -> Listing | None:
         """For the rare question that an older answer would get wrong."""
+        if self._thread is not None:
+            self._thread.join()
+        self._due_at = time.monotonic() + interval_s()
         self._query()
         return self._listing
 
     def _query(self) -> None:
         asked_at, asked_at_wall = time.monotonic(), time.time()
-        # Ended jobs stay listed for some minutes, and tell how they ended even where there is no accounting.
-        reply = self._ask(["squeue", "--noheader", "--array", "--all", "--states=all", "--me", f"--format={_FORMAT}"])
-        if reply.status != 0:
+        try:
+            entries = self._read(self._listing)
+        except NoAnswer as trouble:
             self._failures += 1
             pause_s = min(interval_s() * 2 ** min(self._failures - 1, 10), max(_LONGEST_BACKOFF_S, interval_s()))
             self._due_at = time.monotonic() + pause_s
-            logging.warning(
-                "squeue failed: %s. Tasks keep their last state; asking again in %g s.", reply.errors, pause_s
-            )
+            logging.warning("%s. Tasks keep their last state; asking again in %g s.", trouble, pause_s)
             return
         self._failures = 0
-        self._listing = Listing(parse_entries(reply.lines, self._listing), asked_at, asked_at_wall)
+        self._listing = Listing(entries, asked_at, asked_at_wall)
         if self.in_background:
             self._show_new_reasons(self._listing)
 
     def _show_new_reasons(self, listing: Listing) -> None:
-        waiting = [entry for entry in listing.ours if entry.slurm_state == "PENDING"]
-        reasons = Counter(entry.reason for entry in waiting if entry.reason not in ("None", ""))
+        waiting = [entry for entry in listing.ours if entry.state != gs.STATE_RUNNING and entry.reason]
+        reasons = Counter(entry.reason for entry in waiting)
         for reason in reasons.keys() - self._reasons_shown:
             first = next(entry for entry in waiting if entry.reason == reason)
             others = f" and {reasons[reason] - 1} more" if reasons[reason] > 1 else ""
-            logging.info("Slurm keeps %s (%s)%s waiting: %s", first.name, first.id, others, reason)
+            logging.info("%s keeps %s (%s)%s waiting: %s", self._scheduler, first.name, first.id, others, reason)
         self._reasons_shown = set(reasons)
 
 

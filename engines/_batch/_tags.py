@@ -1,4 +1,4 @@
-"""The tag at the start of a job's comment, by which any manager recognises our submissions in the queue."""
+"""The tag in a job's comment or context, by which any manager recognises our submissions in the queue."""
 
 import hashlib
 import os
@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 LARGEST_BUNDLE = 100  # Slurm takes comments of up to 1024 characters
-RELEASED = ".released"  # ends the name of a job that we cancelled because nothing was left for it to do
 
 _KEY_LENGTH = 8
 _TAG = re.compile(r"uphill:([0-9a-f]+):(?:(\d+)|bundle):([\w-]+)")

@@ -1,8 +1,7 @@
-"""Calls sbatch, at a pace and within limits that the cluster can bear, and never twice for one submission."""
+"""Submits, at a pace and within limits that the cluster can bear, and never twice for one submission."""
 
 import logging
 import math
-import re
 import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
@@ -10,20 +9,13 @@ from typing import NamedTuple
 from sisyphus import global_settings as gs
 from sisyphus._errors import UserError
 from sisyphus.engine import DeferSubmission
-from sisyphus.engines._slurm._queue import Queue, interval_s
-from sisyphus.engines._slurm._script import Request, chained
-from sisyphus.engines._slurm._shell import NOT_FOUND, TIMED_OUT, Reply
-from sisyphus.engines._slurm._tags import Tag
+from sisyphus.engines._batch._queue import Queue, interval_s
+from sisyphus.engines._batch._scheduler import Accepted, Request, Scheduler
+from sisyphus.engines._batch._shell import NOT_FOUND, TIMED_OUT, Reply
+from sisyphus.engines._batch._tags import Tag
 
 Member = tuple[str, int]  # a task's name and one of its ids
 
-_JOB_ID = re.compile(r"\s*(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*")
-_LIMIT_REACHED = re.compile(r"MaxSubmit|SubmitJobs?Limit")
-_NO_ANSWER = re.compile(
-    r"timed out|Unable to contact|temporarily|Zero Bytes|Connection (refused|reset|closed)|Transport endpoint"
-    r"|Communication connection failure|Unexpected message received|backup controller in standby",
-    re.IGNORECASE,
-)
 _SSH_FAILED = 255
 _SETTLING_S = 1  # a controller that was too busy to answer may still be working on the request
 
@@ -34,25 +26,17 @@ class _Unconfirmed(NamedTuple):
     since: float
 
 
-class Accepted(NamedTuple):
-    array_id: str
-    offset: int
-    at: float
-    token: str = ""
-
-    def element(self, task_id: int) -> str:
-        return f"{self.array_id}_{task_id - self.offset}"
-
-
-def _job_id(reply: Reply) -> str | None:
-    return next((match[1] for match in map(_JOB_ID.fullmatch, reversed(reply.lines)) if match), None)
-
-
-class Sbatch:
+class Submissions:
     def __init__(
-        self, call: Callable[[list[str], str], Reply], queue: Queue, max_queued: int | None, max_rate: float | None
+        self,
+        scheduler: Scheduler,
+        call: Callable[[list[str], str], Reply],
+        queue: Queue,
+        max_queued: int | None,
+        max_rate: float | None,
     ) -> None:
         self.accepted: dict[Member, Accepted] = {}  # until a listing has had the chance to show them
+        self._scheduler = scheduler
         self._call = call
         self._queue = queue
         self._max_queued = max_queued
@@ -60,7 +44,7 @@ class Sbatch:
         self._credit = self._burst = max(max_rate or 1, 1)
         self._credit_at = time.monotonic()
         self._unconfirmed: _Unconfirmed | None = None
-        self._found: dict[Member, Accepted] = {}  # accepted, although sbatch did not say so
+        self._found: dict[Member, Accepted] = {}  # accepted, although the reply did not say so
         self._paused_until: dict[Hashable, float] = {}
         self._most_at_once: dict[Hashable, int] = {}
 
@@ -80,7 +64,7 @@ class Sbatch:
             if listing is None:
                 return 0
             self.forget_listed()
-            unlisted = {one.element(task_id) for (_, task_id), one in self.accepted.items()}
+            unlisted = {self._scheduler.element(one, task_id) for (_, task_id), one in self.accepted.items()}
             queued = len(listing.ours) + len(unlisted)
             room = min(room, max(self._max_queued - queued, 0))
         return room
@@ -106,32 +90,38 @@ class Sbatch:
             raise DeferSubmission
         self._credit -= self._max_rate is not None
         reply = self._call(request.argv, request.script)
-        job = _job_id(reply)
+        job = self._job_id(reply)
         n_jobs = 1 if request.tag.offset is None else len(members)
         if job is not None:
             self._record(self.accepted, request.tag, members, job)
             if account in self._most_at_once:
                 self._most_at_once[account] = max(self._most_at_once[account], 2 * n_jobs)
             return {member: self.accepted[member] for member in members}
-        if _LIMIT_REACHED.search(reply.errors):
+        if self._scheduler.limit_reached.search(reply.errors):
             self._reach_limit(account, n_jobs, reply)
-        elif reply.status in (0, TIMED_OUT, _SSH_FAILED) or reply.status < 0 or _NO_ANSWER.search(reply.errors):
-            logging.warning("sbatch gave no job id (%s). The queue will tell whether it took the job.", reply.errors)
+        elif self._is_in_doubt(reply):
+            logging.warning(
+                "%s gave no job id (%s). The queue will tell whether it took the job.", request.argv[0], reply.errors
+            )
             self._unconfirmed = _Unconfirmed(request.tag, members, time.monotonic())
         elif reply.status == NOT_FOUND:
-            raise UserError(f"{reply.errors}. Run the manager where Slurm is installed, or give SlurmEngine a gateway.")
+            raise UserError(
+                f"{reply.errors}. Run the manager where {self._scheduler.name} is installed, or name a gateway."
+            )
         else:
-            raise UserError(f"Slurm refused the task: {reply.errors}\nCorrect its requirements, or settings.py.")
+            raise UserError(
+                f"{self._scheduler.name} refused the task: {reply.text}\nCorrect its requirements, or settings.py."
+            )
         raise DeferSubmission
 
-    def extend(self, request: Request, first: str, length: int) -> list[str]:
-        """Queues the rest of a chain, as far as Slurm takes it. Where it ends, a manager goes on."""
+    def extend(self, link_behind: Callable[[list[str]], Request], first: str, length: int) -> list[str]:
+        """Queues the rest of a chain, as far as it is taken. Where it ends, a manager goes on."""
         jobs = [first]
         while len(jobs) < length:
-            link = chained(request, jobs)
+            link = link_behind(jobs)
             self._credit -= self._max_rate is not None
             reply = self._call(link.argv, link.script)
-            job = _job_id(reply)
+            job = self._job_id(reply)
             if job is None:
                 logging.warning(
                     "The chain behind job %s has only %d of %d jobs (%s). After the last, a manager must submit more.",
@@ -141,9 +131,20 @@ class Sbatch:
             jobs.append(job)
         return jobs[1:]
 
+    def _job_id(self, reply: Reply) -> str | None:
+        return next((match[1] for match in map(self._scheduler.job_id.fullmatch, reversed(reply.lines)) if match), None)
+
+    def _is_in_doubt(self, reply: Reply) -> bool:
+        was_cut_off = reply.status in (TIMED_OUT, _SSH_FAILED) or reply.status < 0
+        return reply.status == 0 or was_cut_off or self._scheduler.no_answer.search(reply.errors) is not None
+
     def _reach_limit(self, account: Hashable, n_jobs: int, reply: Reply) -> None:
         if account not in self._most_at_once:
-            logging.info("Slurm's limit on submitted jobs is reached, so the rest waits here (%s).", reply.errors)
+            logging.info(
+                "%s's limit on submitted jobs is reached, so the rest waits here (%s).",
+                self._scheduler.name,
+                reply.errors,
+            )
         self._most_at_once[account] = max(1, n_jobs // 2)  # an array larger than the limit would never get in
         if n_jobs == 1:
             self._paused_until[account] = time.monotonic() + interval_s()

@@ -1,0 +1,1 @@
+"""What the engines for batch schedulers share."""

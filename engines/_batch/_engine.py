@@ -1,0 +1,292 @@
+"""The part of a batch scheduler's engine that does not depend on which scheduler it is."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import os
+import shutil
+import time
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from sisyphus import global_settings as gs
+from sisyphus._errors import BadValue, UserError
+from sisyphus.engine import DeferSubmission, EngineBase, _Call, _Preview
+from sisyphus.engines import _cluster_file
+from sisyphus.engines._batch import _requests, _shell
+from sisyphus.engines._batch._queue import Entry, Listing, Queue
+from sisyphus.engines._batch._scheduler import (
+    EARLIER_VARIABLE,
+    PARTITION_VARIABLE,
+    Accepted,
+    Request,
+    Scheduler,
+    Start,
+    engine_info,
+)
+from sisyphus.engines._batch._submissions import Submissions
+from sisyphus.engines._batch._tags import Tag, key_of
+from sisyphus.engines._partitions import Partition
+from sisyphus.store._job_folder import work_dir_path
+from sisyphus.store._records import Claim, Intent, Rqmt
+from sisyphus.task import Task
+
+Partitions = Iterable[Partition] | str | os.PathLike[str] | None
+
+_CLOCK_SKEW_S = 300  # beyond it Slurm's own authentication fails
+
+
+class _BatchEngine(EngineBase, abc.ABC):
+    """Submits each task as a job array, and finds it again by its tag."""
+
+    _scheduler: ClassVar[Scheduler]
+
+    def __init__(
+        self,
+        default_rqmt: Rqmt | None,
+        gateway: str | None,
+        partitions: Partitions,
+        env: Mapping[str, Any] | None,
+        max_queued: int | None,
+        max_submit_rate: float | None,
+        command_timeout: float,
+    ) -> None:
+        self._check_positive(max_queued=max_queued, max_submit_rate=max_submit_rate, command_timeout=command_timeout)
+        self.default_rqmt = {"cpu": 1, "mem": 1, "time": 1} if default_rqmt is None else default_rqmt
+        self.gateway = gateway
+        source = os.environ.get(_cluster_file.VARIABLE) or () if partitions is None else partitions
+        self._cluster_file = os.path.join(gs.BASE_DIR, source) if isinstance(source, str | os.PathLike) else None
+        self._declared = () if isinstance(source, str | os.PathLike) else tuple(source)
+        self._env = {key: str(value) for key, value in (env or {}).items()}
+        self._command_timeout = command_timeout
+        self._queue = Queue(self._scheduler.name, self._read_queue)
+        self._submissions = Submissions(self._scheduler, self._ask, self._queue, max_queued, max_submit_rate)
+        self._claim_seen_at: dict[str, float] = {}
+        self._inherited = dict(os.environ)  # a task's process cleans its own
+
+    # What differs between schedulers
+
+    @abc.abstractmethod
+    def _read_queue(self, before: Listing | None) -> list[Entry]: ...
+
+    @abc.abstractmethod
+    def _first_array(self, task_ids: list[int]) -> tuple[int, list[int]]:
+        """The offset and the ids of one array that starts with the first id."""
+
+    @abc.abstractmethod
+    def _request(self, call: _Call, task_ids: Sequence[int], tag: Tag, rqmt: Rqmt) -> Request: ...
+
+    @abc.abstractmethod
+    def _after(self, earlier: list[str]) -> list[str]:
+        """The options that make a job wait until all these have ended."""
+
+    def _keep_script(self, call: _Call, request: Request) -> None:
+        """Where a user can submit it again."""
+
+    # What sites adapt
+
+    def system_call(self, command: list[str], send_to_stdin: str | None = None) -> tuple[list[bytes], list[bytes], int]:
+        """Runs one of the scheduler's commands. Returns the lines of stdout and of stderr, and the exit status."""
+        needs_no_gateway = self._sis_allocation() is not None and shutil.which(command[0])
+        return _shell.run(command, send_to_stdin, None if needs_no_gateway else self.gateway, self._command_timeout)
+
+    def queue_state(self) -> Mapping[tuple[str, int], str]:
+        """The states of live jobs that only their name and array index identify, such as the original's."""
+        listing = self._queue.listing()
+        return {} if listing is None else listing.states_by_name
+
+    # The interface of all engines
+
+    def start_engine(self) -> None:
+        self._queue.in_background = True
+
+    def stop_engine(self) -> None:
+        self._queue.in_background = False
+
+    def reset_cache(self) -> None:
+        """The queue is asked once per WAIT_PERIOD_BETWEEN_CHECKS, however often this is called."""
+
+    def get_default_rqmt(self, task: Task) -> Rqmt:
+        return self.default_rqmt
+
+    def gpus_per_node(self, nodes: int = 1) -> int:
+        usable = [one for one in self._partitions() if one._has_gpus and nodes <= (one.max_nodes or nodes)]
+        return max((one.gpus_per_node or 1 for one in usable), default=0)
+
+    def task_state(self, task: Task, task_id: int) -> str:
+        listing = self._queue.listing()
+        self._submissions.forget_listed()
+        if listing is None or (task.task_name(), task_id) in self._submissions.accepted:
+            return gs.STATE_QUEUE
+        for entry in self._entries(task.task_name(), task_id):
+            return entry.state
+        return self.queue_state().get((self._job_name(task.task_name()), task_id), gs.STATE_UNKNOWN)
+
+    def submit_call(
+        self, call: list[str], logpath: str, rqmt: Rqmt, name: str, task_name: str, task_ids: list[int]
+    ) -> tuple[str, Any]:
+        accepted = self._submissions.found([(name, task_id) for task_id in task_ids])
+        worker = _Call(call, logpath, name, task_name)
+        while rest := sorted(task_id for task_id in task_ids if (name, task_id) not in accepted):
+            request, ids = self._first_request(worker, rest, rqmt)
+            self._keep_script(worker, request)
+            try:
+                accepted |= self._submissions.submit(request, [(name, task_id) for task_id in ids], self._account(rqmt))
+            except UserError:
+                if not rqmt.get("avoid"):
+                    raise
+                rqmt = rqmt | {"avoid": []}  # the other nodes may lack what the task needs
+        self._submissions.forget_found(list(accepted))
+        info = engine_info({task_id: job for (_, task_id), job in accepted.items()})
+        for (_, task_id), first in accepted.items() if _requests.chain_length(rqmt) > 1 else ():
+            info += (engine_info({task_id: job})[0] for job in self._extend_chain(worker, task_id, first, rqmt))
+        return self._sis_kind, info
+
+    # Before submission
+
+    @property
+    def _sis_kind(self) -> str:
+        return self._scheduler.kind
+
+    def _partitions(self) -> Sequence[Partition]:
+        table = self._declared if self._cluster_file is None else _cluster_file.read_partitions(self._cluster_file)
+        if not all(isinstance(one, Partition) for one in table) or len({one.name for one in table}) < len(table):
+            raise BadValue(
+                f"The partitions of {type(self).__name__} must be Partition objects with different names. Correct them."
+            )
+        return table
+
+    def _sis_room_for(self, rqmt: Rqmt, task_ids: list[int]) -> list[int]:
+        room = self._submissions.room(self._account(rqmt))
+        return self._array_for(task_ids[: int(min(room, len(task_ids)))], rqmt)[1] if room else []
+
+    def _array_for(self, task_ids: list[int], rqmt: Rqmt) -> tuple[int, list[int]]:
+        """Each id has a chain of its own, since a job that depends on an array waits for all of it."""
+        return self._first_array(task_ids[:1] if _requests.chain_length(rqmt) > 1 else task_ids)
+
+    def _first_request(self, call: _Call, task_ids: list[int], rqmt: Rqmt) -> tuple[Request, list[int]]:
+        offset, ids = self._array_for(task_ids, rqmt)
+        return self._request(call, ids, Tag.new(offset, [key_of(self._work_dir, call.name)]), rqmt), ids
+
+    def _sis_preview(self, call: _Call, task_ids: Sequence[int], rqmt: Rqmt) -> _Preview:
+        try:
+            offset, ids = self._array_for(sorted(task_ids), rqmt)
+            request = self._request(call, ids, Tag("0", offset, [key_of(self._work_dir, call.name)]), rqmt)
+        except DeferSubmission:
+            raise UserError(f"{self._scheduler.name} does not say how it is set up. Try again later.") from None
+        names = _requests.partition_names(rqmt)
+        return _Preview(",".join(names), self._environment_in(names[0] if names else ""), request.argv, request.script)
+
+    def _extend_chain(self, call: _Call, task_id: int, first: Accepted, rqmt: Rqmt) -> list[Accepted]:
+        """Each job waits for all before it, or cancelling one in the middle would start the next too soon."""
+        tag = Tag(first.token, first.offset, [key_of(self._work_dir, call.name)])
+        request = self._request(call, [task_id], tag, rqmt)
+        jobs = self._submissions.extend(
+            lambda earlier: request.behind(earlier, self._after(earlier)), first.array_id, _requests.chain_length(rqmt)
+        )
+        return [first._replace(array_id=job) for job in jobs]
+
+    # After submission
+
+    def _entries(self, name: str, task_id: int) -> list[Entry]:
+        known = {} if self._queue.last is None else self._queue.last.by_key
+        work_dir = self._work_dir
+        return known.get((key_of(work_dir, name), task_id)) or known.get((key_of(work_dir, name, task_id), None), [])
+
+    def _listed(self, element: str) -> Entry | None:
+        return None if self._queue.last is None else self._queue.last.by_id.get(element)
+
+    def _last_started(self, task: Task, task_id: int, submit_info: Rqmt) -> Accepted | None:
+        jobs = self._scheduler.jobs_in(submit_info, task_id)
+        if len(jobs) > 1:
+            jobs = self._scheduler.from_last_started(jobs, task_id, task._files(task_id).history())
+        return jobs[0] if jobs else None
+
+    def _sis_would_list(self, intent: Intent, unlisted_s: float) -> bool:
+        listing = self._queue.last
+        return listing is not None and (listing.asked_at_wall > intent.time or unlisted_s > _CLOCK_SKEW_S)
+
+    def _sis_why_waiting(self, task: Task, task_id: int) -> str:
+        return next((entry.reason for entry in self._entries(task.task_name(), task_id)), "")
+
+    def _sis_state_of(self, claim: Claim) -> str | None:
+        start = self._scheduler.start_of(claim.allocation)
+        if start is None or claim.allocation is None:
+            return None
+        seen_at = self._claim_seen_at.setdefault(claim.allocation, time.monotonic())
+        listing = self._queue.listing()
+        if listing is None:
+            return gs.STATE_RUNNING
+        entry = listing.by_id.get(start.element)
+        if listing.asked_at > seen_at or listing.asked_at_wall > claim.time + _CLOCK_SKEW_S:
+            return gs.STATE_UNKNOWN if entry is None else entry.state
+        # A listing from before the claim cannot know of its job's start, unless it has the end as well.
+        return gs.STATE_UNKNOWN if entry is not None and entry.has_ended and start.number == 0 else gs.STATE_RUNNING
+
+    def _sis_cancel(self, name: str, task_ids: Sequence[int]) -> None:
+        accepted = self._submissions.accepted
+        jobs = [self._scheduler.element(accepted[name, n], n) for n in task_ids if (name, n) in accepted]
+        if jobs:
+            self._queue.renewed()  # for the rest of a chain
+        self._queue.listing()
+        jobs += (entry.id for task_id in task_ids for entry in self._entries(name, task_id))
+        command = self._scheduler.cancel_command
+        # From the end of a chain, so that none of its jobs starts meanwhile.
+        reply = self._ask([command, *reversed(dict.fromkeys(jobs))]) if jobs else None
+        if reply is not None and reply.status != 0 and not any("does not exist" in line for line in reply.lines):
+            raise UserError(f"{self._scheduler.name} did not cancel {name}: {reply.text}. Try again, or use {command}.")
+
+    # In a worker
+
+    def _own_start(self) -> Start | None:
+        own = self._sis_allocation()
+        return None if own is None else self._scheduler.start_of(own.id)
+
+    def _ends_by_itself(self, claim: Claim) -> bool:
+        return claim.workers == 1 and self._own_start() == self._scheduler.start_of(claim.allocation)
+
+    def _sis_is_requeue_of(self, claim: Claim) -> bool:
+        now, before = self._own_start(), self._scheduler.start_of(claim.allocation)
+        if now is None or before is None:
+            return False
+        earlier_in_chain = self._inherited.get(EARLIER_VARIABLE, "").split(":")
+        was_awaited = before.element.partition(self._scheduler.index_separator)[0] in earlier_in_chain
+        return was_awaited or (now.element == before.element and now.number > before.number)
+
+    def _sis_environment(self, rqmt: Rqmt) -> Mapping[str, str]:
+        gpus = {key: os.environ[key] for key in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES") if key in os.environ}
+        variables = (PARTITION_VARIABLE, self._scheduler.partition_variable)
+        return gpus | self._environment_in(next(filter(None, map(os.environ.get, variables)), ""))
+
+    def _environment_in(self, partition: str) -> dict[str, str]:
+        own = next((one.env for one in self._partitions() if one.name == partition), {})
+        return self._env | {key: str(value) for key, value in own.items()}
+
+    # Helpers
+
+    def _ask(self, command: list[str], stdin: str | None = None) -> _shell.Reply:
+        return _shell.decoded(*self.system_call(command, stdin))
+
+    def _job_name(self, name: str) -> str:
+        return name.replace("/", ".")
+
+    def _check_positive(self, **arguments: object) -> None:
+        for name, value in arguments.items():
+            if value is not None and not (isinstance(value, int | float) and value > 0):
+                raise BadValue(f"{type(self).__name__} got {name}={value!r}. Give a number above 0.")
+
+    @functools.cached_property
+    def _work_dir(self) -> str:
+        return os.path.realpath(work_dir_path())
+
+    @staticmethod
+    def _account(rqmt: Rqmt) -> Hashable:
+        """Whatever decides which limits apply."""
+        return tuple(str(rqmt.get(key)) for key in ("partition", "account", "qos", "sbatch_args", "qsub_args"))
+
+    @staticmethod
+    def _passed_on() -> dict[str, str]:
+        """What a worker needs to build the same engine, even through a gateway or from another shell."""
+        names = (_cluster_file.VARIABLE, "SIS_GLOBAL_SETTINGS_FILE")
+        return {key: os.environ[key] for key in names if key in os.environ}

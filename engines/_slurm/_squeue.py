@@ -1,0 +1,47 @@
+"""Reads Slurm's queue."""
+
+from collections.abc import Iterable
+
+from sisyphus import global_settings as gs
+from sisyphus.engines._batch._queue import Entry, Listing, NoAnswer
+from sisyphus.engines._batch._shell import Ask
+from sisyphus.engines._batch._tags import Tag
+
+_SEPARATOR = "\x1f"
+_FORMAT = _SEPARATOR.join(["%F", "%K", "%T", "%r", "%j", "%Z", "%k"])
+
+_WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD")
+_ENDED = ("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "OUT_OF_MEMORY", "DEADLINE", "BOOT_FAIL", "REVOKED")
+_MAY_COME_BACK = ("PREEMPTED", "NODE_FAIL")  # ended, unless the next listing shows it requeued
+
+
+def read(ask: Ask, before: Listing | None) -> list[Entry]:
+    # Ended jobs stay listed for some minutes, and tell how they ended even where there is no accounting.
+    reply = ask(["squeue", "--noheader", "--array", "--all", "--states=all", "--me", f"--format={_FORMAT}"])
+    if reply.status != 0:
+        raise NoAnswer(f"squeue failed: {reply.errors}")
+    return parse_entries(reply.lines, before)
+
+
+def parse_entries(lines: Iterable[str], before: Listing | None) -> list[Entry]:
+    entries = []
+    for fields in (line.split(_SEPARATOR, 6) for line in lines):
+        if len(fields) != 7 or not fields[0].strip().isdigit():
+            continue  # a login banner, or the second line of a comment
+        array_id, index_text, state, reason, name, folder, comment = (field.strip() for field in fields)
+        index = int(index_text) if index_text.isdigit() else 1
+        element = f"{array_id}_{index}"
+        last = None if before is None else before.by_id.get(element)
+        ours = _our_state(state, stayed=last is not None and last.own_state == state)
+        reason = "" if reason == "None" else reason
+        entries.append(Entry(element, array_id, index, ours, state, reason, name, folder, Tag.parse(comment)))
+    return entries
+
+
+def _our_state(state: str, stayed: bool) -> str:
+    """A state that we do not know, such as SUSPENDED, is a live one: to think otherwise could run a task twice."""
+    if state in _ENDED or (state in _MAY_COME_BACK and stayed):
+        return gs.STATE_UNKNOWN
+    if state == "SPECIAL_EXIT":
+        return gs.STATE_QUEUE_ERROR
+    return gs.STATE_QUEUE if state in (*_WAITING, *_MAY_COME_BACK) else gs.STATE_RUNNING
