@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Any
 
+from sisyphus import global_settings as gs
 from sisyphus._early_path import EarlyPath
 from sisyphus.job import Job
 from sisyphus.store import _kept
@@ -19,11 +21,13 @@ class CheckpointPath(EarlyPath):
     """Saved jobs name this class and module. In them it has no creator, and is a plain path."""
 
     creator: CheckpointedJob | None
+    _training = ""  # its folder, which a saved job knows no other way
 
     def __init__(self, training: CheckpointedJob, step: int | None) -> None:
         """None is the last one."""
         super().__init__(_name(step), training)
         self._step = step
+        self._training = training._sis_path()
 
     def copy(self) -> CheckpointPath:
         """A file inside a checkpoint comes and goes with it."""
@@ -56,6 +60,9 @@ class CheckpointPath(EarlyPath):
         if self.creator is not None and isinstance(holder, Job):  # the next manager wants a target's path again
             self.creator._sis_keeper.unpin(holder_name(holder))
 
+    def _sis_versions(self) -> dict[str, str | None]:
+        return series_of(self._training)
+
     def _sis_why_missing(self) -> str | None:
         training = self.creator
         if training is None:
@@ -76,6 +83,11 @@ class CheckpointPath(EarlyPath):
         shown = ", ".join(["..."] * (len(others) > _MOST_STEPS_SHOWN) + list(map(str, others[-_MOST_STEPS_SHOWN:])))
         remedy = f"Ask for one that it has: {shown}" if others else "It has no other either"
         return f"Checkpoint {self._step} of {training} {fault}. {remedy}."
+
+
+def series_of(training: str) -> dict[str, str | None]:
+    what = f"checkpoints of {os.path.basename(training)}, which has since started afresh"
+    return {what: _kept.series_of(os.path.join(gs.BASE_DIR, training)) if training else None}
 
 
 def holder_name(holder: Job | OutputTarget) -> str:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from sisyphus import global_settings as gs
@@ -11,10 +12,11 @@ from sisyphus._early_path import EarlyPath
 from sisyphus._errors import UserError, describe_exception
 from sisyphus._object_state import Unhashable
 from sisyphus.graph import OutputTarget, SISGraph, graph
+from sisyphus.hash import short_hash
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, Path
 from sisyphus.jobs._builder import Builder
-from sisyphus.jobs._checkpoint_path import CheckpointPath, holder_name
+from sisyphus.jobs._checkpoint_path import CheckpointPath, holder_name, series_of
 
 if TYPE_CHECKING:
     from sisyphus.jobs._checkpointed import CheckpointedJob
@@ -37,6 +39,7 @@ class CheckpointResults(EarlyPath):
     """
 
     creator: CheckpointedJob | None
+    _saved_versions: Mapping[str, str | None] = MappingProxyType({})
 
     def __init__(self, training: CheckpointedJob, builder: Builder, twins: list[CheckpointResults]) -> None:
         """`twins` are the training's earlier collections with the same digest."""
@@ -102,7 +105,24 @@ class CheckpointResults(EarlyPath):
     def __getstate__(self) -> dict[str, Any]:
         results = self.get()
         state = {"_results": results, "_steps": set(results), "_checkpoints": {n: self.checkpoint(n) for n in results}}
-        return state | {"creator": None, "path": self.get_path(), "name": self.name, "_fault": ""}
+        return state | {
+            "creator": None,
+            "path": self.get_path(),
+            "name": self.name,
+            "_fault": "",
+            "_saved_versions": self._sis_versions(),
+        }
+
+    def _sis_versions(self) -> dict[str, str | None]:
+        if self.creator is None:
+            return dict(self._saved_versions)
+        results = None
+        if self._has_all_steps and not self._failures:
+            paths = [path for step in self.get() for path in self._targets[step].required_full_list]
+            results = short_hash([path._sort_key() for path in paths])
+        key = short_hash((self.creator._sis_id(), self.path), 4)  # a job may take several of one name
+        what = f"results of {self.name} ({key}), which builds other jobs now"
+        return series_of(self.creator._sis_path()) | {what: results}
 
     # Building
 
@@ -113,9 +133,9 @@ class CheckpointResults(EarlyPath):
         if finished and self._is_holding:
             kept.refresh()  # a cached listing may lack the last ones
         self._steps = kept.ever_whole()
-        self._has_all_steps = finished
         for step in sorted(self._steps - self._checkpoints.keys()):
             self._build(training, step)
+        self._has_all_steps = finished
 
     def _build(self, training: CheckpointedJob, step: int) -> None:
         checkpoint = self._checkpoints[step] = CheckpointPath(training, step)

@@ -12,7 +12,7 @@ from sisyphus.delayed_ops import DelayedBase
 from sisyphus.job import Job
 from sisyphus.job_path import Path
 from sisyphus.jobs._checkpoint_results import CheckpointResults
-from sisyphus.store import _files, _kept
+from sisyphus.store import _files, _hard_links
 from sisyphus.task import Task
 
 _Collections = CheckpointResults | Sequence[CheckpointResults] | Mapping[str, CheckpointResults]
@@ -80,7 +80,7 @@ class SelectBestJob(Job):
                 "To select among the others, let the function return None for it."
             )
         _files.remove_tree(self.out_checkpoint.get_path())
-        _kept.link_tree(best.checkpoint, self.out_checkpoint.get_path())
+        _hard_links.link_tree(best.checkpoint, self.out_checkpoint.get_path())
         self.out_step.set(best.step)
         self.out_score.set(best.score)
 

@@ -20,6 +20,10 @@ class EarlyPath(Path):
     def _sis_release(self, holder: Job | OutputTarget) -> None:
         """That job is finished, or that target reached."""
 
+    def _sis_versions(self) -> dict[str, str | None]:
+        """What can be made again under this name, and a sign of which it is now. Workers call this one too."""
+        return {}
+
     def _sis_why_missing(self) -> str | None:
         """Why it will not become available, and what to do. None while it still may."""
         return None

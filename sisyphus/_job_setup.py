@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from sisyphus import _job_arguments, _notices
+from sisyphus import _code, _job_arguments, _notices
 from sisyphus import global_settings as gs
 from sisyphus._errors import UserTypeError
 from sisyphus.store import _arguments, _literals
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 def set_up(job: Job) -> None:
+    if _code.has_outgrown_its_snapshot(job) and gs.JOB_SAVE in job._sis_folder().names():
+        return
     creators = {path.creator for path in job._sis_inputs if path.creator is not None}
     with _notices.silenced():
         info = "".join(line + "\n" for line in _info(job))

@@ -2,11 +2,13 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
 from sisyphus import global_settings as gs
+
+frozen_folder: Callable[[str], str] | None = None  # set in a task that runs a snapshot
 
 
 def folders_for(name: str) -> list[str]:
@@ -17,7 +19,7 @@ def folders_for(name: str) -> list[str]:
         if only in ("", name):
             # A task runs in its job's folder, yet may still import a recipe.
             folders += [os.path.normpath(os.path.join(root, folder)) for root in (gs.BASE_DIR, os.getcwd())]
-    return list(dict.fromkeys(folders))
+    return list(dict.fromkeys(map(frozen_folder or str, folders)))
 
 
 class _RecipeFinder:

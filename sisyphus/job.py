@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from types import MappingProxyType
 from typing import Any, TypeVar
 
-from sisyphus import _job_creation, _job_progress, _job_setup, _notices, block, tools
+from sisyphus import _code, _job_creation, _job_progress, _job_setup, _notices, block, tools
 from sisyphus import global_settings as gs
 from sisyphus._environment import EnvironmentModifier
 from sisyphus._errors import BadValue
@@ -339,6 +339,11 @@ class Job(metaclass=JobSingleton):
 
     def _sis_constructed_again(self, arguments: dict[str, Any]) -> None:
         """Called on the existing job when another construction has the same id."""
+
+    def _sis_scripts(self) -> list[str]:
+        """The programs that it runs, by absolute path. STAGE_CODE freezes those that no job makes."""
+        paths = [path for path in list(self._sis_inputs) if path.creator is None]
+        return sorted(path.get_path() for path in paths if path.path.endswith(_code.SCRIPT_SUFFIXES))
 
     def _sis_grow(self) -> None:
         """Adds the targets that follow from what the job has written so far."""

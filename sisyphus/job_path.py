@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from sisyphus import _notices, _role
+from sisyphus import _code, _notices, _role
 from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue, UserError
 from sisyphus.delayed_ops import DelayedBase
@@ -103,7 +103,8 @@ class AbstractPath(DelayedBase):
 
     def get_path(self) -> str:
         path = self.rel_path()
-        return path if path.startswith("/") else f"{gs.BASE_DIR}/{path}"
+        path = path if path.startswith("/") else f"{gs.BASE_DIR}/{path}"
+        return _code.scripts.get(path, path)
 
     def get_cached_path(self) -> str:
         path = self.get_path()

@@ -26,11 +26,13 @@ _FORMS = "Give a file such as config.py or config/exp.py, or a function such as 
 class _ConfigManager:
     def __init__(self) -> None:
         self.current_config: str | None = None
+        self._loaded: list[str] = []  # the names that the user gave
         self._async: AsyncConfigs | None = None
 
     def load_configs(self, filenames: str | Iterable[str] | None = None) -> None:
         """Loads the named configs, in order, into the one graph. With no name, the setup's default."""
         names = [filenames] if isinstance(filenames, str) else list(filenames or ())
+        self._loaded += names
         with _notices.folded():
             for name in names or [_default_name()]:
                 self.load_config_file(name)

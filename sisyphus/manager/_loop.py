@@ -12,6 +12,7 @@ from sisyphus.manager import _events as e
 from sisyphus.manager._cleanup import Cleanup
 from sisyphus.manager._driver import Driver, is_held
 from sisyphus.manager._scheduler import FAILED
+from sisyphus.manager._stale_watch import StaleWatch
 from sisyphus.manager._task_watch import SHORTEST_POLL_S, TaskWatch, next_poll_at
 
 _SLICE_S = 0.01
@@ -24,6 +25,7 @@ class Loop:
         self.stopping = False
         self.on_turn: Callable[[float], float] = lambda now: float("inf")  # returns when it next wants a turn
         self.declined: dict[str, float] = {}  # jobs that the user skipped, with the time to ask again
+        self.stale = StaleWatch()
         self._driver = driver
         self._upkeep = upkeep
         self._cleanup = Cleanup()
@@ -33,6 +35,8 @@ class Loop:
         self._poll_at = 0.0
 
     def note(self, change: e.Announce) -> None:
+        if change.state == s.STATE_FINISHED and change.before is not None:
+            self.stale.note_finished(self._driver.job(change.job))
         if change.state in (*FAILED, s.STATE_HOLD) and not self._driver.scheduler.jobs[change.job].broken:
             self._stuck[change.job] = 0
         else:
@@ -51,6 +55,7 @@ class Loop:
             if self._upkeep:
                 driver.links.work()
                 driver.links.write_reports(everything=True)
+                self.stale.finish(driver.links.jobs)
                 self._cleanup.finish(driver.links.jobs)
         finally:
             self._cleanup.stop()
@@ -74,6 +79,7 @@ class Loop:
             driver.links.write_reports()
             if driver.links.busy:
                 return
+            self.stale.turn(driver.links.jobs)
             if now >= self._cleanup.due_at:
                 self._cleanup.sweep(job for job in driver.links.jobs if not self._is_unfinished(job._sis_id()))
             wake_at = min(wake_at, driver.links.next_report_at, self._cleanup.due_at)

@@ -100,6 +100,8 @@ class Manager(threading.Thread):
         return int(bool(self._driver.failed_hooks or self._driver.links.failed_reports))
 
     def _offer_last_steps(self) -> None:
+        paths = [path for target in self._driver.targets for path in target.required_full_list]
+        self._loop.stale.finish([path.creator for path in paths if path.creator is not None])
         answer = ask(_ALL_DONE)
         if answer in ("v", "y"):
             self._reporter.overview(verbose=True)
@@ -110,6 +112,7 @@ class Manager(threading.Thread):
         may_ask = not self._ignore_failed and (not self._start_at_once or someone_is_typing())
         for state, flagged in self._to_clear.items():
             job_ids = [job for job in self._reporter.jobs_in(state) if not self._driver.scheduler.jobs[job].broken]
+            job_ids = [job for job in job_ids if not self._reporter.is_stopped(job)]  # it would lose its checkpoints
             wanted = flagged or (state == s.STATE_ERROR and gs.CLEAR_ERROR)
             if job_ids and (wanted or (may_ask and ask(f"Clear jobs in {state} state? [y/N] ") == "y")):
                 for job_id in job_ids:

@@ -15,16 +15,20 @@ from sisyphus.manager import _events as e
 from sisyphus.manager._driver import Driver
 from sisyphus.manager._explain import why_new
 from sisyphus.manager._needs import Watch, describe_absence
+from sisyphus.manager._restarts import Restarts
 from sisyphus.manager._scheduler import FAILED
-from sisyphus.manager._terminal import printable
-from sisyphus.store import _files
+from sisyphus.manager._staging import describe_frozen
+from sisyphus.manager._terminal import printable, sis_command
+from sisyphus.store import _files, _snapshots
 from sisyphus.store._records import Cause
 from sisyphus.store._task_files import ERROR, TaskFiles
+from sisyphus.worker._policy import STOPPED_BY_USER
 
 _MOST_LISTED = 100
 _MOST_EXPLAINED = 5
 _MOST_TARGETS = 3
 _COUNTS_INTERVAL_S = 1
+_STOPPED = "stopped"
 
 
 class Reporter:
@@ -33,6 +37,7 @@ class Reporter:
         self.announce_progress = True  # off while the live view shows it
         self._driver = driver
         self._declined = declined
+        self._restarts = Restarts(driver)
         self._missing_shown: set[AbstractPath] = set()
         self._turn_at = 0.0
         self._counts_shown = ""
@@ -45,6 +50,10 @@ class Reporter:
 
     def jobs_in(self, *states: str) -> list[str]:
         return sorted(job_id for job_id, job in self._driver.scheduler.jobs.items() if job.state in states)
+
+    def is_stopped(self, job_id: str) -> bool:
+        """By the user. Such a job has the state of one that cannot resume, although it can."""
+        return any(one.why == STOPPED_BY_USER for _, one in self._ids_in(job_id, s.STATE_INTERRUPTED_NOT_RESUMABLE))
 
     def overview(self, verbose: bool = False) -> None:
         self._targets = None
@@ -67,6 +76,7 @@ class Reporter:
         self._show_counts(time.monotonic())
 
     def note(self, change: e.Announce) -> None:
+        self._restarts.note(change.job, change.state)
         if not self._driver.scheduler.started:
             return
         ran = change.state == s.STATE_FINISHED and change.before is not None
@@ -80,6 +90,7 @@ class Reporter:
         if now >= self._turn_at:
             self._turn_at = now + _COUNTS_INTERVAL_S
             self._show_missing()
+            self._restarts.turn(now)
             if self.announce_progress:
                 self._repeat_counts(now)
         return self._turn_at
@@ -105,7 +116,8 @@ class Reporter:
         for state in (*FAILED, s.STATE_QUEUE_ERROR, s.STATE_HOLD):
             job_ids = self.jobs_in(state)
             for job_id in job_ids[:_MOST_LISTED]:
-                logging.error("%s: %s. %s", state, printable(str(driver.job(job_id))), self._remedy(job_id, state))
+                line = f"{self._label(job_id, state)}: {driver.job(job_id)}. {self._remedy(job_id, state)}"
+                logging.error("%s", printable(line))
         if unmet:
             logging.error("Not computed: %s", printable(_some(sorted({target.name for target in unmet}), 10)))
         if driver.failed_hooks:
@@ -118,16 +130,22 @@ class Reporter:
         if self._counts_shown:
             logging.info("%s", self._counts_shown)
 
+    def _label(self, job_id: str, state: str) -> str:
+        return _STOPPED if state == s.STATE_INTERRUPTED_NOT_RESUMABLE and self.is_stopped(job_id) else state
+
     def _show(self, job_id: str, state: str, with_targets: bool = False) -> None:
         job = self._driver.job(job_id)
-        line = f"{state}: {job}"
+        label = self._label(job_id, state)
+        line = f"{label}: {job}"
         if gs.SHOW_VIS_NAME_IN_MANAGER and job.get_vis_name() is not None:
             line += f" [{job.get_vis_name()}]"
         if with_targets and gs.SHOW_JOB_TARGETS and (names := self._targets_of(job)):
             line += f" <target: {_some(names, _target_limit())}>"
         if state == s.STATE_RUNNING:
             line += "".join(f" {{{text}}}" for text in (job_info(job), self._log_age(job_id)) if text)
-        if state in FAILED:
+        if label == _STOPPED:
+            logging.warning("%s", printable(f"{line} ({STOPPED_BY_USER})"))
+        elif state in FAILED:
             logging.error("%s", printable("\n".join([line, *self._failure(job_id, state)])))
         else:
             reasons = {status.why for _, status in self._ids_in(job_id, state) if status.why}
@@ -165,6 +183,13 @@ class Reporter:
         files = next((files for files, _ in self._ids_in(job_id, state)), None)
         if files is None or state == s.STATE_QUEUE_ERROR:
             return "Look at it with the scheduler's own tools."
+        if self._label(job_id, state) == _STOPPED:
+            return f"It is never restarted by itself. To continue it: `{sis_command('retry', job._sis_id())}`."
+        frozen = _snapshots.frozen_for(files.job_folder)
+        return self._how_to_repeat(files, state) + ("" if frozen is None else f" {describe_frozen(frozen)}")
+
+    @staticmethod
+    def _how_to_repeat(files: TaskFiles, state: str) -> str:
         if state == s.STATE_RETRY_ERROR:
             return f"To continue it, delete submit_log.{files.task_name} in its folder or raise MAX_SUBMIT_RETRIES."
         markers = " and ".join(files.name(kind) for kind in (ERROR, gs.JOB_LOG) if _files.is_visible(files.path(kind)))

@@ -2,8 +2,11 @@
 
 import os
 import re
+import shlex
 import sys
 from typing import TextIO
+
+from sisyphus.loader import config_manager
 
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x1b\][^\x07\x1b\n]*\x07|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LONG_FORMS = {"yes": "y", "no": "n", "never": "n"}
@@ -41,3 +44,8 @@ def _is_in_foreground(terminal: int) -> bool:
         return os.tcgetpgrp(terminal) == os.getpgrp()
     except OSError:  # not our controlling terminal, so no shell shares it with us
         return True
+
+
+def sis_command(*words: str) -> str:
+    """To paste into a shell. It names the configs that this process was given."""
+    return shlex.join(["sis", *words, *config_manager._loaded])

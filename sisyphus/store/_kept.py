@@ -6,18 +6,17 @@ The training's node 0 and any manager may work here at once, so each change is o
 import contextlib
 import errno
 import os
-import shutil
 from typing import NamedTuple
 
 from sisyphus import global_constants as names
 from sisyphus.store import _checkpoints, _files, _pins, _records
+from sisyphus.store._hard_links import link_tree
 from sisyphus.store._records import CheckpointLayout
 
 LAST = "last_checkpoint"  # under output/
 
 _KEPT = f"{_checkpoints.CHECKPOINTS}.kept"
 _SERIES = "series.json"
-_CANNOT_LINK = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.EOPNOTSUPP)
 
 
 class Survey(NamedTuple):
@@ -170,26 +169,3 @@ class Kept:
 
 def _point(link: str, target: str) -> None:
     _files.point_link(link, os.path.relpath(target, os.path.dirname(link)))
-
-
-def link_tree(source: str, target: str) -> None:
-    """Copies a file or folder without using space, where the filesystem allows that."""
-    source = os.path.realpath(source)
-    if not os.path.isdir(source):
-        return _link_file(source, target)
-    os.mkdir(target)
-    for name in os.listdir(source):
-        path = f"{source}/{name}"
-        if os.path.islink(path) and not os.path.isfile(path):  # of a linked file we take the content: it may be pruned
-            os.symlink(os.readlink(path), f"{target}/{name}")
-        else:
-            link_tree(path, f"{target}/{name}")
-
-
-def _link_file(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError as error:
-        if error.errno not in _CANNOT_LINK:
-            raise
-        shutil.copy2(source, target)

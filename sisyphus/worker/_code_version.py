@@ -1,20 +1,41 @@
-"""Which commit of the recipes an attempt runs."""
+"""Which code an attempt runs, and from which outside files."""
 
+import contextlib
+import logging
 import os
 import subprocess
+import sys
 
-from sisyphus import _recipe_finder
+from sisyphus import _code, _fingerprints, _recipe_finder
 from sisyphus import global_settings as gs
-from sisyphus.store._job_folder import work_dir_path
+from sisyphus._errors import UserError
+from sisyphus.job import Job
+from sisyphus.store import _files, _snapshots, _sources
+from sisyphus.store._arguments import BY_CONTENT
+from sisyphus.store._job_folder import JobFolder, work_dir_path
+from sisyphus.store._sources import AttemptCode, TaskSources
+from sisyphus.store._task_files import TaskFiles
+from sisyphus.worker._inputs import wait_for
 
 _TIMEOUT_S = 5
+_MOST_BYTES_DIGESTED = 16 << 20  # of all inputs together
 
 
 def recipes_commit(job_folder: str) -> str | None:
-    """Of the repository that holds the job's package, since labs keep one for each; else of the setup."""
+    frozen = _snapshots.frozen_for(job_folder)
+    if frozen is None:
+        return git_commit(recipe_folder(job_folder))
+    return f"{frozen.commit or 'no git commit'} as frozen in snapshot {frozen.name}"
+
+
+def recipe_folder(job_folder: str) -> str:
+    """That of the job's package, since labs keep a repository for each; else the setup."""
     package = os.path.relpath(job_folder, work_dir_path()).partition("/")[0]
     roots = _recipe_finder.folders_for(package)
-    folder = next(filter(os.path.isdir, [*(os.path.join(root, package) for root in roots), *roots, gs.BASE_DIR]))
+    return next(filter(os.path.isdir, [*(os.path.join(root, package) for root in roots), *roots, gs.BASE_DIR]))
+
+
+def git_commit(folder: str) -> str | None:
     command = ["git", "--no-optional-locks", "-C", folder, "status", "--porcelain=v2", "--branch", "-uno"]
     try:
         lines = subprocess.run(command, capture_output=True, timeout=_TIMEOUT_S, check=True).stdout.splitlines()
@@ -22,3 +43,77 @@ def recipes_commit(job_folder: str) -> str | None:
         return None
     commit = lines[0].split()[-1].decode()[:12]
     return f"{commit} (dirty)" if any(not line.startswith(b"#") for line in lines) else commit
+
+
+def use_snapshot(job_folder: str) -> None:
+    """Before any recipe is imported."""
+    frozen = _snapshots.frozen_for(job_folder)
+    if frozen is None:
+        return
+
+    def is_there() -> bool:
+        return _files.is_visible(frozen.folder)
+
+    if not is_there() and not wait_for(is_there, gs.WAIT_PERIOD_FOR_INPUTS_AVAILABLE, f"{frozen.snapshot} to appear"):
+        raise UserError(
+            f"The job's code snapshot {frozen.snapshot} is gone. "
+            f"To go on with the present code, delete {_snapshots.RECORD} in the job's folder."
+        )
+    _code.activate(frozen)
+
+
+def record_sources(job: Job, files: TaskFiles) -> None:
+    """For node 0, once the job is loaded and its inputs are there."""
+    if _code.active is not None:
+        logging.info("The code comes from %s.", _code.active.snapshot)
+    with contextlib.suppress(OSError):  # the task may succeed all the same
+        edited = _record_code(job, files)
+        if files.task_id == 1:
+            method = _fingerprints.method_of(type(job), files.task_name)
+            sources = TaskSources(_outside_files(job), _fingerprints.versions_of(job), method, edited)
+            _sources.record(files.job_folder, files.task_name, sources)
+
+
+def _record_code(job: Job, files: TaskFiles) -> list[str]:
+    """Returns the files that were edited since the attempt before, or else since the submission."""
+    code = (*_loaded_recipes(), *_code.class_files(type(job)).values(), *job._sis_scripts())
+    paths = {_name(path): path for path in code}
+    digests = {name: digest for name, path in paths.items() if (digest := _fingerprints.digest_of(_code.staged(path)))}
+    before = _sources.record_code(files, AttemptCode(_code.active and _code.active.snapshot, digests))
+    edited: list[str] = []
+    if before is not None:
+        edited = sorted(name for name, digest in digests.items() if before.files.get(name, digest) != digest)
+    elif _code.active is None:
+        saved_s = _files.age_s(f"{files.job_folder}/{gs.JOB_SAVE}")
+        edited = sorted(name for name in digests if 0 < _files.age_s(paths[name]) < saved_s)
+    if edited:
+        since = "this task was submitted" if before is None else "the attempt before"
+        logging.warning("The code has changed since %s: %s.", since, ", ".join(edited))
+    return edited
+
+
+def _loaded_recipes() -> list[str]:
+    roots = [_code.staged(os.path.normpath(os.path.join(gs.BASE_DIR, entry))) for entry in gs.IMPORT_PATHS]
+    starts = tuple(root + end for root in roots for end in ("/", ".py"))
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    return [file for file in files if isinstance(file, str) and file.startswith(starts) and "-packages/" not in file]
+
+
+def _outside_files(job: Job) -> dict[str, list[object]]:
+    named = [path.get_path() for path in job._sis_inputs if (path.hash_overwrite or [None])[0] != BY_CONTENT]
+    by_content = {path.get_path() for path in job._sis_inputs}.difference(named)
+    found: dict[str, list[object]] = {}
+    budget, work = _MOST_BYTES_DIGESTED, os.path.join(work_dir_path(), "")
+    for path in dict.fromkeys([*map(_code.staged, job._sis_scripts()), *sorted(named)]):
+        if path in by_content or _code.original(path).startswith(work) or JobFolder.containing(path):
+            continue
+        if (status := _fingerprints.status_of(path)) is not None:
+            is_digested = status[0] <= min(budget, _fingerprints.LARGEST_DIGESTED)
+            budget -= status[0] * is_digested
+            found[_name(path)] = [*status, _fingerprints.digest_of(path) if is_digested else None]
+    return found
+
+
+def _name(path: str) -> str:
+    live = next((live for live, copy in _code.scripts.items() if copy == path), None)
+    return _fingerprints.name_of(live or _code.original(path))

@@ -41,7 +41,7 @@ def _await_existence(path: AbstractPath, file: str, submitted_elsewhere: bool) -
     limit_s = gs.WAIT_PERIOD_FOR_INPUTS_AVAILABLE
     made_by = JobFolder.containing(file)
     late = submitted_elsewhere or (made_by is not None and made_by[0].output_may_still_appear(made_by[1], limit_s))
-    return late and _wait(exists, limit_s, f"{file} to appear")
+    return late and wait_for(exists, limit_s, f"{file} to appear")
 
 
 def _await_content(file: str, records: dict[str, OutputSizes | None]) -> None:
@@ -61,10 +61,10 @@ def _await_content(file: str, records: dict[str, OutputSizes | None]) -> None:
         return size is None or size == output_size(file)
 
     if not is_whole():
-        _wait(is_whole, limit_s - max(_files.age_s(file), 0), f"{file} to be complete")
+        wait_for(is_whole, limit_s - max(_files.age_s(file), 0), f"{file} to be complete")
 
 
-def _wait(condition: Callable[[], bool], limit_s: float, subject: str) -> bool:
+def wait_for(condition: Callable[[], bool], limit_s: float, subject: str) -> bool:
     logging.info("Waiting up to %.0f s for %s", limit_s, subject)
     deadline = time.monotonic() + limit_s
     pause_s = 0.01

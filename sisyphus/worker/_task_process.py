@@ -22,7 +22,7 @@ from sisyphus.store._job_folder import JobFolder
 from sisyphus.store._records import Cause, Outcome, Rqmt
 from sisyphus.store._task_files import TaskFiles
 from sisyphus.task import Task
-from sisyphus.worker import _processes
+from sisyphus.worker import _code_version, _processes
 from sisyphus.worker._channel import Channel
 from sisyphus.worker._exit import Exit, flush_output
 from sisyphus.worker._inputs import await_inputs
@@ -39,6 +39,7 @@ class Assignment(NamedTuple):
 
 
 def load_job(files: TaskFiles) -> Job:
+    _code_version.use_snapshot(files.job_folder)
     job: Job = JobFolder(files.job_folder).load_job()
     job._sis_inputs = set(list(job._sis_inputs))  # noqa: C414  # old pickles hash members before they are complete
     return job
@@ -93,6 +94,8 @@ def _run(assignment: Assignment, reopen_log: Callable[[], None]) -> list[str] | 
     if type(engine).init_worker is not EngineBase.init_worker:
         engine.init_worker(task)
         reopen_log()  # engines written for the original put a link to their own log in its place
+    if assignment.context.node_rank == 0:
+        _code_version.record_sources(job, files)
 
     if gs.check_engine_limits is not _settings.DEFAULT_LIMITS_HOOK:
         with contextlib.suppress(Exception):  # it may call set_env, but it may also work only where the manager runs

@@ -1,0 +1,77 @@
+"""What a job's result was made from: the code of each attempt, and fingerprints of what lies outside work/."""
+
+import contextlib
+import os
+import re
+from typing import Any, NamedTuple
+
+from sisyphus.store import _files, _records
+from sisyphus.store._job_folder import work_dir_path
+from sisyphus.store._task_files import PRIVATE, TaskFiles
+
+RECORD = f"{PRIVATE}/sources.json"  # in a job's folder; clean-up leaves it
+
+_NUMBERED = re.compile(r"(claim|code)\.(\d+)")
+
+
+class AttemptCode(NamedTuple):
+    snapshot: str | None
+    files: dict[str, str]  # digests of the loaded recipes and the scripts
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "AttemptCode":
+        return _records.build(cls, data)
+
+
+class TaskSources(NamedTuple):
+    """As at the start of a task's latest attempt."""
+
+    files: dict[str, list[Any]]  # outside inputs: size, time of modification, and a digest or None
+    versions: dict[str, str]  # of inputs that may be made again under the same name, such as checkpoints
+    method: str | None  # "PYTHON:DIGEST"
+    edited: list[str]  # code that changed between the task's submission and that attempt
+
+
+def read(job_folder: str) -> dict[str, TaskSources]:
+    """By task. Empty if nothing was recorded."""
+
+    def parse(record: dict[str, Any]) -> dict[str, TaskSources]:
+        return {name: _records.build(TaskSources, task) for name, task in dict(record["tasks"]).items()}
+
+    return _records.read(f"{job_folder}/{RECORD}", parse) or {}
+
+
+def record(job_folder: str, task_name: str, sources: TaskSources) -> None:
+    """For one writer at a time."""
+    earlier = read(job_folder) if _files.is_visible(f"{job_folder}/{RECORD}") else {}
+    _files.write_atomically(f"{job_folder}/{RECORD}", _records.encode({"tasks": earlier | {task_name: sources}}))
+
+
+def record_code(files: TaskFiles, code: AttemptCode) -> AttemptCode | None:
+    """For the attempt under way. Returns the record before it."""
+    found = [(match[1], int(match[2])) for match in map(_NUMBERED.fullmatch, _files.listing(files._records)) if match]
+    current, recorded = (max((n for kind, n in found if kind == wanted), default=0) for wanted in ("claim", "code"))
+    before = _records.read(f"{files._records}/code.{recorded}", AttemptCode.parse) if recorded else None
+    _files.write_atomically(f"{files._records}/code.{current}", _records.encode(code))
+    return before
+
+
+# A cache, which spares the manager a look into each finished job: by job id, the state in which it was not stale.
+
+
+def read_checked() -> dict[str, str]:
+    with contextlib.suppress(OSError, _records.NewerFormat):
+        return _records.read(_checked_file(), lambda cache: dict(cache["jobs"])) or {}
+    return {}
+
+
+def update_checked(changes: dict[str, str | None]) -> None:
+    jobs = {job_id: state for job_id, state in (read_checked() | changes).items() if state is not None}
+    with contextlib.suppress(OSError):
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(os.path.dirname(_checked_file()))
+        _files.write_atomically(_checked_file(), _records.encode({"jobs": jobs}))
+
+
+def _checked_file() -> str:
+    return os.path.join(work_dir_path(), PRIVATE, "checked.json")
