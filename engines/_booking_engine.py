@@ -81,6 +81,9 @@ class BookingEngine(EngineBase):
         self._ledger.discover()
         for task_id in task_ids:
             for followed in self._ledger.of(name, task_id):
+                if not followed.has_started:
+                    with contextlib.suppress(PermissionError):  # it is another user's
+                        self._explain(followed.files.call(), self._sis_kind, "It was cancelled.")
                 followed.cancel()
 
     def _sis_changes(self) -> list[tuple[str, int]]:
@@ -171,6 +174,10 @@ class BookingEngine(EngineBase):
             if self._is_managing:
                 self._note_end(followed)
                 followed.files.remove()
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def named_hosts(value: Any, subject: str) -> list[str]:

@@ -26,11 +26,6 @@ from sisyphus.worker._signals import STOP_SIGNALS, Signals
 
 ALLOCATION_VARIABLE = "UPHILL_ALLOCATION"
 
-# It finds this copy of the package with no help from the host's variables, and runs no settings.py.
-_BOOT = (
-    f"import os, sys; os.environ.update({_settings.FILES_VARIABLE}=str()); sys.path[0] = sys.argv.pop(1); "
-    "from sisyphus.engines._starter import main; main()"
-)
 _OF_MPIRUN = ("OMPI_", "PMIX_", "PMI_", "ORTE_", "PRTE_")  # a task's own MPI would take itself for part of that job
 _VISIBLE_WITHIN_S = 10
 _SHORT_PAUSE_S, _LONG_PAUSE_S = 0.02, 0.5
@@ -39,13 +34,22 @@ _PR_SET_PDEATHSIG = 1
 
 def command(files: BookingFiles, index: int, detach: bool) -> list[str]:
     """If it does not detach, it stays until all workers of the booking have ended."""
-    root = os.path.dirname(os.path.dirname(os.path.abspath(_settings.__file__)))
-    return [sys.executable, "-c", _BOOT, root, files.path, str(index), "detach" if detach else "stay"]
+    return [*call_of_main(__name__), files.path, str(index), "detach" if detach else "stay"]
+
+
+def call_of_main(module: str) -> list[str]:
+    """It finds this copy of the package with no help from the host's variables, and runs no settings.py."""
+    code = (
+        f"import os, sys; os.environ.update({_settings.FILES_VARIABLE}=str()); sys.path[0] = sys.argv.pop(1); "
+        f"from {module} import main; main()"
+    )
+    return [sys.executable, "-c", code, os.path.dirname(os.path.dirname(os.path.abspath(_settings.__file__)))]
 
 
 def main() -> None:
     path, index, mode = sys.argv[1:]
     del os.environ[_settings.FILES_VARIABLE]
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray blocks some, which a task would inherit
     files = BookingFiles(path)
     try:
         _await_folder(os.path.dirname(path))
@@ -56,11 +60,15 @@ def main() -> None:
         os.chdir(call.cwd)
         output = _files.open_for_append(output_file(call.output, host))
         if not files.arrive(int(index), host):
-            return
+            sys.exit(f"Worker {index} of {path} was started before.")
     except OSError as error:
+        if _files.can_write(os.path.dirname(path)) and files.state() is None:
+            return
         sys.exit(f"{error.filename}: {error.strerror}. Each host must see the setup under this path, and write to it.")
     if mode == "detach":
         _detach()
+    else:
+        _end_with_parent()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(output, 1)
     os.dup2(output, 2)

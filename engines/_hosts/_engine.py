@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 from sisyphus import _notices, _units
 from sisyphus import global_settings as gs
 from sisyphus._process import host_name
-from sisyphus.engine import _Call, _Refused
+from sisyphus.engine import _Call, _Preview, _Refused
 from sisyphus.engines import _starter
-from sisyphus.engines._booking_engine import BookingEngine, named_hosts
+from sisyphus.engines._booking_engine import BookingEngine, counted, named_hosts
 from sisyphus.engines._hosts._hostfile import Host
 from sisyphus.engines._hosts._placement import Demand, place, suitable
 from sisyphus.engines._hosts._pool import Pool
@@ -104,11 +104,16 @@ class HostsEngine(BookingEngine):
         if (found := len(suitable(hosts, demand))) < demand.workers:
             keys = [key for key in ("nodes", "spare_nodes", "gpu", "nodelist", "exclude") if rqmt.get(key)]
             raise _Refused(
-                f"{', '.join(f'{key}={rqmt[key]}' for key in keys)} needs {_counted(demand.workers, 'host')} with "
-                f"{_counted(demand.slots, 'slot')}, but that fits {found} of the engine's {len(hosts)}. "
+                f"{', '.join(f'{key}={rqmt[key]}' for key in keys)} needs {counted(demand.workers, 'host')} with "
+                f"{counted(demand.slots, 'slot')}, but that fits {found} of the engine's {len(hosts)}. "
                 "Ask for less, or add hosts, or slots as in `node1 slots=8`."
             )
         return rqmt
+
+    def _sis_preview(self, call: _Call, task_ids: Sequence[int], rqmt: Rqmt) -> _Preview:
+        """The hosts are those that it would get if all were idle."""
+        places = place(self._pool.hosts, {}, self._demand(rqmt)) or []
+        return _Preview(",".join(one.host for one in places), self._env, call.argv)
 
     def _sis_why_waiting(self, task: Task, task_id: int) -> str:
         demand = self._demand_of(task.task_name(), task_id)
@@ -231,7 +236,3 @@ def _is_abandoned(followed: Followed) -> bool:
     """Its manager may have ended before it had connected to every host."""
     is_late = time.monotonic() - followed.seen_since > gs.RENDEZVOUS_TIMEOUT
     return followed.booking.owner.is_alive() is False or is_late
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

@@ -157,6 +157,7 @@ def test_m4_managers_share_the_slots_also_with_one_that_was_killed(site):
 def test_a_task_keeps_to_its_nodelist_and_off_what_it_excludes_or_avoids(site):
     rqmts = {"a": {"nodelist": "node[2-3]", "exclude": ["node2"]}, "b": {"avoid": ["node1", "node3"]}}
     steps(site, f"for n, rqmt in {rqmts}.items(): tk.register_output(n, Step(n, action={WHERE!r}, rqmt=rqmt).out)")
+    assert "node3" in site.sis("plan")
     site.manager()
     assert places(site) == ["a on node3 with ", "b on node2 with "]
 
