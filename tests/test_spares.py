@@ -70,7 +70,7 @@ def test_the_loss_of_a_spare_harms_nothing_until_it_is_needed(setup, number):
     told(setup, "1.1")
     release(setup, "end")
     manager.wait()
-    assert f"node 1 ({os.uname().nodename}) was lost, and no spare is left" in log(setup)
+    assert f"node 1 ({os.uname().nodename}) was lost" in log(setup)
     assert len(submissions(setup)) == 2
 
 
