@@ -14,4 +14,4 @@ packages = {
     for package, folder in MOUNTS.items()
     for name in [package, *(f"{package}.{inner}" for inner in find_packages(folder))]
 }
-setup(packages=sorted(packages), package_dir=MOUNTS, package_data={"sisyphus": ["py.typed"]})
+setup(packages=sorted(packages), package_dir=MOUNTS)

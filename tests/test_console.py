@@ -4,7 +4,9 @@ import ast
 
 import pytest
 from console_lab import script
-from inspect_lab import shared_lab
+from harness import SIS, wait_until
+from inspect_lab import lab, shared_lab
+from test_manager_terminal import terminal  # noqa: F401
 
 SWEEP = """
 data = Step("data", [tk.Path("settings.py")], does="self.score.set('[red]\\\\x1b[2Jx')")
@@ -77,3 +79,23 @@ def test_ipython_shows_trees_and_tables_and_a_mistake_without_a_traceback(sweep,
     assert "ZeroDivisionError: division by zero" in lines
     assert "{'nested': [Job<alias/data " in output and "[1, 2]" in output
     assert "Near matches" in output and "There is no state 'failed'" in output and "querying.py" not in output
+
+
+def test_a_failed_task_is_examined_and_finished_under_the_debugger(setup, terminal):  # noqa: F811
+    lab(setup, "output(Array(failing=2), 'array')")
+    setup.manager(status=1)
+    job = setup.job("Array")
+
+    def debug(arguments, *commands):
+        screen = terminal([SIS, "console", "-s", "-c", f"tk.debug('array', task_id=2{arguments})"])
+        for number, command in enumerate(commands):
+            wait_until(lambda number=number: screen.text.count("(Pdb)") > number or screen.process.poll() is not None)
+            screen.type(f"{command}\n")
+        assert screen.wait() == 0, screen.text
+        return screen.text
+
+    seen = debug(", on_error=True", "p number * 21", "c")
+    assert "-> assert number != self.failing" in seen and "42" in seen and (job / "error.run.2").exists()
+    assert '-> note(f"id {number}")' in debug("", "q") and not (job / "finished.run.2").exists()
+    assert "id 2 speaks" in debug("", "!self.failing = 0", "c") and (job / "finished.run.2").exists()
+    assert "needs a terminal" in script(setup, "tk.debug('array')", status=1)

@@ -7,6 +7,7 @@ import socket
 
 import psutil
 import pytest
+import training_lab
 from console_lab import CHAIN, folder, prepare, snapshot
 from harness import wait_until
 from web_lab import Client
@@ -128,6 +129,32 @@ def test_sis_web_follows_the_work_directory_and_names_what_blocks_an_output(setu
     wait_until(lambda: "0 of 4 jobs finished" in client.text("/"))
     client.server.process.send_signal(signal.SIGINT)
     assert "Traceback" not in client.server.wait()
+
+
+def test_restarts_usage_curves_and_the_evaluations_that_a_selection_waits_for_are_shown(setup):
+    script = """
+        if RUN == 0:
+            save(10)
+            sys.exit(3)
+        wait_for("end")
+    """
+    training_lab.prepare(setup, "", script)
+    config = """
+        from sisyphus.jobs import Recovery, SelectBestJob, TrainingJob
+        train = TrainingJob("train.py", recover=Recovery(after=0))
+        scores = train.on_checkpoint(lambda step, path: Step("score", path).add_alias("score").out, name="dev")
+        tk.register_output("best", SelectBestJob(scores).out_step)
+    """
+    prepare(setup, config)
+    setup.settings("PLOGGING_INTERVAL = PLOGGING_UPDATE_FILE_PERIOD = 0.1")
+    setup.write("block-score")
+    client = Client(setup.start_manager("--http", 0))
+    page = f"/info/sisyphus/jobs/{wait_until(lambda: setup.jobs('TrainingJob'))[0].name}"
+    wait_until(lambda: re.search(r"restarted: .*status 3.*step 10.* memory \(GB\) after", client.text(page)))
+    assert 'class="restart tone-failed"' in client.page("/timeline")
+    wait_until(lambda: "score" in setup.runs())
+    training_lab.release(setup, "end")
+    wait_until(lambda: re.search(r"SelectBestJob\S+ waits for score Outputs", client.text("/")))
 
 
 def test_the_ui_flag_says_why_a_pipe_gets_no_live_view(setup):

@@ -48,9 +48,9 @@ def test_a_training_is_watched_from_the_overview_to_its_end_without_a_reload(set
     tab.get_by_role("link", name="train", exact=True).first.click()
 
     chart = tab.locator("figure", has_text="loss")
-    expect(chart.locator(".reading")).to_have_text("step 40 2.5")
+    expect(chart.locator(".reading b")).to_have_text("2.5")
     chart.locator("svg").hover(position={"x": 55, "y": 60})
-    assert chart.locator(".reading").inner_text() == "step 10 4"
+    assert chart.locator(".reading").evaluate("e => [...e.childNodes].map(n => n.textContent)") == ["step 10", "4"]
     expect(tab.locator("pre.log")).to_contain_text("this is rank 0")
     tab.get_by_role("link", name="rank 1").click()
     expect(tab.locator("pre.log")).to_contain_text("this is rank 1")

@@ -8,7 +8,7 @@ import re
 import pytest
 
 from sisyphus import Job
-from sisyphus.web._charts import chart, ticks
+from sisyphus.web._charts import charts, ticks
 from sisyphus.web._folding import edges_between, fold
 from sisyphus.web._frame import duration
 from sisyphus.web._layout import BOX_HEIGHT, BOX_WIDTH, lay_out
@@ -56,13 +56,13 @@ def test_the_ticks_of_an_axis_enclose_its_values(ends):
 
 
 def test_a_long_curve_is_thinned_but_keeps_its_spike():
-    drawn = chart("loss", [(step, 77 if step == 54_321 else 1) for step in range(100_000)])
+    drawn = charts({"loss": [(step, 77 if step == 54_321 else 1) for step in range(100_000)]})
     assert len(re.search('<polyline points="([^"]*)"', drawn)[1].split()) <= 402
-    assert "&quot;step 54,321 &quot;, &quot;77&quot;" in drawn
+    assert "&quot;step 54,321&quot;, &quot;77&quot;" in drawn
 
 
 def test_a_curve_without_a_finite_value_says_so():
-    drawn = chart("loss", [(1, math.inf), (2, math.nan)])
+    drawn = charts({"loss": [(1, math.inf), (2, math.nan)]})
     assert ">nan<" in drawn and "<svg" not in drawn
 
 

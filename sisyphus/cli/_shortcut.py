@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 
 from sisyphus import toolkit as tk
-from sisyphus._command import default_command
 from sisyphus._errors import UserError
 from sisyphus.cli._manager import load_configs
 
@@ -71,18 +70,10 @@ def _clean_by_keep_value(options: argparse.Namespace) -> int:
 
 
 def _save_used(options: argparse.Namespace, stem: str, lister: str) -> str:
-    """Each config gets a process of its own, because one may change settings that the next must not see."""
-    import subprocess
+    from sisyphus._console.garbage import append_used
 
     file: str = options.used_path or _stamped(stem)
-    code = f"tk.cleaner.save_used_paths({file!r}, tk.cleaner.{lister}())"
-    command = [*default_command(), "--log_level", str(options.log_level), "console", "--script", "-c", code]
-    for config in [[name] for name in (*options.config, *options.configs)] or [[]]:
-        if subprocess.run([*command, *config], stdin=subprocess.DEVNULL).returncode:
-            raise UserError(
-                f"Nothing was removed, because {config[0] if config else 'the default config'} could not be loaded "
-                "and so its jobs are unknown. Fix the error shown above."
-            )
+    append_used(file, [*options.config, *options.configs], lister, options.log_level)
     print(f"The folders in use are listed in {file}.", file=sys.stderr)
     return file
 

@@ -2,12 +2,12 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from sisyphus.web._html import Html, tag
 
-_WIDTH, _HEIGHT = 400, 190
-_LEFT, _RIGHT, _TOP, _BOTTOM = 50, 388, 10, 166
+_ROW_WIDTH, _MOST_IN_A_ROW = 1200, 3
+_HEIGHT, _LEFT, _RIGHT_MARGIN, _TOP, _BOTTOM = 190, 50, 14, 10, 166
 _MOST_BUCKETS = 200
 _FEW_POINTS = 30
 
@@ -18,32 +18,38 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
 
 
-def chart(
-    title: str, points: Points, x_name: str = "step", x_text: Callable[[float], str] = number, from_zero: bool = False
-) -> Html:
-    """`points` is not empty. The heading shows the last value, even if that is one that cannot be drawn."""
+def charts(curves: Mapping[str, Points], x_form: str = "step {}", from_zero: bool = False) -> Html:
+    """No curve is empty. `x_form` says what a number on the x axis means."""
+    columns = min(len(curves), _MOST_IN_A_ROW)
+    figures = (_chart(name, points, _ROW_WIDTH // columns, x_form, from_zero) for name, points in curves.items())
+    return tag("div.charts", figures, style=f"--columns:{columns}")
+
+
+def _chart(title: str, points: Points, width: int, x_form: str, from_zero: bool) -> Html:
+    """The heading shows the last value, even if that is one that cannot be drawn."""
+    x, y = points[-1]
+    value = tag("b" if math.isfinite(y) else "b.tone-failed", number(y))
+    caption = tag("figcaption", tag("span", title), tag("span.reading", x_form.format(number(x)), value))
     finite = _thinned([point for point in points if math.isfinite(point[0]) and abs(point[1]) < 1e300])
-    last = tag("b" if math.isfinite(points[-1][1]) else "b.tone-failed", number(points[-1][1]))
-    caption = tag("figcaption", tag("span", title), tag("span.reading", f"{x_name} {x_text(points[-1][0])} ", last))
-    return tag("figure.chart", caption, _drawing(finite, x_name, x_text, from_zero) if finite else None)
+    return tag("figure.chart", caption, _drawing(finite, width, x_form, from_zero) if finite else None)
 
 
-def _drawing(points: Points, x_name: str, x_text: Callable[[float], str], from_zero: bool) -> Html:
+def _drawing(points: Points, width: int, x_form: str, from_zero: bool) -> Html:
     xs, ys = zip(*points, strict=True)
-    y_ticks = ticks(min(0, *ys) if from_zero else min(ys), max(ys))
-    x_of, y_of = _scale(min(xs), max(xs), _LEFT, _RIGHT), _scale(y_ticks[0], y_ticks[-1], _BOTTOM, _TOP)
+    right, y_ticks = width - _RIGHT_MARGIN, ticks(min(0, *ys) if from_zero else min(ys), max(ys))
+    x_of, y_of = _scale(min(xs), max(xs), _LEFT, right), _scale(y_ticks[0], y_ticks[-1], _BOTTOM, _TOP)
     placed = [(round(x_of(x), 1), round(y_of(y), 1)) for x, y in points]
-    readings = [(*at, f"{x_name} {x_text(x)} ", number(y)) for at, (x, y) in zip(placed, points, strict=True)]
+    readings = [(*at, x_form.format(number(x)), number(y)) for at, (x, y) in zip(placed, points, strict=True)]
     x_ticks = [x for x in ticks(min(xs), max(xs)) if min(xs) <= x <= max(xs)]
     return tag(
         "svg",
-        (tag("line.grid", x1=_LEFT, x2=_RIGHT, y1=y_of(y), y2=y_of(y)) for y in y_ticks),
+        (tag("line.grid", x1=_LEFT, x2=right, y1=y_of(y), y2=y_of(y)) for y in y_ticks),
         (tag("text", number(y), x=_LEFT - 7, y=y_of(y) + 4, text_anchor="end") for y in y_ticks),
-        (tag("text", x_text(x), x=x_of(x), y=_BOTTOM + 17, text_anchor="middle") for x in x_ticks),
+        (tag("text", number(x), x=x_of(x), y=_BOTTOM + 17, text_anchor="middle") for x in x_ticks),
         tag("polyline", points=" ".join(f"{x},{y}" for x, y in placed)),
         (tag("circle", cx=x, cy=y, r=2.2) for x, y in (placed if len(placed) <= _FEW_POINTS else ())),
         tag("circle.cursor", cx=placed[-1][0], cy=placed[-1][1], r=3.5),
-        viewBox=f"0 0 {_WIDTH} {_HEIGHT}",
+        viewBox=f"0 0 {width} {_HEIGHT}",
         data_readings=json.dumps(readings),
     )
 

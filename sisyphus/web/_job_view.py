@@ -10,7 +10,7 @@ from sisyphus.views._attempts import attempts
 from sisyphus.web import _frame as f
 from sisyphus.web import _runs
 from sisyphus.web._activity import activity
-from sisyphus.web._charts import chart
+from sisyphus.web._charts import charts
 from sisyphus.web._files import content, is_inside
 from sisyphus.web._html import Content, Html, tag
 from sisyphus.web._search import arguments
@@ -57,9 +57,9 @@ def _situation(page: f.Page, node: Node) -> Html | None:
 
 def _curves(records: JobRecords) -> Html | None:
     curves = list(_metrics.curves(_metrics.file_of(records.folder)).items())
-    charts = (chart(name, [point[:2] for point in points]) for name, points in curves[:_MOST_CHARTS])
+    shown = {name: [point[:2] for point in points] for name, points in curves[:_MOST_CHARTS]}
     more = f.dim(f"the first {_MOST_CHARTS} of {len(curves)}") if len(curves) > _MOST_CHARTS else None
-    return f.card("Metrics", tag("div.charts", charts), aside=more) if curves else None
+    return f.card("Metrics", charts(shown), aside=more) if curves else None
 
 
 def _log(page: f.Page, records: JobRecords) -> Html | None:
@@ -98,13 +98,17 @@ def _arguments_card(page: f.Page, node: Node) -> Html:
         record = value if isinstance(value, dict) else {}
         source = page.snapshot.nodes.get(record.get("job") or record.get("id") or "")
         if source is None:
-            return tag("code", _cut(record.get("file") or _arguments._text(value)))
+            return tag("code", _cut(_in_setup(record.get("file") or _arguments._text(value))))
         return tag("code", record.get("file")), f.dim(" of ") if "file" in record else None, page.link(source)
 
     given = list(arguments(node.job))
     rows = ((route, shown(value)) for route, value in given[:_MOST_ARGUMENTS])
     listed = f.table((), rows, "pairs") if given else f.nothing("It takes none.")
     return f.card("Arguments", listed, aside=_rest(len(given), _MOST_ARGUMENTS))
+
+
+def _in_setup(file: str) -> str:
+    return file.removeprefix(f"{gs.BASE_DIR}/")
 
 
 def _rest(count: int, most: int) -> Html | None:
@@ -123,7 +127,7 @@ def _inputs(page: f.Page, node: Node) -> Html | None:
         if source is not None:
             return f.badge(source.state), (page.link(source), " ", f.dim(path.path))
         is_missing = path.get_path() in page.snapshot.missing_inputs
-        return f.badge(s.STATE_INPUT_MISSING) if is_missing else f.dim("file"), tag("code", path.path)
+        return f.badge(s.STATE_INPUT_MISSING) if is_missing else f.dim("file"), tag("code", _in_setup(path.path))
 
     rows = map(row, sorted(node.paths)[:_MOST_ROWS])
     rest = _rest(len(node.paths), _MOST_ROWS)

@@ -1,12 +1,13 @@
 """A job's attempts, and what the last one used."""
 
 from collections.abc import Callable
+from typing import Any
 
 from sisyphus.store._job_records import JobRecords
 from sisyphus.store._records import Cause
 from sisyphus.views._attempts import AttemptRow, RestartRow, amount
 from sisyphus.web import _frame as f
-from sisyphus.web._charts import chart
+from sisyphus.web._charts import charts
 from sisyphus.web._html import Content, Html, tag
 
 _MOST_ATTEMPTS = 30
@@ -45,7 +46,7 @@ def attempts_card(page: f.Page, records: JobRecords, runs: list[AttemptRow]) -> 
             f.moment(run.started) if run.started else None,
             None if waited is None else f.duration(waited),
             f.duration(run.hours * 3600) if run.hours else None,
-            (run.host, f.dim(f" +{run.nodes - 1}") if run.host and run.nodes > 1 else None),
+            (run.host, f.dim(f" and {run.nodes - 1} more") if run.host and run.nodes > 1 else None),
             (restarts(run), run.detail, " ", log if run.detail else None),
         )
 
@@ -76,8 +77,17 @@ def usage_card(records: JobRecords, runs: list[AttemptRow]) -> Html | None:
         )
         for name, used, asked, text in figures
     )
-    samples = usage.get("samples") or []
-    curves = {name: [(row[0], row[n]) for row in samples if row[n] is not None] for n, name in enumerate(_CURVES, 1)}
-    charts = [chart(name, points, "after", f.duration, True) for name, points in curves.items() if len(points) > 1]
     whose = f.dim(f"{run.task}.{run.task_id}" + ", on its first node" * (run.nodes > 1))
-    return f.card("Usage", tag("div.charts", gauges), tag("div.charts", charts) if charts else None, aside=whose)
+    return f.card("Usage", tag("div.charts", gauges), _course(usage.get("samples") or []), aside=whose)
+
+
+def _course(samples: list[list[Any]]) -> Html | None:
+    if len(samples) < 2:
+        return None
+    unit_s, unit = next((one for one in ((3600, "h"), (60, "min")) if samples[-1][0] > 3 * one[0]), (1, "s"))
+    curves = {
+        name: points
+        for column, name in enumerate(_CURVES, 1)
+        if (points := [(row[0] / unit_s, row[column]) for row in samples if row[column] is not None])
+    }
+    return charts(curves, f"after {{}} {unit}", from_zero=True) if curves else None

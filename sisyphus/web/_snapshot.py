@@ -11,6 +11,7 @@ from sisyphus import global_constants as s
 from sisyphus.graph import OutputTarget
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
+from sisyphus.jobs._checkpoint_results import CheckpointResults
 from sisyphus.manager._events import Status
 from sisyphus.manager._scheduler import FAILED
 from sisyphus.task import Task
@@ -130,7 +131,7 @@ def _connected(known: Mapping[Job, Seen]) -> dict[str, Node]:
         job = stack.pop()
         job_id = job._sis_id()
         if job_id not in begun:
-            paths = list(job._sis_inputs)  # in one step, because an update() in another thread may add to them
+            paths = _inputs_of(job)
             names = [str(name) for name in (*aliases(job), job._sis_vis_name) if name]
             begun[job_id] = Node(job, job_id, names, known.get(job) or _by_its_marker(job), paths)
             stack += [job, *sorted((p.creator for p in paths if p.creator is not None), key=Job._sis_id, reverse=True)]
@@ -142,6 +143,16 @@ def _connected(known: Mapping[Job, Seen]) -> dict[str, Node]:
                 source.users.append(node)
                 node.depth = max(node.depth, source.depth + 1)
     return nodes
+
+
+def _inputs_of(job: Job) -> list[AbstractPath]:
+    """With the evaluations that a collection has gathered so far. Each copy is one step: another thread may add."""
+    paths = list(job._sis_inputs)
+    collections = [path for path in paths if isinstance(path, CheckpointResults)]
+    gathered = [
+        path for one in collections for step in one._targets.copy().values() for path in step.required_full_list
+    ]
+    return list({*paths, *gathered}) if gathered else paths
 
 
 def _by_its_marker(job: Job) -> Seen:

@@ -22,7 +22,7 @@ from sisyphus.store._job_folder import JobFolder
 from sisyphus.store._records import Cause, Outcome, Rqmt
 from sisyphus.store._task_files import TaskFiles
 from sisyphus.task import Task
-from sisyphus.worker import _code_version, _processes
+from sisyphus.worker import _code_version, _debugger, _processes
 from sisyphus.worker._channel import Channel
 from sisyphus.worker._exit import Exit, flush_output
 from sisyphus.worker._inputs import await_inputs
@@ -101,6 +101,7 @@ def _run(assignment: Assignment, reopen_log: Callable[[], None]) -> list[str] | 
         with contextlib.suppress(Exception):  # it may call set_env, but it may also work only where the manager runs
             engine.get_rqmt(task, files.task_id, update=False)
     engine_env = {**_containers.image_variables(os.environ), **engine._sis_environment(assignment.rqmt)}
+    call = _debugger.caller()
     environment = job._sis_environment.applied_to(os.environ, engine_env)
     os.environ.clear()
     os.environ.update(environment)
@@ -118,7 +119,7 @@ def _run(assignment: Assignment, reopen_log: Callable[[], None]) -> list[str] | 
     os.makedirs(work, exist_ok=True)
     os.chdir(work)
     for args in task._calls_of(files.task_id):
-        getattr(job, files.task_name)(*args)
+        call(getattr(job, files.task_name), *args)
     return outputs if len(task.task_ids()) == 1 else None
 
 
