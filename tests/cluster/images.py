@@ -37,5 +37,6 @@ def build_image(folder, name):
         (root / file).parent.mkdir(parents=True, exist_ok=True)
         (root / file).write_text(text)
         (root / file).chmod(0o755)
-    subprocess.run(["apptainer", "--silent", "build", folder / f"{name}.sif", root], check=True)
+    quick = "--mksquashfs-args=-noI -noD -noF -processors 1"
+    subprocess.run(["apptainer", "--silent", "build", quick, folder / f"{name}.sif", root], check=True)
     return folder / f"{name}.sif"

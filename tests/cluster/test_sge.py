@@ -1,6 +1,7 @@
 """Grid Engine: requirements, several nodes, and whatever qsub and qstat do."""
 
 import json
+import os
 import re
 import shutil
 
@@ -9,6 +10,7 @@ from engine_contract import steps
 from harness import ROOT, SIS, wait_until
 from sge_site import grid_engine
 from slurm_site import cluster
+from training_lab import prepare, submissions, told
 
 HELD = {"qsub_args": "-h"}
 
@@ -199,6 +201,44 @@ def test_the_next_job_of_a_chain_takes_over(site):
     site.manager()
     wait_until(lambda: not site.shown())
     assert site.runs() == ["a", "a"] and site.calls("qsub") == 3
+
+
+def test_a_chain_carries_a_training_over_its_time_limit_with_no_manager(site):
+    script = """
+    if RUN == 0:
+        while not runtime.stop_requested():
+            time.sleep(0.05)
+        save(5)
+    else:
+        open(f"{OUT}/done", "w").close()
+    tell()
+    """
+    prepare(site, "chain=3, done_file='done', rqmt={'time': '0:00:30'}, recover=Recovery(warning=22)", script)
+    manager = site.start_manager()
+    wait_until(lambda: list(site.path.glob("work/**/submit_log.run")))
+    manager.kill()
+    assert told(site, "1.0")["UPHILL_LAST_CHECKPOINT"].endswith("step-5")
+    wait_until(lambda: not site.shown())
+    assert "finished.run.1" in os.listdir(site.job("TrainingJob")) and site.calls("qsub") == 3
+
+
+@pytest.mark.disruptive
+@pytest.mark.parametrize("victim", ["first", "other"])
+def test_a_spare_takes_the_place_of_a_dead_node_in_the_same_job(site, victim):
+    site.settings("HEARTBEAT_TIMEOUT = 8")
+    prepare(site, "nodes=2, spare_nodes=1, recover=Recovery(after=0)", "meet()\nRUN or forever()")
+    manager = site.start_manager()
+    working = [told(site, f"0.{rank}")["host"] for rank in (0, 1)]
+    remote = {path.suffix[1:] for path in (site.job("TrainingJob") / "engine").glob("*.node?")}
+    node = next((host for host in working if (host in remote) == (victim == "other")), working[0])
+    cluster("kill-node", node)
+    try:
+        manager.wait()
+    finally:
+        cluster("revive-node", node)
+    assert node not in [told(site, f"1.{rank}")["host"] for rank in (0, 1)]
+    assert len(submissions(site)) == 1
+    wait_until(lambda: not site.shown())
 
 
 def test_r9_hosts_are_avoided_as_far_as_the_job_can_still_run(site):

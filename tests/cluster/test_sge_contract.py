@@ -1,5 +1,6 @@
 import pytest
 from engine_contract import EngineContract
+from recovery_contract import RecoveryContract
 
 
 @pytest.fixture
@@ -7,5 +8,5 @@ def site(sge_site):
     return sge_site
 
 
-class TestSonOfGridEngine(EngineContract):
+class TestSonOfGridEngine(EngineContract, RecoveryContract):
     pass
