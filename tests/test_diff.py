@@ -108,3 +108,20 @@ def test_the_text_in_an_info_file_is_compared_inside_literals():
     (_, lr, values), (_, path, paths) = _argument_trees.varying(trees)
     assert (lr, values) == ('c["lr"]', ["1", "2"])
     assert (path, list(map(_argument_trees.job_of, paths))) == ('c["p"]', ["m/J." + "A" * 12, "m/J." + "B" * 12])
+
+
+def test_the_nearest_job_is_found_in_a_sweep_too_large_to_compare_in_full(setup):
+    recipe = """
+        class Point(Job):
+            def __init__(self, seed, lr):
+                self.out = self.output_path("out")
+    """
+    setup.recipe(recipe)
+    sweep = "for seed in range(150): tk.register_output(f'seed{{seed}}', Point(seed, {lr}).out)"
+    setup.config(sweep.format(lr=1))
+    set_up = (
+        "[job._sis_setup_directory() for job in sorted(tk.sis_graph.jobs(), key=lambda job: job._sis_kwargs['seed'])]"
+    )
+    setup.sis("console", "--script", "-c", set_up)
+    setup.config(sweep.format(lr=2))
+    assert found(setup, "seed0") == [("lr", "1", "2")]

@@ -61,6 +61,18 @@ def test_plan_shows_what_would_be_submitted_and_writes_nothing(setup):
     assert "greedy would be refused" in text and "3 jobs would run, and ask for 12.5 GPU-hours." in text
 
 
+def test_plan_shows_a_trainings_program_as_far_as_it_is_known(setup):
+    config = """
+        from sisyphus.jobs import TrainingJob
+        args = ["--out", TrainingJob.OUT_DIR + "/x", "--size", Step("count").score]
+        tk.register_output("model", TrainingJob(module="pkg.train", args=args, env={"SEED": 3}).out_dir)
+    """
+    train = data(lab(setup, config), "plan")["submissions"][1]
+    out = str(setup / f"work/{train['job']}/output/out/x")
+    assert train["program"] == ["-m", "pkg.train", "--out", out, "--size", "<known when it runs>"]
+    assert train["env"] == {"SEED": "3"}
+
+
 def test_report_sets_used_against_requested_also_after_clean_up(setup):
     does = "ballast = b'x' * (300 << 20); exists('once') or (write(gs.BASE_DIR + '/once'), sys.exit(1))"
     lab(setup, f"output(Step('big', does={does!r}, rqmt={{'mem': 8, 'cpu': 3, 'gpu': 2}})); output(Array(), 'a')", GPUS)

@@ -4,6 +4,7 @@ import shutil
 import tarfile
 
 import pytest
+import training_lab
 from harness import DATA, is_alive, wait_until
 from inspect_lab import data, jobs, lab, shared_lab, states, stdout
 
@@ -111,6 +112,42 @@ def test_stopped_jobs_stay_stopped_until_they_are_retried_in_place(setup):
     setup.sis("retry", "--all")
     setup.manager()
     assert {"xx", "queued"} <= set(setup.runs())
+
+
+def test_a_training_saves_on_usr1_continues_on_retry_and_goes_further_when_reopened(setup):
+    script = """
+        def save_and_exit(*_):
+            save(7)
+            sys.exit(0)
+
+        signal.signal(signal.SIGUSR1, save_and_exit)
+        tell(found=os.listdir(OUT))
+        if RUN == 0:
+            forever()
+        open(f"{OUT}/done", "w").close()
+    """
+    training_lab.prepare(setup, "recover=Recovery(after=0), done_file='done'", script)
+    manager = setup.start_manager()
+    training_lab.told(setup, "0.0")
+    assert "Told out to stop." in stdout(setup, "stop", "out", "--signal", "sigusr1")
+    manager.wait(1)
+    assert training_lab.runs(setup) == 1
+
+    for run, flags in ((1, []), (2, ["--reopen"])):
+        setup.sis("retry", "out", *flags)
+        setup.manager()
+        seen = training_lab.told(setup, f"{run}.0")
+        assert seen["UPHILL_LAST_CHECKPOINT"].endswith("step-7") and "done" not in seen["found"]
+
+
+def test_kill_ends_a_task_that_would_outlast_a_long_grace_period(setup):
+    does = "signal.signal(signal.SIGTERM, signal.SIG_IGN); note(os.getpid()); wait_for('go')"
+    lab(setup, f"output(Step('deaf', does={does!r}))", QUICK + "STOP_GRACE_PERIOD = 3600")
+    manager = setup.start_manager()
+    pid = wait_until(lambda: setup.runs()[1:])[0]
+    setup.sis("stop", "deaf", "--signal", "KILL", "config.py")
+    assert not is_alive(pid)
+    manager.wait(1)
 
 
 def test_a_job_of_an_earlier_config_can_be_stopped_while_the_config_is_broken(setup):

@@ -102,12 +102,18 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         commands,
         "stop",
         "end a job's tasks, and keep them from starting again",
-        "sis stop train config.py",
+        "sis stop train --signal USR1 config.py",
         "Nothing resubmits, requeues or continues a stopped job until `sis retry`.",
     )
     add_job(stop, optional=True)
     stop.add_argument("--all", action="store_true", help="all queued and running jobs of the configs")
-    stop.set_defaults(signal="TERM")
+    stop.add_argument(
+        "--signal",
+        type=lambda name: name.upper().removeprefix("SIG"),
+        choices=["TERM", "USR1", "KILL"],
+        default="TERM",
+        help="TERM, the default, allows the grace period and KILL does not; USR1 lets a training save and exit",
+    )
     add_configs(stop)
 
     retry = add_command(

@@ -71,5 +71,7 @@ def _described(one: Submission, with_script: bool) -> Iterator[str]:
     yield f"  rqmt     {' '.join(nodes + sizes)}" + (f": {_cost(one.gpu_hours)}" if one.gpu_hours else "")
     if one.env:
         yield f"  env      {' '.join(f'{name}={shlex.quote(value)}' for name, value in one.env.items())}"
+    if one.program is not None:
+        yield f"  program  {shlex.join(one.program)}"
     yield f"  command  {shlex.join(one.command)}"
     yield from (f"  | {line}" for line in (one.script or "").splitlines()) if with_script else ()

@@ -142,6 +142,10 @@ def info_of(folder: JobFolder) -> str | None:
     return None if data is None else data.decode(errors="replace")
 
 
+def share_an_alias(info_lines: set[str], others: set[str]) -> bool:
+    return any(line.startswith("ALIAS: ") for line in info_lines & others)
+
+
 def from_info(info: str) -> dict[str, Tree]:
     """As far as text tells: literals and paths, but not what is inside an object."""
     entries = (entry.removesuffix("\n").split(": ", 2) for entry in _INFO_ENTRY.split(info))

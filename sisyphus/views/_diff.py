@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.job import Job, created_jobs
-from sisyphus.store import _work_directory
-from sisyphus.store._argument_trees import ABSENT, Tree, is_path, job_of, text_of, varying
+from sisyphus.store._argument_trees import ABSENT, Tree, is_path, job_of, share_an_alias, text_of, varying
 from sisyphus.views._job_arguments import JobArguments, class_of, siblings
 from sisyphus.views._naming import Names, job_on_disk
 
@@ -42,21 +41,18 @@ class Comparer:
         """One that has had its alias or output; then the one with the fewest changes; then a former one; the latest."""
         linked = (job_on_disk(f"{gs.OUTPUT_DIR}/{name}") for name in names.outputs(job))
         hinted = {one._sis_id() for one in linked if one is not None}
-        others = sorted(siblings(job), key=lambda other: (other not in hinted, other in created_jobs))[:_MOST_COMPARED]
-        others = [other for other in others if self._is_readable(other)]
-        former = [other for other in others if other not in created_jobs]
-        namesakes = [
-            other for other in former if other in hinted or self._aliases(other) & (job.get_aliases() or set())
-        ]
+        infos = {other: set((self._arguments(other).info or "").splitlines()) for other in siblings(job)}
+        own = set((self._arguments(job._sis_id()).info or "").splitlines())
+        former = [other for other in infos if other not in created_jobs]
+        namesakes = [other for other in former if other in hinted or share_an_alias(own, infos[other])]
+        likely = sorted(namesakes or infos, key=lambda other: len(own ^ infos[other]))[:_MOST_COMPARED]  # cheap to tell
+        others = sorted(filter(set(likely).__contains__, infos), key=lambda other: other in created_jobs)
         best, fewest = None, math.inf
-        for other in namesakes or others:
+        for other in filter(self._is_readable, others):
             count = sum(change.hashed for change in self.changes(job._sis_id(), other, give_up_at=fewest))
             if count < fewest:
                 best, fewest = other, count
         return best
-
-    def _aliases(self, job_id: str) -> set[str]:
-        return set(_work_directory.recorded_aliases(self._arguments(job_id).folder.path))
 
     def _is_readable(self, job_id: str) -> bool:
         arguments = self._arguments(job_id)

@@ -36,12 +36,16 @@ class JobArguments:
         return {name: _argument_trees.with_creators(tree) for name, tree in arguments.items()}
 
     @functools.cached_property
+    def info(self) -> str | None:
+        if self.job is None:
+            return _argument_trees.info_of(self.folder)
+        with _notices.silenced():
+            return "".join(f"{line}\n" for line in _job_setup._info(self.job))
+
+    @functools.cached_property
     def trees_from_text(self) -> dict[str, Tree] | None:
         """Coarser, and comparable only with their like."""
-        with _notices.silenced():
-            lines = None if self.job is None else [f"{line}\n" for line in _job_setup._info(self.job)]
-        info = _argument_trees.info_of(self.folder) if lines is None else "".join(lines)
-        return None if info is None else _argument_trees.from_info(info)
+        return None if self.info is None else _argument_trees.from_info(self.info)
 
     @functools.cached_property
     def unhashed(self) -> set[str]:

@@ -2,15 +2,17 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sisyphus import _containers, _notices
 from sisyphus import global_constants as s
 from sisyphus._errors import describe_exception
 from sisyphus._job_progress import bound_tasks
+from sisyphus._path_search import find_paths
 from sisyphus.engine import EngineBase, _with_engine_key
 from sisyphus.job import Job
-from sisyphus.jobs import TrainingJob
+from sisyphus.job_path import Variable
+from sisyphus.jobs import TrainingJob, _arguments
 from sisyphus.manager._driver import is_held
 from sisyphus.manager._outbox import Batch
 from sisyphus.manager._scheduler import TO_SUBMIT
@@ -39,6 +41,7 @@ class Submission(NamedTuple):
     env: dict[str, str]
     command: Sequence[str]
     script: str | None
+    program: list[str] | None
 
 
 class Problem(NamedTuple):
@@ -100,6 +103,7 @@ def _submissions(
             _chosen_variables(task._job, preview.env),
             list(preview.command),
             preview.script or None,
+            _program(task._job),
         )
 
 
@@ -129,8 +133,21 @@ def _chosen_variables(job: Job, engine_env: Mapping[str, str]) -> dict[str, str]
     environment = job._sis_environment
     values = environment.applied_to(_Unexpanded(), engine_env)
     chosen = {name: values[name] for name in sorted({*engine_env, *environment.names_set_by_job()})}
-    for name, value in job.env.items() if isinstance(job, TrainingJob) else ():
-        chosen[name] = "<known when it runs>"
-        with contextlib.suppress(Exception), _notices.silenced():
-            chosen[name] = str(value)
-    return chosen
+    own = job.env if isinstance(job, TrainingJob) else {}
+    return chosen | {name: _foreseen(job, value) for name, value in own.items()}
+
+
+def _program(job: Job) -> list[str] | None:
+    """What the ranks of a training run, after the interpreter."""
+    if not isinstance(job, TrainingJob):
+        return None
+    start = [job.script] if job.module is None else ["-m", job.module]
+    return [_foreseen(job, word) for word in (*start, *_arguments.flattened(job.args))]
+
+
+def _foreseen(job: Any, value: Any) -> str:
+    known = {"OUT_DIR": job.out_dir.get_path(), "NODES": job.nodes, "PROCS_PER_NODE": job.procs_per_node}
+    with contextlib.suppress(Exception), _arguments.placeholders(**known):
+        if all(path.is_set() for path in find_paths(value) if isinstance(path, Variable)):
+            return str(value)
+    return "<known when it runs>"
