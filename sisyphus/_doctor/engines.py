@@ -1,14 +1,15 @@
 """Checks each engine against the machines behind it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import psutil
 
-from sisyphus._doctor import hosts, slurm
+from sisyphus._doctor import grid_engine, hosts, ray, slurm
 from sisyphus._doctor._findings import Finding, error, ok, warning
+from sisyphus._errors import UserError
 from sisyphus.engine import EngineBase, EngineSelector
-from sisyphus.engines import HostsEngine, LocalEngine, SlurmEngine
+from sisyphus.engines import HostsEngine, LocalEngine, RayEngine, SlurmEngine, SonOfGridEngine
 
 
 def check(engine: EngineBase) -> Iterator[Finding]:
@@ -17,15 +18,26 @@ def check(engine: EngineBase) -> Iterator[Finding]:
             "The EngineSelector has no engine 'short', which mini tasks need.", "Add a LocalEngine by that name."
         )
     for member in _members(engine):
-        if isinstance(member, LocalEngine):
-            yield from _check_local(member)
-        elif isinstance(member, SlurmEngine):
-            yield from slurm.check(member)
-        elif isinstance(member, HostsEngine):
-            yield from hosts.check(member)
-        else:
-            text = f"{type(member).__name__} was built, but there is no check of what lies behind it."
-            yield warning(text, "Try it with a real task: sis doctor --rendezvous")
+        try:
+            yield from _check_one(member)
+        except UserError as problem:  # the other engines are still worth a look
+            yield error(str(problem), "")
+
+
+def _check_one(engine: EngineBase) -> Iterable[Finding]:
+    match engine:
+        case LocalEngine():
+            return _check_local(engine)
+        case SlurmEngine():
+            return slurm.check(engine)
+        case SonOfGridEngine():
+            return grid_engine.check(engine)
+        case HostsEngine():
+            return hosts.check(engine)
+        case RayEngine():
+            return ray.check(engine)
+    text = f"{type(engine).__name__} was built, but there is no check of what lies behind it."
+    return [warning(text, "Try it with a real task: sis doctor --rendezvous")]
 
 
 def leaves_this_machine(engine: EngineBase) -> bool:

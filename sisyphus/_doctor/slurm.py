@@ -1,16 +1,16 @@
 """Compares a SlurmEngine's partitions with what Slurm itself says."""
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from sisyphus import _units
 from sisyphus._doctor._findings import Finding, error, ok, warning
+from sisyphus._doctor._partitions import against_limits, silence, try_submitting, unknown
 from sisyphus.engines import Partition, SlurmEngine
-from sisyphus.engines._slurm import _accounting, _placement
+from sisyphus.engines._slurm import _accounting
 
+_DRY_RUN = ["sbatch", "--test-only"]
 _GPUS = re.compile(r"\bgpu:(?:[^:,(]+:)?(\d+)")
 _OUT_OF_SERVICE = re.compile(r"down|drain|fail|inval|maint|unk|\*$")
 
@@ -30,19 +30,17 @@ class _Nodes(NamedTuple):
 def check(engine: SlurmEngine) -> Iterator[Finding]:
     reply = engine._ask(["sinfo", "--noheader", "--exact", "--all", "--format=%R|%a|%l|%D|%m|%c|%G|%t"])
     if reply.status != 0:
-        remedy = "Check that ssh to the gateway needs no password." if engine.gateway else "Work on a login node."
-        yield error(f"Slurm does not answer: {reply.errors}.", remedy)
+        yield silence(engine, reply.errors)
         return
     real = _parse(reply.lines)
     yield ok(f"Slurm answers, and has the partitions {', '.join(real)}.")
     for partition in engine._partitions():
         if partition.name not in real:
-            yield error(f"Partition {partition.name} does not exist.", "Correct its name, or remove it.")
-            continue
-        problems = [*_compare(partition, real[partition.name])] or [*_try_submitting(engine, partition)]
-        yield from problems or [ok(f"Partition {partition.name} is as declared, and would take a job.")]
+            yield unknown(partition)
+        else:
+            yield from [*_compare(partition, real[partition.name])] or [try_submitting(engine, partition, _DRY_RUN)]
     if not engine._partitions():
-        yield from [*_try_submitting(engine, None)] or [ok("Slurm would take a job with the default requirements.")]
+        yield try_submitting(engine, None, _DRY_RUN)
     accounting = engine._ask(["sacct", "--noheader", "--format=JobID", "--starttime=now"])
     if accounting.status != 0:
         yield warning(
@@ -85,25 +83,6 @@ def _compare(declared: Partition, nodes: list[_Nodes]) -> Iterator[Finding]:
         "gpus_per_node": gpus,
         "cpus_per_gpu": max(one.cpus for one in nodes),
     }
-    for field, limit in most.items():
-        if (value := getattr(declared, field) or 0) > limit:
-            text = f"Partition {name} is declared with {field}={value:g}, but Slurm has {limit:g}."
-            yield error(text, f"A task that asks for so much will never start. Write {field}={limit:g}.")
+    yield from against_limits(declared, most)
     if declared._has_gpus and not gpus and not declared.gpus_per_node:
         yield error(f"Partition {name} is declared with GPUs, but Slurm knows of none.", "Remove gpu_mem and gpu_type.")
-    if declared.max_time is None and math.isfinite(hours):
-        text = f"Partition {name} allows {hours:g} h, but is declared with no limit."
-        yield warning(text, f"Write max_time={hours:g}, so that longer tasks go elsewhere or are split.")
-
-
-def _try_submitting(engine: SlurmEngine, partition: Partition | None) -> Iterator[Finding]:
-    """Only Slurm knows whether this user may have the account, the QOS and the other options."""
-    rqmt = _units.normalised(engine.default_rqmt)
-    if partition is not None:
-        rqmt |= {key: min(rqmt[key], partition._limit(key)) for key in ("time", "mem") if key in rqmt}
-        rqmt = _placement._with_partitions(rqmt | {"gpu": int(partition._has_gpus)}, [partition])
-    reply = engine._ask(["sbatch", "--test-only", *engine.options(rqmt)], "#!/bin/sh\ntrue\n")
-    if reply.status != 0:
-        where = "" if partition is None else f" in partition {partition.name}"
-        text = f"Slurm would refuse a job{where}: {reply.errors}."
-        yield error(text, "Check default_rqmt, and the partition's account, qos and sbatch_args.")

@@ -1,4 +1,4 @@
-"""`sis doctor` against the real Slurm and real hosts."""
+"""`sis doctor` against the real schedulers and hosts."""
 
 import re
 import signal
@@ -6,12 +6,18 @@ import signal
 import pytest
 from harness import wait_until
 from hosts_site import HostsSite
+from ray_site import RaySite
 from test_doctor import findings, has
 
 
 @pytest.fixture
 def hosts(tmp_path):
     yield from HostsSite.for_test(tmp_path)
+
+
+@pytest.fixture
+def ray(tmp_path):
+    yield from RaySite.for_test(tmp_path)
 
 
 def test_true_partitions_pass_and_two_slurm_nodes_meet(site):
@@ -55,3 +61,21 @@ def test_each_host_is_asked_and_two_meet(hosts):
     found = findings(hosts, "--rendezvous")
     assert has(found, "Engine ok", "seen on node1, node2.") and has(found, "Engine warning: node3", "refused")
     assert has(found, "Rendezvous ok", "met")
+
+
+def test_grid_engines_queues_are_compared_and_tried(sge_site):
+    assert sum(line.startswith("Engine ok: Partition") for line in findings(sge_site)) == 2
+    settings = """
+        ENGINE_ARGUMENTS = {}
+        PARTITIONS = [Partition("no.q"), Partition("short.q", max_time=48), Partition("all.q", qsub_args="-l gpu=9")]
+    """
+    sge_site.settings(settings)
+    found = findings(sge_site, status=1)
+    assert has(found, "Engine error", "no.q does not exist") and has(found, "Engine error", "Write max_time=24")
+    assert has(found, "Engine error", "would refuse a job in partition all.q")
+    assert has(found, "Engine warning", "nodes_pe='nodes'") and sge_site.shown() == {}
+
+
+def test_ray_is_asked_and_two_of_its_nodes_meet(ray):
+    found = findings(ray, "--rendezvous")
+    assert has(found, "Engine ok", "Ray at 10.77.0.100:6379 answers") and has(found, "Rendezvous ok", "met")
