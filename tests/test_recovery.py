@@ -138,6 +138,13 @@ def test_w5_without_reports_new_output_is_progress_and_start_up_may_take_longer(
     assert 'train.py", line' in log(setup, ".rank0")
 
 
+def test_w5_an_export_after_the_last_step_may_take_longer(setup):
+    script = "tell(); runtime.report_progress(9, total=9); time.sleep(2)"
+    prepare(setup, "recover=Recovery(after=0, hang_timeout=0.3)", script)
+    setup.manager()
+    assert runs(setup) == 1
+
+
 def test_r9_a_rule_blames_the_node_and_later_submissions_avoid_it_for_a_while(setup):
     script = "tell(); RUN == 0 and sys.exit('CUDA error: uncorrectable ECC error')"
     prepare(setup, "recover=Recovery(retries=0, after=0, node_faults=['ECC error'])", script)

@@ -40,8 +40,9 @@ class Watchdog:
         self._long_silence.observe(signs, now, can_write)
         self._startup.observe(None, now, can_write)
         is_starting = progress is None and not self._startup.expired  # output alone does not say that it has started
-        is_saving = checkpoint is not None and not checkpoint[1] and not self._long_silence.expired
-        if not self._silence.expired or is_starting or is_saving:
+        is_past_last_step = progress is not None and progress.step == progress.total
+        is_saving = is_past_last_step or (checkpoint is not None and not checkpoint[1])
+        if not self._silence.expired or is_starting or (is_saving and not self._long_silence.expired):
             return None
         sign = "wrote no output" if progress is None else f"stayed at step {progress.step:g}"
         detail = f"it hung: it {sign} for more than {self._timeout_s:g} s. Each rank's log ends with its Python stack"

@@ -1,0 +1,135 @@
+"""Recovery on real hosts: lost nodes and spares, Slurm's warning, requeues, chains and cancelling."""
+
+import subprocess
+
+import pytest
+from harness import wait_until
+from hosts_site import HostsSite
+from recovery_contract import RecoveryContract
+from slurm_site import cluster, slurm
+from training_lab import log, prepare, release, runs, submissions, told, workers
+
+SAVES_WHEN_TOLD = """
+def save_and_exit(number, frame):
+    tell(f"signal.{RUN}.{RANK}x", signal=signal.Signals(number).name)
+    save(STEP + 1)
+    sys.exit(0)
+signal.signal(signal.SIGUSR1, save_and_exit)
+signal.signal(signal.SIGTERM, save_and_exit)
+meet()
+RUN or forever()
+"""
+LIVE = "PENDING,RUNNING,SUSPENDED,CONFIGURING"
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    yield from HostsSite.for_test(tmp_path)
+
+
+class TestSlurmEngine(RecoveryContract):
+    pass
+
+
+class TestHostsEngine(RecoveryContract):
+    @pytest.fixture
+    def site(self, hosts):
+        return hosts
+
+
+def has(site, marker):
+    return any(path.name == f"{marker}.run.1" for path in site.job("TrainingJob").iterdir())
+
+
+def start_without_manager(site, ranks):
+    manager = site.start_manager()
+    seen = [told(site, f"0.{rank}") for rank in range(ranks)]
+    wait_until((site.job("TrainingJob") / "submit_log.run").exists)
+    manager.kill()
+    return seen
+
+
+@pytest.mark.parametrize("launcher", ["direct", "torchrun", "srun", "mpirun"])
+def test_r1_r4_slurms_warning_reaches_every_rank_and_the_job_requeues_itself(site, launcher):
+    prepare(site, f"nodes=2, launcher={launcher!r}, recover=Recovery()", SAVES_WHEN_TOLD)
+    start_without_manager(site, 2)
+    slurm("scancel", "--signal=URG", site.slurm_id("TrainingJob"))
+    wait_until(lambda: has(site, "finished"), 200)
+    assert [told(site, f"signal.0.{rank}x")["signal"] for rank in (0, 1)] == ["SIGUSR1"] * 2
+    assert told(site, "1.1")["UPHILL_LAST_CHECKPOINT"].endswith("step-1")
+    assert (runs(site), len(submissions(site))) == (2, 1)
+
+
+def test_r4_if_the_requeue_fails_the_manager_submits_again(site):
+    site.stage("scontrol", '[ "$1" = requeue ] && { echo "Access denied" >&2; exit 1; }\nexec "$REAL" "$@"')
+    prepare(site, "recover=Recovery()", SAVES_WHEN_TOLD)
+    manager = site.start_manager()
+    told(site, "0.0")
+    slurm("scancel", "--signal=URG", site.slurm_id("TrainingJob"))
+    manager.wait()
+    assert (runs(site), len(submissions(site))) == (2, 2)
+
+
+@pytest.mark.parametrize("launcher", ["direct", "torchrun", "srun", "mpirun"])
+def test_r2_term_reaches_every_rank_and_a_cancelled_job_counts_as_stopped(site, launcher):
+    prepare(site, f"nodes=2, launcher={launcher!r}, recover=Recovery(after=0)", SAVES_WHEN_TOLD)
+    manager = site.start_manager()
+    for rank in (0, 1):
+        told(site, f"0.{rank}")
+    slurm("scancel", site.slurm_id("TrainingJob"))
+    assert "stopped by the user" in manager.wait(1)
+    assert [told(site, f"signal.0.{rank}x")["signal"] for rank in (0, 1)] == ["SIGTERM"] * 2
+    assert (has(site, "finished"), runs(site), len(submissions(site))) == (False, 1, 1)
+
+
+def test_r2_a_job_that_slurm_requeues_is_not_stopped(site):
+    prepare(site, "recover=Recovery(after=0)", SAVES_WHEN_TOLD)
+    manager = site.start_manager()
+    told(site, "0.0")
+    slurm("scontrol", "requeue", site.slurm_id("TrainingJob"))
+    manager.wait()
+    assert told(site, "1.0")["UPHILL_LAST_CHECKPOINT"].endswith("step-1")
+    assert len(submissions(site)) == 1
+
+
+def test_a_chain_goes_on_without_a_manager_and_what_is_left_of_it_is_cancelled(site):
+    prepare(site, "chain=4, recover=Recovery()", SAVES_WHEN_TOLD)
+    start_without_manager(site, 1)
+    (running,) = site.queue(states="RUNNING")
+    assert len(site.queue(states="PENDING")) == 3
+    slurm("scancel", "--signal=URG", running)
+    wait_until(lambda: has(site, "finished") and not site.queue(states=LIVE))
+    assert (runs(site), len(submissions(site)), len(site.queue(states="CANCELLED"))) == (2, 1, 2)
+
+
+def restore(fault, number):
+    cluster("revive-node" if fault == "kill-node" else "heal", number)
+    subprocess.run(["scontrol", "update", f"nodename=node{number}", "state=resume"], capture_output=True)
+    wait_until(lambda: slurm("sinfo", "-h", "-p", "cpu", "-n", f"node{number}", "-o", "%t") == "idle")
+
+
+@pytest.mark.disruptive
+@pytest.mark.parametrize("fault", ["kill-node", "cut"])
+@pytest.mark.parametrize("victim", [0, 1], ids=["master", "other"])
+@pytest.mark.parametrize("engine", ["site", "hosts"], ids=["slurm", "hosts"])
+def test_a_spare_replaces_a_lost_node_within_the_allocation(request, engine, victim, fault):
+    site = request.getfixturevalue(engine)
+    site.settings("HEARTBEAT_TIMEOUT = 6")
+    prepare(site, "nodes=2, spare_nodes=1", "save(1); meet(); wait_for('end') if RUN else forever()")
+    manager = site.start_manager()
+    before = [told(site, f"0.{rank}") for rank in (0, 1)]
+    wait_until(lambda: len(workers(site)) == 3)
+    lost = before[victim]["host"]
+    cluster(fault, lost[-1])
+    try:
+        after = [told(site, f"1.{rank}") for rank in (0, 1)]
+        if fault == "cut":
+            cluster("heal", lost[-1])
+        release(site, "end")
+        manager.wait()
+        wait_until(lambda: not (site.queue(states=LIVE) if engine == "site" else site.bookings()))
+    finally:
+        restore(fault, lost[-1])
+    assert {rank["host"] for rank in after} == {"node1", "node2", "node3"} - {lost}
+    assert (runs(site), len(submissions(site)), log(site).count("Restarting in the same allocation")) == (2, 1, 1)
+    assert "train.py" not in slurm("ssh", lost, "ps -eo args")
