@@ -11,7 +11,7 @@ from sisyphus import _settings, logging_format
 from sisyphus import global_settings as gs
 from sisyphus._errors import describe_exception
 from sisyphus._version import VERSION
-from sisyphus.cli import _caretaking, _console, _declare, _init, _inspecting, _manager, _shortcut
+from sisyphus.cli import _caretaking, _console, _declare, _init, _inspecting, _launch, _manager, _shortcut
 from sisyphus.worker import _options as worker_options
 
 
@@ -28,6 +28,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--config", action="append", default=[], metavar="NAME", help="a config to load; repeatable")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     _manager.register(commands)
+    _launch.register(commands)
     _inspecting.register(commands)
     _caretaking.register(commands)
     _console.register(commands)
@@ -50,7 +51,7 @@ def run(arguments: list[str]) -> int:
         parser.print_help()
         return 0
     logging_format._log_to_stderr(options.log_level)
-    if options.command is not _init.run:
+    if options.command not in (_init.run, _launch.run):
         for name in _settings.missing_files:
             logging.warning("The settings file %s does not exist, so the defaults apply.", name)
     if gs.USE_SIGNAL_HANDLERS:

@@ -182,6 +182,37 @@ def test_w6_nothing_survives_a_killed_worker(site):
     assert [process for process in site.processes() if process.name() in ("sh", "sleep")] == []
 
 
+def test_sis_launch_runs_on_the_hosts_given_whatever_the_setups_engine(site):
+    site.write("settings.py", "def engine(): raise RuntimeError('not this one')")
+    site.write("train.py", "import os, time; print(os.uname().nodename, os.getcwd()); time.sleep(600)")
+    launch = site.start("launch", "--hostfile", "hosts", "--runner", "pdsh", "--nodes", 2, "--all-ranks", "train.py")
+    wait_until(lambda: len(set(re.findall(rf"\[rank .\] (node.) {site.path}\n", launch.output))) == 2)
+    launch.process.send_signal(signal.SIGINT)
+    assert "Stopped." in launch.wait(status=130)
+    wait_until(lambda: not site.bookings() and not site.processes())
+
+
+@pytest.mark.disruptive
+def test_a_spare_takes_the_place_of_a_host_that_dies(site):
+    site.settings("HEARTBEAT_TIMEOUT = 6")
+    site.write(
+        "train.py",
+        """
+        import os, time
+        print("on", os.uname().nodename)
+        time.sleep(600 * (os.environ["UPHILL_RESTART_COUNT"] == "0"))
+        """,
+    )
+    launch = site.start("launch", "--nodes", 2, "--spare-nodes", 1, "train.py")
+    master = wait_until(lambda: re.search(r"^on (node.)", launch.output, re.MULTILINE))[1]
+    try:
+        cluster("kill-node", master)
+        launch.wait()
+    finally:
+        cluster("revive-node", master)
+    assert len(site.submissions("TrainingJob")) == 1
+
+
 def test_the_main_recipe_runs_on_two_hosts(site):
     assert len({re.search(r"host (node\d)", log)[1] for log in site.run_main_recipe()}) == 2
 
