@@ -8,7 +8,7 @@ import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from sisyphus import _containers, _parallel, _recipe_finder, _units, runtime
+from sisyphus import _code, _containers, _parallel, _recipe_finder, _units, runtime
 from sisyphus import global_settings as gs
 from sisyphus._errors import UserError, user_line
 from sisyphus._parallel import Parallel
@@ -141,7 +141,7 @@ class TrainingJob(RecoverableJob):
         with _arguments.placeholders(
             OUT_DIR=self.out_dir.get_path(), NODES=self.nodes, PROCS_PER_NODE=self.procs_per_node, LAST_CHECKPOINT=start
         ):
-            program = [str(self.script)] if self.module is None else ["-m", self.module]
+            program = [_code.staged(str(self.script))] if self.module is None else ["-m", self.module]
             args = _arguments.texts([*self.args, *(self.resume_args if start else ())])
             launcher_args = _arguments.texts(self.launcher_args)
             env = self._node_environment(resume_point)
@@ -157,6 +157,10 @@ class TrainingJob(RecoverableJob):
         grace_s = gs.STOP_GRACE_PERIOD if self.recover is None else self.recover.grace
         launch = Launch(ranks, env, launcher_args, sys.executable if image else python, gpus, grace_s)
         self._run_processes(processes(self.launcher, launch))
+
+    def _sis_scripts(self) -> list[str]:
+        is_outside = isinstance(self.script, Path) and self.script.creator is None
+        return sorted({*super()._sis_scripts(), *([self.script.get_path()] if is_outside else [])})  # of any suffix
 
     def _checkpoint_layout(self) -> CheckpointLayout:
         world_size = self.nodes * self.procs_per_node

@@ -36,14 +36,11 @@ for step in plan:
 """
 
 RECIPE = """
-from sisyphus.jobs import CheckpointPattern, SelectBestJob, TrainingJob
-
-class Patterned(TrainingJob):
-    def _checkpoint_layout(self):
-        return CheckpointPattern("ckpt-{step}", complete="state")._layout(1)
+from sisyphus.jobs import CheckpointPattern, Recovery, SelectBestJob, TrainingJob
 
 def training(*plan, layout="plain"):
-    return (TrainingJob if layout == "plain" else Patterned)("train.py", [layout, *plan])
+    pattern = None if layout == "plain" else CheckpointPattern("ckpt-{step}", complete="state")
+    return TrainingJob("train.py", [layout, *plan], checkpoints=pattern)
 
 class Score(Job):
     def __init__(self, weights, scores=None, gate=None):
@@ -70,8 +67,7 @@ def prepare(setup, config):
 
 
 def output_of_training(setup):
-    (folder,) = setup.jobs("TrainingJob") + setup.jobs("Patterned")
-    return folder / "output"
+    return setup.job("TrainingJob") / "output"
 
 
 def kept_steps(setup):

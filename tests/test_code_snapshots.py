@@ -111,6 +111,19 @@ def test_m8_a_later_manager_resubmits_the_frozen_code_although_the_class_has_cha
     assert setup.runs() == ran("old", "old")
 
 
+def test_m8_a_running_manager_resubmits_a_frozen_script_that_is_hashed_by_its_old_content(setup):
+    setup.settings("STAGE_CODE = True")
+    write_code(setup, "old")
+    setup.config('tk.register_output("a", Work(tk.hashed_file("tools/run.py")).out)')
+    setup.write("interrupt")
+    manager = setup.start_manager()
+    wait_until(setup.runs)
+    write_code(setup, "new")
+    setup.write("go")
+    manager.wait()
+    assert setup.runs() == ran("old", "old")
+
+
 def test_clearing_a_failed_job_takes_a_new_snapshot_and_a_lost_one_is_explained(setup):
     setup.settings("STAGE_CODE = True\nWAIT_PERIOD_FOR_INPUTS_AVAILABLE = 0")
     write_code(setup, "old")
@@ -169,11 +182,11 @@ def test_snapshots_are_shared_by_content_and_leave_out_data_and_git(setup, tmp_p
     assert (first / "setup/recipe/helper.py").read_text() == "VALUE = 'old'"
 
 
-@pytest.mark.parametrize("program", ['"train.py"', 'module="trainer"'])
+@pytest.mark.parametrize("program", ['"train"', 'module="trainer"'])
 def test_a_training_runs_its_script_or_module_from_the_snapshot(setup, program):
     setup.settings("STAGE_CODE = True")
     write_code(setup, "old")
-    for name in ("train.py", "recipe/trainer.py"):
+    for name in ("train", "recipe/trainer.py"):
         setup.write(name, "import sys; open(sys.argv[1] + '/file', 'w').write(__file__)")
     setup.config(f'tk.register_output("a", TrainingJob({program}, args=[TrainingJob.OUT_DIR]).out_dir)')
     setup.manager()

@@ -33,6 +33,23 @@ def test_c4_a_checkpoint_is_used_while_the_training_runs_and_outlives_its_prunin
     assert not os.path.lexists(output_of_training(setup) / "checkpoints/step-1")
 
 
+def test_c4_a_checkpoint_is_kept_until_the_training_that_continues_from_it_is_finished(setup):
+    prepare(
+        setup,
+        """
+        old = training(1, 2, layout="pattern")
+        for name, start in {"early": old.checkpoint(1), "last": old.last_checkpoint}.items():
+            new = TrainingJob("more.py", [old.out_dir, TrainingJob.OUT_DIR], init_from=start)
+            tk.register_output(name, new.out_dir)
+        """,
+    )
+    setup.write(
+        "more.py", "import os, shutil, sys; shutil.copy(os.environ['UPHILL_INIT_FROM'] + '/state', sys.argv[2])"
+    )
+    setup.manager()
+    assert [(setup / "output" / name / "state").read_text() for name in ("early", "last")] == ["1", "2"]
+
+
 def test_c4_a_pruned_checkpoint_and_one_never_written_are_reported_as_such(setup):
     config = 'train = training(1, 2, "wait:go")\ntk.register_output("out", train.out_dir)\n'
     prepare(setup, config)

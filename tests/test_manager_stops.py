@@ -1,16 +1,29 @@
-"""What the manager says, and leaves alone, when the user has stopped a task."""
+"""What the manager says when a task restarts, or the user has stopped it."""
 
-from engine_contract import steps
+import re
+import shlex
 
-from sisyphus.store._task_files import TaskFiles
+from harness import wait_until
+from training_lab import prepare, release, runs, told
 
 
 def test_a_stopped_job_is_named_as_such_and_is_not_cleared_with_the_interrupted_ones(setup):
-    steps(setup, """tk.register_output("a", Step("a", action="sys.exit()").out)""")
-    setup.manager(status=1)
-    TaskFiles(str(setup.job("Step")), "run", 1).mark_stopped("TERM")
-    output = setup.manager("-cio", "config.py", status=1)
-    job_id = f"lab/{setup.job('Step').name}"
-    assert f"stopped: Job<work/{job_id}> <target: a> (it was stopped by the user)" in output
-    assert f"To continue it: `sis retry {job_id} config.py`" in output
-    assert "The end of" not in output and setup.runs() == ["a"]
+    prepare(setup, "recover=Recovery()", "tell()\nif RUN == 0: forever()")
+    manager = setup.start_manager("config.py")
+    told(setup, "0.0")
+    setup.sis("stop", "out")
+    for output in (manager.wait(status=1), setup.manager("-cio", "config.py", status=1)):
+        assert re.search(r"WARNING: stopped: Job<.*\(it was stopped by the user\)", output)
+        assert "The end of" not in output and runs(setup) == 1
+    setup.sis(*shlex.split(re.search(r"To continue it: `sis (retry .* config.py)`", output)[1]))
+    setup.manager()
+    assert runs(setup) == 2
+
+
+def test_each_restart_inside_the_allocation_is_told_once_while_the_job_runs(setup):
+    prepare(setup, "recover=Recovery(after=0)", "if RUN == 0: save(5); sys.exit(3)\nwait_for('go')")
+    manager = setup.start_manager()
+    wait_until(lambda: "restarted: Job<" in manager.output)
+    release(setup, "go")
+    (line,) = (line for line in manager.wait().splitlines() if "restarted" in line)
+    assert "rank 0" in line and "log.run.1.rank0" in line and line.endswith("Its checkpoint is step 5.")

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 
+import training_lab
 from evaluation_lab import prepare
 from harness import wait_until
 
@@ -38,7 +39,7 @@ def test_a_job_behind_a_finished_one_is_reported_and_the_command_shown_reruns_bo
     assert stale(setup.manager(env={"SIS_WARNING_STALE_JOBS": "False"})) == []
     command = re.search(r"`sis (.*?)`", setup.manager("config.py"))[1]
     assert len(setup.runs()) == 2
-    setup.sis(*shlex.split(command), answers="y\n")
+    setup.sis(*shlex.split(command))
     assert stale(setup.manager()) == [] and (setup / "output/a").read_text() == "new"
 
 
@@ -75,6 +76,26 @@ def test_evaluations_of_a_cleared_training_and_a_selection_from_other_jobs_are_s
     setup.config(config.format("score(path, {2: 0}) if step > 1 else None"))
     ((job, reason),) = stale(setup.manager())
     assert job == "SelectBestJob" and "builds other jobs now" in reason
+
+
+def test_a_fresh_start_says_how_many_checkpoints_it_moved_and_makes_their_users_stale(setup):
+    prepare(
+        setup,
+        """
+        train = TrainingJob("train.py", ["plain", 1, "wait:go", "need:fixed"], recover=Recovery("fault", retries=0))
+        tk.register_output("score", score(train.checkpoint(1)))
+        tk.register_output("out", train.out_dir)
+        """,
+    )
+    manager = setup.start_manager()
+    wait_until((setup / "output/score").exists)
+    setup.write("go")
+    assert stale(manager.wait(status=1)) == []
+    setup.write("fixed")
+    for name in ("error.run.1", "log.run.1"):
+        (setup.job("TrainingJob") / name).unlink()
+    assert [job for job, _ in stale(setup.manager())] == ["Score"]
+    assert "moved 1 old checkpoint to output/checkpoints.aside.0001" in training_lab.log(setup)
 
 
 def test_m1_a_restart_opens_no_finished_job_for_this_and_no_submission_waits_for_it(setup):

@@ -16,7 +16,7 @@ from sisyphus.graph import OutputPath, OutputReport, OutputTarget, SISGraph
 from sisyphus.job import Job
 from sisyphus.loader import config_manager
 from sisyphus.manager import _events as e
-from sisyphus.manager import _staging, _submitter
+from sisyphus.manager import _submitter
 from sisyphus.manager._holds import Holds
 from sisyphus.manager._links import Links
 from sisyphus.manager._needs import Needs
@@ -211,7 +211,6 @@ class Driver:
         else:
             if action.why:
                 logging.warning("Submitting task %s of %s again: %s.", task.name(), job, action.why.rstrip("."))
-            _staging.prepare_code(job)
             for batch in _submitter.announce(self.engine, task, action.task_ids, set_up=not job._sis_is_set_up):
                 self.outbox.add(batch)
         self.observe(action.job, action.step, action.task_ids)

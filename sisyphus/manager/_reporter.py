@@ -21,7 +21,7 @@ from sisyphus.manager._staging import describe_frozen
 from sisyphus.manager._terminal import printable, sis_command
 from sisyphus.store import _files, _snapshots
 from sisyphus.store._records import Cause
-from sisyphus.store._task_files import ERROR, TaskFiles
+from sisyphus.store._task_files import TaskFiles
 from sisyphus.worker._policy import STOPPED_BY_USER
 
 _MOST_LISTED = 100
@@ -183,18 +183,16 @@ class Reporter:
         files = next((files for files, _ in self._ids_in(job_id, state)), None)
         if files is None or state == s.STATE_QUEUE_ERROR:
             return "Look at it with the scheduler's own tools."
+        name = job_id.rpartition("/")[2]
         if self._label(job_id, state) == _STOPPED:
-            return f"It is never restarted by itself. To continue it: `{sis_command('retry', job._sis_id())}`."
+            return f"It is never restarted by itself. To continue it: `{sis_command('retry', name)}`."
         frozen = _snapshots.frozen_for(files.job_folder)
-        return self._how_to_repeat(files, state) + ("" if frozen is None else f" {describe_frozen(frozen)}")
-
-    @staticmethod
-    def _how_to_repeat(files: TaskFiles, state: str) -> str:
+        remedy = f"See `{sis_command('why', name)}`. Continue it in place with `{sis_command('retry', name)}`"
         if state == s.STATE_RETRY_ERROR:
-            return f"To continue it, delete submit_log.{files.task_name} in its folder or raise MAX_SUBMIT_RETRIES."
-        markers = " and ".join(files.name(kind) for kind in (ERROR, gs.JOB_LOG) if _files.is_visible(files.path(kind)))
-        flag = "-co" if state == s.STATE_ERROR else "-cio"
-        return f"Rerun it with `sis manager {flag}`, or only this task by deleting {markers} in its folder."
+            remedy += f", or delete submit_log.{files.task_name} in its folder, or raise MAX_SUBMIT_RETRIES."
+        else:
+            remedy += f", or start it over with `sis manager {'-co' if state == s.STATE_ERROR else '-cio'}`."
+        return remedy if frozen is None else f"{remedy} {describe_frozen(frozen)}"
 
     def _explain(self, job: Job) -> None:
         reason = None if job._sis_setup() else why_new(job)

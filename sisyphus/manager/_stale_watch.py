@@ -130,7 +130,7 @@ class StaleWatch:
 
 
 def _remedy(job: Job) -> str:
-    command = sis_command("shortcut", "remove_job_and_descendants", "--job", job._sis_id())
+    command = sis_command("retry", "--fresh", job._sis_id().rpartition("/")[2])
     return (
         f"A stale job is not rerun by itself. To rerun one and all that used it: `{command}`, "
         f"then start the manager. To accept its result, delete {_sources.RECORD} in its folder."

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from sisyphus import _capabilities, _containers, _requirements
 from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue, UserError
-from sisyphus._hashed_file import check_unchanged
 from sisyphus._process import ProcessId
 from sisyphus.engine import EngineBase, _Refused, _with_engine_key
 from sisyphus.manager._observer import Observer
 from sisyphus.manager._outbox import Batch, Outbox
 from sisyphus.manager._scheduler import TO_SUBMIT
+from sisyphus.manager._staging import prepare_code
 from sisyphus.rendezvous._addresses import port_range
 from sisyphus.store import _faulty_hosts
 from sisyphus.store._records import Intent, Step
@@ -32,8 +32,7 @@ def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bo
     }
     if not histories:
         return []
-    for path in job._sis_inputs:
-        check_unchanged(path)
+    prepare_code(job)
     environment = job._sis_environment
     plans = {task_id: _plan(member, task, task_id, history) for task_id, history in histories.items()}
     call = _with_engine_key(task.get_worker_call(), key)
