@@ -161,11 +161,11 @@ class SonOfGridEngine(_BatchEngine):
         end = "is on a host that does not answer" if self._is_unreachable(claim) else "ended without a verdict"
         return outcome._replace(detail=f"its Grid Engine job {start.element}, started on {claim.process.host}, {end}")
 
-    def _sis_release(self, claim: Claim) -> None:
+    def _sis_release(self, claim: Claim, keep_chain: bool = False) -> None:
         start = GRID_ENGINE.start_of(claim.allocation)
         if start is None:
             return
-        listing = self._queue.renewed()
+        listing = None if keep_chain else self._queue.renewed()
         jobs = [] if listing is None else [entry.id for entry in listing.chained_to(start.element)]
         jobs += [] if self._ends_by_itself(claim) else [start.element]
         if jobs:

@@ -213,12 +213,12 @@ class SlurmEngine(_BatchEngine):
             return self._accounting.was_cancelled(element)
         return entry.own_state == "CANCELLED" and not entry.name.endswith(_control.RELEASED)
 
-    def _sis_release(self, claim: Claim) -> None:
+    def _sis_release(self, claim: Claim, keep_chain: bool = False) -> None:
         start = SLURM.start_of(claim.allocation)
         shown = None if start is None else _control.show(self._ask, start.element)
         if start is None or shown is None or shown.restarts != start.number:
             return
-        listing = self._queue.renewed()
+        listing = None if keep_chain else self._queue.renewed()
         jobs = [] if listing is None else [(entry.id, entry.name) for entry in listing.chained_to(start.element)]
         if shown.is_running(start.number) and not self._ends_by_itself(claim):
             jobs.append((start.element, shown.name))

@@ -108,6 +108,15 @@ def test_s11_the_next_job_of_a_chain_takes_over_and_gets_no_second_copy(site):
     assert site.runs() == ["a", "a"]
 
 
+def test_a_job_that_is_released_can_leave_its_chain_to_go_on(site):
+    one_job(site, "starts == 2 or wait_for('never')", rqmt={"chain": 2})
+    submit_and_leave(site)
+    wait_until(site.runs)
+    site.python(AS_MANAGER + "engine._sis_release(files.claim(1), keep_chain=True)")
+    wait_until(lambda: site.queue("%T") == ["CANCELLED", "COMPLETED"])
+    assert site.runs() == ["a", "a"]
+
+
 def test_a_chain_that_a_limit_cuts_short_still_runs(site):
     site.stage("sbatch", 'first_time a || first_time b || { echo MaxSubmitJob >&2; exit 1; }; exec "$REAL" "$@"')
     one_job(site, rqmt={"chain": 4})
