@@ -5,7 +5,7 @@ import logging
 import os
 
 from sisyphus import tk
-from sisyphus.jobs import SelectBestJob, TrainingJob
+from sisyphus.jobs import Recovery, SelectBestJob, TrainingJob
 
 from .evaluation import EvaluateModel, UnigramBaseline, WriteReport
 from .page import WritePage
@@ -46,6 +46,7 @@ def language_model(text: tk.Path, hyperparameters: Hyperparameters, nodes: int) 
         args=["--text", split.out_train, "--out", TrainingJob.OUT_DIR, *hyperparameters.as_args()],
         nodes=nodes,
         rqmt={"cpu": 1, "gpu": gpus, "mem": 2, "time": 1},
+        recover=Recovery(retries=3, after=1, hang_timeout=120),
     )
 
     evaluation = EvaluateModel(script("evaluate"), [script("train")], training.out_dir, split.out_held_out)
@@ -74,7 +75,7 @@ def learning_report(text: tk.Path, model: tk.Path, report: tk.Path) -> tuple[tk.
 
     scores = training.on_checkpoint(score)
     best = SelectBestJob(scores)
-    page = WritePage(report, tk.Path("metrics.jsonl", creator=training), scores, best.out_step)
+    page = WritePage(report, training.metrics, scores, best.out_step)
     best.add_alias("best")
     page.add_alias("page")
     return page.out, best.out_checkpoint
