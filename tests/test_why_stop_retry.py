@@ -6,7 +6,7 @@ import tarfile
 import pytest
 import training_lab
 from harness import DATA, is_alive, wait_until
-from inspect_lab import data, jobs, lab, shared_lab, states, stdout
+from inspect_lab import RECIPE, data, jobs, lab, shared_lab, states, stdout
 
 QUICK = "HEARTBEAT_TIMEOUT = 5\n"
 
@@ -197,3 +197,34 @@ def test_the_originals_failed_and_interrupted_jobs_are_explained_and_retried(set
     assert {one["name"] for one in data(setup, "retry", "final")["retried"]} == {"jobs/error", "jobs/stuck"}
     assert {states(setup)[name] for name in ("jobs/error", "jobs/stuck")} == {"runnable"}
     assert {task["job_class"]: task["finished_ids"] for task in data(setup, "report")["tasks"]}["old/Text"] == 3
+
+
+def test_a_fix_reaches_a_retried_job_whose_code_was_frozen_and_a_later_edit_makes_it_stale(setup):
+    lab(setup, "output(Step('last', [Step('first', does='helper()').out]))", "STAGE_CODE = True")
+    setup.recipe(RECIPE + "def helper(): 1 / 0")
+    setup.manager(status=1)
+    setup.recipe(RECIPE + "def helper(): pass")
+    setup.sis("retry", "first")
+    setup.manager()
+    assert jobs(setup)["first"]["stale"] == []
+    setup.recipe(RECIPE.replace("log of", "words of") + "def helper(): pass")
+    assert "finished  first  stale: Step.run() has changed since it ran" in stdout(setup, "status")
+    assert "sis retry --fresh first" in stdout(setup, "why", "last")
+
+
+def test_a_selection_waits_for_the_evaluation_that_failed(setup):
+    training_lab.prepare(setup, "", "save(1); save(2)")
+    lab(
+        setup,
+        """
+        from sisyphus.jobs import SelectBestJob, TrainingJob
+        def evaluate(step, checkpoint):
+            return Step(f"score{step}", [checkpoint], f"self.score.set(1 / {step - 1})").score
+        tk.register_output("best", SelectBestJob(TrainingJob("train.py").on_checkpoint(evaluate)).out_step)
+        """,
+    )
+    setup.manager(status=1)
+    assert [(cause["job"]["name"], cause["state"]) for cause in data(setup, "why", "best")["causes"]] == [
+        ("score1", "error")
+    ]
+    assert data(setup, "status")["outputs"][0]["state"] == "error"

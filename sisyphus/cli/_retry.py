@@ -9,7 +9,7 @@ from sisyphus._errors import UserError
 from sisyphus.cli._context import Context
 from sisyphus.cli._text import one_line, some
 from sisyphus.job import Job
-from sisyphus.manager._scheduler import FAILED
+from sisyphus.manager._scheduler import FAILED, WITH_ENGINE
 from sisyphus.store import _reopening, _work_directory
 from sisyphus.views._liveness import is_live
 
@@ -43,12 +43,14 @@ def run(context: Context) -> int:
 
 def _continue(context: Context, job: Job) -> bool:
     status = context.overview.status(job)
-    ids = set() if status.state == s.STATE_FINISHED else _reopening.stopped_ids(job._sis_folder())
-    if status.task is not None:
-        ids |= {(status.task.name(), task_id) for task_id in status.ids_in(*FAILED)}
-    for task_name, task_id in sorted(ids):
-        job._sis_folder().task(task_name, task_id).reopen()
-    return bool(ids)
+    folder = job._sis_folder()
+    stopped = set() if status.state == s.STATE_FINISHED else _reopening.stopped_ids(folder)
+    failed = {(status.task.name(), task_id) for task_id in status.ids_in(*FAILED)} if status.task else set()
+    if failed - stopped and not status.ids_in(*WITH_ENGINE):  # the fix is in the present code
+        _reopening.release_code(folder)
+    for task_name, task_id in sorted(failed | stopped):
+        folder.task(task_name, task_id).reopen()
+    return bool(failed or stopped)
 
 
 def _clear(context: Context, job: Job) -> list[Retried]:
@@ -75,6 +77,7 @@ def _reopen(context: Context, job: Job) -> Retried:
     _check_none_is_live(context, overview.users(job))
     tasks = job._sis_tasks()
     _reopening.unpack(folder)
+    _reopening.release_code(folder)
     for task in reversed(tasks):
         if done_file := task._policy().done_file:
             _reopening.set_done_file_aside(folder, done_file)

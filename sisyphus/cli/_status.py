@@ -5,11 +5,13 @@ import time
 from collections.abc import Iterator
 
 from sisyphus import global_constants as s
+from sisyphus import global_settings as gs
 from sisyphus.cli._context import Context
 from sisyphus.cli._text import columns, counted, duration, one_line, some
 from sisyphus.views._status import JobRow, Summary, summary, urgency
 
 _MOST_LISTED = 20  # of each state
+_MOST_METRICS = 3
 
 
 def run(context: Context) -> int:
@@ -21,7 +23,7 @@ def run(context: Context) -> int:
 def _lines(context: Context, found: Summary) -> Iterator[str]:
     limit = None if context.options.all else _MOST_LISTED
     quiet = () if context.options.all else (s.STATE_WAITING, s.STATE_FINISHED)
-    jobs = [(job.state, job.name, describe(job)) for job in found.jobs if job.state not in quiet]
+    jobs = [(job.state, job.name, describe(job)) for job in found.jobs if job.state not in quiet or _is_stale(job)]
     jobs += [(s.STATE_INPUT_MISSING, "", path) for path in found.missing_inputs]
     names = {job.id: job.name for job in found.jobs}
     outputs = [
@@ -36,6 +38,10 @@ def _lines(context: Context, found: Summary) -> Iterator[str]:
     stuck = stuck or next((one.name for one in found.outputs if one.state == s.STATE_INPUT_MISSING and one.job), None)
     if stuck is not None:
         yield one_line(f"For the cause and what would help: {context.command('why', stuck)}")
+
+
+def _is_stale(job: JobRow) -> bool:
+    return bool(job.stale and gs.WARNING_STALE_JOBS)
 
 
 def _shortened(rows: list[tuple[str, str, str]], limit: int | None) -> Iterator[tuple[str, str, str]]:
@@ -55,6 +61,8 @@ def describe(job: JobRow) -> str:
         facts.append(f"step {job.step:.10g}" + (f"/{job.total_steps:.10g}" if job.total_steps else ""))
     elif job.progress is not None:
         facts.append(f"{job.progress:.0%}")
+    facts += [f"{name} {value:.4g}" for name, value in list((job.metrics or {}).items())[:_MOST_METRICS]]
+    facts += [f"stale: {reason}" for reason in job.stale[:1]]
     if job.hosts:
         since = "" if job.started is None else f" for {duration((time.time() - job.started) / 3600)}"
         facts.append(f"on {some(job.hosts)}{since}")

@@ -1,5 +1,6 @@
 """`sis why`."""
 
+import itertools
 import time
 from collections.abc import Iterator
 
@@ -33,6 +34,11 @@ def _notes(context: Context, why: Why, job: Job) -> Iterator[str]:
         yield "Only finished jobs use it, so no manager will run it."
     if why.is_new_version(job):
         yield f"Its id is new. To see what changed: {context.command('diff', name)}"
+    upstream = overview.reachable([job], overview.creators)
+    stale = ((context.names.short(one), reasons) for one in upstream if (reasons := overview.why_stale(one)))
+    for other, reasons in itertools.islice(stale, _MOST_IN_FULL):
+        rerun = context.command("retry", "--fresh", other)
+        yield f"{other} is stale: {'; '.join(reasons)}. To run it and its users again: {rerun}"
     if job._sis_id() in overview.gaps and not overview.status(job).broken:
         yield f"It could not add its further jobs:\n{overview.gaps[job._sis_id()]}"
 

@@ -6,7 +6,7 @@ import tarfile
 
 from sisyphus import global_constants as names
 from sisyphus._errors import UserError
-from sisyphus.store import _files, _work_directory
+from sisyphus.store import _files, _snapshots, _work_directory
 from sisyphus.store._archive import _DAMAGED
 from sisyphus.store._job_folder import JobFolder
 from sisyphus.store._task_files import FINISHED, STOPPED
@@ -39,6 +39,11 @@ def unpack(folder: JobFolder) -> None:
 def set_done_file_aside(folder: JobFolder, name: str) -> None:
     if os.path.lexists(path := os.path.join(folder.path, name)):
         _work_directory.move(path, ".before")
+
+
+def release_code(folder: JobFolder) -> None:
+    """Its next submission takes a new snapshot, if any."""
+    _files.remove(f"{folder.path}/{_snapshots.RECORD}")
 
 
 def unmark(folder: JobFolder) -> None:

@@ -10,17 +10,19 @@ from sisyphus import _notices
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus._early_path import EarlyPath
-from sisyphus._errors import describe_exception
+from sisyphus._errors import UserError, describe_exception
 from sisyphus._job_progress import follows_creator
 from sisyphus.engine import EngineBase
 from sisyphus.graph import OutputTarget, SISGraph
 from sisyphus.job import Job, created_jobs
 from sisyphus.job_path import AbstractPath
+from sisyphus.jobs._checkpoint_results import CheckpointResults
 from sisyphus.manager._driver import is_held
 from sisyphus.manager._events import Status
 from sisyphus.manager._needs import _must_be_on_disk, _why_missing, was_never_written
 from sisyphus.manager._observer import Observer
 from sisyphus.manager._scheduler import ACTIVE, combined_state
+from sisyphus.manager._staleness import Present
 from sisyphus.task import Task
 
 
@@ -47,6 +49,7 @@ class Overview:
         self.jobs: list[Job] = []  # each after its inputs
         self.gaps: dict[str, str] = {}  # by job: what its hook raised instead of adding to the graph
         self._observer = Observer(engine, read_only=True)
+        self._present = Present()
         self._creators: dict[str, list[Job]] = {}
         self._statuses: dict[str, JobStatus] = {}
         self._finished: dict[str, bool] = {}
@@ -63,7 +66,7 @@ class Overview:
                 self.jobs.append(job)
             elif job not in self:
                 self._update(job)
-                creators = self._creators[job._sis_id()] = creators_of(job._sis_inputs)
+                creators = self._creators[job._sis_id()] = creators_of(self._inputs(job))
                 stack += [(job, True), *((creator, False) for creator in reversed(creators))]
 
     def _update(self, job: Job) -> None:
@@ -77,6 +80,14 @@ class Overview:
             job._sis_grow()
         except Exception as error:
             self.gaps[job._sis_id()] = describe_exception(error)
+
+    def _inputs(self, job: Job) -> list[AbstractPath]:
+        """A collection of results by checkpoint also stands for all that it has gathered."""
+        paths = list(job._sis_inputs)
+        for collection in [path for path in paths if isinstance(path, CheckpointResults)]:
+            self.is_available(collection)  # which lets it gather
+            paths += [path for target in collection._targets.values() for path in target.required_full_list]
+        return paths
 
     # The graph
 
@@ -149,6 +160,13 @@ class Overview:
             return _why_missing(open_path) is not None
         return open_path.creator is None or self.is_finished(real(open_path.creator))
 
+    def why_stale(self, job: Job) -> list[str]:
+        """Each reason completes "it is finished, but"."""
+        try:
+            return self._present.why_stale(job) if self.is_finished(job) else []
+        except (OSError, UserError):  # its record, or an input, cannot be read
+            return []
+
     def state(self, job: Job) -> str:
         return self.status(job).state
 
@@ -164,7 +182,8 @@ class Overview:
         return self._statuses[job_id]
 
     def _status_of_unfinished(self, job: Job) -> JobStatus:
-        if open_inputs := [path for path in job._sis_inputs if not self.is_available(path)]:
+        if not all(map(self.is_available, job._sis_inputs)):
+            open_inputs = (path for path in self._inputs(job) if not self.is_available(path))
             return JobStatus(s.STATE_WAITING, open_inputs=sorted(open_inputs))
         folder = job._sis_folder()
         listed = folder.names()

@@ -13,6 +13,7 @@ from sisyphus.manager._activity import _completed_fraction
 from sisyphus.manager._observer import workers_of
 from sisyphus.manager._reporter import job_info
 from sisyphus.manager._scheduler import FAILED
+from sisyphus.store import _metrics
 from sisyphus.store._task_files import TaskFiles
 from sisyphus.views._attempts import amount
 from sisyphus.views._naming import Names, aliases, is_output, output_name
@@ -53,6 +54,8 @@ class JobRow(NamedTuple):
     total_steps: float | None = None
     info: str | None = None
     gpus_idle_hours: float | None = None  # only if that is long enough to be suspect
+    metrics: dict[str, float] | None = None  # the latest
+    stale: Sequence[str] = ()
 
 
 class OutputRow(NamedTuple):
@@ -89,7 +92,7 @@ def job_row(overview: Overview, names: Names, job: Job) -> JobRow:
     status = overview.status(job)
     row = JobRow(job._sis_id(), names.short(job), status.state, aliases(job), names.outputs(job), job._sis_path())
     if status.task is None:
-        return row._replace(reason=status.broken.rpartition("\n")[2] or None)
+        return row._replace(reason=status.broken.rpartition("\n")[2] or None, stale=overview.why_stale(job))
     reasons = (status.ids[task_id].why for task_id in status.ids_in(status.state))
     row = row._replace(
         task=status.task.name(),
@@ -99,7 +102,10 @@ def job_row(overview: Overview, names: Names, job: Job) -> JobRow:
     running = [status.task._files(task_id) for task_id in status.ids_in(s.STATE_RUNNING)[:_MOST_IDS_READ]]
     for files in running:
         row = _with_running_id(row, files)
-    return row._replace(progress=_fraction(job, status, row), info=job_info(job)) if running else row
+    if not running:
+        return row
+    metrics = {name: point.value for name, point in _metrics.latest(_metrics.file_of(job._sis_folder().path)).items()}
+    return row._replace(progress=_fraction(job, status, row), info=job_info(job), metrics=metrics or None)
 
 
 def _with_running_id(row: JobRow, files: TaskFiles) -> JobRow:
