@@ -29,8 +29,9 @@ _LEGEND = {"queued": "queued", "running": "running", "finished": "succeeded", "h
 def render(page: f.Page) -> Html:
     now, hours = time.time(), page.number("hours", 0)
     since = now - hours * _HOUR if hours else 0
-    changed = {node: at for node in select(page.snapshot, page.filters) if (at := _changed_at(node)) > since}
-    shown, pager = page.paged(sorted(changed, key=lambda node: -changed[node]), _LANES)
+    changed = {node: _changed_at(node) for node in select(page.snapshot, page.filters)}
+    active = [node for node, at in changed.items() if at > since or node.state in WITH_ENGINE]
+    shown, pager = page.paged(sorted(active, key=lambda node: -changed[node]), _LANES)
     runs = {
         node: [run for run in _runs(node, changed[node]) if _begin(run) and _end(node, run) > since] for node in shown
     }
@@ -46,7 +47,7 @@ def render(page: f.Page) -> Html:
 
 def _changed_at(node: Node) -> float:
     """One look at the folder ranks the jobs, so that only the shown ones have their records read."""
-    if node.state in WITH_ENGINE:
+    if node.state == s.STATE_RUNNING:
         return math.inf
     with contextlib.suppress(OSError):
         return 0 if node.state == s.STATE_WAITING else os.stat(node.job._sis_folder().path).st_mtime
