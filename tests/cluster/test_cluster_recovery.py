@@ -19,6 +19,12 @@ signal.signal(signal.SIGTERM, save_and_exit)
 meet()
 RUN or forever()
 """
+# It also runs Slurm's batch script, which makes it the hardest node to lose.
+NODE1_IS_MASTER = """
+import glob, os, time
+while os.uname().nodename in ("node2", "node3") and not glob.glob("work/*/*/*/.uphill/run.1/registry.1.0/mast*"):
+    time.sleep(0.1)
+"""
 LIVE = "PENDING,RUNNING,SUSPENDED,CONFIGURING"
 
 
@@ -102,10 +108,14 @@ def test_a_chain_goes_on_without_a_manager_and_what_is_left_of_it_is_cancelled(s
     assert (runs(site), len(submissions(site)), len(site.queue(states="CANCELLED"))) == (2, 1, 2)
 
 
-def restore(fault, number):
-    cluster("revive-node" if fault == "kill-node" else "heal", number)
-    subprocess.run(["scontrol", "update", f"nodename=node{number}", "state=resume"], capture_output=True)
-    wait_until(lambda: slurm("sinfo", "-h", "-p", "cpu", "-n", f"node{number}", "-o", "%t") == "idle")
+def node_state(host):
+    return slurm("sinfo", "-h", "-p", "cpu", "-n", host, "-o", "%t")
+
+
+def restore(fault, host):
+    cluster("revive-node" if fault == "kill-node" else "heal", host)
+    subprocess.run(["scontrol", "update", f"nodename={host}", "state=resume"], capture_output=True)
+    wait_until(lambda: node_state(host) == "idle")
 
 
 @pytest.mark.disruptive
@@ -114,22 +124,23 @@ def restore(fault, number):
 @pytest.mark.parametrize("engine", ["site", "hosts"], ids=["slurm", "hosts"])
 def test_a_spare_replaces_a_lost_node_within_the_allocation(request, engine, victim, fault):
     site = request.getfixturevalue(engine)
-    site.settings("HEARTBEAT_TIMEOUT = 6")
+    site.settings(f"HEARTBEAT_TIMEOUT = 6\n{NODE1_IS_MASTER}")
     prepare(site, "nodes=2, spare_nodes=1", "save(1); meet(); wait_for('end') if RUN else forever()")
     manager = site.start_manager()
     before = [told(site, f"0.{rank}") for rank in (0, 1)]
     wait_until(lambda: len(workers(site)) == 3)
     lost = before[victim]["host"]
-    cluster(fault, lost[-1])
+    assert before[0]["host"] == "node1"
+    cluster(fault, lost)
     try:
         after = [told(site, f"1.{rank}") for rank in (0, 1)]
-        if fault == "cut":
-            cluster("heal", lost[-1])
-        release(site, "end")
-        manager.wait()
-        wait_until(lambda: not (site.queue(states=LIVE) if engine == "site" else site.bookings()))
+        if engine == "site":
+            wait_until(lambda: node_state(lost).startswith("down"))
     finally:
-        restore(fault, lost[-1])
+        restore(fault, lost)
+    wait_until(lambda: "train.py" not in slurm("ssh", lost, "ps -eo args"))
+    release(site, "end")
+    manager.wait()
+    wait_until(lambda: not (site.queue(states=LIVE) if engine == "site" else site.bookings()))
     assert {rank["host"] for rank in after} == {"node1", "node2", "node3"} - {lost}
     assert (runs(site), len(submissions(site)), log(site).count("Restarting in the same allocation")) == (2, 1, 1)
-    assert "train.py" not in slurm("ssh", lost, "ps -eo args")
