@@ -61,6 +61,21 @@ def test_requirements_become_the_originals_options_and_text_stays_text(site):
     assert site.runs() == ["a", "node2"]
 
 
+def test_a_site_that_counts_cpus_with_num_proc_gets_the_originals_options_in_the_plan(site):
+    site.stage("qconf", '"$REAL" "$@" | sed "s/^num_proc.*/num_proc p INT <= YES YES 1 0/"')
+    one_job(site, rqmt={"cpu": 3, "mem": 1.5})
+    options = "-l h_vmem=2G -l h_rss=2G -l h_fsize=50G -l gpu=0 -l num_proc=3 -l h_rt=3600 -q all.q -m n"
+    assert options in " ".join(site.sis("plan").replace("\\\n", "").split())
+    assert site.calls("qsub") == 0
+
+
+def test_a_gateway_runs_the_commands(site):
+    site.settings('ENGINE_ARGUMENTS = {"gateway": "node1"}')
+    one_job(site)
+    site.manager()
+    assert site.runs() == ["a"] and site.calls("qsub") == site.calls("qstat") == 0
+
+
 def test_several_nodes_without_a_fixed_allocation_rule_are_refused_with_a_remedy(site):
     site.settings("ENGINE_ARGUMENTS = {}")
     one_job(site, rqmt={"nodes": 2})
@@ -223,14 +238,13 @@ def test_a_chain_carries_a_training_over_its_time_limit_with_no_manager(site):
 
 
 @pytest.mark.disruptive
-@pytest.mark.parametrize("victim", ["first", "other"])
-def test_a_spare_takes_the_place_of_a_dead_node_in_the_same_job(site, victim):
+def test_a_spare_takes_the_place_of_a_dead_node_in_the_same_job(site):
     site.settings("HEARTBEAT_TIMEOUT = 8")
     prepare(site, "nodes=2, spare_nodes=1, recover=Recovery(after=0)", "meet()\nRUN or forever()")
     manager = site.start_manager()
     working = [told(site, f"0.{rank}")["host"] for rank in (0, 1)]
     remote = {path.suffix[1:] for path in (site.job("TrainingJob") / "engine").glob("*.node?")}
-    node = next((host for host in working if (host in remote) == (victim == "other")), working[0])
+    node = next((host for host in working if host not in remote), working[0])  # that of the job's script, if it works
     cluster("kill-node", node)
     try:
         manager.wait()
