@@ -161,7 +161,13 @@ def complaints():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
         training.Checkpoints({"model": nn.Linear(300, 300)}).save(2)
 
+    def start_over():
+        checkpoints = training.Checkpoints({"model": nn.Linear(1, 1)})
+        checkpoints.load()
+        checkpoints.after_step(next(training.Sampler(8, 4).steps())[0])
+
     mistakes = {
+        "forgotten sampler": start_over,
         "another role": lambda: training.Checkpoints({"critic": nn.Linear(1, 1)}).load(),
         "another shape": lambda: training.Checkpoints({"model": nn.Linear(2, 2)}).load(),
         "no state": lambda: training.Checkpoints({"best": 0.5}),

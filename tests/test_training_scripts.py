@@ -158,6 +158,7 @@ def test_under_plain_torchrun_it_ends_with_the_same_weights(setup, unbroken):
 def test_mistakes_are_explained(tmp_path):
     said = ranks.run(tmp_path, 1, "complaints")[0].result
     wanted = {
+        "forgotten sampler": "at step 1, but load() restored the state after step 1",
         "another role": "has no role critic, only model",
         "another shape": "step-1/model could not be loaded, on rank 0: Size mismatch",
         "no state": "The role best is a float",

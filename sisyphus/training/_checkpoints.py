@@ -57,6 +57,7 @@ class Checkpoints:
         self._roles = {name + stage: role for name, role in roles.items() if name not in self._generators}
         self._all_roles = sorted(set().union(*_agreement.gathered(list(self._roles))))
         self._saved_step: int | None = None
+        self._resumed_step = -1
         _stopping.take_note_of(*_stopping.SIGNALS)  # until now there was nothing to save
 
     def load(self) -> RecoverInfo:
@@ -74,7 +75,7 @@ class Checkpoints:
         if _agreement.rank() < len(info.random_states):  # a rank that is new keeps its own seed
             _random_state.restore(info.random_states[_agreement.rank()], self._device, self._generators)
         if os.path.dirname(path) == self._folder:
-            self._saved_step = info.next_step.global_step - 1
+            self._saved_step = self._resumed_step = info.next_step.global_step - 1
         return info
 
     def save(self, step: StepInfo | int, *, permanent: bool = False) -> str:
@@ -91,6 +92,11 @@ class Checkpoints:
     def after_step(self, step: StepInfo | int) -> None:
         """The last call of each step. Saves when it is time; if the job is to stop, saves and ends the process."""
         step, every = as_step(step), self._timers.get(_EVERY)
+        if step.global_step <= self._resumed_step:
+            raise UserError(
+                f"The loop is at step {step.global_step}, but load() restored the state after step "
+                f"{self._resumed_step}. Give Checkpoints the loop's sampler, or start from load().next_step."
+            )
         is_stopping, by_clock = _stopping.agree(every is not None and every._has_run_out())
         is_due = every is not None and every._is_due(step, by_clock)
         if (is_due or is_stopping) and _launch.flag("UPHILL_SAVE_RECOVER_STATE"):
