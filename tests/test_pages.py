@@ -157,6 +157,16 @@ def test_restarts_usage_curves_and_the_evaluations_that_a_selection_waits_for_ar
     wait_until(lambda: re.search(r"SelectBestJob\S+ waits for score Outputs", client.text("/")))
 
 
+def test_a_finished_job_whose_input_was_edited_says_so(setup):
+    prepare(setup, "tk.register_output('result', Step('a', tk.Path('corpus.txt')).out)")
+    setup.write("corpus.txt", "old")
+    setup.manager()
+    client, name = Client(setup.start("web")), setup.job("Step").name
+    assert "It is finished, but" not in client.text(f"/info/lab/{name}")
+    setup.write("corpus.txt", "edited")
+    assert re.search(f"corpus.txt has changed .* sis retry --fresh {name}", client.text(f"/info/lab/{name}"))
+
+
 def test_the_ui_flag_says_why_a_pipe_gets_no_live_view(setup):
     prepare(setup)
     assert "--ui needs a terminal" in setup.manager("--ui")

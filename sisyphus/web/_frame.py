@@ -45,7 +45,7 @@ class Page:
         return tag("a.job", node.name, href=self.url(JOB + node.id), title=node.id)
 
     def command(self, name: str, node: Node) -> Html:
-        return tag("code", shlex.join(["sis", name, node.short_id, *self._configs]))
+        return tag("code", shlex.join(["sis", *name.split(), node.short_id, *self._configs]))
 
     def tabs(self, key: str, choices: Iterable[tuple[str | None, Content]], chosen: str | None) -> Html:
         def tab(value: str | None, label: Content) -> Html:

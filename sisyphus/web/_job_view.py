@@ -2,7 +2,9 @@
 
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
+from sisyphus._errors import UserError
 from sisyphus.job_path import AbstractPath
+from sisyphus.manager._staleness import why_stale
 from sisyphus.store import _arguments, _metrics
 from sisyphus.store._job_records import JobRecords, LogFile
 from sisyphus.views import _logs
@@ -51,8 +53,19 @@ def _situation(page: f.Page, node: Node) -> Html | None:
     if TONES.get(node.state, "failed") == "failed":
         advice = f.dim("To learn more: ", page.command("why", node), "\nTo run it again: ", page.command("retry", node))
         return tag("div.notice.tone-failed", node.seen.reason or "It has failed.", "\n", advice)
-    doing = None if node.state == s.STATE_FINISHED else activity(page, node)
+    if node.state == s.STATE_FINISHED:
+        return _staleness(page, node)
+    doing = activity(page, node)
     return tag(f"div.notice.{f.tone(node.state)}", doing) if doing else None
+
+
+def _staleness(page: f.Page, node: Node) -> Html | None:
+    try:
+        reasons = why_stale(node.job)
+    except (OSError, UserError):  # its record, or an input, cannot be read
+        return None
+    advice = f.dim("To rerun it and all that used it: ", page.command("retry --fresh", node))
+    return tag("div.notice.tone-queued", f"It is finished, but {'; '.join(reasons)}.\n", advice) if reasons else None
 
 
 def _curves(records: JobRecords) -> Html | None:
