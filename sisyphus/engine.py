@@ -234,7 +234,7 @@ class EngineBase:
         """In a worker: asks for its allocation to be queued again, and says what came of that."""
         return None
 
-    def _sis_release(self, claim: Claim) -> None:
+    def _sis_release(self, claim: Claim, keep_chain: bool = False) -> None:
         """Ends an allocation that has lost a node, and so may not end by itself, and the jobs chained to it."""
 
     def _sis_launcher_environment(self) -> Mapping[str, str]:

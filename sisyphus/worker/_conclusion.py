@@ -92,7 +92,7 @@ class Conclusion:
                 note(files.log, answer)
                 return
         if has_lost_nodes or (rqmt.get("chain") and not goes_on):
-            self._engine._sis_release(ticket.claim)
+            self._engine._sis_release(ticket.claim, keep_chain=goes_on)
 
     def _described(self, outcome: Outcome) -> str:
         other_log = f" (see {outcome.log})" if outcome.log not in (None, self._files.name("log")) else ""

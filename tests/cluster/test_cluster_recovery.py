@@ -119,6 +119,7 @@ def restore(fault, host):
 
 
 @pytest.mark.disruptive
+@pytest.mark.bad_network
 @pytest.mark.parametrize("fault", ["kill-node", "cut"])
 @pytest.mark.parametrize("victim", [0, 1], ids=["master", "other"])
 @pytest.mark.parametrize("engine", ["site", "hosts"], ids=["slurm", "hosts"])

@@ -111,6 +111,7 @@ def test_a_plain_torchrun_in_a_multi_node_slots_task_finds_its_peers(site):
 
 
 @pytest.mark.disruptive
+@pytest.mark.bad_network
 def test_a_node_that_cannot_reach_the_master_is_named_with_address_and_port(hosts):
     hosts.settings("HEARTBEAT_TIMEOUT = 5\nMAX_SUBMIT_RETRIES = 0\nMASTER_PORT_RANGE = (21000, 21009)")
     hosts.write("hosts", "node1\nnode2\n")
