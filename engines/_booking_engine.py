@@ -20,6 +20,7 @@ from sisyphus.engine import EngineBase, _Allocation, _Call
 from sisyphus.engines._ledger import Followed, Ledger
 from sisyphus.engines._starter import ALLOCATION_VARIABLE
 from sisyphus.rendezvous._hostlist import expand_hosts
+from sisyphus.rendezvous._lease import beat_interval_s
 from sisyphus.store import _bookings, _files
 from sisyphus.store._bookings import Booking, BookingFiles, Place, WorkerCall
 from sisyphus.store._job_folder import JobFolder
@@ -156,13 +157,17 @@ class BookingEngine(EngineBase):
             with contextlib.suppress(OSError):
                 self._follow(followed)
         now = time.monotonic()
-        self._scan_at = now + max(_SHORTEST_PAUSE_S, min(_SCAN_DUTY * (now - began), gs.HEARTBEAT_TIMEOUT / 6))
+        self._scan_at = now + max(
+            _SHORTEST_PAUSE_S, min(_SCAN_DUTY * (now - began), beat_interval_s(gs.HEARTBEAT_TIMEOUT))
+        )
         if self._is_managing:
             self._advance()
 
     def _follow(self, followed: Followed) -> None:
         had_started = followed.has_started
-        for index in followed.end_the_silent() if self._is_managing else ():
+        # Listening writes, which a command that takes one look should not. `sis stop` waits, and so must listen.
+        has_waited = time.monotonic() - followed.seen_since > beat_interval_s(followed.booking.heartbeat_timeout)
+        for index in followed.end_the_silent() if self._is_managing or has_waited else ():
             host = followed.files.host(index)
             logging.warning("%s has fallen silent. It ran a worker of %s.", host, followed.booking.name)
             self._note_lost(host)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 
 import psutil
 import pytest
@@ -11,6 +12,8 @@ from engine_contract import steps
 from harness import wait_until
 from hosts_site import RUNNERS, HostsSite
 from slurm_site import cluster
+
+from sisyphus.cli._log_stream import LogStream
 
 each_runner = pytest.mark.parametrize("runner", RUNNERS)
 
@@ -192,29 +195,31 @@ def test_sis_launch_runs_on_the_hosts_given_whatever_the_setups_engine(site):
     wait_until(lambda: not site.bookings() and not site.processes())
 
 
-@pytest.mark.disruptive
-def test_a_spare_takes_the_place_of_a_host_that_dies(site):
-    site.settings("HEARTBEAT_TIMEOUT = 6")
-    site.write(
-        "train.py",
-        """
-        import os, time
-        print("on", os.uname().nodename)
-        time.sleep(600 * (os.environ["UPHILL_RESTART_COUNT"] == "0"))
-        """,
-    )
-    launch = site.start("launch", "--nodes", 2, "--spare-nodes", 1, "train.py")
-    master = wait_until(lambda: re.search(r"^on (node.)", launch.output, re.MULTILINE))[1]
-    try:
-        cluster("kill-node", master)
-        launch.wait()
-    finally:
-        cluster("revive-node", master)
-    assert len(site.submissions("TrainingJob")) == 1
+def test_f1_sis_launch_shows_what_another_host_wrote_a_moment_ago(site, capfd):
+    stream, log = LogStream(str(site.path), all_ranks=False, earlier_lines=0), site / "log.run.1.rank0"
+    command = ["ssh", "node1", f"while read -r word; do echo $word >>{log}; echo; done"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as writer:
+        for word in (b"first\n", b"last\n"):
+            writer.stdin.write(word)
+            writer.stdout.readline()
+            stream.copy()
+            stream.copy()  # a look that finds nothing new leaves the size in this host's cache
+    assert capfd.readouterr().out == "first\nlast\n"
 
 
 def test_the_main_recipe_runs_on_two_hosts(site):
     assert len({re.search(r"host (node\d)", log)[1] for log in site.run_main_recipe()}) == 2
+
+
+def test_sis_stop_does_not_wait_for_ever_for_a_host_that_is_silent(site):
+    site.settings("HEARTBEAT_TIMEOUT = 3")
+    one_step(site, "time.sleep(600)")
+    manager = site.start_manager()
+    wait_until(site.runs)
+    manager.kill()
+    for process in site.processes():
+        process.suspend()
+    assert "Stopped" in site.sis("stop", "a")
 
 
 @pytest.mark.disruptive

@@ -3,6 +3,7 @@
 import json
 import re
 
+import psutil
 import pytest
 from engine_contract import steps
 from harness import wait_until
@@ -65,6 +66,17 @@ def test_a_task_that_waits_for_the_cluster_to_grow_is_adopted_and_can_be_cancell
     second.wait(status=1)
     site.await_release()
     assert len(site.groups()) == 1 and site.runs() == []
+
+
+def test_a_manager_that_loses_its_connection_to_ray_makes_a_new_one(site):
+    steps(site, 'tk.register_output("b", Step("b", Step("a", action="wait_for(\'go\')").out).out)')
+    manager = site.start_manager()
+    wait_until(site.runs)
+    (driver,) = psutil.Process(manager.pid).children()
+    driver.kill()
+    site.write("go")
+    manager.wait()
+    assert site.runs() == ["a", "b"]
 
 
 def test_m3_a_node_without_the_managers_python_fails_the_task_and_says_so(site):
