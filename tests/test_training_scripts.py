@@ -186,3 +186,35 @@ def test_a_checkpoint_of_the_first_release_still_loads(tmp_path):
 def test_reporting_needs_no_torch(setup):
     code = "import sys\nfrom sisyphus import training\ntraining.log_metrics(1, a=2)\ntraining.done()\n"
     assert setup.python(code + "print('torch' in sys.modules)") == "False\n"
+
+
+@pytest.mark.timeout(600)
+def test_a_job_continues_another_with_more_steps_and_ranks_and_its_own_groups(setup):
+    script = """
+        import sys
+        from sisyphus import training
+
+        world, seen = training.init(), {}
+        sampler = training.Sampler(20, 2, shuffle=False)
+        checkpoints = training.Checkpoints({"seen": seen}, sampler=sampler, every=training.Timer(steps=2))
+        checkpoints.load()
+        for step, indices in sampler.steps(total=int(sys.argv[1])):
+            seen[step.global_step] = (world.size, indices)
+            checkpoints.after_step(step)
+        print("seen:", seen)
+        training.done()
+    """
+    setup.write("train.py", script)
+    config = """
+        from sisyphus.jobs import Parallel, Recovery, TrainingJob
+        old = TrainingJob("train.py", [2])
+        new = TrainingJob(
+            "train.py", [3], procs_per_node=2, init_from=old.last_checkpoint, parallel=Parallel(model=2),
+            recover=Recovery(),
+        )
+        new.add_alias("new")
+        tk.register_output("out", new.out_dir)
+    """
+    setup.config(config)
+    setup.start_manager().wait(timeout_s=500)
+    assert "seen: {1: (1, [0, 1]), 2: (1, [2, 3]), 3: (2, [4, 5])}" in (setup / "alias/new/log.run.1.rank1").read_text()
