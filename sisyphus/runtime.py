@@ -6,12 +6,14 @@ Outside a task the answers are those for one task on one node, so that a script 
 import contextlib
 import dataclasses
 import functools
+import json
 import math
 import os
 import time
+from typing import Any
 
 from sisyphus import _task_context
-from sisyphus._errors import UserError
+from sisyphus._errors import UserError, UserTypeError
 from sisyphus._process import host_name
 from sisyphus.store import _board, _files, _records
 
@@ -21,6 +23,7 @@ __all__ = [
     "job_nodes",
     "n_job_nodes",
     "n_tasks",
+    "names",
     "node_rank",
     "remaining_time",
     "rendezvous",
@@ -29,6 +32,7 @@ __all__ = [
     "task_id",
 ]
 
+_CONTROLLER = "controller"  # the group that speaks for a gang
 _PROGRESS_INTERVAL_S = 0.5
 _progress_written_at = -math.inf
 
@@ -115,15 +119,20 @@ def stop_requested() -> bool:
 @functools.cache
 def _raise_flag(flag: str) -> None:
     context = _task_context.current()
-    if context is not None and context.board:
+    if context is not None and context.board and (flag != _board.DONE or _speaks_for_the_task()):
         _board.Board(context.board).raise_flag(flag)
+
+
+def _speaks_for_the_task() -> bool:
+    return os.environ.get("UPHILL_GROUP", _CONTROLLER) == _CONTROLLER
 
 
 def report_progress(step: float, total: float | None = None) -> None:
     """Feeds the manager's view. Cheap enough for every step on every rank."""
     global _progress_written_at
     context = _task_context.current()
-    if context is None or context.node_rank != 0 or os.environ.get("LOCAL_RANK", "0") != "0":
+    is_first_rank = os.environ.get("LOCAL_RANK", "0") == "0" and _speaks_for_the_task()
+    if context is None or context.node_rank != 0 or not is_first_rank:
         return
     now = time.monotonic()
     if step == total or now - _progress_written_at >= _PROGRESS_INTERVAL_S:
@@ -131,3 +140,68 @@ def report_progress(step: float, total: float | None = None) -> None:
         progress = _records.Progress(float(step), None if total is None else float(total))
         with contextlib.suppress(OSError):  # a full disk is no reason to lose a training here
             _files.write_atomically(context.progress_file, _records.encode(progress))
+
+
+class _NameTimeout(UserError, TimeoutError):
+    pass
+
+
+class _Names:
+    """Small values that the processes of a task leave for each other. Each restart begins without any."""
+
+    _ABSENT = object()
+    _LONGEST_PAUSE_S = 0.25
+
+    def __init__(self) -> None:
+        self._in_this_process: dict[str, str] = {}
+
+    def set(self, name: str, value: Any) -> None:
+        """`value` is anything that JSON can hold. It replaces an earlier one."""
+        key, folder = self._key(name), self._folder()
+        try:
+            text = json.dumps(value)
+        except (TypeError, ValueError) as error:
+            raise UserTypeError(
+                f"runtime.names cannot hold the value of {name!r}: {error}. Give strings, numbers, lists and dicts."
+            ) from None
+        if folder:
+            _board.Board(folder).set(key, json.loads(text))
+        else:
+            self._in_this_process[key] = text
+
+    def get(self, name: str, default: Any = None) -> Any:
+        key, folder = self._key(name), self._folder()
+        if folder:
+            return _board.Board(folder).get(key, default)
+        return json.loads(self._in_this_process[key]) if key in self._in_this_process else default
+
+    def wait(self, name: str, timeout: float | None = 600) -> Any:
+        """The value, as soon as there is one. After `timeout` seconds it raises a TimeoutError."""
+        deadline, pause_s = time.monotonic() + (math.inf if timeout is None else timeout), 0.005
+        while (value := self.get(name, self._ABSENT)) is self._ABSENT:
+            if time.monotonic() >= deadline:
+                remedy = (
+                    "Check its spelling and the log of the worker that sets it, or raise the timeout."
+                    if self._folder()
+                    else "Outside a task, processes share names only if UPHILL_NAMES_DIR gives them a common folder."
+                )
+                raise _NameTimeout(f"Nobody has set the name {name!r} within {timeout:g} s. {remedy}")
+            time.sleep(pause_s)
+            pause_s = min(pause_s * 1.2, self._LONGEST_PAUSE_S)
+            if pause_s == self._LONGEST_PAUSE_S and (folder := self._folder()):
+                _files.refresh(folder)
+        return value
+
+    @staticmethod
+    def _folder() -> str | None:
+        context = _task_context.current()
+        return os.environ.get("UPHILL_NAMES_DIR") if context is None else context.board
+
+    @staticmethod
+    def _key(name: str) -> str:
+        if not isinstance(name, str):
+            raise UserTypeError(f'runtime.names got {name!r} as a name. Give a string, as in "actor/0".')
+        return f"user: {name}"  # ours share the board
+
+
+names = _Names()

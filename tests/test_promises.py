@@ -9,7 +9,7 @@ from harness import ROOT
 from sisyphus import tk
 from sisyphus.delayed_ops import DelayedFormat
 from sisyphus.job import created_jobs
-from sisyphus.jobs import TrainingJob, Unhashed
+from sisyphus.jobs import GangJob, TrainingJob, Unhashed, WorkerGroup
 
 SCRIPT = tk.Path("/lab/train.py")
 
@@ -28,6 +28,15 @@ TRAININGS = {
     ),
     "SUkz5nGZXNKZ": lambda: TrainingJob(SCRIPT, [Unhashed("--workers", 8), DelayedFormat("--port={}", Unhashed(80))]),
     "xAD32o1LSKlq": lambda: TrainingJob(SCRIPT, [TrainingJob(SCRIPT).out_dir, TrainingJob(SCRIPT).checkpoint_dir]),
+}
+
+GANGS = {
+    "IMmlmtV7V7DI": lambda: GangJob(WorkerGroup([SCRIPT]), {"actor": WorkerGroup(["act"])}),
+    "y1SUReZ6wkD9": lambda: GangJob(
+        WorkerGroup([GangJob.PYTHON, SCRIPT, GangJob.OUT_DIR + "/a", GangJob.LAST_CHECKPOINT, Unhashed("-v")]),
+        {"a": WorkerGroup(["act", 0.5], 4, gpu=1, env={"A": 1}), "b": WorkerGroup(["learn"], hashed_env={"B": 2})},
+        placement="empty_first",
+    ),
 }
 
 # The two scripts are hashed by content, so editing one rightly changes its job's id. Stand-ins keep that out.
@@ -52,6 +61,12 @@ def forget_new_jobs():
 @pytest.mark.parametrize("expected", TRAININGS)
 def test_a_training_keeps_its_id(expected):
     assert TRAININGS[expected]().job_id() == f"sisyphus/jobs/TrainingJob.{expected}"
+
+
+@pytest.mark.parametrize("expected", GANGS)
+def test_a_gang_keeps_its_id(expected):
+    job = GANGS[expected]()
+    assert job.out_dir.get_path().endswith(f"/sisyphus/jobs/GangJob.{expected}/output/out")
 
 
 def test_a_training_whose_script_is_hashed_by_content_keeps_its_id(tmp_path):

@@ -6,6 +6,7 @@ import signal
 import time
 from typing import NamedTuple, NoReturn
 
+from sisyphus.store._board import Board
 from sisyphus.store._records import Cause, Outcome
 from sisyphus.worker import _descendants, _task_process
 from sisyphus.worker._channel import Channel, Message
@@ -13,11 +14,12 @@ from sisyphus.worker._children import Children
 from sisyphus.worker._failures import Failures, outcome_of_status
 from sisyphus.worker._launched import LaunchedRanks
 from sisyphus.worker._logs import banner, note, redirect_output
-from sisyphus.worker._processes import LAUNCHER, OPTIONAL, RANK, ProcessSpec
+from sisyphus.worker._processes import LAUNCHER, OPTIONAL, RANK, WORKER, ProcessSpec
 from sisyphus.worker._task_process import Assignment
 
 _EXIT_PATIENCE_S = 60  # for threads and exit handlers of a task whose method has returned
 _KEEPER_AFTER_S = 0.1  # a shorter task is not worth another fork; the manager sweeps up after it
+_CONTROLLER_IS_DONE = "uphill: the controller is done"
 
 
 class _Process(NamedTuple):
@@ -41,6 +43,7 @@ class Node:
         self._foreign: dict[int, _Process] = {}  # by the launcher's number
         self._launched: LaunchedRanks | None = None
         self._failures = Failures()
+        self._grave_failures = Failures()  # the same without those of workers
         self._ran_ranks = self._is_task_waiting = self._has_reported = False
         self._has_rank_failed = self._is_patient = False
         self._returned_at: float | None = None
@@ -117,7 +120,7 @@ class Node:
 
     def _result(self, now: float) -> Outcome | None:
         better_may_come = self._place or self._awaits_ranks() or self._is_patient
-        if failure := self._failures.first(now if better_may_come else math.inf):
+        if failure := self._first_failure(now if better_may_come else math.inf):
             return failure
         if self._returned_at is None or (self._task_pid is not None and now - self._returned_at <= _EXIT_PATIENCE_S):
             return None
@@ -125,6 +128,18 @@ class Node:
             note(self._log, f"The task returned {_EXIT_PATIENCE_S} s ago. Its remaining threads are now ended.")
         self._task_pid = None
         return Outcome(Cause.SUCCEEDED)
+
+    def _first_failure(self, now: float) -> Outcome | None:
+        """Once a controller has exited with 0, its workers may fail, however long the task then takes to end."""
+        first, grave = self._failures.first(now), self._grave_failures.first(now)
+        with contextlib.suppress(OSError):
+            if first != grave and Board(self._context.board).get(_CONTROLLER_IS_DONE):
+                return grave
+        return first
+
+    def _note_failure(self, outcome: Outcome, log: str | None, at: float, has_peers: bool, role: str = RANK) -> None:
+        for failures in (self._failures,) if role == WORKER else (self._failures, self._grave_failures):
+            failures.add(outcome, log, at, has_peers)
 
     def _hear(self, message: Message, now: float) -> None:
         if "start" in message:
@@ -137,7 +152,7 @@ class Node:
             self._returned_at, self.outputs = now, message["outputs"]
         else:
             detail = f"{outcome.detail.removesuffix('.')},{self._place}" if self._place else outcome.detail
-            self._failures.add(outcome._replace(detail=detail), self._log, now, bool(self._place))
+            self._note_failure(outcome._replace(detail=detail), self._log, now, bool(self._place))
 
     def _start(self, specs: list[ProcessSpec]) -> None:
         if self.is_stopping:
@@ -164,7 +179,7 @@ class Node:
         self._task_pid, self._is_task_waiting = None, False
         if not self._has_reported:
             outcome = outcome_of_status(f"the task's process{self._place}", status)
-            self._failures.add(outcome, self._log, now, bool(self._place))
+            self._note_failure(outcome, self._log, now, bool(self._place))
 
     def _note_exit(self, process: _Process, status: int, now: float) -> None:
         spec, subject = process.spec, f"{process.spec.name}{self._place}"
@@ -173,9 +188,12 @@ class Node:
         elif spec.role == LAUNCHER and self._launched is not None and self._launched.unstarted:
             outcome = Outcome(Cause.FAILED, f"{subject} ended without starting its ranks. Check launcher_args")
         else:
+            if spec.role == RANK and spec.patience_s:
+                with contextlib.suppress(OSError):
+                    Board(self._context.board).set(_CONTROLLER_IS_DONE, True)
             return
         if spec.role != OPTIONAL:
             self._has_rank_failed |= spec.role == RANK
-            self._failures.add(outcome, process.log, now + spec.patience_s, has_peers=True)
+            self._note_failure(outcome, process.log, now + spec.patience_s, has_peers=True, role=spec.role)
         elif not self.is_stopping:
             note(self._files.log, f"Ignored: {outcome.detail}")

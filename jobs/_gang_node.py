@@ -1,0 +1,94 @@
+"""What one node of a gang gives its workers: their share of it, and the places where their groups meet."""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from sisyphus import global_settings as gs
+from sisyphus import runtime
+from sisyphus._errors import UserError
+from sisyphus.jobs._gang_placement import CONTROLLER, Groups, Layout, Worker
+from sisyphus.jobs._recoverable import awaited, own_context
+from sisyphus.rendezvous import _addresses
+from sisyphus.store._board import Board
+
+
+def own_workers(layout: Layout) -> list[Worker]:
+    rank = own_context().node_rank
+    share = layout.shares[_place_among(layout.hosts) if layout.hosts else rank]
+    return [Worker(CONTROLLER, 0), *share] if rank == 0 else share
+
+
+def _place_among(hosts: Sequence[str]) -> int:
+    context = own_context()
+    name, host = context.node_names[context.node_rank], context.hosts[context.node_rank]
+    for own in (name, host, host.partition(".")[0], *(one.partition("/")[0] for one in _addresses.own_addresses())):
+        if own in hosts:
+            return hosts.index(own)
+    raise UserError(f"The gang runs on {name}, but its nodelists have {', '.join(hosts)}. Use the engine's names.")
+
+
+def variables(groups: Groups, workers: Sequence[Worker]) -> list[dict[str, str]]:
+    """For each worker. It sees only its own GPUs, so to torch it is a node with one rank."""
+    address = _own_address()
+    masters = _masters(workers, address)
+    interfaces = {name: value for name, value in runtime.rendezvous().env.items() if name.endswith("_SOCKET_IFNAME")}
+    gpus = iter(_gpus(sum(groups[worker.group].gpu for worker in workers)))
+    return [
+        {
+            **interfaces,
+            **masters[name],
+            **dict.fromkeys(("UPHILL_GROUP_INDEX", "RANK", "GROUP_RANK", "NODE_RANK"), str(number)),
+            **dict.fromkeys(("UPHILL_GROUP_SIZE", "WORLD_SIZE", "GROUP_WORLD_SIZE"), str(groups[name].count)),
+            "UPHILL_GROUP": name,
+            "UPHILL_ADDRESS": address,
+            "LOCAL_RANK": "0",
+            "LOCAL_WORLD_SIZE": "1",
+            "CUDA_VISIBLE_DEVICES": ",".join(next(gpus) for _ in range(groups[name].gpu)),
+        }
+        for name, number in workers
+    ]
+
+
+def _own_address() -> str:
+    """The one on the network over which the nodes have met."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((own_context().master_addr, 9))  # only looks up the route; nothing is sent
+        return str(probe.getsockname()[0])
+
+
+def _masters(workers: Sequence[Worker], address: str) -> dict[str, Any]:
+    """By group. The node of its first worker chooses for all."""
+    board = Board(own_context().board)
+    try:
+        allowed = _addresses.port_range(gs.MASTER_PORT_RANGE)
+        holders = {name: _addresses.reserve_port(allowed) for name, number in workers if number == 0}
+    except _addresses.NoFreePort as error:
+        raise UserError(f"Each group needs a port, but {error}.") from None
+    for name, holder in holders.items():
+        board.set(f"uphill: master of {name}", {"MASTER_ADDR": address, "MASTER_PORT": str(holder.getsockname()[1])})
+    _keep_open(list(holders.values()))
+    return {name: awaited(board, f"uphill: master of {name}") for name in {worker.group for worker in workers}}
+
+
+def _keep_open(holders: Sequence[socket.socket]) -> None:
+    """In a process that the supervisor ends with the workers. Without a controller to wait for, this one ends now."""
+    if holders:
+        command = [sys.executable, "-I", "-S", "-c", "import signal; signal.pause()  # holds a gang's ports"]
+        subprocess.Popen(command, pass_fds=[holder.fileno() for holder in holders], stdin=subprocess.DEVNULL)
+    for holder in holders:
+        holder.close()
+
+
+def _gpus(needed: int) -> list[str]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = list(map(str, range(needed))) if visible is None else [gpu for gpu in visible.split(",") if gpu]
+    if len(gpus) < needed:
+        raise UserError(
+            f"The workers on {runtime.cur_node_id()} need {needed} GPUs, but it has CUDA_VISIBLE_DEVICES={visible!r}. "
+            "See that neither settings.py nor the job changes that variable, or lowers the task's requirements."
+        )
+    return gpus

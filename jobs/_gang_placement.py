@@ -1,0 +1,148 @@
+"""Which workers of a gang share a node. Pure, so that the manager and every node come to the same answer."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from sisyphus import runtime
+from sisyphus._errors import BadValue
+from sisyphus.jobs._gang_group import WorkerGroup
+
+CONTROLLER = runtime._CONTROLLER
+SPREAD, PACK = "empty_first", "allocated_first"
+
+Groups = Mapping[str, WorkerGroup]  # with the controller
+
+
+class Size(NamedTuple):
+    gpu: float = 0
+    cpu: float = 0
+    mem: float = 0
+
+    def plus(self, other: "Size", times: int = 1) -> "Size":
+        return Size(*(round(mine + times * theirs, 6) for mine, theirs in zip(self, other, strict=True)))
+
+
+class Worker(NamedTuple):
+    group: str
+    number: int  # within its group
+
+
+class Layout(NamedTuple):
+    """With `hosts`, each share belongs to the host of that name. Without, to the node of that rank."""
+
+    shares: list[list[Worker]]  # without the controller, which joins node 0
+    size: Size  # enough for any node
+    hosts: Sequence[str] = ()
+
+
+class _Node:
+    def __init__(self, host: str | None) -> None:
+        self.host = host
+        self.load = Size()
+        self.counts: Counter[str] = Counter()
+
+
+def lay_out(groups: Groups, nodes: int, placement: str) -> Layout:
+    hosts = named_hosts(groups)[:nodes]
+    # Which of the named hosts becomes node 0 is decided only when they meet, so each keeps room for the controller.
+    to_place = {name: group for name, group in groups.items() if not hosts or name != CONTROLLER}
+    filled = _fill(to_place, hosts or [None] * nodes, quota=None)
+    if placement == PACK:
+        filled = _fill(to_place, hosts or [None] * nodes, quota=_largest(node.load for node in filled))
+    filled.sort(key=lambda node: CONTROLLER not in node.counts)
+    size = _largest(node.load for node in filled).plus(_size(groups[CONTROLLER]), times=bool(hosts))
+    numbers = {name: iter(range(group.count)) for name, group in groups.items() if name != CONTROLLER}
+    shares = [
+        [Worker(name, next(numbers[name])) for name in numbers for _ in range(node.counts[name])] for node in filled
+    ]
+    return Layout(shares, size, hosts)
+
+
+def least_size(groups: Groups, nodes: int) -> Size:
+    """No layout has smaller nodes. It costs far less to compute than one."""
+    total = Size()
+    for group in groups.values():
+        total = total.plus(_size(group), group.count)
+    mean = Size(math.ceil(total.gpu / nodes), total.cpu / nodes, total.mem / nodes)
+    return _largest([mean, *map(_size, groups.values())])
+
+
+def node_counts(groups: Groups) -> range:
+    """Those for which there is a layout."""
+    hosts, processes = named_hosts(groups), sum(group.count for group in groups.values())
+    return range(len(_cover(groups, hosts)), len(hosts) + 1) if hosts else range(1, processes + 1)
+
+
+def named_hosts(groups: Groups) -> list[str]:
+    """The hosts of all nodelists, in the order in which a gang takes them."""
+    named = list(dict.fromkeys(host for group in groups.values() for host in group.nodelist or ()))
+    if not named:
+        return []
+    usable = [host for host in named if _allows(groups[CONTROLLER], host)]
+    cover = _cover(groups, usable)
+    return cover + [host for host in usable if host not in cover]
+
+
+def _cover(groups: Groups, hosts: Sequence[str]) -> list[str]:
+    """A few hosts among which each group finds one."""
+    cover: list[str] = []
+    for name, group in groups.items():
+        allowed = [host for host in hosts if _allows(group, host)]
+        if not allowed:
+            raise BadValue(
+                f"GangJob has no host for {name!r}. A gang with a nodelist runs only on hosts that some group names, "
+                f"and any of them must also suit the controller. That leaves {', '.join(hosts) or 'none'}. "
+                f"Give {name!r} a nodelist that is not excluded, or let the controller run anywhere."
+            )
+        if not set(allowed) & set(cover):
+            cover.append(max(allowed, key=lambda host: sum(_allows(one, host) for one in groups.values())))
+    return sorted(cover, key=hosts.index)
+
+
+def _fill(groups: Groups, hosts: Sequence[str | None], quota: Size | None) -> list[_Node]:
+    """The choosiest and the largest first. Without a quota, each worker takes the emptiest node."""
+    nodes = [_Node(host) for host in hosts]
+    allowed = {name: [node for node in nodes if _allows(group, node.host)] for name, group in groups.items()}
+
+    def order(name: str) -> tuple[float, ...]:
+        return len(allowed[name]), *(-amount for amount in _size(groups[name])), name == CONTROLLER
+
+    for name in sorted(groups, key=order):
+        size = _size(groups[name])
+        for left in range(groups[name].count, 0, -1):
+            roomy = None if quota is None else _first_with_room(allowed[name], name, size, left, quota)
+            node = roomy or _emptiest(allowed[name], name, size)
+            node.load = node.load.plus(size)
+            node.counts[name] += 1
+    return nodes
+
+
+def _scarce(size: Size) -> int:
+    """What a worker is placed by: GPUs if it has any, and otherwise CPUs."""
+    return Size._fields.index("gpu" if size.gpu else "cpu")
+
+
+def _emptiest(nodes: Sequence[_Node], name: str, size: Size) -> _Node:
+    scarce = _scarce(size)
+    return min(nodes, key=lambda node: (node.load[scarce], node.counts[name], node.load))
+
+
+def _first_with_room(nodes: Sequence[_Node], name: str, size: Size, left: int, quota: Size) -> _Node | None:
+    """For all that are left of the group, or else for one. Nodes that have some of it come first."""
+    scarce, nodes = _scarce(size), sorted(nodes, key=lambda node: name not in node.counts)
+    roomy = (node for count in (left, 1) for node in nodes if node.load.plus(size, count)[scarce] <= quota[scarce])
+    return next(roomy, None)
+
+
+def _allows(group: WorkerGroup, host: str | None) -> bool:
+    return host is None or (host in (group.nodelist or [host]) and host not in (group.exclude or ()))
+
+
+def _size(group: WorkerGroup) -> Size:
+    return Size(group.gpu, group.cpu, float(group.mem))
+
+
+def _largest(sizes: Iterable[Size]) -> Size:
+    return Size(*map(max, zip(*sizes, strict=True)))
