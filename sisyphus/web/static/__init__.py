@@ -1,0 +1,1 @@
+"""The files that the page loads. As a package, this folder gets into every build."""
