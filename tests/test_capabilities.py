@@ -44,11 +44,12 @@ def test_an_engine_refuses_by_name_what_it_lacks(setup, engine):
     output = setup.python(f"""
         from sisyphus import tk
         from sisyphus._errors import UserError
+        from sisyphus.manager._submitter import announce
         from lab import Needy
 
         for need in {lacking}:
             try:
-                tk.cached_engine().submit(Needy(need, {BY_REQUIREMENT}.get(need))._sis_tasks()[0])
+                announce(tk.cached_engine(), Needy(need, {BY_REQUIREMENT}.get(need))._sis_tasks()[0], [1], set_up=True)
             except UserError as refusal:
                 print(refusal)
     """)
@@ -56,4 +57,4 @@ def test_an_engine_refuses_by_name_what_it_lacks(setup, engine):
     assert len(refusals) == len(lacking), output
     for need, refusal in zip(lacking, refusals, strict=True):
         assert f"it needs {need}" in refusal and f"but {name} cannot {CAPABILITIES[need]}" in refusal
-    assert not list(setup.path.glob("work/**/submit_log.*"))
+    assert not list(setup.path.glob("work/**/intent.*"))
