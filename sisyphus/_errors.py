@@ -54,12 +54,17 @@ def source_line(filename: str, number: int) -> str:
     return f"{filename.removeprefix(os.getcwd() + os.sep)}:{number}"
 
 
+def _is_generated(frame: traceback.FrameSummary) -> bool:
+    """As by a dataclass."""
+    return (frame.filename, frame.name) == ("<string>", "__init__")
+
+
 def describe_exception(error: BaseException) -> str:
     """A traceback through the user's code. One that never leaves ours is a bug of ours, and is shown whole."""
     report = traceback.TracebackException.from_exception(error)
     part: traceback.TracebackException | None = report
     while part is not None:
-        frames = [frame for frame in part.stack if not _is_ours(frame.filename)]
+        frames = [frame for frame in part.stack if not _is_ours(frame.filename) and not _is_generated(frame)]
         while frames and _is_standard(frames[0].filename):
             del frames[0]
         if frames or isinstance(error, UserError | SyntaxError):
