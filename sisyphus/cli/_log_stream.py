@@ -1,8 +1,6 @@
 """Copies a training's logs to the terminal as they grow."""
 
 import contextlib
-import ctypes
-import os
 import re
 import sys
 import time
@@ -10,13 +8,11 @@ import time
 from sisyphus.store import _files
 from sisyphus.store._job_records import JobRecords, LogFile
 from sisyphus.views import _logs
-from sisyphus.worker._descendants import libc
 from sisyphus.worker._logs import BANNER_MARK
 
 _SHORTEST_PAUSE_S = 0.1
 _DUTY = 10
 _LONGEST_LINE = 1 << 16
-_AT_FDCWD, _AT_STATX_FORCE_SYNC, _STATX_SIZE = -100, 0x2000, 0x200
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")  # a progress bar ends its lines with \r
 
 
@@ -43,7 +39,7 @@ class LogStream:
             _files.refresh(self._folder)
         records = JobRecords(self._folder)
         for log in self._chosen(records):
-            _drop_cached_size(f"{self._folder}/{log.name}")
+            _files.forget_size(f"{self._folder}/{log.name}")
             offset = self._offsets.get(log.name, 0)
             offset, rest = 0 if records.size(log) < offset else offset, b""
             for block in self._blocks(records, log, offset):
@@ -84,9 +80,3 @@ class LogStream:
         if line.startswith(BANNER_MARK.encode()) and b", Uphill " in line:
             self._after_banner.add(log.name)
         return is_command or log.name in self._after_banner
-
-
-def _drop_cached_size(path: str) -> None:
-    """A shared filesystem may end a read where the file ended some seconds ago, which would lose a run's last lines."""
-    if hasattr(libc, "statx"):
-        libc.statx(_AT_FDCWD, os.fsencode(path), _AT_STATX_FORCE_SYNC, _STATX_SIZE, ctypes.create_string_buffer(256))

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 _VISIBILITY_TIMEOUT_S = 75  # NFS may remember "not found" for a minute
 _LONGEST_TAIL = 256 * 1024
+_AT_FDCWD, _AT_STATX_FORCE_SYNC, _STATX_SIZE = -100, 0x2000, 0x200
 
 
 def draft_name(path: str) -> str:
@@ -97,6 +98,15 @@ def is_visible(path: str) -> bool:
 def refresh(folder: str) -> None:
     """Changes the folder, which makes this host drop its cached listing."""
     can_write(folder)
+
+
+def forget_size(path: str) -> None:
+    """A shared filesystem may end a read where the file ended some seconds ago."""
+    import ctypes
+
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "statx"):
+        libc.statx(_AT_FDCWD, os.fsencode(path), _AT_STATX_FORCE_SYNC, _STATX_SIZE, ctypes.create_string_buffer(256))
 
 
 def can_write(folder: str) -> bool:

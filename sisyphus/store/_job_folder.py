@@ -148,7 +148,11 @@ class JobFolder:
         data = self.read(names.JOB_SAVE)
         if data is None:
             raise UserError(f"{self.path} holds no {names.JOB_SAVE}. Give the folder of a job that has been set up.")
-        return _literals.unpickled(data)
+        try:
+            return _literals.unpickled(data)
+        except EOFError:  # the manager may just have replaced it with a longer one
+            _files.forget_size(f"{self.path}/{names.JOB_SAVE}")
+            return _literals.unpickled(self.read(names.JOB_SAVE) or data)
 
     def arguments(self) -> dict[str, Any] | None:
         """The record that set-up made, if it was ours."""
