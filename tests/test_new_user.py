@@ -46,7 +46,7 @@ def test_break_find_fix_rerun_and_then_see_what_a_change_does(setup):
     assert re.search(
         r"^In train .*\n  args\[--learning-rate\]: '[\d.]+' -> '0.0003'$", stdout(setup, *diff), re.MULTILINE
     )
-    edit(setup / "recipes/language_model/pipeline.py", r"held_out_share=[\d.]+", "held_out_share=0.25")
+    edit(setup / "recipes/language_model/pipeline.py", r"HELD_OUT_SHARE = [\d.]+", "HELD_OUT_SHARE = 0.25")
     changes = data(setup, "diff", "report.txt")["changes"]
     assert {(one["argument"], one["after"]) for one in changes} == {
         ("args[--learning-rate]", "'0.0003'"),

@@ -149,3 +149,18 @@ def test_a_job_that_the_config_no_longer_builds_or_needs(setup):
     setup.config("output(Step('last', [Step('first').out]))")
     shutil.rmtree(setup / first["folder"])
     assert states(setup) == {"last": "finished"}
+
+
+def test_names_with_a_subfolder_and_folders_with_tags(setup):
+    config = """
+        gs.ALIAS_AND_OUTPUT_SUBDIR = "exp"
+        output(Step("tagged", sis_tags={"a", "b"}))
+        tk.register_output("outside", tk.Path("config.py"))
+    """
+    lab(setup, config, "JOB_USE_TAGS_IN_PATH = True").manager()
+    job = jobs(setup)["exp/tagged"]
+    assert job["folder"] == f"work/{job['id']}.a.b"
+    assert {data(setup, "logs", name)["job"] for name in ("tagged", "exp/tagged.txt", "alias/exp/tagged")} == {
+        job["id"]
+    }
+    assert "No job makes the output outside" in setup.sis("why", "outside", status=1)

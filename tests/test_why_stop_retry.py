@@ -142,12 +142,13 @@ def test_a_training_saves_on_usr1_continues_on_retry_and_goes_further_when_reope
 
 def test_kill_ends_a_task_that_would_outlast_a_long_grace_period(setup):
     does = "signal.signal(signal.SIGTERM, signal.SIG_IGN); note(os.getpid()); wait_for('go')"
-    lab(setup, f"output(Step('deaf', does={does!r}))", QUICK + "STOP_GRACE_PERIOD = 3600")
+    lab(setup, f"output(Step('deaf', does={does!r}))", QUICK + "STOP_GRACE_PERIOD = 3600\nSTAGE_CODE = True")
     manager = setup.start_manager()
     pid = wait_until(lambda: setup.runs()[1:])[0]
     setup.sis("stop", "deaf", "--signal", "KILL", "config.py")
     assert not is_alive(pid)
     manager.wait(1)
+    assert "It runs the code as it was on" in setup.sis("retry", "deaf")
 
 
 def test_a_job_of_an_earlier_config_can_be_stopped_while_the_config_is_broken(setup):

@@ -40,7 +40,9 @@ def add_job(parser: argparse.ArgumentParser, name: str = "job", optional: bool =
 
 def add_configs(parser: argparse.ArgumentParser) -> None:
     """After all other positional arguments."""
-    parser.add_argument("configs", nargs="*", metavar="CONFIG", help="a file, or module.function; default: config.py")
+    parser.add_argument(
+        "configs", nargs="*", default=[], metavar="CONFIG", help="a file, or module.function; default: config.py"
+    )
 
 
 def count(text: str) -> int:

@@ -1,5 +1,6 @@
 """`sis retry`."""
 
+import logging
 import os
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,7 +11,8 @@ from sisyphus.cli._context import Context
 from sisyphus.cli._text import one_line, some
 from sisyphus.job import Job
 from sisyphus.manager._scheduler import FAILED, WITH_ENGINE
-from sisyphus.store import _reopening, _work_directory
+from sisyphus.manager._staging import describe_frozen
+from sisyphus.store import _reopening, _snapshots, _work_directory
 from sisyphus.views._liveness import is_live
 
 
@@ -50,6 +52,8 @@ def _continue(context: Context, job: Job) -> bool:
         _reopening.release_code(folder)
     for task_name, task_id in sorted(failed | stopped):
         folder.task(task_name, task_id).reopen()
+    if (failed or stopped) and (frozen := _snapshots.frozen_for(folder.path)) is not None:
+        logging.info("%s: %s", job._sis_path(), describe_frozen(frozen))
     return bool(failed or stopped)
 
 

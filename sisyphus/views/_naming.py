@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -15,6 +16,7 @@ from sisyphus.views._overview import Overview, creators_of
 
 _MOST_LISTED = 10
 _MOST_LINKS_FOLLOWED = 40
+_TAGGED = re.compile(r"([^.]+\.[0-9A-Za-z]{12})\.(.{1,79})")
 
 
 class UnknownJob(UserError):
@@ -97,7 +99,7 @@ class Names:
         close = [word for word in words if name.lower() in word]
         close = sorted(close, key=len) or difflib.get_close_matches(name.lower(), words, n=_MOST_LISTED, cutoff=0.7)
         jobs = {job_id: job for word in close for known in words[word] for job_id, job in self._exact[known].items()}
-        if not jobs:
+        if not jobs or not name:
             return "`sis find REGEX` searches ids, aliases and outputs. The config is the last argument."
         return f"Near matches:\n{self._listed(jobs.values())}"
 
@@ -126,7 +128,8 @@ def is_output(target: OutputTarget) -> bool:
 
 
 def output_name(target: OutputTarget) -> str:
-    return os.path.join(target._subfolder if isinstance(target, OutputPath) else "", target.name)
+    has_subfolder = isinstance(target, OutputPath) and target._sis_path.creator is not None
+    return os.path.join(getattr(target, "_subfolder", "") if has_subfolder else "", target.name)
 
 
 def job_on_disk(name: str) -> Job | None:
@@ -152,4 +155,7 @@ def stand_in(folder: str) -> Job:
     """Has the id and the folder of a job whose recipe may be long gone, and nothing else."""
     job = object.__new__(Job)
     job._sis_id_cache = os.path.normpath(folder).removeprefix(os.path.normpath(work_dir_path()) + os.sep)
+    tagged = _TAGGED.fullmatch(job._sis_id()) if gs.JOB_USE_TAGS_IN_PATH and ".cleared." not in folder else None
+    if tagged is not None:  # engines know it by its id alone
+        job._sis_id_cache, job._sis_tags = tagged[1], [tagged[2]]
     return job

@@ -1,5 +1,6 @@
 """The inspecting commands against real Slurm."""
 
+import training_lab
 from harness import wait_until
 from inspect_lab import RECIPE, data, jobs, snapshot, states, stdout
 
@@ -32,3 +33,24 @@ def test_a_job_is_planned_watched_stopped_and_continued(site):
     site.sis("retry", "--all")
     site.manager()
     assert "later" in site.runs() and any(line.startswith("xx") for line in site.runs())
+
+
+def test_a_chain_does_not_continue_a_training_that_was_told_to_save_and_stop(site):
+    script = """
+        signal.signal(signal.SIGUSR1, lambda *_: (save(7), sys.exit(0)))
+        tell()
+        if RUN == 0:
+            forever()
+    """
+    training_lab.prepare(site, "recover=Recovery(after=0), chain=3", script)
+    manager = site.start_manager()
+    training_lab.told(site, "0.0")
+    wait_until(lambda: len(site.queue(states="PENDING")) == 2)
+    manager.kill()
+    site.sis("stop", "out", "--signal", "USR1")
+    wait_until(lambda: not site.queue(states="PENDING,RUNNING"), 180)
+    assert training_lab.runs(site) == 1
+
+    site.sis("retry", "out")
+    site.manager()
+    assert training_lab.told(site, "1.0")["UPHILL_LAST_CHECKPOINT"].endswith("step-7")
