@@ -181,8 +181,8 @@ def test_the_main_recipe_runs_on_two_hosts_with_the_same_ids(site):
     local_ids = site.python(list_ids)
 
     site.settings('IMPORT_PATHS = ["config", "recipes"]')
+    assert site.python(list_ids) == local_ids  # later the graph also has a job for each checkpoint
     site.manager()
-    assert site.python(list_ids) == local_ids
     assert "bits per byte" in (site / "output/report.txt").read_text()
     logs = [(site.job("TrainingJob") / f"log.run.1.rank{rank}").read_text() for rank in (0, 1)]
     assert len({re.search(r"host (node\d)", log)[1] for log in logs}) == 2
