@@ -20,10 +20,7 @@ from sisyphus.manager._scheduler import Steps
 from sisyphus.store import _kept, _metrics, _pins
 from sisyphus.tools import sis_hash
 
-
-class Lightning(TrainingJob):
-    def _checkpoint_layout(self):
-        return CheckpointPattern("epoch=*-step={step}.ckpt")._layout(1)
+LIGHTNING = CheckpointPattern("epoch=*-step={step}.ckpt")
 
 
 def evaluate(step, checkpoint, data="dev"):
@@ -33,14 +30,14 @@ def evaluate(step, checkpoint, data="dev"):
 evaluate.__module__ = "config"
 
 
-def started(kind=TrainingJob):
-    train = kind("train.py")
+def started(pattern=None):
+    train = TrainingJob("train.py", checkpoints=pattern)
     train._sis_setup_directory()
     return train
 
 
 def save(train, step):
-    if isinstance(train, Lightning):
+    if train.checkpoints:
         file = pathlib.Path(train.out_dir, f"epoch=0-step={step}.ckpt")
     else:
         file = pathlib.Path(train.checkpoint_dir, f"step-{step}/weights")
@@ -137,7 +134,7 @@ def test_a_selection_that_is_impossible_says_why(scores, message):
 
 
 def test_a_checkpoint_that_is_one_file_is_available_once_whole_and_kept_under_the_usual_name():
-    train = started(Lightning)
+    train = started(LIGHTNING)
     _pins.pin(train._sis_folder().path, "a job", 5)
     path = train.checkpoint(5)
     file = save(train, 5)
@@ -153,7 +150,7 @@ def test_a_checkpoint_that_is_one_file_is_available_once_whole_and_kept_under_th
 
 
 def test_a_training_that_finished_without_a_keeper_offers_its_checkpoints():
-    train = started(Lightning)
+    train = started(LIGHTNING)
     save(train, 9), save(train, 10)
     finish(train)
     assert [pathlib.Path(path).read_text() for path in (train.checkpoint(9), train.last_checkpoint)] == [
@@ -200,9 +197,9 @@ def test_a_checkpoint_that_cannot_be_linked_is_copied_and_a_full_disk_ends_no_tr
     assert ("cannot be kept" in caplog.text) != is_kept
 
 
-@pytest.mark.parametrize("kind", [TrainingJob, Lightning])
-def test_a_fresh_start_moves_checkpoints_and_copies_aside_and_says_how_many(kind, caplog):
-    train = started(kind)
+@pytest.mark.parametrize("pattern", [None, LIGHTNING])
+def test_a_fresh_start_moves_checkpoints_and_copies_aside_and_says_how_many(pattern, caplog):
+    train = started(pattern)
     folder = train._sis_folder().path
     train._start_afresh()
     assert not caplog.text
@@ -210,7 +207,7 @@ def test_a_fresh_start_moves_checkpoints_and_copies_aside_and_says_how_many(kind
     first = save(train, 1)
     save(train, 2)
     train._keep_checkpoints(final=True)
-    first.unlink() if kind is Lightning else shutil.rmtree(first.parent)
+    first.unlink() if pattern else shutil.rmtree(first.parent)
     series = _kept.series_of(folder)
     train._start_afresh()
     assert "moved 2 old checkpoints to output/" in caplog.text

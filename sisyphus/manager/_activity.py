@@ -44,10 +44,11 @@ def activity_of(task: Task, steps: Steps) -> Activity:
         fraction, text = progress.step / progress.total, f"step {progress.step:.10g}/{progress.total:.10g}"
     else:
         fraction, text = _completed_fraction(job), "" if progress is None else f"step {progress.step:.10g}"
+    restarts = f"restart {len(attempt.restarts)}" if attempt is not None and attempt.restarts else ""
     return Activity(
         name,
         step,
-        _one_line(", ".join(filter(None, (text, _latest_metrics(job), job_info(job))))),
+        _one_line(", ".join(filter(None, (text, _latest_metrics(job), job_info(job), restarts)))),
         running=True,
         fraction=None if fraction is None else min(1, max(0, fraction)),
         started_at=None if attempt is None or attempt.claim is None else attempt.claim.time,

@@ -12,6 +12,7 @@ from sisyphus._errors import UserError
 from sisyphus._hashed_file import check_unchanged
 from sisyphus.job import Job
 from sisyphus.manager import _code_scan
+from sisyphus.manager._code_scan import Scan
 from sisyphus.store import _snapshots
 from sisyphus.store._job_folder import JobFolder
 from sisyphus.store._snapshots import Frozen
@@ -19,7 +20,7 @@ from sisyphus.worker._code_version import git_commit, recipe_folder
 
 _TRIES = 3
 
-_referred: dict[str, set[str]] = {}  # by snapshot
+_latest: dict[tuple[str, ...], tuple[list[Scan], str]] = {}  # by roots: the snapshot, and what it was made from
 _commits: dict[tuple[str, str], str | None] = {}  # by snapshot and recipe folder
 
 
@@ -52,26 +53,31 @@ def _freeze(job: Job) -> Frozen:
     named = {path: os.path.realpath(path) if os.path.islink(path) else path for path in job._sis_scripts()}
     scripts = {path: os.path.normpath(real) for path, real in named.items() if _may_change(real)}
     roots = dict.fromkeys([*_recipe_roots(job), *map(_project_of, scripts.values()), *scripts.values()])
-    for _ in range(_TRIES):
-        scans = [_code_scan.scan(root) for root in roots]
-        try:
-            snapshot = _snapshots.take({path: content for one in scans for path, content in one.files.items()})
-            break
-        except _snapshots.EditedMeanwhile as error:
-            _code_scan.forget_scans()
-            edited = str(error)
-    else:
-        raise UserError(f"No snapshot can be taken for {job}, because {edited} keeps changing. Move it from the code.")
-
-    others = {entry.path for entry in _code_scan.entries(gs.BASE_DIR)}.union(*(one.others for one in scans))
-    for path in others - _referred.setdefault(snapshot, set()):
-        _snapshots.refer_to(snapshot, path)
-    _referred[snapshot] |= others
+    snapshot = _snapshot_of(tuple(roots))
     key = snapshot, recipe_folder(job._sis_folder().path)
     if key not in _commits:
         _commits[key] = git_commit(key[1])
     names = {_fingerprints.name_of(path): _snapshots.name_inside(real) for path, real in scripts.items()}
     return Frozen(snapshot, names, _commits[key], time.time())
+
+
+def _snapshot_of(roots: tuple[str, ...]) -> str:
+    for _ in range(_TRIES):
+        scans = [*map(_code_scan.scan, roots), Scan({}, {entry.path for entry in _code_scan.entries(gs.BASE_DIR)})]
+        earlier, snapshot = _latest.get(roots, ([], ""))
+        if earlier == scans and os.path.isdir(os.path.join(gs.BASE_DIR, snapshot)):
+            return snapshot
+        try:
+            snapshot = _snapshots.take({path: content for one in scans for path, content in one.files.items()})
+        except _snapshots.EditedMeanwhile as error:
+            _code_scan.forget_scans()
+            edited = str(error)
+            continue
+        for path in (path for one in scans for path in one.others):
+            _snapshots.refer_to(snapshot, path)
+        _latest[roots] = scans, snapshot
+        return snapshot
+    raise UserError(f"No snapshot can be taken, because {edited} keeps changing. Move it away from the code.")
 
 
 def _may_change(file: str) -> bool:

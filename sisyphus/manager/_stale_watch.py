@@ -16,6 +16,7 @@ from sisyphus.store import _sources
 _PATIENCE_S = 2
 _PAUSE_S = 2  # between two rounds, so that each has enough to do
 _MOST_LISTED = 10
+_MOST_UNSAVED = 500
 
 
 class StaleWatch:
@@ -58,8 +59,12 @@ class StaleWatch:
         if not self._join(deadline):
             logging.info("Not every finished job was checked for staleness. The next manager goes on with that.")
         self._tell()
-        if self._unsaved:
-            _sources.update_checked(self._unsaved.copy())
+        self._save()
+
+    def _save(self) -> None:
+        changes, self._unsaved = self._unsaved, {}
+        if changes:
+            _sources.update_checked(changes.copy())
 
     @property
     def _is_busy(self) -> bool:
@@ -85,6 +90,8 @@ class StaleWatch:
         for job in dict.fromkeys([*finished, *self._unseen_behind(new), *again]):
             with contextlib.suppress(Exception):  # whatever is wrong with a job is reported where it is needed
                 self._check(job, present, self._checked, job in finished)
+        if len(self._unsaved) > _MOST_UNSAVED:  # managers that run for weeks are ended by Ctrl-C
+            self._save()
 
     def _unseen_behind(self, stack: list[Job]) -> Iterable[Job]:
         while stack:
@@ -97,10 +104,12 @@ class StaleWatch:
                 yield job
 
     def _check(self, job: Job, present: Present, checked: dict[str, str], just_finished: bool) -> None:
-        job_id, signature, folder = job._sis_id(), present.signature(job), job._sis_folder()
-        if not just_finished and (checked.get(job_id) == signature or not folder.is_finished()):
+        job_id, signature = job._sis_id(), present.signature(job)
+        if not just_finished and checked.get(job_id) == signature:
             return
-        recorded = _sources.read(folder.path)
+        if not (job._sis_is_finished or job._sis_folder().is_finished()):
+            return
+        recorded = _sources.read(job._sis_folder().path)
         if just_finished and (edited := sorted({name for task in recorded.values() for name in task.edited})):
             self._edited[job] = edited
         if reasons := present.changes(job, recorded):

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 from sisyphus import _fingerprints
@@ -24,6 +24,7 @@ class Present:
         self._status = functools.cache(_fingerprints.status_of)
         self._digest = functools.cache(_fingerprints.digest_of)
         self._methods = functools.cache(_methods_of)
+        self._signatures: dict[Hashable, str] = {}
 
     def why_stale(self, job: Job) -> list[str]:
         folder = job._sis_folder()
@@ -36,9 +37,12 @@ class Present:
 
     def signature(self, job: Job) -> str:
         """As long as it stays the same, so does the answer. It needs nothing from the job's folder."""
-        files = [(name, self._status(os.path.join(gs.BASE_DIR, name))) for name in sorted(_outside_names(job))]
-        state = files, sorted(_fingerprints.versions_of(job).items()), self._methods(type(job))
-        return _fingerprints.digest(repr(state).encode())
+        key = type(job), frozenset(_outside_names(job)), frozenset(_fingerprints.versions_of(job).items())
+        if key not in self._signatures:  # the jobs of a sweep have one
+            files = [(name, self._status(os.path.join(gs.BASE_DIR, name))) for name in sorted(key[1])]
+            state = files, sorted(key[2]), self._methods(type(job))
+            self._signatures[key] = _fingerprints.digest(repr(state).encode())
+        return self._signatures[key]
 
     def _changes(self, job: Job, task_name: str, recorded: TaskSources) -> Iterator[str]:
         for name in sorted(recorded.files.keys() & _outside_names(job)):
