@@ -129,7 +129,7 @@ def test_clearing_a_failed_job_takes_a_new_snapshot_and_a_lost_one_is_explained(
     write_code(setup, "old")
     setup.config('tk.register_output("a", Work(tk.Path("tools/run.py")).out)')
     setup.write("fail")
-    assert "It runs the code as it was on" in setup.manager(status=1)
+    assert "Its code was frozen" in setup.manager(status=1)
     (setup / "fail").unlink()
     write_code(setup, "new")
     shutil.rmtree(setup / "work/.uphill/code")

@@ -17,10 +17,10 @@ from sisyphus.manager._explain import why_new
 from sisyphus.manager._needs import Watch, describe_absence
 from sisyphus.manager._restarts import Restarts
 from sisyphus.manager._scheduler import FAILED
-from sisyphus.manager._staging import describe_frozen
 from sisyphus.manager._terminal import printable, sis_command
-from sisyphus.store import _files, _snapshots
+from sisyphus.store import _files
 from sisyphus.store._records import Cause
+from sisyphus.store._snapshots import frozen_for
 from sisyphus.store._task_files import TaskFiles
 from sisyphus.worker._policy import STOPPED_BY_USER
 
@@ -186,13 +186,14 @@ class Reporter:
         name = job_id.rpartition("/")[2]
         if self._label(job_id, state) == _STOPPED:
             return f"It is never restarted by itself. To continue it: `{sis_command('retry', name)}`."
-        frozen = _snapshots.frozen_for(files.job_folder)
         remedy = f"See `{sis_command('why', name)}`. Continue it in place with `{sis_command('retry', name)}`"
         if state == s.STATE_RETRY_ERROR:
             remedy += f", or delete submit_log.{files.task_name} in its folder, or raise MAX_SUBMIT_RETRIES."
         else:
             remedy += f", or start it over with `sis manager {'-co' if state == s.STATE_ERROR else '-cio'}`."
-        return remedy if frozen is None else f"{remedy} {describe_frozen(frozen)}"
+        return remedy + " Its code was frozen; either command takes the present code." * bool(
+            frozen_for(files.job_folder)
+        )
 
     def _explain(self, job: Job) -> None:
         reason = None if job._sis_setup() else why_new(job)
