@@ -127,7 +127,8 @@ class GangJob(RecoverableJob):
 
     def tasks(self) -> Iterator[Task]:
         self._check()  # its attributes may have been edited
-        nodes = self.nodes or (1 if _role.in_worker() else self._fewest_nodes())  # a worker has its nodes already
+        is_placed = _role.in_worker()  # then any number will do, and the engine need not be asked
+        nodes = self.nodes or (node_counts(self._all_groups)[0] if is_placed else self._fewest_nodes())
         yield self._task_on(nodes, lay_out(self._all_groups, nodes, self.placement).size)
 
     def _fewest_nodes(self) -> int:
