@@ -164,3 +164,15 @@ def test_names_with_a_subfolder_and_folders_with_tags(setup):
         job["id"]
     }
     assert "No job makes the output outside" in setup.sis("why", "outside", status=1)
+
+
+def test_a_gang_shows_its_controllers_log_and_a_workers_by_name(setup):
+    config = """
+        from sisyphus.jobs import GangJob, WorkerGroup
+        actors = WorkerGroup(["sh", "-c", "i=$UPHILL_GROUP_INDEX; echo actor $i here; touch $i"], 2, cpu=0.25)
+        controller = WorkerGroup(["sh", "-c", "until [ -e 0 -a -e 1 ]; do sleep 0.05; done; echo all here"], cpu=0.25)
+        tk.register_output("gang", GangJob(controller, {"actor": actors}).out_dir)
+    """
+    lab(setup, config).manager()
+    assert "\nall here\n" in stdout(setup, "logs", "gang")
+    assert "actor 1 here" in stdout(setup, "logs", "gang", "--name", "actor.1")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from sisyphus._errors import UserError
+from sisyphus.jobs._gang_placement import CONTROLLER
 from sisyphus.store._job_records import JobRecords, LogFile
 from sisyphus.views._attempts import AttemptRow, attempts
 
@@ -60,7 +61,7 @@ def _most_telling_first(records: JobRecords, logs: list[LogFile]) -> list[LogFil
         is_open = row is not None and row.cause is None and row.number is not None
         failed = records.has_failed(log) or (row is not None and row.cause not in (None, "succeeded", "withdrawn"))
         shows_it = failed and row is not None and row.log == log.name
-        within_id = (not shows_it, log.rank != 0, log.node != 0, log.part is not None)
+        within_id = (not shows_it, log.rank != 0, log.part != CONTROLLER, log.node != 0, log.part is not None)
         return not failed, not is_open, log.task != last_task, log.task, log.task_id, *within_id
 
     return sorted(logs, key=order)
