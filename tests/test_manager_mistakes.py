@@ -81,10 +81,11 @@ def test_a_deleted_output_of_a_job_that_releases_outputs_early_is_named(setup):
         def path_available(self, path):
             return super().path_available(path) or os.path.exists(path.get_path())
     """
-    prepare(setup, 'tk.register_output("model", Train("train").out)', recipe)
+    # Not yet released early, or the manager might leave before the job is finished.
+    prepare(setup, 'tk.register_output("model", Train("train").out)', "class Train(Step): pass")
     setup.manager()
     (setup.job("Train") / "output/out").unlink()
-    setup.config('output("score", Train("train").out)')
+    prepare(setup, 'output("score", Train("train").out)', recipe)
     assert "the file has since been deleted" in setup.manager(status=1)
     assert setup.jobs("Step") == []
 
