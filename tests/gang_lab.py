@@ -33,8 +33,8 @@ def meet(*workers):
 """
 
 KILL_AT_STEP_15 = """None):
-        if (step, index, os.environ["UPHILL_RESTART_COUNT"]) == (15, 1, "0"):
-            os.kill(os.getpid(), 9)
+            if (step, index, os.environ["UPHILL_RESTART_COUNT"]) == (15, 1, "0"):
+                os.kill(os.getpid(), 9)
 """
 
 

@@ -19,6 +19,8 @@ from sisyphus.worker._task_process import Assignment
 
 _EXIT_PATIENCE_S = 60  # for threads and exit handlers of a task whose method has returned
 _KEEPER_AFTER_S = 0.1  # a shorter task is not worth another fork; the manager sweeps up after it
+_LATECOMERS_PATIENCE_S = 3  # the node that failed first may be slow to say so
+_FIRST_TO_FAIL = "uphill: the node that failed first"
 _CONTROLLER_IS_DONE = "uphill: the controller is done"
 
 
@@ -194,6 +196,16 @@ class Node:
             return
         if spec.role != OPTIONAL:
             self._has_rank_failed |= spec.role == RANK
-            self._note_failure(outcome, process.log, now + spec.patience_s, has_peers=True, role=spec.role)
+            self._note_failure(outcome, process.log, now + self._patience_s(spec), has_peers=True, role=spec.role)
         elif not self.is_stopping:
             note(self._files.log, f"Ignored: {outcome.detail}")
+
+    def _patience_s(self, spec: ProcessSpec) -> float:
+        """In a gang, one failure causes the next within milliseconds, and nodes keep time less well than that."""
+        if spec.patience_s and spec.role != LAUNCHER and self._place:
+            board, own = Board(self._context.board), self._context.node_rank
+            with contextlib.suppress(OSError):
+                if board.get(_FIRST_TO_FAIL, own) != own:
+                    return spec.patience_s + _LATECOMERS_PATIENCE_S
+                board.set(_FIRST_TO_FAIL, own)
+        return spec.patience_s

@@ -1,6 +1,7 @@
 """Plays the cart and pole of Barto, Sutton and Anderson (1983) with whatever policy the controller sends."""
 
 import argparse
+import contextlib
 import os
 
 import numpy as np
@@ -46,9 +47,10 @@ def main() -> None:
     options = parser.parse_args()
 
     controller, index = call_controller(), int(os.environ["UPHILL_GROUP_INDEX"])
-    for step, policy in iter(controller.recv, None):
-        # Seeded by the step, so that a restart plays the same episodes and there is nothing to save.
-        controller.send(play(policy, options.episodes, np.random.default_rng([options.seed, step, index])))
+    with contextlib.suppress(EOFError):  # the controller is gone, and its log says why
+        for step, policy in iter(controller.recv, None):
+            # Seeded by the step, so that a restart plays the same episodes and there is nothing to save.
+            controller.send(play(policy, options.episodes, np.random.default_rng([options.seed, step, index])))
 
 
 if __name__ == "__main__":
