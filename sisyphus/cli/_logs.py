@@ -63,7 +63,7 @@ def _followed(records: JobRecords, log: LogFile, offset: int) -> Iterator[bytes]
             goes_on = (log.task, log.task_id) in live or (log.task is None and bool(live))
             look_at = time.monotonic() + _LOOK_UP_EVERY_S
         records = JobRecords(records.folder)
-        size = records.size(log)
+        size = records.present_size(log)
         offset = 0 if size < offset else offset  # a new try has set the old log aside
         for block in _logs.read(records, log, offset) if size > offset else ():
             offset += len(block)

@@ -144,6 +144,11 @@ class JobRecords:
     def size(self, log: LogFile) -> int:
         return self._size_and_mtime(log.name)[0]
 
+    def present_size(self, log: LogFile) -> int:
+        """Asks the file server, where `size` may be what this host remembers."""
+        _files.forget_size(f"{self.folder}/{log.name}")
+        return self.size(log)
+
     def has_failed(self, log: LogFile) -> bool:
         """Whether its task id has the marker."""
         return f"{ERROR}.{log.task}.{log.task_id}" in self._listed

@@ -22,9 +22,12 @@ def test_a_job_is_planned_watched_stopped_and_continued(site):
     wait_until(lambda: site.runs() == ["train"] * 2 and jobs(site)["later"]["reason"] == "BeginTime", 180)
     assert len(jobs(site)["train"]["hosts"]) == 2
     assert "log of train" in stdout(site, "logs", "train", "--node", "1")
+    follower = site.start("logs", "train", "-f", "--name", "log.run.1")
+    wait_until(lambda: "attempt 1" in follower.output)
 
     site.sis("stop", "--all")
     manager.wait(1)
+    assert "Interrupted" in follower.wait()  # the last line, which a cached size would hide
     wait_until(lambda: not site.queue(states="PENDING,RUNNING"))
     assert set(states(site).values()) == {"interrupted_not_resumable"}
     assert site.calls("sbatch") == 2
