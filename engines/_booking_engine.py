@@ -133,6 +133,9 @@ class BookingEngine(EngineBase):
     def _note_lost(self, host: str) -> None:
         """Its starter's heartbeat has stopped."""
 
+    def _note_exits(self, followed: Followed) -> None:
+        """Runs after each look at a booking of which a worker has ended, while a manager works."""
+
     def _note_end(self, followed: Followed) -> None:
         """No worker of this booking is left."""
 
@@ -172,6 +175,8 @@ class BookingEngine(EngineBase):
             logging.warning("%s has fallen silent. It ran a worker of %s.", host, followed.booking.name)
             self._note_lost(host)
         followed.look()
+        if self._is_managing and followed.state.ended:
+            self._note_exits(followed)
         if followed.is_over or followed.has_started != had_started:
             self._changed.append(followed.key)
         if followed.is_over:

@@ -7,6 +7,8 @@ from sisyphus.rendezvous._lease import Lease, beat_interval_s
 from sisyphus.store import _files
 from sisyphus.store._bookings import Booking, BookingFiles, BookingState, booking_ids
 
+_KILLED = 128  # a shell adds the signal's number to it
+
 
 class Followed:
     """One booking, as last seen."""
@@ -18,6 +20,7 @@ class Followed:
         self.has_started = False
         self.is_over = False
         self.seen_since = time.monotonic()
+        self._statuses: dict[int, int | None] = {}
         self._leases: dict[int, Lease] = {}
         self._listen_at = 0.0
 
@@ -31,6 +34,15 @@ class Followed:
         self.has_started = self.has_started or (self.state.is_decided and self.files.starts())
         was_called_off = self.state.is_decided and not self.has_started
         self.is_over = state is None or was_called_off or len(state.ended) == self.booking.workers
+
+    def statuses(self) -> dict[int, int | None]:
+        """Of the workers that have ended."""
+        self._statuses |= {index: self.files.exit_status(index) for index in self.state.ended - self._statuses.keys()}
+        return self._statuses
+
+    def breakdowns(self) -> dict[int, int]:
+        """The statuses of workers that failed by themselves. A task's failure leaves its worker's status at 0."""
+        return {index: status for index, status in self.statuses().items() if status and 0 < status < _KILLED}
 
     def call_off(self) -> bool:
         """Keeps all workers from starting. False if it is too late."""

@@ -105,7 +105,6 @@ class _Starter:
         self._signals = Signals(STOP_SIGNALS)
         self._worker: subprocess.Popen[bytes] | None = None
         self._status: int | None = None
-        self._statuses: dict[int, int | None] = {}  # of the others
         self._stopped_because: str | None = None
         self._beats = 0
         self._beat_at = 0.0
@@ -119,7 +118,8 @@ class _Starter:
             self._until(self._record_exit)
         if stay:
             self._until(self._all_have_ended)
-        if self._followed.is_over:
+        # A manager that chooses the hosts must learn where a worker broke down. It then removes the booking.
+        if self._followed.is_over and not (self._followed.booking.places and self._followed.breakdowns()):
             self._files.remove()
 
     def _gate_is_decided(self, deadline: float) -> bool:
@@ -182,16 +182,15 @@ class _Starter:
         return False
 
     def _reason_to_stop(self) -> str | None:
-        state = self._followed.state
-        if state.is_cancelled:
+        if self._followed.state.is_cancelled:
             return "it was cancelled"
         if self._signals.received is not None:
             return f"its starter received {self._signals.received.name}"
         # A worker that failed may never have registered, and the others would wait. They deal with lost hosts.
-        self._statuses |= {index: self._files.exit_status(index) for index in state.ended - self._statuses.keys()}
-        failed = [index for index, status in self._statuses.items() if status]
+        statuses = self._followed.statuses()
+        failed = [index for index, status in statuses.items() if status]
         if len(failed) > self._followed.booking.spares:
-            return f"the one on {self._files.host(failed[-1])} ended with status {self._statuses[failed[-1]]}"
+            return f"the one on {self._files.host(failed[-1])} ended with status {statuses[failed[-1]]}"
         return None
 
     def _reap(self) -> None:

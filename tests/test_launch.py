@@ -57,7 +57,7 @@ def test_a_module_runs_on_the_setups_engine_with_the_requirements_given(setup):
     assert "[rank 1] rank 1 of 2 got [], None, None" in output
     wanted = {"cpu": 2, "gpu": 0, "mem": 0.5, "time": 0.5, "partition": "p", "licences": 2}
     assert wanted.items() <= setup.submissions("TrainingJob")[0].items()
-    assert "cpu=3" in setup.sis("launch", "--cpu", 3, "train.py", status=1)
+    assert re.search("sis launch: .*cpu=3", setup.sis("launch", "--cpu", 3, "train.py", status=1))
 
 
 def test_each_process_gets_a_gpu_if_there_are_enough(folder):
@@ -88,6 +88,13 @@ def test_a_named_run_that_failed_goes_on_after_an_edit(folder):
     assert resumed(folder) == [0, 1]
     assert (folder / "alias/big").resolve() == folder.job("TrainingJob")
     assert "fixed" in folder.sis("logs", "alias/big")
+
+
+def test_a_name_that_passes_to_another_run_is_pointed_out(folder):
+    assert "belonged to" not in folder.sis("launch", "--name", "a", "train.py")
+    first = os.path.relpath(os.path.realpath(folder / "alias/a"), os.path.realpath(folder.path))
+    assert "belonged to" not in folder.sis("launch", "--name", "a", "train.py")
+    assert f"The name a belonged to {first}," in folder.sis("launch", "--name", "a", "train.py", "--lr=1")
 
 
 def test_retries_put_up_with_a_failure(folder):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import logging
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -22,7 +23,7 @@ from sisyphus.engines._hosts._pool import Pool
 from sisyphus.engines._hosts._runners import Connections, Failure, Runner
 from sisyphus.engines._ledger import Followed
 from sisyphus.store import _files
-from sisyphus.store._bookings import Place
+from sisyphus.store._bookings import Place, output_file
 from sisyphus.store._records import Rqmt
 from sisyphus.task import Task
 
@@ -67,6 +68,7 @@ class HostsEngine(BookingEngine):
         self._connections = Connections(self._runner)
         self._counter = itertools.count()
         self._waiting: dict[Demand, dict[tuple[str, int], _Submission]] = {}  # by demand: a long queue costs no scan
+        self._failed_on: dict[tuple[str, int], set[str]] = {}  # for each task id, since its own image may be to blame
 
     def stop_engine(self) -> None:
         self._waiting.clear()
@@ -87,8 +89,9 @@ class HostsEngine(BookingEngine):
     def submit_call(
         self, call: list[str], logpath: str, rqmt: Rqmt, name: str, task_name: str, task_ids: list[int]
     ) -> tuple[str, Any]:
-        demand, parts = self._demand(rqmt), _Call(call, logpath, name, task_name)
+        common, parts = self._demand(rqmt), _Call(call, logpath, name, task_name)
         for task_id in task_ids:
+            demand = common._replace(avoid=common.avoid.union(self._failed_on.get((name, task_id), ())))
             submission = _Submission(next(self._counter), parts, task_id, rqmt, demand)
             self._waiting.setdefault(demand, {})[submission.key] = submission
         self._ledger.discover()
@@ -154,6 +157,17 @@ class HostsEngine(BookingEngine):
 
     def _note_lost(self, host: str) -> None:
         self._pool.set_aside(host, "its heartbeat has stopped")
+
+    def _note_exits(self, followed: Followed) -> None:
+        for index, status in followed.breakdowns().items():
+            host, known = followed.booking.places[index].host, self._failed_on.setdefault(followed.key, set())
+            if host not in known:
+                known.add(host)
+                call = followed.files.call()
+                where = "" if call is None else f" See {os.path.relpath(output_file(call.output, host))}"
+                logging.warning(
+                    "A worker ended with status %d on %s, which its task now avoids.%s", status, host, where
+                )
 
     def _note_try(self, host: Host, failure: Failure | None) -> None:
         if failure is None or failure.was_reached:

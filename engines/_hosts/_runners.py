@@ -26,6 +26,9 @@ _PATIENCE_IN_TIMEOUTS = 8
 _NO_CONNECTION = re.compile(
     r"\bssh: .*|.*Permission denied \(.*|Host key verification failed.*|Connection (closed|reset|timed out|to) .*"
 )
+_BAD_OPTION = re.compile(
+    r".*(unknown option|option requires an|Bad port|Can't open user config|command-line:? line 0).*"
+)
 _SHOWN_CHARACTERS = 600
 
 
@@ -118,6 +121,8 @@ class _Connection:
             return Failure(f"{self._program} was ended after {time.monotonic() - self._began:.0f} s", False)
         if found := _NO_CONNECTION.search(text):
             return Failure(found[0].strip(), False)
+        if found := _BAD_OPTION.search(text):
+            return Failure(f"{self._program} refuses its options ({found[0].strip()}). Check runner_args", True)
         said = " ".join(re.sub(r"-{10,}", " ", text).split())[:_SHOWN_CHARACTERS]
         is_own_failure = status >= 254 and self._program != "mpirun"  # not that of the remote command
         return Failure(f"{self._program} exited with status {status}: {said}".removesuffix(": "), not is_own_failure)

@@ -70,6 +70,7 @@ def training_job(options: argparse.Namespace, engine: EngineBase) -> TrainingJob
         recover=_recovery(options),
         debug=options.debug,
     )
+    job._sis_origin = "sis launch"
     job.rqmt |= _rqmt(options)
     if "gpu" not in job.rqmt:
         job.rqmt["gpu"] = _default_gpus(job, engine._sis_route(job.rqmt)[1], options)

@@ -35,6 +35,8 @@ def launch(options: argparse.Namespace) -> int:
     engine = chosen_engine(options)
     job = training_job(options, engine)
     state = _prepare(job, engine, options.again)
+    if options.name is not None:
+        _warn_if_name_moves(job, options.name)
     run = _Run(job, engine, options, is_joined=state in (*WITH_ENGINE, s.STATE_FINISHED))
     if state == s.STATE_FINISHED:
         run.logs.copy(to_the_end=True)
@@ -61,6 +63,19 @@ def _prepare(job: Job, engine: EngineBase, again: bool) -> str:
     if state in FAILED:
         task._files(1).reopen()
     return state
+
+
+def _warn_if_name_moves(job: Job, name: str) -> None:
+    """Whoever repeats a name may expect to go on from its checkpoints, and can no longer stop that run by it."""
+    link = os.path.join(gs.ALIAS_DIR, gs.ALIAS_AND_OUTPUT_SUBDIR, name)
+    earlier = os.path.realpath(link)
+    if os.path.islink(link) and os.path.isdir(earlier) and earlier != os.path.realpath(job._sis_path(abspath=True)):
+        logging.warning(
+            "The name %s belonged to %s, which has another script, other arguments or another number of ranks. "
+            "This run neither continues nor stops that one.",
+            name,
+            os.path.relpath(earlier),
+        )
 
 
 def _name(job: Job) -> str:

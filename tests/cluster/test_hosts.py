@@ -177,6 +177,25 @@ def test_n9_a_worker_that_fails_before_it_registers_stops_the_others(site):
     assert site.runs() == []
 
 
+def test_a_task_moves_off_a_host_where_its_worker_fails(site):
+    site.settings("""
+        MAX_SUBMIT_RETRIES = 1
+
+        def worker_wrapper(job, task_name, call):
+            return ["sh", "-c", '[ "$(hostname)" = node1 ] && exec no-such-program; exec "$@"', "sh", *call]
+    """)
+    steps(site, 'tk.register_output("a", Step("a").out)')
+    named = re.search(r"status 127 on node1, .* See (\S+)", site.manager())
+    assert site.runs() == ["a"]
+    wait_until(lambda: "no-such-program" in (site / named[1]).read_text() and not site.bookings())
+
+
+def test_an_option_that_ssh_refuses_is_not_taken_for_a_host_that_is_down(site):
+    site.settings("ENGINE_ARGUMENTS = {'runner_args': '-o Prot=22'}")
+    steps(site, 'tk.register_output("a", Step("a").out)')
+    assert "Bad configuration option: prot). Check runner_args" in site.manager(status=1)
+
+
 def test_w6_nothing_survives_a_killed_worker(site):
     stray = "subprocess.Popen(['setsid', 'env', '-i', 'sh', '-c', 'trap \"\" TERM; sleep 600'])"
     site.settings("STOP_GRACE_PERIOD = 0.5")
