@@ -20,6 +20,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy --no-namespace-packages --cache-dir .mypy_cache/scripts recipes/language_model/scripts/*.py
+	$(BIN)/mypy --no-namespace-packages --cache-dir .mypy_cache/scripts recipes/actor_learner/scripts/*.py
 	$(BIN)/lint-imports
 
 install: .venv/.installed
