@@ -1,5 +1,6 @@
 """The base of library jobs that have their worker start processes, and that recover."""
 
+import contextlib
 import logging
 import os
 import time
@@ -13,7 +14,7 @@ from sisyphus._task_context import TaskContext
 from sisyphus.jobs._checkpoint_pattern import CheckpointPattern
 from sisyphus.jobs._checkpointed import CheckpointedJob
 from sisyphus.jobs._recovery import Recovery
-from sisyphus.store import _checkpoints, _metrics
+from sisyphus.store import _checkpoints, _metrics, _reopening
 from sisyphus.store._board import Board
 from sisyphus.store._records import Policy, Rqmt
 from sisyphus.task import Task
@@ -109,6 +110,9 @@ class RecoverableJob(CheckpointedJob):
     def _choose_checkpoint(self, context: TaskContext, has_other_start: bool) -> str:
         folder, layout = self._sis_folder().path, self._checkpoint_layout()
         is_fresh = self._mode == "disabled" or (self._mode == "fault" and not context.continues_run)
+        if is_fresh and (done_file := self._done_file_in_job()):
+            _reopening.set_done_file_aside(self._sis_folder(), done_file)
+        _checkpoints.look_again(folder, layout)
         newest = None if is_fresh else _checkpoints.newest_whole(folder, layout)
         for skipped in () if is_fresh else _checkpoints.checkpoints(folder, layout):
             if not skipped.flaw:
@@ -158,6 +162,8 @@ class RecoverableJob(CheckpointedJob):
         done_file = self._done_file_in_job()
         done_file = done_file and os.path.join(self._sis_folder().path, done_file)
         run_processes(specs, lambda: self._keep_checkpoints(final=False), done_file)
+        with contextlib.suppress(OSError):  # no reason to lose a finished training
+            _checkpoints.look_again(self._sis_folder().path, self._checkpoint_layout())
         self._keep_checkpoints(final=True)
 
 

@@ -145,6 +145,83 @@ def test_w5_an_export_after_the_last_step_may_take_longer(setup):
     assert runs(setup) == 1
 
 
+def test_w5_exiting_may_take_longer_once_the_script_has_said_that_it_is_done(setup):
+    script = "from sisyphus import training; tell(); training.done(); runtime.report_progress(9); time.sleep(1.5)"
+    prepare(setup, "recover=Recovery(retries=0, hang_timeout=0.3)", script)
+    setup.manager()
+    assert runs(setup) == 1
+
+
+def test_r6_a_checkpoint_that_is_lost_and_saved_again_resets_the_count_only_once(setup):
+    script = "tell(); os.rmdir(f'{CHECKPOINTS}/step-2') if STEP == 2 else save(STEP + 1); sys.exit(RUN < 8)"
+    prepare(setup, "recover=Recovery(retries=2, after=0)", script)
+    setup.manager(status=1)
+    assert runs(setup) == 4
+
+
+def test_a_training_whose_checkpoints_are_never_found_is_told_how_to_describe_them(setup):
+    setup.settings("MAX_SUBMIT_RETRIES = 0")
+    prepare(setup, AT_ONCE, "os.mkdir(f'{OUT}/checkpoint-1'); os.kill(os.getpid(), signal.SIGTERM)")
+    assert "checkpoints=CheckpointPattern" in setup.manager(status=1)
+
+
+@pytest.mark.parametrize("rewrites", [False, True])
+def test_after_a_signal_the_done_file_of_an_earlier_run_does_not_count(setup, rewrites):
+    script = f"""
+    tell()
+    save(1)
+    if RUN == 0 or {rewrites}:
+        with open(f"{{OUT}}/model.pt", "a") as file:
+            file.write("weights")
+    if RUN == 1:
+        signal.signal(signal.SIGUSR1, lambda *_: sys.exit(0))
+        os.kill(os.getppid(), signal.SIGURG)
+        forever()
+    sys.exit(RUN == 0)
+    """
+    prepare(setup, f"done_file='model.pt', {AT_ONCE}", script)
+    setup.manager()
+    assert runs(setup) == (2 if rewrites else 3)
+
+
+def test_a_fresh_start_moves_the_done_file_aside(setup):
+    script = "tell(found=os.listdir(OUT)); open(f'{OUT}/done', 'w').close(); sys.exit(RUN == 0)"
+    prepare(setup, "done_file='done', recover=Recovery('fault', retries=0)", script)
+    setup.manager(status=1)
+    reopen_by_hand(setup)
+    setup.manager()
+    assert told(setup, "1.0")["found"] == ["done.before"]
+
+
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGUSR2"])
+def test_r1_a_users_own_signal_to_every_process_lets_the_ranks_save(setup, name):
+    script = f"""
+    import psutil
+    tell()
+    if RUN == 0:
+        signal.signal(signal.{name}, lambda *_: None)
+        for process in (worker := psutil.Process().parent(), *worker.children()):  # as scancel --signal does
+            process.send_signal(signal.{name})
+        save(1)
+    """
+    prepare(setup, "recover=Recovery(retries=0, after=0)", script)
+    setup.manager()
+    assert told(setup, "1.0")["UPHILL_LAST_CHECKPOINT"].endswith("step-1")
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_gentle_stop_during_the_pause_prevents_the_restart(setup, nodes):
+    setup.settings("HEARTBEAT_TIMEOUT = 3")
+    prepare(setup, f"nodes={nodes}, recover=Recovery(after=1000)", f"meet(); {FAILS_ONCE}")
+    manager = setup.start_manager()
+    told(setup, "0.0")
+    wait_until(lambda: "Restarting in 1000 s" in log(setup))
+    setup.sis("stop", "out", "--signal", "USR1")
+    assert "stopped by the user" in manager.wait(1)
+    wait_until(lambda: not setup.processes())
+    assert runs(setup) == 1
+
+
 def test_r9_a_rule_blames_the_node_and_later_submissions_avoid_it_for_a_while(setup):
     script = "tell(); RUN == 0 and sys.exit('CUDA error: uncorrectable ECC error')"
     prepare(setup, "recover=Recovery(retries=0, after=0, node_faults=['ECC error'])", script)

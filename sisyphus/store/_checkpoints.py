@@ -113,6 +113,20 @@ def files_in(folder: str) -> list[str]:
     return sorted(os.path.relpath(path, folder) for path in paths if os.path.isfile(path))
 
 
+def look_again(job_folder: str, layout: CheckpointLayout) -> None:
+    """Before anything is decided: this host may remember a checkpoint as it was while another host was writing it."""
+    folder = folder_of(job_folder, layout)
+    _files.refresh(folder)
+    for one in in_folder(folder, layout):
+        if not one.flaw:
+            return
+        _files.forget_size(one.path)
+        for parent, _, files in os.walk(one.path):
+            _files.refresh(parent)
+            for name in files:
+                _files.forget_size(f"{parent}/{name}")
+
+
 def set_aside(job_folder: str, layout: CheckpointLayout) -> tuple[int, str]:
     """For a fresh start: moves all checkpoints, and the metrics. Returns how many, and where to ("" for nowhere)."""
     folder = folder_of(job_folder, layout)

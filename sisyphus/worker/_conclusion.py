@@ -9,6 +9,7 @@ from sisyphus.store import _board, _faulty_hosts
 from sisyphus.store._inbox import notify_managers
 from sisyphus.store._records import Cause, Outcome, Restart, Step
 from sisyphus.store._task_files import TaskFiles
+from sisyphus.worker import _done_file
 from sisyphus.worker._admission import Ticket
 from sisyphus.worker._logs import note
 from sisyphus.worker._policy import may_restart
@@ -56,7 +57,8 @@ class Conclusion:
         if not may_have_been_told or not all_succeeded or outcome.cause not in (Cause.SUCCEEDED, Cause.INTERRUPTED):
             return outcome
         done_file = policy.done_file and os.path.join(self._files.job_folder, policy.done_file)
-        flags = _board.Board(self._files.registry_folder(self._ticket.number, generation)).settled_flags(done_file)
+        board = _board.Board(self._files.registry_folder(self._ticket.number, generation))
+        flags = _done_file.settled_flags(board, done_file)
         if _board.DONE in flags:
             return Outcome(Cause.SUCCEEDED)
         is_plain = policy.checkpoints is None

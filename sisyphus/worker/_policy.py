@@ -5,9 +5,12 @@ from typing import NamedTuple
 from sisyphus import global_constants as states
 from sisyphus.store._records import Cause, Outcome, Policy, Restart, Step, Verdict
 from sisyphus.store._task_files import ERROR, FINISHED, Attempt, History
-from sisyphus.worker._setbacks import is_failure, is_kill, setbacks, since_reopening
+from sisyphus.worker._setbacks import is_failure, is_kill, runs_of, setbacks, since_reopening
 
 STOPPED_BY_USER = "it was stopped by the user"
+_NO_CHECKPOINT = (
+    ". No whole checkpoint was found. If the script saves any, check its checkpoints=CheckpointPattern(...)"
+)
 
 
 class Decision(NamedTuple):
@@ -37,7 +40,10 @@ def decide(policy: Policy, history: History) -> Decision:
     count = _runs_without_progress(policy, history)
     if count > policy.max_resubmissions:
         runs = "submissions" if policy.recovery is None else "runs"
-        return Decision(Step.FAIL, states.STATE_RETRY_ERROR, f"{count} {runs} made no progress; last, {ended}")
+        why = f"{count} {runs} made no progress; last, {ended}"
+        return Decision(
+            Step.FAIL, states.STATE_RETRY_ERROR, why + _NO_CHECKPOINT * _misses_checkpoints(policy, history)
+        )
     if policy.resumable:
         return Decision(Step.SUBMIT, states.STATE_INTERRUPTED_RESUMABLE, ended)
     return Decision(Step.FAIL, states.STATE_INTERRUPTED_NOT_RESUMABLE, ended)
@@ -85,6 +91,11 @@ def _marker(policy: Policy, history: History, outcome: Outcome, failures: int) -
     if policy.recovery is not None:
         return ERROR if is_failure(outcome) and failures > policy.recovery.retries else None
     return ERROR if outcome.cause is Cause.FAILED else None
+
+
+def _misses_checkpoints(policy: Policy, history: History) -> bool:
+    runs = (run for attempt in history.attempts for run in runs_of(attempt))
+    return policy.recovery is not None and policy.resumable and all(run.checkpoint is None for run in runs)
 
 
 def _gave_up(history: History) -> bool:

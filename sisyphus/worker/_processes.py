@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from sisyphus import _task_context, runtime
 from sisyphus.store import _board
+from sisyphus.worker import _done_file
 from sisyphus.worker._channel import Channel
 from sisyphus.worker._exit import flush_output
 
@@ -19,6 +20,7 @@ OPTIONAL = "optional"  # it may fail
 LAUNCHER = "launcher"  # it starts others, here or elsewhere, and gets no signal that is meant for them
 
 _CHORE_INTERVAL_S = 0.2
+_FOR_THE_RANKS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 _supervisor: Channel | None = None
 _workers_path = ""
@@ -56,15 +58,17 @@ def run_processes(
     assert _supervisor is not None and context is not None
     board = _board.Board(context.board)
     flush_output()
+    _done_file.note_earlier(board, done_file)
     # A scheduler signals every process. This one must see the ranks through saving, and maybe finishing.
-    before = signal.signal(signal.SIGTERM, lambda *_: board.raise_flag(_board.ALERTED))
+    before = {number: signal.signal(number, lambda *_: board.raise_flag(_board.ALERTED)) for number in _FOR_THE_RANKS}
     _supervisor.send({"start": [spec._asdict() for spec in specs]})
     while while_waiting is not None and not select.select([_supervisor], [], [], _CHORE_INTERVAL_S)[0]:
         while_waiting()
     if not _supervisor.receive(block=True):
         sys.exit("The supervisor is gone.")
-    signal.signal(signal.SIGTERM, before)
-    flags = board.settled_flags(done_file)
+    for number, handler in before.items():
+        signal.signal(number, handler)
+    flags = _done_file.settled_flags(board, done_file)
     if _board.DONE not in flags and (_board.ALERTED in flags or done_file is not None):
         board.raise_flag(_board.CUT_SHORT)
         raise CutShort

@@ -32,7 +32,7 @@ class Run:
         rules = policy.recovery
         if rules is not None and rules.hang_timeout is not None and self._context.node_rank == 0:
             self._watchdog = Watchdog(
-                self._files, number, policy.checkpoints, rules.hang_timeout, rules.startup_timeout
+                self._files, number, self._board, policy.checkpoints, rules.hang_timeout, rules.startup_timeout
             )
 
     def pause_s(self, now: float) -> float:

@@ -24,10 +24,12 @@ def is_failure(outcome: Outcome) -> bool:
 def setbacks(history: History) -> Setbacks:
     """Since the last new checkpoint, or since the user reopened the task."""
     found, newest = Setbacks(), -1
+    reached: set[int] = set()  # a checkpoint that is lost and saved again, over and over, is no progress
     for attempt in history.attempts:
         for run in runs_of(attempt):
             step = -1 if run.checkpoint is None else run.checkpoint
-            has_progressed, newest = step > newest, step
+            has_progressed, newest = step > newest and step not in reached, step
+            reached.add(step)
             if has_progressed:
                 found = Setbacks()
             if is_failure(run.outcome):
@@ -35,7 +37,7 @@ def setbacks(history: History) -> Setbacks:
             elif not (has_progressed and run.outcome.planned):
                 found = found._replace(interruptions=found.interruptions + 1, kills=0)
         if attempt.reopened or needs_user(attempt):
-            found = Setbacks()
+            found, reached = Setbacks(), set()
     return found
 
 

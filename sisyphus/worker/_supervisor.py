@@ -227,7 +227,13 @@ class Supervisor:
 
     def _pause(self, seconds: float) -> None:
         end = time.monotonic() + seconds
-        self._until(lambda: time.monotonic() >= end or self._is_out() or self._gang.obstacle is not None, 0.1)
+
+        def is_over() -> bool:
+            if self._users_signal == "USR1":  # nothing is running that could save
+                self._gang.give_up(Outcome(Cause.INTERRUPTED, STOPPED_BY_USER))
+            return time.monotonic() >= end or self._is_out() or self._gang.obstacle is not None
+
+        self._until(is_over, 0.1)
 
     def _until(self, condition: Callable[[], bool], longest_pause_s: float = math.inf) -> None:
         """Keeps up the heartbeats and the usage file while it waits."""

@@ -5,6 +5,7 @@ import os
 
 from sisyphus.rendezvous._lease import Lease
 from sisyphus.store import _checkpoints, _files
+from sisyphus.store._board import DONE, Board
 from sisyphus.store._records import Cause, CheckpointLayout, Outcome
 from sisyphus.store._task_files import TaskFiles
 
@@ -17,11 +18,18 @@ class Watchdog:
     """Runs on the master, where rank 0 reports its steps."""
 
     def __init__(
-        self, files: TaskFiles, number: int, layout: CheckpointLayout | None, timeout_s: float, startup_s: float | None
+        self,
+        files: TaskFiles,
+        number: int,
+        board: Board,
+        layout: CheckpointLayout | None,
+        timeout_s: float,
+        startup_s: float | None,
     ) -> None:
         self.look_at = 0.0
         self._files = files
         self._number = number
+        self._board = board
         self._layout = layout
         self._timeout_s = timeout_s
         self._long_s = startup_s or max(_STARTUP_IN_TIMEOUTS * timeout_s, _SHORTEST_STARTUP_S)
@@ -40,7 +48,7 @@ class Watchdog:
         self._long_silence.observe(signs, now, can_write)
         self._startup.observe(None, now, can_write)
         is_starting = progress is None and not self._startup.expired  # output alone does not say that it has started
-        is_past_last_step = progress is not None and progress.step == progress.total
+        is_past_last_step = (progress is not None and progress.step == progress.total) or DONE in self._board.flags()
         is_saving = is_past_last_step or (checkpoint is not None and not checkpoint[1])
         if not self._silence.expired or is_starting or (is_saving and not self._long_silence.expired):
             return None

@@ -108,6 +108,25 @@ def test_a_chain_goes_on_without_a_manager_and_what_is_left_of_it_is_cancelled(s
     assert (runs(site), len(submissions(site)), len(site.queue(states="CANCELLED"))) == (2, 1, 2)
 
 
+def test_r5_a_checkpoint_that_the_master_saw_half_written_is_resumed_from(site):
+    script = """
+    meet()
+    if RUN == 0 and RANK == 1:
+        with open(f"{OUT}/ck-5", "w") as file:
+            tell("begun")
+            wait_for("seen")
+            file.write("{}")
+        sys.exit(1)
+    if RUN == 0:
+        wait_for("begun")
+        tell("seen", size=os.path.getsize(f"{OUT}/ck-5"))
+        forever()
+    """
+    prepare(site, "nodes=2, recover=Recovery(after=0), checkpoints=CheckpointPattern('ck-{step}')", script)
+    site.manager()
+    assert told(site, "1.0")["UPHILL_LAST_CHECKPOINT"].endswith("ck-5")
+
+
 def node_state(host):
     return slurm("sinfo", "-h", "-p", "cpu", "-n", host, "-o", "%t")
 
