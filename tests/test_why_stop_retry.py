@@ -132,6 +132,7 @@ def test_a_training_saves_on_usr1_continues_on_retry_and_goes_further_when_reope
     assert "Told out to stop." in stdout(setup, "stop", "out", "--signal", "sigusr1")
     manager.wait(1)
     assert training_lab.runs(setup) == 1
+    assert "time limit" not in training_lab.log(setup)
 
     for run, flags in ((1, []), (2, ["--reopen"])):
         setup.sis("retry", "out", *flags)

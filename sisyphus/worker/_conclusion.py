@@ -12,7 +12,7 @@ from sisyphus.store._task_files import TaskFiles
 from sisyphus.worker import _done_file
 from sisyphus.worker._admission import Ticket
 from sisyphus.worker._logs import note
-from sisyphus.worker._policy import may_restart
+from sisyphus.worker._policy import STOPPED_BY_USER, may_restart
 from sisyphus.worker._verdicts import give_verdict, newest_step, stop_if_cancelled
 
 
@@ -73,6 +73,8 @@ class Conclusion:
     def give_verdict(self, outcome: Outcome, was_signalled: bool) -> bool:
         files, ticket = self._files, self._ticket
         succeeded = outcome.cause is Cause.SUCCEEDED
+        if outcome.planned and files.is_stopped():
+            outcome = outcome._replace(detail=STOPPED_BY_USER)
         if was_signalled and not succeeded and stop_if_cancelled(files, self._engine, self._policy, files.history()):
             note(files.log, "Its job was cancelled, so it is not started again.")
         note(files.log, "Finished." if succeeded else self._described(outcome))

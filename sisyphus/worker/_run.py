@@ -74,7 +74,8 @@ class Run:
             _files.touch(self._context.stop_flag)
             self._is_warned, self._warn_again_at = True, 0
             if self._context.node_rank == 0:
-                note(self._files.log, "The time limit is near. The task is asked to save and stop.")
+                reason = "The user has stopped it" if self._files.is_stopped() else "The time limit is near"
+                note(self._files.log, f"{reason}. The task is asked to save and stop.")
 
     def _warn_ranks(self, now: float) -> None:
         """Only those that have a handler, because USR1 kills all others."""
