@@ -1,19 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cluster lint install clean
+.PHONY: demo test test-cluster bytecode lint install clean
 
 demo: install
 	$(BIN)/sis manager config.py </dev/null
 	@echo
 	@cat output/report.txt
 
-test: .venv/.dev
+test: bytecode
 	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
 
 # Needs root on Debian 12: see tests/testbed/README.md.
-test-cluster: .venv/.dev
+test-cluster: bytecode
 	tests/cluster/run $(PYTEST_ARGS)
+
+# The tests start thousands of processes that write none themselves.
+bytecode: .venv/.dev
+	$(BIN)/python -m compileall -q sisyphus engines jobs
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
