@@ -9,6 +9,7 @@ from sisyphus.engines._slurm import _options
 from sisyphus.store._records import Rqmt
 from sisyphus.task import Task
 
+_WARNING_SLACK_S = 60
 _LONGEST_WARNING_S = 65535
 
 
@@ -31,5 +32,7 @@ def _with_recovery(rqmt: Rqmt, task: Task) -> Rqmt:
     if rules is None:
         return rqmt
     if rules.warning > 0 and not any(arg.startswith("--signal") for arg in rqmt.get("sbatch_args", ())):
-        rqmt["warning"] = min(math.ceil(rules.warning), _LONGEST_WARNING_S)
+        # Slurm's could reach so short a job as it starts. Without it, the worker keeps the time itself.
+        is_too_early = rules.warning + _WARNING_SLACK_S > rqmt.get("time", math.inf) * 3600
+        rqmt["warning"] = 0 if is_too_early else min(math.ceil(rules.warning), _LONGEST_WARNING_S)
     return {"requeue": True} | rqmt

@@ -30,7 +30,10 @@ def stop_if_cancelled(files: TaskFiles, engine: EngineBase, policy: Policy, hist
 
 def newest_step(files: TaskFiles, policy: Policy) -> int | None:
     """That of the newest whole checkpoint."""
-    newest = None if policy.checkpoints is None else _checkpoints.newest_whole(files.job_folder, policy.checkpoints)
+    if policy.checkpoints is None:
+        return None
+    _checkpoints.look_again(files.job_folder, policy.checkpoints)
+    newest = _checkpoints.newest_whole(files.job_folder, policy.checkpoints)
     return None if newest is None else newest.step
 
 

@@ -66,14 +66,12 @@ def test_r1_r4_slurms_warning_reaches_every_rank_and_the_job_requeues_itself(sit
     assert (runs(site), len(submissions(site))) == (2, 1)
 
 
-def test_r4_if_the_requeue_fails_the_manager_submits_again(site):
-    site.stage("scontrol", '[ "$1" = requeue ] && { echo "Access denied" >&2; exit 1; }\nexec "$REAL" "$@"')
-    prepare(site, "recover=Recovery()", SAVES_WHEN_TOLD)
-    manager = site.start_manager()
-    told(site, "0.0")
-    slurm("scancel", "--signal=URG", site.slurm_id("TrainingJob"))
-    manager.wait()
-    assert (runs(site), len(submissions(site))) == (2, 2)
+def test_r1_a_job_too_short_for_slurms_warning_is_warned_by_its_worker_and_requeues(site):
+    prepare(site, "rqmt={'time': '0:01:00'}, recover=Recovery(warning=50)", SAVES_WHEN_TOLD)
+    start_without_manager(site, 1)
+    wait_until(lambda: has(site, "finished"), 200)
+    assert "--signal" not in (site.job("TrainingJob") / "sbatch.sh").read_text()
+    assert (told(site, "signal.0.0x")["signal"], runs(site), len(submissions(site))) == ("SIGUSR1", 2, 1)
 
 
 @pytest.mark.parametrize("launcher", ["direct", "torchrun", "srun", "mpirun"])
