@@ -88,3 +88,15 @@ def test_gc_keeps_the_jobs_that_an_async_config_or_a_callback_adds(setup):
     setup.manager()
     assert setup.sis("gc", "--yes").startswith("Nothing can go")
     assert present(setup) == ["a", "b", "c"]
+
+
+def test_gc_deletes_nothing_if_one_of_several_configs_has_no_job(computed):
+    computed.write("second.py", "from lab import *\ndef other(): tk.register_output('b', chain(*'ab')[1].out)")
+    assert "second.py has no job" in computed.sis("gc", "--yes", "config.py", "second.py", status=1)
+    assert present(computed) == ["a", "b", "c"]
+
+
+def test_gc_spares_a_job_that_joined_the_graph_after_that_was_read(computed):
+    grows = f"marker = '{computed / 'grown'}'; names = 'ab' if os.path.exists(marker) else 'a'; open(marker, 'w')"
+    computed.config(f"import os; {grows}; tk.register_output('last', chain(*names)[-1].out)")
+    assert "Deleted 1 folder" in computed.sis("gc", "--yes") and present(computed) == ["a", "b"]

@@ -56,14 +56,33 @@ def _is_ready_callback(target: OutputTarget) -> bool:
 
 def find_unused(configs: Sequence[str], log_level: int) -> tuple[list[Unused], dict[str, str]]:
     """What can go, the largest last; and why the other unused folders must stay."""
-    with tempfile.NamedTemporaryFile(prefix="sis_gc_") as used:
-        first = f"import {__name__} as garbage; garbage.call_ready_callbacks()"
-        append_used(used.name, configs, "list_all_graph_directories", log_level, first)
-        folders = sorted(cleaner.search_for_unused(used.name, verbose=False))
+    folders = _unused_folders(configs, log_level)
     kept = reasons_to_keep(folders)
     outputs = _outputs_by_job() if folders else {}
     unused = [_described(folder, outputs) for folder in folders if folder not in kept]
     return sorted(unused, key=lambda one: one.bytes), kept
+
+
+def still_unused(listed: Sequence[Unused], configs: Sequence[str], log_level: int) -> list[Unused]:
+    """Since the graph was read, a config may have been edited, and a manager may have added and computed jobs."""
+    folders = set(_unused_folders(configs, log_level))
+    return [
+        one for one in listed if one.folder in folders and JobFolder(absolute(one.folder)).is_finished() == one.finished
+    ]
+
+
+def _unused_folders(configs: Sequence[str], log_level: int) -> list[str]:
+    with tempfile.NamedTemporaryFile(prefix="sis_gc_") as used:
+        first = f"import {__name__} as garbage; garbage.call_ready_callbacks()"
+        for config in [[name] for name in configs] or [[]]:
+            size = os.path.getsize(used.name)
+            append_used(used.name, config, "list_all_graph_directories", log_level, first)
+            if os.path.getsize(used.name) == size:
+                raise UserError(
+                    f"Nothing was removed, because {config[0] if config else 'the default config'} has no job. "
+                    "Name the function that registers its outputs, as in config.asr.main."
+                )
+        return sorted(cleaner.search_for_unused(used.name, verbose=False))
 
 
 def _described(folder: str, outputs: dict[str, list[str]]) -> Unused:

@@ -1,9 +1,10 @@
 """`sis gc`."""
 
+import logging
 from collections.abc import Iterator
 
 from sisyphus._console import removing
-from sisyphus._console.garbage import Unused, find_unused
+from sisyphus._console.garbage import Unused, find_unused, still_unused
 from sisyphus._console.removing import readable_size
 from sisyphus.cli._context import Context
 from sisyphus.cli._text import columns, counted, some
@@ -18,7 +19,10 @@ def run(context: Context) -> int:
     if not options.json:
         context.print(_listing(unused, kept, size, ", ".join(configs) or "the default config"))
     agreed = bool(unused) and (options.yes or (not options.json and ask("Delete them? [y/N] ") == "y"))
-    deleted = set(removing.delete([one.folder for one in unused]) if agreed else ())
+    doomed = still_unused(unused, configs, options.log_level) if agreed else unused
+    for folder in sorted({one.folder for one in unused} - {one.folder for one in doomed}):
+        logging.warning("%s is kept: it has come into use since it was listed.", folder)
+    deleted = set(removing.delete([one.folder for one in doomed]) if agreed else ())
     freed = sum(one.bytes for one in unused if one.folder in deleted)
     result = f"Deleted {counted(len(deleted), 'folder')}, {readable_size(freed)}." if agreed else "Nothing was deleted."
     reasons = [{"folder": folder, "reason": reason} for folder, reason in kept.items()]
