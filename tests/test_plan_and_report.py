@@ -73,6 +73,27 @@ def test_plan_shows_a_trainings_program_as_far_as_it_is_known(setup):
     assert train["env"] == {"SEED": "3"}
 
 
+def test_a_long_plan_shows_its_costliest_in_full_and_counts_all(setup):
+    config = "for n in range(30): output(Step(f's{n}', rqmt={'gpu': 1, 'time': 2 if n > 27 else 1}))"
+    text = stdout(lab(setup, config, GPUS), "plan")
+    assert text.count(" worker work/") == text.count("NCCL_NET=Socket") == 20 and "s29: task run" in text
+    assert "And 10 more" in text and "30 jobs would run, and ask for 32 GPU-hours." in text
+
+
+def test_plan_shows_a_gangs_groups(setup):
+    config = """
+        from sisyphus.jobs import GangJob, WorkerGroup
+        actor = WorkerGroup(["act", GangJob.OUT_DIR], count=3, gpu=1, env={"A": "a b"}, hashed_env={"B": 1})
+        tk.register_output("policy", GangJob(WorkerGroup([GangJob.PYTHON, "learn.py"]), {"actor": actor}).out_dir)
+    """
+    (gang,) = data(lab(setup, config, GPUS), "plan")["submissions"]
+    controller, actor = gang["groups"]
+    assert os.path.exists(controller["command"][0]) and (actor["name"], actor["workers"]) == ("actor", 3)
+    lines = [line.strip() for line in stdout(setup, "plan").splitlines()]
+    assert "group    actor: 3 x cpu=1 gpu=1 mem=1" in lines
+    assert f"A='a b' B=1 act {setup / 'work' / gang['job']}/output/out" in lines
+
+
 def test_report_sets_used_against_requested_also_after_clean_up(setup):
     does = "ballast = b'x' * (300 << 20); exists('once') or (write(gs.BASE_DIR + '/once'), sys.exit(1))"
     lab(setup, f"output(Step('big', does={does!r}, rqmt={{'mem': 8, 'cpu': 3, 'gpu': 2}})); output(Array(), 'a')", GPUS)

@@ -2,7 +2,7 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from sisyphus.cli._context import Context
 from sisyphus.cli._text import columns, counted, one_line, some
@@ -13,18 +13,29 @@ _SIZES = ("cpu", "gpu", "gpu_mem", "mem", "time")
 
 
 def run(context: Context) -> int:
-    overview = context.overview
-    found = plan(overview, context.names, list(filter(overview.is_needed, overview.jobs)))
-    context.answer(found, _lines(found, context.options.all))
+    overview, options = context.overview, context.options
+    jobs = list(filter(overview.is_needed, overview.jobs))
+    brief = len(jobs) > _MOST_SHOWN and not (options.all or options.json)
+    found = plan(overview, context.names, jobs, brief)
+    detailed = found.submissions
+    if brief:
+        shown = {one.job for one in _costliest(detailed, _MOST_SHOWN)}
+        detailed = plan(overview, context.names, [job for job in jobs if job._sis_id() in shown]).submissions
+    context.answer(found, _lines(found, detailed, options.all))
     return 1 if found.refused else 0
 
 
-def _lines(found: Plan, everything: bool) -> Iterator[str]:
+def _costliest(submissions: list[Submission], limit: int | None) -> list[Submission]:
+    """In their own order."""
+    chosen = set(map(id, sorted(submissions, key=lambda one: -one.gpu_hours)[:limit]))
+    return [one for one in submissions if id(one) in chosen]
+
+
+def _lines(found: Plan, detailed: list[Submission], everything: bool) -> Iterator[str]:
     limit = None if everything else _MOST_SHOWN
-    # The costliest are never the ones that are left out.
-    shown = set(map(id, sorted(found.submissions, key=lambda one: -one.gpu_hours)[:limit]))
-    for submission in found.submissions:
-        yield from (*_described(submission, everything), "") if id(submission) in shown else ()
+    shown = _costliest(detailed, limit)
+    for submission in shown:
+        yield from (*_described(submission, everything), "")
     if rest := len(found.submissions) - len(shown):
         yield from (f"And {rest} more, which --all shows.", "")
     for problem in found.refused[:limit]:
@@ -70,8 +81,16 @@ def _described(one: Submission, with_script: bool) -> Iterator[str]:
     nodes = [f"nodes={one.nodes}"] if one.nodes > 1 else []
     yield f"  rqmt     {' '.join(nodes + sizes)}" + (f": {_cost(one.gpu_hours)}" if one.gpu_hours else "")
     if one.env:
-        yield f"  env      {' '.join(f'{name}={shlex.quote(value)}' for name, value in one.env.items())}"
+        yield f"  env      {' '.join(_assignments(one.env))}"
     if one.program is not None:
         yield f"  program  {shlex.join(one.program)}"
+    for group in one.groups:
+        each = f"cpu={group.cpu:g} gpu={group.gpu} mem={group.mem:g}" + f" image={group.image}" * bool(group.image)
+        yield f"  group    {group.name}: {group.workers} x {each}"
+        yield f"           {' '.join([*_assignments(group.env), shlex.join(group.command)])}"
     yield f"  command  {shlex.join(one.command)}"
     yield from (f"  | {line}" for line in (one.script or "").splitlines()) if with_script else ()
+
+
+def _assignments(env: Mapping[str, str]) -> list[str]:
+    return [f"{name}={shlex.quote(value)}" for name, value in env.items()]

@@ -1,7 +1,10 @@
 """What a manager would submit, worked out as it would, but without writing anything."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import os
+import sys
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from sisyphus import _containers, _notices
@@ -12,7 +15,7 @@ from sisyphus._path_search import find_paths
 from sisyphus.engine import EngineBase, _with_engine_key
 from sisyphus.job import Job
 from sisyphus.job_path import Variable
-from sisyphus.jobs import TrainingJob, _arguments
+from sisyphus.jobs import GangJob, TrainingJob, _arguments
 from sisyphus.manager._driver import is_held
 from sisyphus.manager._outbox import Batch
 from sisyphus.manager._scheduler import TO_SUBMIT
@@ -23,6 +26,21 @@ from sisyphus.task import Task
 from sisyphus.views._attempts import amount
 from sisyphus.views._naming import Names
 from sisyphus.views._overview import Overview
+
+_Places = dict[Hashable, str | None]
+
+
+class Group(NamedTuple):
+    """Of a gang. The amounts are for each worker."""
+
+    name: str
+    workers: int
+    cpu: float
+    gpu: int
+    mem: float
+    image: str | None
+    env: dict[str, str]
+    command: list[str]
 
 
 class Submission(NamedTuple):
@@ -38,10 +56,11 @@ class Submission(NamedTuple):
     nodes: int  # spares included
     rqmt: Rqmt
     gpu_hours: float
-    env: dict[str, str]
-    command: Sequence[str]
-    script: str | None
-    program: list[str] | None
+    env: Mapping[str, str] = MappingProxyType({})
+    command: Sequence[str] = ()
+    script: str | None = None
+    program: list[str] | None = None
+    groups: Sequence[Group] = ()
 
 
 class Problem(NamedTuple):
@@ -57,8 +76,12 @@ class Plan(NamedTuple):
     unknown: list[Problem]  # these cannot list their tasks before their inputs exist
 
 
-def plan(overview: Overview, names: Names, jobs: Sequence[Job]) -> Plan:
-    """Leaves out what is with an engine, failed or held, but not what waits for that."""
+def plan(overview: Overview, names: Names, jobs: Sequence[Job], brief: bool = False) -> Plan:
+    """Leaves out what is with an engine, failed or held, but not what waits for that.
+
+    With `brief`, of submissions that ask an engine for the same only the first has its variables and commands.
+    """
+    places: _Places = {}
     submissions: list[Submission] = []
     refused: list[Problem] = []
     unknown: list[Problem] = []
@@ -74,7 +97,9 @@ def plan(overview: Overview, names: Names, jobs: Sequence[Job]) -> Plan:
                 tasks = bound_tasks(job) if is_waiting else job._sis_list_tasks()
             for task in tasks:
                 task_ids = status.ids_in(*TO_SUBMIT) if task is status.task else task.task_ids()
-                submissions += _submissions(overview.engine, task, task_ids, names.short(job), is_waiting)
+                submissions += _submissions(
+                    overview.engine, task, task_ids, names.short(job), is_waiting, places if brief else {}
+                )
         except Exception as error:
             problems = unknown if is_waiting and tasks is None else refused
             problems.append(Problem(job._sis_id(), names.short(job), describe_exception(error)))
@@ -82,28 +107,38 @@ def plan(overview: Overview, names: Names, jobs: Sequence[Job]) -> Plan:
 
 
 def _submissions(
-    engine: EngineBase, task: Task, task_ids: list[int], name: str, provisional: bool
+    engine: EngineBase, task: Task, task_ids: list[int], name: str, provisional: bool, places: _Places
 ) -> Iterator[Submission]:
+    job = task._job
     key, member = engine._sis_route(task._rqmt)
     for rqmt, ids in _by_requirements(member, task, task_ids):
-        argv = _containers.worker_call(_with_engine_key(task.get_worker_call(), key), task, rqmt)
-        preview = member._sis_preview(Batch(task, member, argv, rqmt, None, {}).call, ids, rqmt)
-        nodes = member._sis_worker_count(rqmt)
-        yield Submission(
-            task._job._sis_id(),
+        nodes, kind = member._sis_worker_count(rqmt), (key, repr(rqmt), len(ids))
+        gpu_hours = len(ids) * nodes * amount(rqmt, "gpu") * amount(rqmt, "time")
+        brief = Submission(
+            job._sis_id(),
             name,
             task.name(),
             ids,
             provisional,
             member._sis_kind,
-            preview.place or (str(rqmt["partition"]) if rqmt.get("partition") else None),
+            places.get(kind),
             nodes,
             rqmt,
-            len(ids) * nodes * amount(rqmt, "gpu") * amount(rqmt, "time"),
-            _chosen_variables(task._job, preview.env),
-            list(preview.command),
-            preview.script or None,
-            _program(task._job),
+            gpu_hours,
+        )
+        if kind in places:
+            yield brief
+            continue
+        argv = _containers.worker_call(_with_engine_key(task.get_worker_call(), key), task, rqmt)
+        preview = member._sis_preview(Batch(task, member, argv, rqmt, None, {}).call, ids, rqmt)
+        places[kind] = preview.place or (str(rqmt["partition"]) if rqmt.get("partition") else None)
+        yield brief._replace(
+            partition=places[kind],
+            env=_chosen_variables(job, preview.env),
+            command=list(preview.command),
+            script=preview.script or None,
+            program=_program(job),
+            groups=_groups(job),
         )
 
 
@@ -133,8 +168,9 @@ def _chosen_variables(job: Job, engine_env: Mapping[str, str]) -> dict[str, str]
     environment = job._sis_environment
     values = environment.applied_to(_Unexpanded(), engine_env)
     chosen = {name: values[name] for name in sorted({*engine_env, *environment.names_set_by_job()})}
-    own = job.env if isinstance(job, TrainingJob) else {}
-    return chosen | {name: _foreseen(job, value) for name, value in own.items()}
+    if isinstance(job, TrainingJob):
+        chosen |= {name: _foreseen(_known_to(job), value) for name, value in job.env.items()}
+    return chosen
 
 
 def _program(job: Job) -> list[str] | None:
@@ -142,11 +178,29 @@ def _program(job: Job) -> list[str] | None:
     if not isinstance(job, TrainingJob):
         return None
     start = [job.script] if job.module is None else ["-m", job.module]
-    return [_foreseen(job, word) for word in (*start, *_arguments.flattened(job.args))]
+    return [_foreseen(_known_to(job), word) for word in (*start, *_arguments.flattened(job.args))]
 
 
-def _foreseen(job: Any, value: Any) -> str:
-    known = {"OUT_DIR": job.out_dir.get_path(), "NODES": job.nodes, "PROCS_PER_NODE": job.procs_per_node}
+def _groups(job: Job) -> list[Group]:
+    if not isinstance(job, GangJob):
+        return []
+    groups = []
+    for name, group in job._all_groups.items():
+        image = group.image or job.rqmt.get("image")
+        known = {"PYTHON": "python3" if image else sys.executable, "OUT_DIR": job.out_dir.get_path()}
+        variables = {**(group.env or {}), **(group.hashed_env or {})}
+        env = {variable: _foreseen(known, value) for variable, value in variables.items()}
+        command = [_foreseen(known, word) for word in _arguments.flattened(group.command)]
+        amounts = group.cpu, group.gpu, float(group.mem)
+        groups.append(Group(name, group.count, *amounts, os.fspath(image) if image else None, env, command))
+    return groups
+
+
+def _known_to(job: TrainingJob) -> dict[str, Any]:
+    return {"OUT_DIR": job.out_dir.get_path(), "NODES": job.nodes, "PROCS_PER_NODE": job.procs_per_node}
+
+
+def _foreseen(known: dict[str, Any], value: Any) -> str:
     with contextlib.suppress(Exception), _arguments.placeholders(**known):
         if all(path.is_set() for path in find_paths(value) if isinstance(path, Variable)):
             return str(value)
