@@ -2,6 +2,7 @@
 
 import shutil
 import tarfile
+import textwrap
 
 import pytest
 import training_lab
@@ -141,6 +142,29 @@ def test_a_training_saves_on_usr1_continues_on_retry_and_goes_further_when_reope
         assert seen["UPHILL_LAST_CHECKPOINT"].endswith("step-7") and "done" not in seen["found"]
 
 
+def test_a_task_that_finishes_despite_usr1_is_not_followed_by_the_next(setup):
+    lab(setup, "output(Two('two', does='wait_for(\"go\")'))", QUICK)
+    second = """
+        class Two(Step):
+            def tasks(self):
+                yield Task("run")
+                yield Task("second")
+
+            def second(self):
+                note("second")
+    """
+    setup.recipe(RECIPE + textwrap.dedent(second))
+    manager = setup.start_manager()
+    wait_until(lambda: setup.runs() and (setup / "alias/two").exists())
+    setup.sis("stop", "alias/two", "--signal", "USR1")
+    setup.write("go")
+    manager.wait(1)
+    assert setup.runs() == ["two"]
+    setup.sis("retry", "two")
+    setup.manager()
+    assert setup.runs() == ["two", "second"]
+
+
 def test_kill_ends_a_task_that_would_outlast_a_long_grace_period(setup):
     does = "signal.signal(signal.SIGTERM, signal.SIG_IGN); note(os.getpid()); wait_for('go')"
     lab(setup, f"output(Step('deaf', does={does!r}))", QUICK + "STOP_GRACE_PERIOD = 3600\nSTAGE_CODE = True")
@@ -178,6 +202,17 @@ def test_fresh_clears_a_job_and_its_users_and_deletes_nothing(setup):
     assert setup.runs() == ["first", "middle", "last", "middle", "last"]
 
 
+def test_fresh_warns_of_a_result_that_cannot_be_computed_again(setup):
+    config = "first = Step('first').out; output(Step('last', [first, tk.Path('corpus')]))"
+    lab(setup, config).write("corpus")
+    setup.manager()
+    setup.config(config + "; output(Step('waiting', [first]))")
+    (setup / "corpus").unlink()
+    text = setup.sis("retry", "first", "--fresh")
+    assert "last cannot be computed again without" in text and "first cannot" not in text
+    assert "it would start waiting without waiting for the new result" in text
+
+
 def test_reopen_continues_a_cleaned_job_with_its_outputs_and_logs(setup):
     lab(setup, "output(Step('train', does='self.score.set((self.score.get() or 0) + 1)'))")
     setup.manager()
@@ -198,6 +233,7 @@ def test_the_originals_failed_and_interrupted_jobs_are_explained_and_retried(set
     assert "Return-Code: 1" in "".join(causes["jobs/error"]["log_tail"])
     assert {one["name"] for one in data(setup, "retry", "final")["retried"]} == {"jobs/error", "jobs/stuck"}
     assert {states(setup)[name] for name in ("jobs/error", "jobs/stuck")} == {"runnable"}
+    assert "under way" not in stdout(setup, "why", "jobs/error")
     assert {task["job_class"]: task["finished_ids"] for task in data(setup, "report")["tasks"]}["old/Text"] == 3
 
 

@@ -60,6 +60,7 @@ def _continue(context: Context, job: Job) -> bool:
 def _clear(context: Context, job: Job) -> list[Retried]:
     jobs = [one for one in context.overview.reachable([job], context.overview.users) if one._sis_setup()]
     _check_none_is_live(context, jobs)
+    _warn_of_lost_inputs(context, jobs)
     cleared = []
     for one in reversed(jobs):  # users first: interrupted, this must not leave results whose inputs are gone
         folder = one._sis_folder()
@@ -67,6 +68,22 @@ def _clear(context: Context, job: Job) -> list[Retried]:
         aside = _work_directory.set_aside(folder.path) if folder.is_finished() else folder.clear()
         cleared.append(Retried(one._sis_id(), context.names.short(one), os.path.relpath(aside)))
     return cleared[::-1]
+
+
+def _warn_of_lost_inputs(context: Context, jobs: list[Job]) -> None:
+    """Such as a checkpoint that was pruned after its evaluation."""
+    overview, cleared = context.overview, {job._sis_id() for job in jobs}
+    for job in filter(overview.is_finished, jobs):
+        inputs = (path for path in job._sis_inputs if path.creator is None or path.creator._sis_id() not in cleared)
+        if lost := sorted(
+            path.rel_path() for path in inputs if not overview.is_available(path) and overview.is_missing(path)
+        ):
+            logging.warning(
+                "%s cannot be computed again without %s. To keep its result, give its folder its name back: %s",
+                context.names.short(job),
+                some(lost),
+                job._sis_path(),
+            )
 
 
 def _reopen(context: Context, job: Job) -> Retried:
@@ -99,6 +116,14 @@ def _check_none_is_live(context: Context, jobs: list[Job]) -> None:
         )
 
 
+def _waiting_users(context: Context, retried: list[Retried]) -> list[str]:
+    """By the states from before the change, which a running manager still believes."""
+    overview, ids = context.overview, {one.job for one in retried}
+    reopened = [job for job in overview.jobs if job._sis_id() in ids and overview.is_finished(job)]
+    users = {user for job in reopened for user in overview.users(job) if user._sis_id() not in ids}
+    return sorted(context.names.short(user) for user in users if not overview.is_finished(user))
+
+
 def _lines(context: Context, job: Job | None, retried: list[Retried]) -> Iterator[str]:
     overview, manager = context.overview, context.command("manager", "-r")
     for one in retried:
@@ -118,5 +143,7 @@ def _lines(context: Context, job: Job | None, retried: list[Retried]) -> Iterato
         if not context.options.fresh and not overview.is_needed(job):
             yield "No manager will run it until it is registered as an output, or an unfinished job needs it."
         yield f"Start a manager, or restart the one that is running: {manager}"
+        if waiting := _waiting_users(context, retried):
+            yield f"Restart it at once: it would start {some(waiting)} without waiting for the new result."
     else:
         yield f"Unless a manager is running: {manager}"

@@ -1,6 +1,7 @@
 """`sis stop`."""
 
 import contextlib
+import itertools
 import logging
 import os
 import signal
@@ -92,6 +93,8 @@ class _Stopper:
                 live |= {name} if is_live_id else set()
                 is_marked = name in self._marked and task_id in self._marked[name].get(task.name(), ())
                 if (is_live_id or status.state in TO_SUBMIT) and not is_marked:
+                    if self._signal == _GENTLE and name not in self._marked:
+                        _stop_the_next_task(job, task.name())
                     files.mark_stopped(self._signal)
                     self._marked[name][task.name()].add(task_id)
                     new += [(task, files)] if is_live_id else []
@@ -131,6 +134,18 @@ class _Stopper:
 
     def _can_cancel(self, task: Task, history: History) -> bool:
         return type(self._observer._engine_of(task, history))._sis_cancel is not EngineBase._sis_cancel
+
+
+def _stop_the_next_task(job: Job, task_name: str) -> None:
+    """A task that was only warned may run to its end, and nobody waits to stop what follows."""
+    try:
+        tasks = (job._sis_folder().load_job() if type(job) is Job else job)._sis_list_tasks()
+    except Exception as error:
+        logging.warning("The later tasks of %s are unknown, and not stopped: %r", job._sis_path(), error)
+        return
+    for earlier, task in itertools.pairwise(tasks):
+        for task_id in task.task_ids() if earlier.name() == task_name else ():
+            job._sis_folder().task(task.name(), task_id).mark_stopped(_GENTLE)
 
 
 def _lines(context: Context, name: str | None, stopped: list[Stopped]) -> Iterator[str]:

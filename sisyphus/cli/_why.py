@@ -76,5 +76,5 @@ def _attempt(row: AttemptRow) -> tuple[object, ...]:
     began = row.started or row.submitted
     when = None if began is None else time.strftime("%Y-%m-%d %H:%M", time.localtime(began))
     restarts = f"restarts: {len(row.restarts)}, last as {row.restarts[-1].detail}" if row.restarts else None
-    ending = ": ".join(filter(None, (row.cause, row.detail))) or "under way"
+    ending = ": ".join(filter(None, (row.cause, row.detail))) or ("under way" if row.number else "run by the original")
     return row.number, when, row.host, duration(row.hours) if row.started else None, ending, restarts

@@ -52,7 +52,7 @@ def attempts(records: JobRecords) -> list[AttemptRow]:
         usage = {} if any(attempt.claim for attempt in own) else records.usage(task, task_id)
         if usage and OWN_USAGE_KEY not in usage:
             rows.append(_row_of_the_original(task, task_id, usage))
-    return sorted(rows, key=lambda row: row.submitted or row.started or 0)
+    return sorted(rows, key=lambda row: row.submitted or row.started or row.ended or 0)
 
 
 def _row(records: JobRecords, task: str, task_id: int, attempt: Attempt, rqmt: Rqmt) -> AttemptRow:
