@@ -131,8 +131,9 @@ class _BatchEngine(EngineBase, abc.ABC):
         while rest := sorted(task_id for task_id in task_ids if (name, task_id) not in accepted):
             request, ids = self._first_request(worker, rest, rqmt)
             self._keep_script(worker, request)
+            members = [(name, task_id) for task_id in ids]
             try:
-                accepted |= self._submissions.submit(request, [(name, task_id) for task_id in ids], self._account(rqmt))
+                accepted |= self._submissions.submit(request, members, self._account(rqmt), _requests.amounts(rqmt))
             except UserError:
                 if not rqmt.get("avoid"):
                     raise

@@ -26,6 +26,11 @@ def chain_length(rqmt: Rqmt) -> int:
     return _units.count(rqmt, "chain", "jobs", least=1)
 
 
+def amounts(rqmt: Rqmt) -> str:
+    """Worth telling, since a job such as a gang works them out itself."""
+    return ", ".join(f"{key}={rqmt[key]}" for key in ("nodes", "gpu", "cpu", "mem", "time") if rqmt.get(key))
+
+
 def hosts_in(value: Any) -> list[str]:
     return expand_hosts(joined(value)) if value else []
 

@@ -84,8 +84,10 @@ class Submissions:
         for member in members:
             self._found.pop(member, None)
 
-    def submit(self, request: Request, members: Sequence[Member], account: Hashable) -> dict[Member, Accepted]:
-        """Raises DeferSubmission if it is too early to tell, or to try."""
+    def submit(
+        self, request: Request, members: Sequence[Member], account: Hashable, amounts: str = ""
+    ) -> dict[Member, Accepted]:
+        """Raises DeferSubmission if it is too early to tell, or to try. `amounts` is for the message of a refusal."""
         if not self._settle() or any(member in self._found for member in members):
             raise DeferSubmission
         self._credit -= self._max_rate is not None
@@ -109,8 +111,9 @@ class Submissions:
                 f"{reply.errors}. Run the manager where {self._scheduler.name} is installed, or name a gateway."
             )
         else:
+            asked = f"It asked for {amounts}. " if amounts else ""
             raise UserError(
-                f"{self._scheduler.name} refused the task: {reply.text}\nCorrect its requirements, or settings.py."
+                f"{self._scheduler.name} refused the task: {reply.text}\n{asked}Correct its requirements, or settings.py."
             )
         raise DeferSubmission
 

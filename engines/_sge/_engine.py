@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from sisyphus import _units
+from sisyphus import _notices, _units
 from sisyphus import global_settings as gs
 from sisyphus.engine import DeferSubmission, _Allocation, _Call, _Refused
 from sisyphus.engines._batch import _requests
@@ -87,11 +87,22 @@ class SonOfGridEngine(_BatchEngine):
         rqmt = _requests.with_partitions(rqmt, chosen, "qsub_args")
         with contextlib.suppress(DeferSubmission):  # the submission waits for the answer
             self.options(dict(rqmt))
+            if workers > 1 and rqmt.get("gpu"):
+                self._warn_of_unbooked_gpus()
         if rqmt.get("avoid"):
             usable = self._site.usable_hosts(_requests.partition_names(rqmt))
             usable &= set(_requests.hosts_in(rqmt.get("nodelist")) or usable)
             rqmt["avoid"] = _requests.avoidable(rqmt, usable, workers)
         return rqmt
+
+    def _warn_of_unbooked_gpus(self) -> None:
+        resource = self._site.resources().get("gpu")
+        if resource is not None and resource.per_job:
+            message = (
+                "This Grid Engine counts gpu per job, so a task on several nodes books GPUs on its first host only, "
+                "and may share those of the others. Ask the site's administrators to make gpu consumable per slot (YES)."
+            )
+            _notices.warn("gpus per job", message, where="")
 
     def _limits(self) -> dict[str, dict[str, float]]:
         try:

@@ -29,6 +29,7 @@ _FIXED_LIMIT = re.compile(r"\s+\wf:(h_rt|h_vmem)=(\S+)")
 class Resource(NamedTuple):
     is_exact: bool  # a request must equal what the host has
     per_slot: bool
+    per_job: bool  # booked on a job's first host only
 
 
 class Site:
@@ -41,7 +42,7 @@ class Site:
     def resources(self) -> dict[str, Resource]:
         """Empty where users may not look."""
         rows = [line.split() for line in self._lines("qconf", "-sc") if not line.startswith("#")]
-        return {row[0]: Resource(row[3] == "==", row[5] == "YES") for row in rows if len(row) >= 6}
+        return {row[0]: Resource(row[3] == "==", row[5] == "YES", row[5] == "JOB") for row in rows if len(row) >= 6}
 
     def slots_per_host(self, environment: str) -> int | None:
         """None unless this parallel environment has a fixed allocation rule, and lets a job start on its hosts."""

@@ -34,7 +34,7 @@ def test_gpu_memory_picks_the_queue_and_its_variables_reach_every_node_under_an_
     site.path = site.path.rename(site.path.with_name("it's a sétup, %j $odd"))
     action = "note(json.dumps([os.uname().nodename, os.environ['NCCL_NET'], runtime.remaining_time() > 3000]))"
     one_job(site, action, rqmt={"gpu": 1, "gpu_mem": 20, "nodes": 3})
-    site.manager()
+    assert "books GPUs on its first host only" in site.manager()
     seen = sorted(json.loads(line) for line in site.runs() if line != "a")
     assert seen == [[f"node{n}", "IB", True] for n in (1, 2, 3)]
     assert site.submissions("Step")[0]["partition"] == "short.q"
@@ -156,7 +156,8 @@ def test_s5_a_limit_on_jobs_means_waiting_and_uses_no_retry(site, tmp_path):
 
 def test_s5_an_unknown_queue_fails_at_once_with_grid_engines_message(site):
     one_job(site, rqmt={"qsub_args": ["-q", "nowhere"]})
-    assert 'unknown queue "nowhere"' in site.manager(status=1)
+    output = site.manager(status=1)
+    assert 'unknown queue "nowhere"' in output and "It asked for cpu=1, mem=1" in output
     assert site.calls("qsub") == 1
 
 
