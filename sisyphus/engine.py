@@ -137,6 +137,7 @@ class EngineBase:
 
     _sis_capabilities = frozenset({"multi_node_slots"})  # which a site's own engine may well know
     _sis_queue_dies_with_manager = False
+    _sis_cancel_kills = False  # `_sis_cancel` leaves a running task no time to save
 
     @property
     def _sis_kind(self) -> str:

@@ -31,6 +31,7 @@ class SonOfGridEngine(_BatchEngine):
 
     _scheduler = GRID_ENGINE
     _sis_capabilities = frozenset({"nodes", "spare_nodes", "multi_node_slots", "nodelist", "exclude", "begin", "chain"})
+    _sis_cancel_kills = True
 
     def __init__(
         self,

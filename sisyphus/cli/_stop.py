@@ -130,6 +130,8 @@ class _Stopper:
             if worker.process.is_alive():
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(worker.process.pid, signal.SIGURG if self._signal == _GENTLE else signal.SIGTERM)
+        if self._observer._engine_of(task, history)._sis_cancel_kills:
+            return self._signal == "KILL"  # otherwise the marker ends it, with time to save
         return self._signal != _GENTLE and self._can_cancel(task, history)
 
     def _can_cancel(self, task: Task, history: History) -> bool:

@@ -219,6 +219,26 @@ def test_the_next_job_of_a_chain_takes_over(site):
     assert site.runs() == ["a", "a"] and site.calls("qsub") == 3
 
 
+def test_sis_stop_leaves_a_training_time_to_save_and_drops_its_chain(site):
+    script = """
+    def on_term(*_):
+        time.sleep(1)
+        tell("saved")
+        sys.exit()
+    signal.signal(signal.SIGTERM, on_term)
+    tell()
+    forever()
+    """
+    prepare(site, "chain=2, done_file='done', recover=Recovery()", script)
+    manager = site.start_manager()
+    told(site, "0.0")
+    site.sis("stop", "--all")
+    assert "stopped by the user" in (site.job("TrainingJob") / "log.run.1").read_text()
+    told(site, "saved")
+    wait_until(lambda: not site.shown())
+    manager.wait(status=1)
+
+
 def test_a_chain_carries_a_training_over_its_time_limit_with_no_manager(site):
     script = """
     if RUN == 0:
