@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from sisyphus import _notices
-from sisyphus._errors import BadValue, source_line
+from sisyphus._errors import BadValue, UserError, source_line
 from sisyphus.job_path import AbstractPath
+from sisyphus.store import _files
 from sisyphus.task import Task
 
 if TYPE_CHECKING:
@@ -70,6 +71,19 @@ def is_finished(job: Job) -> bool:
                 stack.append((current, True))
                 stack += [(creator, False) for creator in current._sis_creators()]
     return job._sis_is_finished
+
+
+def check_inputs_still_finished(job: Job) -> None:
+    """A manager remembers what it has seen finished, but the user may since have taken that back."""
+    for creator in {path.creator for path in job._sis_inputs if path.creator is not None and follows_creator(path)}:
+        folder = creator._sis_folder()
+        if creator._sis_is_finished and not folder.is_finished():
+            _files.refresh(folder.path)
+            if not folder.is_finished() and not all(task.finished() for task in creator._sis_list_tasks()):
+                raise UserError(
+                    f"Its input {creator} was cleared or reopened after this manager saw it finished. "
+                    "Restart the manager."
+                )
 
 
 def _is_available(path: AbstractPath) -> bool:

@@ -210,7 +210,19 @@ def test_fresh_warns_of_a_result_that_cannot_be_computed_again(setup):
     (setup / "corpus").unlink()
     text = setup.sis("retry", "first", "--fresh")
     assert "last cannot be computed again without" in text and "first cannot" not in text
-    assert "it would start waiting without waiting for the new result" in text
+    assert "Until then it does not start waiting." in text
+
+
+@pytest.mark.parametrize("how", ["--fresh", "--reopen"])
+def test_a_running_manager_starts_no_user_of_a_job_that_was_taken_back(setup, how):
+    lab(setup, "output(Step('last', [Step('first').out, Step('slow', does='wait_for(\"go\")').out]))")
+    manager = setup.start_manager()
+    wait_until((setup / "alias/first/finished").exists)
+    setup.sis("retry", "first", how)
+    setup.write("go")
+    assert "was cleared or reopened after this manager saw it finished" in manager.wait(1)
+    setup.manager()
+    assert setup.runs()[2:] == ["first", "last"]
 
 
 def test_reopen_continues_a_cleaned_job_with_its_outputs_and_logs(setup):

@@ -144,6 +144,6 @@ def _lines(context: Context, job: Job | None, retried: list[Retried]) -> Iterato
             yield "No manager will run it until it is registered as an output, or an unfinished job needs it."
         yield f"Start a manager, or restart the one that is running: {manager}"
         if waiting := _waiting_users(context, retried):
-            yield f"Restart it at once: it would start {some(waiting)} without waiting for the new result."
+            yield f"Until then it does not start {some(waiting)}."
     else:
         yield f"Unless a manager is running: {manager}"

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 
-from sisyphus import _notices
+from sisyphus import _job_progress, _notices
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus._errors import UserError, describe_exception
@@ -170,6 +170,7 @@ class Driver:
         if folder.is_finished(listed):  # by another manager
             self._finished(job)
             return
+        _job_progress.check_inputs_still_finished(job)
         if len(job._sis_inputs) == self._known_inputs[job_id]:
             unwritten = [] if folder.was_submitted(listed) else self.needs.unwritten_inputs(job)
             if unwritten and not all(self.scheduler.is_satisfied(need.key) for need in unwritten):
