@@ -106,7 +106,7 @@ def test_a_failed_id_does_not_stop_the_others_and_only_it_is_repeated(setup):
     """
     prepare(setup, 'tk.register_output("out", Array("a").out)', recipe)
     setup.write("fail-2")
-    assert "error.run.2 and log.run.2" in setup.manager(status=1)
+    assert "Task run.2: AssertionError" in setup.manager(status=1)
     assert sorted(setup.runs()) == list("12345")
     for file in (setup / "fail-2", setup.job("Array") / "error.run.2", setup.job("Array") / "log.run.2"):
         file.unlink()

@@ -113,7 +113,8 @@ class Submissions:
         else:
             asked = f"It asked for {amounts}. " if amounts else ""
             raise UserError(
-                f"{self._scheduler.name} refused the task: {reply.text}\n{asked}Correct its requirements, or settings.py."
+                f"{self._scheduler.name} refused the task: {reply.text}\n"
+                f"{asked}Correct its requirements, or settings.py."
             )
         raise DeferSubmission
 

@@ -101,7 +101,8 @@ class SonOfGridEngine(_BatchEngine):
         if resource is not None and resource.per_job:
             message = (
                 "This Grid Engine counts gpu per job, so a task on several nodes books GPUs on its first host only, "
-                "and may share those of the others. Ask the site's administrators to make gpu consumable per slot (YES)."
+                "and may share those of the others. "
+                "Ask the site's administrators to make gpu consumable per slot (YES)."
             )
             _notices.warn("gpus per job", message, where="")
 
