@@ -35,7 +35,7 @@ def store_of_launch(place: Place, timeout: datetime.timedelta) -> Iterator[TCPSt
         if place.rank == 0:
             store = TCPStore(_addresses.LOOPBACK, 0, place.world_size, True, timeout, wait_for_workers=False)
             others = [record["addresses"] for record in _awaited(entries, timeout)]
-            address = _addresses.master_address(own, others)
+            address = _addresses.master_address(own, [(one, _addresses.candidates(own, one)) for one in others])
             _files.write_atomically(f"{stem}.0", _records.encode({"address": address, "port": store.port}))
         else:
             _files.write_atomically(f"{stem}.{place.rank}", _records.encode({"addresses": own}))

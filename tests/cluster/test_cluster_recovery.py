@@ -19,10 +19,9 @@ signal.signal(signal.SIGTERM, save_and_exit)
 meet()
 RUN or forever()
 """
-# It also runs Slurm's batch script, which makes it the hardest node to lose.
-NODE1_IS_MASTER = """
+OTHERS_WAIT_FOR_MASTER = """
 import glob, os, time
-while os.uname().nodename in ("node2", "node3") and not glob.glob("work/*/*/*/.uphill/run.1/registry.1.0/mast*"):
+while os.uname().nodename not in ("head", {master!r}) and not glob.glob("work/*/*/*/.uphill/run.1/registry.1.0/mast*"):
     time.sleep(0.1)
 """
 LIVE = "PENDING,RUNNING,SUSPENDED,CONFIGURING"
@@ -142,13 +141,15 @@ def restore(fault, host):
 @pytest.mark.parametrize("engine", ["site", "hosts"], ids=["slurm", "hosts"])
 def test_a_spare_replaces_a_lost_node_within_the_allocation(request, engine, victim, fault):
     site = request.getfixturevalue(engine)
-    site.settings(f"HEARTBEAT_TIMEOUT = 6\n{NODE1_IS_MASTER}")
+    # node1 runs Slurm's batch script, which makes it the hardest to lose. If it is healed, Slurm may end the job.
+    master = "node2" if (engine, victim, fault) == ("site", 0, "cut") else "node1"
+    site.settings("HEARTBEAT_TIMEOUT = 6" + OTHERS_WAIT_FOR_MASTER.format(master=master))
     prepare(site, "nodes=2, spare_nodes=1", "save(1); meet(); wait_for('end') if RUN else forever()")
     manager = site.start_manager()
     before = [told(site, f"0.{rank}") for rank in (0, 1)]
     wait_until(lambda: len(workers(site)) == 3)
     lost = before[victim]["host"]
-    assert before[0]["host"] == "node1"
+    assert before[0]["host"] == master
     cluster(fault, lost)
     try:
         after = [told(site, f"1.{rank}") for rank in (0, 1)]
