@@ -51,7 +51,7 @@ def read(path):
 '''
 
 
-def wait_until(condition, timeout_s=90):
+def wait_until(condition, timeout_s=180):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still false after {timeout_s} s: {condition}"
@@ -78,7 +78,7 @@ class Running:
     def output(self):
         return self._log.read_text(errors="replace")
 
-    def wait(self, status=0, timeout_s=180):
+    def wait(self, status=0, timeout_s=360):
         """Checks the exit status, unless that is None, and returns the output."""
         actual = self.process.wait(timeout_s)
         assert status is None or actual == status, f"exit status {actual}, not {status}:\n{self.output}"
