@@ -1,5 +1,6 @@
 """Ranks under each launcher that needs no scheduler: variables, failures, warnings and TERM."""
 
+import json
 import os
 import shutil
 import signal
@@ -100,6 +101,25 @@ def test_the_warning_reaches_a_handler_behind_a_wrapper_that_has_none(setup):
     os.kill(psutil.Process(told(setup, "0.0")["parent"]).ppid(), signal.SIGURG)
     manager.wait()
     assert told(setup, "signal.0.0x")["asked"]
+
+
+def test_exit_0_after_a_signal_is_no_completion_for_a_subclass_with_its_own_tasks_either(setup):
+    prepare(setup, "", SAVES_WHEN_TOLD)
+    setup.recipe("""
+        from sisyphus.jobs import TrainingJob
+
+        class Own(TrainingJob):
+            def tasks(self):
+                yield Task("run", resume="run")
+    """)
+    setup.config("tk.register_output('out', Own('train.py').out_dir)")
+    release(setup, "saved")
+    manager = setup.start_manager()
+    rank = told(setup, "0.0")
+    open(json.loads(rank["UPHILL_CONTEXT"])["stop_flag"], "w").close()  # so that the script learns it from us
+    os.kill(rank["pid"], signal.SIGUSR1)
+    manager.wait()
+    assert runs(setup) == 2
 
 
 def test_r6_a_planned_stop_after_progress_uses_no_retry_and_raises_no_request(setup):

@@ -24,13 +24,13 @@ class Conclusion:
         self._policy = ticket.terms.policy
 
     def outcome_of_attempt(
-        self, settlement: Settlement, latest: Generation | None, obstacle: Outcome | None, is_warned: bool
+        self, settlement: Settlement, latest: Generation | None, obstacle: Outcome | None, may_be_cut_short: bool
     ) -> Outcome | None:
         """None if a new generation is to follow. That is then on record."""
         if latest is None or settlement.outcome is None:
             assert obstacle is not None
             return obstacle._replace(cause=Cause.NOT_RUN) if obstacle.cause is Cause.LOST else obstacle
-        outcome = self._checked(settlement.outcome, settlement.all_succeeded, latest.number, is_warned)
+        outcome = self._checked(settlement.outcome, settlement.all_succeeded, latest.number, may_be_cut_short)
         if outcome.cause is Cause.SUCCEEDED or (self._policy.recovery is None and outcome.cause is not Cause.LOST):
             return outcome
         files, number = self._files, self._ticket.number
@@ -50,11 +50,11 @@ class Conclusion:
     def pause_s(self) -> float:
         return 0 if self._policy.recovery is None else self._policy.recovery.after
 
-    def _checked(self, outcome: Outcome, all_succeeded: bool, generation: int, is_warned: bool) -> Outcome:
+    def _checked(self, outcome: Outcome, all_succeeded: bool, generation: int, may_be_cut_short: bool) -> Outcome:
         """Told to stop, a script may exit with 0 halfway. Only its own word says that it is done."""
         policy = self._policy
-        may_have_been_told = is_warned or policy.checkpoints is not None
-        if not may_have_been_told or not all_succeeded or outcome.cause not in (Cause.SUCCEEDED, Cause.INTERRUPTED):
+        may_be_cut_short |= policy.checkpoints is not None
+        if not may_be_cut_short or not all_succeeded or outcome.cause not in (Cause.SUCCEEDED, Cause.INTERRUPTED):
             return outcome
         done_file = policy.done_file and os.path.join(self._files.job_folder, policy.done_file)
         board = _board.Board(self._files.registry_folder(self._ticket.number, generation))

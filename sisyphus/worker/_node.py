@@ -46,7 +46,7 @@ class Node:
         self._launched: LaunchedRanks | None = None
         self._failures = Failures()
         self._grave_failures = Failures()  # the same without those of workers
-        self._ran_ranks = self._is_task_waiting = self._has_reported = False
+        self.ran_ranks = self._is_task_waiting = self._has_reported = False
         self._has_rank_failed = self._is_patient = False
         self._returned_at: float | None = None
         self._started_at = time.monotonic()
@@ -76,7 +76,7 @@ class Node:
     @property
     def is_finishing(self) -> bool:
         """Its ranks have succeeded, and the task is doing the rest."""
-        return self._task_pid is not None and self._ran_ranks and not self._is_task_waiting
+        return self._task_pid is not None and self.ran_ranks and not self._is_task_waiting
 
     def user_pids(self) -> set[int]:
         """The ranks and workers that are running."""
@@ -145,7 +145,7 @@ class Node:
 
     def _hear(self, message: Message, now: float) -> None:
         if "start" in message:
-            self._is_task_waiting = self._ran_ranks = True
+            self._is_task_waiting = self.ran_ranks = True
             self._start([ProcessSpec(**spec) for spec in message["start"]])
             return
         outcome = Outcome.parse(message["outcome"])

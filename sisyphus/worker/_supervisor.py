@@ -69,7 +69,7 @@ class Supervisor:
         self._outputs: list[str] | None = None
         self._served = -1  # the last generation that this node has seen to
         self._is_current = True
-        self._is_leaving = self._has_launched = False
+        self._is_leaving = self._has_launched = self._ran_ranks = False
         self._users_signal: str | None = None
         self._beat_at = time.monotonic() + beat_interval_s(gs.HEARTBEAT_TIMEOUT)
         self._arrival.open_log()
@@ -191,7 +191,7 @@ class Supervisor:
             self._until(Shutdown(self._remaining, 0).advance, _SHORT_PAUSE_S)
         if run is not None:
             run.node.close()
-            self._outputs = run.node.outputs
+            self._outputs, self._ran_ranks = run.node.outputs, run.node.ran_ranks
             if run.node.has_succeeded and not self._is_superseded():
                 gang.report_success()
         self._children.dismiss_keeper()
@@ -210,7 +210,8 @@ class Supervisor:
 
     def _settle(self, settlement: Settlement) -> Outcome | None:
         gang, files, ticket = self._gang, self._files, self._ticket
-        outcome = self._conclusion.outcome_of_attempt(settlement, gang.latest, gang.obstacle, self._is_warned())
+        may_be_cut_short = self._is_warned() or self._ran_ranks
+        outcome = self._conclusion.outcome_of_attempt(settlement, gang.latest, gang.obstacle, may_be_cut_short)
         if outcome is None:
             self._pause(self._conclusion.pause_s)
             if gang.obstacle is None:
