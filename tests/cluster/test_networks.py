@@ -1,4 +1,4 @@
-"""Real collectives across hosts. Those marked bad_network run on a test bed whose names and first interfaces mislead."""
+"""Real collectives across hosts, mostly on a test bed whose names and first interfaces mislead."""
 
 import json
 
