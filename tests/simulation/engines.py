@@ -1,0 +1,121 @@
+"""The three ways to run: the real Slurm engine, the real local engine, and a site's own, which can tell nothing."""
+
+import os
+import shlex
+
+from simulation import system, workers
+from simulation.filesystem import ROOT
+from sisyphus import global_settings as gs
+from sisyphus._process import ProcessId
+from sisyphus.engine import EngineBase
+from sisyphus.engines import LocalEngine, SlurmEngine, _launcher, _local_workers
+
+
+class SchedulerIsSilent(Exception):
+    pass
+
+
+class Slurm(SlurmEngine):
+    def system_call(self, command, send_to_stdin=None):
+        return system.world.cluster.answer(command, send_to_stdin)
+
+
+class SitesOwn(EngineBase):
+    """As written for the original. Only a lease shows that its workers are gone."""
+
+    def __init__(self):
+        self._states = None
+
+    def reset_cache(self):
+        self._states = None
+
+    start_engine = stop_engine = reset_cache
+
+    def get_default_rqmt(self, task):
+        return {"cpu": 1}
+
+    def get_task_id(self, task_id):
+        return task_id or int(os.environ["SLURM_ARRAY_TASK_ID"])
+
+    def task_state(self, task, task_id):
+        if self._states is None:
+            rows = (line.split("\x1f") for line in self._ask(["squeue"]))
+            states = {"PENDING": gs.STATE_QUEUE, "RUNNING": gs.STATE_RUNNING, "COMPLETING": gs.STATE_RUNNING}
+            self._states = {(row[4], int(row[1])): states[row[2]] for row in rows if row[2] in states}
+        return self._states.get((task.task_name(), task_id), gs.STATE_UNKNOWN)
+
+    def submit_call(self, call, logpath, rqmt, name, task_name, task_ids):
+        array, output = ",".join(map(str, task_ids)), f"{ROOT}/{logpath}/{task_name}.%A.%a"
+        command = ["sbatch", f"--job-name={name}", f"--array={array}", f"--output={output}", "--comment="]
+        return "own", self._ask(command, shlex.join([*call, "--redirect_output"]))[0]
+
+    def _ask(self, command, script=None):
+        lines, _, status = system.world.cluster.answer(command, script)
+        if status != 0:
+            raise SchedulerIsSilent(command[0])
+        return [line.decode() for line in lines]
+
+
+class Launcher:
+    """In the place of the fork server."""
+
+    def __init__(self):
+        self._processes, self._watched, self._ended = {}, set(), []
+
+    def start(self, requests):
+        world = system.world
+        manager = world.kernel.process
+        world.kernel.sleep(0.001)
+        for key, request in requests.items():
+            worker = workers.start(world, manager.host, request.argv, request.env)
+            worker.output = request.output
+            self._processes[key] = ProcessId.of(worker.pid)
+            worker.at_exit.append(lambda key=key, worker=worker: self._report(manager, key, worker.result))
+
+    def _report(self, manager, key, status):
+        self._ended.append((key, -9 if status is None else status))
+        system.world.kernel.wake(manager)
+
+    def watch(self, key, process):
+        system.world.kernel.count("path: a manager adopts a local worker")
+        self._processes[key] = process
+        self._watched.add(key)
+
+    def process(self, key):
+        return self._processes.get(key)
+
+    def reports(self, key):
+        return key not in self._watched
+
+    def ended(self):
+        gone = [key for key in sorted(self._watched) if not self._processes[key].is_alive()]
+        self._watched.difference_update(gone)
+        ended, self._ended = self._ended, []
+        return ended + [(key, None) for key in gone]
+
+    def sources(self):
+        return []
+
+    prepare = close = sources
+
+
+class Local(LocalEngine):
+    def __init__(self):
+        super().__init__(cpus=2)
+
+    def submit_call(self, call, logpath, rqmt, name, task_name, task_ids):
+        system.world.judge.engine_is_called(call, task_ids)
+        return super().submit_call(call, logpath, rqmt, name, task_name, task_ids)
+
+
+def _running_here():
+    kernel = system.world.kernel
+    for process in list(kernel.processes.values()):
+        if process.host is kernel.process.host and process.output:
+            match = _local_workers._OUTPUT.fullmatch(process.output.removeprefix("work/"))
+            yield _local_workers.LocalWorker(ProcessId.of(process.pid), match[1], match[2], int(match[3]), True)
+
+
+def install():
+    system.replace_everywhere(_launcher.Launcher, Launcher)
+    system.replace_everywhere(_local_workers.running_here, _running_here)

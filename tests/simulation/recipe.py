@@ -1,0 +1,84 @@
+"""A small graph, drawn from the seed."""
+
+from typing import NamedTuple
+
+from sisyphus import Job, Task
+from sisyphus.graph import OutputPath, SISGraph
+from sisyphus.job import created_jobs
+from sisyphus.store._records import Policy, RecoveryRules
+
+RAISES, IS_KILLED, RETURNS = "raises", "is killed", "returns"
+_MOST_IDS = 4
+
+
+class Step(NamedTuple):
+    name: str
+    ids: int
+    seconds: float
+    resumable: bool
+    tries: int
+    recovers: bool  # like a training: it restarts in its allocation, and requeues itself when warned
+    nodes: int
+    mishaps: tuple[str, ...]  # how its first runs end, if they get that far
+
+
+class Plan(NamedTuple):
+    name: str
+    inputs: tuple[str, ...]
+    steps: tuple[Step, ...]
+
+
+class Work(Job):
+    def __init__(self, name, inputs, steps):
+        self.inputs, self.steps = inputs, steps
+        self.out = self.output_path("out")
+
+    @classmethod
+    def hash(cls, parsed_args):
+        return parsed_args["name"]
+
+    def tasks(self):
+        for step in map(Step._make, self.steps):
+            resume, rqmt = step.name if step.resumable else None, {"nodes": step.nodes} if step.nodes > 1 else {}
+            task = Task(step.name, resume, rqmt, args=range(step.ids), tries=step.tries)
+            if step.recovers:
+                task._own_policy = Policy(resumable=True, recovery=RecoveryRules(retries=1, after=2, grace=5))
+            yield task
+
+    def first(self, _):
+        """Only its start and end are simulated."""
+
+    second = first
+
+
+def draw_plans(random, has_gangs):
+    plans, ids_left = [], random.randint(1, _MOST_IDS)
+    while ids_left:
+        steps = []
+        for name in ("first", "second")[: random.choice([1, 1, 2])]:
+            if ids_left:
+                steps.append(_draw_step(random, name, min(ids_left, random.choice([1, 1, 2, 3])), has_gangs))
+                ids_left -= steps[-1].ids
+        inputs = tuple(plan.name for plan in plans if random.random() < 0.6)
+        plans.append(Plan("abcdefgh"[len(plans)], inputs, tuple(steps)))
+    return plans
+
+
+def _draw_step(random, name, ids, has_gangs):
+    recovers = random.random() < 0.15
+    resumable, tries = recovers or random.random() < 0.7, 1 if recovers else random.choice([1, 1, 2])
+    mishaps = random.choice([(), (), (), (), (), (RAISES,), (RAISES,) * 2, (IS_KILLED,), (IS_KILLED,) * 6])
+    seconds = random.choice([0.05, 3] if len(mishaps) > 1 else [0.05, 3, 12, 60])
+    nodes = 2 if has_gangs and ids == 1 and random.random() < 0.5 else 1
+    return Step(name, ids, seconds, resumable, tries, recovers, nodes, mishaps)
+
+
+def build(plans):
+    """Objects for one process alone. Returns the graph, and the jobs by name."""
+    graph, jobs = SISGraph(), {}
+    for plan in plans:
+        jobs[plan.name] = Work(plan.name, [jobs[name].out for name in plan.inputs], list(map(tuple, plan.steps)))
+    created_jobs.clear()
+    for name in sorted(jobs.keys() - {name for plan in plans for name in plan.inputs}):
+        graph.add_target(OutputPath(name, jobs[name].out))
+    return graph, jobs
