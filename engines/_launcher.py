@@ -31,15 +31,16 @@ class Launcher:
         self._unwatched: set[int] = set()  # no server will report their end
         self._ended: list[tuple[int, int | None]] = []
         self._has_answered = False
+        self._server_env = {key: value for key, value in os.environ.items() if not key.startswith("SIS_")}
+        self._server_env[_settings.FILES_VARIABLE] = ""
 
     def prepare(self) -> Channel:
         if self._channel is None:
             ours, theirs = socket.socketpair()
-            env = {key: value for key, value in os.environ.items() if not key.startswith("SIS_")}
             self._server = subprocess.Popen(
                 [*self._command, gs.CMD_WORKER, "--fork-server", str(theirs.fileno())],
                 cwd=gs.BASE_DIR,
-                env=env | {_settings.FILES_VARIABLE: ""},
+                env=self._server_env,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
@@ -62,11 +63,12 @@ class Launcher:
     def _describe(self, key: int, request: Request) -> Message:
         prefix = [*self._command, gs.CMD_WORKER]
         can_fork = request.argv[: len(prefix)] == prefix
+        env = dict.fromkeys(self._server_env) | dict(os.environ) | request.env
         return {
             "key": key,
             "argv": request.argv,
             "arguments": request.argv[len(prefix) :] if can_fork else None,
-            "env": {**os.environ, **request.env},
+            "env": {key: value for key, value in env.items() if value != self._server_env.get(key)},
             "cwd": gs.BASE_DIR,
             "output": request.output,
         }

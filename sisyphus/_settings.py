@@ -1,8 +1,11 @@
 """Applies settings files and SIS_* variables to `gs`."""
 
 import ast
+import contextlib
+import functools
 import os
 import sys
+from types import CodeType
 from typing import Any
 
 from sisyphus import global_settings as gs
@@ -10,6 +13,7 @@ from sisyphus._command import started_as_sis
 from sisyphus._errors import describe_exception
 
 FILES_VARIABLE = "SIS_GLOBAL_SETTINGS_FILE"
+_DEFAULT_FILE = "settings.py"
 DEFAULT_LIMITS_HOOK = gs.check_engine_limits  # taken before any settings file has run
 
 missing_files: list[str] = []  # reported by the commands only, so that a mere import stays quiet
@@ -26,11 +30,22 @@ def load_at_import() -> None:
 
 def load() -> None:
     vars(gs)["sisyphus"] = sys.modules["sisyphus"]  # settings files may use the name without importing it
-    for name in filter(None, os.environ.get(FILES_VARIABLE, "settings.py").split(":")):
+    for name in filter(None, os.environ.get(FILES_VARIABLE, _DEFAULT_FILE).split(":")):
         _apply_file(name)
-    for key, text in os.environ.items():
+    for key in os.environ:
         if key.startswith("SIS_"):
-            _apply_variable(key.removeprefix("SIS_"), text)
+            _apply_variable(key.removeprefix("SIS_"), os.environ[key])
+
+
+def compile_ahead() -> None:
+    """Without running it. A file that is edited later is compiled again."""
+    with contextlib.suppress(OSError, SyntaxError, ValueError), open(_DEFAULT_FILE, "rb") as file:
+        _compiled(file.read(), os.path.abspath(_DEFAULT_FILE))
+
+
+@functools.cache
+def _compiled(source: bytes, path: str) -> CodeType:
+    return compile(source, path, "exec", dont_inherit=True)
 
 
 def _apply_file(name: str) -> None:
@@ -40,7 +55,7 @@ def _apply_file(name: str) -> None:
     except FileNotFoundError:
         missing_files.append(name)
         return
-    exec(compile(source, os.path.abspath(name), "exec", dont_inherit=True), vars(gs))
+    exec(_compiled(source, os.path.abspath(name)), vars(gs))
     gs.GLOBAL_SETTINGS_FILE_CONTENT += f"##### Settings file: {name} #####\n{source.decode(errors='replace')}\n"
 
 

@@ -1,6 +1,7 @@
 """Which code an attempt runs, and from which outside files."""
 
 import contextlib
+import itertools
 import logging
 import os
 import subprocess
@@ -19,6 +20,14 @@ from sisyphus.worker._inputs import wait_for
 
 _TIMEOUT_S = 5
 _MOST_BYTES_DIGESTED = 16 << 20  # of all inputs together
+
+_modules_without_recipes = 0  # at the start of sys.modules
+
+
+def note_modules_without_recipes() -> None:
+    """For the fork server, whose workers would copy a page for each of its modules that they looked at."""
+    global _modules_without_recipes
+    _modules_without_recipes = len(sys.modules)
 
 
 def recipes_commit(job_folder: str) -> str | None:
@@ -95,7 +104,8 @@ def _record_code(job: Job, files: TaskFiles) -> list[str]:
 def _loaded_recipes() -> list[str]:
     roots = [_code.staged(os.path.normpath(os.path.join(gs.BASE_DIR, entry))) for entry in gs.IMPORT_PATHS]
     starts = tuple(root + end for root in roots for end in ("/", ".py"))
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    later = list(itertools.islice(reversed(sys.modules.values()), max(0, len(sys.modules) - _modules_without_recipes)))
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in later)
     return [file for file in files if isinstance(file, str) and file.startswith(starts) and "-packages/" not in file]
 
 

@@ -6,8 +6,6 @@ its own, and outlives server and manager.
 
 import argparse
 import contextlib
-import gc
-import importlib
 import logging
 import os
 import socket
@@ -21,8 +19,7 @@ from sisyphus.worker import _main, _options
 from sisyphus.worker._channel import Channel, Message
 from sisyphus.worker._logs import redirect_output
 from sisyphus.worker._signals import Signals
-
-_USED_BY_SETTINGS = ("sisyphus.localengine", "sisyphus.simple_linux_utility_for_resource_management_engine")
+from sisyphus.worker._warm_up import warm_up
 
 
 def serve(descriptor: int) -> int:
@@ -33,10 +30,7 @@ def serve(descriptor: int) -> int:
     _options.add_arguments(parser)
     signals = Signals()
     keys: dict[int, int] = {}
-    for module in _USED_BY_SETTINGS:
-        importlib.import_module(module)
-    ProcessId.own()  # fills a cache that all workers then share
-    gc.freeze()  # or each worker's first collection would copy every page
+    warm_up(parser)
     with contextlib.suppress(ConnectionError):
         while manager.is_open:
             signals.wait(None, [manager.fileno()])
@@ -63,7 +57,7 @@ def _become_worker(request: Message, parser: argparse.ArgumentParser) -> NoRetur
         os.setsid()
         os.chdir(request["cwd"])
         redirect_output(request["output"])
-        _set_environment(request["env"])
+        _change_environment(request["env"])
         if request["arguments"] is None:
             _execute(request["argv"])
         sys.argv[1:] = ["worker", *request["arguments"]]
@@ -79,11 +73,12 @@ def _become_worker(request: Message, parser: argparse.ArgumentParser) -> NoRetur
         os._exit(status)
 
 
-def _set_environment(env: dict[str, str]) -> None:
-    current = dict(os.environ)
-    for key in current.keys() - env.keys():
-        del os.environ[key]
-    os.environ.update({key: value for key, value in env.items() if current.get(key) != value})
+def _change_environment(changes: dict[str, str | None]) -> None:
+    for key, value in changes.items():
+        if value is None:
+            os.environ.pop(key, None)
+        else:
+            os.environ[key] = value
 
 
 def _execute(argv: list[str]) -> NoReturn:

@@ -1,6 +1,7 @@
 """Keeps the usage file: what an attempt has used so far."""
 
 import contextlib
+import functools
 import os
 import pwd
 import time
@@ -65,7 +66,7 @@ class UsageRecorder:
         self._has_complained = False
         self._constant = {
             "pid": os.getpid(),
-            "user": _user(),
+            "user": user_name(),
             "host": host_name(),
             "requested_resources": rqmt,
             OWN_USAGE_KEY: number,
@@ -124,7 +125,8 @@ class UsageRecorder:
             self._files.write_usage(usage | self._constant)
 
 
-def _user() -> Any:
+@functools.cache
+def user_name() -> Any:
     try:
         return (pwd.getpwuid(os.getuid()).pw_name,)
     except KeyError:
