@@ -8,12 +8,21 @@ import os
 import sys
 import time
 from collections import Counter
+from typing import NamedTuple
 
 from simulation import world
 from simulation.kernel import Violation
 from simulation.mutations import MUTATIONS
 
 _MOST_SHOWN = 20
+
+
+class Result(NamedTuple):
+    seed: int
+    violation: tuple[str, str] | None
+    seen: set[str]
+    ended_at: float  # the least difference between two runs changes it
+    cpu_s: float
 
 
 def parse_seeds(text):
@@ -32,14 +41,13 @@ def parse_arguments():
 
 
 def simulate(seed, trace=None, traces_reads=False):
-    """Returns the seed, its violation if any, what was seen, and the CPU time that it took."""
     began, violation = time.process_time(), None
     one = world.World(seed, trace, traces_reads)
     try:
         one.run()
     except Violation as found:
         violation = found.args
-    return seed, violation, one.kernel.seen, time.process_time() - began
+    return Result(seed, violation, set(+one.kernel.seen), one.kernel.now, time.process_time() - began)
 
 
 def results(options):
@@ -60,28 +68,29 @@ def main():
     mutate, to_catch = MUTATIONS.get(options.without, (lambda: None, None))
     mutate()
     gc.freeze()
-    seeds, cpu_s, reached, violations = 0, 0.0, Counter(), {}
-    for seed, violation, seen, took_s in results(options):
-        seeds, cpu_s = seeds + 1, cpu_s + took_s
-        reached.update((+seen).keys())
-        if violation is not None:
-            violations[seed] = violation
-            if violation[0] == to_catch:
-                break
+    done = []
+    for result in results(options):
+        done.append(result)
+        if result.violation is not None and result.violation[0] == to_catch:
+            break
+    reached = Counter(event for result in done for event in result.seen)
+    violations = {result.seed: result.violation for result in done if result.violation is not None}
     if options.json:
-        print(json.dumps({"seeds": seeds, "reached": reached, "violations": violations}))
+        ends = {result.seed: result.ended_at for result in done}
+        print(json.dumps({"ends": ends, "reached": reached, "violations": violations}))
     else:
-        report(seeds, cpu_s, reached, violations)
+        report(done, reached, violations)
     return int(bool(violations))
 
 
-def report(seeds, cpu_s, reached, violations):
-    if seeds > 1:
+def report(done, reached, violations):
+    if len(done) > 1:
         print("  seeds  in which this happened")
         print("\n".join(f"{count:7}  {event}" for event, count in sorted(reached.items())))
     for seed, (promise, how) in list(violations.items())[:_MOST_SHOWN]:
         print(f"Seed {seed} breaks '{promise}': {how}. Replay it with: make simulate SEEDS={seed}")
-    print(f"{seeds} seeds, {len(violations)} with a violation, {1000 * cpu_s / seeds:.0f} ms of CPU each")
+    cpu_ms = 1000 * sum(result.cpu_s for result in done) / len(done)
+    print(f"{len(done)} seeds, {len(violations)} with a violation, {cpu_ms:.0f} ms of CPU each")
 
 
 if __name__ == "__main__":

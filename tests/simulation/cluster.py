@@ -92,7 +92,7 @@ class Cluster:
 
     def _enqueue(self, item):
         item.state, item.next_state, item.workers = "PENDING", None, []
-        wait_s = self._kernel.random.choice([0, 0, 0, 3, 20])
+        wait_s = 0 if self._world.faults.are_over else self._kernel.random.choice([0, 0, 0, 3, 20])
         self._kernel.after(self._kernel.to_tick(wait_s), lambda: self._start(item))
 
     def _start(self, item):

@@ -13,6 +13,7 @@ _OF_A_WORKER = ("SIGTERM", "warning", "preemption", "requeue", "node cut off")
 _OF_A_COMMAND = ("lost request", "late request", "lost reply", "late reply")
 _OTHERS = ("repeated link", "controller down", "false start", "stale caches", "clock skew")
 KINDS = (*_OF_ANY_PROCESS, *_OF_A_WORKER, *_OF_A_COMMAND, *_OTHERS)
+_ODDS = {"crash": 4, "freeze": 2, "requeue": 2, "node cut off": 4, "repeated link": 4, "warning": 8, "host crash": 0.5}
 
 _RECORD = re.compile(r"(intent|claim|verdict|marked|heartbeat|finished|error|submit_log|log)\b")
 
@@ -22,9 +23,9 @@ class Faults:
         self._world, self._kernel, self._random = world, world.kernel, world.kernel.random
         share = self._random.choice([0.2, 0.4, 0.8])
         self.allowed = [kind for kind in KINDS if self._random.random() < share]
-        self.end_s = self._random.choice([40, 80, 160])
-        self._calls_between = self._random.choice([60, 150, 400])
-        self._seconds_between = self._random.choice([8, 25])
+        self.end_s = self._random.choice([30, 60, 120])
+        self._calls_between = self._random.choice([100, 200, 500])
+        self._seconds_between = self._random.choice([10, 30])
 
     @property
     def are_over(self):
@@ -76,7 +77,7 @@ class Faults:
         kinds = [kind for kind in self.allowed if self._can_strike(kind, process, verb)]
         if not kinds:
             return None
-        kind = self._random.choice(kinds)
+        kind = self._random.choices(kinds, [_ODDS.get(kind, 1) for kind in kinds])[0]
         self._kernel.count(f"fault: {kind}", f"at {verb} {short(subject)}" if verb else "", process)
         if kind == "crash" and verb and (record := _RECORD.match(subject.rpartition("/")[2])):
             self._kernel.seen[f"crash: of a {process.role} before {verb} {record[1]}"] += 1

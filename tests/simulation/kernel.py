@@ -32,6 +32,7 @@ class Host:
 class Process:
     def __init__(self, role, pid, host, env):
         self.role, self.pid, self.host, self.env = role, pid, host, env
+        self.exposure = 5 if role == "worker" else 1  # to faults, since managers make most of the calls
         self.is_alive = True
         self.is_harmed = False  # by a fault, so that its work may be lost
         self.frozen_until = 0.0
@@ -62,7 +63,7 @@ class Kernel:
         self.seen = Counter()
         self.trace = trace
         self.latency_s = self.random.choice([0.002, 0.005])
-        self.tick_s = self.random.choice([1, 2, 4])
+        self.tick_s = self.random.choice([2, 4])
         self.until_fault = math.inf  # counted down by the weight of each call
         self.on_fault = self.on_switch = None
         self._entropy = random.Random(f"entropy {seed}")
@@ -190,7 +191,7 @@ class Kernel:
         """The moment before a call to the system. Returns what is to befall its reply, if anything."""
         self._count_call()
         self.sleep(self.latency_s * 2 * self.random.random())
-        self.until_fault -= weight
+        self.until_fault -= weight * self.process.exposure
         return self.on_fault(verb, subject) if self.until_fault < 0 else None
 
     def sleep(self, seconds):

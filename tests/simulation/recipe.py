@@ -67,8 +67,8 @@ def draw_plans(random, has_gangs):
 def _draw_step(random, name, ids, has_gangs):
     recovers = random.random() < 0.15
     resumable, tries = recovers or random.random() < 0.7, 1 if recovers else random.choice([1, 1, 2])
-    mishaps = random.choice([(), (), (), (), (), (RAISES,), (RAISES,) * 2, (IS_KILLED,), (IS_KILLED,) * 6])
-    seconds = random.choice([0.05, 3] if len(mishaps) > 1 else [0.05, 3, 12, 60])
+    mishaps = random.choice([(), (), (), (), (), (), (), (RAISES,), (RAISES,) * 2, (IS_KILLED,), (IS_KILLED,) * 6])
+    seconds = random.choice([0.05, 3] if len(mishaps) > 1 else [0.05, 3, 25, 70])
     nodes = 2 if has_gangs and ids == 1 and random.random() < 0.5 else 1
     return Step(name, ids, seconds, resumable, tries, recovers, nodes, mishaps)
 

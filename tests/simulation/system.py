@@ -19,8 +19,9 @@ from greenlet import getcurrent
 import sisyphus.engine
 from simulation.filesystem import ROOT, short
 from simulation.kernel import EPOCH
-from sisyphus import _process
+from sisyphus import _notices, _process
 from sisyphus import global_settings as gs
+from sisyphus.engines._batch import _queue
 
 world = None  # the one that is running
 
@@ -28,7 +29,7 @@ _READS = ("listdir", "stat", "lstat", "access", "readlink")
 _CHANGES = ("mkdir", "unlink", "remove", "rmdir")
 _CHANGES_OF_THE_SECOND_PATH = ("link", "symlink", "rename", "replace")
 _NOT_SIMULATED = ("scandir", "utime", "chmod", "truncate", "statvfs")
-_READ_WEIGHT, _WRITE_WEIGHT, _LINK_WEIGHT = 1, 3, 12  # faults seek out the calls that matter
+_READ_WEIGHT, _WRITE_WEIGHT, _LINK_WEIGHT = 0.3, 2, 10  # faults seek out the calls that matter
 
 _open_files = {}
 _descriptors = itertools.count(1 << 20)
@@ -39,6 +40,8 @@ def enter(new_world):
     world = new_world
     world.kernel.on_switch = _switch_to
     _open_files.clear()
+    _notices._shown.clear()
+    _queue._may_share_work_dir.cache_clear()  # or a seed would depend on those before it
 
 
 def _switch_to(process):

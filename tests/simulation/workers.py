@@ -48,7 +48,7 @@ class Run:
         self._linger_s = kernel.random.choice([0, 0, 3, 100])  # after SIGTERM
         world.runs[self.pid] = self.worker.run = self
         fate = world.judge.run_starts(self)
-        kernel.after(self.record.step.seconds, lambda: self._meet(fate))
+        kernel.after(0.05 if world.faults.are_over else self.record.step.seconds, lambda: self._meet(fate))
 
     def __str__(self):
         return f"task {self.pid}@{self.worker.host.name}"

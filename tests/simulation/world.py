@@ -1,6 +1,7 @@
 """One seed: a setup, its faults, and a user who keeps starting managers until all is done."""
 
 import contextlib
+import functools
 import io
 import signal
 import traceback
@@ -11,9 +12,10 @@ from simulation.faults import Faults
 from simulation.filesystem import ROOT, Filesystem
 from simulation.judge import FINISHES, Judge
 from simulation.kernel import Host, Kernel
-from sisyphus import _errors, _notices
+from sisyphus import _errors
 from sisyphus import global_settings as gs
 from sisyphus.manager import Manager
+from sisyphus.store import _literals, _records
 
 _ENGINES = {"slurm": engines.Slurm, "local": engines.Local, "own": engines.SitesOwn}
 _CALM_S = 130  # after the last fault: all caches, freezes and full disks have run out
@@ -34,10 +36,9 @@ class World:
         self.plans = recipe.draw_plans(random, has_gangs=self.engine_kind != "own" and random.random() < 0.2)
         self.runs, self.workers = {}, []
         self._managers = random.choice([1, 2, 2, 3])
-        gs.WAIT_PERIOD_BETWEEN_CHECKS = random.choice([5, 30])
+        gs.WAIT_PERIOD_BETWEEN_CHECKS = random.choice([10, 30])
         gs.JOB_AUTO_CLEANUP, gs.JOB_CLEANER_INTERVAL = random.random() < 0.2, 10
         gs.MAX_SUBMIT_RETRIES = random.choice([1, 3])
-        _notices._shown.clear()
         self.judge = Judge(self)
 
     def _host(self, name):
@@ -154,4 +155,6 @@ def install():
     vars(gs).update(BASE_DIR=ROOT, SIS_COMMAND=["sis"], WARNING_STALE_JOBS=False, FINISHED_LOG=None)
     for module in (system, workers, engines):
         module.install()
+    for parser in (_literals._parse, _records.decode):  # they are pure, and managers read the same again and again
+        system.replace_everywhere(parser, functools.lru_cache(1000)(parser))
     system.replace_everywhere(_errors.describe_exception, _describe_exception)
