@@ -14,7 +14,7 @@ from sisyphus.manager._outbox import Batch, Outbox
 from sisyphus.manager._scheduler import TO_SUBMIT
 from sisyphus.manager._staging import prepare_code
 from sisyphus.rendezvous._addresses import port_range
-from sisyphus.store import _faulty_hosts
+from sisyphus.store import _faulty_hosts, _files
 from sisyphus.store._records import Intent, Step
 from sisyphus.store._task_files import History
 from sisyphus.task import Task
@@ -27,7 +27,7 @@ def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bo
     key, member = engine._sis_route(task._rqmt)
     histories = {
         task_id: history
-        for task_id, history in job._sis_folder().histories(task.name(), task_ids).items()
+        for task_id, history in _fresh_histories(task, list(task_ids)).items()
         if history.open_attempt is None and decide(task._policy(), history).step is Step.SUBMIT
     }
     if not histories:
@@ -56,6 +56,16 @@ def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bo
                 batches.append(batch := Batch(task, member, argv, rqmt, fraction, {}))
             batch.attempts[task_id] = number
     return batches
+
+
+def _fresh_histories(task: Task, task_ids: list[int]) -> dict[int, History]:
+    """A cached listing from before an id's last run would make an interruption, or a failed try, disappear."""
+    folder = task._job._sis_folder()
+    before = folder.histories(task.name(), task_ids)
+    if not any(history.attempts for history in before.values()):
+        return before
+    _files.refresh(folder.path)
+    return {n: now for n, now in folder.histories(task.name(), task_ids).items() if now.attempts == before[n].attempts}
 
 
 def _tell_what_was_raised(

@@ -111,12 +111,15 @@ class TaskFiles:
 
     # Reading
 
-    def history(self) -> History:
+    def history(self, fresh: bool = False) -> History:
+        """`fresh` is for acting on it: a listing from before the last run would hide an interruption or a try."""
         attempts = self.attempts()  # before the markers: a marked verdict then guarantees a complete listing
         last = attempts[-1] if attempts else None
         marker = last.verdict.marker if last is not None and last.verdict is not None else None
         if marker == FINISHED and os.path.exists(self.path(FINISHED)):
             return History(finished=True, started=True, attempts=attempts)
+        if fresh and any(attempt.claim for attempt in attempts):
+            _files.refresh(self.job_folder)
         names = _files.listing(self.job_folder)
         if marker is not None and self.name(marker) not in names:
             _files.refresh(self.job_folder)  # a stale listing must not pass for a marker deleted by hand
@@ -204,6 +207,14 @@ class TaskFiles:
         names = _files.listing(self._records) & {f"claim.{number}", f"heartbeat.{number}"}
         return min((_files.age_s(f"{self._records}/{name}") for name in names), default=0)
 
+    def verdict_age_s(self, number: int, at_claim: int) -> float:
+        """How old a verdict was when a later attempt was claimed. Both times are the file server's."""
+        try:
+            published_at = os.stat(f"{self._records}/verdict.{number}").st_ctime  # which link() sets
+            return max(os.stat(f"{self._records}/claim.{at_claim}").st_mtime - published_at, 0)
+        except OSError:
+            return 0
+
     def progress(self, number: int) -> Progress | None:
         progress: Progress | None = self._read_if_listed("progress", number, Progress)
         return progress
@@ -237,6 +248,11 @@ class TaskFiles:
         if verdict.marker is not None:
             _files.touch(self.path(verdict.marker))
             _files.touch(f"{self._records}/marked.{number}")
+
+    def record_submission(self, intent: Intent) -> None:
+        """For a manager that was killed before it could."""
+        notes = {"engine_info": None, "engine_name": intent.engine, "completed_fraction": intent.completed_fraction}
+        _literals.add_to_submit_log(submit_log(self.job_folder, self.task_name), [self.task_id], intent.rqmt | notes)
 
     def record_restart(self, number: int, restart: Restart) -> bool:
         return _files.publish(f"{self._records}/restart.{number}.{restart.generation}", _records.encode(restart))

@@ -28,6 +28,7 @@ class Ticket(NamedTuple):
     claim: Claim
     history: History
     is_owner: bool  # the others are further nodes of the same allocation
+    admitted_at: float  # on the monotonic clock
 
     def pause_s(self) -> float:
         """What is left of the pause that the user asked for between two runs."""
@@ -57,12 +58,13 @@ def admit(
 ) -> Ticket:
     """`ask_job` is for a worker that no manager of ours announced. `force` lets it repeat a failed task."""
     while True:
-        history = settled_history(files, files.history())
+        admitted_at = time.monotonic()
+        history = settled_history(files, files.history(fresh=True))
         _check_unfinished(history, allocation)
         attempt = history.open_attempt
         if attempt is not None and attempt.claim is not None:
             if attempt.claim.allocation == allocation.id and attempt.claim.workers > 1:
-                return Ticket(attempt.number, _terms(history, ask_job), attempt.claim, history, is_owner=False)
+                return Ticket(attempt.number, _terms(history, ask_job), attempt.claim, history, False, admitted_at)
             if _has_ended(files, attempt.number, attempt.claim, engine):
                 lost = Outcome(Cause.LOST, f"its allocation {attempt.claim.allocation} ended without a verdict")
                 policy = _terms(history, ask_job).policy
@@ -84,7 +86,7 @@ def admit(
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "")
         claim = Claim(allocation.id, engine._sis_kind, ProcessId.own(), nodes, gpus, time.time(), spares)
         if files.publish(number, claim):
-            return Ticket(number, terms, claim, history, is_owner=True)
+            return Ticket(number, terms, claim, history, True, admitted_at)
 
 
 ON_ITS_OWN = "own-"  # starts the allocation id of a worker whose engine names none

@@ -53,7 +53,7 @@ def judge(
     policy: Policy, history: History, number: int, outcome: Outcome, now: float, checkpoint: int | None = None
 ) -> Verdict:
     """The verdict on attempt `number`, given how it ended and the step of its newest whole checkpoint."""
-    verdict = Verdict(outcome, None, Step.FAIL, now, checkpoint)
+    verdict = Verdict(outcome, None, Step.SUBMIT, now, checkpoint)
     failures = setbacks(with_verdict(history, number, verdict)).failures if policy.recovery else 0
     verdict = verdict._replace(marker=_marker(policy, history, outcome, failures))
     return verdict._replace(step=decide(policy, with_verdict(history, number, verdict)).step)
@@ -121,14 +121,27 @@ def _is_just_reopened(history: History) -> bool:
 def _runs_without_progress(policy: Policy, history: History) -> int:
     if policy.recovery is not None:  # most of its runs are in no submit log
         return setbacks(history).interruptions
-    submissions = _submissions_without_progress(history)
+    submissions = max(_logged_without_progress(history), _announced_without_progress(history))
     if any(attempt.reopened or (attempt.verdict and attempt.verdict.checkpoint) for attempt in history.attempts):
         found = setbacks(history)
         return min(submissions, found.interruptions + found.failures)
     return submissions
 
 
-def _submissions_without_progress(history: History) -> int:
+def _announced_without_progress(history: History) -> int:
+    """A manager that is killed just after submitting leaves only its intent. Deleting the submit log still goes on."""
+    fractions: list[float] = []
+    has_given_up = False
+    for attempt in history.attempts:
+        if has_given_up:
+            fractions = []
+        has_given_up = attempt.verdict is not None and attempt.verdict.step is Step.FAIL
+        if attempt.intent and attempt.verdict and attempt.verdict.outcome.cause is not Cause.WITHDRAWN:
+            fractions.append(attempt.intent.completed_fraction or 0)
+    return 0 if has_given_up and not history.submissions else sum(one >= fractions[-1] for one in fractions)
+
+
+def _logged_without_progress(history: History) -> int:
     fractions = [entry.get("completed_fraction") or 0 for entry in history.submissions]
     latest = fractions[-1] if fractions else 0
     causes = [

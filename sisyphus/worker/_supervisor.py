@@ -33,6 +33,7 @@ _SHORT_PAUSE_S = 0.02
 _ECHO_PAUSE_S = 0.2
 _START_UP_SLACK_S = 10  # the scheduler counts time from a little before we do
 _PATIENCE_IN_TIMEOUTS = 4
+_MOST_LOOKS = 3  # on a slow file server every look is late
 
 
 class Output(enum.Enum):
@@ -72,7 +73,9 @@ class Supervisor:
         self._is_leaving = self._has_launched = self._ran_ranks = False
         self._users_signal: str | None = None
         self._beat_at = time.monotonic() + beat_interval_s(gs.HEARTBEAT_TIMEOUT)
-        self._arrival.open_log()
+        self._checked_at = ticket.admitted_at
+        if self._is_still_current():
+            self._arrival.open_log()
         self._gang = self._arrival.join_gang()
 
     def run(self) -> Outcome | None:
@@ -138,8 +141,7 @@ class Supervisor:
         if generation.node_rank is None:
             return
         try:
-            if not self._has_ended():
-                self._start(generation, generation.node_rank)
+            if not self._has_ended() and self._start(generation, generation.node_rank):
                 self._until(self._watch_run)
         finally:
             self._stop_processes()
@@ -149,15 +151,17 @@ class Supervisor:
     def _has_ended(self) -> bool:
         return self._is_out() or self._gang.latest is None or self._gang.latest.end is not None
 
-    def _start(self, generation: Generation, node_rank: int) -> None:
+    def _start(self, generation: Generation, node_rank: int) -> bool:
         assignment, log, name = self._arrival.announce(generation, node_rank)
         if node_rank == 0 and self._usage is not None:
             self._usage.write()
         if self._output is Output.LOG_AND_ECHO and self._echo is None:
             self._echo = Echo(log)
         self._sweep_host()
-        node = Node(self._children, assignment, None if self._output is Output.TERMINAL else log, name)
-        self._run = Run(node, self._gang, assignment, self._policy, self._ticket.number)
+        if self._is_still_current():
+            node = Node(self._children, assignment, None if self._output is Output.TERMINAL else log, name)
+            self._run = Run(node, self._gang, assignment, self._policy, self._ticket.number)
+        return self._run is not None
 
     def _sweep_host(self) -> None:
         """A spare may share its host with the dead node that it replaces, and with what that has left."""
@@ -279,7 +283,15 @@ class Supervisor:
         if self._usage is not None and self._is_first:
             self._usage.advance(now)
 
+    def _is_still_current(self) -> bool:
+        """Looks again if this process may have stood still since the last look, or during it."""
+        for _ in range(_MOST_LOOKS):
+            if time.monotonic() - self._checked_at > beat_interval_s(gs.HEARTBEAT_TIMEOUT):
+                self._check_current()
+        return self._is_current
+
     def _check_current(self) -> bool:
+        self._checked_at = time.monotonic()
         with contextlib.suppress(OSError):  # no answer is not "no"
             self._is_current = self._is_current and self._files.is_current(self._ticket.number, self._allocation.id)
         return self._is_current

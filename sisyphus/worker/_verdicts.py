@@ -5,13 +5,16 @@ import time
 from sisyphus._process import ProcessId
 from sisyphus.engine import EngineBase
 from sisyphus.store import _checkpoints
-from sisyphus.store._records import Cause, Claim, Outcome, Policy
+from sisyphus.store._records import Cause, Claim, Outcome, Policy, Step
 from sisyphus.store._task_files import History, TaskFiles
 from sisyphus.worker._policy import judge
 
 
 def give_verdict(files: TaskFiles, number: int, policy: Policy, history: History, outcome: Outcome) -> bool:
     verdict = judge(policy, history, number, outcome, time.time(), newest_step(files, policy))
+    is_last = verdict.step is Step.FAIL and verdict.marker is None and policy.resumable and not history.stopped
+    if is_last and not history.submissions and (intent := history.last_intent) is not None:
+        files.record_submission(intent)  # or it would look as if the user had deleted the submit log to go on
     if not files.publish(number, verdict):
         return False
     files.write_marker(number, verdict)

@@ -21,14 +21,15 @@ def error(number, path):
 
 
 class Inode:
-    __slots__ = ("data", "kind", "mtime", "number")
+    __slots__ = ("ctime", "data", "kind", "mtime", "number")
 
     def __init__(self, number, kind, mtime, data):
         self.number, self.kind, self.mtime, self.data = number, kind, mtime, data  # a link's data is its target
+        self.ctime = mtime
 
     def status(self):
         fields = (self.kind | 0o755, self.number, 1, 1, 0, 0, len(self.data), *[int(self.mtime)] * 3)
-        return os.stat_result(fields, {"st_mtime": self.mtime, "st_mtime_ns": int(self.mtime * 1e9)})
+        return os.stat_result(fields, {"st_mtime": self.mtime, "st_ctime": self.ctime})
 
 
 class Filesystem:
@@ -56,6 +57,7 @@ class Filesystem:
             del self.inodes[path], self.folders[folder][name]
         else:
             self.inodes[path], self.folders[folder][name] = inode, None
+            inode.ctime = EPOCH + self.kernel.now
         host.listings.pop(folder, None)
         host.lookups.pop(path, None)
 
