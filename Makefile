@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PEERS := build/benchmarks/peers
 
-.PHONY: demo test test-cluster bytecode lint install clean
+.PHONY: demo test test-cluster bench bytecode lint install clean
 
 demo: install
 	$(BIN)/sis manager config.py </dev/null
@@ -14,6 +15,17 @@ test: bytecode
 # Needs root on Debian 12: see tests/testbed/README.md.
 test-cluster: bytecode
 	tests/cluster/run $(PYTEST_ARGS)
+
+# BENCH_ARGS=--help lists the options. Uphill is installed beside its peers, as a user would have it.
+bench: install $(PEERS)/.installed
+	$(PEERS)/bin/pip install --quiet .
+	$(BIN)/python -m compileall -q sisyphus engines jobs
+	$(BIN)/python benchmarks/run.py --sis $(PEERS)/bin/sis --peers $(PEERS) $(BENCH_ARGS)
+
+$(PEERS)/.installed: benchmarks/peers.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet --requirement $<
+	touch $@
 
 # The tests start thousands of processes that write none themselves.
 bytecode: .venv/.dev

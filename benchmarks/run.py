@@ -1,89 +1,85 @@
-"""Measures the figures in docs/performance.md. Usage: python benchmarks/run.py [local | slurm FOLDER]"""
+"""Measures the figures in docs/performance.md and prints them as one table. Exits with 1 if a target is missed.
 
-import itertools
-import json
-import os
-import shutil
-import statistics
-import subprocess
-import sys
-import tempfile
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-
-SIS = str(Path(sys.executable).with_name("sis"))
-REPEATS = 5
-CHAIN_TARGET_S = 2
-SLURM_HOP_TARGET_S = 1
-
-SLURM_SETTINGS = """
-JOB_AUTO_CLEANUP = False
-
-def engine():
-    from sisyphus.engines import SlurmEngine
-
-    class CountingEngine(SlurmEngine):
-        def system_call(self, command, send_to_stdin=None):
-            import time
-            with open("commands", "a") as file:
-                print(command[0], time.time(), file=file)
-            return super().system_call(command, send_to_stdin)
-
-    return CountingEngine()
+`run.py slurm FOLDER` measures on Slurm instead, in a folder that the nodes share.
 """
 
+import argparse
+import itertools
+import os
+import sys
+from pathlib import Path
 
-@contextmanager
-def fresh_setup(parent: str | None = None) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as folder:
-        yield Path(shutil.copytree(Path(__file__).parent / "setup", Path(folder, "setup")))
+import contenders
+import loading
+import running
+from bench import Bench
+from measuring import REPEATS, SIS, NoFigure
+from slurm import slurm
+from table import Table
 
-
-def seconds(setup: Path, size: int, *arguments: str) -> float:
-    began = time.perf_counter()
-    env = os.environ | {"BENCH_N": str(size)}
-    subprocess.run([SIS, *arguments], cwd=setup, env=env, stdin=subprocess.DEVNULL, capture_output=True, check=True)
-    return time.perf_counter() - began
-
-
-def median_s(size: int, *arguments: str) -> float:
-    times = []
-    for _ in range(REPEATS):
-        with fresh_setup() as setup:
-            times.append(seconds(setup, size, *arguments))
-    return statistics.median(times)
-
-
-def hop_s() -> float:
-    with fresh_setup() as setup:
-        seconds(setup, 100, "manager", "-r", "config.chain")
-        written = sorted(file.stat().st_mtime for file in setup.glob("work/bench/*/output/out.txt"))
-    return statistics.median(later - earlier for earlier, later in itertools.pairwise(written))
+WORKLOADS = {
+    workload.__name__: workload
+    for workload in (
+        *(loading.imports, loading.build, loading.start, loading.slow, loading.real),
+        *(running.hop, running.fan_out, running.idle, running.torchrun),
+        *(loading.large, loading.million),
+    )
+}
 
 
-def local() -> bool:
-    chain_s = median_s(20, "manager", "-r", "config.chain")
-    print(f"chain of 20 jobs, start to exit: {chain_s:.2f} s (target: under {CHAIN_TARGET_S} s)")
-    print(f"one hop in a chain: {1000 * hop_s():.0f} ms")
-    print(f"1,000 independent jobs on 2 slots: {1000 / median_s(1000, 'manager', '-r', 'config.fan_out'):.0f} a second")
-    print(f"building 10,000 jobs, start to exit: {median_s(10_000, 'console', '--script', 'config.layered'):.2f} s")
-    return chain_s < CHAIN_TARGET_S
+def _existing(name: str) -> Path:
+    if not os.path.exists(name):
+        raise argparse.ArgumentTypeError(f"{name} does not exist")
+    return Path(os.path.abspath(name))
 
 
-def slurm(shared_folder: str) -> bool:
-    with fresh_setup(shared_folder) as setup:
-        (setup / "settings.py").write_text(SLURM_SETTINGS)
-        total_s = seconds(setup, 40, "manager", "-r", "config.chain")
-        calls = [line.split() for line in (setup / "commands").read_text().splitlines()]
-        ended = sorted(json.loads(file.read_text())["time"] for file in setup.glob("work/bench/*/.uphill/*/verdict.1"))
-    submitted, queried = ([float(at) for name, at in calls if name == command] for command in ("sbatch", "squeue"))
-    hops = [after - end for end, after in zip(ended, submitted[1:], strict=False)]
-    print(f"from a job's end to the next sbatch: median {statistics.median(hops):.2f} s, longest {max(hops):.2f} s")
-    print(f"40 jobs in {total_s:.0f} s: {len(submitted)} sbatch, {len(queried)} squeue, {len(calls)} commands in all")
-    return max(hops) < SLURM_HOP_TARGET_S
+def _options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
+    parser.add_argument("--sis", type=_existing, default=SIS, help="Uphill's command; default: beside this Python")
+    parser.add_argument("--original", type=_existing, metavar="SIS", help="the original's command")
+    parser.add_argument("--peers", type=_existing, metavar="VENV", help="an environment with Luigi, Snakemake and doit")
+    parser.add_argument(
+        "--real",
+        type=_existing,
+        metavar="FOLDER",
+        help="holds recipe/i6_core, recipe/i6_experiments and, in packages/, numpy, h5py, librosa and soundfile",
+    )
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the sizes, for a quick trial")
+    parser.add_argument("--repeats", type=int, default=REPEATS, help="the most runs behind a median")
+    parser.add_argument("--cpu", action="store_true", help="time loading by CPU, which suits a busy machine")
+    options = parser.parse_intermixed_args()
+    if options.workloads[:1] == ["slurm"]:
+        if len(options.workloads) != 2 or not os.path.isdir(options.workloads[1]):
+            parser.error("slurm takes one folder, which the nodes share")
+    elif unknown := [name for name in options.workloads if name not in WORKLOADS]:
+        parser.error(f"there is no workload {unknown[0]}. Choose from {', '.join(WORKLOADS)}")
+    if options.scale <= 0 or options.repeats < 1:
+        parser.error("--scale and --repeats must be above 0")
+    return options
+
+
+def main() -> int:
+    options = _options()
+    field = [contenders.uphill(options.sis)]
+    field += [contenders.original(options.original)] if options.original else []
+    field += contenders.peers(options.peers) if options.peers else []
+    bench = Bench(field, options.scale, options.cpu, options.repeats, options.real)
+    if options.workloads[:1] == ["slurm"]:
+        field, rows = field[:1], slurm(bench, options.workloads[1])
+    else:
+        rows = itertools.chain.from_iterable(WORKLOADS[name](bench) for name in options.workloads or WORKLOADS)
+    clock = "CPU time" if options.cpu else "the wall clock"
+    print(f"Python {sys.version.split()[0]}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}, by {clock}.")
+    print("In brackets: how many times better Uphill is.\n")
+    table = Table([one.name for one in field])
+    try:
+        for row in rows:
+            table.add(row)
+    except NoFigure as reason:
+        sys.exit(f"The workload gave no figure: {reason}.")
+    return 0 if table.passed else 1
 
 
 if __name__ == "__main__":
-    sys.exit(0 if (slurm(sys.argv[2]) if sys.argv[1:2] == ["slurm"] else local()) else "A target was missed.")
+    sys.exit(main())

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from run import REPEATS, SIS
+from measuring import REPEATS, SIS
 
 MEETING_TARGET_S = 0.5
 RESTART_TARGET_S = 1
