@@ -71,6 +71,25 @@ def test_a_submission_that_no_engine_took_grants_no_extra_resubmission():
     assert decide(RESUMABLE, after(RESUMABLE, *[Cause.LOST] * 4, history=refused)).state == "retry_error"
 
 
+def test_a_submission_counts_even_if_its_manager_died_before_logging_it():
+    history = after(RESUMABLE, *[Cause.LOST] * 3)
+    history = after(RESUMABLE, Cause.LOST, history=history._replace(submissions=[]))
+    assert len(history.submissions) == 1
+    assert decide(RESUMABLE, history).state == "retry_error"
+
+
+def test_deleting_the_submit_log_grants_all_resubmissions_again():
+    history = after(RESUMABLE, *[Cause.LOST] * 4)._replace(submissions=[])
+    steps = [decide(RESUMABLE, after(RESUMABLE, *[Cause.LOST] * more, history=history)).step for more in range(5)]
+    assert steps == [Step.SUBMIT] * 4 + [Step.FAIL]
+
+
+def test_deleting_the_submit_log_also_helps_after_the_limit_was_lowered():
+    history, lowered = after(RESUMABLE, *[Cause.LOST] * 3), RESUMABLE._replace(max_resubmissions=1)
+    assert decide(lowered, history).state == "retry_error"
+    assert decide(lowered, history._replace(submissions=[])).step is Step.SUBMIT
+
+
 def test_r6_progress_restarts_the_count_of_resubmissions():
     history = History()
     for tenth in range(10):

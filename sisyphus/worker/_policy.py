@@ -121,14 +121,14 @@ def _is_just_reopened(history: History) -> bool:
 def _runs_without_progress(policy: Policy, history: History) -> int:
     if policy.recovery is not None:  # most of its runs are in no submit log
         return setbacks(history).interruptions
-    submissions = max(_logged_without_progress(history), _announced_without_progress(history))
+    submissions = max(_logged_without_progress(history), _announced_without_progress(policy, history))
     if any(attempt.reopened or (attempt.verdict and attempt.verdict.checkpoint) for attempt in history.attempts):
         found = setbacks(history)
         return min(submissions, found.interruptions + found.failures)
     return submissions
 
 
-def _announced_without_progress(history: History) -> int:
+def _announced_without_progress(policy: Policy, history: History) -> int:
     """A manager that is killed just after submitting leaves only its intent. Deleting the submit log still goes on."""
     fractions: list[float] = []
     has_given_up = False
@@ -138,7 +138,10 @@ def _announced_without_progress(history: History) -> int:
         has_given_up = attempt.verdict is not None and attempt.verdict.step is Step.FAIL
         if attempt.intent and attempt.verdict and attempt.verdict.outcome.cause is not Cause.WITHDRAWN:
             fractions.append(attempt.intent.completed_fraction or 0)
-    return 0 if has_given_up and not history.submissions else sum(one >= fractions[-1] for one in fractions)
+    is_lowered = history.last_intent and policy.max_resubmissions < history.last_intent.policy.max_resubmissions
+    if (has_given_up or is_lowered) and not history.submissions:
+        return 0
+    return sum(fraction >= fractions[-1] for fraction in fractions)
 
 
 def _logged_without_progress(history: History) -> int:
