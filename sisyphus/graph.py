@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from sisyphus import _notices
+from sisyphus import _link_names, _notices
 from sisyphus import global_settings as gs
 from sisyphus._errors import UserTypeError, user_line
 from sisyphus._object_state import Unhashable
@@ -64,7 +64,7 @@ class OutputPath(OutputTarget):
     def _links(self) -> list[str]:
         creator = self._sis_path.creator
         subfolders = [""] if creator is None else sorted(creator._sis_alias_prefixes)
-        return [os.path.join(gs.OUTPUT_DIR, subfolder, self.name) for subfolder in subfolders]
+        return [_link_names.place(gs.OUTPUT_DIR, subfolder, self.name, self._origin) for subfolder in subfolders]
 
 
 class OutputCall(OutputTarget):

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from sisyphus import _role, graph
+from sisyphus import _link_names, _role, graph
 from sisyphus import global_settings as gs
-from sisyphus._errors import UserError, UserTypeError
+from sisyphus._errors import UserError, UserTypeError, user_line
 from sisyphus.async_workflow import async_context, async_gather, async_run
 from sisyphus.block import block, set_root_block, sub_block
 from sisyphus.delayed_ops import Delayed
@@ -124,7 +124,7 @@ def register_output(name: str, value: AbstractPath, export_graph: bool = False) 
         )
     sis_graph.add_target(graph.OutputPath(name, value))
     if export_graph:
-        dump(value, os.path.join(gs.OUTPUT_DIR, gs.ALIAS_AND_OUTPUT_SUBDIR, f".{name}.sis"))
+        dump(value, _link_names.place(gs.OUTPUT_DIR, gs.ALIAS_AND_OUTPUT_SUBDIR, f".{name}.sis", user_line()))
 
 
 def register_report(

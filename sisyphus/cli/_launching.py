@@ -8,7 +8,7 @@ import signal
 import sys
 import time
 
-from sisyphus import _role
+from sisyphus import _link_names, _role
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus._console.running import _graph_for
@@ -67,7 +67,7 @@ def _prepare(job: Job, engine: EngineBase, again: bool) -> str:
 
 def _warn_if_name_moves(job: Job, name: str) -> None:
     """Whoever repeats a name may expect to go on from its checkpoints, and can no longer stop that run by it."""
-    link = os.path.join(gs.ALIAS_DIR, gs.ALIAS_AND_OUTPUT_SUBDIR, name)
+    link = _link_names.place(gs.ALIAS_DIR, gs.ALIAS_AND_OUTPUT_SUBDIR, name, "--name")
     earlier = os.path.realpath(link)
     if os.path.islink(link) and os.path.isdir(earlier) and earlier != os.path.realpath(job._sis_path(abspath=True)):
         logging.warning(

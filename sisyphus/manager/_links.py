@@ -1,5 +1,6 @@
 """Keeps alias/, output/ and reports up to date, in slices that never hold up a submission."""
 
+import errno
 import logging
 import os
 import time
@@ -7,13 +8,14 @@ import traceback
 from collections import deque
 from collections.abc import Iterable
 
-from sisyphus import _notices
+from sisyphus import _link_names, _notices
 from sisyphus import global_settings as gs
 from sisyphus._errors import describe_exception
 from sisyphus.graph import OutputPath, OutputReport
 from sisyphus.job import Job, created_jobs
 from sisyphus.manager._needs import describe_absence, was_never_written
-from sisyphus.store import _files
+from sisyphus.manager._terminal import printable
+from sisyphus.store import _files, _work_directory
 from sisyphus.store._job_folder import work_dir_path
 
 _REVIEW_DELAY_S = 3
@@ -102,31 +104,32 @@ class Links:
             self._walked.append(job)
 
     def link_aliases(self, job: Job) -> None:
-        for alias in job._sis_aliases or ():
+        for alias in sorted(job._sis_aliases or (), key=str):  # "a" before "a/b", as in every run
             for subfolder in job._sis_alias_prefixes:
-                link = os.path.join(gs.ALIAS_DIR, subfolder, alias)
+                link = _link_names.place(gs.ALIAS_DIR, subfolder, alias, job._sis_origin)
                 if not self._is_new(link, job):
                     continue
                 owner = self._owners.setdefault(link, job)
                 if owner == job:
-                    self._point(link, job._sis_path(abspath=True))
+                    self._point(gs.ALIAS_DIR, link, job._sis_path(abspath=True))
                 else:
-                    _notices.warn("alias", f"{job} cannot have the alias {link}, which {owner} has.", job._sis_origin)
+                    message = f"{job} cannot have the alias {link}, which {owner} has."
+                    _notices.warn("alias", printable(message), job._sis_origin)
 
     def _link_output(self, output: OutputPath) -> None:
         path = output._sis_path
         for link in output._links():
             if self._owners.setdefault(link, output) is not output or not self._is_new(link, output):
                 continue
-            before = self._point(link, path.get_path())
+            before = self._point(gs.OUTPUT_DIR, link, path.get_path())
             if before is not None:
                 _log_finished_output(link, path.rel_path(), replaced=bool(before))
                 if path.creator is not None and was_never_written(path):
                     fault = describe_absence(path.creator, path.path)
                     message = f"{link} leads nowhere: {path.creator} is finished, but {fault}."
-                    _notices.warn("unwritten output", message, output._origin)
+                    _notices.warn("unwritten output", printable(message), output._origin)
 
-    def _point(self, link: str, target: str) -> str | None:
+    def _point(self, top: str, link: str, target: str) -> str | None:
         """None if nothing changed; else where the link led before, if anywhere."""
         work_dir = os.path.join(work_dir_path(), "")
         try:
@@ -137,11 +140,29 @@ class Links:
             ):
                 return None
             resolved = os.path.realpath(target)
-            before = _files.point_link(link.rstrip("/"), resolved)
+            if _files.link_target(link) == resolved:
+                return None
+            self._check_place(top, link)
+            return _files.point_link(link, resolved) or ""
+        except (FileExistsError, NotADirectoryError) as error:
+            fault = f"{error.strerror}. Move {error.filename} away"
         except OSError as error:
-            _notices.warn("link", f"The link cannot be made: {error.strerror}. Move {error.filename} away.", link)
-            return None
-        return None if before == resolved else before or ""
+            fault = str(error.strerror)
+        except ValueError as error:
+            fault = str(error)
+        _notices.warn("link", printable(f"The link cannot be made: {fault}."), printable(link))
+        return None
+
+    def _check_place(self, top: str, path: str) -> None:
+        """Through another alias or output, it would end up among a job's files. The user's own links may be passed."""
+        parts = path.removeprefix(os.path.join(top, "")).split("/")
+        if not parts[-1]:
+            raise OSError(errno.EINVAL, "Its name is empty")
+        parent = top
+        for part in parts[:-1]:
+            parent = os.path.join(parent, part)
+            if os.path.islink(parent) and (parent in self._owners or _work_directory.leads_into_a_job(parent)):
+                raise OSError(errno.EINVAL, f"{parent} is itself an alias or an output. Rename one of the two")
 
     def write_reports(self, everything: bool = False) -> None:
         now = time.monotonic()
@@ -153,15 +174,17 @@ class Links:
                 break
 
     def _write(self, report: OutputReport) -> None:
-        file = os.path.join(gs.OUTPUT_DIR, report.name)
+        file = _link_names.place(gs.OUTPUT_DIR, "", report.name, report._origin)
         try:
             text = report._text()
+            self._check_place(gs.OUTPUT_DIR, file)
             os.makedirs(os.path.dirname(file), exist_ok=True)
             _files.write_atomically(file, text.encode(errors="backslashreplace"))
         except Exception as error:
             if report not in self.failed_reports and _has_its_values(report):  # until then, failing is normal
                 self.failed_reports.add(report)
-                logging.error("%s: the report %s cannot be written: %s", report._origin, file, _fault(report, error))
+                line = f"{report._origin}: the report {file} cannot be written: {_fault(report, error)}"
+                logging.error("%s", printable(line))
         else:
             self.failed_reports.discard(report)
 
@@ -180,7 +203,7 @@ def _in_order_of_creation(jobs: list[Job]) -> list[Job]:
 
 def _log_finished_output(link: str, target: str, replaced: bool) -> None:
     lines = [f"Updated output: {link}"] * replaced + [f"Finished output: {link} (-> {target})"]
-    logging.info("%s", lines[-1])
+    logging.info("%s", printable(lines[-1]))
     if gs.FINISHED_LOG:
         try:
             os.makedirs(os.path.dirname(gs.FINISHED_LOG) or ".", exist_ok=True)

@@ -46,6 +46,8 @@ def _members(folder: str) -> list[str]:
     if gs.JOB_CLEANUP_KEEP_INPUT:
         kept.add(names.JOB_INPUT)
     visible = [name for name in _files.listing(folder) if name not in kept and not _files.is_draft(name)]
+    if os.path.islink(f"{folder}/{PRIVATE}"):  # what lies behind it is not ours to delete
+        return sorted(visible)
     private = _files.listing(f"{folder}/{PRIVATE}") - {_pins.FOLDER}  # evaluations may outlast their training
     attempts = [f"{PRIVATE}/{name}" for name in private if not name.endswith(".json")]
     return sorted(visible + attempts)

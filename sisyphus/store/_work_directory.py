@@ -26,6 +26,15 @@ def is_job_folder(path: str) -> bool:
     return any(os.path.isfile(f"{path}/{name}") for name in _JOB_FILES) and os.path.isdir(f"{path}/{names.JOB_OUTPUT}")
 
 
+def leads_into_a_job(link: str) -> bool:
+    path, own = os.path.realpath(link), os.path.realpath(os.path.dirname(link))
+    while not f"{own}/".startswith(os.path.join(path, "")):  # the whole setup may lie in a job's folder
+        if _JOB_NAME.fullmatch(os.path.basename(path)) or is_job_folder(path):
+            return True
+        path = os.path.dirname(path)
+    return False
+
+
 def job_folders(top: str, enter: Callable[[str], bool]) -> Iterator[str]:
     """The job folders below `top`. `enter` decides about every other folder. Hidden entries are passed over."""
     stack = [top]
