@@ -135,8 +135,11 @@ def _in_slurm_step(
         raise UserError(f"The image {image} needs Slurm's --container-image, but this is no Slurm job. Use a .sif.")
     options = ["--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={allocation.node_name}", "--export=ALL"]
     options += [*slurm_options(image, _binds(job)), f"--container-workdir={os.getcwd()}"]
-    kept = [f"{key}={env[key]}" for key in sorted({*chosen, "CUDA_VISIBLE_DEVICES"}) if key in env]
-    return [srun, *options, "env", *kept, *argv], {**env, **engine._sis_launcher_environment()}
+    # The image's own variables would win. The values travel under other names, since a command is logged.
+    kept = {f"UPHILL_KEPT_{n}": key for n, key in enumerate(sorted({*chosen, "CUDA_VISIBLE_DEVICES"} & env.keys()))}
+    restore = " ".join(["exec env", *(f'{shlex.quote(key)}="${carrier}"' for carrier, key in kept.items()), '"$@"'])
+    carried = {carrier: env[key] for carrier, key in kept.items()}
+    return [srun, *options, "sh", "-c", restore, "sh", *argv], {**env, **carried, **engine._sis_launcher_environment()}
 
 
 def _apptainer(command: list[str], image: str, gpus: bool, job: Job | None) -> tuple[list[str], str]:
