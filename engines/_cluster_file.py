@@ -4,10 +4,12 @@ import dataclasses
 import difflib
 import functools
 import sys
+from collections import Counter
 from typing import Any
 
 from sisyphus._errors import BadValue, UserError
 from sisyphus.engines._partitions import Partition
+from sisyphus.engines._text_file import read_text
 
 VARIABLE = "UPHILL_CLUSTER"
 
@@ -33,10 +35,14 @@ def _parse(path: str) -> dict[str, Any]:
     else:
         import tomli as tomllib
 
-    with open(path, "rb") as file:
-        data = file.read()
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    text = read_text(path)
+    try:
+        document = tomllib.loads(text)
+    except RecursionError:
+        raise BadValue(f"its brackets are nested too deeply. {_FORM}") from None
+    if "\ufffd" in repr(document):
+        raise BadValue("one of its values is not UTF-8. Save the file in that encoding.")
+    return document
 
 
 def _tables(document: dict[str, Any]) -> list[dict[str, Any]]:
@@ -55,7 +61,10 @@ def _tables(document: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _partition(table: dict[str, Any]) -> Partition:
-    table = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    keys = [key.lower().replace("-", "_") for key in table]
+    if twice := [key for key, count in Counter(keys).items() if count > 1]:
+        raise BadValue(f"a partition has the key {twice[0]!r} in two spellings. Keep one.")
+    table = dict(zip(keys, table.values(), strict=True))
     known = [field.name for field in dataclasses.fields(Partition)]
     if "name" not in table:
         raise BadValue(f"a partition has no name. {_FORM}")

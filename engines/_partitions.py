@@ -82,7 +82,7 @@ class Partition:
 
 def _hours(time: Any) -> float:
     """Also as Slurm prints it: 7-00:00:00."""
-    match = re.fullmatch(r"(\d+)-(\d+:\d+:\d+)", time) if isinstance(time, str) else None
+    match = re.fullmatch(r"(\d{1,9})-(\d+:\d+:\d+)", time) if isinstance(time, str) else None
     return _units.hours(time) if match is None else 24 * int(match[1]) + _units.hours(match[2])
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from sisyphus import _units
 from sisyphus._errors import BadValue
+from sisyphus._limits import MOST_IN_A_COUNT
 from sisyphus.delayed_ops import DelayedBase
 from sisyphus.jobs import _arguments
 from sisyphus.jobs._arguments import Unhashed
@@ -47,8 +48,8 @@ class WorkerGroup:
         command = _arguments.normalised(self.command, "command")
         if not _arguments.flattened(command):
             raise BadValue('its command is empty. Write it as in [GangJob.PYTHON, script, "--lr", 0.1].')
-        if type(self.count) is not int or self.count < 1:
-            raise BadValue(f"count={self.count!r} is not a number of workers. Give a whole number from 1 up.")
+        if type(self.count) is not int or not 1 <= self.count <= MOST_IN_A_COUNT:
+            raise BadValue(f"count={self.count!r} is not a number of workers. Give from 1 up to {MOST_IN_A_COUNT}.")
         if not isinstance(self.image, str | os.PathLike | None):
             raise BadValue(f"image={self.image!r} is not an image. Give a path, or docker://NAME.")
         env, hashed_env = _variables("env", self.env), _variables("hashed_env", self.hashed_env)

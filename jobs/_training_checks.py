@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sisyphus._errors import BadValue
+from sisyphus._limits import MOST_IN_A_COUNT
 from sisyphus._parallel import Parallel
 from sisyphus.delayed_ops import DelayedBase
 
@@ -24,8 +25,10 @@ _RANK_VARIABLES = (
 def check(given: Mapping[str, Any]) -> None:
     _check_program(given["script"], given["module"])
     for name in ("nodes", "procs_per_node"):
-        if type(given[name]) is not int or given[name] < 1:
-            raise BadValue(f"TrainingJob got {name}={given[name]!r}. Give a whole number from 1 up.")
+        if type(given[name]) is not int or not 1 <= given[name] <= MOST_IN_A_COUNT:
+            raise BadValue(
+                f"TrainingJob got {name}={given[name]!r}. Give a whole number from 1 up to {MOST_IN_A_COUNT}."
+            )
     nodes, rqmt, launcher = given["nodes"], given["rqmt"] or {}, given["launcher"]
     if rqmt.get("nodes", nodes) != nodes:
         raise BadValue(f'TrainingJob got rqmt["nodes"]={rqmt["nodes"]!r} but nodes={nodes}. Set only nodes=.')

@@ -8,6 +8,7 @@ from types import FrameType
 
 _PACKAGE = os.path.dirname(os.path.abspath(__file__))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_LONGEST_QUOTE = 200
 
 
 class UserError(Exception):
@@ -24,6 +25,11 @@ class UserAttributeError(UserError, AttributeError):
 
 class BadValue(UserError, ValueError, AssertionError):
     """Also an AssertionError, which is what recipes written for the original expect."""
+
+
+def excerpt(text: str) -> str:
+    """Quotes a user's text of any length."""
+    return repr(text) if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]!r}..."
 
 
 @functools.cache

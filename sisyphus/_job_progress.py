@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from sisyphus import _notices
 from sisyphus._errors import BadValue, UserError, source_line
+from sisyphus._limits import MOST_IN_A_COUNT
 from sisyphus.job_path import AbstractPath
 from sisyphus.store import _files
 from sisyphus.task import Task
@@ -22,7 +24,9 @@ def bound_tasks(job: Job) -> list[Task]:
     listed = job.tasks() or ()
     if not isinstance(listed, Iterable):
         raise BadValue(f'{where}: {subject} returns {listed!r}. It must yield tasks, as in: yield Task("run")')
-    tasks = list(listed)
+    tasks = list(itertools.islice(listed, MOST_IN_A_COUNT + 1))
+    if len(tasks) > MOST_IN_A_COUNT:
+        raise BadValue(f"{where}: {subject} yields more than {MOST_IN_A_COUNT} tasks. Use one task with args.")
     if not tasks:
         raise BadValue(f'{where}: {subject} yields no task. Add at least one, as in: yield Task("run")')
     for task in tasks:

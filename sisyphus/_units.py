@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from sisyphus._errors import BadValue
+from sisyphus._limits import MOST_IN_A_COUNT
 
 _GIGABYTES = {"K": 1024**-2, "M": 1024**-1, "G": 1, "T": 1024}
+_LARGEST_AMOUNT = 1e15  # in bytes or seconds, it is still a finite number
 
 
 def gigabytes(mem: Any) -> float:
@@ -20,15 +22,16 @@ def gigabytes(mem: Any) -> float:
 def hours(time: Any) -> float:
     parts = time.split(":") if isinstance(time, str) else [time]
     numbers = [number for number in map(_number, parts) if number is not None]
-    if len(parts) not in (1, 3) or len(numbers) != len(parts):
+    total = float(sum(number / 60**place for place, number in enumerate(numbers[:3])))
+    if len(parts) not in (1, 3) or len(numbers) != len(parts) or math.isnan(total):
         raise BadValue(f'time={time!r} is not a duration. Give hours, as in 1.5, or "H:M:S", as in "1:30:00".')
-    return float(sum(number / 60**place for place, number in enumerate(numbers)))
+    return total
 
 
 def _number(value: Any) -> float | None:
     try:
         number = float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         return None
     return None if math.isnan(number) else number
 
@@ -55,11 +58,13 @@ def count(rqmt: dict[str, Any], key: str, unit: str, least: int) -> int:
         return least
     if isinstance(number, bool) or not isinstance(number, int | float) or number < least or number % 1:
         raise BadValue(f"{key}={number!r} is not a number of {unit}. Give a whole number from {least} up.")
+    if number > MOST_IN_A_COUNT:
+        raise BadValue(f"{key}={number!r} is more than the limit of {MOST_IN_A_COUNT} {unit}. Ask for fewer.")
     return int(number)
 
 
 def amount(rqmt: Mapping[str, Any], key: str) -> float:
     number = _number(rqmt.get(key) or 0)
-    if number is None or not 0 <= number < math.inf or (key == "gpu" and number % 1):
+    if number is None or not 0 <= number < _LARGEST_AMOUNT or (key == "gpu" and number % 1):
         raise BadValue(f"{key}={rqmt[key]!r} is not an amount. Give a {'whole ' * (key == 'gpu')}number from 0 up.")
     return number

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from sisyphus import _notices, _units
 from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue, UserAttributeError, user_line
+from sisyphus._limits import MOST_TASK_IDS
 from sisyphus.store._records import Policy, Rqmt
 from sisyphus.store._task_files import TaskFiles
 
@@ -45,7 +47,11 @@ class Task:
         if mini_task:
             self._rqmt["engine"] = "short"
         self._update_rqmt = update_rqmt
-        self._args: list[Any] = [[]] if args is None else list(args)
+        self._args: list[Any] = [[]] if args is None else list(itertools.islice(args, MOST_TASK_IDS + 1))
+        if len(self._args) > MOST_TASK_IDS:
+            raise BadValue(f"Task {start!r} has more than {MOST_TASK_IDS} args. Let each call do more of the work.")
+        if isinstance(parallel, int) and not 0 <= parallel <= MOST_TASK_IDS:
+            raise BadValue(f"Task {start!r} has parallel={parallel}. Give a number of ids up to {MOST_TASK_IDS}.")
         self._parallel = parallel or len(self._args)
         self.mini_task = mini_task
         self.tries = tries

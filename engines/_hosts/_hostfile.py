@@ -1,13 +1,14 @@
 """Reads host files as people, Open MPI, MPICH and DeepSpeed write them."""
 
-import codecs
 import ipaddress
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from sisyphus._errors import BadValue
-from sisyphus.rendezvous._hostlist import expand_hosts
+from sisyphus._errors import BadValue, excerpt
+from sisyphus._limits import MOST_HOSTS
+from sisyphus.engines._text_file import read_text
+from sisyphus.rendezvous._hostlist import TooLarge, expand_hosts
 
 _MOST_SLOTS = 4096
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
@@ -23,49 +24,53 @@ class Host(NamedTuple):
 
 def read_hostfile(path: str) -> list[Host]:
     try:
-        with open(path, "rb") as file:
-            data = file.read()
+        text = read_text(path)
     except OSError as error:
-        raise BadValue(f"The host file {path} cannot be read: {error.strerror}. Check its path.") from None
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes
-    text = data.decode("utf-16" if is_wide else "utf-8", errors="replace")
-    return parse_hosts(re.split(r"\r\n?|\n", text), f"{path}, line")
+        raise BadValue(f"The host file {path} cannot be read: {error.strerror}. Check that file.") from None
+    return parse_hosts(text.split("\n"), f"{path}, line")
 
 
 def parse_hosts(lines: Iterable[str], source: str) -> list[Host]:
     """The slots of a host that is named several times add up, as for MPI."""
     hosts: dict[str, Host] = {}
+    named = 0
     for number, line in enumerate(lines, 1):
         try:
-            for host in _parse_line(line):
-                earlier = hosts.get(host.name, host._replace(slots=0))
-                if earlier.user != host.user:
+            on_line = _parse_line(line)
+            if (named := named + len(on_line)) > MOST_HOSTS:
+                raise TooLarge(f"with this one, more than {MOST_HOSTS} hosts are named. Check the ranges.")
+            for host in on_line:
+                earlier = hosts.get(host.name)
+                if earlier is not None and earlier.user != host.user:
                     raise ValueError(f"{host.name} was named before, with another user")
-                hosts[host.name] = host._replace(slots=earlier.slots + host.slots)
+                hosts[host.name] = host if earlier is None else host._replace(slots=earlier.slots + host.slots)
+        except TooLarge as fault:
+            raise BadValue(f"{source} {number}: {fault}") from None
         except ValueError as fault:
-            raise BadValue(f"{source} {number}: cannot read {line.strip()!r}: {fault}. {_FORMS}") from None
+            raise BadValue(f"{source} {number}: cannot read {excerpt(line.strip())}: {fault}. {_FORMS}") from None
     return [host for host in hosts.values() if host.slots]
 
 
 def _parse_line(line: str) -> list[Host]:
-    text = line.replace("\ufeff", "").partition("#")[0]  # files that were joined have several byte-order marks
-    words = re.sub(r"\s*([=,])\s*", r"\1", text).split()
+    words = re.sub(" ?([=,]) ?", r"\1", " ".join(line.partition("#")[0].split())).split()
     if not words:
         return []
     user, has_user, names = words[0].rpartition("@")
     if has_user and not _USER.fullmatch(user):
-        raise ValueError(f"{user!r} is not a user's name")
+        raise ValueError(f"{excerpt(user)} is not a user's name")
     if _is_ipv6(names):
         return [Host(names, _slots(words[1:]), user or None)]
     names, has_count, count = names.partition(":")
     slots = _slots([f"slots={count}", *words[1:]] if has_count else words[1:])
     try:
         expanded = expand_hosts(names)
+    except TooLarge:
+        raise
     except BadValue:
         expanded = [names]
     for name in expanded:
         if not _NAME.fullmatch(name):
-            raise ValueError(f"{name!r} is neither a host's name nor a range of them")
+            raise ValueError(f"{excerpt(name)} is neither a host's name nor a range of them")
     if len(expanded) > 1 and any(name.isdigit() or name.lower() == "slots" for name in expanded):
         raise ValueError("a comma separates hosts, not a host from its slots")
     return [Host(name, slots, user or None) for name in expanded]
@@ -77,11 +82,11 @@ def _slots(words: list[str]) -> int:
         key, _, value = (f"slots={word}" if word.isdigit() else word).lower().partition("=")
         key = key.replace("-", "_")
         if key not in ("slots", "max_slots"):
-            raise ValueError(f"{word!r} is not understood")
+            raise ValueError(f"{excerpt(word)} is not understood")
         if key in given:
             raise ValueError("it gives the slots twice")
         if not re.fullmatch(r"[0-9]{1,9}", value) or int(value) > _MOST_SLOTS:
-            raise ValueError(f"{value!r} is not a number of slots from 0 to {_MOST_SLOTS}")
+            raise ValueError(f"{excerpt(value)} is not a number of slots from 0 to {_MOST_SLOTS}")
         given[key] = int(value)
     return given.get("slots", given.get("max_slots", 1))
 

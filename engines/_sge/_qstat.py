@@ -10,6 +10,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from sisyphus import global_settings as gs
+from sisyphus._limits import MOST_TASK_IDS
 from sisyphus.engines._batch._queue import Entry, NoAnswer
 from sisyphus.engines._batch._shell import Ask
 from sisyphus.engines._batch._tags import Tag
@@ -20,7 +21,7 @@ UNREACHABLE = "unreachable"  # Grid Engine lists a job as running for as long as
 _MOST_IN_A_QUERY = 1000
 _MOST_ASKED_FOR_REASONS = 20
 _MOST_CLEARINGS = 3
-_RANGE = re.compile(r"(\d+)(?:-(\d+)(?::(\d+))?)?")
+_RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18})(?::([1-9]\d{0,17}))?)?")
 _FIELD = re.compile(r"(job_number|cwd|context|scheduling info|error reason)\s*\d*:\s+(.*)")
 _ERROR_STAMP = re.compile(r"^\S+ \S+ \[\d+:\d+\]: (error: )?")
 
@@ -126,11 +127,11 @@ def parse_rows(text: str) -> list[Row]:
 
 def _rows(parent: ElementTree.Element) -> Iterator[Row]:
     for job in parent.iter("job_list"):
+        number, letters = job.findtext("JB_job_number", "0"), job.findtext("state", "")
         for first, last, step in _RANGE.findall(job.findtext("tasks") or "1"):
-            for index in range(int(first), int(last or first) + 1, int(step or 1)):
-                yield Row(
-                    job.findtext("JB_job_number", "0"), index, job.findtext("state", ""), job.findtext("JB_name", "")
-                )
+            indices = range(int(first), int(last or first) + 1, int(step or 1))
+            for index in indices[:1] if int(last or first) > MOST_TASK_IDS else indices:  # that array is not ours
+                yield Row(number, index, letters, job.findtext("JB_name", ""))
 
 
 def parse_details(lines: Iterable[str]) -> dict[str, Details]:

@@ -67,7 +67,7 @@ def _command(call: _Call) -> str:
 
 def task_id_from(env: Mapping[str, str]) -> int | None:
     index = env.get("SGE_TASK_ID", "")
-    return int(index) if index.isdigit() else None
+    return int(index) if index.isdecimal() else None
 
 
 def allocation_from(env: Mapping[str, str]) -> _Allocation | None:

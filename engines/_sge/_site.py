@@ -48,14 +48,14 @@ class Site:
         """None unless this parallel environment has a fixed allocation rule, and lets a job start on its hosts."""
         fields = _fields(self._lines("qconf", "-sp", environment))
         rule = fields.get("allocation_rule", "")
-        return int(rule) if rule.isdigit() and fields.get("control_slaves") == "TRUE" else None
+        return int(rule) if rule.isdecimal() and fields.get("control_slaves") == "TRUE" else None
 
     def environments(self) -> list[str]:
         return [line.strip() for line in self._lines("qconf", "-spl")]
 
     def largest_array(self) -> float:
         size = _fields(self._lines("qconf", "-sconf")).get("max_aj_tasks", "")
-        return (int(size) or math.inf) if size.isdigit() else _DEFAULT_ARRAY_SIZE
+        return (int(size) or math.inf) if size.isdecimal() else _DEFAULT_ARRAY_SIZE
 
     def limits(self) -> dict[str, dict[str, float]]:
         """The longest `time` and the largest `mem` by queue. A job that names none may go to any."""
@@ -95,5 +95,5 @@ def _amount(key: str, text: str) -> float:
             return _units.gigabytes(text.upper())
         parts = reversed([int(part) for part in text.split(":")])
         return sum(part * seconds for part, seconds in zip(parts, (1, 60, 3600, 86400), strict=False)) / 3600
-    except ValueError:
+    except (ValueError, OverflowError):
         return math.inf

@@ -14,7 +14,7 @@ _MOST_IDS_IN_A_QUERY = 5000  # keeps the argument within the kernel's limit
 _OTHER_KILLS = {"TIMEOUT", "CANCELLED", "PREEMPTED", "NODE_FAIL", "DEADLINE"}
 # Without cgroups a memory kill is recorded as FAILED or CANCELLED, and only slurmstepd's message tells.
 _MEMORY_MESSAGE = re.compile(r"exceeded (job |step )?memory limit|oom[-_]kill", re.IGNORECASE)
-_DURATION = re.compile(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)")
+_DURATION = re.compile(r"(?:(\d{1,9})-)?(?:(\d{1,9}):)?(\d{1,9}):(\d{1,9})")
 
 
 class Accounting:
@@ -78,7 +78,7 @@ def partition_limits(ask: Ask) -> dict[str, dict[str, float]]:
     for fields in (
         line.split() for line in ask(["sinfo", "--noheader", "--exact", "--all", "--format=%P %l %m"]).lines
     ):
-        if len(fields) == 3 and fields[2].isdigit():
+        if len(fields) == 3 and fields[2].isdecimal():
             for name in {fields[0].rstrip("*"), "" if fields[0].endswith("*") else fields[0]}:
                 mem = max(int(fields[2]) // 1024, limits.get(name, {}).get("mem", 1))
                 limits[name] = {"time": _hours(fields[1]), "mem": mem}

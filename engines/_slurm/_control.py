@@ -49,7 +49,7 @@ def show(ask: Ask, element: str) -> Shown | None:
     fields: dict[str, str] = {}
     for key, value in _FIELD.findall("\n".join(ask(["scontrol", "show", "job", element]).lines)):
         fields.setdefault(key, value)  # a user's comment comes later, and may hold anything
-    if not fields.get("Restarts", "").isdigit():
+    if not fields.get("Restarts", "").isdecimal():
         return None
     return Shown(
         fields.get("JobName", ""),

@@ -26,10 +26,10 @@ def read(ask: Ask, before: Listing | None) -> list[Entry]:
 def parse_entries(lines: Iterable[str], before: Listing | None) -> list[Entry]:
     entries = []
     for fields in (line.split(_SEPARATOR, 6) for line in lines):
-        if len(fields) != 7 or not fields[0].strip().isdigit():
+        if len(fields) != 7 or not fields[0].strip().isdecimal():
             continue  # a login banner, or the second line of a comment
         array_id, index_text, state, reason, name, folder, comment = (field.strip() for field in fields)
-        index = int(index_text) if index_text.isdigit() else 1
+        index = int(index_text) if index_text.isdecimal() else 1
         element = f"{array_id}_{index}"
         last = None if before is None else before.by_id.get(element)
         ours = _our_state(state, stayed=last is not None and last.own_state == state)

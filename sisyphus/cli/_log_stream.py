@@ -4,6 +4,7 @@ import contextlib
 import re
 import sys
 import time
+from collections.abc import Iterator
 
 from sisyphus.store import _files
 from sisyphus.store._job_records import JobRecords, LogFile
@@ -61,10 +62,9 @@ class LogStream:
         return [log for log in logs if log.part is None or log.rank == 0 or (log.rank and self._all_ranks)]
 
     @staticmethod
-    def _blocks(records: JobRecords, log: LogFile, offset: int) -> list[bytes]:
+    def _blocks(records: JobRecords, log: LogFile, offset: int) -> Iterator[bytes]:
         with contextlib.suppress(OSError):  # the next turn tries again
-            return list(_logs.read(records, log, offset))
-        return []
+            yield from _logs.read(records, log, offset)
 
     def _show(self, log: LogFile, lines: list[bytes]) -> None:
         prefix = f"[rank {log.rank}] ".encode() if self._all_ranks and log.rank is not None else b""

@@ -1,16 +1,18 @@
 """Expands the compressed host lists of schedulers, without calling their commands."""
 
 import itertools
-import math
 import re
 
-from sisyphus._errors import BadValue
-
-MOST_HOSTS = 100_000
+from sisyphus._errors import BadValue, excerpt
+from sisyphus._limits import LONGEST_HOST_NAME, MOST_HOSTS
 
 _HOST = re.compile(r"(?:[^,\[\]]|\[[^\[\]]*\])+")
 _RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?")
 _REPEAT = re.compile(r"(\d{1,6})(?:\(x(\d{1,6})\))?")
+
+
+class TooLarge(BadValue):
+    pass
 
 
 def expand_hosts(text: str) -> list[str]:
@@ -20,9 +22,15 @@ def expand_hosts(text: str) -> list[str]:
         raise _unreadable(text)
     hosts: list[str] = []
     for pattern in patterns:
-        parts = re.split(r"\[(.*?)\]", pattern)  # plain text and bracket contents in turn
-        choices = [_numbers(part, text) if index % 2 else [part] for index, part in enumerate(parts)]
-        _check_size(len(hosts) + math.prod(map(len, choices)), text)
+        parts = re.split(r"\[([^\]]*)\]", pattern)  # plain text and bracket contents in turn
+        choices: list[list[str]] = []
+        count, length = 1, 0
+        for index, part in enumerate(parts):
+            choices.append(_numbers(part, text) if index % 2 else [part])
+            count, length = count * len(choices[-1]), length + len(choices[-1][-1])
+            _check_size(len(hosts) + count, text)
+            if length > LONGEST_HOST_NAME:
+                raise TooLarge(f"{excerpt(text)} names hosts of more than {LONGEST_HOST_NAME} characters. Check it.")
         hosts += map("".join, itertools.product(*choices))
     return hosts
 
@@ -32,7 +40,7 @@ def expand_counts(text: str) -> list[int]:
     counts: list[int] = []
     for match in map(_REPEAT.fullmatch, text.split(",")):
         if match is None:
-            raise BadValue(f"{text!r} is not a list of counts per node. It should look like 2(x3),1.")
+            raise BadValue(f"{excerpt(text)} is not a list of counts per node. It should look like 2(x3),1.")
         _check_size(len(counts) + int(match[2] or 1), text)
         counts += [int(match[1])] * int(match[2] or 1)
     return counts
@@ -50,9 +58,9 @@ def _numbers(ranges: str, text: str) -> list[str]:
 
 
 def _unreadable(text: str) -> BadValue:
-    return BadValue(f"{text!r} is not a list of hosts. It should look like n[08-10],gpu3.")
+    return BadValue(f"{excerpt(text)} is not a list of hosts. It should look like n[08-10],gpu3.")
 
 
 def _check_size(size: int, text: str) -> None:
     if size > MOST_HOSTS:
-        raise BadValue(f"{text!r} names more than {MOST_HOSTS} hosts. Check its ranges.")
+        raise TooLarge(f"{excerpt(text)} names more than {MOST_HOSTS} hosts. Check its ranges.")

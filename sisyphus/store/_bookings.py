@@ -91,7 +91,9 @@ class BookingFiles:
             _files.remove_tree(draft)
 
     def booking(self) -> Booking | None:
-        return _records.read(f"{self.path}/booking", Booking.parse)
+        with _records.passing_over_newer():
+            return _records.read(f"{self.path}/booking", Booking.parse)
+        return None
 
     def call(self) -> WorkerCall | None:
         return _records.read(f"{self.path}/call", lambda data: build(WorkerCall, data))

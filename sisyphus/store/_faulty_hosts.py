@@ -27,7 +27,10 @@ def blame(host: str, for_s: float, log: str) -> None:
 
 def current() -> list[str]:
     names = (name for name in _files.listing(_folder()) if not _files.is_draft(name))
-    found = (_records.read(f"{_folder()}/{name}", _Blame.parse) for name in names)
+    found = []
+    for name in names:
+        with _records.passing_over_newer():
+            found.append(_records.read(f"{_folder()}/{name}", _Blame.parse))
     return sorted(one.host for one in found if one is not None and one.until > time.time())
 
 

@@ -6,6 +6,8 @@ import os
 import time
 from collections.abc import Iterator
 
+from sisyphus._limits import LONGEST_LOG_TAIL
+
 _VISIBILITY_TIMEOUT_S = 75  # NFS may remember "not found" for a minute
 _LONGEST_TAIL = 256 * 1024
 _AT_FDCWD, _AT_STATX_FORCE_SYNC, _STATX_SIZE = -100, 0x2000, 0x200
@@ -198,12 +200,12 @@ def age_s(path: str) -> float:
 
 
 def tail(path: str, lines: int) -> str:
-    """The last lines of a file of any size; all of them for 0."""
+    """The last lines of a file of any size; for 0, as many as the limit allows."""
     try:
         with open(path, "rb") as file:
-            if lines:
-                file.seek(max(0, file.seek(0, os.SEEK_END) - _LONGEST_TAIL))
-            text = file.read().decode(errors="replace")
+            most = _LONGEST_TAIL if lines else LONGEST_LOG_TAIL
+            file.seek(max(0, file.seek(0, os.SEEK_END) - most))
+            text = file.read(2 * most).decode(errors="replace")
     except OSError:
         return ""
     return "\n".join(text.splitlines()[-lines:])

@@ -1,5 +1,6 @@
 """One job's folder in the work directory."""
 
+import contextlib
 import os
 import stat
 import time
@@ -148,15 +149,24 @@ class JobFolder:
         data = self.read(names.JOB_SAVE)
         if data is None:
             raise UserError(f"{self.path} holds no {names.JOB_SAVE}. Give the folder of a job that has been set up.")
+        path = f"{self.path}/{names.JOB_SAVE}"
+        with contextlib.suppress(_literals.Damaged):
+            return _literals.unpickled(data, path)
+        _files.forget_size(path)  # the manager may just have replaced it with a longer one
         try:
-            return _literals.unpickled(data)
-        except EOFError:  # the manager may just have replaced it with a longer one
-            _files.forget_size(f"{self.path}/{names.JOB_SAVE}")
-            return _literals.unpickled(self.read(names.JOB_SAVE) or data)
+            return _literals.unpickled(self.read(names.JOB_SAVE) or data, path)
+        except _literals.Damaged:
+            raise UserError(f"{path} is damaged. A manager writes it anew when it next submits the job.") from None
 
     def arguments(self) -> dict[str, Any] | None:
         """The record that set-up made, if it was ours."""
-        return _records.decode(self.read(ARGUMENTS), dict, f"{self.path}/{ARGUMENTS}")
+
+        def parse(record: dict[str, Any]) -> dict[str, Any]:
+            return record | {"arguments": dict(record["arguments"])}
+
+        with _records.passing_over_newer():
+            return _records.decode(self.read(ARGUMENTS), parse, f"{self.path}/{ARGUMENTS}")
+        return None
 
     def read(self, name: str) -> bytes | None:
         """A file of the job, from the clean-up archive if it has moved there."""
@@ -191,7 +201,9 @@ class JobFolder:
         return not all(os.path.lexists(f"{folder}/{name}") for name in shown)
 
     def output_sizes(self) -> OutputSizes | None:
-        return _records.read(f"{self.path}/{_OUTPUT_SIZES}", OutputSizes.parse)
+        with _records.passing_over_newer():
+            return _records.read(f"{self.path}/{_OUTPUT_SIZES}", OutputSizes.parse)
+        return None
 
     def output_may_still_appear(self, name: str, lag_s: float) -> bool:
         """Whether an output that this host cannot see may just be late on a shared filesystem."""

@@ -110,12 +110,14 @@ class JobRecords:
 
         def restarts(number: int) -> list[Restart]:
             mine = (name for name in self._by_folder[folder] if name.startswith(f"restart.{number}."))
-            found = (read(Restart, name.removeprefix("restart.")) for name in mine)
-            return sorted(filter(None, found), key=lambda restart: restart.generation)
+            records = (read(Restart, name.removeprefix("restart.")) for name in mine)
+            return sorted(filter(None, records), key=lambda restart: restart.generation)
 
-        return [
-            Attempt(n, read(Intent, n), read(Claim, n), read(Verdict, n), restarts=restarts(n)) for n in sorted(numbers)
-        ]
+        found = []
+        for n in sorted(numbers):
+            with _records.passing_over_newer():
+                found.append(Attempt(n, read(Intent, n), read(Claim, n), read(Verdict, n), restarts=restarts(n)))
+        return found
 
     def last_heartbeat(self, task: str, task_id: int, number: int) -> float:
         """As a time by the file server's clock; 0 if there was none."""

@@ -4,15 +4,23 @@ import ast
 import gzip
 import os
 import pickle
+import zlib
 from collections import defaultdict
 from typing import Any
 
+from sisyphus import _notices
+from sisyphus._errors import UserError
 from sisyphus.store._files import read_published, write_atomically
 from sisyphus.store._records import Rqmt
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _PICKLE_PROTOCOL = 4  # readable by every Python that a worker's container may hold
 SUBMISSION_NOTES = ("engine_name", "engine_info", "completed_fraction")
+_REMEDY = "Restore the file, or run the job that made it again."
+
+
+class Damaged(UserError, EOFError):
+    """Also an EOFError, which a recipe written for the original may be catching."""
 
 
 def as_literal(value: Any) -> Any:
@@ -29,7 +37,7 @@ def as_literal(value: Any) -> Any:
 def _parse(text: str) -> Any:
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, RecursionError):
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):  # the last two for deep nesting
         return None
 
 
@@ -38,9 +46,11 @@ def read_submit_log(path: str) -> dict[int, list[Rqmt]]:
     by_id: dict[int, list[Rqmt]] = defaultdict(list)
     for line in (read_published(path) or b"").decode(errors="replace").splitlines():
         match _parse(line):
-            case ([*task_ids], dict(entry)):
+            case ([*task_ids], dict(entry)) if all(isinstance(task_id, int) for task_id in task_ids):
                 for task_id in task_ids:
                     by_id[task_id].append(entry)
+            case _ if line.strip():
+                _notices.warn("damaged", "one of its lines is damaged, and is skipped.", path)
     return dict(by_id)
 
 
@@ -69,13 +79,16 @@ def pickled(value: Any) -> bytes:
     return gzip.compress(pickle.dumps(value, _PICKLE_PROTOCOL), compresslevel=3, mtime=0)
 
 
-def unpickled(data: bytes) -> Any:
-    return pickle.loads(gzip.decompress(data) if data.startswith(_GZIP_MAGIC) else data)
+def unpickled(data: bytes, source: str = "A pickle") -> Any:
+    try:
+        return pickle.loads(gzip.decompress(data) if data.startswith(_GZIP_MAGIC) else data)
+    except (EOFError, pickle.UnpicklingError, gzip.BadGzipFile, zlib.error) as error:
+        raise Damaged(f"{source} is damaged ({error}). {_REMEDY}") from None
 
 
 def read_pickle(path: str) -> Any:
     with open(path, "rb") as file:
-        return unpickled(file.read())
+        return unpickled(file.read(), path)
 
 
 def write_variable(path: str, value: Any, as_pickle: bool) -> None:
@@ -87,5 +100,11 @@ def read_variable(path: str, as_pickle: bool) -> Any:
     if as_pickle:
         return read_pickle(path)
     with open(path, encoding="utf-8") as file:
-        # Not literal_eval: values such as range(3) and set() are stored this way, and the work directory is trusted.
-        return eval(file.read(), {"nan": float("nan"), "inf": float("inf")})
+        try:
+            # Not literal_eval: range(3) and set() are stored this way, and the work directory is trusted.
+            return eval(file.read(), {"nan": float("nan"), "inf": float("inf")})
+        except (SyntaxError, ValueError, NameError) as error:
+            raise Damaged(
+                f"{path} holds no value that can be read ({error}). {_REMEDY} "
+                "A value that is no Python literal needs output_var(..., pickle=True)."
+            ) from None

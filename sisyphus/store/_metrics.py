@@ -63,7 +63,9 @@ def curves(path: str) -> dict[str, list[Point]]:
 def latest(path: str) -> dict[str, Point]:
     """Reads only the end of the file, so it may miss a name that was last logged long ago."""
     lines = _files.tail(path, _LINES_FOR_LATEST).encode().splitlines() if _files.is_visible(path) else []
-    return {name: points[-1] for name, points in _replay(lines, path).items()}
+    with _records.passing_over_newer():
+        return {name: points[-1] for name, points in _replay(lines, path).items()}
+    return {}
 
 
 def _replay(lines: Iterable[bytes], source: str) -> dict[str, list[Point]]:

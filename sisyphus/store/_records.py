@@ -1,13 +1,15 @@
 """Our own files in a job folder: versioned JSON. docs/work-directory.md specifies them."""
 
+import contextlib
 import enum
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from sisyphus import _notices
 from sisyphus._errors import UserError
 from sisyphus._process import ProcessId
-from sisyphus.store._files import read_published
+from sisyphus.store._files import forget_size, read_published
 
 FORMAT = 1
 
@@ -17,6 +19,15 @@ _Record = TypeVar("_Record")
 
 class NewerFormat(UserError):
     pass
+
+
+@contextlib.contextmanager
+def passing_over_newer() -> Iterator[None]:
+    """Around the reading of a record that only informs, so that it stops nothing."""
+    try:
+        yield
+    except NewerFormat as error:
+        _notices.warn("newer format", str(error), "")
 
 
 class Cause(str, enum.Enum):
@@ -220,9 +231,16 @@ def decode(data: bytes | None, parse: Callable[[dict[str, Any]], _Record], sourc
                 "Upgrade Uphill to continue this job."
             )
         return parse(fields)
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
         return None
 
 
 def read(path: str, parse: Callable[[dict[str, Any]], _Record]) -> _Record | None:
-    return decode(read_published(path), parse, path)
+    data = read_published(path)
+    record = decode(data, parse, path)
+    if record is None and data is not None:
+        forget_size(path)  # it may just have been replaced with a longer one
+        record = decode(data := read_published(path), parse, path)
+    if record is None and data is not None:
+        _notices.warn("damaged", "this record is damaged, as a power cut may leave it, and is ignored.", path)
+    return record

@@ -50,7 +50,9 @@ def frozen_for(job_folder: str) -> Frozen | None:
 def assign(job_folder: str, frozen: Frozen) -> None:
     """Of two managers the first wins."""
     _files.make_folder(f"{job_folder}/{PRIVATE}")
-    _files.publish(f"{job_folder}/{RECORD}", _records.encode(frozen), durable=True)
+    path, record = f"{job_folder}/{RECORD}", _records.encode(frozen)
+    if not _files.publish(path, record, durable=True) and frozen_for(job_folder) is None:
+        _files.write_atomically(path, record, durable=True)  # over a damaged one
 
 
 def name_inside(path: str) -> str:

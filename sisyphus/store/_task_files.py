@@ -18,7 +18,7 @@ ERROR = "error"
 STOPPED = "stopped"
 
 _NUMBERED = re.compile(r"(?:intent|claim|verdict)\.(\d+)")
-_NOBODY = ProcessId("", "", 0, 0)
+_NOBODY = ProcessId("an unknown host", "", 0, 0)
 _DAMAGED_CLAIM = Claim("unknown", "unknown", _NOBODY, nodes=1, gpus="", time=0)
 _DAMAGED_VERDICT = Verdict(Outcome(Cause.LOST, "its verdict is unreadable"), None, Step.SUBMIT, time=0)
 

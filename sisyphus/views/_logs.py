@@ -1,14 +1,15 @@
 """Chooses among a job's logs and reads them, also after clean-up. The text is raw: it may hold anything."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 
 from sisyphus._errors import UserError
+from sisyphus._limits import LONGEST_LOG_LINE, LONGEST_LOG_TAIL
 from sisyphus.jobs._gang_placement import CONTROLLER
 from sisyphus.store._job_records import JobRecords, LogFile
 from sisyphus.views._attempts import AttemptRow, attempts
 
 _BLOCK = 1 << 16
-_LONGEST_LINE = 1 << 20
 _MOST_LISTED = 12
 
 
@@ -76,31 +77,48 @@ def read(records: JobRecords, log: LogFile, offset: int = 0) -> Iterator[bytes]:
 
 
 def tail_offset(records: JobRecords, log: LogFile, count: int) -> int:
-    """Where the last `count` lines begin. Reads little more than those."""
+    """Where the last `count` lines begin. Reads little more than those, and only forwards, as an archive needs."""
+    return _tail_offset(records, log, count, count * LONGEST_LOG_LINE)
+
+
+def _tail_offset(records: JobRecords, log: LogFile, count: int, within: int) -> int:
+    def blocks(start: int) -> Iterator[tuple[int, bytes]]:
+        for block in read(records, log, start):
+            if start >= log.size - 1:  # a newline at the very end begins no line
+                return
+            yield start, block[: log.size - 1 - start]
+            start += len(block)
+
     span = _BLOCK
     while count:
-        start = max(0, log.size - span)
-        end = b"".join(read(records, log, start))[: log.size - start]
-        parts = end.removesuffix(b"\n").rsplit(b"\n", count)
-        if len(parts) > count:
-            return start + len(parts[0]) + 1
-        if not start or span > count * _LONGEST_LINE:
+        start = max(0, log.size - min(span, within))
+        surplus = sum(block.count(b"\n") for _, block in blocks(start)) - count
+        for offset, block in blocks(start) if surplus >= 0 else ():
+            if surplus < block.count(b"\n"):
+                return offset + len(block) - len(block.split(b"\n", surplus + 1)[-1])
+            surplus -= block.count(b"\n")
+        if not start or span >= within:
             return start
         span *= 8
     return log.size
 
 
 def tail(records: JobRecords, log: LogFile, count: int) -> list[str]:
-    return list(lines(read(records, log, tail_offset(records, log, count))))[-count:] if count else []
+    offset = _tail_offset(records, log, count, min(count * LONGEST_LOG_LINE, LONGEST_LOG_TAIL))
+    return list(deque(lines(read(records, log, offset)), maxlen=count))
 
 
 def lines(blocks: Iterable[bytes]) -> Iterator[str]:
-    """Of a line that a progress bar has redrawn, only the last state."""
+    """Of a line that a progress bar has redrawn, only the last state. An overlong line comes in pieces."""
     rest = b""
     for block in blocks:
         *whole, rest = (rest + block).split(b"\n")
         yield from map(_shown, whole)
-        rest = rest[rest.rfind(b"\r", 0, len(rest.rstrip(b"\r"))) + 1 :]
+        drawn = rest.rstrip(b"\r")
+        rest = rest[drawn.rfind(b"\r") + 1 : len(drawn) + 1]
+        if len(rest) > LONGEST_LOG_LINE:
+            yield _shown(rest[:LONGEST_LOG_LINE])
+            rest = rest[LONGEST_LOG_LINE:]
     if rest:
         yield _shown(rest)
 

@@ -7,6 +7,7 @@ from sisyphus.job_path import AbstractPath
 from sisyphus.manager._staleness import why_stale
 from sisyphus.store import _arguments, _metrics
 from sisyphus.store._job_records import JobRecords, LogFile
+from sisyphus.store._records import NewerFormat
 from sisyphus.views import _logs
 from sisyphus.views._attempts import attempts
 from sisyphus.web import _frame as f
@@ -69,7 +70,10 @@ def _staleness(page: f.Page, node: Node) -> Html | None:
 
 
 def _curves(records: JobRecords) -> Html | None:
-    curves = list(_metrics.curves(_metrics.file_of(records.folder)).items())
+    try:
+        curves = list(_metrics.curves(_metrics.file_of(records.folder)).items())
+    except NewerFormat as error:
+        return f.card("Metrics", f.dim(str(error)))
     shown = {name: [point[:2] for point in points] for name, points in curves[:_MOST_CHARTS]}
     more = f.dim(f"the first {_MOST_CHARTS} of {len(curves)}") if len(curves) > _MOST_CHARTS else None
     return f.card("Metrics", charts(shown), aside=more) if curves else None
