@@ -1,8 +1,8 @@
-"""Binds, copies and checks the arguments of a job's constructor."""
+"""Binds and checks the arguments of a job's constructor."""
 
-import copy
 import functools
 import re
+import sys
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -10,7 +10,6 @@ from typing import Any
 from sisyphus._errors import BadValue, UserTypeError
 from sisyphus._object_state import state_of
 
-_ATOMS = frozenset({type(None), int, float, bool, complex, str, bytes})
 _TAG = re.compile(r"[0-9A-Za-z._-]*")
 
 
@@ -21,6 +20,8 @@ def bind(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, 
         bound = binder(None, *args, **kwargs)
     except TypeError as error:
         raise UserTypeError(str(error).replace("bind()", f"{cls.__name__}()", 1)) from None
+    if not (kwargs or variadic):
+        return bound
     # The original's order, which reaches the id if a hash() iterates over the dict.
     return dict.fromkeys((*positional[: len(args)], *variadic, *filter(bound.__contains__, kwargs))) | bound
 
@@ -51,29 +52,6 @@ def _make_binder(parameters: list[Any]) -> Callable[..., dict[str, Any]]:
     return binder
 
 
-def deep_copy(value: Any, memo: dict[int, Any]) -> Any:
-    """copy.deepcopy, with a short cut for the plain containers that make up most arguments."""
-    kind = type(value)
-    if kind in _ATOMS:
-        return value
-    if id(value) in memo:
-        return memo[id(value)]
-    if kind is dict:
-        twin = memo[id(value)] = {}
-        for key, item in value.items():
-            twin[key if type(key) is str else deep_copy(key, memo)] = (
-                item if type(item) in _ATOMS else deep_copy(item, memo)
-            )
-        return twin
-    if kind is list:
-        items = memo[id(value)] = []
-        items += [item if type(item) in _ATOMS else deep_copy(item, memo) for item in value]
-        return items
-    if kind is tuple:
-        return memo.setdefault(id(value), tuple([deep_copy(item, memo) for item in value]))
-    return copy.deepcopy(value, memo)
-
-
 def checked_tags(tags: Any) -> set[str]:
     checked = set(tags)
     for tag in checked:
@@ -96,7 +74,12 @@ def blame(cls: type, values: dict[str, Any], action: str, attempt: Callable[[Any
         parts = _named_parts(value)
     if error is None:
         return None
-    cause = "it contains itself, or is nested too deeply." if isinstance(error, RecursionError) else str(error)
+    cause = str(error)
+    if type(error) is RecursionError:
+        cause = (
+            f"it contains itself, or is nested too deeply for Python's recursion limit of {sys.getrecursionlimit()}. "
+            "Flatten it, or raise the limit in settings.py."
+        )
     return UserTypeError(f"{cls.__name__}: {route} cannot be {action}: {cause}")
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from sisyphus import _environment, _job_arguments, _job_warnings
 from sisyphus import global_settings as gs
 from sisyphus import hash as encoding
+from sisyphus._argument_copy import ArgumentCopy
 from sisyphus._errors import BadValue, user_line
 from sisyphus._object_state import Unhashable
 from sisyphus._path_search import PathSearch, find_paths
@@ -70,9 +71,10 @@ def _create(
     complete: dict[str, Any],
     tags: set[str] | None,
 ) -> Job:
-    memo: dict[int, Any] = {}
+    copier = ArgumentCopy()
     try:
-        args, kwargs, copies = _job_arguments.deep_copy((args, kwargs, arguments), memo)
+        copies = copier.of(arguments)
+        copied_args, copied_kwargs = copier.of(args), copier.of(kwargs) if kwargs else kwargs
     except Exception as error:
         raise (
             _job_arguments.blame(cls, _job_arguments.as_arguments(complete), "copied", copy.deepcopy) or error
@@ -87,34 +89,42 @@ def _create(
     job._sis_alias_prefixes = set()
     job._sis_environment = _environment.from_settings()
     job._sis_worker_wrapper = gs.worker_wrapper
-    if complete.keys() - copies.keys():
-        job._sis_dropped_kwargs = {name: memo.get(id(v), v) for name, v in complete.items() if name not in copies}
+    if complete.keys() != copies.keys():
+        dropped = {name: copier.memo.get(id(v), v) for name, v in complete.items() if name not in copies}
+        job._sis_dropped_kwargs = dropped
 
-    given = _search(cls, _job_arguments.as_arguments(copies), PathSearch())
+    try:
+        given = PathSearch(copier.inert).add(copies.values())
+    except Unhashable as error:
+        raise _unsearchable(cls, _job_arguments.as_arguments(copies)) or error from None
     tags = {tag for path in given.paths for tag in path.tags} if tags is None else tags
     if tags:
         job._sis_tags = tags
 
     if gs.AUTO_SET_JOB_INIT_ATTRIBUTES:
         job.set_attrs(copies)
-    job.__init__(*args, **kwargs)  # type: ignore[misc]
+    job.__init__(*copied_args, **copied_kwargs)  # type: ignore[misc]
 
-    attributes = {f"attribute {name}": value for name, value in vars(job).items() if not name.startswith("_sis_")}
-    held = _search(cls, attributes | {"an argument": (args, kwargs)}, PathSearch())
+    attributes = [value for name, value in vars(job).items() if name[:5] != "_sis_"]
+    try:
+        held = PathSearch(copier.inert).add([*attributes, *copied_args, *copied_kwargs.values()])
+    except Unhashable as error:
+        named = {f"attribute {name}": value for name, value in vars(job).items() if name[:5] != "_sis_"}
+        raise _unsearchable(cls, named | {"an argument": (copied_args, copied_kwargs)}) or error from None
     for path in held.paths:
         if path.creator is not job:
             job.add_input(path)
-    _job_warnings.check_jobs_as_arguments(job, given)
-    _job_warnings.check_paths_as_text(job, given, created_jobs)
-    _job_warnings.check_picklable(job, held)
+    if given.jobs:
+        _job_warnings.warn_of_job_as_argument(job, given.jobs[0])
+    if given.output_texts:
+        _job_warnings.check_paths_as_text(job, given.output_texts, created_jobs)
+    if held.nameless_functions:
+        _job_warnings.check_picklable(job, held.nameless_functions)
     return job
 
 
-def _search(cls: type[Job], values: dict[str, Any], search: PathSearch) -> PathSearch:
-    try:
-        return search.add(*values.values())
-    except Unhashable as error:
-        raise _job_arguments.blame(cls, values, "searched for paths", find_paths) or error from None
+def _unsearchable(cls: type[Job], values: dict[str, Any]) -> Exception | None:
+    return _job_arguments.blame(cls, values, "searched for paths", find_paths)
 
 
 def _note_stack(job: Job) -> None:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 from sisyphus import _notices
 from sisyphus import global_settings as gs
 from sisyphus import hash as encoding
-from sisyphus._path_search import PathSearch
 
 if TYPE_CHECKING:
     from sisyphus.job import Job
@@ -43,22 +42,19 @@ def _encoded(value: object) -> bytes:
         return b""
 
 
-def check_jobs_as_arguments(job: Job, given: PathSearch) -> None:
-    if given.jobs:
-        _notices.warn(
-            "job as argument",
-            f"{type(job).__name__} takes the job {given.jobs[0]._sis_id()} as an argument, and so waits for all of "
-            "its paths. Pass only the outputs that it needs.",
-        )
+def warn_of_job_as_argument(job: Job, argument: Job) -> None:
+    _notices.warn(
+        "job as argument",
+        f"{type(job).__name__} takes the job {argument._sis_id()} as an argument, and so waits for all of "
+        "its paths. Pass only the outputs that it needs.",
+    )
 
 
-def check_paths_as_text(job: Job, given: PathSearch, known_ids: Container[str]) -> None:
+def check_paths_as_text(job: Job, texts: list[str], known_ids: Container[str]) -> None:
     """A text is harmless beside a real path of the same job: i6_core's MultiPath is built that way."""
-    if not given.output_texts:
-        return
     # A lookahead, because the setup itself may lie below a folder that is called work.
     pattern = re.compile(rf"(?={re.escape(gs.WORK_DIR)}/(\S+?)/{re.escape(gs.JOB_OUTPUT)}/)")
-    named = {job_id for text in given.output_texts for job_id in pattern.findall(text) if job_id in known_ids}
+    named = {job_id for text in texts for job_id in pattern.findall(text) if job_id in known_ids}
     if lost := named - {creator._sis_id() for creator in job._sis_creators()}:
         _notices.warn(
             "path as text",
@@ -67,9 +63,9 @@ def check_paths_as_text(job: Job, given: PathSearch, known_ids: Container[str]) 
         )
 
 
-def check_picklable(job: Job, held: PathSearch) -> None:
+def check_picklable(job: Job, functions: list[FunctionType]) -> None:
     """Only a warning here: the job may be finished already, and then is never saved."""
-    for function in held.nameless_functions:
+    for function in functions:
         try:
             pickle.dumps(function)
         except (pickle.PicklingError, AttributeError):

@@ -2,6 +2,7 @@
 
 import enum
 import hashlib
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -15,40 +16,126 @@ _BasicDictTypes = (dict,)
 
 _ALPHABET = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 _LONGEST_RECORD = 4096
-_SCALAR_FORMATS = {kind: f"({kind.__name__}, %r)" for kind in _BasicTypes}
+_DEEPEST = 2000  # levels, however high a recipe sets the recursion limit
+# Below these a scalar's record never folds, even if each character is escaped.
+_SHORT_TEXT = 1000
+_SHORT_INTEGER = 10**100
+_MOST_KEYS_KEPT = 10_000
+_SCALARS = frozenset(_BasicTypes)
+_CONSTANTS = {None: "(NoneType)", True: "(bool, True)", False: "(bool, False)"}
 
 # While a job's id is computed: the functions met whose captured values the encoding cannot see.
 _closures_met: list[FunctionType] | None = None
 
 
+class _Endless(Unhashable, RecursionError):
+    pass
+
+
 def sis_hash_helper(obj: Any) -> bytes:
-    """The encoding of `obj`. It recurses through this module's global name, which hash tracers replace."""
+    """The encoding of `obj`. A hash tracer that replaces this module's global name is called for every part."""
+    if sis_hash_helper is _untraced:
+        return _quickly(obj, set()).encode("latin-1")
+    return _by_definition(obj, sis_hash_helper)
+
+
+_untraced = sis_hash_helper
+
+
+def _by_definition(obj: Any, encode: Callable[[Any], bytes]) -> bytes:
+    """The rules of docs/hashing.md, with `encode` for the parts of `obj`."""
     kind = type(obj)
-    scalar = _SCALAR_FORMATS.get(kind)
-    if scalar is not None:
-        record = (scalar % obj).encode()
-        return record if len(record) <= _LONGEST_RECORD else _fold(record)
-    if kind is list or kind is tuple:
-        fields = [sis_hash_helper(item) for item in obj]
-    elif isinstance(obj, dict):
-        if kind is dict:
-            fields = [_fold(b"(tuple, %b, %b)" % (sis_hash_helper(k), sis_hash_helper(v))) for k, v in obj.items()]
-        else:
-            fields = [sis_hash_helper(item) for item in obj.items()]
-        fields.sort()
+    if kind in _SCALARS:
+        fields = [repr(obj).encode()]
     elif obj is None:
-        return b"(NoneType)"
+        fields = []
+    elif kind is list or kind is tuple:
+        fields = [encode(item) for item in obj]
+    elif kind is set or kind is frozenset:
+        fields = sorted([encode(item) for item in obj])
+    elif isinstance(obj, dict):
+        fields = sorted([encode(item) for item in obj.items()])
     elif isinstance(obj, bytes):
         fields = [obj]
-    elif kind is set or kind is frozenset:
-        fields = sorted([sis_hash_helper(item) for item in obj])
-    elif isinstance(obj, FunctionType | type):
-        fields = [sis_hash_helper(_importable_name(obj))]
+    elif isinstance(obj, (FunctionType, type)):
+        fields = [encode(_importable_name(obj))]
     elif hasattr(obj, "_sis_hash"):
         return _own_encoding(obj)
     else:
-        fields = [sis_hash_helper(get_object_state(obj))]
+        fields = [encode(get_object_state(obj))]
     return _fold(b"(%b)" % b", ".join([_obj_type_qualname(obj), *fields]))
+
+
+def _quickly(obj: Any, around: set[int]) -> str:
+    """The same encoding with a character for each byte, since Python formats text faster than bytes.
+
+    Loading a graph spends most of its time here, so plain containers write out their scalars without a call.
+    `around` has the ids of the values that enclose `obj`.
+    """
+    identity = id(obj)
+    if identity in around:
+        raise _Endless("it contains itself. Leave the reference back out of it, or out of its __sis_state__().")
+    if len(around) > _DEEPEST:
+        raise _Endless(f"it is nested more than {_DEEPEST} levels deep. Flatten it.")
+    around.add(identity)
+    kind = type(obj)
+    if kind is dict:
+        fields = []
+        for key, value in obj.items():
+            start = _entry_starts[key] if type(key) is str else f"(tuple, {_quickly(key, around)}, "
+            kind = type(value)
+            if kind is str and value.isascii() and len(value) < _SHORT_TEXT:
+                fields.append(f"{start}(str, {value!r}))")
+            elif kind is int and abs(value) < _SHORT_INTEGER:
+                fields.append(f"{start}(int, {value}))")
+            elif kind is float:
+                fields.append(f"{start}(float, {value!r}))")
+            elif kind is bool or value is None:
+                fields.append(f"{start}{_CONSTANTS[value]})")
+            else:
+                fields.append(f"{start}{_quickly(value, around)})")
+        fields.sort()
+        text = f"(dict, {', '.join(fields)})" if fields else "(dict)"
+        if len(text) > _LONGEST_RECORD:
+            text = _fold_text(f"(dict, {', '.join(sorted(map(_fold_text, fields)))})")
+    elif kind is list or kind is tuple:
+        fields = ["list" if kind is list else "tuple"]
+        for value in obj:
+            kind = type(value)
+            if kind is str and value.isascii() and len(value) < _SHORT_TEXT:
+                fields.append(f"(str, {value!r})")
+            elif kind is int and abs(value) < _SHORT_INTEGER:
+                fields.append(f"(int, {value})")
+            elif kind is float:
+                fields.append(f"(float, {value!r})")
+            elif kind is bool or value is None:
+                fields.append(_CONSTANTS[value])
+            else:
+                fields.append(_quickly(value, around))
+        text = f"({', '.join(fields)})"
+        if len(text) > _LONGEST_RECORD:
+            text = _fold_text(text)
+    else:
+        text = _by_definition(obj, lambda part: _quickly(part, around).encode("latin-1")).decode("latin-1")
+    around.remove(identity)
+    return text
+
+
+class _EntryStarts(dict[str, str]):
+    """How a dict's entry begins, by its key. The same few keys come again and again."""
+
+    def __missing__(self, key: str) -> str:
+        if len(self) >= _MOST_KEYS_KEPT:
+            self.clear()
+        start = self[key] = f"(tuple, {_quickly(key, set())}, "
+        return start
+
+
+_entry_starts = _EntryStarts()
+
+
+def _fold_text(record: str) -> str:
+    return record if len(record) <= _LONGEST_RECORD else _fold(record.encode("latin-1")).decode("latin-1")
 
 
 def _fold(record: bytes) -> bytes:

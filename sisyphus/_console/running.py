@@ -77,7 +77,7 @@ def run(obj: Any, quiet: bool = False) -> None:
 
 
 def _graph_for(obj: Any) -> SISGraph:
-    search = PathSearch().add(obj)
+    search = PathSearch().add([obj])
     ends = [Path(".", job, available=_creator_is_finished) for job in search.jobs]  # a job may have no output
     private = SISGraph()
     private.add_target(OutputTarget("tk.run", [*search.paths, *ends]))
