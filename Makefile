@@ -1,8 +1,9 @@
 PYTHON ?= python3
+SEEDS ?= 1-10000
 BIN := .venv/bin
 PEERS := build/benchmarks/peers
 
-.PHONY: demo test test-cluster bench bytecode lint install clean
+.PHONY: demo test test-cluster simulate chaos bench bytecode lint install clean
 
 demo: install
 	$(BIN)/sis manager config.py </dev/null
@@ -15,6 +16,13 @@ test: bytecode
 # Needs root on Debian 12: see tests/testbed/README.md.
 test-cluster: bytecode
 	tests/cluster/run $(PYTEST_ARGS)
+
+simulate: bytecode
+	cd tests && ../$(BIN)/python -m simulation $(SEEDS) $(SIMULATION_ARGS)
+
+# Its second half needs the test bed too. CHAOS_ARGS=--help lists the options.
+chaos: bytecode
+	cd tests && ../$(BIN)/python -m chaos $(CHAOS_ARGS)
 
 # BENCH_ARGS=--help lists the options. Uphill is installed beside its peers, as a user would have it.
 bench: install $(PEERS)/.installed

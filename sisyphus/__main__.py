@@ -1,14 +1,17 @@
 """The `sis` command. It also runs as a script, which is how workers start when no `sis` is at hand."""
 
 import os
+import signal
 import sys
 
 __all__ = ["main"]
 
 
 def main() -> None:
-    from sisyphus.cli._main import run
-
+    try:
+        from sisyphus.cli._main import run
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     sys.exit(run(sys.argv[1:]))
 
 

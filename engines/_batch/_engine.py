@@ -15,7 +15,7 @@ from sisyphus._errors import BadValue, UserError
 from sisyphus.engine import DeferSubmission, EngineBase, _Call, _Preview
 from sisyphus.engines import _cluster_file
 from sisyphus.engines._batch import _requests, _shell
-from sisyphus.engines._batch._queue import Entry, Listing, Queue
+from sisyphus.engines._batch._queue import Entry, Listing, Queue, interval_s
 from sisyphus.engines._batch._scheduler import (
     EARLIER_VARIABLE,
     PARTITION_VARIABLE,
@@ -215,7 +215,7 @@ class _BatchEngine(EngineBase, abc.ABC):
         start = self._scheduler.start_of(claim.allocation)
         if start is None or claim.allocation is None:
             return None
-        seen_at = self._claim_seen_at.setdefault(claim.allocation, time.monotonic())
+        seen_at = self._first_seen_at(claim.allocation)
         listing = self._queue.listing()
         if listing is None:
             return gs.STATE_RUNNING
@@ -224,6 +224,13 @@ class _BatchEngine(EngineBase, abc.ABC):
             return gs.STATE_UNKNOWN if entry is None else entry.state
         # A listing from before the claim cannot know of its job's start, unless it has the end as well.
         return gs.STATE_UNKNOWN if entry is not None and entry.has_ended and start.number == 0 else gs.STATE_RUNNING
+
+    def _first_seen_at(self, allocation: str) -> float:
+        """Old claims are forgotten, since their own time is then proof enough."""
+        seen, now = self._claim_seen_at, time.monotonic()
+        while seen and now - seen[oldest := next(iter(seen))] > 2 * _CLOCK_SKEW_S + interval_s():
+            del seen[oldest]
+        return seen.setdefault(allocation, now)
 
     def _sis_cancel(self, name: str, task_ids: Sequence[int]) -> None:
         accepted = self._submissions.accepted

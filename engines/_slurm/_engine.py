@@ -23,7 +23,7 @@ from sisyphus.engines._slurm import _accounting, _allocation, _control, _options
 from sisyphus.engines._slurm._control import SLURM
 from sisyphus.store import _files
 from sisyphus.store._bundle_logs import prepare_bundle_logs
-from sisyphus.store._job_folder import JobFolder
+from sisyphus.store._job_folder import JobFolder, work_dir_path
 from sisyphus.store._records import Cause, Claim, Outcome, Rqmt
 from sisyphus.store._task_files import History, TaskFiles
 from sisyphus.task import Task
@@ -96,6 +96,9 @@ class SlurmEngine(_BatchEngine):
         return _options.node_count(rqmt)
 
     def _sis_fit(self, task: Task, rqmt: Rqmt, asked: Rqmt) -> Rqmt:
+        # A line break would hide the job in squeue's answer. A backslash turns off the patterns in a log's name.
+        if odd := re.search(r"[\n\r\\]", folder := work_dir_path()):
+            raise _Refused(f"Slurm cannot work with the {odd[0]!r} in {folder!r}. Rename that folder.")
         for image in filter(_containers.needs_slurm, _containers.images_in(rqmt)):
             if not self._has_container_plugin:
                 raise _Refused(

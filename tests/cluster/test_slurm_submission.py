@@ -4,6 +4,7 @@ import itertools
 import os
 import shlex
 import shutil
+import signal
 
 import pytest
 from engine_contract import steps
@@ -185,6 +186,25 @@ def test_a_manager_killed_while_submitting_never_runs_a_task_twice(site, moment)
     jobs = 4 if "until" in moment else 2
     wait_until(lambda: site.queue("%T") == ["COMPLETED"] * jobs)
     assert sorted(site.runs()) == ["a 1", "a 2"]
+
+
+def test_m6_after_ctrl_c_in_a_command_that_hangs_the_job_is_picked_up_and_not_submitted_again(site):
+    hang = 'touch "$FLAGS/hanging"; exec sleep 999'
+    site.stage("sbatch", f'"$REAL" "$@"; {hang}')
+    steps(site, 'tk.register_output("a", Step("a", action="wait_for(\'go\')").out)')
+    for _ in ("sbatch, in the main thread", "squeue, in the background"):
+        manager = site.start_manager()
+        wait_until(site.flag("hanging").exists)
+        os.killpg(manager.pid, signal.SIGINT)
+        assert "Traceback" not in manager.wait(128 + signal.SIGINT)
+        site.flag("hanging").unlink()
+        site.stage("squeue", f'if first_time query; then exec "$REAL" "$@"; fi; {hang}')
+    site.stage("squeue")
+    manager = site.start_manager()
+    wait_until(lambda: "running" in manager.output)
+    site.write("go")
+    manager.wait()
+    assert site.runs() == ["a"] and site.calls("sbatch") == 1
 
 
 @pytest.mark.parametrize("on_record", [True, False], ids=["on-record", "killed-before-its-submit-log"])

@@ -1,0 +1,1 @@
+"""`make chaos`: real work under real kills. docs/reliability.md describes it."""

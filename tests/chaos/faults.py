@@ -1,0 +1,164 @@
+"""The kills. Each method named in a table of weights strikes once, if it finds a victim, and puts that on record."""
+
+import contextlib
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+
+from chaos.plan import TRAINING
+
+CLUSTER = str(Path(__file__).resolve().parents[1] / "testbed" / "cluster")
+NODES = 3
+
+_TRAINING_REST_S = 15  # it takes seconds to start, and is to be struck in its steps as well
+
+
+def cluster(*arguments):
+    quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
+    subprocess.run([CLUSTER, *map(str, arguments)], check=True, cwd="/", **quiet)
+
+
+class Faults:
+    weights = {"manager": 3, "both_managers": 1, "manager_by_signal": 2, "worker": 5, "worker_by_signal": 2, "task": 3}
+
+    def __init__(self, site, dice):
+        self.count = 0
+        self._site, self._dice = site, dice
+        self._training_rests_until = 0
+
+    def strike(self):
+        (kind,) = self._dice.choices(list(self.weights), list(self.weights.values()))
+        getattr(self, kind)()
+
+    def repair(self, everything=False):
+        """Brings back what has been down long enough."""
+
+    def manager(self):
+        for manager in self._some(self._live_managers()):
+            self._record("manager")
+            manager.signal(signal.SIGKILL)
+
+    def both_managers(self):
+        if len(managers := self._live_managers()) == 2:
+            self._record("both managers")
+            for manager in managers:
+                manager.signal(signal.SIGKILL)
+
+    def manager_by_signal(self):
+        number = self._dice.choice([signal.SIGINT, signal.SIGTERM])
+        # A Python that is still starting answers Ctrl-C with a traceback of its own.
+        for manager in self._some([one for one in self._live_managers() if one.log.stat().st_size]):
+            self._record(f"manager, {number.name}")
+            manager.signal(number)
+
+    def worker(self):
+        for worker in self._some(self._workers()):
+            self._kill("worker", [worker.process], [worker.task])
+
+    def worker_by_signal(self):
+        for worker in self._some(self._workers()):
+            self._kill("worker, SIGTERM", [worker.process], [worker.task], signal.SIGTERM)
+
+    def task(self):
+        for worker in self._some(self._workers()):
+            self._kill("process of a task", self._some(_below(worker.process)), [worker.task])
+
+    def _some(self, victims):
+        """One of them, or none."""
+        return self._dice.sample(victims, min(1, len(victims)))
+
+    def _live_managers(self):
+        return [one for one in self._site.managers if one.signalled_at is None and one.process.poll() is None]
+
+    def _workers(self):
+        may_strike_training = time.monotonic() >= self._training_rests_until
+        return [one for one in self._site.workers() if may_strike_training or not one.task.startswith(TRAINING)]
+
+    def _kill(self, kind, processes, tasks, number=signal.SIGKILL):
+        """The record comes first, since the next run may start at once. It counts only if a victim was alive."""
+        self._site.note("struck", tasks=tasks)
+        was_alive = False
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                was_alive |= process.status() != psutil.STATUS_ZOMBIE
+                process.send_signal(number)
+        if was_alive:
+            self._record(kind)
+        if any(task.startswith(TRAINING) for task in tasks):
+            self._training_rests_until = time.monotonic() + _TRAINING_REST_S
+
+    def _record(self, kind, **facts):
+        self.count += 1
+        self._site.note("kill", kind=kind, **facts)
+
+
+class LocalFaults(Faults):
+    weights = Faults.weights | {"fork_server": 1.5, "node": 3, "everything": 0.2}
+
+    def fork_server(self):
+        self._kill("fork server", self._some(self._site.fork_servers()), [])
+
+    def node(self):
+        for worker in self._some(self._workers()):
+            self._kill("worker with all below it", [*_below(worker.process), worker.process], [worker.task])
+
+    def everything(self):
+        """All are frozen first, so that none reacts to another's end."""
+        frozen = set()
+        while running := set(self._site.processes()) - frozen:
+            for process in running:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.suspend()
+            frozen |= running
+        for manager in self._site.managers:
+            manager.signalled_at = time.monotonic()
+        self._kill("all processes", frozen, sorted({worker.task for worker in self._site.workers()}))
+
+
+class SlurmFaults(Faults):
+    weights = Faults.weights | {"node": 1.5, "controller": 1.5}
+
+    def __init__(self, site, dice):
+        super().__init__(site, dice)
+        self._dead_node = None
+        self._node_back_at = self._controller_back_at = None
+
+    def node(self):
+        if self._dead_node is None:
+            self._dead_node = self._dice.randint(1, NODES)
+            cluster("kill-node", self._dead_node)
+            self._record("node", host=f"node{self._dead_node}")
+            self._node_back_at = time.monotonic() + self._dice.choice([1, 5, 30])  # before Slurm notices, or after
+
+    def controller(self):
+        ours = [process for process in _below(psutil.Process()) if _is_controller(process)]
+        if self._controller_back_at is None and ours:
+            self._kill("Slurm's controller", ours, [])
+            self._controller_back_at = time.monotonic() + self._dice.choice([1, 4, 12])
+
+    def repair(self, everything=False):
+        now = float("inf") if everything else time.monotonic()
+        if self._controller_back_at is not None and now >= self._controller_back_at:
+            # It has forgotten its last seconds, and ends the jobs that it does not know.
+            self._site.note("struck", tasks=sorted({worker.task for worker in self._site.workers()}))
+            log = self._site.records / "controller.log"
+            cluster("exec", "head", "sh", "-c", 'setsid --fork slurmctld -D >>"$0" 2>&1', log)
+            self._controller_back_at = None
+        if self._dead_node is not None and now >= self._node_back_at and self._controller_back_at is None:
+            cluster("revive-node", self._dead_node)
+            self._dead_node = None
+
+
+def _below(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.children(recursive=True)
+    return []
+
+
+def _is_controller(process):
+    with contextlib.suppress(psutil.Error):
+        return process.name() == "slurmctld" and process.status() != psutil.STATUS_ZOMBIE
+    return False
