@@ -99,3 +99,7 @@ def follows_creator(path: AbstractPath) -> bool:
     if path.creator is None or path._available is not None or type(path).available is not AbstractPath.available:
         return False
     return getattr(path.creator.path_available, "__module__", None) == "sisyphus.job"
+
+
+def is_held(job: Job) -> bool:
+    return job._sis_hold_job or job._sis_folder().is_held()

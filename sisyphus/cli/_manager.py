@@ -8,15 +8,21 @@ import gc
 import logging
 import signal
 import sys
+import time
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from sisyphus import _role
 from sisyphus import global_settings as gs
+from sisyphus._progress import watched
 from sisyphus.graph import graph
+from sisyphus.job import created_jobs
 from sisyphus.loader import config_manager
 
 if TYPE_CHECKING:
     from sisyphus.manager import Manager
+
+_TIME_TO_LEAVE_S = 1
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -36,6 +42,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         "-cio", dest="clear_interrupted", action="store_true", help="clear interrupted jobs that cannot resume"
     )
     parser.add_argument("-i", "--interactive", action="store_true", help="ask before each submission")
+    parser.add_argument("--profile", action="store_true", help="say where the start-up time went")
     parser.add_argument("--ui", action="store_true", help="the live view, which a terminal gets anyway")
     parser.add_argument("--http", type=int, metavar="PORT", help="serve the live page on this port, on loopback")
     parser.add_argument("--fs", "--filesystem", dest="filesystem", metavar="DIR", help="accepted and ignored")
@@ -46,13 +53,28 @@ def load_configs(options: argparse.Namespace) -> None:
     _role.become("manager")
     gc.disable()  # building a graph frees next to nothing, and collecting would take a third of the time
     try:
-        config_manager.load_configs([*options.config, *options.configs])
+        with watched(_loaded_so_far):
+            config_manager.load_configs([*options.config, *options.configs])
     finally:
         gc.freeze()
         gc.enable()
 
 
+def _loaded_so_far() -> str:
+    jobs, outputs = len(created_jobs), len(graph._additions)
+    return f"Loading the config: {jobs:,} job{'s' * (jobs != 1)} and {outputs:,} output{'s' * (outputs != 1)}"
+
+
 def run(options: argparse.Namespace) -> int:
+    if not options.profile:
+        return _run(options, on_ready=lambda: None)
+    from sisyphus.manager._profile import StartProfile
+
+    with contextlib.closing(StartProfile()) as profile:
+        return _run(options, profile.report)
+
+
+def _run(options: argparse.Namespace, on_ready: Callable[[], None]) -> int:
     from sisyphus.engine import _process_engine
     from sisyphus.manager import Manager
 
@@ -70,14 +92,39 @@ def run(options: argparse.Namespace) -> int:
         start_computations=options.start or gs.AUTO_START,
         interactive=options.interactive,
     )
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # to restore the terminal
+    manager._on_ready = on_ready
     try:
-        with _page(options, manager):
+        with _ended_by_signals(manager), _page(options, manager):
             manager.run()
     except KeyboardInterrupt:
         logging.info("Interrupted. Running tasks go on, and the next manager adopts them and says how to stop them.")
         raise
     return manager.exit_status or 0
+
+
+@contextlib.contextmanager
+def _ended_by_signals(manager: Manager) -> Iterator[None]:
+    """By an exception, so that the terminal is restored. The manager ends even if a recipe's code swallows it."""
+    interruption: BaseException | None = None
+    received_at = 0.0
+
+    def interrupt(number: int, _: object) -> None:
+        nonlocal interruption, received_at
+        if interruption is None:
+            received_at = time.monotonic()
+            interruption = KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+            manager.stop()
+            raise interruption
+        if time.monotonic() > received_at + _TIME_TO_LEAVE_S:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    signal.signal(signal.SIGTERM, interrupt)
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # not in the background of a script
+        signal.signal(signal.SIGINT, interrupt)
+    yield
+    if interruption is not None:
+        raise interruption
 
 
 def _page(options: argparse.Namespace, manager: Manager) -> contextlib.AbstractContextManager[None]:

@@ -22,8 +22,10 @@ from sisyphus.manager._links import Links
 from sisyphus.manager._needs import Needs
 from sisyphus.manager._observer import Observer
 from sisyphus.manager._outbox import Held, Outbox
+from sisyphus.manager._read_ahead import NOTHING, Look, ReadAhead
 from sisyphus.manager._scheduler import WITH_ENGINE, Scheduler
 from sisyphus.store import _files
+from sisyphus.store._job_folder import HOLD
 from sisyphus.task import Task
 
 
@@ -44,6 +46,7 @@ class Driver:
         self.may_submit: Callable[[Job, bool], bool] = lambda job, again: True
         self._graph = graph
         self._observer = Observer(engine)
+        self._read_ahead = ReadAhead(self.needs.jobs)
         self._actions: deque[e.Action] = deque()
         self._submissions: deque[e.Action] = deque()
         self._set_ups: deque[e.Action] = deque()
@@ -73,8 +76,11 @@ class Driver:
         deadline = time.monotonic() + budget_s
         while self.busy and time.monotonic() < deadline:
             self._take_up_new_targets()
-            if queue := self._actions or self._submissions or self._set_ups:
-                self._perform(queue.popleft())
+            if self._actions:
+                look = self._read_ahead.for_first_of(self._actions, is_starting=not self.scheduler.started)
+                self._perform(self._actions.popleft(), look)
+            elif queue := self._submissions or self._set_ups:
+                self._perform(queue.popleft(), NOTHING)
 
     def start_engine(self) -> None:
         if not self._engine_started:
@@ -107,13 +113,13 @@ class Driver:
         for key in keys:
             self.tell(e.Available(key))
 
-    def _perform(self, action: e.Action) -> None:
+    def _perform(self, action: e.Action, look: Look) -> None:
         if isinstance(action, e.Reach):
             self._reach(self.targets[action.target])
         elif isinstance(action, e.Announce):
             self.on_announce(action)
         elif not (job := self.scheduler.jobs[action.job]).broken and job.state != s.STATE_FINISHED:
-            self.guarded(action.job, lambda: self._perform_on_job(action, self.job(action.job)))
+            self.guarded(action.job, lambda: self._perform_on_job(action, self.job(action.job), look))
 
     def guarded(self, job_id: str, step: Callable[[], None]) -> None:
         """A mistake in one job's code, or trouble with its folder, stops only what depends on that job."""
@@ -123,14 +129,14 @@ class Driver:
             self.settling.pop(self.job(job_id), None)
             self.tell(e.Broken(job_id, describe_exception(error)))
 
-    def _perform_on_job(self, action: e.Action, job: Job) -> None:
+    def _perform_on_job(self, action: e.Action, job: Job, look: Look) -> None:
         match action:
             case e.SetUp() | e.MarkFinished() if job._sis_folder().is_finished():
                 self._finished(job)  # by another manager
             case e.Inspect():
-                self._inspect(job)
+                self._inspect(job, look)
             case e.Prepare():
-                self._prepare(job)
+                self._prepare(job, look)
             case e.SetUp(job_id):
                 job._sis_setup_directory()
                 self.tell(e.WasSetUp(job_id))
@@ -140,7 +146,7 @@ class Driver:
                     task.rqmt()  # a malformed one should not wait for the tasks before it
                 self.tell(e.TasksListed(job_id, [len(task.task_ids()) for task in tasks]))
             case e.Observe(job_id, step):
-                self.observe(job_id, step, self.task(job_id, step).task_ids())
+                self.observe(job_id, step, self.task(job_id, step).task_ids(), look)
             case e.Submit(job_id) if not job._sis_setup():
                 self.start_over(job_id, folder_is_gone=True)
             case e.Submit():
@@ -148,8 +154,8 @@ class Driver:
             case e.MarkFinished():
                 self._mark_finished(job)
 
-    def _inspect(self, job: Job) -> None:
-        if job._sis_folder().is_finished():
+    def _inspect(self, job: Job, look: Look) -> None:
+        if job._sis_folder().is_finished(look.listed):
             self._finished(job)
         else:
             job._sis_is_finished = False
@@ -164,15 +170,16 @@ class Driver:
         self.tell(e.NeedsFound(job._sis_id(), needs))
         self.tell_available(self.needs.check_new())
 
-    def _prepare(self, job: Job) -> None:
+    def _prepare(self, job: Job, look: Look) -> None:
         job_id, folder = job._sis_id(), job._sis_folder()
-        listed = folder.names()
+        listed = folder.names() if look.listed is None else look.listed
         if folder.is_finished(listed):  # by another manager
             self._finished(job)
             return
-        _job_progress.check_inputs_still_finished(job)
+        if not look.inputs_are_there:
+            _job_progress.check_inputs_still_finished(job)
         if len(job._sis_inputs) == self._known_inputs[job_id]:
-            unwritten = [] if folder.was_submitted(listed) else self.needs.unwritten_inputs(job)
+            unwritten = [] if folder.was_submitted(listed) else self.needs.unwritten_inputs(job, look.inputs_are_there)
             if unwritten and not all(self.scheduler.is_satisfied(need.key) for need in unwritten):
                 self._wait_for(job, unwritten)
                 return
@@ -181,15 +188,15 @@ class Driver:
             self.links.add_jobs(job._sis_creators())
             self._wait_for(job, self._needs_of(job))
         else:
-            self.tell(e.Ready(job_id, has_folder=bool(listed), held=is_held(job)))
+            self.tell(e.Ready(job_id, has_folder=bool(listed), held=job._sis_hold_job or HOLD in listed))
 
-    def observe(self, job_id: str, step: int, task_ids: Iterable[int]) -> None:
+    def observe(self, job_id: str, step: int, task_ids: Iterable[int], look: Look = NOTHING) -> None:
         task = self.task(job_id, step)
         name = task.task_name()
         self.start_engine()
         task_ids = [task_id for task_id in task_ids if (name, task_id) not in self.outbox.waiting]
         try:
-            statuses = self._observer.statuses(task, task_ids)
+            statuses = self._observer.statuses(task, task_ids, look.histories)
         except (UserError, NotImplementedError):
             raise
         except Exception as error:
@@ -207,7 +214,7 @@ class Driver:
 
     def _submit(self, action: e.Submit, job: Job) -> None:
         task = self.task(action.job, action.step)
-        if is_held(job) or not self.may_submit(job, bool(action.why)):
+        if _job_progress.is_held(job) or not self.may_submit(job, bool(action.why)):
             self.tell(e.HoldChanged(action.job, held=True))
         else:
             if action.why:
@@ -297,7 +304,3 @@ class Driver:
             logging.error("%s failed:\n%s", subject, describe_exception(error))
             return False
         return True
-
-
-def is_held(job: Job) -> bool:
-    return job._sis_hold_job or job._sis_folder().is_held()

@@ -1,19 +1,23 @@
 """Keeps alias/, output/ and reports up to date, in slices that never hold up a submission."""
 
 import errno
+import functools
 import logging
 import os
 import time
 import traceback
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
 from sisyphus import _link_names, _notices
 from sisyphus import global_settings as gs
 from sisyphus._errors import describe_exception
+from sisyphus._progress import Progress
 from sisyphus.graph import OutputPath, OutputReport
 from sisyphus.job import Job, created_jobs
 from sisyphus.manager._needs import describe_absence, was_never_written
+from sisyphus.manager._overlap import overlapped
 from sisyphus.manager._terminal import printable
 from sisyphus.store import _files, _work_directory
 from sisyphus.store._job_folder import work_dir_path
@@ -21,6 +25,16 @@ from sisyphus.store._job_folder import work_dir_path
 _REVIEW_DELAY_S = 3
 _REPORTS_SLICE_S = 0.05
 _SHORTEST_REPORT_PERIOD_S = 0.5
+_LINKS_READ_AT_ONCE = 256
+
+_Claimant = TypeVar("_Claimant")
+
+
+class _Link(NamedTuple):
+    top: str  # alias/ or output/
+    name: str
+    target: str
+    output: OutputPath | None = None
 
 
 class Links:
@@ -31,6 +45,9 @@ class Links:
         self._walked: list[Job] = []
         self._to_alias: deque[Job] = deque()
         self._to_link: deque[OutputPath] = deque()
+        self._to_point: deque[tuple[_Link, str | None]] = deque()  # each with where it leads now
+        self._progress: Progress | None = None
+        self._n_checked = 0
         self._owners: dict[str, object] = {}
         self._reached: list[OutputPath] = []
         self._handled: set[tuple[str, object]] = set()  # links, with the job or output that asked for each
@@ -57,22 +74,38 @@ class Links:
 
     @property
     def busy(self) -> bool:
-        return bool(self._to_link or self._to_walk or self._walked or self._to_alias)
+        return bool(self._to_point or self._to_link or self._to_walk or self._walked or self._to_alias)
 
     def work(self, budget_s: float = float("inf")) -> None:
         deadline = time.monotonic() + budget_s
         if not self.busy and time.monotonic() >= self._review_at:
             self._review()
         while self.busy and time.monotonic() < deadline:
-            if self._to_link:
-                self._link_output(self._to_link.popleft())
+            self._progress = self._progress or Progress(
+                lambda: f"Updating aliases and outputs: {self._n_checked:,} links"
+            )
+            if self._to_point:
+                self._link(*self._to_point.popleft())
+                self._progress.tell_if_due()
+            elif self._to_link:
+                self._read_links_of(self._to_link, self._claim_output)
             elif self._to_walk:
                 self._visit(self._to_walk.pop())
             elif self._walked:
                 self._to_alias += _in_order_of_creation(self._walked)  # so that a shared alias does not change hands
                 self._walked = []
             else:
-                self.link_aliases(self._to_alias.popleft())
+                self._read_links_of(self._to_alias, self._claim_aliases)
+        if not self.busy:
+            self._progress = None
+
+    def _read_links_of(self, queue: deque[_Claimant], claim: Callable[[_Claimant], Iterator[_Link]]) -> None:
+        links: list[_Link] = []
+        while queue and len(links) < _LINKS_READ_AT_ONCE:
+            links += claim(queue.popleft())
+        self._to_point += zip(
+            links, overlapped([functools.partial(os.readlink, link.name) for link in links]), strict=True
+        )
 
     def finish(self) -> None:
         self.work()
@@ -104,6 +137,10 @@ class Links:
             self._walked.append(job)
 
     def link_aliases(self, job: Job) -> None:
+        for link in self._claim_aliases(job):
+            self._link(link, None)
+
+    def _claim_aliases(self, job: Job) -> Iterator[_Link]:
         for alias in sorted(job._sis_aliases or (), key=str):  # "a" before "a/b", as in every run
             for subfolder in job._sis_alias_prefixes:
                 link = _link_names.place(gs.ALIAS_DIR, subfolder, alias, job._sis_origin)
@@ -111,34 +148,34 @@ class Links:
                     continue
                 owner = self._owners.setdefault(link, job)
                 if owner == job:
-                    self._point(gs.ALIAS_DIR, link, job._sis_path(abspath=True))
+                    yield _Link(gs.ALIAS_DIR, link, job._sis_path(abspath=True))
                 else:
                     message = f"{job} cannot have the alias {link}, which {owner} has."
                     _notices.warn("alias", printable(message), job._sis_origin)
 
-    def _link_output(self, output: OutputPath) -> None:
-        path = output._sis_path
+    def _claim_output(self, output: OutputPath) -> Iterator[_Link]:
         for link in output._links():
-            if self._owners.setdefault(link, output) is not output or not self._is_new(link, output):
-                continue
-            before = self._point(gs.OUTPUT_DIR, link, path.get_path())
-            if before is not None:
-                _log_finished_output(link, path.rel_path(), replaced=bool(before))
-                if path.creator is not None and was_never_written(path):
-                    fault = describe_absence(path.creator, path.path)
-                    message = f"{link} leads nowhere: {path.creator} is finished, but {fault}."
-                    _notices.warn("unwritten output", printable(message), output._origin)
+            if self._owners.setdefault(link, output) is output and self._is_new(link, output):
+                yield _Link(gs.OUTPUT_DIR, link, output._sis_path.get_path(), output)
+
+    def _link(self, link: _Link, current: str | None) -> None:
+        self._n_checked += 1
+        # Resolving a path costs a call for each of its parts. One readlink confirms most links.
+        work_dir = os.path.join(work_dir_path(), "")
+        if link.target.startswith(work_dir) and current == f"{self._real_work_dir}/{link.target[len(work_dir) :]}":
+            return
+        before = self._point(link.top, link.name, link.target)
+        if before is not None and link.output is not None:
+            path = link.output._sis_path
+            _log_finished_output(link.name, path.rel_path(), replaced=bool(before))
+            if path.creator is not None and was_never_written(path):
+                fault = describe_absence(path.creator, path.path)
+                message = f"{link.name} leads nowhere: {path.creator} is finished, but {fault}."
+                _notices.warn("unwritten output", printable(message), link.output._origin)
 
     def _point(self, top: str, link: str, target: str) -> str | None:
         """None if nothing changed; else where the link led before, if anywhere."""
-        work_dir = os.path.join(work_dir_path(), "")
         try:
-            # Resolving a path costs a call for each of its parts. One readlink confirms most links.
-            if (
-                target.startswith(work_dir)
-                and _files.link_target(link) == f"{self._real_work_dir}/{target[len(work_dir) :]}"
-            ):
-                return None
             resolved = os.path.realpath(target)
             if _files.link_target(link) == resolved:
                 return None

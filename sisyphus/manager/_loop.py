@@ -7,10 +7,11 @@ from collections.abc import Callable
 
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
+from sisyphus._job_progress import is_held
 from sisyphus.loader import config_manager
 from sisyphus.manager import _events as e
 from sisyphus.manager._cleanup import Cleanup
-from sisyphus.manager._driver import Driver, is_held
+from sisyphus.manager._driver import Driver
 from sisyphus.manager._scheduler import FAILED
 from sisyphus.manager._stale_watch import StaleWatch
 from sisyphus.manager._task_watch import SHORTEST_POLL_S, TaskWatch, next_poll_at
@@ -37,6 +38,8 @@ class Loop:
     def note(self, change: e.Announce) -> None:
         if change.state == s.STATE_FINISHED and change.before is not None:
             self.stale.note_finished(self._driver.job(change.job))
+        if change.state != s.STATE_FINISHED and change.before is None:
+            self._cleanup.note_unfinished(change.job)
         if change.state in (*FAILED, s.STATE_HOLD) and not self._driver.scheduler.jobs[change.job].broken:
             self._stuck[change.job] = 0
         else:

@@ -6,10 +6,12 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus._errors import UserError
+from sisyphus._progress import Progress
 from sisyphus.engine import EngineBase
 from sisyphus.graph import SISGraph, graph
 from sisyphus.job import Job
@@ -56,6 +58,7 @@ class Manager(threading.Thread):
         self._start_at_once = start_computations
         self._interactive = interactive
         self._driver = Driver(sis_graph, job_engine)
+        self._on_ready: Callable[[], None] = lambda: None  # when the state of every needed job is known
         self._link_outputs = link_outputs
         self._loop = Loop(self._driver, upkeep=link_outputs)
         self._reporter = Reporter(self._driver, self._loop.declined)
@@ -82,7 +85,11 @@ class Manager(threading.Thread):
     def _run(self) -> int:
         _check_work_dir()
         adopt_orphans(self.job_engine)
-        self._driver.work()
+        progress = Progress(lambda: f"Looking at the work directory: {len(self._driver.scheduler.jobs):,} jobs")
+        while self._driver.busy:
+            self._driver.work(budget_s=0.1)
+            progress.tell_if_due()
+        self._on_ready()
         if not self._driver.targets and not config_manager._has_unfinished():
             logging.warning("The config registers no output, so there is nothing to do. Call tk.register_output().")
         if not (self._start_at_once or self._driver.scheduler.open_targets or config_manager._has_unfinished()):

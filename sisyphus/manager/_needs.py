@@ -53,9 +53,10 @@ class Needs:
                 self._by_creator.setdefault(watch.path.creator._sis_id(), []).append(key)
         return key
 
-    def unwritten_inputs(self, job: Job) -> list[Need]:
+    def unwritten_inputs(self, job: Job, were_just_seen: bool = False) -> list[Need]:
         """Inputs whose creator finished without writing them. The job would only fail on those."""
-        paths = [path for path in job._sis_inputs if _must_be_on_disk(path) and was_never_written(path)]
+        unseen = () if were_just_seen else job._sis_inputs
+        paths = [path for path in unseen if _must_be_on_disk(path) and was_never_written(path)]
         paths += [path for path in job._sis_inputs if isinstance(path, EarlyPath) and _why_missing(path)]  # gone again
         if paths and not gs.TASK_INPUTS_MUST_BE_AVAILABLE:
             _notices.warn(

@@ -1,8 +1,9 @@
 """Finds out the state of task ids, and ends attempts whose worker is gone."""
 
+import dataclasses
 import itertools
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
@@ -26,22 +27,34 @@ _RUNNING = Status(s.STATE_RUNNING)
 _QUEUED = Status(s.STATE_QUEUE)
 
 
+@dataclasses.dataclass
+class _Doubt:
+    """What has to be remembered between two looks at an attempt that may be over."""
+
+    number: int
+    unlisted_since: float | None = None
+    lease: Lease | None = None
+    sweep: Shutdown | None = None
+
+
 class Observer:
     def __init__(self, engine: EngineBase, read_only: bool = False) -> None:
-        self.submitted: set[tuple[str, int]] = set()  # by this manager: task name and id
+        self.submitted: set[tuple[str, int]] = set()  # by this manager, and not yet over: task name and id
         self._engine = engine
         self._read_only = read_only
-        self._leases: dict[tuple[str, int], Lease] = {}
-        self._unlisted_since: dict[tuple[str, int], float] = {}
-        self._sweeps: dict[tuple[str, int], Shutdown] = {}
+        self._doubts: dict[str, _Doubt] = {}  # by log
 
-    def statuses(self, task: Task, task_ids: Iterable[int]) -> dict[int, Status]:
+    def statuses(
+        self, task: Task, task_ids: Iterable[int], histories: Mapping[int, History] | None = None
+    ) -> dict[int, Status]:
+        """`histories` are those of all the task's ids, if they have just been read."""
         name, engine = task.task_name(), self._engine._sis_route(task._rqmt)[1]
         found = {
             n: Status(engine.task_state(task, n)) if engine._sis_reports_end_of(name, n) else None for n in task_ids
         }
         unknown = [task_id for task_id, status in found.items() if status is None]
-        histories = task._job._sis_folder().histories(task.name(), unknown) if unknown else {}
+        if histories is None:
+            histories = task._job._sis_folder().histories(task.name(), unknown) if unknown else {}
         return {n: status or self._status(task, task._files(n), histories[n]) for n, status in found.items()}
 
     def _status(self, task: Task, files: TaskFiles, history: History) -> Status:
@@ -49,11 +62,18 @@ class Observer:
             history = self._settled(files, history)
             attempt = history.open_attempt
             if attempt is None or history.finished:
+                self.submitted.discard((task.task_name(), files.task_id))
+                self._doubts.pop(files.log, None)
                 return self._status_between_attempts(task, files, history)
             found = self._look_at(task, files, history, attempt)
             if isinstance(found, Status):
                 return found
             history = self._end(task, files, attempt, found)
+
+    def _doubt(self, files: TaskFiles, number: int) -> _Doubt:
+        if files.log not in self._doubts or self._doubts[files.log].number != number:
+            self._doubts[files.log] = _Doubt(number)
+        return self._doubts[files.log]
 
     def _settled(self, files: TaskFiles, history: History) -> History:
         if not self._read_only:
@@ -110,7 +130,7 @@ class Observer:
             return self._look_at_claimed(task, files, history, attempt.number, attempt.claim, engine)
         state = engine.task_state(task, files.task_id)
         if state in WITH_ENGINE:
-            self._unlisted_since.pop((files.log, attempt.number), None)
+            self._doubts.pop(files.log, None)
             return Status(state, engine._sis_why_waiting(task, files.task_id))
         if attempt.intent is None:
             return WITHDRAWN
@@ -126,7 +146,10 @@ class Observer:
         submitter_alive = intent.submitter != ProcessId.own() and intent.submitter.is_alive()
         if submitter_alive:
             return _QUEUED  # it waits in that manager's engine, and is that manager's concern
-        unlisted_s = time.monotonic() - self._unlisted_since.setdefault((files.log, number), time.monotonic())
+        doubt = self._doubt(files, number)
+        if doubt.unlisted_since is None:
+            doubt.unlisted_since = time.monotonic()
+        unlisted_s = time.monotonic() - doubt.unlisted_since
         if submitter_alive is None and unlisted_s < gs.HEARTBEAT_TIMEOUT:
             return _QUEUED
         if not engine._sis_would_list(intent, unlisted_s) or engine.task_state(task, files.task_id) in WITH_ENGINE:
@@ -158,7 +181,8 @@ class Observer:
         return engine._sis_explain_loss(claim, lost)
 
     def _lease_holds(self, files: TaskFiles, number: int) -> bool:
-        lease = self._leases.setdefault((files.log, number), Lease(gs.HEARTBEAT_TIMEOUT))
+        doubt = self._doubt(files, number)
+        lease = doubt.lease = doubt.lease or Lease(gs.HEARTBEAT_TIMEOUT)
         can_write = self._read_only or _files.can_write(files.job_folder)
         lease.observe(files.heartbeat(number), time.monotonic(), can_write)
         return not lease.expired
@@ -167,13 +191,12 @@ class Observer:
         """What a killed worker left running must be gone before its task may start again."""
         if self._read_only or not any(worker.process.is_local for worker in workers):
             return True
-        label = attempt_label(allocation)
-        sweep = Shutdown(lambda: labelled(label, whole_attempt=True), gs.STOP_GRACE_PERIOD)
-        return self._sweeps.setdefault((files.log, number), sweep).advance()
+        label, doubt = attempt_label(allocation), self._doubt(files, number)
+        doubt.sweep = doubt.sweep or Shutdown(lambda: labelled(label, whole_attempt=True), gs.STOP_GRACE_PERIOD)
+        return doubt.sweep.advance()
 
     def _end(self, task: Task, files: TaskFiles, seen: Attempt, outcome: Outcome) -> History:
-        for notes in (self._leases, self._unlisted_since, self._sweeps):
-            notes.pop((files.log, seen.number), None)
+        self._doubts.pop(files.log, None)
         history = files.history()
         if history.open_attempt != seen:
             return history  # it has moved on since we looked

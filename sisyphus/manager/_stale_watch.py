@@ -12,6 +12,7 @@ from sisyphus.job import Job
 from sisyphus.manager._staleness import Present
 from sisyphus.manager._terminal import printable, sis_command
 from sisyphus.store import _sources
+from sisyphus.store._indexes import CHECKED
 
 _PATIENCE_S = 2
 _PAUSE_S = 2  # between two rounds, so that each has enough to do
@@ -64,7 +65,7 @@ class StaleWatch:
     def _save(self) -> None:
         changes, self._unsaved = self._unsaved, {}
         if changes:
-            _sources.update_checked(changes.copy())
+            CHECKED.update(changes.copy())
 
     @property
     def _is_busy(self) -> bool:
@@ -86,7 +87,7 @@ class StaleWatch:
     def _look(self, new: list[Job], again: list[Job], finished: set[Job]) -> None:
         present = Present()
         if self._checked is None:
-            self._checked = _sources.read_checked()
+            self._checked = CHECKED.read()
         for job in dict.fromkeys([*finished, *self._unseen_behind(new), *again]):
             with contextlib.suppress(Exception):  # whatever is wrong with a job is reported where it is needed
                 self._check(job, present, self._checked, job in finished)

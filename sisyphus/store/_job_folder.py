@@ -68,6 +68,10 @@ class JobFolder:
     def has_archive(self) -> bool:
         return names.JOB_FINISHED_ARCHIVE in self.names()
 
+    def is_cleaned(self) -> bool:
+        listed = self.names()
+        return names.JOB_FINISHED_ARCHIVE in listed and names.JOB_FINISHED_MARKER not in listed
+
     def finished_age_s(self) -> float:
         markers = (names.JOB_FINISHED_MARKER, names.JOB_FINISHED_ARCHIVE)
         return min(_files.age_s(f"{self.path}/{marker}") for marker in markers)

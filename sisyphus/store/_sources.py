@@ -1,12 +1,9 @@
 """What a job's result was made from: the code of each attempt, and fingerprints of what lies outside work/."""
 
-import contextlib
-import os
 import re
 from typing import Any, NamedTuple
 
 from sisyphus.store import _files, _records
-from sisyphus.store._job_folder import work_dir_path
 from sisyphus.store._task_files import PRIVATE, TaskFiles
 
 RECORD = f"{PRIVATE}/sources.json"  # in a job's folder; clean-up leaves it
@@ -54,24 +51,3 @@ def record_code(files: TaskFiles, code: AttemptCode) -> AttemptCode | None:
     before = _records.read(f"{files._records}/code.{recorded}", AttemptCode.parse) if recorded else None
     _files.write_atomically(f"{files._records}/code.{current}", _records.encode(code))
     return before
-
-
-# A cache, which spares the manager a look into each finished job: by job id, the state in which it was not stale.
-
-
-def read_checked() -> dict[str, str]:
-    with contextlib.suppress(OSError, _records.NewerFormat):
-        return _records.read(_checked_file(), lambda cache: dict(cache["jobs"])) or {}
-    return {}
-
-
-def update_checked(changes: dict[str, str | None]) -> None:
-    jobs = {job_id: state for job_id, state in (read_checked() | changes).items() if state is not None}
-    with contextlib.suppress(OSError):
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(os.path.dirname(_checked_file()))
-        _files.write_atomically(_checked_file(), _records.encode({"jobs": jobs}))
-
-
-def _checked_file() -> str:
-    return os.path.join(work_dir_path(), PRIVATE, "checked.json")

@@ -11,13 +11,12 @@ from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus._early_path import EarlyPath
 from sisyphus._errors import UserError, describe_exception
-from sisyphus._job_progress import follows_creator
+from sisyphus._job_progress import follows_creator, is_held
 from sisyphus.engine import EngineBase
 from sisyphus.graph import OutputTarget, SISGraph
 from sisyphus.job import Job, created_jobs
 from sisyphus.job_path import AbstractPath
 from sisyphus.jobs._checkpoint_results import CheckpointResults
-from sisyphus.manager._driver import is_held
 from sisyphus.manager._events import Status
 from sisyphus.manager._needs import _must_be_on_disk, _why_missing, was_never_written
 from sisyphus.manager._observer import Observer

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 from sisyphus import _containers, _notices
 from sisyphus import global_constants as s
 from sisyphus._errors import describe_exception
-from sisyphus._job_progress import bound_tasks
+from sisyphus._job_progress import bound_tasks, is_held
 from sisyphus._path_search import find_paths
 from sisyphus.engine import EngineBase, _with_engine_key
 from sisyphus.job import Job
 from sisyphus.job_path import Variable
 from sisyphus.jobs import GangJob, TrainingJob, _arguments
-from sisyphus.manager._driver import is_held
 from sisyphus.manager._outbox import Batch
 from sisyphus.manager._scheduler import TO_SUBMIT
 from sisyphus.manager._submitter import _plan

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from sisyphus import global_constants as s
+from sisyphus._job_progress import is_held
 from sisyphus.engine import EngineBase, _process_engine
 from sisyphus.graph import SISGraph
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
-from sisyphus.manager._driver import is_held
 from sisyphus.manager._observer import Observer
 from sisyphus.manager._scheduler import combined_state
 from sisyphus.task import Task

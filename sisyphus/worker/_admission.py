@@ -58,8 +58,10 @@ def admit(
 ) -> Ticket:
     """`ask_job` is for a worker that no manager of ours announced. `force` lets it repeat a failed task."""
     while True:
-        admitted_at = time.monotonic()
-        history = settled_history(files, files.history(fresh=True))
+        admitted_at, history = time.monotonic(), files.history()
+        if not history.finished and any(a.claim and a.claim.allocation != allocation.id for a in history.attempts):
+            history = files.history(fresh=True)
+        history = settled_history(files, history)
         _check_unfinished(history, allocation)
         attempt = history.open_attempt
         if attempt is not None and attempt.claim is not None:
