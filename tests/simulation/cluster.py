@@ -9,19 +9,27 @@ from simulation.filesystem import ROOT
 from sisyphus.rendezvous._hostlist import expand_hosts
 
 _KILL_WAIT_S = 30
+_STEP = re.compile(r"^(?:UPHILL_TASK_OFFSET=(\d+) )?.*\\\n +(.*?)(?: >>.*)?$", re.MULTILINE)
+_EXPORT = re.compile(r"^export (UPHILL_EARLIER_JOBS)=(.*)$", re.MULTILINE)
 _TIMED_OUT = [], [b"Socket timed out on send/recv operation"], 1
 
 
 class Item:
     """One of an array."""
 
-    def __init__(self, array_id, index, argv, options):
+    def __init__(self, array_id, index, script, options):
         self.id, self.array_id, self.index = f"{array_id}_{index}", array_id, index
-        self.argv, self.options = argv, options
+        self.script, self.options, self.name = script, options, options["job-name"]
+        self.steps = []  # that are still to run; a bundle has several
         self.state, self.restarts = "PENDING", 0
-        self.workers = []
+        self.hosts, self.workers = [], []
         self.next_state = None  # once it is being ended
-        self.ended_at = None
+        self.ended_at, self.at_end = None, []
+
+
+def _steps_in(script):
+    """Each as its task id less the array index, and its worker's command."""
+    return [(int(offset or 0), shlex.split(command)) for offset, command in _STEP.findall(script)]
 
 
 class Cluster:
@@ -38,42 +46,44 @@ class Cluster:
         kernel = self._kernel
         mishap = self._world.faults.befalls_command(command[0])
         if command[0] == "sbatch":
-            argv = shlex.split(script.rpartition("\\\n")[2])
             options = dict(word[2:].partition("=")[::2] for word in command if word.startswith("--"))
             indices = [int(name) for name in expand_hosts(f"[{options['array']}]")]
-            self._world.judge.engine_is_called(argv, indices)
+            for offset, argv in [] if "dependency" in options else _steps_in(script):
+                self._world.judge.engine_is_called(argv, [index + offset for index in indices])
         if mishap == "lost request" or kernel.now < self.down_until:
             return _TIMED_OUT
         if mishap == "late request":
-            kernel.after(kernel.random.uniform(1, 90), lambda: self._accept(argv, indices, options))
+            kernel.after(kernel.random.uniform(1, 90), lambda: self._accept(script, indices, options))
             return _TIMED_OUT
         if command[0] == "sbatch":
-            lines = [self._accept(argv, indices, options)]
+            lines = [self._accept(script, indices, options)]
+            if self._world.faults.befalls_job("queued twice"):  # as by a user's `sbatch sbatch.sh`
+                kernel.after(kernel.random.choice([0, 0, 15, 60]), lambda: self._accept(script, indices, options))
         else:
             lines = getattr(self, f"_{command[0]}")(*command[1:])
         kernel.sleep(kernel.random.uniform(5, 55) if mishap == "late reply" else 0.02)
         return _TIMED_OUT if mishap == "lost reply" else ([line.encode() for line in lines], [], 0)
 
-    def _accept(self, argv, indices, options):
+    def _accept(self, script, indices, options):
         self._arrays += 1
         for index in indices:
-            item = Item(self._arrays, index, argv, options)
+            item = Item(self._arrays, index, script, options)
             self.items[item.id] = item
-            self._kernel.note(f"accepts {item.id} for {options['job-name']}", "scheduler")
+            self._kernel.note(f"accepts {item.id} for {item.name}", "scheduler")
             self._enqueue(item)
         return str(self._arrays)
 
     def _squeue(self, *_):
         since = self._kernel.now - self._listed_for_s
         return [
-            "\x1f".join([*item.id.split("_"), item.state, "None", options["job-name"], ROOT, options["comment"]])
+            "\x1f".join([*item.id.split("_"), item.state, "None", item.name, ROOT, item.options["comment"]])
             for item in self.items.values()
-            if (item.ended_at is None or item.ended_at > since) and (options := item.options)
+            if item.ended_at is None or item.ended_at > since
         ]
 
     def _sacct(self, *options):
         asked = (self.items.get(name) for name in options[-1].partition("=")[2].split(","))
-        return [f"{item.id}|{item.state}|{item.options['job-name']}" for item in asked if item]
+        return [f"{item.id}|{item.state}|{item.name}" for item in asked if item]
 
     def _sinfo(self, *_):
         return []
@@ -83,9 +93,19 @@ class Cluster:
         if verb == "requeue":
             self._kernel.count("path: a worker requeues itself")
             self.stop(item, "PENDING")
+        elif verb == "update" and words[1].startswith("JobName="):
+            self.items[words[0].partition("=")[2]].name = words[1].partition("=")[2]
         elif verb == "show" and item is not None:
             reason = "None" if item.next_state is None else "Preempted"
             return [f"JobName=x JobState={item.state} Reason={reason} Restarts={item.restarts} PreemptTime=None"]
+        return []
+
+    def _scancel(self, *names):
+        self._kernel.count("path: the rest of a chain is released")
+        for item in map(self.items.get, names):
+            if item.state == "PENDING":
+                self._leave(item, "CANCELLED")
+            self.stop(item, "CANCELLED")
         return []
 
     # Running
@@ -97,21 +117,36 @@ class Cluster:
 
     def _start(self, item):
         world, kernel = self._world, self._kernel
+        earlier = item.options.get("dependency", "").split(":")[1:]
+        if item.state != "PENDING":
+            return
+        if awaited := [one for one in self.items.values() if str(one.array_id) in earlier and one.ended_at is None]:
+            awaited[0].at_end.append(lambda: self._enqueue(item) if item.state == "PENDING" else None)
+            return
         hosts = kernel.random.sample(world.nodes, int(item.options.get("nodes", 1)))
-        if world.faults.befalls_start():
+        if world.faults.befalls_job("false start"):
             output = re.sub("%A.%a", item.id.replace("_", "."), item.options["output"])
             world.files.put(hosts[0], output, b"python: command not found\n")
             self._leave(item, "FAILED")
             return
+        item.state, item.steps, item.hosts = "RUNNING", _steps_in(item.script), hosts
+        kernel.seen["path: a bundle runs"] += len(item.steps) > 1
+        kernel.seen["path: a later job of a chain runs"] += bool(earlier)
+        self._start_step(item)
+
+    def _start_step(self, item):
+        offset, argv = item.steps.pop(0)
         env = {
+            **dict(_EXPORT.findall(item.script)),
+            "UPHILL_TASK_OFFSET": str(offset),
             "SLURM_ARRAY_JOB_ID": str(item.array_id),
             "SLURM_ARRAY_TASK_ID": str(item.index),
             "SLURM_RESTART_COUNT": str(item.restarts),
-            "SLURM_JOB_NODELIST": ",".join(host.name for host in hosts),
+            "SLURM_JOB_NODELIST": ",".join(host.name for host in item.hosts),
         }
-        item.state, item.workers = "RUNNING", [workers.start(world, host, item.argv, env) for host in hosts]
+        item.workers = [workers.start(self._world, host, argv, env) for host in item.hosts]
         for worker in item.workers:
-            kernel.note(f"starts as {item.id}, restart {item.restarts}", worker)
+            self._kernel.note(f"starts as {item.id}, restart {item.restarts}", worker)
             worker.job = item
             worker.at_exit.append(lambda worker=worker: self._note_exit(item, worker))
 
@@ -122,7 +157,9 @@ class Cluster:
             worker.run.at_exit.append(lambda: self._note_exit(item, worker))
             return
         item.workers.remove(worker)
-        if not item.workers:
+        if not item.workers and item.steps and item.state == "RUNNING":
+            self._start_step(item)
+        elif not item.workers:
             self._leave(item, item.next_state or ("COMPLETED" if worker.result == 0 else "FAILED"))
         elif worker.result != 0:
             self.stop(item, "FAILED")
@@ -134,6 +171,8 @@ class Cluster:
             self._enqueue(item)
         else:
             item.state, item.ended_at = state, self._kernel.now
+            for action in item.at_end:
+                action()
 
     def stop(self, item, next_state):
         if item.state != "RUNNING":

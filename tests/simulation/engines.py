@@ -16,6 +16,9 @@ class SchedulerIsSilent(Exception):
 
 
 class Slurm(SlurmEngine):
+    def __init__(self):
+        super().__init__(bundle=system.world.bundle)
+
     def system_call(self, command, send_to_stdin=None):
         return system.world.cluster.answer(command, send_to_stdin)
 
@@ -47,7 +50,7 @@ class SitesOwn(EngineBase):
     def submit_call(self, call, logpath, rqmt, name, task_name, task_ids):
         array, output = ",".join(map(str, task_ids)), f"{ROOT}/{logpath}/{task_name}.%A.%a"
         command = ["sbatch", f"--job-name={name}", f"--array={array}", f"--output={output}", "--comment="]
-        return "own", self._ask(command, shlex.join([*call, "--redirect_output"]))[0]
+        return "own", self._ask(command, f"srun \\\n {shlex.join([*call, '--redirect_output'])}")[0]
 
     def _ask(self, command, script=None):
         lines, _, status = system.world.cluster.answer(command, script)

@@ -11,8 +11,15 @@ from simulation.filesystem import error, short
 _OF_ANY_PROCESS = ("crash", "host crash", "freeze", "stall", "full disk", "lost file reply", "clock jump")
 _OF_A_WORKER = ("SIGTERM", "warning", "preemption", "requeue", "node cut off")
 _OF_A_COMMAND = ("lost request", "late request", "lost reply", "late reply")
-_OTHERS = ("repeated link", "controller down", "false start", "stale caches", "clock skew")
+_OTHERS = ("repeated link", "controller down", "false start", "queued twice", "stale caches", "clock skew")
 KINDS = (*_OF_ANY_PROCESS, *_OF_A_WORKER, *_OF_A_COMMAND, *_OTHERS)
+# Some promises are in danger only if particular faults meet.
+_FOCUSES = {
+    "anything": (),
+    "kills": ("crash", "requeue", "stale caches"),
+    "workers that live on": ("node cut off", "freeze", "warning", "clock skew"),
+    "duplicates": ("queued twice", "late request", "lost reply", "stall", "stale caches"),
+}
 _ODDS = {"crash": 4, "freeze": 2, "requeue": 2, "node cut off": 4, "repeated link": 4, "warning": 8, "host crash": 0.5}
 
 _RECORD = re.compile(r"(intent|claim|verdict|marked|heartbeat|finished|error|submit_log|log)\b")
@@ -21,8 +28,9 @@ _RECORD = re.compile(r"(intent|claim|verdict|marked|heartbeat|finished|error|sub
 class Faults:
     def __init__(self, world):
         self._world, self._kernel, self._random = world, world.kernel, world.kernel.random
-        share = self._random.choice([0.2, 0.4, 0.8])
-        self.allowed = [kind for kind in KINDS if self._random.random() < share]
+        self.focus = self._random.choice([*_FOCUSES, "anything"])
+        share = self._random.choice([0, 0.15] if _FOCUSES[self.focus] else [0.3, 0.8])
+        self.allowed = [kind for kind in KINDS if self._random.random() < share or kind in _FOCUSES[self.focus]]
         self.end_s = self._random.choice([30, 60, 120])
         self._calls_between = self._random.choice([100, 200, 500])
         self._seconds_between = self._random.choice([10, 30])
@@ -51,9 +59,9 @@ class Faults:
         self._kernel.count(f"fault: {kind}", name)
         return kind
 
-    def befalls_start(self):
-        if befalls := "false start" in self.allowed and not self.are_over and self._random.random() < 0.4:
-            self._kernel.count("fault: false start")
+    def befalls_job(self, kind):
+        if befalls := kind in self.allowed and not self.are_over and self._random.random() < 0.4:
+            self._kernel.count(f"fault: {kind}")
         return befalls
 
     def _between_calls(self):
@@ -88,7 +96,12 @@ class Faults:
         if kind in ("preemption", "requeue", "node cut off"):
             return job is not None and job.state == "RUNNING" and process in job.workers
         if kind == "warning":
-            return job is not None and process.run is not None and process.run.record.step.recovers
+            return (
+                job is not None
+                and process.run is not None
+                and process.run.is_alive
+                and process.run.record.step.recovers
+            )
         return {
             "lost file reply": verb not in (None, "ask"),
             "repeated link": verb == "link",

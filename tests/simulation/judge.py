@@ -47,7 +47,7 @@ class Record:
     def reason_to_give_up(self):
         causes, step = list(self.causes().values()), self.step
         ran = [cause for cause in causes if cause.ran]
-        if step.recovers and len(ran) + len(self.meetings) > 2:  # tests/test_policy.py has its finer rules
+        if step.recovers and max(len(ran), len(self.meetings)) > 1:  # tests/test_policy.py has its finer rules
             return "failed again after recovery"
         if not step.recovers and causes.count(Cause.FAILED) >= step.tries:
             return "failed with no try left"
@@ -63,6 +63,7 @@ class Record:
 class Judge:
     def __init__(self, world):
         self._world, self._kernel = world, world.kernel
+        self.has_seen_success = False
         jobs = recipe.build(world.plans)[1]
         self.records = {
             (jobs[plan.name]._sis_folder().path, step.name, task_id): Record(plan, step, task, task_id)
@@ -213,6 +214,7 @@ class Judge:
     def manager_exits(self, manager):
         if manager.result == 0:
             self._require(self.is_all_done, IN_ORDER, f"{manager} reports success with tasks unfinished")
+            self.has_seen_success = True
         elif not manager.is_harmed:
             reasons = (record.reason_to_give_up() for record in self.records.values())
             self._require(any(reasons), FINISHES, f"{manager} gives up for no reason")

@@ -8,7 +8,6 @@ from sisyphus.job import created_jobs
 from sisyphus.store._records import Policy, RecoveryRules
 
 RAISES, IS_KILLED, RETURNS = "raises", "is killed", "returns"
-_MOST_IDS = 4
 
 
 class Step(NamedTuple):
@@ -19,6 +18,7 @@ class Step(NamedTuple):
     tries: int
     recovers: bool  # like a training: it restarts in its allocation, and requeues itself when warned
     nodes: int
+    chain: int
     mishaps: tuple[str, ...]  # how its first runs end, if they get that far
 
 
@@ -39,8 +39,8 @@ class Work(Job):
 
     def tasks(self):
         for step in map(Step._make, self.steps):
-            resume, rqmt = step.name if step.resumable else None, {"nodes": step.nodes} if step.nodes > 1 else {}
-            task = Task(step.name, resume, rqmt, args=range(step.ids), tries=step.tries)
+            rqmt = {key: count for key, count in (("nodes", step.nodes), ("chain", step.chain)) if count > 1}
+            task = Task(step.name, step.name if step.resumable else None, rqmt, args=range(step.ids), tries=step.tries)
             if step.recovers:
                 task._own_policy = Policy(resumable=True, recovery=RecoveryRules(retries=1, after=2, grace=5))
             yield task
@@ -51,26 +51,29 @@ class Work(Job):
     second = first
 
 
-def draw_plans(random, has_gangs):
-    plans, ids_left = [], random.randint(1, _MOST_IDS)
+def draw_plans(random, engine_kind, is_long):
+    plans, ids_left = [], random.choice([1, 2] if is_long else [1, 2, 2, 3, 4])
     while ids_left:
         steps = []
         for name in ("first", "second")[: random.choice([1, 1, 2])]:
             if ids_left:
-                steps.append(_draw_step(random, name, min(ids_left, random.choice([1, 1, 2, 3])), has_gangs))
+                steps.append(_draw_step(random, name, min(ids_left, random.choice([1, 1, 2, 3])), engine_kind))
+                if is_long:
+                    steps[-1] = steps[-1]._replace(seconds=100, resumable=True, mishaps=())
                 ids_left -= steps[-1].ids
         inputs = tuple(plan.name for plan in plans if random.random() < 0.6)
         plans.append(Plan("abcdefgh"[len(plans)], inputs, tuple(steps)))
     return plans
 
 
-def _draw_step(random, name, ids, has_gangs):
-    recovers = random.random() < 0.15
+def _draw_step(random, name, ids, engine_kind):
+    recovers = random.random() < 0.2
     resumable, tries = recovers or random.random() < 0.7, 1 if recovers else random.choice([1, 1, 2])
     mishaps = random.choice([(), (), (), (), (), (), (), (RAISES,), (RAISES,) * 2, (IS_KILLED,), (IS_KILLED,) * 6])
     seconds = random.choice([0.05, 3] if len(mishaps) > 1 else [0.05, 3, 25, 70])
-    nodes = 2 if has_gangs and ids == 1 and random.random() < 0.5 else 1
-    return Step(name, ids, seconds, resumable, tries, recovers, nodes, mishaps)
+    nodes = 2 if engine_kind != "own" and ids == 1 and random.random() < 0.1 else 1
+    chain = 2 if engine_kind == "slurm" and recovers and random.random() < 0.4 else 1
+    return Step(name, ids, seconds, resumable, tries, recovers, nodes, chain, mishaps)
 
 
 def build(plans):

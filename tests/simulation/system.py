@@ -22,6 +22,7 @@ from simulation.kernel import EPOCH
 from sisyphus import _notices, _process
 from sisyphus import global_settings as gs
 from sisyphus.engines._batch import _queue
+from sisyphus.store import _bundle_logs
 
 world = None  # the one that is running
 
@@ -41,7 +42,8 @@ def enter(new_world):
     world.kernel.on_switch = _switch_to
     _open_files.clear()
     _notices._shown.clear()
-    _queue._may_share_work_dir.cache_clear()  # or a seed would depend on those before it
+    for remembering in (_queue._may_share_work_dir, _bundle_logs._remove_old):
+        remembering.cache_clear()  # or a seed would depend on those before it
 
 
 def _switch_to(process):

@@ -29,11 +29,12 @@ class World:
         system.enter(self)
         random = self.kernel.random
         self.engine_kind = random.choice(["slurm", "slurm", "local", "own"])
+        self.bundle = random.choice([1, 1, 1, 3])
         self.has_cluster = self.engine_kind != "local"
         self.files, self.cluster, self.faults = Filesystem(self.kernel), Cluster(self), Faults(self)
         self.logins = [self._host(f"login{number}") for number in range(random.randint(1, 2))]
         self.nodes = [self._host(f"node{number}") for number in range(2)]
-        self.plans = recipe.draw_plans(random, has_gangs=self.engine_kind != "own" and random.random() < 0.2)
+        self.plans = recipe.draw_plans(random, self.engine_kind, is_long=self.faults.focus == "workers that live on")
         self.runs, self.workers = {}, []
         self._managers = random.choice([1, 2, 2, 3])
         gs.WAIT_PERIOD_BETWEEN_CHECKS = random.choice([10, 30])
@@ -131,11 +132,11 @@ class World:
     def _finish(self):
         """A last manager must finish all that has not failed for a reason. That, the user retries."""
         for _ in range(len(self.judge.records) + 1):
-            manager = self._start_manager()
-            self._run_until_quiet()
+            if not self.judge.has_seen_success:
+                self._start_manager()
+                self._run_until_quiet()
             failed = self.judge.failed_for_good()
-            if manager.result == 0:
-                self.kernel.count("end: all finished")
+            if self.judge.has_seen_success:
                 return
             self.kernel.spawn("user", self.logins[0], lambda failed=failed: self._retry(failed))
             self._run_until_quiet()
