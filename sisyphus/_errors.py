@@ -1,5 +1,6 @@
 """Errors addressed to the user, and tracebacks that show the user's code instead of ours."""
 
+import errno
 import functools
 import os
 import sys
@@ -9,6 +10,11 @@ from types import FrameType
 _PACKAGE = os.path.dirname(os.path.abspath(__file__))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _LONGEST_QUOTE = 200
+_DISK_REMEDIES = {
+    errno.ENOSPC: "Free some space there",
+    errno.EDQUOT: "Free some space there, or ask for a higher quota",
+    errno.EROFS: "Have that disk mounted for writing",
+}
 
 
 class UserError(Exception):
@@ -68,6 +74,9 @@ def _is_generated(frame: traceback.FrameSummary) -> bool:
 def describe_exception(error: BaseException) -> str:
     """A traceback through the user's code. One that never leaves ours is a bug of ours, and is shown whole."""
     report = traceback.TracebackException.from_exception(error)
+    is_our_write = not any(_is_users(frame.filename) for frame in report.stack)
+    if isinstance(error, OSError) and error.errno in _DISK_REMEDIES and is_our_write:
+        return f"{error.filename or 'A file'} cannot be written: {error.strerror}. {_DISK_REMEDIES[error.errno]}."
     part: traceback.TracebackException | None = report
     while part is not None:
         frames = [frame for frame in part.stack if not _is_ours(frame.filename) and not _is_generated(frame)]

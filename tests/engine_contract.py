@@ -138,10 +138,11 @@ class EngineContract:
             manager.wait()
         assert sorted(site.runs()) == [f"{letter}{n}" for letter in "ab" for n in range(4)]
 
-    def test_w2_variables_reach_every_node_through_the_clean_up(self, site):
+    def test_w2_variables_reach_every_node_through_the_clean_up_and_no_secret_reaches_a_file(self, site):
         with (site / "settings.py").open("a") as settings:
             settings.write(
                 "ENGINE_ENV = {'FROM_ENGINE': 'e', 'CONTESTED': 'engine'}\n"
+                "DEFAULT_ENVIRONMENT_KEEP.add('KEPT_TOKEN')\n"
                 "def check_engine_limits(rqmt, task):\n"
                 "    task._job.set_env('FROM_HOOK', 'h')\n"
                 "    return rqmt\n"
@@ -156,7 +157,9 @@ class EngineContract:
             tk.register_output("a", job.out)
             """,
         )
-        site.manager(env={"ONLY_IN_THE_SHELL": "1"})
+        assert "hunter2" not in site.manager(env={"ONLY_IN_THE_SHELL": "hunter2", "KEPT_TOKEN": "hunter2"})
+        readable = [file for file in site.job("Step").rglob("*") if file.is_file()]
+        assert readable and [file for file in readable if b"hunter2" in file.read_bytes()] == []
         nodes = sorted(json.loads(line) for line in site.runs() if line != "a")
         assert [node[:2] for node in nodes] == [[0, 2], [1, 2]]
         for _, _, env in nodes:

@@ -1,6 +1,7 @@
 """What docs/limits.md states: up to a limit all works, and past it the refusal is quick and names the limit."""
 
 import contextlib
+import functools
 import itertools
 import os
 import random
@@ -44,7 +45,19 @@ class Endless(Step):
         return itertools.repeat(Task("run"))
 
 
+def nested(levels):
+    return functools.reduce(lambda inner, _: [inner], range(levels), 0)
+
+
+def cyclic():
+    value = {"wide": list(range(100_000))}
+    value["self"] = [value]
+    return value
+
+
 TOO_MUCH = {
+    "cycle": (lambda: Step(cyclic()), "contains itself"),
+    "nesting": (lambda: Step(nested(100_000)), "nested"),
     "range": (lambda: expand_hosts("n[0-999999999]"), "more than 100000 hosts"),
     "product": (lambda: expand_hosts("n[0-999]" * 100_000), "more than 100000 hosts"),
     "name": (lambda: expand_hosts("n" * 100_000 + "[0-999]"), "more than 255 characters"),
@@ -73,6 +86,9 @@ def test_too_much_is_refused_in_a_few_words(case):
 
 
 def test_the_limits_themselves_are_accepted():
+    deep = Step(nested(200))
+    deep._sis_setup_directory()
+    assert deep._sis_folder().load_job().x == nested(200)
     assert len(expand_hosts("n[1-100000]")) == 100_000
     assert Task("run", args=range(1_000_000)).task_ids()[-1] == 1_000_000
     assert read_hostfile(saved("a" + " " * MIB + "2")) == [Host("a", 2)]

@@ -58,9 +58,13 @@ class Observer:
         return {n: status or self._status(task, task._files(n), histories[n]) for n, status in found.items()}
 
     def _status(self, task: Task, files: TaskFiles, history: History) -> Status:
+        is_fresh = self._read_only
         while True:
             history = self._settled(files, history)
             attempt = history.open_attempt
+            if attempt is None and not is_fresh and _fails_unexpectedly(task, history):
+                history, is_fresh = files.history(fresh=True), True
+                continue
             if attempt is None or history.finished:
                 self.submitted.discard((task.task_name(), files.task_id))
                 self._doubts.pop(files.log, None)
@@ -197,7 +201,7 @@ class Observer:
 
     def _end(self, task: Task, files: TaskFiles, seen: Attempt, outcome: Outcome) -> History:
         self._doubts.pop(files.log, None)
-        history = files.history()
+        history = files.history(fresh=not self._read_only)
         if history.open_attempt != seen:
             return history  # it has moved on since we looked
         if outcome.cause is Cause.LOST and not history.started:
@@ -208,6 +212,12 @@ class Observer:
         if end(files, seen.number, task._policy(), history, outcome) and history.started:
             note(files.log, f"The manager ended attempt {seen.number}: {outcome.detail}.")
         return files.history()
+
+
+def _fails_unexpectedly(task: Task, history: History) -> bool:
+    """As it looks if this host sees a new attempt's log, but not yet its claim."""
+    verdict = history.last and history.last.verdict
+    return bool(verdict and verdict.step is Step.SUBMIT and decide(task._policy(), history).step is Step.FAIL)
 
 
 def _may_be_requeued(history: History) -> bool:

@@ -32,9 +32,16 @@ def _drafted(path: str, data: bytes, durable: bool) -> Iterator[str]:
                 file.flush()
                 os.fsync(file.fileno())
         yield draft
-    except BaseException:
-        remove(draft)
+    except BaseException as error:
+        _discard(draft)
+        if isinstance(error, OSError) and error.filename in (None, draft):
+            error.filename, error.filename2 = path, None
         raise
+
+
+def _discard(draft: str) -> None:
+    with contextlib.suppress(OSError):  # the error that left it behind says more
+        os.unlink(draft)
 
 
 def write_atomically(path: str, data: bytes, *, durable: bool = False) -> None:
@@ -187,8 +194,12 @@ def point_link(link: str, target: str) -> str | None:
         raise FileExistsError(errno.EEXIST, "A file or folder is in the link's place", link) from None
     if before != target:
         draft = draft_name(link)
-        os.symlink(target, draft)
-        os.replace(draft, link)
+        try:
+            os.symlink(target, draft)
+            os.replace(draft, link)
+        except BaseException:
+            _discard(draft)
+            raise
     return before
 
 

@@ -112,7 +112,9 @@ class TaskFiles:
     # Reading
 
     def history(self, fresh: bool = False) -> History:
-        """`fresh` is for acting on it: a listing from before the last run would hide an interruption or a try."""
+        """`fresh` is for acting on it: a cached listing may hide an attempt, an interruption or a try."""
+        if fresh:
+            _files.refresh(self._records)
         attempts = self.attempts()  # before the markers: a marked verdict then guarantees a complete listing
         last = attempts[-1] if attempts else None
         marker = last.verdict.marker if last is not None and last.verdict is not None else None

@@ -16,6 +16,8 @@ from sisyphus.worker._policy import STOPPED_BY_USER, decide
 from sisyphus.worker._setbacks import continues_run
 from sisyphus.worker._verdicts import give_verdict, settled_history, stop_if_cancelled
 
+_GIVEN_UP = (Cause.LOST, Cause.NEVER_STARTED)
+
 
 class Terms(NamedTuple):
     policy: Policy
@@ -38,15 +40,13 @@ class Ticket(NamedTuple):
             return 0
         return min(max(last.time + rules.after - time.time(), 0), rules.after)
 
-    def fencing_wait_s(self) -> float:
-        """A worker declared lost may be alive on a host that was cut off. It stops at its next heartbeat."""
-        last = next((attempt for attempt in reversed(self.history.attempts) if attempt.verdict is not None), None)
-        if last is None or last.verdict is None or last.verdict.outcome.cause is not Cause.LOST or last.claim is None:
+    def fencing_wait_s(self, files: TaskFiles) -> float:
+        """A worker that was given up may be alive on a host that was cut off. It stops at its next heartbeat."""
+        claimed = (one for one in reversed(self.history.attempts) if one.claim and one.claim.allocation)
+        last = next((one for one in claimed if one.verdict and one.verdict.outcome.cause in _GIVEN_UP), None)
+        if last is None or last.claim is None or last.claim.process.is_alive() is False:
             return 0
-        if last.claim.process.is_alive() is False:
-            return 0
-        wait_s = 2 * beat_interval_s(gs.HEARTBEAT_TIMEOUT)
-        return min(max(last.verdict.time + wait_s - time.time(), 0), wait_s)
+        return max(2 * beat_interval_s(gs.HEARTBEAT_TIMEOUT) - files.verdict_age_s(last.number, self.number), 0)
 
 
 class TurnedAway(Exception):
@@ -59,7 +59,8 @@ def admit(
     """`ask_job` is for a worker that no manager of ours announced. `force` lets it repeat a failed task."""
     while True:
         admitted_at, history = time.monotonic(), files.history()
-        if not history.finished and any(a.claim and a.claim.allocation != allocation.id for a in history.attempts):
+        has_others = any(one.claim and one.claim.allocation != allocation.id for one in history.attempts)
+        if not history.finished and (has_others or history.open_attempt is None):
             history = files.history(fresh=True)
         history = settled_history(files, history)
         _check_unfinished(history, allocation)

@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
     except TurnedAway as reason:
         logging.info("Not running %s.%s of %s: %s.", files.task_name, files.task_id, options.jobdir, reason)
         return 0
-    if fencing_wait_s := ticket.fencing_wait_s():
+    if fencing_wait_s := ticket.fencing_wait_s(files):
         time.sleep(fencing_wait_s)
     signals = Signals(STOP_SIGNALS)
     signals.note_warning()

@@ -188,3 +188,9 @@ def test_the_main_recipe_runs_on_two_hosts_with_the_same_ids(site):
     assert len({re.search(r"host (node\d)", log)[1] for log in logs}) == 2
     assert all(f"rank {rank} of 2" in log for rank, log in enumerate(logs))
     assert "gpu-11g" in site.queue("%P")
+
+
+def test_a_folder_whose_name_slurm_would_garble_is_refused(site):
+    site.settings("WORK_DIR = 'back\\\\slash'")
+    steps(site, 'tk.register_output("a", Step("a").out)')
+    assert "Rename that folder" in site.manager(status=1) and site.runs() == []

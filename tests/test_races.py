@@ -1,0 +1,118 @@
+"""Orders of events that once broke a promise of docs/reliability.md. The simulation found each."""
+
+import time
+
+import pytest
+from engine_contract import steps
+from in_process import empty_model  # noqa: F401
+
+from sisyphus import Job, Task, gs
+from sisyphus._process import ProcessId
+from sisyphus.engine import _Allocation
+from sisyphus.engines import LocalEngine
+from sisyphus.manager._submitter import announce
+from sisyphus.store import _files
+from sisyphus.store._records import Cause, Claim, Outcome, Step, Verdict
+from sisyphus.worker._admission import Terms, TurnedAway, admit
+from sisyphus.worker._verdicts import WITHDRAWN, cancel_unclaimed, give_verdict
+
+FAR_AWAY = ProcessId("far-away", "", 1, 1)
+
+
+class Work(Job):
+    def __init__(self, resume=None):
+        self.resume = resume
+
+    def tasks(self):
+        yield Task("run", resume=self.resume)
+
+    def run(self):
+        pass
+
+
+def set_up(job):
+    job._sis_setup_directory()
+    task = job._sis_tasks()[0]
+    return task, task._files(1)
+
+
+def run_far_away(files, number):
+    files.publish(number, Claim(f"far-{number}", "local", FAR_AWAY, 1, "", time.time()))
+    _files.touch(files.log)
+
+
+def arrive(task, files):
+    """As a worker that the scheduler has requeued."""
+    return admit(files, LocalEngine(), _Allocation("requeued"), lambda: Terms(task._policy(), {}), force=False)
+
+
+@pytest.fixture
+def interrupted_behind_a_cache(monkeypatch):
+    """A task that cannot resume. This host listed its folder before it ran, and keeps that until it writes there."""
+    task, files = set_up(Work())
+    cached, listing = {files.job_folder: _files.listing(files.job_folder)}, _files.listing
+    run_far_away(files, 1)
+    give_verdict(files, 1, task._policy(), files.history(), Outcome(Cause.INTERRUPTED))
+    monkeypatch.setattr(_files, "listing", lambda folder: cached.get(folder) or listing(folder))
+    monkeypatch.setattr(_files, "refresh", lambda folder: cached.pop(folder, None))
+    assert not files.history().started
+    return task, files
+
+
+def test_a_stale_listing_does_not_make_a_manager_repeat_a_task_that_cannot_resume(interrupted_behind_a_cache):
+    task, _ = interrupted_behind_a_cache
+    assert announce(LocalEngine(), task, [1], set_up=False) == []
+
+
+def test_a_stale_listing_does_not_make_a_requeued_worker_repeat_it_either(interrupted_behind_a_cache):
+    with pytest.raises(TurnedAway, match="interrupted_not_resumable"):
+        arrive(*interrupted_behind_a_cache)
+
+
+@pytest.mark.parametrize("cause", [Cause.LOST, Cause.NEVER_STARTED])
+@pytest.mark.parametrize("is_next_withdrawn", [False, True])
+def test_a_successor_gives_a_lost_worker_time_to_stop_whatever_the_clocks_say(cause, is_next_withdrawn):
+    gs.HEARTBEAT_TIMEOUT = 3000
+    task, files = set_up(Work(resume="run"))
+    run_far_away(files, 1)
+    files.publish(1, Verdict(Outcome(cause), None, Step.SUBMIT, time=time.time() - 3600))
+    if is_next_withdrawn:
+        cancel_unclaimed(files, 2, task._policy(), files.history(), WITHDRAWN)
+    ticket = arrive(task, files)
+    assert 500 < ticket.fencing_wait_s(files) <= 1000
+
+
+def test_the_last_of_too_many_submissions_is_final_even_if_none_reached_the_submit_log():
+    gs.MAX_SUBMIT_RETRIES = 1
+    task, files = set_up(Work(resume="run"))
+    for number in (1, 2):
+        assert announce(LocalEngine(), task, [1], set_up=False)
+        run_far_away(files, number)
+        give_verdict(files, number, task._policy(), files.history(), Outcome(Cause.LOST))
+    assert announce(LocalEngine(), task, [1], set_up=False) == []
+    _files.remove(f"{files.job_folder}/submit_log.run")
+    assert announce(LocalEngine(), task, [1], set_up=False)
+
+
+def test_a_worker_that_was_given_up_while_it_stood_still_does_not_start_its_task(setup):
+    setup.settings("""
+        HEARTBEAT_TIMEOUT = 0.6
+
+        def stand_still_before_the_log(event, arguments, seen=[]):
+            if event == "open" and str(arguments[0]).endswith("/log.run.1") and not seen:
+                import time
+
+                seen.append(event)
+                open(arguments[0].replace("log.run.1", ".uphill/run.1/verdict.1"), "w").close()
+                time.sleep(HEARTBEAT_TIMEOUT)
+            elif event == "os.fork" and seen:
+                open("forked", "w").close()
+
+        if "worker" in sys.argv:
+            sys.addaudithook(stand_still_before_the_log)
+    """)
+    steps(setup, 'tk.register_output("a", Step("a").out)')
+    setup.sis("manager", answers="s\nn\n")
+    setup.sis("worker", setup.job("Step"), "run", 1)
+    assert (setup.job("Step") / "log.run.1").exists()
+    assert not (setup / "forked").exists()
