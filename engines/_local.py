@@ -105,6 +105,8 @@ class LocalEngine(EngineBase):
     ) -> tuple[str, Any]:
         nodes, demand = self._sis_worker_count(rqmt), self._demand(rqmt)
         for task_id in task_ids:
+            if (earlier := self._runs.get((name, task_id))) and not earlier.workers:  # another manager withdrew it
+                self._waiting[earlier.demand].remove(earlier)
             output = output_file(logpath, task_name, task_id)
             run = self._runs[name, task_id] = _Run(name, task_id, demand, nodes, next(self._counter), call, output)
             run.spares = _units.spare_count(rqmt)
@@ -186,7 +188,8 @@ class LocalEngine(EngineBase):
             self._start_what_fits()
 
     def _forget(self, run: _Run) -> None:
-        del self._runs[run.name, run.task_id]
+        if self._runs.get((run.name, run.task_id)) is run:  # a worker may linger after its id was submitted again
+            del self._runs[run.name, run.task_id]
         self._changed.append((run.name, run.task_id))
 
     def _terminate(self, run: _Run) -> None:

@@ -13,7 +13,9 @@ from sisyphus.engines import LocalEngine
 from sisyphus.manager._submitter import announce
 from sisyphus.store import _files
 from sisyphus.store._records import Cause, Claim, Outcome, Step, Verdict
+from sisyphus.store._task_files import TaskFiles
 from sisyphus.worker._admission import Terms, TurnedAway, admit
+from sisyphus.worker._fencing import fencing_wait_s
 from sisyphus.worker._verdicts import WITHDRAWN, cancel_unclaimed, give_verdict
 
 FAR_AWAY = ProcessId("far-away", "", 1, 1)
@@ -79,7 +81,7 @@ def test_a_successor_gives_a_lost_worker_time_to_stop_whatever_the_clocks_say(ca
     if is_next_withdrawn:
         cancel_unclaimed(files, 2, task._policy(), files.history(), WITHDRAWN)
     ticket = arrive(task, files)
-    assert 500 < ticket.fencing_wait_s(files) <= 1000
+    assert 500 < fencing_wait_s(files, ticket) <= 1000
 
 
 def test_the_last_of_too_many_submissions_is_final_even_if_none_reached_the_submit_log():
@@ -116,3 +118,16 @@ def test_a_worker_that_was_given_up_while_it_stood_still_does_not_start_its_task
     setup.sis("worker", setup.job("Step"), "run", 1)
     assert (setup.job("Step") / "log.run.1").exists()
     assert not (setup / "forked").exists()
+
+
+def test_a_late_worker_does_not_repeat_a_job_that_was_finished_and_cleaned_up_while_it_stood_still(monkeypatch):
+    task, files = set_up(Work(resume="run"))
+    publish = TaskFiles.publish
+
+    def publish_late(self, number, record):
+        _files.touch(f"{files.job_folder}/finished.tar.gz")
+        return publish(self, number, record)
+
+    monkeypatch.setattr(TaskFiles, "publish", publish_late)
+    with pytest.raises(TurnedAway, match="it is finished"):
+        arrive(task, files)

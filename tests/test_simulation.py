@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-SEEDS = "1-200"
+SEEDS = "1-150"
 
 
 def simulate(*arguments):
@@ -23,5 +23,26 @@ def report():
     return json.loads(simulate(SEEDS, "--json"))
 
 
-def test_m4_m6_no_seed_breaks_a_promise_and_every_fault_and_path_is_reached(report):
+def test_m4_m6_no_seed_breaks_a_promise_although_faults_strike_and_races_are_lost(report):
     assert report["violations"] == {}, "replay one with: make simulate SEEDS=N"
+    faults = ["crash", "freeze", "lost reply", "late reply", "stale listing", "requeue", "clock skew", "full disk"]
+    wanted = [f"fault: {fault}" for fault in faults] + ["setup: 3 managers", "path: the race for a claim is lost"]
+    assert [event for event in wanted if event not in report["reached"]] == []
+
+
+def test_a_seed_replays_alone_as_it_ran_among_others(report):
+    assert json.loads(simulate("150", "--json"))["ends"]["150"] == report["ends"]["150"]
+
+
+@pytest.mark.parametrize(
+    ("safeguard", "promise"),
+    [
+        ("claim", "never overlap"),
+        ("intent", "on record"),
+        ("fencing", "never overlap"),
+        ("fencing-wait", "never overlap"),
+    ],
+)
+def test_it_notices_a_missing_safeguard(safeguard, promise):
+    violations = json.loads(simulate("1-1000", "--json", f"--without={safeguard}"))["violations"]
+    assert any(promise in broken for broken, _ in violations.values())

@@ -12,7 +12,6 @@ from sisyphus.engine import EngineBase, _Worker
 from sisyphus.manager._events import Status
 from sisyphus.manager._scheduler import WITH_ENGINE
 from sisyphus.rendezvous._lease import Lease
-from sisyphus.store import _files
 from sisyphus.store._records import Cause, Claim, Intent, Outcome, Rqmt, Step
 from sisyphus.store._registry_files import RegistryFiles
 from sisyphus.store._task_files import Attempt, History, TaskFiles
@@ -187,7 +186,7 @@ class Observer:
     def _lease_holds(self, files: TaskFiles, number: int) -> bool:
         doubt = self._doubt(files, number)
         lease = doubt.lease = doubt.lease or Lease(gs.HEARTBEAT_TIMEOUT)
-        can_write = self._read_only or _files.can_write(files.job_folder)
+        can_write = self._read_only or files.can_write()
         lease.observe(files.heartbeat(number), time.monotonic(), can_write)
         return not lease.expired
 
@@ -204,7 +203,7 @@ class Observer:
         history = files.history(fresh=not self._read_only)
         if history.open_attempt != seen:
             return history  # it has moved on since we looked
-        if outcome.cause is Cause.LOST and not history.started:
+        if outcome.cause is Cause.LOST and (history.error or not history.started):  # a start removes the marker
             outcome = outcome._replace(cause=Cause.NEVER_STARTED)
         if self._read_only:
             return with_verdict(history, seen.number, judge(task._policy(), history, seen.number, outcome, 0))

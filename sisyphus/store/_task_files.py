@@ -245,6 +245,10 @@ class TaskFiles:
                     os.mkdir(folder)
             return _files.publish(path, data, durable=durable)
 
+    def can_write(self) -> bool:
+        """Trying it also renews this host's listing of the records, in which a first heartbeat may be missing."""
+        return _files.can_write(self._records)
+
     def write_marker(self, number: int, verdict: Verdict) -> None:
         """Repeatable, because the verdict's author may die before getting here."""
         if verdict.marker is not None:

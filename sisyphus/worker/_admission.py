@@ -8,15 +8,14 @@ from typing import NamedTuple
 from sisyphus import global_settings as gs
 from sisyphus._process import ProcessId
 from sisyphus.engine import EngineBase, _Allocation
-from sisyphus.rendezvous._lease import beat_interval_s
+from sisyphus.store import _files
+from sisyphus.store._job_folder import JobFolder
 from sisyphus.store._records import Cause, Claim, Outcome, Policy, Rqmt, Step
 from sisyphus.store._task_files import History, TaskFiles
 from sisyphus.worker._foreign import original_worker
 from sisyphus.worker._policy import STOPPED_BY_USER, decide
 from sisyphus.worker._setbacks import continues_run
 from sisyphus.worker._verdicts import give_verdict, settled_history, stop_if_cancelled
-
-_GIVEN_UP = (Cause.LOST, Cause.NEVER_STARTED)
 
 
 class Terms(NamedTuple):
@@ -40,14 +39,6 @@ class Ticket(NamedTuple):
             return 0
         return min(max(last.time + rules.after - time.time(), 0), rules.after)
 
-    def fencing_wait_s(self, files: TaskFiles) -> float:
-        """A worker that was given up may be alive on a host that was cut off. It stops at its next heartbeat."""
-        claimed = (one for one in reversed(self.history.attempts) if one.claim and one.claim.allocation)
-        last = next((one for one in claimed if one.verdict and one.verdict.outcome.cause in _GIVEN_UP), None)
-        if last is None or last.claim is None or last.claim.process.is_alive() is False:
-            return 0
-        return max(2 * beat_interval_s(gs.HEARTBEAT_TIMEOUT) - files.verdict_age_s(last.number, self.number), 0)
-
 
 class TurnedAway(Exception):
     """The worker leaves, and touches neither markers nor logs."""
@@ -57,6 +48,16 @@ def admit(
     files: TaskFiles, engine: EngineBase, allocation: _Allocation, ask_job: Callable[[], Terms], force: bool
 ) -> Ticket:
     """`ask_job` is for a worker that no manager of ours announced. `force` lets it repeat a failed task."""
+    ticket = _claim(files, engine, allocation, ask_job, force)
+    _files.refresh(files.job_folder)
+    if JobFolder(files.job_folder).is_finished():  # clean-up removes the claims that would have kept us out
+        raise TurnedAway("it is finished")
+    return ticket
+
+
+def _claim(
+    files: TaskFiles, engine: EngineBase, allocation: _Allocation, ask_job: Callable[[], Terms], force: bool
+) -> Ticket:
     while True:
         admitted_at, history = time.monotonic(), files.history()
         has_others = any(one.claim and one.claim.allocation != allocation.id for one in history.attempts)

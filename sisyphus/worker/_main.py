@@ -17,6 +17,7 @@ from sisyphus.store._task_files import TaskFiles
 from sisyphus.worker import _task_process
 from sisyphus.worker._admission import ON_ITS_OWN, Terms, TurnedAway, admit
 from sisyphus.worker._channel import Channel
+from sisyphus.worker._fencing import await_predecessor
 from sisyphus.worker._signals import STOP_SIGNALS, Signals
 from sisyphus.worker._supervisor import Output, Supervisor
 
@@ -43,8 +44,7 @@ def run(options: argparse.Namespace) -> int:
     except TurnedAway as reason:
         logging.info("Not running %s.%s of %s: %s.", files.task_name, files.task_id, options.jobdir, reason)
         return 0
-    if fencing_wait_s := ticket.fencing_wait_s(files):
-        time.sleep(fencing_wait_s)
+    await_predecessor(files, ticket)
     signals = Signals(STOP_SIGNALS)
     signals.note_warning()
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # meant for the task, but often sent to its whole group

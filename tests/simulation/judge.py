@@ -55,7 +55,9 @@ class Record:
             return "never started"
         if not step.resumable and ran and ran[-1] is not Cause.FAILED:
             return "interrupted and not resumable"
-        if sum(n in self.submitted for n in self.causes()) > gs.MAX_SUBMIT_RETRIES:
+        # An intent counts unless withdrawn: a stray copy may have run it, or its manager was lost while submitting.
+        announced = [n for n, cause in self.causes().items() if n in self.intents and cause is not Cause.WITHDRAWN]
+        if len({*announced, *self.submitted.intersection(self.causes())}) > gs.MAX_SUBMIT_RETRIES:
             return "submitted too often"
         return None
 

@@ -4,7 +4,7 @@ from simulation import judge, system
 from sisyphus.manager import _outbox
 from sisyphus.store._records import Claim, Intent
 from sisyphus.store._task_files import TaskFiles
-from sisyphus.worker._admission import Ticket
+from sisyphus.worker import _fencing
 
 
 def _no_claim():
@@ -43,7 +43,7 @@ def _no_fencing():
 
 def _no_fencing_wait():
     """Its successor gives it no time to."""
-    Ticket.fencing_wait_s = lambda *_: 0
+    _fencing.fencing_wait_s = lambda *_: 0
 
 
 # With the promise that each must be seen to break.

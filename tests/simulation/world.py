@@ -71,7 +71,7 @@ class World:
         process = self.kernel.process
         if isinstance(error, engines.SchedulerIsSilent):
             process.is_harmed = True
-        elif not (isinstance(error, OSError) and process.is_harmed):
+        elif not (isinstance(error, OSError | _errors.UserError) and process.is_harmed):
             self.kernel.note("".join(traceback.format_exception(error)))
             self.kernel.fail(_NO_EXCEPTION, f"{process} meets {error!r}")
         return repr(error)
