@@ -11,7 +11,7 @@ demo: install
 	@cat output/report.txt
 
 test: bytecode
-	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(PYTEST_ARGS)
 
 # Needs root on Debian 12: see tests/testbed/README.md.
 test-cluster: bytecode

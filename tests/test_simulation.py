@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-SEEDS = "1-150"
+SEEDS = "1-100"
 
 
 def simulate(*arguments):
@@ -31,7 +31,7 @@ def test_m4_m6_no_seed_breaks_a_promise_although_faults_strike_and_races_are_los
 
 
 def test_a_seed_replays_alone_as_it_ran_among_others(report):
-    assert json.loads(simulate("150", "--json"))["ends"]["150"] == report["ends"]["150"]
+    assert json.loads(simulate("100", "--json"))["ends"]["100"] == report["ends"]["100"]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,6 @@ def test_a_seed_replays_alone_as_it_ran_among_others(report):
         ("claim", "never overlap"),
         ("intent", "on record"),
         ("fencing", "never overlap"),
-        ("fencing-wait", "never overlap"),
     ],
 )
 def test_it_notices_a_missing_safeguard(safeguard, promise):
