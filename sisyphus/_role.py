@@ -1,5 +1,6 @@
 """What this process is. Recipes imitate a worker by setting `tk._sis_running_in_worker`, so the flag lives there."""
 
+import importlib
 import sys
 
 
@@ -12,4 +13,4 @@ def in_manager() -> bool:
 
 
 def become(role: str) -> None:
-    setattr(sys.modules["sisyphus.toolkit"], f"_sis_running_in_{role}", True)
+    setattr(importlib.import_module("sisyphus.toolkit"), f"_sis_running_in_{role}", True)

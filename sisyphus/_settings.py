@@ -1,6 +1,5 @@
 """Applies settings files and SIS_* variables to `gs`."""
 
-import ast
 import contextlib
 import functools
 import os
@@ -67,6 +66,8 @@ def _apply_variable(name: str, text: str) -> None:
 
 
 def _literal_or_text(text: str) -> Any:
+    import ast
+
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError):

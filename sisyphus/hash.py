@@ -23,6 +23,7 @@ _SHORT_INTEGER = 10**100
 _MOST_KEYS_KEPT = 10_000
 _SCALARS = frozenset(_BasicTypes)
 _CONSTANTS = {None: "(NoneType)", True: "(bool, True)", False: "(bool, False)"}
+_self_encoding: set[type] = set()  # classes that are known to come under the rule for _sis_hash()
 
 # While a job's id is computed: the functions met whose captured values the encoding cannot see.
 _closures_met: list[FunctionType] | None = None
@@ -115,6 +116,8 @@ def _quickly(obj: Any, around: set[int]) -> str:
         text = f"({', '.join(fields)})"
         if len(text) > _LONGEST_RECORD:
             text = _fold_text(text)
+    elif kind in _self_encoding:
+        text = _own_encoding(obj).decode("latin-1")
     else:
         text = _by_definition(obj, lambda part: _quickly(part, around).encode("latin-1")).decode("latin-1")
     around.remove(identity)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
@@ -28,6 +29,11 @@ _NOT_SAVED = ("_sis_worker_wrapper", "_sis_dropped_kwargs", "_sis_stacktrace", "
 
 def job_finished(folder: str) -> bool:
     return JobFolder(folder).is_finished()
+
+
+@functools.cache
+def _as_prefix(folder: str) -> str:
+    return os.path.join(folder, "")
 
 
 class _SuppressedStacktraces:
@@ -269,7 +275,7 @@ class Job(metaclass=JobSingleton):
         return _job_creation.checked_hash(cls, cls.hash(parsed_args))
 
     def _sis_path(self, path_type: str | None = None, task_id: int | None = None, abspath: bool = False) -> str:
-        path = os.path.join(gs.WORK_DIR, self._sis_id_cache)
+        path = _as_prefix(gs.WORK_DIR) + self._sis_id_cache
         if gs.JOB_USE_TAGS_IN_PATH:
             path += "".join(f".{tag}" for tag in sorted(self._sis_tags))[:_LONGEST_TAG_SUFFIX]
         if path_type is not None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import functools
 import gzip
 import os
 from collections.abc import Callable, Iterable
@@ -13,7 +12,7 @@ from sisyphus import _code, _notices, _role
 from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue, UserError
 from sisyphus.delayed_ops import DelayedBase
-from sisyphus.hash import sis_hash_helper
+from sisyphus.hash import _self_encoding, sis_hash_helper
 from sisyphus.store import _literals
 
 if TYPE_CHECKING:
@@ -87,10 +86,15 @@ class AbstractPath(DelayedBase):
     def tags(self, value: Iterable[str] | None) -> None:
         self._tags = value
 
-    @functools.cached_property
+    @property
     def users(self) -> set[Job]:
         """The jobs that have this very object as an input."""
-        return set()
+        users: set[Job] = vars(self).setdefault("users", set())
+        return users
+
+    @users.setter
+    def users(self, jobs: set[Job]) -> None:
+        vars(self)["users"] = jobs
 
     def keep_value(self, value: int) -> None:
         if self.creator is not None:
@@ -133,7 +137,8 @@ class AbstractPath(DelayedBase):
     def _identity(self) -> tuple[Any, Any]:
         origin, name = self._hash_overwrite or (self.creator, self.path)
         if hasattr(origin, "_sis_id"):
-            origin = os.path.join(origin._sis_id(), gs.JOB_OUTPUT)  # type: ignore[union-attr]
+            job_id = origin._sis_id()  # type: ignore[union-attr]
+            origin = f"{job_id}{'' if job_id.endswith('/') else '/'}{gs.JOB_OUTPUT}"
         return origin, name
 
     def _sis_hash(self) -> bytes:
@@ -282,3 +287,6 @@ class Variable(AbstractPath):
             return repr(self.get())
         value = f" {_literals.read_variable(self.get_path(), self.pickle)}" if self.is_set() else ""
         return f"<Variable {self.rel_path()}{value}>"
+
+
+_self_encoding.update((Path, Variable))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from sisyphus import _role, toolkit
+from sisyphus import _role
 from sisyphus._errors import UserError
 from sisyphus.cli._manager import load_configs
 
@@ -34,6 +34,8 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 
 def run(options: argparse.Namespace) -> int:
+    from sisyphus import toolkit
+
     _role.become("manager")
     names: dict[str, Any] = {"tk": toolkit, "config_files": [*options.config, *options.configs]}
     if options.load:

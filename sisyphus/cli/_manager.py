@@ -15,9 +15,6 @@ from typing import TYPE_CHECKING
 from sisyphus import _role
 from sisyphus import global_settings as gs
 from sisyphus._progress import watched
-from sisyphus.graph import graph
-from sisyphus.job import created_jobs
-from sisyphus.loader import config_manager
 
 if TYPE_CHECKING:
     from sisyphus.manager import Manager
@@ -50,18 +47,21 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
 
 
 def load_configs(options: argparse.Namespace) -> None:
+    from sisyphus.graph import graph
+    from sisyphus.job import created_jobs
+    from sisyphus.loader import config_manager
+
     _role.become("manager")
     gc.disable()  # building a graph frees next to nothing, and collecting would take a third of the time
     try:
-        with watched(_loaded_so_far):
+        with watched(lambda: _loaded_so_far(len(created_jobs), len(graph._additions))):
             config_manager.load_configs([*options.config, *options.configs])
     finally:
         gc.freeze()
         gc.enable()
 
 
-def _loaded_so_far() -> str:
-    jobs, outputs = len(created_jobs), len(graph._additions)
+def _loaded_so_far(jobs: int, outputs: int) -> str:
     return f"Loading the config: {jobs:,} job{'s' * (jobs != 1)} and {outputs:,} output{'s' * (outputs != 1)}"
 
 
@@ -76,6 +76,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _run(options: argparse.Namespace, on_ready: Callable[[], None]) -> int:
     from sisyphus.engine import _process_engine
+    from sisyphus.graph import graph
     from sisyphus.manager import Manager
 
     if options.filesystem:

@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 
-from sisyphus import toolkit as tk
+import sisyphus
 from sisyphus._errors import UserError
 from sisyphus.cli._manager import load_configs
 
@@ -57,14 +57,14 @@ def _add_cleaning_options(parser: argparse.ArgumentParser) -> None:
 def _clean_unused(options: argparse.Namespace) -> int:
     used = options.load_used_path or _save_used(options, "used_paths", "list_all_graph_directories")
     if not options.only_find_used_paths:
-        _offer_removal(options, tk.cleaner.search_for_unused(used), "Unused directories:")
+        _offer_removal(options, sisyphus.tk.cleaner.search_for_unused(used), "Unused directories:")
     return 0
 
 
 def _clean_by_keep_value(options: argparse.Namespace) -> int:
     used = options.load_used_path or _save_used(options, "used_keep_values", "extract_keep_values_from_graph")
     if not options.only_find_used_paths:
-        found = tk.cleaner.find_too_low_keep_value(used, options.keep_value)
+        found = sisyphus.tk.cleaner.find_too_low_keep_value(used, options.keep_value)
         _offer_removal(options, found, f"Jobs with a keep value below {options.keep_value}:")
     return 0
 
@@ -80,10 +80,10 @@ def _save_used(options: argparse.Namespace, stem: str, lister: str) -> str:
 
 def _offer_removal(options: argparse.Namespace, folders: set[str], message: str) -> None:
     file = options.to_remove or _stamped("to_remove")
-    tk.cleaner.save_remove_list(folders, file)
+    sisyphus.tk.cleaner.save_remove_list(folders, file)
     print(f"The folders that can go are listed in {file}.", file=sys.stderr)
     if not options.skip_remove:
-        tk.cleaner.remove_directories(folders, message, move_postfix=options.move_postfix, mode=options.mode)
+        sisyphus.tk.cleaner.remove_directories(folders, message, move_postfix=options.move_postfix, mode=options.mode)
 
 
 def _stamped(stem: str) -> str:
@@ -92,13 +92,13 @@ def _stamped(stem: str) -> str:
 
 def _clean_jobs(options: argparse.Namespace) -> int:
     load_configs(options)
-    tk.cleaner.cleanup_jobs()
+    sisyphus.tk.cleaner.cleanup_jobs()
     return 0
 
 
 def _import(options: argparse.Namespace) -> int:
     load_configs(options)
-    tk.import_work_directory(options.dir, mode="symlink", use_alias=options.use_alias)
+    sisyphus.tk.import_work_directory(options.dir, mode="symlink", use_alias=options.use_alias)
     return 0
 
 
@@ -106,11 +106,13 @@ def _remove(options: argparse.Namespace) -> int:
     if not (options.path or options.job) or "" in (*options.path, *options.job):
         raise UserError("Nothing was named to remove. Give --job TEXT or --path TEXT.")
     load_configs(options)
-    paths = [path for text in options.path for path in tk.find_path(text)]
-    tk.remove_job_and_descendants([*paths, *(job for text in options.job for job in tk.find_job(text))])
+    paths = [path for text in options.path for path in sisyphus.tk.find_path(text)]
+    sisyphus.tk.remove_job_and_descendants(
+        [*paths, *(job for text in options.job for job in sisyphus.tk.find_job(text))]
+    )
     return 0
 
 
 def _show(options: argparse.Namespace) -> int:
-    tk.show_jobs_in_webserver(options.port, [tk.load_job(folder) for folder in options.job])
+    sisyphus.tk.show_jobs_in_webserver(options.port, [sisyphus.tk.load_job(folder) for folder in options.job])
     return 0

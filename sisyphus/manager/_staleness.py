@@ -8,6 +8,7 @@ from typing import Any
 from sisyphus import _fingerprints
 from sisyphus import global_settings as gs
 from sisyphus.job import Job
+from sisyphus.job_path import AbstractPath, Path
 from sisyphus.store import _sources
 from sisyphus.store._sources import TaskSources
 
@@ -37,7 +38,9 @@ class Present:
 
     def signature(self, job: Job) -> str:
         """As long as it stays the same, so does the answer. It needs nothing from the job's folder."""
-        key = type(job), frozenset(_outside_names(job)), frozenset(_fingerprints.versions_of(job).items())
+        is_plain = type(job)._sis_scripts is Job._sis_scripts and all(map(_is_plain_output, list(job._sis_inputs)))
+        outside, versions = ((), {}) if is_plain else (_outside_names(job), _fingerprints.versions_of(job))
+        key = type(job), frozenset(outside), frozenset(versions.items())
         if key not in self._signatures:  # the jobs of a sweep have one
             files = [(name, self._status(os.path.join(gs.BASE_DIR, name))) for name in sorted(key[1])]
             state = files, sorted(key[2]), self._methods(type(job))
@@ -60,6 +63,10 @@ class Present:
         if status is None or status == (size, modified):  # inputs that were deleted after use change no result
             return False
         return status[0] != size or digest is None or self._digest(path) not in (digest, None)
+
+
+def _is_plain_output(path: AbstractPath) -> bool:
+    return type(path) is Path and path.creator is not None
 
 
 def _outside_names(job: Job) -> set[str]:

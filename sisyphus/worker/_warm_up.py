@@ -14,12 +14,16 @@ from sisyphus._process import ProcessId
 from sisyphus.store import _literals, _records
 from sisyphus.worker import _code_version, _exit, _usage
 
-_USED_BY_SETTINGS = ("sisyphus.localengine", "sisyphus.simple_linux_utility_for_resource_management_engine")
+_USED_BY_SETUPS = (
+    "sisyphus.toolkit",
+    "sisyphus.localengine",
+    "sisyphus.simple_linux_utility_for_resource_management_engine",
+)
 
 
 def warm_up(parser: argparse.ArgumentParser) -> None:
     """Runs neither settings.py nor a recipe."""
-    for module in _USED_BY_SETTINGS:
+    for module in _USED_BY_SETUPS:
         importlib.import_module(module)
     logging_format._log_to_stderr(logging.INFO)
     _settings.compile_ahead()
