@@ -135,7 +135,7 @@ class Job(metaclass=JobSingleton):
         if not isinstance(path, AbstractPath):
             raise BadValue(f"add_input takes a Path or Variable, not {type(path).__qualname__}.")
         self._sis_inputs.add(path)
-        path.users.add(self)
+        path._add_user(self)
         return path
 
     # Names

@@ -89,12 +89,19 @@ class AbstractPath(DelayedBase):
     @property
     def users(self) -> set[Job]:
         """The jobs that have this very object as an input."""
-        users: set[Job] = vars(self).setdefault("users", set())
+        users = vars(self).get("users", set())
+        self.users = users = set(users) if isinstance(users, tuple) else users
         return users
 
     @users.setter
     def users(self, jobs: set[Job]) -> None:
         vars(self)["users"] = jobs
+
+    def _add_user(self, job: Job) -> None:
+        if "users" in vars(self):
+            self.users.add(job)
+        else:
+            vars(self)["users"] = (job,)  # most never get a second, and a set is four times the size
 
     def keep_value(self, value: int) -> None:
         if self.creator is not None:
