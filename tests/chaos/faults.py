@@ -1,6 +1,7 @@
 """The kills. Each method named in a table of weights strikes once, if it finds a victim, and puts that on record."""
 
 import contextlib
+import os
 import signal
 import subprocess
 import time
@@ -16,9 +17,9 @@ NODES = 3
 _TRAINING_REST_S = 15  # it takes seconds to start, and is to be struck in its steps as well
 
 
-def cluster(*arguments):
+def cluster(*arguments, **env):
     quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL}
-    subprocess.run([CLUSTER, *map(str, arguments)], check=True, cwd="/", **quiet)
+    subprocess.run([CLUSTER, *map(str, arguments)], check=True, cwd="/", env=os.environ | env, **quiet)
 
 
 class Faults:
@@ -148,8 +149,17 @@ class SlurmFaults(Faults):
             cluster("exec", "head", "sh", "-c", 'setsid --fork slurmctld -D >>"$0" 2>&1', log)
             self._controller_back_at = None
         if self._dead_node is not None and now >= self._node_back_at and self._controller_back_at is None:
-            cluster("revive-node", self._dead_node)
+            self._revive(f"node{self._dead_node}")
             self._dead_node = None
+
+    def _revive(self, host):
+        try:
+            cluster("revive-node", self._dead_node, TESTBED_TIMEOUT="20")
+        except subprocess.CalledProcessError:  # Slurm may wait for ever for a job to complete there: act as its admin
+            self._site.note("struck", host=host)
+            for change in (["state=down", "reason=stuck"], ["state=resume"]):
+                with contextlib.suppress(subprocess.CalledProcessError):  # it may have come back by itself
+                    cluster("exec", "head", "scontrol", "update", f"nodename={host}", *change)
 
 
 def _below(process):
