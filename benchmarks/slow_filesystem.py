@@ -5,6 +5,7 @@ Example: python benchmarks/slow_filesystem.py sis manager -r config.py
 
 import argparse
 import os
+import shutil
 import signal
 import struct
 import subprocess
@@ -68,6 +69,8 @@ def main() -> int:
     options = parser.parse_args()
     if not options.command or options.delay < 0 or not options.root.is_dir():
         parser.error("give a command, a delay of 0 or more, and a root that is a folder")
+    if shutil.which(options.command[0]) is None:
+        parser.error(f"{options.command[0]} is not on PATH. Give its path, or activate its environment")
     filesystem = SlowFilesystem(options.root, options.delay, options.log)
     began = time.perf_counter()
     with subprocess.Popen(options.command, env=os.environ | filesystem.env) as process:

@@ -5,6 +5,7 @@ import gc
 import json
 import multiprocessing
 import os
+import re
 import sys
 import time
 from collections import Counter
@@ -26,8 +27,10 @@ class Result(NamedTuple):
 
 
 def parse_seeds(text):
-    first, _, last = text.partition("-")
-    return range(int(first), int(last or first) + 1)
+    match = re.fullmatch(r"(\d+)(?:-(\d+))?", text)
+    if match is None or not (seeds := range(int(match[1]), int(match[2] or match[1]) + 1)):
+        raise argparse.ArgumentTypeError(f"{text!r} names no seed. Give one, such as 17, or a range, such as 1-500")
+    return seeds
 
 
 def parse_arguments():
