@@ -6,7 +6,7 @@ from pathlib import Path
 
 from measuring import TIMEOUT_S, Usage, measure
 
-UPHILL, ORIGINAL, LUIGI, SNAKEMAKE, DOIT = NAMES = ("Uphill", "Original", "Luigi", "Snakemake", "doit")
+UPHILL, ORIGINAL, LUIGI, SNAKEMAKE, DOIT = ("Uphill", "Original", "Luigi", "Snakemake", "doit")
 
 
 @dataclass(frozen=True)

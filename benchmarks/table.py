@@ -63,7 +63,9 @@ def _cell(row: Row, name: str) -> str:
     if isinstance(figure, str):
         return figure
     lead = None if name == UPHILL else row.lead_over(name)
-    return f"{_rounded(figure)} {row.unit}".strip() + ("" if lead is None else f" ({_rounded(lead)}x)")
+    return f"{_rounded(figure)} {row.unit}".strip() + (
+        "" if lead is None or math.isinf(lead) else f" ({_rounded(lead)}x)"
+    )
 
 
 def _rounded(number: float) -> str:
