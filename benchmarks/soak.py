@@ -23,11 +23,11 @@ BYTES_OF_NOISE = 2_000_000  # memory comes in large pieces
 Sample = dict[str, Any]
 
 
-def run_manager(n_tasks: int) -> list[Sample]:
+def run_manager(n_tasks: int, bare: bool) -> list[Sample]:
     with tempfile.TemporaryDirectory(prefix="uphill-soak.") as folder:
         setup = Path(shutil.copytree(Path(__file__).parent / "soak_setup", Path(folder, "setup")))
         with (setup / "manager.log").open("wb") as log:
-            env = os.environ | {"SOAK_TASKS": str(n_tasks)}
+            env = os.environ | {"SOAK_TASKS": str(n_tasks), "SOAK_BARE": "1" * bare}
             command = [SIS, "manager", "-r", "config.py"]
             ended = subprocess.run(command, cwd=setup, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         if ended.returncode != 0:
@@ -56,11 +56,12 @@ def findings(samples: list[Sample]) -> Iterator[tuple[str, bool]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", type=int, default=100_000)
-    n_tasks = parser.parse_args().tasks
-    if n_tasks < FEWEST_TASKS:
+    parser.add_argument("--bare", action="store_true", help="quicker: a shell command stands in for each worker")
+    options = parser.parse_args()
+    if options.tasks < FEWEST_TASKS:
         parser.error(f"too few tasks to tell growth from noise: give at least {FEWEST_TASKS}")
     began = time.monotonic()
-    samples = run_manager(n_tasks)
+    samples = run_manager(options.tasks, options.bare)
     first, last = samples[0], samples[-1]
     print(f"{last['tasks']:,} tasks in {last['jobs']:,} jobs, {time.monotonic() - began:.0f} s with the removal")
     print(f"memory of manager and fork server: {first['bytes'] / 1e6:.0f} MB early, {last['bytes'] / 1e6:.0f} MB late")
