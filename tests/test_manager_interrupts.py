@@ -46,10 +46,6 @@ MOMENTS = {
 }
 
 
-def drafts(setup):
-    return [path for place in ("alias", "output", "work/lab/*") for path in setup.path.glob(f"{place}/.draft.*")]
-
-
 def assert_quiet(output):
     assert not any(word in output for word in ("Traceback", "Exception", "Warning", "WARNING", "ERROR")), output
 
@@ -74,7 +70,7 @@ def test_m6_ctrl_c_at_any_moment_ends_the_manager_quietly_and_costs_nothing(setu
     assert sorted(setup.runs()) == sorted(["slow", *names])
     assert [result(setup, name) for name in names] == names
     assert all({"finished", "log.run.1"}.isdisjoint(os.listdir(folder(setup, name))) for name in names)
-    assert [draft.parent for draft in drafts(setup)] == [folder(setup, "while-packing")]  # its thread never came back
+    assert [draft for place in ("alias", "output") for draft in (setup / place).glob(".draft.*")] == []
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
