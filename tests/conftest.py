@@ -3,25 +3,29 @@ import re
 import pytest
 from harness import Setup
 
-# Slow variants of tests that always run for another engine, launcher or fault. They need --thorough.
+# They need --thorough, which would take CI beyond its half hour. Most repeat a test for another engine or launcher.
 THOROUGH = [
-    r"test_(sge|hosts|ray)\.py::test_the_main_recipe_runs",
-    r"Test(Hosts|Ray|SonOfGrid)Engine::test_a_manager_killed_at_any_point",
-    r"Test(Ray|Slurm)::test_the_actor_learner_recipe",
+    r"cluster/.*::test_the_main_recipe_runs_on_two",
+    r"cluster/.*::test_the_actor_learner_recipe",
+    r"test_slurm_same_weights\.py",
+    r"Test(Hosts|Ray|SonOfGrid)Engine::test_(?!each_id|w2_|w3_|m3_|m5_|m6_|r8_|a_request|a_running)",
     r"test_r1_r4_slurms_warning.*\[(torchrun|mpirun)\]",
     r"test_r2_term_reaches_every_rank.*\[(torchrun|mpirun)\]",
     r"test_r1_the_ranks_of_a_training_run_inside.*\[srun\]",
     r"test_the_ranks_meet_and_share_a_checkpoint\[mpirun\]",
-    r"test_n10_n11_three_hosts_reduce.*\[ssh\]",
-    r"test_n1_n2_n3_n4_three_nodes.*\[(mpirun|srun|pdsh-torchrun|mpirun-direct)\]",
-    r"test_a_spare_replaces.*\[(slurm-master-cut|slurm-other-kill-node|hosts-master-kill-node|hosts-other-cut)\]",
-    r"test_an_ordinary_script_survives.*\[lightning\]",
+    r"test_n10_n11_three_hosts_reduce.*\[(ssh|pdsh)\]",
+    r"test_n1_n2_n3_n4_three_nodes.*\[(torchrun|mpirun|srun|pdsh-torchrun|mpirun-direct)\]",
+    r"test_a_spare_replaces.*\[(?!slurm-master-kill-node|hosts-other-cut)",
+    r"test_launchers\.py::test_(r1_r2|w6_killing|launcher_args).*torchrun",
+    r"test_frameworks\.py::test_an_ordinary_script_survives",
+    r"test_training_scripts\.py::test_(a_job_continues_another|under_plain_torchrun)",
+    r"test_ten_thousand_jobs_can_be_zoomed",
     r"test_an_installation_from_a_git_url",
 ]
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="also run the slow variants that conftest.py lists")
+    parser.addoption("--thorough", action="store_true", help="also run the slow tests that conftest.py lists")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -170,6 +170,11 @@ class Setup:
         (folder,) = self.jobs(class_name)
         return folder
 
+    def submit_logs(self):
+        """Unlike a glob, a walk does not mind a folder that vanishes."""
+        found = (Path(parent, name) for parent, _, names in os.walk(self / "work") for name in names)
+        return [file for file in found if file.name.startswith("submit_log.")]
+
     def submissions(self, class_name):
         """The entries of the only such job's submit_log.run."""
         return [

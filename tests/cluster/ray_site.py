@@ -37,8 +37,7 @@ class RaySite(HostsSite):
 
     def groups(self):
         """The names of the placement groups that were ever asked for."""
-        logs = self.path.glob("work/**/submit_log.*")
-        return [name for log in logs for name in re.findall(r"uphill-\w+", log.read_text())]
+        return [name for log in self.submit_logs() for name in re.findall(r"uphill-\w+", log.read_text())]
 
     def await_release(self):
         """Until Ray has removed each of them."""

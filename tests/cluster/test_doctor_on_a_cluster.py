@@ -49,7 +49,7 @@ def test_each_wrong_declaration_of_a_partition_is_named(site):
 def test_ctrl_c_takes_the_waiting_probe_out_of_the_queue(site):
     site.settings('PARTITIONS = [Partition("cpu", max_time=168, sbatch_args=["--begin=now+1hour"])]')
     doctor = site.start("doctor", "--rendezvous")
-    wait_until(lambda: list(site.path.glob("work/**/submit_log.run")))
+    wait_until(site.submit_logs)
     doctor.process.send_signal(signal.SIGINT)
     doctor.wait(130)
     assert site.queue("%T") == ["CANCELLED"]

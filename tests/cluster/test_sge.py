@@ -251,7 +251,7 @@ def test_a_chain_carries_a_training_over_its_time_limit_with_no_manager(site):
     """
     prepare(site, "chain=3, done_file='done', rqmt={'time': '0:00:30'}, recover=Recovery(warning=22)", script)
     manager = site.start_manager()
-    wait_until(lambda: list(site.path.glob("work/**/submit_log.run")))
+    wait_until(site.submit_logs)
     manager.kill()
     assert told(site, "1.0")["UPHILL_LAST_CHECKPOINT"].endswith("step-5")
     wait_until(lambda: not site.shown())
