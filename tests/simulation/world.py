@@ -5,6 +5,7 @@ import functools
 import io
 import signal
 import traceback
+from unittest import mock
 
 from simulation import engines, recipe, system, workers
 from simulation.cluster import Cluster
@@ -50,7 +51,8 @@ class World:
         return Host(name, skew_s, random.uniform(0, 1e6), cache_s)
 
     def new_engine(self, env):
-        with system.environment(env):
+        # It is built outside its process, where the real clock would make a seed depend on this machine's uptime.
+        with system.environment(env), mock.patch("time.monotonic", lambda: 0.0):
             return _ENGINES[self.engine_kind]()
 
     def kill_with_task(self, process):
