@@ -23,11 +23,10 @@ import sys, time, ray
 
 ray.init(address="10.77.0.100:6379", logging_level="error")
 while True:
-    states = [group["state"] for group in ray.util.placement_group_table().values() if group["name"] in sys.argv]
-    if set(states) == {"REMOVED"}:
+    removed = {group["name"] for group in ray.util.placement_group_table().values() if group["state"] == "REMOVED"}
+    if removed.issuperset(sys.argv[1:]):
         break
     time.sleep(0.1)
-print(len(states))
 """
 
 
@@ -40,6 +39,6 @@ class RaySite(HostsSite):
         return [name for log in self.submit_logs() for name in re.findall(r"uphill-\w+", log.read_text())]
 
     def await_release(self):
-        """Until Ray has removed each of them."""
-        output = self.sis("-c", AWAIT_RELEASE, *self.groups(), command=[sys.executable])
-        assert int(output.split()[-1]) == len(self.groups())
+        """Until Ray has removed each of them. The output says nothing: Ray prints news of dead nodes at any time."""
+        assert self.groups()
+        self.sis("-c", AWAIT_RELEASE, *self.groups(), command=[sys.executable])
