@@ -130,3 +130,14 @@ def test_judging_leaves_the_history_as_it_was():
     history = History(started=True, attempts=[Attempt(1)])
     judge(PLAIN, history, 1, Outcome(Cause.SUCCEEDED), 0)
     assert history == History(started=True, attempts=[Attempt(1)])
+
+
+def test_a_worker_that_dies_between_renaming_a_tries_log_and_removing_its_marker_costs_no_try():
+    policy = Policy(tries=2)
+    failed = after(policy, Cause.FAILED)
+    history = failed._replace(started=False, failed_tries=1)
+    assert decide(policy, history).step is Step.FAIL  # no worker has been here: the user has moved the log
+    for number in (2, 3, 4, 5):
+        verdict = judge(policy, history, number, Outcome(Cause.NEVER_STARTED), 0)
+        history = with_verdict(history, number, verdict)
+        assert verdict.step is decide(policy, history).step is (Step.SUBMIT if number < 5 else Step.FAIL)

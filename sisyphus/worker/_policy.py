@@ -27,9 +27,9 @@ def decide(policy: Policy, history: History) -> Decision:
         return Decision(Step.DONE, states.STATE_FINISHED)
     if history.stopped:
         return Decision(Step.FAIL, states.STATE_INTERRUPTED_NOT_RESUMABLE, STOPPED_BY_USER)
-    if history.error and (not history.started or history.failed_tries + 1 >= policy.tries or _gave_up(history)):
-        return Decision(Step.FAIL, states.STATE_ERROR, detail)
-    if history.error:
+    if history.error and not _is_half_set_aside(history):
+        if not history.started or history.failed_tries + 1 >= policy.tries or _gave_up(history):
+            return Decision(Step.FAIL, states.STATE_ERROR, detail)
         return Decision(Step.SUBMIT, states.STATE_RUNNABLE, f"try {history.failed_tries + 1} of {policy.tries} failed")
     if not history.started or (outcome is not None and outcome.cause is Cause.NOT_RUN):
         false_start = outcome is not None and outcome.cause.is_false_start
@@ -101,6 +101,13 @@ def _misses_checkpoints(policy: Policy, history: History) -> bool:
 def _gave_up(history: History) -> bool:
     verdict = history.last.verdict if history.last is not None else None
     return verdict is not None and verdict.outcome.cause.is_false_start and verdict.marker == ERROR
+
+
+def _is_half_set_aside(history: History) -> bool:
+    """A worker died after it had renamed the last try's log, and before it removed that try's marker."""
+    outcome = history.last_outcome
+    died_starting = outcome is not None and outcome.cause.is_false_start and not _gave_up(history)
+    return died_starting and history.failed_tries > 0 and not history.started
 
 
 def _false_starts(history: History) -> int:
