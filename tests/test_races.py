@@ -48,21 +48,33 @@ def arrive(task, files):
     return admit(files, LocalEngine(), _Allocation("requeued"), lambda: Terms(task._policy(), {}), force=False)
 
 
-@pytest.fixture
-def interrupted_behind_a_cache(monkeypatch):
-    """A task that cannot resume. This host listed its folder before it ran, and keeps that until it writes there."""
-    task, files = set_up(Work())
-    cached, listing = {files.job_folder: _files.listing(files.job_folder)}, _files.listing
-    run_far_away(files, 1)
-    give_verdict(files, 1, task._policy(), files.history(), Outcome(Cause.INTERRUPTED))
+def cache_listing(monkeypatch, folder):
+    """This host keeps the folder's present listing until it writes there."""
+    cached, listing = {folder: _files.listing(folder)}, _files.listing
     monkeypatch.setattr(_files, "listing", lambda folder: cached.get(folder) or listing(folder))
     monkeypatch.setattr(_files, "refresh", lambda folder: cached.pop(folder, None))
+
+
+@pytest.fixture
+def interrupted_behind_a_cache(monkeypatch):
+    """A task that cannot resume. This host listed its folder before it ran."""
+    task, files = set_up(Work())
+    cache_listing(monkeypatch, files.job_folder)
+    run_far_away(files, 1)
+    give_verdict(files, 1, task._policy(), files.history(), Outcome(Cause.INTERRUPTED))
     assert not files.history().started
     return task, files
 
 
 def test_a_stale_listing_does_not_make_a_manager_repeat_a_task_that_cannot_resume(interrupted_behind_a_cache):
     task, _ = interrupted_behind_a_cache
+    assert announce(LocalEngine(), task, [1], set_up=False) == []
+
+
+def test_a_stale_listing_does_not_make_a_manager_submit_a_job_that_another_has_cleaned_up(monkeypatch):
+    task, files = set_up(Work())
+    cache_listing(monkeypatch, files.job_folder)
+    _files.touch(f"{files.job_folder}/finished.tar.gz")
     assert announce(LocalEngine(), task, [1], set_up=False) == []
 
 

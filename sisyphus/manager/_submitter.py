@@ -59,12 +59,12 @@ def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bo
 
 
 def _fresh_histories(task: Task, task_ids: list[int]) -> dict[int, History]:
-    """A cached listing from before an id's last run would make an interruption, or a failed try, disappear."""
+    """A cached listing may hide an interruption, a failed try, or that the job is finished and its records archived."""
     folder = task._job._sis_folder()
     before = folder.histories(task.name(), task_ids)
-    if not any(history.attempts for history in before.values()):
-        return before
     _files.refresh(folder.path)
+    if not any(history.attempts for history in before.values()):
+        return {} if folder.is_finished() else before
     return {n: now for n, now in folder.histories(task.name(), task_ids).items() if now.attempts == before[n].attempts}
 
 
