@@ -1,6 +1,7 @@
 """A damaged file is one job's trouble: it is named, the rest goes on, and no finished output changes."""
 
 import json
+import os
 import re
 
 from engine_contract import steps
@@ -14,14 +15,15 @@ OURS = [
     *(f"run.1/{kind}.1" for kind in ("intent", "claim", "verdict", "code")),
 ]
 FILES = ["job.save", "info", "submit_log.run", "usage.run.1", *(f".uphill/{name}" for name in OURS)]
-# Without these, a job cannot be continued as if nothing had happened.
-MISSED = ("submit_log.run", "code.json", "intent.1", "claim.1", "verdict.1")
+# The manager reads these, and writes the others anew.
+MISSED = ("submit_log.run", "usage.run.1", "code.json", "intent.1", "claim.1", "verdict.1")
 FIRST_RUN_IS_INTERRUPTED = "starts > 1 or sys.exit()"
 
 
 def cut(file, share):
     content = file.read_bytes()
     file.write_bytes(content[: int(len(content) * share)])
+    os.utime(file, (0, 0))
 
 
 def make_newer(folder):
@@ -72,3 +74,6 @@ def test_cut_files_and_newer_formats_trouble_only_their_jobs(setup):
         assert re.search(rf"{(alias / 'half').resolve().name}/\S*{name}: .* damaged", said), name
     assert json.loads((alias / "half/.uphill/code.json").read_text())["snapshot"]
     assert outputs(*alias.glob("done *")) == finished and sorted((alias / "newer").rglob("*")) == newer
+
+    steps(setup, 'tk.register_output("new", Step("new").out)')
+    assert re.search("arguments.json: .* damaged", setup.sis("diff", "new", (alias / "done half").resolve()))

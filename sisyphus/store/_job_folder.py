@@ -168,8 +168,12 @@ class JobFolder:
         def parse(record: dict[str, Any]) -> dict[str, Any]:
             return record | {"arguments": dict(record["arguments"])}
 
+        path, data = f"{self.path}/{ARGUMENTS}", self.read(ARGUMENTS)
         with _records.passing_over_newer():
-            return _records.decode(self.read(ARGUMENTS), parse, f"{self.path}/{ARGUMENTS}")
+            record = _records.decode(data, parse, path)
+            if record is None and data is not None:
+                _records.warn_of_damage(path)
+            return record
         return None
 
     def read(self, name: str) -> bytes | None:

@@ -10,11 +10,12 @@ from typing import Any
 
 from sisyphus import _notices
 from sisyphus._errors import UserError
-from sisyphus.store._files import read_published, write_atomically
-from sisyphus.store._records import Rqmt
+from sisyphus.store._files import age_s, read_published, write_atomically
+from sisyphus.store._records import Rqmt, warn_of_damage
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _PICKLE_PROTOCOL = 4  # readable by every Python that a worker's container may hold
+_USAGE_SETTLES_S = 60  # while a worker keeps rewriting the file, another host may see a part of it
 SUBMISSION_NOTES = ("engine_name", "engine_info", "completed_fraction")
 _REMEDY = "Restore the file, or run the job that made it again."
 
@@ -62,8 +63,13 @@ def add_to_submit_log(path: str, task_ids: list[int], entry: Rqmt) -> None:
 
 
 def read_usage(path: str) -> dict[str, Any]:
-    usage = _parse((read_published(path) or b"").decode(errors="replace"))
-    return usage if isinstance(usage, dict) else {}
+    data = read_published(path)
+    usage = _parse((data or b"").decode(errors="replace"))
+    if isinstance(usage, dict):
+        return usage
+    if data is not None and age_s(path) > _USAGE_SETTLES_S:
+        warn_of_damage(path)
+    return {}
 
 
 def write_usage(path: str, usage: dict[str, Any]) -> None:

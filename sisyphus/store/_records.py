@@ -242,5 +242,9 @@ def read(path: str, parse: Callable[[dict[str, Any]], _Record]) -> _Record | Non
         forget_size(path)  # it may just have been replaced with a longer one
         record = decode(data := read_published(path), parse, path)
     if record is None and data is not None:
-        _notices.warn("damaged", "this record is damaged, as a power cut may leave it, and is ignored.", path)
+        warn_of_damage(path)
     return record
+
+
+def warn_of_damage(path: str) -> None:
+    _notices.warn("damaged", "this record is damaged, as a power cut may leave it, and is ignored.", path)
