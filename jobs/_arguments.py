@@ -3,11 +3,13 @@
 import contextlib
 import numbers
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from sisyphus._errors import UserError, UserTypeError
+from sisyphus._errors import BadValue, UserError, UserTypeError, user_line
 from sisyphus.delayed_ops import DelayedBase
+from sisyphus.hash import sis_hash_helper
+from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
 
 _values: Mapping[str, Any] = {}
@@ -106,6 +108,29 @@ def shown(value: Any) -> str:
         return repr(value)
     except Exception:
         return "<a delayed value>"
+
+
+def check_variables(argument: str, env: Any, setter: str, reserved: Collection[str]) -> None:
+    """`setter` is the kind of job, which sets the `reserved` names for each of its processes."""
+    if not isinstance(env, Mapping | None):
+        raise BadValue(f'{argument} must be a dict, as in {{"NCCL_DEBUG": "INFO"}}, not a {type(env).__name__}.')
+    for name in env or {}:
+        if not isinstance(name, str) or not name or "=" in name:
+            raise BadValue(f"{name!r} is not the name of a variable. Write {argument} as {{name: value}}.")
+        if name in reserved:
+            raise BadValue(f"{setter} sets {name} itself, for each process. Remove it from {argument}.")
+
+
+def refuse_difference(job: Job, first: Mapping[str, Any], second: Mapping[str, Any], whose: str = "") -> None:
+    """Between the unhashed parts of two constructions of one job."""
+    for name in first:
+        if sis_hash_helper(first[name]) != sis_hash_helper(second[name]):
+            raise UserError(
+                f"{user_line()} and {job._sis_origin} construct the same job {job._sis_id()} with different "
+                f"{name}{whose}: {shown(second[name])} and {shown(first[name])}. "
+                "That is not hashed, so only one would run. "
+                "If it changes the result, pass it as a plain argument or in hashed_env; otherwise make both the same."
+            )
 
 
 def flattened(args: Iterable[Any]) -> list[Any]:

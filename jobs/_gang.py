@@ -9,9 +9,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from sisyphus import _containers, _role, _units
-from sisyphus._errors import BadValue, UserError, user_line
+from sisyphus._errors import BadValue, UserError
 from sisyphus.engine import _process_engine, _Refused
-from sisyphus.hash import sis_hash_helper
 from sisyphus.jobs import _arguments, _gang_node
 from sisyphus.jobs._checkpoint_pattern import CheckpointPattern
 from sisyphus.jobs._gang_group import WorkerGroup, host_names
@@ -88,16 +87,7 @@ class GangJob(RecoverableJob):
             return
         earlier = _with_controller(self._sis_kwargs["controller"], self._sis_kwargs["groups"])
         for name, group in _with_controller(arguments["controller"], arguments["groups"]).items():
-            first, second = earlier[name]._unhashed(), group._unhashed()
-            for part in first:
-                if sis_hash_helper(first[part]) != sis_hash_helper(second[part]):
-                    raise UserError(
-                        f"{user_line()} and {self._sis_origin} construct the same job {self._sis_id()} with different "
-                        f"{part} for {name!r}: {_arguments.shown(second[part])} and {_arguments.shown(first[part])}. "
-                        "That is not hashed, so only one would run. "
-                        "If it changes the result, pass it as a plain part of the command or in hashed_env; "
-                        "otherwise make both the same."
-                    )
+            _arguments.refuse_difference(self, earlier[name]._unhashed(), group._unhashed(), f" for {name!r}")
 
     @property
     def _all_groups(self) -> dict[str, WorkerGroup]:

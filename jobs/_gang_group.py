@@ -85,11 +85,5 @@ def host_names(value: Any, argument: str) -> list[str]:
 
 
 def _variables(argument: str, env: Any) -> dict[str, Any]:
-    if not isinstance(env, Mapping | None):
-        raise BadValue(f'{argument} must be a dict, as in {{"NCCL_DEBUG": "INFO"}}, not a {type(env).__name__}.')
-    for name in env or {}:
-        if not isinstance(name, str) or not name or "=" in name:
-            raise BadValue(f"{name!r} in {argument} is not the name of a variable. Write {{name: value}}.")
-        if name in _SET_BY_THE_GANG:
-            raise BadValue(f"the gang sets {name} itself, for each worker. Remove it from {argument}.")
+    _arguments.check_variables(argument, env, "GangJob", _SET_BY_THE_GANG)
     return {name: value if isinstance(value, DelayedBase) else str(value) for name, value in (env or {}).items()}

@@ -10,10 +10,8 @@ from typing import Any
 
 from sisyphus import _code, _containers, _parallel, _recipe_finder, _units, runtime
 from sisyphus import global_settings as gs
-from sisyphus._errors import UserError, user_line
 from sisyphus._parallel import Parallel
 from sisyphus.delayed_ops import DelayedBase
-from sisyphus.hash import sis_hash_helper
 from sisyphus.job_path import Path
 from sisyphus.jobs import _arguments, _training_checks
 from sisyphus.jobs._arguments import Placeholder, Unhashed
@@ -114,18 +112,8 @@ class TrainingJob(RecoverableJob):
         return _UNHASHED if is_plain else super()._sis_unhashed_names()
 
     def _sis_constructed_again(self, arguments: dict[str, Any]) -> None:
-        if type(self).__init__ is not TrainingJob.__init__:
-            return
-        first, second = _unhashed(self._sis_kwargs), _unhashed(arguments)
-        for name in first:
-            if sis_hash_helper(first[name]) != sis_hash_helper(second[name]):
-                raise UserError(
-                    f"{user_line()} and {self._sis_origin} construct the same job {self._sis_id()} with different "
-                    f"{name}: {_arguments.shown(second[name])} and {_arguments.shown(first[name])}. "
-                    "That is not hashed, so only one would run. "
-                    "If it changes the result, pass it as a plain argument in args or in hashed_env; "
-                    "otherwise make both the same."
-                )
+        if type(self).__init__ is TrainingJob.__init__:
+            _arguments.refuse_difference(self, _unhashed(self._sis_kwargs), _unhashed(arguments))
 
     def tasks(self) -> Iterator[Task]:
         self._sizes()

@@ -8,6 +8,7 @@ from sisyphus._errors import BadValue
 from sisyphus._limits import MOST_IN_A_COUNT
 from sisyphus._parallel import Parallel
 from sisyphus.delayed_ops import DelayedBase
+from sisyphus.jobs._arguments import check_variables
 
 LAUNCHERS = ("direct", "torchrun", "srun", "mpirun")
 
@@ -44,7 +45,7 @@ def check(given: Mapping[str, Any]) -> None:
             "Give a checkpoint, as in old.last_checkpoint or old.checkpoint(1000)."
         )
     for argument in ("env", "hashed_env"):
-        _check_env(argument, given[argument])
+        check_variables(argument, given[argument], "TrainingJob", _RANK_VARIABLES)
     if twice := sorted({*(given["env"] or {})} & {*(given["hashed_env"] or {})}):
         raise BadValue(f"TrainingJob got {twice[0]} in both env and hashed_env. Keep one.")
 
@@ -58,13 +59,3 @@ def _check_program(script: Any, module: Any) -> None:
         )
     if not isinstance(module, str | None):
         raise BadValue(f'TrainingJob got {module!r} as its module. Give its name as a string, as in "pkg.train".')
-
-
-def _check_env(argument: str, env: Any) -> None:
-    if not isinstance(env, Mapping | None):
-        raise BadValue(f'{argument} must be a dict, as in {{"NCCL_DEBUG": "INFO"}}, not a {type(env).__name__}.')
-    for name in env or {}:
-        if not isinstance(name, str) or not name or "=" in name:
-            raise BadValue(f"TrainingJob's {argument}: {name!r} is not the name of a variable. Write {{name: value}}.")
-        if name in _RANK_VARIABLES:
-            raise BadValue(f"TrainingJob sets {name} itself, from nodes and procs_per_node. Remove it from {argument}.")
