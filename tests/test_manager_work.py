@@ -129,6 +129,11 @@ def test_a_long_step_tells_how_far_it_has_come_but_never_repeats_itself(monkeypa
     assert [message.partition(" after ")[0] for message in caplog.messages] == ["1 job", "2 jobs"]
 
 
+def test_the_making_of_links_shows_progress(setup):
+    prepare(setup, 'sys.modules["sisyphus._progress"]._FIRST_AFTER_S = 0\noutput("a")')
+    assert "Updating aliases and outputs: 1 done after" in setup.manager()
+
+
 def test_a_slow_config_shows_progress_and_the_profile_names_its_line(setup):
     prepare(setup, 'output("a")\nwait_for("go")')
     manager = setup.start_manager("--profile")

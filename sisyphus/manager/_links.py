@@ -82,7 +82,7 @@ class Links:
             self._review()
         while self.busy and time.monotonic() < deadline:
             self._progress = self._progress or Progress(
-                lambda: f"Updating aliases and outputs: {self._n_checked:,} links"
+                lambda: f"Updating aliases and outputs: {self._n_checked:,} done"
             )
             if self._to_point:
                 self._link(*self._to_point.popleft())

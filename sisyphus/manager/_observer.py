@@ -17,7 +17,7 @@ from sisyphus.store._registry_files import RegistryFiles
 from sisyphus.store._task_files import Attempt, History, TaskFiles
 from sisyphus.task import Task
 from sisyphus.worker import _foreign
-from sisyphus.worker._descendants import Shutdown, attempt_label, labelled
+from sisyphus.worker._descendants import Shutdown, sweep_of
 from sisyphus.worker._logs import note
 from sisyphus.worker._policy import decide, judge, with_verdict
 from sisyphus.worker._verdicts import WITHDRAWN, cancel_unclaimed, give_verdict, settled_history, stop_if_cancelled
@@ -194,8 +194,8 @@ class Observer:
         """What a killed worker left running must be gone before its task may start again."""
         if self._read_only or not any(worker.process.is_local for worker in workers):
             return True
-        label, doubt = attempt_label(allocation), self._doubt(files, number)
-        doubt.sweep = doubt.sweep or Shutdown(lambda: labelled(label, whole_attempt=True), gs.STOP_GRACE_PERIOD)
+        doubt = self._doubt(files, number)
+        doubt.sweep = doubt.sweep or sweep_of(allocation, gs.STOP_GRACE_PERIOD)
         return doubt.sweep.advance()
 
     def _end(self, task: Task, files: TaskFiles, seen: Attempt, outcome: Outcome) -> History:

@@ -127,6 +127,11 @@ class Shutdown:
         return not pids or now > self._kill_at + _GIVE_UP_AFTER_KILL_S
 
 
+def sweep_of(allocation_id: str, grace_s: float) -> Shutdown:
+    """Of what an attempt's dead workers have left on this host."""
+    return Shutdown(lambda: labelled(attempt_label(allocation_id), whole_attempt=True), grace_s)
+
+
 def send(pids: set[int], *signals: int) -> None:
     for pid in pids:
         for number in signals:

@@ -7,7 +7,7 @@ from sisyphus.rendezvous._lease import beat_interval_s
 from sisyphus.store._records import Cause, Claim
 from sisyphus.store._task_files import TaskFiles
 from sisyphus.worker._admission import Ticket
-from sisyphus.worker._descendants import Shutdown, attempt_label, labelled
+from sisyphus.worker._descendants import sweep_of
 
 _GIVEN_UP = (Cause.LOST, Cause.NEVER_STARTED)
 _SWEEP_PAUSE_S = 0.02
@@ -19,8 +19,7 @@ def await_predecessor(files: TaskFiles, ticket: Ticket) -> None:
     time.sleep(fencing_wait_s(files, ticket))
     _, claim = predecessor
     if claim.process.is_alive() is False:  # it ran on this host, and may have left processes
-        label = attempt_label(str(claim.allocation))
-        sweep = Shutdown(lambda: labelled(label, whole_attempt=True), 0)
+        sweep = sweep_of(str(claim.allocation), 0)
         while not sweep.advance():
             time.sleep(_SWEEP_PAUSE_S)
 
