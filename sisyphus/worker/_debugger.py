@@ -9,6 +9,10 @@ VARIABLE = "UPHILL_DEBUG"
 AT_START, ON_ERROR = "start", "error"
 
 
+class Quit(BaseException):
+    pass
+
+
 def caller() -> Callable[..., Any]:
     """What calls the method with its arguments. Ask before the environment is cleaned."""
     when = os.environ.pop(VARIABLE, None)
@@ -44,4 +48,4 @@ def _debug(method: Callable[..., Any], args: tuple[Any, ...], stop_at_start: boo
         pdb.post_mortem(error.__traceback__)
         raise
     if has_quit:  # runcall returns as if all had gone well, and the task would count as finished
-        raise KeyboardInterrupt
+        raise Quit

@@ -135,6 +135,8 @@ def _outcome_of(error: BaseException) -> Outcome:
     if isinstance(error, SystemExit):
         logging.error("The task called sys.exit(%r). A task is finished only when its method returns.", error.code)
         return Outcome(Cause.INTERRUPTED, f"it called sys.exit({error.code!r})")
+    if isinstance(error, _debugger.Quit):
+        return Outcome(Cause.INTERRUPTED, "the user quit its debugger")
     print(describe_exception(error), file=sys.stderr)
     if isinstance(error, KeyboardInterrupt):
         return Outcome(Cause.INTERRUPTED, "it received SIGINT")
