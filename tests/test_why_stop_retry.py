@@ -1,5 +1,6 @@
 """`sis why`, `sis stop` and `sis retry`."""
 
+import re
 import shutil
 import tarfile
 import textwrap
@@ -67,6 +68,7 @@ def test_why_as_text_shows_the_first_failing_rank_and_the_commands(blocked):
     assert "(rank 1 failed first)" in text and "    | loss is nan\n" in text and "\x1b" not in text
     assert text.endswith("    sis retry train\n    sis manager -r\n")
     assert "loss is nan" in stdout(blocked, "logs", "train")
+    assert re.search(r"\ninput_missing .* needs it\.\nhold +held", stdout(blocked, "why", "end.txt"))
     assert stdout(blocked, "why", "silent") == "silent is finished.\n"
 
 

@@ -51,9 +51,14 @@ def _lines(name: str, state: str, causes: list[Cause], notes: list[str]) -> Iter
         yield from _in_full(cause)
     if rest := causes[_MOST_IN_FULL:]:
         yield ""
-        yield from columns((cause.state, cause.job.name if cause.job else cause.path) for cause in rest[:_MOST_NAMED])
+        yield from columns(map(_in_brief, rest[:_MOST_NAMED]))
         yield from [f"and {len(rest) - _MOST_NAMED} more"] * (len(rest) > _MOST_NAMED)
     yield from ("", *notes) if notes else ()
+
+
+def _in_brief(cause: Cause) -> tuple[object, ...]:
+    name, reason = (cause.path, None) if cause.job is None else (cause.job.name, cause.job.reason)
+    return cause.state, name, reason or (cause.reason or "").partition("\n")[0]
 
 
 def _in_full(cause: Cause) -> Iterator[str]:
