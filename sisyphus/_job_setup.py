@@ -11,9 +11,12 @@ from sisyphus import _code, _job_arguments, _notices
 from sisyphus import global_settings as gs
 from sisyphus._errors import UserTypeError
 from sisyphus.store import _arguments, _literals
+from sisyphus.store._job_folder import LAUNCHED
 
 if TYPE_CHECKING:
     from sisyphus.job import Job
+
+LAUNCH_ORIGIN = "sis launch"
 
 
 def set_up(job: Job) -> None:
@@ -66,6 +69,8 @@ def _info(job: Job) -> Iterator[str]:
     if gs.JOB_ADD_STACKTRACE_WITH_DEPTH:
         for frames in job._sis_stacktrace:
             yield "STACKTRACE:\n" + "".join(traceback.format_list(frames)).rstrip("\n")
+    if job._sis_origin == LAUNCH_ORIGIN:
+        yield LAUNCHED
 
 
 def _text(value: Any, convert: Callable[[Any], str] = str) -> str:

@@ -115,7 +115,9 @@ def _all_jobs() -> list[Job]:
     jobs = graph.jobs()
     waiting = config_manager._async is not None and config_manager._async.unfinished
     if waiting or any(isinstance(target, OutputCall) for target in graph.targets):
-        logging.warning("Jobs that a callback or a waiting async config has yet to add do not count as in use.")
+        logging.warning(
+            "Some callbacks or async configs have not run in this process. Their jobs do not count as in use."
+        )
     return jobs
 
 

@@ -87,7 +87,20 @@ def test_gc_keeps_the_jobs_that_an_async_config_or_a_callback_adds(setup):
     setup.write("config.py", config)
     setup.manager()
     assert setup.sis("gc", "--yes").startswith("Nothing can go")
+    assert "affected directories: 0" in setup.sis("shortcut", "clean_unused", answers="y\ny\n")
     assert present(setup) == ["a", "b", "c"]
+
+
+def test_a_launched_run_is_in_no_config_but_stays_until_it_is_launched_from_scratch(setup):
+    prepare(setup)
+    setup.write("train.py", "print('trained')")
+    setup.sis("launch", "--name", "big", "train.py")
+    setup.sis("launch", "--name", "big", "--again", "train.py")
+    assert "is kept: `sis launch` started it" in setup.sis("gc", "--yes")
+    setup.sis("shortcut", "clean_unused", answers="y\ny\n")
+    assert list(setup.job("TrainingJob").parent.iterdir()) == [setup.job("TrainingJob")]
+    assert "trained" in setup.sis("logs", "big")
+    assert "launching it again continues it" in setup.sis("why", "big", status=1)
 
 
 def test_gc_deletes_nothing_if_one_of_several_configs_has_no_job(computed):

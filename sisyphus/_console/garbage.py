@@ -27,9 +27,10 @@ class Unused(NamedTuple):
     outputs: list[str]  # the links under output/ that lead into it
 
 
-def append_used(file: str, configs: Sequence[str], lister: str, log_level: int, first: str = "") -> None:
+def append_used(file: str, configs: Sequence[str], lister: str, log_level: int) -> None:
     """Each config gets a process of its own, because one may change settings that the next must not see."""
-    code = f"{first}\ntk.cleaner.save_used_paths({file!r}, tk.cleaner.{lister}())"
+    code = f"from {__name__} import call_ready_callbacks\ncall_ready_callbacks()\n"
+    code += f"tk.cleaner.save_used_paths({file!r}, tk.cleaner.{lister}())"
     command = [*default_command(), "--log_level", str(log_level), "console", "--script", "-c", code]
     for config in [[name] for name in configs] or [[]]:
         if subprocess.run([*command, *config], stdin=subprocess.DEVNULL, stdout=sys.stderr).returncode:
@@ -73,10 +74,9 @@ def still_unused(listed: Sequence[Unused], configs: Sequence[str], log_level: in
 
 def _unused_folders(configs: Sequence[str], log_level: int) -> list[str]:
     with tempfile.NamedTemporaryFile(prefix="sis_gc_") as used:
-        first = f"import {__name__} as garbage; garbage.call_ready_callbacks()"
         for config in [[name] for name in configs] or [[]]:
             size = os.path.getsize(used.name)
-            append_used(used.name, config, "list_all_graph_directories", log_level, first)
+            append_used(used.name, config, "list_all_graph_directories", log_level)
             if os.path.getsize(used.name) == size:
                 raise UserError(
                     f"Nothing was removed, because {config[0] if config else 'the default config'} has no job. "

@@ -119,6 +119,8 @@ def reasons_to_keep(folders: list[str]) -> dict[str, str]:
             reasons[folder] = "one of its tasks is queued or running"
         elif needed.intersection(inside):
             reasons[folder] = "a queued or running job reads from it"
+        elif any(map(_work_directory.is_launched_run, inside)):
+            reasons[folder] = "`sis launch` started it, and no config tells whether you still need it"
     return reasons
 
 

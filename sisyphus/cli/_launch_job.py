@@ -7,7 +7,7 @@ import os
 import re
 from typing import Any
 
-from sisyphus import _settings, _units
+from sisyphus import _job_setup, _settings, _units
 from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue, UserError
 from sisyphus._hashed_file import hashed_path
@@ -70,7 +70,7 @@ def training_job(options: argparse.Namespace, engine: EngineBase) -> TrainingJob
         recover=_recovery(options),
         debug=options.debug,
     )
-    job._sis_origin = "sis launch"
+    job._sis_origin = _job_setup.LAUNCH_ORIGIN
     job.rqmt |= _rqmt(options)
     if "gpu" not in job.rqmt:
         job.rqmt["gpu"] = _default_gpus(job, engine._sis_route(job.rqmt)[1], options)

@@ -16,6 +16,7 @@ from sisyphus.store._records import OutputSizes, Rqmt
 from sisyphus.store._task_files import PRIVATE, History, TaskFiles
 
 HOLD = "hold"
+LAUNCHED = "STARTED BY: sis launch"  # a line of the info file
 ARGUMENTS = f"{PRIVATE}/arguments.json"
 _OUTPUT_SIZES = f"{PRIVATE}/outputs.json"
 _RUN = f"{PRIVATE}/run.json"

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from sisyphus import global_constants as names
 from sisyphus.store import _files, _task_files
-from sisyphus.store._job_folder import JobFolder, _move_aside
+from sisyphus.store._job_folder import LAUNCHED, JobFolder, _move_aside
 
 _JOB_NAME = re.compile(r"\w+\.[0-9A-Za-z]{12}(\..*)?")
 _JOB_FILES = (names.JOB_INFO, names.JOB_SAVE, names.JOB_FINISHED_MARKER, names.JOB_FINISHED_ARCHIVE)
@@ -74,8 +74,16 @@ def logs(folder: str) -> list[str]:
 
 
 def recorded_aliases(folder: str) -> list[str]:
-    lines = _files.tail(f"{folder}/{names.JOB_INFO}", 200).splitlines()
-    return [line.removeprefix("ALIAS: ") for line in lines if line.startswith("ALIAS: ")]
+    return [line.removeprefix("ALIAS: ") for line in _end_of_info(folder) if line.startswith("ALIAS: ")]
+
+
+def is_launched_run(folder: str) -> bool:
+    """Not once `--again` has set it aside."""
+    return ".cleared." not in os.path.basename(folder) and LAUNCHED in _end_of_info(folder)
+
+
+def _end_of_info(folder: str) -> list[str]:
+    return _files.tail(f"{folder}/{names.JOB_INFO}", 200).splitlines()
 
 
 def disk_usage(path: str) -> int:

@@ -73,9 +73,14 @@ class Names:
             return found[0]
         if found:
             raise UnknownJob(f"{name!r} fits {len(found)} jobs. Name one of them:\n{self._listed(found)}")
-        on_disk = on_disk or self._former_job(name)
+        on_disk = on_disk or _behind_link(name) or self._former_job(name)
         if on_disk is not None and also_on_disk:
             return on_disk
+        if on_disk is not None and _work_directory.is_launched_run(on_disk._sis_folder().path):
+            raise UnknownJob(
+                f"{name} was started by `sis launch`, so it is in no config. "
+                "`sis logs` and `sis stop` take it, and launching it again continues it."
+            )
         if on_disk is not None:
             raise UnknownJob(f"{on_disk._sis_id()} has a folder, but this config does not build it. Name its config.")
         raise UnknownJob(f"No job is named {name!r}. {self._near_matches(name)}")
@@ -149,6 +154,12 @@ def job_on_disk(name: str) -> Job | None:
                 break
             path = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path)))
     return None
+
+
+def _behind_link(name: str) -> Job | None:
+    """The job of an alias or an output that the config no longer has."""
+    links = (os.path.join(top, name) for top in (gs.ALIAS_DIR, gs.OUTPUT_DIR))
+    return next(filter(None, map(job_on_disk, links)), None)
 
 
 def stand_in(folder: str) -> Job:
