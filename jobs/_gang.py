@@ -126,7 +126,7 @@ class GangJob(RecoverableJob):
         counts = node_counts(groups)
         refusals = {}
         for nodes in counts:
-            refusal = self._refusal(nodes, least_size(groups, nodes)) if counts[0] < nodes < counts[-1] else None
+            refusal = self._refusal(nodes, least_size(groups, nodes))
             refusals[nodes] = refusal or self._refusal(nodes, lay_out(groups, nodes, self.placement).size)
             if refusals[nodes] is None:
                 return nodes

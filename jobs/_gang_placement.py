@@ -1,5 +1,6 @@
 """Which workers of a gang share a node. Pure, so that the manager and every node come to the same answer."""
 
+import heapq
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -42,6 +43,10 @@ class _Node:
         self.host = host
         self.load = Size()
         self.counts: Counter[str] = Counter()
+
+    def take(self, name: str, size: Size, count: int) -> None:
+        self.load = self.load.plus(size, count)
+        self.counts[name] += count
 
 
 def lay_out(groups: Groups, nodes: int, placement: str) -> Layout:
@@ -110,12 +115,10 @@ def _fill(groups: Groups, hosts: Sequence[str | None], quota: Size | None) -> li
         return len(allowed[name]), *(-amount for amount in _size(groups[name])), name == CONTROLLER
 
     for name in sorted(groups, key=order):
-        size = _size(groups[name])
-        for left in range(groups[name].count, 0, -1):
-            roomy = None if quota is None else _first_with_room(allowed[name], name, size, left, quota)
-            node = roomy or _emptiest(allowed[name], name, size)
-            node.load = node.load.plus(size)
-            node.counts[name] += 1
+        size, left = _size(groups[name]), groups[name].count
+        if quota is not None:
+            left = _pack(allowed[name], name, size, left, quota)
+        _spread(allowed[name], name, size, left)
     return nodes
 
 
@@ -124,16 +127,32 @@ def _scarce(size: Size) -> int:
     return Size._fields.index("gpu" if size.gpu else "cpu")
 
 
-def _emptiest(nodes: Sequence[_Node], name: str, size: Size) -> _Node:
+def _spread(nodes: Sequence[_Node], name: str, size: Size, count: int) -> None:
     scarce = _scarce(size)
-    return min(nodes, key=lambda node: (node.load[scarce], node.counts[name], node.load))
+
+    def fullness(index: int) -> tuple[float, int, Size, int]:
+        return nodes[index].load[scarce], nodes[index].counts[name], nodes[index].load, index
+
+    heap = sorted(map(fullness, range(len(nodes))))
+    for _ in range(count):
+        emptiest = heap[0][-1]
+        nodes[emptiest].take(name, size, 1)
+        heapq.heapreplace(heap, fullness(emptiest))
 
 
-def _first_with_room(nodes: Sequence[_Node], name: str, size: Size, left: int, quota: Size) -> _Node | None:
-    """For all that are left of the group, or else for one. Nodes that have some of it come first."""
-    scarce, nodes = _scarce(size), sorted(nodes, key=lambda node: name not in node.counts)
-    roomy = (node for count in (left, 1) for node in nodes if node.load.plus(size, count)[scarce] <= quota[scarce])
-    return next(roomy, None)
+def _pack(nodes: Sequence[_Node], name: str, size: Size, left: int, quota: Size) -> int:
+    """Fills the roomiest nodes until the rest fits on one. Returns how many found no room."""
+    scarce = _scarce(size)
+    each = size[scarce]
+    rooms = {node: int(round((quota[scarce] - node.load[scarce]) / each, 6)) if each else left for node in nodes}
+    for roomiest in sorted(rooms, key=rooms.__getitem__, reverse=True):
+        if not left or rooms[roomiest] < 1:
+            break
+        node = roomiest if rooms[roomiest] < left else next(node for node in rooms if rooms[node] >= left)
+        count = min(rooms.pop(node), left)
+        node.take(name, size, count)
+        left -= count
+    return left
 
 
 def _allows(group: WorkerGroup, host: str | None) -> bool:

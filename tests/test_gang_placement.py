@@ -46,6 +46,12 @@ def test_empty_first_spreads_each_group_and_allocated_first_keeps_it_together():
     assert sorted(shares(2, "allocated_first", **unequal)) == ["a0 a1 a2 a3", "b0 b1 b2 b3"]
 
 
+@pytest.mark.parametrize("placement", ["empty_first", "allocated_first"])
+def test_the_largest_group_is_laid_out_evenly(placement):
+    layout = lay_out({"controller": group(), "a": group(100_000, gpu=1)}, 12_500, placement)
+    assert {len(share) for share in layout.shares} == {8}
+
+
 def test_any_layout_has_each_worker_once_on_a_host_that_suits_it_and_has_room():
     chance = random.Random(0)
     for _ in range(200):
