@@ -5,6 +5,7 @@ import os
 import re
 
 from engine_contract import steps
+from harness import wait_until
 from inspect_lab import data
 from web_lab import Client
 
@@ -77,3 +78,36 @@ def test_cut_files_and_newer_formats_trouble_only_their_jobs(setup):
 
     steps(setup, 'tk.register_output("new", Step("new").out)')
     assert re.search("arguments.json: .* damaged", setup.sis("diff", "new", (alias / "done half").resolve()))
+
+
+def test_a_job_in_a_newer_format_keeps_no_other_from_being_stopped_or_deleted(setup):
+    setup.settings("HEARTBEAT_TIMEOUT = 3")
+    config = """
+        for name in ("newer", "unclaimed", "healthy"):
+            tk.register_output(name, Step(name, action="wait_for('go')", rqmt={"cpu": 0.5}).add_alias(name).out)
+    """
+    steps(setup, config)
+    manager = setup.start_manager()
+    wait_until(lambda: len(setup.runs()) == len(list(setup.path.glob("alias/*"))) == 3)
+    manager.kill()
+    intent = setup / "alias/newer/.uphill/run.1/intent.1"
+    intent.write_text(intent.read_text().replace('"format": 1', '"format": 2'))
+    (setup / "alias/unclaimed/.uphill/run.1/claim.1").write_text("")
+    assert all(job["started"] > 0 for job in data(setup, "status")["jobs"] if job["state"] == "running")
+
+    said = setup.sis("stop", "--all", status=1)
+    assert "Stopped healthy." in said and "Stopped unclaimed." in said
+    assert re.search("is not stopped: .*Upgrade Uphill", said)
+    steps(setup, 'tk.register_output("other", Step("other").out)')
+    setup.sis("gc", "--yes")
+    assert (setup / "alias/newer").exists() and not (setup / "alias/healthy").exists()
+
+
+def test_a_cut_archive_is_named_and_its_job_stays_finished(setup):
+    steps(setup, 'tk.register_output("a", Step("a").out)')
+    setup.manager()
+    setup.sis("shortcut", "clean_jobs")
+    cut(setup.job("Step") / "finished.tar.gz", 0.1)
+    assert re.search("finished.tar.gz: .* damaged", setup.sis("logs", "a", status=1))
+    setup.manager()
+    assert setup.runs() == ["a"]

@@ -16,9 +16,10 @@ from sisyphus.cli._context import Context
 from sisyphus.cli._text import counted, one_line, some
 from sisyphus.engine import EngineBase, _process_engine
 from sisyphus.job import Job
+from sisyphus.manager._events import Status
 from sisyphus.manager._observer import Observer, workers_of
 from sisyphus.manager._scheduler import TO_SUBMIT, WITH_ENGINE
-from sisyphus.store._records import Cause, Outcome
+from sisyphus.store._records import Cause, NewerFormat, Outcome
 from sisyphus.store._task_files import History, TaskFiles
 from sisyphus.task import Task
 from sisyphus.views._liveness import is_live, submitted_ids
@@ -56,14 +57,16 @@ def run(context: Context) -> int:
     stopper = _Stopper(options.signal)
     stopped = stopper.stop(jobs)
     context.answer({"stopped": stopped}, _lines(context, name, stopped))
-    for trouble in dict.fromkeys(stopper.troubles):
+    troubles = dict.fromkeys([*stopper.troubles, *stopper.passed_over.values()])
+    for trouble in troubles:
         logging.error("%s", trouble)
-    return 1 if stopper.troubles else 0
+    return 1 if troubles else 0
 
 
 class _Stopper:
     def __init__(self, signal_name: str) -> None:
         self.troubles: list[str] = []
+        self.passed_over: dict[str, str] = {}  # by job: why. Unlike a trouble, this does not end the wait
         self._signal = signal_name
         self._observer = Observer(_process_engine(), read_only=True)
         self._marked: defaultdict[str, defaultdict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
@@ -88,7 +91,7 @@ class _Stopper:
         """All markers come first, or a queued task would start in the room that a stopped one leaves."""
         live, new = set(), []
         for name, job in jobs.items():
-            for task, task_id, status in submitted_ids(job._sis_folder().path):
+            for task, task_id, status in self._submitted_ids(job):
                 is_live_id, files = status.state in WITH_ENGINE, task._files(task_id)
                 live |= {name} if is_live_id else set()
                 is_marked = name in self._marked and task_id in self._marked[name].get(task.name(), ())
@@ -109,6 +112,13 @@ class _Stopper:
             except UserError as error:
                 self.troubles.append(str(error))
         return live
+
+    def _submitted_ids(self, job: Job) -> list[tuple[Task, int, Status]]:
+        try:
+            return list(submitted_ids(job._sis_folder().path, self._observer))
+        except NewerFormat as error:
+            self.passed_over[job._sis_id()] = f"{job._sis_id()} is not stopped: {error}"
+            return []
 
     def _end(self, task: Task, files: TaskFiles, history: History) -> bool:
         """Does what this host can, and returns whether the engine must cancel it. Workers also heed the marker."""

@@ -66,7 +66,7 @@ class Observer:
                 continue
             if attempt is None or history.finished:
                 self.submitted.discard((task.task_name(), files.task_id))
-                self._doubts.pop(files.log, None)
+                self._drop_doubt(files)
                 return self._status_between_attempts(task, files, history)
             found = self._look_at(task, files, history, attempt)
             if isinstance(found, Status):
@@ -77,6 +77,10 @@ class Observer:
         if files.log not in self._doubts or self._doubts[files.log].number != number:
             self._doubts[files.log] = _Doubt(number)
         return self._doubts[files.log]
+
+    def _drop_doubt(self, files: TaskFiles) -> None:
+        if not self._read_only:  # with no verdict written, the next look would take a lost attempt for alive again
+            self._doubts.pop(files.log, None)
 
     def _settled(self, files: TaskFiles, history: History) -> History:
         if not self._read_only:
@@ -199,7 +203,7 @@ class Observer:
         return doubt.sweep.advance()
 
     def _end(self, task: Task, files: TaskFiles, seen: Attempt, outcome: Outcome) -> History:
-        self._doubts.pop(files.log, None)
+        self._drop_doubt(files)
         history = files.history(fresh=not self._read_only)
         if history.open_attempt != seen:
             return history  # it has moved on since we looked

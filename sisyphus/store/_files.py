@@ -170,8 +170,12 @@ def make_folder(path: str) -> None:
 
 
 def append_line(path: str, line: str) -> None:
-    with open(open_for_append(path), "a", encoding="utf-8", errors="replace") as file:
-        file.write(line + "\n")
+    try:
+        with open(open_for_append(path), "a", encoding="utf-8", errors="replace") as file:
+            file.write(line + "\n")
+    except OSError as error:
+        error.filename = path  # a failed write names none
+        raise
 
 
 def link_target(link: str) -> str | None:
@@ -201,6 +205,13 @@ def point_link(link: str, target: str) -> str | None:
             _discard(draft)
             raise
     return before
+
+
+def written_at(path: str) -> float:
+    try:
+        return os.stat(path).st_mtime
+    except OSError:
+        return 0
 
 
 def age_s(path: str) -> float:

@@ -8,6 +8,7 @@ import tarfile
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
+from sisyphus import _notices
 from sisyphus import global_constants as names
 from sisyphus.store import _files, _literals, _records
 from sisyphus.store._archive import _DAMAGED
@@ -55,10 +56,15 @@ class JobRecords:
     def _packed(self) -> dict[str, _Packed]:
         found: dict[str, _Packed] = {}
         if names.JOB_FINISHED_ARCHIVE in self._listed:
-            with contextlib.suppress(OSError, *_DAMAGED), tarfile.open(self._archive) as tar:
-                for member in filter(tarfile.TarInfo.isfile, tar):
-                    file = tar.extractfile(member) if member.name.startswith(_READ_AT_ONCE) else None
-                    found[member.name] = _Packed(member.size, member.mtime, None if file is None else file.read())
+            try:
+                with tarfile.open(self._archive) as tar:
+                    for member in filter(tarfile.TarInfo.isfile, tar):
+                        file = tar.extractfile(member) if member.name.startswith(_READ_AT_ONCE) else None
+                        found[member.name] = _Packed(member.size, member.mtime, None if file is None else file.read())
+            except (OSError, *_DAMAGED) as error:
+                fault = getattr(error, "strerror", None) or "it is damaged"
+                message = f"its logs cannot be read: {fault}. The job stays finished, with its outputs."
+                _notices.warn("damaged archive", message, self._archive)
         return found
 
     @property

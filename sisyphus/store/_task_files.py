@@ -187,7 +187,7 @@ class TaskFiles:
 
     def claim(self, number: int) -> Claim:
         claim: Claim | None = self._read("claim", number, Claim)
-        return claim or _DAMAGED_CLAIM
+        return claim or _DAMAGED_CLAIM._replace(time=_files.written_at(f"{self._records}/claim.{number}"))
 
     def verdict(self, number: int) -> Verdict:
         verdict: Verdict | None = self._read("verdict", number, Verdict)

@@ -6,7 +6,7 @@ from sisyphus.engine import _process_engine
 from sisyphus.manager._events import Status
 from sisyphus.manager._observer import Observer
 from sisyphus.manager._scheduler import WITH_ENGINE
-from sisyphus.store import _work_directory
+from sisyphus.store import _records, _work_directory
 from sisyphus.store._job_folder import JobFolder
 from sisyphus.task import Task
 from sisyphus.views._naming import stand_in
@@ -14,15 +14,20 @@ from sisyphus.views._naming import stand_in
 
 def is_live(folder: str) -> bool:
     """Whether one of its tasks is queued or running. In doubt it is."""
-    return any(live_ids(folder))
+    with _records.passing_over_newer():
+        return any(live_ids(folder))
+    return True
 
 
 def live_ids(folder: str) -> Iterator[tuple[Task, int, Status]]:
     return (entry for entry in submitted_ids(folder) if entry[2].state in WITH_ENGINE)
 
 
-def submitted_ids(folder: str) -> Iterator[tuple[Task, int, Status]]:
-    """Of an unfinished job. The tasks are stand-ins, with the names by which engines know them."""
+def submitted_ids(folder: str, observer: Observer | None = None) -> Iterator[tuple[Task, int, Status]]:
+    """Of an unfinished job. The tasks are stand-ins, with the names by which engines know them.
+
+    Only an `observer` that has looked before can tell that a heartbeat has stopped.
+    """
     if JobFolder(folder).is_finished():
         return
     for task_name, task_ids in _work_directory.submitted_ids(folder).items():
@@ -30,5 +35,5 @@ def submitted_ids(folder: str) -> Iterator[tuple[Task, int, Status]]:
         task._job = stand_in(folder)
         intent = task._files(min(task_ids, default=1)).history().last_intent
         task._own_policy = None if intent is None else intent.policy
-        statuses = Observer(_process_engine(), read_only=True).statuses(task, sorted(task_ids))
+        statuses = (observer or Observer(_process_engine(), read_only=True)).statuses(task, sorted(task_ids))
         yield from ((task, task_id, status) for task_id, status in statuses.items())
