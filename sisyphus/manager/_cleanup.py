@@ -1,6 +1,7 @@
 """Archives finished jobs in the background."""
 
 import contextlib
+import logging
 import threading
 import time
 from collections.abc import Iterable
@@ -52,6 +53,8 @@ class Cleanup:
         if self.due_at < deadline:
             self.sweep(jobs)
             self._join(deadline)
+        if self._thread is not None and self._thread.is_alive():
+            logging.info("Clean-up is not through. The next manager goes on with it, and so does `sis s clean_jobs`.")
         self.stop()
         self._save()
 

@@ -26,6 +26,9 @@ def clean_up(folder: str) -> None:
     archive = f"{folder}/{names.JOB_FINISHED_ARCHIVE}"
     if not gs.JOB_CLEANUP_KEEP_WORK:
         _files.remove_tree(f"{folder}/{names.JOB_WORK_DIR}")
+    for name in filter(_files.is_draft, _files.listing(folder)):
+        if _files.age_s(f"{folder}/{name}") > _ABANDONED_AFTER_S:
+            _files.remove(f"{folder}/{name}")
     members = _members(folder)
     packed = _packed_names(archive)
     if not packed:
@@ -34,9 +37,6 @@ def clean_up(folder: str) -> None:
     for name in members:
         if name in packed:
             _files.remove_tree(f"{folder}/{name}")
-    for name in filter(_files.is_draft, _files.listing(folder)):
-        if _files.age_s(f"{folder}/{name}") > _ABANDONED_AFTER_S:
-            _files.remove(f"{folder}/{name}")
     _files.remove(f"{folder}/{names.JOB_FINISHED_MARKER}")  # last: beside the archive it means "not done yet"
 
 
