@@ -40,13 +40,16 @@ def _parse(path: str) -> dict[str, Any]:
         document = tomllib.loads(text)
     except RecursionError:
         raise BadValue(f"its brackets are nested too deeply. {_FORM}") from None
+    except tomllib.TOMLDecodeError as error:
+        hint = ". It holds non-breaking spaces: replace them with plain ones." * ("\xa0" in text)
+        raise BadValue(f"{error}{hint}") from None
     if "\ufffd" in repr(document):
         raise BadValue("one of its values is not UTF-8. Save the file in that encoding.")
     return document
 
 
 def _tables(document: dict[str, Any]) -> list[dict[str, Any]]:
-    tables = []
+    tables: list[dict[str, Any]] = []
     for key, value in document.items():
         if key.lower() not in ("partition", "partitions"):
             raise BadValue(f"it has the unknown entry {key!r}. {_FORM}")
@@ -54,6 +57,8 @@ def _tables(document: dict[str, Any]) -> list[dict[str, Any]]:
             value = [{"name": name, **table} if isinstance(table, dict) else table for name, table in value.items()]  # noqa: PLW2901
         if not isinstance(value, list) or not all(isinstance(table, dict) for table in value):
             raise BadValue(f"{key!r} holds something other than partitions. {_FORM}")
+        if tables:  # TOML keeps no order between them, and the order decides
+            raise BadValue(f"it has the heading {key!r} in two spellings. Keep one.")
         tables += value
     if not tables:
         raise BadValue(f"it declares no partition. {_FORM}")

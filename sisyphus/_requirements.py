@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sisyphus import _units
 from sisyphus import global_settings as gs
-from sisyphus._errors import BadValue
+from sisyphus._errors import BadValue, UserError
 from sisyphus.store._literals import SUBMISSION_NOTES
-from sisyphus.store._records import Rqmt
+from sisyphus.store._records import Rqmt, plain
 from sisyphus.store._task_files import History
 
 if TYPE_CHECKING:
@@ -26,11 +26,22 @@ class Requirements(NamedTuple):
 
 def requirements(engine: EngineBase, task: Task, task_id: int, history: History, update: bool) -> Requirements:
     asked = _units.normalised(copy.deepcopy({**engine.get_default_rqmt(task), **task.rqmt()}))
+    _check_recordable(task, asked)
     raised = _after_history(engine, task, task_id, history, asked, update) if history.submissions else asked
     final = gs.check_engine_limits(copy.deepcopy(raised), task)
     if not isinstance(final, dict):
         raise BadValue(f"check_engine_limits returned {final!r}. End it with: return current_rqmt")
     return Requirements(asked, raised, _units.normalised(final))
+
+
+def _check_recordable(task: Task, rqmt: Rqmt) -> None:
+    for key, value in rqmt.items():
+        try:
+            plain(value)
+        except RecursionError:
+            raise UserError(
+                f"{task._origin}: rqmt[{key!r}] contains itself, or is nested too deeply. Give a plain value."
+            ) from None
 
 
 def _after_history(engine: EngineBase, task: Task, task_id: int, history: History, asked: Rqmt, update: bool) -> Rqmt:

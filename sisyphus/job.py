@@ -121,6 +121,9 @@ class Job(metaclass=JobSingleton):
         first = self._sis_outputs.setdefault(path.get_path(), path)
         if first is not path:
             _notices.warn("repeated output", f"{type(self).__name__} declares the output {filename!r} twice.")
+        if "../.." in filename and os.path.normpath(filename).startswith("../.."):
+            message = f"the output {filename!r} lies outside the job's folder, where other jobs may overwrite it."
+            _notices.warn("output outside", f"{type(self).__name__}: {message}")
         if directory:
             vars(self).setdefault("_sis_output_dirs", set()).add(first)
         return first  # type: ignore[return-value]

@@ -282,3 +282,9 @@ def test_a_script_can_clean_up_a_finished_job():
     job._sis_cleanup()
     assert os.path.isfile(job._sis_path("finished.tar.gz"))
     assert (job._sis_cleanable(), job_finished(job._sis_path())) == (False, True)
+
+
+@pytest.mark.parametrize(("name", "is_outside"), [("../work/x", False), ("a/b/../../x", False), ("../../x", True)])
+def test_an_output_outside_the_jobs_folder_brings_a_warning(caplog, name, is_outside):
+    Step(1).output_path(name)
+    assert ("outside the job's folder" in caplog.text) is is_outside

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import json
 import os
 import random
 import tracemalloc
@@ -13,6 +14,7 @@ from in_process import Step, empty_model  # noqa: F401
 from sisyphus import Task, _units, tk
 from sisyphus._errors import UserError
 from sisyphus.cli._log_stream import LogStream
+from sisyphus.engines import LocalEngine, SlurmEngine
 from sisyphus.engines._cluster_file import read_partitions
 from sisyphus.engines._hosts._hostfile import Host, read_hostfile
 from sisyphus.jobs import TrainingJob, WorkerGroup
@@ -45,6 +47,13 @@ class Endless(Step):
         return itertools.repeat(Task("run"))
 
 
+class Greedy(Step):
+    def tasks(self):
+        odd = []
+        odd.append(odd)
+        yield Task("run", rqmt={"odd": odd})
+
+
 def nested(levels):
     return functools.reduce(lambda inner, _: [inner], range(levels), 0)
 
@@ -64,6 +73,9 @@ TOO_MUCH = {
     "counts": (lambda: expand_counts("1(x999999)"), "more than 100000"),
     "line": (lambda: read_hostfile(saved("a\nn[0-999999999]")), r"line 2: 'n\[0-999999999\]' names more than 100000"),
     "lines": (lambda: read_hostfile(saved("a\n" + "n[1-100000]\n" * 1000)), "line 2: .* more than 100000 hosts"),
+    "slots": (lambda: read_hostfile(saved("a:4096\na")), "line 2: .* more than 4096 slots"),
+    "nodelist": (lambda: SlurmEngine()._sis_fit(Task("run"), {"nodelist": "n[0-999999999]"}, {}), "100000 hosts"),
+    "rqmt": (lambda: LocalEngine().get_rqmt(Greedy()._sis_list_tasks()[0], 1), r"rqmt\['odd'\] contains itself"),
     "host file": (lambda: read_hostfile("/dev/zero"), "larger than 16 MiB"),
     "cluster file": (lambda: read_partitions("/dev/zero"), "larger than 16 MiB"),
     "brackets": (lambda: read_partitions(saved("a = " + "[" * 100_000)), "nested|recursion"),
@@ -102,6 +114,10 @@ def test_a_cluster_file_in_another_encoding_is_read_or_says_so():
             read_partitions.__wrapped__(saved(content))
     with pytest.raises(UserError, match="'max_time' in two spellings"):
         read_partitions.__wrapped__(saved(text + "max_time = 1\nMax-Time = 2"))
+    with pytest.raises(UserError, match="'Partition' in two spellings"):
+        read_partitions.__wrapped__(saved(text + '[[Partition]]\nname = "b"\n[[partition]]\nname = "c"'))
+    with pytest.raises(UserError, match="non-breaking spaces"):
+        read_partitions.__wrapped__(saved(text.replace(" =", "\xa0=")))
 
 
 def log_of(size, end):
@@ -123,6 +139,16 @@ def test_a_log_of_10_gb_is_tailed_in_constant_memory():
         assert _logs.tail(records, log, 20_000)[-2:] == ["before", "last"]
     with in_less_memory_than(64 * MIB):
         assert _files.tail(log.name, 0).endswith("before\nlast")
+
+
+def test_the_json_of_a_huge_log_holds_its_end(setup):
+    log = setup.write("work/lab/Old.0123456789ab/info").with_name("log.run.1")
+    with log.open("wb") as file:
+        file.seek(10 * 10**9)
+        file.write(b"\nlast\n")
+    said, _, answer = setup.sis("logs", "--json", log.parent).rstrip().rpartition("\n")
+    lines = json.loads(answer)["lines"]
+    assert "only the last 16 MiB" in said and lines[-1] == "last" and sum(map(len, lines)) <= 16 * MIB
 
 
 def test_an_overlong_line_is_passed_on_in_pieces_and_nothing_is_lost():

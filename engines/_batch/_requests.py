@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from sisyphus import _notices, _units
+from sisyphus._errors import BadValue
 from sisyphus.engine import _Refused
 from sisyphus.engines._partitions import Partition, choose
-from sisyphus.rendezvous._hostlist import expand_hosts
+from sisyphus.rendezvous._hostlist import TooLarge, expand_hosts
 from sisyphus.store._records import Rqmt
 from sisyphus.task import Task
 
@@ -33,6 +34,17 @@ def amounts(rqmt: Rqmt) -> str:
 
 def hosts_in(value: Any) -> list[str]:
     return expand_hosts(joined(value)) if value else []
+
+
+def check_host_counts(rqmt: Rqmt) -> None:
+    """A list in a form that we cannot read is left to the scheduler."""
+    for key in ("nodelist", "exclude"):
+        try:
+            hosts_in(rqmt.get(key))
+        except TooLarge:
+            raise
+        except BadValue:
+            continue
 
 
 def partition_names(rqmt: Rqmt) -> list[str]:

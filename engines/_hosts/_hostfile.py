@@ -44,6 +44,8 @@ def parse_hosts(lines: Iterable[str], source: str) -> list[Host]:
                 if earlier is not None and earlier.user != host.user:
                     raise ValueError(f"{host.name} was named before, with another user")
                 hosts[host.name] = host if earlier is None else host._replace(slots=earlier.slots + host.slots)
+                if hosts[host.name].slots > _MOST_SLOTS:
+                    raise TooLarge(f"with this one, {host.name} has more than {_MOST_SLOTS} slots. Give it fewer.")
         except TooLarge as fault:
             raise BadValue(f"{source} {number}: {fault}") from None
         except ValueError as fault:

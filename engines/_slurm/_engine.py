@@ -99,6 +99,7 @@ class SlurmEngine(_BatchEngine):
         # A line break would hide the job in squeue's answer. A backslash turns off the patterns in a log's name.
         if odd := re.search(r"[\n\r\\]", folder := work_dir_path()):
             raise _Refused(f"Slurm cannot work with the {odd[0]!r} in {folder!r}. Rename that folder.")
+        _requests.check_host_counts(rqmt)
         for image in filter(_containers.needs_slurm, _containers.images_in(rqmt)):
             if not self._has_container_plugin:
                 raise _Refused(

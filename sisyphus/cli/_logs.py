@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 
 from sisyphus._errors import UserError
+from sisyphus._limits import LONGEST_LOG_TAIL
 from sisyphus.cli._context import Context
 from sisyphus.cli._text import columns
 from sisyphus.job import Job
@@ -29,6 +30,9 @@ def run(context: Context) -> int:
     packed = "" if records.is_on_disk(log.name) else ", from the archive"
     logging.info("%s%s", os.path.join(job._sis_path(), log.name), packed)
     offset = 0 if options.lines is None else _logs.tail_offset(records, log, options.lines)
+    if options.json and not options.follow and log.size - offset > LONGEST_LOG_TAIL:
+        logging.warning("The JSON holds only the last %d MiB. Without --json, all is shown.", LONGEST_LOG_TAIL >> 20)
+        offset = log.size - LONGEST_LOG_TAIL
     lines = _logs.lines(_followed(records, log, offset) if options.follow else _logs.read(records, log, offset))
     if not options.follow:
         shown = list(lines) if options.json else []

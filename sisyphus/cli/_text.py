@@ -44,4 +44,4 @@ def some(names: Sequence[str], limit: int = 3) -> str:
 
 
 def counted(number: float, noun: str) -> str:
-    return f"{number:g} {noun}{'' if number == 1 else 's'}"
+    return f"{number:.10g} {noun}{'' if number == 1 else 's'}"
