@@ -1,4 +1,4 @@
-"""Orders of events that once broke a promise of docs/reliability.md. The simulation found each."""
+"""Orders of events that once broke a promise of docs/reliability.md. The simulation found most."""
 
 import time
 
@@ -6,10 +6,11 @@ import pytest
 from engine_contract import steps
 from in_process import empty_model  # noqa: F401
 
-from sisyphus import Job, Task, gs
+from sisyphus import Job, Task, gs, tk
 from sisyphus._process import ProcessId
 from sisyphus.engine import _Allocation
 from sisyphus.engines import LocalEngine
+from sisyphus.manager._driver import Driver
 from sisyphus.manager._submitter import announce
 from sisyphus.store import _files
 from sisyphus.store._records import Cause, Claim, Outcome, Step, Verdict
@@ -106,6 +107,21 @@ def test_the_last_of_too_many_submissions_is_final_even_if_none_reached_the_subm
     assert announce(LocalEngine(), task, [1], set_up=False) == []
     _files.remove(f"{files.job_folder}/submit_log.run")
     assert announce(LocalEngine(), task, [1], set_up=False)
+
+
+def test_an_id_that_is_found_due_twice_in_one_turn_is_asked_about_once():
+    job, asked = Work(), []
+    tk.register_output("out", job.output_path("out"))
+    driver = Driver(tk.sis_graph, LocalEngine())
+    driver.may_submit = lambda job, again: bool(asked.append(job))
+    job._sis_setup_directory()
+    driver.work()
+    driver.scheduler.started = True
+    for _ in ("a worker's note", "a poll"):
+        driver.observe(job._sis_id(), 0, [1])
+    driver.work()
+    driver.stop_engine()
+    assert asked == [job]
 
 
 def test_a_worker_that_was_given_up_while_it_stood_still_does_not_start_its_task(setup):

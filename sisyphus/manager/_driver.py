@@ -49,6 +49,7 @@ class Driver:
         self._read_ahead = ReadAhead(self.needs.jobs)
         self._actions: deque[e.Action] = deque()
         self._submissions: deque[e.Action] = deque()
+        self._due: set[tuple[str, int, int]] = set()  # the job, step and id of each of those
         self._set_ups: deque[e.Action] = deque()
         self._known_inputs: dict[str, int] = {}
         self._seen_targets = 0
@@ -64,8 +65,16 @@ class Driver:
         for action in self.scheduler.handle(event):
             # Looking comes first, so that all running tasks are adopted before a new one takes their slots.
             # Setting up comes last, so that the first new job runs while the others are still being written.
-            queue = {e.Submit: self._submissions, e.SetUp: self._set_ups}.get(type(action), self._actions)
-            queue.append(action)
+            if isinstance(action, e.Submit):
+                self._queue_submission(action)
+            else:
+                (self._set_ups if isinstance(action, e.SetUp) else self._actions).append(action)
+
+    def _queue_submission(self, action: e.Submit) -> None:
+        """A worker's note and a poll may both find that an id is due, but the user is told or asked only once."""
+        if new := [n for n in action.task_ids if (action.job, action.step, n) not in self._due]:
+            self._due.update((action.job, action.step, n) for n in new)
+            self._submissions.append(action._replace(task_ids=new))
 
     @property
     def busy(self) -> bool:
@@ -114,6 +123,8 @@ class Driver:
             self.tell(e.Available(key))
 
     def _perform(self, action: e.Action, look: Look) -> None:
+        if isinstance(action, e.Submit):
+            self._due.difference_update((action.job, action.step, n) for n in action.task_ids)
         if isinstance(action, e.Reach):
             self._reach(self.targets[action.target])
         elif isinstance(action, e.Announce):
