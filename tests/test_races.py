@@ -109,6 +109,23 @@ def test_the_last_of_too_many_submissions_is_final_even_if_none_reached_the_subm
     assert announce(LocalEngine(), task, [1], set_up=False)
 
 
+def test_a_requeued_worker_counts_a_predecessor_that_died_before_the_task_as_a_false_start(monkeypatch):
+    task, files = set_up(Work())
+    files.publish(1, Claim("far-1", "local", FAR_AWAY, 1, "", time.time()))
+    monkeypatch.setattr(LocalEngine, "_sis_is_requeue_of", lambda self, claim: True)
+    assert arrive(task, files).number == 2
+    assert files.verdict(1).outcome.cause is Cause.NEVER_STARTED
+
+
+def test_a_stale_listing_of_the_records_does_not_make_a_manager_announce_an_attempt_that_has_begun(monkeypatch):
+    task, files = set_up(Work(resume="run"))
+    run_far_away(files, 1)
+    give_verdict(files, 1, task._policy(), files.history(), Outcome(Cause.INTERRUPTED))
+    cache_listing(monkeypatch, files._records)
+    run_far_away(files, 2)
+    assert announce(LocalEngine(), task, [1], set_up=False) == []
+
+
 def test_an_id_that_is_found_due_twice_in_one_turn_is_asked_about_once():
     job, asked = Work(), []
     tk.register_output("out", job.output_path("out"))

@@ -19,7 +19,7 @@ from sisyphus.task import Task
 from sisyphus.worker import _foreign
 from sisyphus.worker._descendants import Shutdown, sweep_of
 from sisyphus.worker._logs import note
-from sisyphus.worker._policy import decide, judge, with_verdict
+from sisyphus.worker._policy import as_seen_from_outside, decide, judge, with_verdict
 from sisyphus.worker._verdicts import WITHDRAWN, cancel_unclaimed, give_verdict, settled_history, stop_if_cancelled
 
 _RUNNING = Status(s.STATE_RUNNING)
@@ -207,8 +207,7 @@ class Observer:
         history = files.history(fresh=not self._read_only)
         if history.open_attempt != seen:
             return history  # it has moved on since we looked
-        if outcome.cause is Cause.LOST and (history.error or not history.started):  # a start removes the marker
-            outcome = outcome._replace(cause=Cause.NEVER_STARTED)
+        outcome = as_seen_from_outside(outcome, history)
         if self._read_only:
             return with_verdict(history, seen.number, judge(task._policy(), history, seen.number, outcome, 0))
         end = give_verdict if seen.claim is not None else cancel_unclaimed

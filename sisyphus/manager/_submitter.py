@@ -59,12 +59,15 @@ def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bo
 
 
 def _fresh_histories(task: Task, task_ids: list[int]) -> dict[int, History]:
-    """A cached listing may hide an interruption, a failed try, or that the job is finished and its records archived."""
+    """A cached listing may hide an attempt, how it ended, or that the job is finished and its records archived."""
     folder = task._job._sis_folder()
     before = folder.histories(task.name(), task_ids)
     _files.refresh(folder.path)
-    if not any(history.attempts for history in before.values()):
+    with_attempts = [task_id for task_id, history in before.items() if history.attempts]
+    if not with_attempts:
         return {} if folder.is_finished() else before
+    for task_id in with_attempts:
+        task._files(task_id).refresh_records()
     return {n: now for n, now in folder.histories(task.name(), task_ids).items() if now.attempts == before[n].attempts}
 
 

@@ -114,7 +114,7 @@ class TaskFiles:
     def history(self, fresh: bool = False) -> History:
         """`fresh` is for acting on it: a cached listing may hide an attempt, an interruption or a try."""
         if fresh:
-            _files.refresh(self._records)
+            self.refresh_records()
         attempts = self.attempts()  # before the markers: a marked verdict then guarantees a complete listing
         last = attempts[-1] if attempts else None
         marker = last.verdict.marker if last is not None and last.verdict is not None else None
@@ -127,6 +127,9 @@ class TaskFiles:
             _files.refresh(self.job_folder)  # a stale listing must not pass for a marker deleted by hand
             names = _files.listing(self.job_folder)
         return self.history_from(names, submissions_of(self.job_folder, self.task_name, names), attempts)
+
+    def refresh_records(self) -> None:
+        _files.refresh(self._records)
 
     def history_from(
         self, names: frozenset[str], submissions: dict[int, list[Rqmt]], attempts: Sequence[Attempt] = ()

@@ -13,7 +13,7 @@ from sisyphus.store._job_folder import JobFolder
 from sisyphus.store._records import Cause, Claim, Outcome, Policy, Rqmt, Step
 from sisyphus.store._task_files import History, TaskFiles
 from sisyphus.worker._foreign import original_worker
-from sisyphus.worker._policy import STOPPED_BY_USER, decide
+from sisyphus.worker._policy import STOPPED_BY_USER, as_seen_from_outside, decide
 from sisyphus.worker._setbacks import continues_run
 from sisyphus.worker._verdicts import give_verdict, settled_history, stop_if_cancelled
 
@@ -73,7 +73,8 @@ def _claim(
                 lost = Outcome(Cause.LOST, f"its allocation {attempt.claim.allocation} ended without a verdict")
                 policy = _terms(history, ask_job).policy
                 stop_if_cancelled(files, engine, policy, history)
-                give_verdict(files, attempt.number, policy, files.history(), lost)
+                history = files.history(fresh=True)
+                give_verdict(files, attempt.number, policy, history, as_seen_from_outside(lost, history))
                 continue
             raise TurnedAway(f"attempt {attempt.number} was started on {attempt.claim.process.host} and has not ended")
 

@@ -59,6 +59,12 @@ def judge(
     return verdict._replace(step=decide(policy, with_verdict(history, number, verdict)).step)
 
 
+def as_seen_from_outside(outcome: Outcome, history: History) -> Outcome:
+    """A worker that vanished before it opened the log, and removed the last try's marker, had not started its task."""
+    is_early = outcome.cause is Cause.LOST and (history.error or not history.started)
+    return outcome._replace(cause=Cause.NEVER_STARTED) if is_early else outcome
+
+
 def may_restart(policy: Policy, history: History, number: int, restart: Restart) -> bool:
     """Whether a new generation should follow in the same allocation, if that has enough healthy nodes."""
     outcome = restart.outcome
