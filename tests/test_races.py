@@ -77,6 +77,15 @@ def test_a_stale_listing_does_not_make_a_manager_submit_a_job_that_another_has_c
     cache_listing(monkeypatch, files.job_folder)
     _files.touch(f"{files.job_folder}/finished.tar.gz")
     assert announce(LocalEngine(), task, [1], set_up=False) == []
+    assert files.attempts() == []
+
+
+def test_a_manager_does_not_repeat_a_task_whose_worker_died_between_its_verdict_and_its_marker():
+    task, files = set_up(Work(resume="run"))
+    run_far_away(files, 1)
+    files.publish(1, Verdict(Outcome(Cause.SUCCEEDED), "finished", Step.DONE, time.time()))
+    assert announce(LocalEngine(), task, [1], set_up=False) == []
+    assert files.history().finished
 
 
 def test_a_stale_listing_does_not_make_a_requeued_worker_repeat_it_either(interrupted_behind_a_cache):

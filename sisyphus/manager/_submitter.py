@@ -19,6 +19,7 @@ from sisyphus.store._records import Intent, Step
 from sisyphus.store._task_files import History
 from sisyphus.task import Task
 from sisyphus.worker._policy import decide
+from sisyphus.worker._verdicts import settled_history
 
 
 def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bool) -> list[Batch]:
@@ -55,20 +56,35 @@ def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bo
                 argv = _containers.worker_call(call, task, rqmt)
                 batches.append(batch := Batch(task, member, argv, rqmt, fraction, {}))
             batch.attempts[task_id] = number
-    return batches
+    if sum(len(batch.attempts) for batch in batches) < len(plans):
+        job._sis_folder().refresh_records()  # or we would lose the same race until this host's cache runs out
+    return _unless_finished(task, batches)
 
 
 def _fresh_histories(task: Task, task_ids: list[int]) -> dict[int, History]:
-    """A cached listing may hide an attempt, how it ended, or that the job is finished and its records archived."""
+    """A cached listing may hide an attempt or how it ended, and so may a marker that its worker died before writing."""
     folder = task._job._sis_folder()
     before = folder.histories(task.name(), task_ids)
-    _files.refresh(folder.path)
     with_attempts = [task_id for task_id, history in before.items() if history.attempts]
     if not with_attempts:
-        return {} if folder.is_finished() else before
+        return before
+    _files.refresh(folder.path)
     for task_id in with_attempts:
         task._files(task_id).refresh_records()
-    return {n: now for n, now in folder.histories(task.name(), task_ids).items() if now.attempts == before[n].attempts}
+    now = folder.histories(task.name(), task_ids)
+    return {n: settled_history(task._files(n), now[n]) for n in now if now[n].attempts == before[n].attempts}
+
+
+def _unless_finished(task: Task, batches: list[Batch]) -> list[Batch]:
+    """Another manager may have finished the job, and archived the intents that would have kept ours out."""
+    folder = task._job._sis_folder()
+    _files.refresh(folder.path)
+    if not folder.is_finished():
+        return batches
+    for batch in batches:
+        for task_id, number in batch.attempts.items():
+            task._files(task_id).retract_intent(number)
+    return []
 
 
 def _tell_what_was_raised(

@@ -116,6 +116,10 @@ class JobFolder:
         submissions = _task_files.submissions_of(self.path, task_name, listed)
         return {one.task_id: one.history_from(listed, submissions, attempts.get(one.task_id, ())) for one in files}
 
+    def refresh_records(self) -> None:
+        """Of the listing that tells which ids have any."""
+        _files.refresh(f"{self.path}/{PRIVATE}")
+
     def write_batch_script(self, text: str) -> None:
         _files.write_atomically(f"{self.path}/sbatch.sh", os.fsencode(text))
 

@@ -248,6 +248,10 @@ class TaskFiles:
                     os.mkdir(folder)
             return _files.publish(path, data, durable=durable)
 
+    def retract_intent(self, number: int) -> None:
+        """Only once the job is finished, so that no worker will act on it."""
+        _files.remove(f"{self._records}/intent.{number}")
+
     def can_write(self) -> bool:
         """Trying it also renews this host's listing of the records, in which a first heartbeat may be missing."""
         return _files.can_write(self._records)

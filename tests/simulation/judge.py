@@ -203,7 +203,11 @@ class Judge:
         owner = record.claims.get(number, (None, None))
         if owner[1] is not None and cause in (Cause.LOST, Cause.NEVER_STARTED, Cause.WITHDRAWN, Cause.NOT_RUN):
             gang = [one for one in self._world.workers if one.allocation == owner[1]]
-            self._require(any(one.is_harmed for one in gang), NO_WASTE, f"{owner[0]} is given up for no reason")
+            # One node of a surplus job may be turned away just before another finds the earlier attempt lost.
+            is_short = cause is Cause.NOT_RUN and not meetings and not all(one.is_alive for one in gang)
+            self._require(
+                is_short or any(one.is_harmed for one in gang), NO_WASTE, f"{owner[0]} is given up for no reason"
+            )
 
     def _marker_appears(self, record, marker):
         verdicts = [verdict for verdict in record.verdicts.values() if verdict["marker"] == marker]
