@@ -145,10 +145,13 @@ def test_s5_a_limit_on_jobs_means_waiting_and_uses_no_retry(site, tmp_path):
         grid_engine("qconf", "-Mconf", tmp_path / "global", check=True)
 
     site.settings("MAX_SUBMIT_RETRIES = 0")
-    steps(site, "for n in range(3): tk.register_output(str(n), Step(str(n)).out)")
+    steps(site, "for n in '012': tk.register_output(n, Step(n, action='wait_for(\"go\")').out)")
     allow(2)
     try:
-        assert "limit on submitted jobs" in site.manager()
+        manager = site.start_manager()
+        wait_until(lambda: "limit on submitted jobs" in manager.output)
+        site.write("go")
+        manager.wait()
     finally:
         allow(0)
     assert sorted(site.runs()) == ["0", "1", "2"]
