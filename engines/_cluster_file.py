@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import functools
+import re
 import sys
 from collections import Counter
 from typing import Any
@@ -13,6 +14,7 @@ from sisyphus.engines._text_file import read_text
 
 VARIABLE = "UPHILL_CLUSTER"
 
+_HEADING = re.compile(r"^[ \t]*\[\[?[ \t]*partitions?\b", re.IGNORECASE | re.MULTILINE)
 _FORM = 'Write each partition as a [[partition]] table with a name, as in name = "gpu".'
 
 
@@ -35,7 +37,8 @@ def _parse(path: str) -> dict[str, Any]:
     else:
         import tomli as tomllib
 
-    text = read_text(path)
+    # TOML keeps no order between headings in different cases, and the order decides.
+    text = _HEADING.sub(lambda heading: heading[0].lower(), read_text(path))
     try:
         document = tomllib.loads(text)
     except RecursionError:
@@ -57,8 +60,6 @@ def _tables(document: dict[str, Any]) -> list[dict[str, Any]]:
             value = [{"name": name, **table} if isinstance(table, dict) else table for name, table in value.items()]  # noqa: PLW2901
         if not isinstance(value, list) or not all(isinstance(table, dict) for table in value):
             raise BadValue(f"{key!r} holds something other than partitions. {_FORM}")
-        if tables:  # TOML keeps no order between them, and the order decides
-            raise BadValue(f"it has the heading {key!r} in two spellings. Keep one.")
         tables += value
     if not tables:
         raise BadValue(f"it declares no partition. {_FORM}")

@@ -73,7 +73,9 @@ class Names:
             return found[0]
         if found:
             raise UnknownJob(f"{name!r} fits {len(found)} jobs. Name one of them:\n{self._listed(found)}")
-        on_disk = on_disk or _behind_link(name) or self._former_job(name)
+        if on_disk is None and (link := _former_link(name)) is not None:
+            return self.job(link, also_on_disk)
+        on_disk = on_disk or self._former_job(name)
         if on_disk is not None and also_on_disk:
             return on_disk
         if on_disk is not None and _work_directory.is_launched_run(on_disk._sis_folder().path):
@@ -156,10 +158,10 @@ def job_on_disk(name: str) -> Job | None:
     return None
 
 
-def _behind_link(name: str) -> Job | None:
-    """The job of an alias or an output that the config no longer has."""
+def _former_link(name: str) -> str | None:
+    """An alias or an output that the config no longer has."""
     links = (os.path.join(top, name) for top in (gs.ALIAS_DIR, gs.OUTPUT_DIR))
-    return next(filter(None, map(job_on_disk, links)), None)
+    return next(filter(job_on_disk, links), None)
 
 
 def stand_in(folder: str) -> Job:
