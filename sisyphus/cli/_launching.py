@@ -15,7 +15,7 @@ from sisyphus._console.running import _graph_for
 from sisyphus._errors import UserError
 from sisyphus.cli._launch_job import chosen_engine, training_job
 from sisyphus.cli._log_stream import LogStream
-from sisyphus.cli._stop import _Stopper
+from sisyphus.cli._stopper import Stopper
 from sisyphus.cli._text import counted
 from sisyphus.engine import EngineBase
 from sisyphus.job import Job
@@ -83,7 +83,7 @@ def _name(job: Job) -> str:
     return shlex.quote(job._sis_path())
 
 
-class _OwnStopper(_Stopper):
+class _OwnStopper(Stopper):
     """Its engine has started the task, and learns of the end only if it is asked for news."""
 
     def __init__(self, engine: EngineBase, logs: LogStream) -> None:

@@ -1,45 +1,13 @@
 """`sis stop`."""
 
-import contextlib
-import itertools
 import logging
-import os
-import signal
-import time
-from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from sisyphus import global_settings as gs
 from sisyphus._errors import UserError
 from sisyphus.cli._context import Context
+from sisyphus.cli._stopper import Stopped, Stopper
 from sisyphus.cli._text import counted, one_line, some
-from sisyphus.engine import EngineBase, _process_engine
-from sisyphus.job import Job
-from sisyphus.manager._events import Status
-from sisyphus.manager._observer import Observer, workers_of
-from sisyphus.manager._scheduler import TO_SUBMIT, WITH_ENGINE
-from sisyphus.store._records import Cause, NewerFormat, Outcome
-from sisyphus.store._task_files import History, TaskFiles
-from sisyphus.task import Task
-from sisyphus.views._liveness import is_live, submitted_ids
-from sisyphus.worker._descendants import terminate_worker
-from sisyphus.worker._foreign import original_worker
-from sisyphus.worker._policy import STOPPED_BY_USER
-from sisyphus.worker._verdicts import cancel_unclaimed
-
-_PAUSE_S = 0.1
-_GENTLE = "USR1"
-_WITHDRAWN = Outcome(Cause.WITHDRAWN, STOPPED_BY_USER)
-
-
-class Stopped(NamedTuple):
-    """The fields are keys of the JSON."""
-
-    job: str
-    name: str
-    task_ids: dict[str, list[int]]  # by task
-    ended: bool = False
+from sisyphus.views._liveness import is_live
 
 
 def run(context: Context) -> int:
@@ -54,110 +22,13 @@ def run(context: Context) -> int:
     if name is None and not options.all:
         live = some([name for name, job in jobs.items() if is_live(job._sis_folder().path)], 10)
         raise UserError(f"Name the job to stop, or give --all. Queued or running: {live or 'none'}.")
-    stopper = _Stopper(options.signal)
+    stopper = Stopper(options.signal)
     stopped = stopper.stop(jobs)
     context.answer({"stopped": stopped}, _lines(context, name, stopped))
     troubles = dict.fromkeys([*stopper.troubles, *stopper.passed_over.values()])
     for trouble in troubles:
         logging.error("%s", trouble)
     return 1 if troubles else 0
-
-
-class _Stopper:
-    def __init__(self, signal_name: str) -> None:
-        self.troubles: list[str] = []
-        self.passed_over: dict[str, str] = {}  # by job: why. Unlike a trouble, this does not end the wait
-        self._signal = signal_name
-        self._observer = Observer(_process_engine(), read_only=True)
-        self._marked: defaultdict[str, defaultdict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
-        self._patience_s = gs.STOP_GRACE_PERIOD
-
-    def stop(self, jobs: dict[str, Job]) -> list[Stopped]:
-        """Looks again until all has ended, since a manager may meanwhile submit the task that follows."""
-        began = time.monotonic()
-        live = self._round(jobs)
-        while live and self._signal != _GENTLE and not self.troubles:
-            if time.monotonic() - began > self._patience_s + 2 * gs.HEARTBEAT_TIMEOUT:
-                self.troubles.append(f"{some(sorted(live))} did not end in time. Try --signal KILL.")
-                break
-            time.sleep(_PAUSE_S)
-            live = self._round({name: jobs[name] for name in live}) or self._round(jobs)
-        return [
-            Stopped(jobs[name]._sis_id(), name, {task: sorted(ids) for task, ids in tasks.items()}, name not in live)
-            for name, tasks in self._marked.items()
-        ]
-
-    def _round(self, jobs: dict[str, Job]) -> set[str]:
-        """All markers come first, or a queued task would start in the room that a stopped one leaves."""
-        live, new = set(), []
-        for name, job in jobs.items():
-            for task, task_id, status in self._submitted_ids(job):
-                is_live_id, files = status.state in WITH_ENGINE, task._files(task_id)
-                live |= {name} if is_live_id else set()
-                is_marked = name in self._marked and task_id in self._marked[name].get(task.name(), ())
-                if (is_live_id or status.state in TO_SUBMIT) and not is_marked:
-                    if self._signal == _GENTLE and name not in self._marked:
-                        _stop_the_next_task(job, task.name())
-                    files.mark_stopped(self._signal)
-                    self._marked[name][task.name()].add(task_id)
-                    new += [(task, files)] if is_live_id else []
-        to_cancel: defaultdict[tuple[EngineBase, str], list[int]] = defaultdict(list)
-        for task, files in new:
-            history = files.history()
-            if self._end(task, files, history):
-                to_cancel[self._observer._engine_of(task, history), task.task_name()].append(files.task_id)
-        for (engine, task_name), task_ids in to_cancel.items():
-            try:
-                engine._sis_cancel(task_name, task_ids)
-            except UserError as error:
-                self.troubles.append(str(error))
-        return live
-
-    def _submitted_ids(self, job: Job) -> list[tuple[Task, int, Status]]:
-        try:
-            return list(submitted_ids(job._sis_folder().path, self._observer))
-        except NewerFormat as error:
-            self.passed_over[job._sis_id()] = f"{job._sis_id()} is not stopped: {error}"
-            return []
-
-    def _end(self, task: Task, files: TaskFiles, history: History) -> bool:
-        """Does what this host can, and returns whether the engine must cancel it. Workers also heed the marker."""
-        attempt = history.open_attempt
-        if attempt is None:
-            if (process := original_worker(files)) is not None and self._signal != _GENTLE:
-                terminate_worker(process.pid)
-            is_unreachable = self._signal == _GENTLE and history.started and not history.attempts
-            if is_unreachable:
-                self.troubles.append(f"The original runs {task.task_name()}, and takes no {_GENTLE}. Omit --signal.")
-            return not is_unreachable
-        if attempt.claim is None:
-            if cancel_unclaimed(files, attempt.number, task._policy(), history, _WITHDRAWN):
-                return self._can_cancel(task, history)  # if not, its worker will be turned away
-            return self._end(task, files, files.history())  # a worker has just taken it
-        recovery = task._policy().recovery
-        self._patience_s = max(self._patience_s, (recovery.grace or 0) if recovery else 0)
-        for worker in workers_of(files, attempt.number, attempt.claim) if attempt.claim.allocation else ():
-            if worker.process.is_alive():
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(worker.process.pid, signal.SIGURG if self._signal == _GENTLE else signal.SIGTERM)
-        if self._observer._engine_of(task, history)._sis_cancel_kills:
-            return self._signal == "KILL"  # otherwise the marker ends it, with time to save
-        return self._signal != _GENTLE and self._can_cancel(task, history)
-
-    def _can_cancel(self, task: Task, history: History) -> bool:
-        return type(self._observer._engine_of(task, history))._sis_cancel is not EngineBase._sis_cancel
-
-
-def _stop_the_next_task(job: Job, task_name: str) -> None:
-    """A task that was only warned may run to its end, and nobody waits to stop what follows."""
-    try:
-        tasks = (job._sis_folder().load_job() if type(job) is Job else job)._sis_list_tasks()
-    except Exception as error:
-        logging.warning("The later tasks of %s are unknown, and not stopped: %r", job._sis_path(), error)
-        return
-    for earlier, task in itertools.pairwise(tasks):
-        for task_id in task.task_ids() if earlier.name() == task_name else ():
-            job._sis_folder().task(task.name(), task_id).mark_stopped(_GENTLE)
 
 
 def _lines(context: Context, name: str | None, stopped: list[Stopped]) -> Iterator[str]:

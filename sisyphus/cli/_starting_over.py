@@ -1,0 +1,79 @@
+"""`sis retry --fresh` and `--reopen`, which take results away from whoever reads them."""
+
+import logging
+import os
+from typing import NamedTuple
+
+from sisyphus._errors import UserError
+from sisyphus.cli._context import Context
+from sisyphus.cli._text import some
+from sisyphus.job import Job
+from sisyphus.store import _reopening, _work_directory
+from sisyphus.views._liveness import is_live
+
+
+class Retried(NamedTuple):
+    """The fields are keys of the JSON."""
+
+    job: str
+    name: str
+    moved_to: str | None = None
+
+
+def clear(context: Context, named: list[Job]) -> list[Retried]:
+    jobs = [one for one in context.overview.reachable(named, context.overview.users) if one._sis_setup()]
+    _check_none_is_live(context, jobs)
+    _warn_of_lost_inputs(context, jobs)
+    cleared = []
+    for one in reversed(jobs):  # users first: interrupted, this must not leave results whose inputs are gone
+        folder = one._sis_folder()
+        # A link to a finished job leads into someone else's work directory.
+        aside = _work_directory.set_aside(folder.path) if folder.is_finished() else folder.clear()
+        cleared.append(Retried(one._sis_id(), context.names.short(one), os.path.relpath(aside)))
+    return cleared[::-1]
+
+
+def _warn_of_lost_inputs(context: Context, jobs: list[Job]) -> None:
+    """Such as a checkpoint that was pruned after its evaluation."""
+    overview, cleared = context.overview, {job._sis_id() for job in jobs}
+    for job in filter(overview.is_finished, jobs):
+        inputs = (path for path in job._sis_inputs if path.creator is None or path.creator._sis_id() not in cleared)
+        if lost := sorted(
+            path.rel_path() for path in inputs if not overview.is_available(path) and overview.is_missing(path)
+        ):
+            logging.warning(
+                "%s cannot be computed again without %s. To keep its result, give its folder its name back: %s",
+                context.names.short(job),
+                some(lost),
+                job._sis_path(),
+            )
+
+
+def reopen(context: Context, job: Job) -> Retried:
+    overview, folder, name = context.overview, job._sis_folder(), context.names.short(job)
+    if os.path.islink(folder.path):
+        raise UserError(
+            f"{name} is a link to {os.readlink(folder.path)}, which others may rely on. "
+            "Replace the link by a copy, or start the job over with --fresh."
+        )
+    if absent := [path.rel_path() for path in sorted(job._sis_inputs) if not overview.is_available(path)]:
+        raise UserError(f"{name} cannot run again without {some(absent)}. Compute that first, as an output.")
+    _check_none_is_live(context, overview.users(job))
+    tasks = job._sis_tasks()
+    _reopening.unpack(folder)
+    _reopening.release_code(folder)
+    for task in reversed(tasks):
+        if done_file := task._policy().done_file:
+            _reopening.set_done_file_aside(folder, done_file)
+        for task_id in task.task_ids():
+            task._files(task_id).reopen()
+    _reopening.unmark(folder)
+    return Retried(job._sis_id(), name)
+
+
+def _check_none_is_live(context: Context, jobs: list[Job]) -> None:
+    if live := [context.names.short(job) for job in jobs if is_live(job._sis_folder().path)]:
+        raise UserError(
+            f"Nothing was changed, because this concerns jobs that are queued or running: {some(live)}. "
+            f"Wait for their end, or stop them: {context.command('stop', live[0])}"
+        )
