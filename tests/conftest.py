@@ -1,3 +1,4 @@
+import os
 import re
 
 import pytest
@@ -33,6 +34,11 @@ def pytest_collection_modifyitems(config, items):
         left_out = [item for item in items if re.search("|".join(THOROUGH), item.nodeid)]
         items[:] = [item for item in items if item not in left_out]
         config.hook.pytest_deselected(items=left_out)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("root") and os.geteuid() != 0:
+        pytest.skip("needs root")
 
 
 @pytest.fixture

@@ -1,0 +1,53 @@
+"""Runs `sis` as other users than root, who may not be able to read the tests' own Python or checkout."""
+
+import atexit
+import functools
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psutil
+
+import sisyphus
+
+# Debian's idle accounts, which exist on every host of the test bed.
+OWNER, COLLEAGUE, GROUP = "games", "man", "users"
+
+
+@functools.cache
+def public_sis():
+    """A copy of Uphill that everyone can run. It has what the manager, workers and commands need, and no torch."""
+    home = Path(tempfile.mkdtemp(prefix="uphill-public.", dir="/tmp"))
+    atexit.register(shutil.rmtree, home, ignore_errors=True)
+    python = home / "bin/python"
+    subprocess.run(["/usr/bin/python3", "-m", "venv", "--without-pip", home], check=True)
+    (packages,) = home.glob("lib/python3*/site-packages")
+    for package in (sisyphus, psutil):
+        folder = Path(package.__file__).parent
+        shutil.copytree(folder, packages / folder.name, ignore=shutil.ignore_patterns("__pycache__"))
+    subprocess.run([python, "-m", "compileall", "-q", packages / "sisyphus"], check=True)
+    sis = home / "bin/sis"
+    sis.write_text(f"#!{python}\nimport sys\nfrom sisyphus.__main__ import main\nsys.exit(main())\n")
+    sis.chmod(0o755)
+    subprocess.run(["chmod", "-R", "a+rX", home], check=True)
+    return str(sis)
+
+
+def sis_as(user, umask="002"):
+    """For the `command` of Setup.sis() and its like. Only root can start it."""
+    switch = ["setpriv", "--reuid", user, "--regid", GROUP, "--clear-groups"]
+    login = ["env", "HOME=/nonexistent", f"USER={user}", f"LOGNAME={user}"]
+    return [*switch, *login, "sh", "-c", f'umask {umask} && exec "$@"', "sh", public_sis()]
+
+
+def share(folder):
+    """Gives a setup to the group, as a team would. The folders above it in /tmp are opened for passing through."""
+    for parent in folder.parents:
+        if parent.is_relative_to("/tmp") and parent != Path("/tmp"):
+            parent.chmod(parent.stat().st_mode | 0o011)
+    for path in (folder, *folder.rglob("*")):
+        if not path.is_symlink():
+            shutil.chown(path, OWNER, GROUP)
+            os.chmod(path, path.stat().st_mode | (0o2070 if path.is_dir() else 0o060))
