@@ -6,6 +6,7 @@ from typing import Any
 
 from sisyphus._errors import BadValue
 from sisyphus._limits import MOST_IN_A_COUNT
+from sisyphus._numbers import from_numpy
 
 _GIGABYTES = {"K": 1024**-2, "M": 1024**-1, "G": 1, "T": 1024}
 _LARGEST_AMOUNT = 1e15  # in bytes or seconds, it is still a finite number
@@ -37,7 +38,8 @@ def _number(value: Any) -> float | None:
 
 
 def normalised(rqmt: dict[str, Any]) -> dict[str, Any]:
-    """Converts `mem` and `time` in place."""
+    """Converts `mem` and `time` in place, and NumPy's numbers to Python's."""
+    rqmt.update({key: from_numpy(value) for key, value in rqmt.items()})
     for key, convert in (("mem", gigabytes), ("time", hours)):
         if key in rqmt:
             rqmt[key] = convert(rqmt[key])
@@ -53,7 +55,7 @@ def spare_count(rqmt: dict[str, Any]) -> int:
 
 
 def count(rqmt: dict[str, Any], key: str, unit: str, least: int) -> int:
-    number = rqmt.get(key)
+    number = from_numpy(rqmt.get(key))
     if number is None:
         return least
     if isinstance(number, bool) or not isinstance(number, int | float) or number < least or number % 1:

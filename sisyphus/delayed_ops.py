@@ -5,6 +5,7 @@ from typing import Any
 
 from sisyphus import hash as _hash
 from sisyphus._errors import BadValue, UserTypeError
+from sisyphus._numbers import from_numpy
 
 __all__ = [
     "Delayed",
@@ -40,6 +41,13 @@ def _is_set(value: Any) -> bool:
     return value.is_set() if isinstance(value, DelayedBase) else True
 
 
+def _hashable(operand: Any) -> Any:
+    """Most of NumPy's numbers cannot be hashed. The two that derive from Python's are in ids as they are."""
+    if type(operand) is slice:
+        return slice(*map(_hashable, (operand.start, operand.stop, operand.step)))
+    return operand if isinstance(operand, (float, complex)) else from_numpy(operand)
+
+
 def _operands(attributes: dict[str, Any]) -> Iterator[Any]:
     for name, value in attributes.items():
         if name in ("a", "b") or not isinstance(value, list | tuple | dict):
@@ -62,8 +70,8 @@ class DelayedBase:
     """A value that is known once `get()` can be called. Subclasses override `get`."""
 
     def __init__(self, a: Any, b: Any = None) -> None:
-        self.a = a
-        self.b = b
+        self.a = _hashable(a)
+        self.b = _hashable(b)
 
     def get(self) -> Any:
         raise NotImplementedError(f"{type(self).__qualname__} must define get().")
@@ -127,7 +135,8 @@ class DelayedBase:
         return DelayedGetItem(self, key)
 
     def __call__(self, *args: Any, **kwargs: Any) -> "DelayedFunctionV2":
-        return DelayedFunctionV2(self, args, kwargs)
+        keywords = {key: _hashable(value) for key, value in kwargs.items()}
+        return DelayedFunctionV2(self, tuple(map(_hashable, args)), keywords)
 
     def fallback(self, fallback: Any) -> "DelayedFallback":
         return DelayedFallback(self, fallback)
@@ -211,8 +220,8 @@ class DelayedFallback(DelayedBase):
 class DelayedFunctionBase(DelayedBase):
     def __init__(self, string: Any, *args: Any, **kwargs: Any) -> None:
         self.string = string
-        self.args = args
-        self.kwargs = kwargs
+        self.args = tuple(map(_hashable, args))
+        self.kwargs = {key: _hashable(value) for key, value in kwargs.items()}
 
 
 class _Field:
@@ -273,9 +282,9 @@ class DelayedFunctionV2(DelayedBase):
 class DelayedSlice(DelayedBase):
     def __init__(self, iterable: Any, index_start: Any = 0, index_end: Any = -1, step: Any = 1) -> None:
         self.iterable = iterable
-        self.index_start = index_start
-        self.index_end = index_end
-        self.step = step
+        self.index_start = _hashable(index_start)
+        self.index_end = _hashable(index_end)
+        self.step = _hashable(step)
 
     def get(self) -> Any:
         return _get(self.iterable)[_get(self.index_start) : _get(self.index_end) : _get(self.step)]

@@ -13,6 +13,7 @@ from sisyphus import global_settings as gs
 from sisyphus._environment import EnvironmentModifier
 from sisyphus._errors import BadValue
 from sisyphus._job_creation import created_jobs
+from sisyphus._numbers import from_numpy
 from sisyphus.job_path import AbstractPath, Path, Variable
 from sisyphus.store._job_folder import JobFolder
 from sisyphus.store._records import Rqmt
@@ -77,6 +78,7 @@ class Job(metaclass=JobSingleton):
     _sis_stacktrace: Sequence[Any] = ()
     _sis_worker_wrapper: Callable[..., Any] | None = None
     _sis_dropped_kwargs: Mapping[str, Any] = MappingProxyType({})  # those that hash() deleted
+    _sis_hidden_state: Mapping[str, tuple[str, str, str]] = MappingProxyType({})  # see _hidden_state.py
     _sis_origin = ""  # the file and line of the first construction
     _sis_is_finished = False
     _sis_is_set_up = False
@@ -196,7 +198,7 @@ class Job(metaclass=JobSingleton):
     def set_keep_value(self: _J, value: int) -> _J:
         if not 0 <= value < 100:
             raise BadValue(f"The keep value {value!r} is out of range. Give a number from 0 to 99.")
-        self._sis_keep_value = value
+        self._sis_keep_value = from_numpy(value)
         return self
 
     def keep_value(self, value: int | None = None) -> int | None:

@@ -272,7 +272,7 @@ class Variable(AbstractPath):
         return os.path.isfile(self.get_path())
 
     def set(self, value: Any) -> None:
-        _literals.write_variable(self.get_path(), value, self.pickle)
+        _literals.write_variable(self.get_path(), value, self.pickle, delayed=DelayedBase)
 
     def get(self) -> Any:
         self._check_reader()

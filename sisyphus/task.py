@@ -11,6 +11,7 @@ from sisyphus import _notices, _units
 from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue, UserAttributeError, user_line
 from sisyphus._limits import MOST_TASK_IDS
+from sisyphus._numbers import from_numpy
 from sisyphus.store._records import Policy, Rqmt
 from sisyphus.store._task_files import TaskFiles
 
@@ -50,6 +51,7 @@ class Task:
         self._args: list[Any] = [[]] if args is None else list(itertools.islice(args, MOST_TASK_IDS + 1))
         if len(self._args) > MOST_TASK_IDS:
             raise BadValue(f"Task {start!r} has more than {MOST_TASK_IDS} args. Let each call do more of the work.")
+        parallel = from_numpy(parallel)
         if isinstance(parallel, int) and not 0 <= parallel <= MOST_TASK_IDS:
             raise BadValue(f"Task {start!r} has parallel={parallel}. Give a number of ids up to {MOST_TASK_IDS}.")
         self._parallel = parallel or len(self._args)
@@ -115,10 +117,10 @@ class Task:
         return [list(args) if isinstance(args, list | tuple) else [args] for args in mine]
 
     def _policy(self) -> Policy:
-        common = Policy(self.resumeable(), self.tries, gs.MAX_SUBMIT_RETRIES, self.continuable)
-        return (
-            common if self._own_policy is None else self._own_policy._replace(max_resubmissions=gs.MAX_SUBMIT_RETRIES)
-        )
+        resubmissions = from_numpy(gs.MAX_SUBMIT_RETRIES)
+        if self._own_policy is not None:
+            return self._own_policy._replace(max_resubmissions=resubmissions)
+        return Policy(self.resumeable(), from_numpy(self.tries), resubmissions, from_numpy(self.continuable))
 
     def _files(self, task_id: int) -> TaskFiles:
         return self._job._sis_folder().task(self._start, task_id)
@@ -137,6 +139,7 @@ class Task:
         return self._files(task_id).path(gs.PLOGGING_FILE)
 
     def _has_file(self, kind: str, task_id: int | Iterable[int] | None) -> list[bool]:
+        task_id = from_numpy(task_id)
         task_ids = self.task_ids() if task_id is None else [task_id] if isinstance(task_id, int) else task_id
         listed = self._job._sis_folder().names()
         return [self._files(one).name(kind) in listed for one in task_ids]

@@ -9,7 +9,8 @@ from collections import defaultdict
 from typing import Any
 
 from sisyphus import _notices
-from sisyphus._errors import UserError
+from sisyphus._errors import UserError, UserTypeError
+from sisyphus._numbers import from_numpy
 from sisyphus.store._files import age_s, read_published, write_atomically
 from sisyphus.store._records import Rqmt, warn_of_damage
 
@@ -30,6 +31,7 @@ def as_literal(value: Any) -> Any:
         return {as_literal(key): as_literal(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(as_literal(item) for item in value)
+    value = from_numpy(value)
     if value is None or type(value) in (str, int, bool) or _parse(repr(value)) is not None:
         return value
     return str(value)
@@ -97,19 +99,28 @@ def read_pickle(path: str) -> Any:
         return unpickled(file.read(), path)
 
 
-def write_variable(path: str, value: Any, as_pickle: bool) -> None:
-    data = pickled(value) if as_pickle else f"{value!r}\n".encode()
+def write_variable(path: str, value: Any, as_pickle: bool, delayed: type) -> None:
+    from sisyphus.store import _variable_text
+
+    try:
+        data = pickled(value) if as_pickle else f"{_variable_text.text_of(value, delayed)}\n".encode()
+    except _variable_text.Unreadable as error:
+        raise UserTypeError(
+            f"The variable {path} cannot hold this value as text: {error}. Declare it with output_var(..., "
+            "pickle=True), or convert the value to numbers, strings, lists and dicts, as .item() and .tolist() do."
+        ) from None
     write_atomically(os.path.realpath(path), data, durable=True)
 
 
 def read_variable(path: str, as_pickle: bool) -> Any:
+    from sisyphus.store import _variable_text
+
     if as_pickle:
         return read_pickle(path)
     with open(path, encoding="utf-8") as file:
         try:
-            # Not literal_eval: range(3) and set() are stored this way, and the work directory is trusted.
-            return eval(file.read(), {"nan": float("nan"), "inf": float("inf")})
-        except (SyntaxError, ValueError, NameError) as error:
+            return _variable_text.parse(file.read())
+        except (_variable_text.Unreadable, UnicodeDecodeError) as error:
             raise Damaged(
                 f"{path} holds no value that can be read ({error}). {_REMEDY} "
                 "A value that is no Python literal needs output_var(..., pickle=True)."
