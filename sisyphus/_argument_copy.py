@@ -1,12 +1,19 @@
 """Copies a job's arguments, and notes on its way which parts no search for paths needs to enter."""
 
 import copy
+from collections import OrderedDict, defaultdict
 from typing import Any
 
 from sisyphus import global_settings as gs
 from sisyphus.job_path import Path
 
 _ATOMS = frozenset({type(None), int, float, bool, complex, bytes})
+_STANDARD_DICTS = frozenset({OrderedDict, defaultdict})
+
+
+def _has_only_items(value: Any) -> bool:
+    """Nothing else in it needs a copy."""
+    return isinstance(value.default_factory, type) if type(value) is defaultdict else not vars(value)
 
 
 class ArgumentCopy:
@@ -29,7 +36,7 @@ class ArgumentCopy:
             return memo[identity]
         findings, output_folder = self._findings, self._output_folder
         twin: Any
-        if kind is dict:
+        if kind is dict or (kind in _STANDARD_DICTS and _has_only_items(value)):
             twin = memo[identity] = value.copy()
             for key, item in value.items():
                 if type(key) is not str and type(key) not in _ATOMS:

@@ -7,6 +7,7 @@ import hashlib
 import os
 import stat
 import sys
+from collections.abc import Iterator, Mapping
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 LARGEST_DIGESTED = 1 << 20
 
+_ARGUMENT = "argument "
 _PYTHON = ".".join(map(str, (*sys.version_info[:3], sys.flags.optimize)))  # bytecode differs between them
 
 
@@ -50,7 +52,24 @@ def digest(data: bytes) -> str:
 
 def versions_of(job: Job) -> dict[str, str]:
     early = [path for path in list(job._sis_inputs) if isinstance(path, EarlyPath)]
-    return {what: version for path in early for what, version in path._sis_versions().items() if version is not None}
+    inputs = {what: version for path in early for what, version in path._sis_versions().items() if version is not None}
+    hidden = job._sis_hidden_state.items()
+    return inputs | {_ARGUMENT + route: f"{fingerprint}@{job._sis_origin}" for route, (fingerprint, *_) in hidden}
+
+
+def changed_versions(job: Job, recorded: Mapping[str, str]) -> Iterator[str]:
+    """Each completes "it is finished, but"."""
+    for name, version in versions_of(job).items():
+        if not name.startswith(_ARGUMENT) and recorded.get(name, version) != version:
+            yield f"it used earlier {name}"
+    for route, (fingerprint, what, remedy) in job._sis_hidden_state.items():
+        earlier, _, origin = recorded.get(_ARGUMENT + route, "").partition("@")
+        if method_differs(earlier or None, fingerprint):
+            yield (
+                f"argument {route} at {job._sis_origin} differs from the one that it ran with, from {origin}: "
+                f"the id does not cover {what}. {remedy.removesuffix('.')}"
+            )
+            return
 
 
 @functools.cache
@@ -65,6 +84,7 @@ def method_of(kind: type, name: str) -> str | None:
 
 
 def method_differs(recorded: str | None, present: str | None) -> bool:
+    """For fingerprints of the form "VERSIONS:DIGEST", which compare only under the same versions."""
     if recorded is None or present is None:
         return False
     return recorded != present and recorded.partition(":")[0] == present.partition(":")[0]

@@ -8,9 +8,11 @@ from types import FunctionType
 from typing import Any
 
 from sisyphus._errors import BadValue, UserTypeError
-from sisyphus._object_state import state_of
+from sisyphus._object_state import Unhashable, remedy_for, state_of
+from sisyphus.hash import short_hash
 
 _TAG = re.compile(r"[0-9A-Za-z._-]*")
+_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 
 def bind(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -68,14 +70,16 @@ def blame(cls: type, values: dict[str, Any], action: str, attempt: Callable[[Any
     while failure := next(((step, part, e) for step, part in parts if (e := _failure(attempt, part))), None):
         step, value, error = failure
         route += step
-        if id(value) in visited or isinstance(error, RecursionError):
+        if id(value) in visited or isinstance(error, RecursionError) or remedy_for(value):
             break
         visited.add(id(value))
         parts = _named_parts(value)
     if error is None:
         return None
     cause = str(error)
-    if type(error) is RecursionError:
+    if isinstance(error, Unhashable) and (remedy := remedy_for(value)) and remedy not in cause:
+        cause = f"an object of type {type(value).__qualname__} has no state that can be read. {remedy}"
+    elif type(error) is RecursionError:
         cause = (
             f"it contains itself, or is nested too deeply for Python's recursion limit of {sys.getrecursionlimit()}. "
             "Flatten it, or raise the limit in settings.py."
@@ -98,6 +102,60 @@ def _named_parts(value: Any) -> list[tuple[str, Any]]:
         return [(f"[{index}]", item) for index, item in enumerate(value)]
     state = None if _failure(state_of, value) else state_of(value)
     return [(f".{name}", item) for name, item in state.items()] if isinstance(state, dict) else []
+
+
+def locate(arguments: dict[str, Any], is_wanted: Callable[[Any], bool]) -> list[tuple[str, Any]]:
+    """The wanted parts of the arguments, each with all its routes, such as "config['rng']". No plain one is asked."""
+    known: dict[int, list[tuple[str, Any]]] = {}
+    alive = []  # so that no id is used again
+
+    def within(value: Any) -> list[tuple[str, Any]]:
+        if (found := known.get(id(value))) is not None:
+            return found
+        known[id(value)] = []
+        alive.append(value)
+        found, kind = [], type(value)
+        step: Callable[[Any], str]
+        try:
+            if kind is dict:
+                parts, step = value.items(), _key_step
+            elif kind is list or kind is tuple:
+                parts, step = enumerate(value), _key_step
+            else:
+                found = [("", value)] if is_wanted(value) else []
+                # The items of a dict are hashed, even if it is wanted for its other state.
+                parts, step = _parts(value) if isinstance(value, dict) or not found else ((), str)
+            for key, part in parts:
+                if type(part) not in _SCALARS and (inner := within(part)):
+                    found += [(step(key) + route, wanted) for route, wanted in inner]
+                if type(key) not in _SCALARS:
+                    found += [("{...}" + route, wanted) for route, wanted in within(key)]
+        except Exception:  # what is not hashed may be anything at all
+            pass
+        known[id(value)] = found
+        return found
+
+    composite = [(name, value) for name, value in arguments.items() if type(value) not in _SCALARS]
+    return [(name + route, wanted) for name, value in composite for route, wanted in within(value)]
+
+
+def _parts(value: Any) -> tuple[Any, Callable[[Any], str]]:
+    """Pairs of key and part, and how such a key reads in a route."""
+    if isinstance(value, dict):
+        return value.items(), _key_step
+    if isinstance(value, set | frozenset):
+        return [("{...}", item) for item in value], str
+    if isinstance(value, FunctionType | type) or hasattr(type(value), "_sis_path"):  # a job or a path
+        return (), str
+    if isinstance(value, tuple) and not getattr(value, "__dict__", None):  # a named tuple
+        return enumerate(value), _key_step
+    state = state_of(value)
+    return (state.items(), ".{}".format) if type(state) is dict else ([("", state)], str)
+
+
+def _key_step(key: Any) -> str:
+    """The same in every run, which an object's repr is not."""
+    return f"[{key!r}]" if type(key) in _SCALARS else f"[<{type(key).__name__} {short_hash(key, 4)}>]"
 
 
 def as_arguments(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import copy
 import re
 import traceback
-from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from sisyphus import _environment, _job_arguments, _job_warnings
+from sisyphus import _environment, _hidden_state, _job_arguments, _job_warnings
 from sisyphus import global_settings as gs
 from sisyphus import hash as encoding
 from sisyphus._argument_copy import ArgumentCopy
@@ -30,30 +29,35 @@ def get_or_create(cls: type[Job], args: tuple[Any, ...], kwargs: dict[str, Any])
     arguments = _job_arguments.bind(cls, args, kwargs)
     complete = arguments.copy()  # hash() may delete from the dict that it is given
     module = cls.__module__.removeprefix(f"{gs.RECIPE_PREFIX}.").replace(".", "/")
-    job_id = _hash_for_id(cls, arguments, f"{module}/{cls.__name__}.")
+    job_id, partly_seen = _hash_for_id(cls, arguments, f"{module}/{cls.__name__}.")
+    hidden = _hidden_state.find(complete, partly_seen) if partly_seen else None
     job = created_jobs.get(job_id)
     if job is None:
         job = created_jobs[job_id] = _create(cls, job_id, args, kwargs, arguments, complete, tags)
+        if hidden:
+            job._sis_hidden_state = hidden
     else:
         job._sis_constructed_again(complete)
+        if hidden:
+            _job_warnings.check_hidden_state(job, hidden)
+        if partly_seen:
+            _job_warnings.check_namesakes(job, arguments, partly_seen)
     if gs.JOB_ADD_STACKTRACE_WITH_DEPTH:
         _note_stack(job)
     return job
 
 
-def _hash_for_id(cls: type[Job], arguments: dict[str, Any], prefix: str) -> str:
-    closures: list[FunctionType] = []
-    outer, encoding._closures_met = encoding._closures_met, closures
+def _hash_for_id(cls: type[Job], arguments: dict[str, Any], prefix: str) -> tuple[str, list[Any]]:
+    """The id, and the values that went into it only in part."""
+    partly_seen: list[Any] = []
+    outer, encoding._partly_seen = encoding._partly_seen, partly_seen
     try:
-        job_id = prefix + cls._sis_hash_static(arguments)
+        return prefix + cls._sis_hash_static(arguments), partly_seen
     except (Unhashable, RecursionError) as error:
         named = _job_arguments.as_arguments(arguments)
         raise _job_arguments.blame(cls, named, "hashed", encoding.sis_hash_helper) or error from None
     finally:
-        encoding._closures_met = outer
-    if closures:
-        _job_warnings.check_closures(job_id, closures)
-    return job_id
+        encoding._partly_seen = outer
 
 
 def checked_hash(cls: type[Job], text: Any) -> str:

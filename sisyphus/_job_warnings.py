@@ -6,40 +6,48 @@ import pickle
 import re
 from collections.abc import Container
 from types import FunctionType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from sisyphus import _notices
+from sisyphus import _job_arguments, _notices
 from sisyphus import global_settings as gs
 from sisyphus import hash as encoding
 
 if TYPE_CHECKING:
+    from sisyphus._hidden_state import HiddenState
     from sisyphus.job import Job
 
-_captured_values: dict[str, list[tuple[str, bytes]]] = {}  # by job id, from its first construction
+
+def check_hidden_state(job: Job, hidden: HiddenState) -> None:
+    """For a further construction of an existing job."""
+    first = {route: entry[0] for route, entry in job._sis_hidden_state.items()}
+    for route, (fingerprint, what, remedy) in hidden.items():
+        # A new route to a known value is an argument that is not hashed, and only happens to hold the same.
+        is_same = first[route] == fingerprint if route in first else fingerprint in first.values()
+        if not is_same:
+            _warn_of_shared_job(job, route, what, remedy)
+            return
 
 
-def check_closures(job_id: str, closures: list[FunctionType]) -> None:
-    """An inner function is hashed by name alone, so different ones can silently share a job."""
-    captured = sorted((function.__qualname__, _captured(function)) for function in closures)
-    for (name, values), first in zip(captured, _captured_values.setdefault(job_id, captured), strict=False):
-        if (name, values) != first:
-            _notices.warn(
-                "closure",
-                f"different arguments map to the same job {job_id}: the inner function {name} is hashed by its "
-                "name, not by the values it captures, so the first job is reused. Use functools.partial instead.",
-            )
+def check_namesakes(job: Job, arguments: dict[str, Any], met: list[Any]) -> None:
+    """Likewise. Moving a class keeps its ids on purpose, so this compares only within one run."""
+    namesakes = {id(value) for value in met if type(value).__qualname__ in encoding._ambiguous_tags}
+    if not namesakes:
+        return
+    first = dict(_job_arguments.locate(job._sis_kwargs, lambda one: type(one).__qualname__ in encoding._ambiguous_tags))
+    for route, value in _job_arguments.locate(arguments, lambda one: id(one) in namesakes):
+        kind, earlier = type(value), type(first.get(route, value))
+        if kind.__qualname__ == earlier.__qualname__ and kind.__module__ != earlier.__module__:
+            what = f"whether its {kind.__qualname__} is that of {earlier.__module__} or of {kind.__module__}"
+            _warn_of_shared_job(job, route, what, "Rename one of the two classes.")
+            return
 
 
-def _captured(function: FunctionType) -> bytes:
-    cells = function.__closure__ or ()
-    return b", ".join(map(_encoded, (*cells, function.__defaults__, function.__kwdefaults__)))
-
-
-def _encoded(value: object) -> bytes:
-    try:
-        return encoding.sis_hash_helper(getattr(value, "cell_contents", value))
-    except Exception:  # the id does not need this value, so it may be anything; it then counts as unchanged
-        return b""
+def _warn_of_shared_job(job: Job, route: str, what: str, remedy: str) -> None:
+    _notices.warn(
+        "hidden state",
+        f"different arguments map to the same job {job._sis_id()}: argument {route} differs from that at "
+        f"{job._sis_origin}, but the id does not cover {what}. The first job is reused. {remedy}",
+    )
 
 
 def warn_of_job_as_argument(job: Job, argument: Job) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from sisyphus._object_state import Unhashable, public_name, state_of
+from sisyphus._object_state import Unhashable, hides_state, public_name, remedy_for, state_of
 
 __all__ = ["get_object_state", "int_hash", "md5", "short_hash", "sis_hash_helper"]
 
@@ -25,8 +25,12 @@ _SCALARS = frozenset(_BasicTypes)
 _CONSTANTS = {None: "(NoneType)", True: "(bool, True)", False: "(bool, False)"}
 _self_encoding: set[type] = set()  # classes that are known to come under the rule for _sis_hash()
 
-# While a job's id is computed: the functions met whose captured values the encoding cannot see.
-_closures_met: list[FunctionType] | None = None
+# While a job's id is computed: the values met of which the encoding cannot see everything.
+_partly_seen: list[Any] | None = None
+# An object is tagged with the name of its class, but not with the module.
+_module_by_tag: dict[str, str] = {}
+_ambiguous_tags: set[str] = set()
+_wholly_seen: set[type] = set()  # classes whose plain objects need no further look
 
 
 class _Endless(Unhashable, RecursionError):
@@ -55,16 +59,34 @@ def _by_definition(obj: Any, encode: Callable[[Any], bytes]) -> bytes:
     elif kind is set or kind is frozenset:
         fields = sorted([encode(item) for item in obj])
     elif isinstance(obj, dict):
+        _note(obj)
         fields = sorted([encode(item) for item in obj.items()])
     elif isinstance(obj, bytes):
+        _note(obj)
         fields = [obj]
     elif isinstance(obj, (FunctionType, type)):
+        _note(obj)
         fields = [encode(_importable_name(obj))]
     elif hasattr(obj, "_sis_hash"):
         return _own_encoding(obj)
     else:
+        if kind not in _wholly_seen:
+            _note(obj)
         fields = [encode(get_object_state(obj))]
     return _fold(b"(%b)" % b", ".join([_obj_type_qualname(obj), *fields]))
+
+
+def _note(obj: Any) -> None:
+    if _partly_seen is not None:
+        kind = type(obj)
+        tag = kind.__qualname__
+        if _module_by_tag.setdefault(tag, kind.__module__) != kind.__module__ and tag not in _ambiguous_tags:
+            _ambiguous_tags.add(tag)
+            _wholly_seen.clear()
+        if tag in _ambiguous_tags or hides_state(obj):
+            _partly_seen.append(obj)
+        else:
+            _wholly_seen.add(kind)
 
 
 def _quickly(obj: Any, around: set[int]) -> str:
@@ -75,6 +97,8 @@ def _quickly(obj: Any, around: set[int]) -> str:
     """
     identity = id(obj)
     if identity in around:
+        if remedy := remedy_for(obj):
+            raise Unhashable(f"the parts of a {type(obj).__qualname__} refer back to it. {remedy}")
         raise _Endless("it contains itself. Leave the reference back out of it, or out of its __sis_state__().")
     if len(around) > _DEEPEST:
         raise _Endless(f"it is nested more than {_DEEPEST} levels deep. Flatten it.")
@@ -155,8 +179,6 @@ def _importable_name(obj: FunctionType | type) -> tuple[str, str]:
         raise Unhashable("a lambda has no name to hash. Define a function in a recipe module instead.")
     if obj.__module__ == "__main__":
         raise Unhashable(f"{obj.__qualname__} is defined in __main__, which has no stable name. Move it to a module.")
-    if _closures_met is not None and isinstance(obj, FunctionType) and "<locals>" in obj.__qualname__:
-        _closures_met.append(obj)
     return public_name(obj)
 
 
