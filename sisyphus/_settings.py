@@ -10,6 +10,7 @@ from typing import Any
 from sisyphus import global_settings as gs
 from sisyphus._command import started_as_sis
 from sisyphus._errors import describe_exception
+from sisyphus._numbers import from_numpy
 
 FILES_VARIABLE = "SIS_GLOBAL_SETTINGS_FILE"
 _DEFAULT_FILE = "settings.py"
@@ -55,6 +56,7 @@ def _apply_file(name: str) -> None:
         missing_files.append(name)
         return
     exec(_compiled(source, os.path.abspath(name)), vars(gs))
+    vars(gs).update({key: from_numpy(value) for key, value in vars(gs).items() if key.isupper()})
     gs.GLOBAL_SETTINGS_FILE_CONTENT += f"##### Settings file: {name} #####\n{source.decode(errors='replace')}\n"
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import numbers
 import os
 import shutil
 import time
@@ -281,7 +282,7 @@ class _BatchEngine(EngineBase, abc.ABC):
 
     def _check_positive(self, **arguments: object) -> None:
         for name, value in arguments.items():
-            if value is not None and not (isinstance(value, int | float) and value > 0):
+            if value is not None and not (isinstance(value, numbers.Real) and float(value) > 0):
                 raise BadValue(f"{type(self).__name__} got {name}={value!r}. Give a number above 0.")
 
     @functools.cached_property

@@ -39,6 +39,7 @@ class Present:
     def signature(self, job: Job) -> str:
         """As long as it stays the same, so does the answer. It needs nothing from the job's folder."""
         is_plain = type(job)._sis_scripts is Job._sis_scripts and all(map(_is_plain_output, list(job._sis_inputs)))
+        is_plain = is_plain and not job._sis_hidden_state
         outside, versions = ((), {}) if is_plain else (_outside_names(job), _fingerprints.versions_of(job))
         key = type(job), frozenset(outside), frozenset(versions.items())
         if key not in self._signatures:  # the jobs of a sweep have one
@@ -51,9 +52,7 @@ class Present:
         for name in sorted(recorded.files.keys() & _outside_names(job)):
             if self._differs(os.path.join(gs.BASE_DIR, name), recorded.files[name]):
                 yield f"{name} has changed since it ran"
-        for what, version in _fingerprints.versions_of(job).items():
-            if recorded.versions.get(what, version) != version:
-                yield f"it used earlier {what}"
+        yield from _fingerprints.changed_versions(job, recorded.versions)
         if _fingerprints.method_differs(recorded.method, _fingerprints.method_of(type(job), task_name)):
             yield f"{type(job).__name__}.{task_name}() has changed since it ran"
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from sisyphus import _notices
 from sisyphus._errors import UserError
+from sisyphus._numbers import from_numpy
 from sisyphus._process import ProcessId
 from sisyphus.store._files import forget_size, read_published
 
@@ -214,7 +215,7 @@ def plain(value: Any) -> Any:
         value = value._asdict()
     if isinstance(value, dict):
         return {str(key): plain(item) for key, item in value.items()}
-    return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else from_numpy(value)
 
 
 def encode(record: Any) -> bytes:
