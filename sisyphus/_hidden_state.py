@@ -8,11 +8,13 @@ import functools
 import hashlib
 import sys
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from sisyphus import _job_arguments, _object_state
+from sisyphus import global_settings as gs
+from sisyphus import hash as encoding
 
 # By route, such as "model.weight": the fingerprint, what is hidden, and the remedy. Plain, since job.save holds it.
 HiddenState = dict[str, tuple[str, str, str]]
@@ -34,6 +36,17 @@ def find(arguments: dict[str, Any], met: list[Any]) -> HiddenState:
             fingerprint = _merged(found[route][0], fingerprint)
         found[route] = (fingerprint, *_described(value))
     return found
+
+
+def whole_hash(value: Any) -> Hashable:
+    """The hash together with what it misses, for a key that no id depends on."""
+    met: list[Any] = []
+    outer, encoding._partly_seen = encoding._partly_seen, met
+    try:
+        digest = gs.SIS_HASH(value)
+    finally:
+        encoding._partly_seen = outer
+    return digest, frozenset(find({"value": value}, met).items())
 
 
 def _merged(first: str, second: str) -> str:

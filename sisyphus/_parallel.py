@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sisyphus._errors import BadValue
+from sisyphus._numbers import from_numpy
 
 VARIABLE = "UPHILL_PARALLEL"
 GROUPS = ("pipe", "data", "model")  # outermost first, so that a model group is neighbouring ranks
@@ -33,6 +34,8 @@ class Parallel:
     backends: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        for name in (*GROUPS, "model_size"):
+            object.__setattr__(self, name, from_numpy(getattr(self, name)))
         for name in GROUPS:
             size = getattr(self, name)
             if (type(size) is not int or size < 1) and (name, size) != ("data", None):

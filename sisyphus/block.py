@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from sisyphus import global_settings as gs
+from sisyphus._hidden_state import whole_hash
 
 __all__ = ["Block", "block", "set_root_block", "sub_block"]
 
@@ -75,11 +75,11 @@ class block:
         self._entered.pop().__exit__()
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        results: dict[str, Any] = {}
+        results: dict[Hashable, Any] = {}
 
         @functools.wraps(function)
         def in_block(*args: Any, **kwargs: Any) -> Any:
-            key = gs.SIS_HASH((args, kwargs)) if self._cache else None
+            key = whole_hash((args, kwargs)) if self._cache else None
             if key in results:
                 return results[key]
             with sub_block(self._name or function.__name__):

@@ -162,6 +162,14 @@ def test_values_that_the_id_covers_make_jobs_of_their_own_with_no_warning(caplog
     assert not caplog.messages
 
 
+def test_a_cached_block_tells_apart_what_the_hash_cannot():
+    @tk.block(cache=True)
+    def draw(generator):
+        return [generator.random()]
+
+    assert draw(rng(1)) is draw(rng(1)) and draw(rng(1)) != draw(rng(2))
+
+
 def test_equal_values_that_were_built_differently_raise_no_alarm(caplog):
     shared = torch.arange(6).reshape(2, 3)
     first = Step({"a": shared.T, "b": shared.T, "c": collections.defaultdict(list, a=1, b=2)})

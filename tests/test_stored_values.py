@@ -14,7 +14,9 @@ from in_process import Step, empty_model  # noqa: F401
 
 from sisyphus import Task, gs
 from sisyphus.delayed_ops import Delayed, DelayedSlice
+from sisyphus.hash import short_hash
 from sisyphus.job_path import Variable
+from sisyphus.jobs import Parallel
 
 SCALARS = [
     *(np.dtype(code).type(3) for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"]),
@@ -208,3 +210,7 @@ def test_numpys_numbers_in_requirements_hooks_and_settings_are_recorded_as_numbe
     assert setup.runs() == ["run", "run"]
     _, entry = ast.literal_eval((setup.job("Flaky") / "submit_log.run").read_text().splitlines()[0])
     assert [entry[key] for key in ("cpu", "mem", "nodes", "own", "completed_fraction")] == [2, 0.5, 1, [4], 0.25]
+
+
+def test_parallel_takes_numpys_numbers_and_hashes_as_with_pythons():
+    assert short_hash(Parallel(model=np.int64(2))) == short_hash(Parallel(model=2))
