@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import importlib
 import importlib.util
 import os
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from sisyphus import _notices, block
 from sisyphus import global_settings as gs
+from sisyphus._config_names import FORMS, ConfigName, defines, origin, parse
 from sisyphus._errors import UserError
 
 if TYPE_CHECKING:
@@ -20,35 +20,47 @@ if TYPE_CHECKING:
 
 __all__ = ["config_manager"]
 
-_FORMS = "Give a file such as config.py or config/exp.py, or a function such as config.exp.main."
+_DISPLACED = "_config_"  # begins the module name of a file whose own is taken
 
 
 class _ConfigManager:
     def __init__(self) -> None:
         self.current_config: str | None = None
         self._loaded: list[str] = []  # the names that the user gave
+        self._incomplete: list[str] = []  # the configs whose loading began, and has not reached its end
         self._async: AsyncConfigs | None = None
 
     def load_configs(self, filenames: str | Iterable[str] | None = None) -> None:
         """Loads the named configs, in order, into the one graph. With no name, the setup's default."""
         names = [filenames] if isinstance(filenames, str) else list(filenames or ())
-        self._loaded += names
+        if self.current_config is None:  # or a config loads them, and will again
+            self._loaded += names
         with _notices.folded():
             for name in names or [_default_name()]:
                 self.load_config_file(name)
 
     def load_config_file(self, config_name: str) -> Any:
-        module_name, function_name, args = _parse(config_name)
+        self._incomplete.append(config_name)
+        name = parse(config_name)
         self.current_config = config_name
         block.set_root_block(config_name)
         try:
-            result = _call(_import(module_name, function_name, config_name), function_name, args)
+            result = _call(_import(name, config_name), name)
             if isinstance(result, Awaitable):
-                self._async_configs().start(result)
+                self._async_configs().start(self._to_its_end(result, config_name))
+            self._incomplete.remove(config_name)
             return result
         finally:
             self.current_config = None
             block._open = ()
+
+    async def _to_its_end(self, config: Awaitable[Any], config_name: str) -> None:
+        """One that merely waits is not incomplete: `_has_unfinished` tells of that."""
+        try:
+            await config
+        except BaseException:
+            self._incomplete.append(config_name)
+            raise
 
     def _has_unfinished(self) -> bool:
         return self._async is not None and self._async.unfinished
@@ -72,51 +84,81 @@ def _default_name() -> str:
     )
 
 
-def _parse(config_name: str) -> tuple[str, str, tuple[Any, ...]]:
-    name, bracket, rest = config_name.partition("(")
-    if name.startswith(("/", "./")):
-        name = os.path.relpath(name)
-    name = next((name.removeprefix(e) for e in gs.IMPORT_PATHS if e.endswith("/") and name.startswith(e)), name)
-    *modules, function = name.replace("/", ".").split(".")
-    if not modules or not all(part.isidentifier() for part in (*modules, function)):
-        raise UserError(f"{config_name!r} is not the name of a config inside this setup. {_FORMS}")
-    try:
-        args = ast.literal_eval(f"[{rest.rstrip().removesuffix(')')}]") if bracket else []
-    except (ValueError, SyntaxError):
-        raise UserError(f'The arguments in {config_name!r} must be Python literals, as in f(1, "a").') from None
-    return ".".join(modules), function, tuple(args)
+def _import(name: ConfigName, config_name: str) -> ModuleType:
+    """Under the usual module name wherever that can be had, because the ids of its classes hold it."""
+    importable = origin(name.module)
+    if name.file is None:
+        return _import_by_module_name(name, config_name, importable)
+    if importable is None:
+        return _run_file(name.file, name.module)
+    if os.path.exists(importable) and os.path.samefile(importable, name.file):
+        return importlib.import_module(name.module)
+    is_in_file = defines(name.file, name.function)
+    if name.is_path or (is_in_file and not defines(importable, name.function)):
+        return _run_displaced_file(name.file, name.module, importable)
+    if is_in_file:
+        remedy = f"For the latter, write ./{config_name}, or rename it."
+        _notices.warn("two configs", f"it is taken from {importable}, and not from {name.file}. {remedy}", config_name)
+    return importlib.import_module(name.module)
 
 
-def _import(module_name: str, function_name: str, config_name: str) -> ModuleType:
+def _import_by_module_name(name: ConfigName, config_name: str, importable: str | None) -> ModuleType:
+    file = name.module.replace(".", "/") + ".py"
+    wanted = file if name.function == "py" else f"module {name.module}"
+    absent = UserError(f"The config {config_name} does not exist: there is no {wanted} in {os.getcwd()}. {FORMS}")
+    if name.is_path and name.function == "py" and importable is not None:
+        if not importable or (name.module in sys.stdlib_module_names and not defines(importable, "py")):
+            raise absent
+        _notices.warn("no config file", f"there is no such file, so {importable} is loaded.", config_name)
     try:
-        return importlib.import_module(module_name)
+        return importlib.import_module(name.module)
     except ModuleNotFoundError as error:
-        if not f"{module_name}.".startswith(f"{error.name}."):
+        if not f"{name.module}.".startswith(f"{error.name}."):
             raise  # the config exists, and itself imports something that does not
-    file = module_name.replace(".", "/") + ".py"
+    raise absent
+
+
+def _run_file(file: str, module_name: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(module_name, os.path.abspath(file))
-    if spec is None or spec.loader is None or not os.path.isfile(file):
-        wanted = file if function_name == "py" else f"module {module_name}"
-        raise UserError(f"The config {config_name} does not exist: there is no {wanted} in {os.getcwd()}. {_FORMS}")
+    assert spec is not None and spec.loader is not None  # its name ends with .py
     module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[module_name]  # or loading it again would succeed with half of it
+        raise
     return module
 
 
-def _call(module: ModuleType, function_name: str, args: tuple[Any, ...]) -> Any:
-    function = getattr(module, function_name, None)
+def _run_displaced_file(file: str, module_name: str, owner: str) -> ModuleType:
+    """The other module keeps the name, since recipes, tasks and this very file may import it."""
+    from sisyphus.job import Job
+
+    own_name = _DISPLACED + file.removesuffix(".py").replace("/", "_").replace(".", "_")
+    module = sys.modules.get(own_name) or _run_file(file, own_name)
+    for name, value in vars(module).items():
+        if isinstance(value, type) and issubclass(value, Job) and value.__module__ == own_name:
+            raise UserError(
+                f"{file} defines the job {name}, which no task could import: the module name {module_name} belongs to "
+                f"{owner or 'another module'}. Rename {file}, or move the class to a recipe."
+            )
+    return module
+
+
+def _call(module: ModuleType, name: ConfigName) -> Any:
+    function = getattr(module, name.function, None)
     if callable(function):
-        return function(*args)
+        return function(*name.args)
     defined = [
-        name
-        for name, value in vars(module).items()
+        key
+        for key, value in vars(module).items()
         if callable(value) and not isinstance(value, type) and getattr(value, "__module__", None) == module.__name__
     ]
-    hint = f" It defines: {', '.join(defined)}. Name one, as in {module.__name__}.{defined[0]}." if defined else ""
-    if function_name != "py":
-        raise UserError(f"The config {module.__name__} has no function {function_name}.{hint}")
+    hint = f" It defines: {', '.join(defined)}. Name one, as in {name.module}.{defined[0]}." if defined else ""
+    if name.function != "py" or name.args:
+        raise UserError(f"The config {name.module} has no function {name.function}.{hint}")
     if gs.WARNING_NO_FUNCTION_CALLED:
-        _notices.warn("no function", f"it has no function py(), so it was only imported.{hint}", module.__name__)
+        _notices.warn("no function", f"it has no function py(), so it was only imported.{hint}", name.module)
     return None
 
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from sisyphus import _role
 from sisyphus import global_settings as gs
+from sisyphus._errors import UserError
 from sisyphus._progress import watched
 
 if TYPE_CHECKING:
@@ -56,6 +57,12 @@ def load_configs(options: argparse.Namespace) -> None:
     try:
         with watched(lambda: _loaded_so_far(len(created_jobs), len(graph._additions))):
             config_manager.load_configs([*options.config, *options.configs])
+    except SystemExit as end:
+        message = f"The config {config_manager._incomplete[-1]} called sys.exit(), so its jobs are unknown."
+        if not end.code:
+            raise UserError(f"{message} To leave its function early, use return.") from None
+        logging.error("%s", message)
+        raise
     finally:
         gc.freeze()
         gc.enable()
