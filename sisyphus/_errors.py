@@ -3,17 +3,21 @@
 import errno
 import functools
 import os
+import stat
 import sys
 import traceback
 from types import FrameType
+from typing import TypeGuard
 
 _PACKAGE = os.path.dirname(os.path.abspath(__file__))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _LONGEST_QUOTE = 200
+_OTHER_FILESYSTEM = "Make work a link to a folder on a filesystem with hard and symbolic links"
 _DISK_REMEDIES = {
     errno.ENOSPC: "Free some space there",
     errno.EDQUOT: "Free some space there, or ask for a higher quota",
     errno.EROFS: "Have that disk mounted for writing",
+    errno.EOPNOTSUPP: _OTHER_FILESYSTEM,
 }
 
 
@@ -71,9 +75,49 @@ def _is_generated(frame: traceback.FrameSummary) -> bool:
     return (frame.filename, frame.name) == ("<string>", "__init__")
 
 
+def is_denial(error: BaseException) -> TypeGuard[PermissionError]:
+    """Whether our own code was refused a file. What a user's code is refused is a failure of that code."""
+    if not isinstance(error, PermissionError) or not isinstance(error.filename, str):
+        return False
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return _is_ours(next((file for file in reversed(files) if not _is_standard(file)), ""))
+
+
+def describe_denial(error: PermissionError) -> str:
+    """Names the file or folder that is in the way, which may lie far above the one that was wanted."""
+    path = error.filename2 or error.filename  # of a link or a rename, the new name
+    obstacle = os.path.realpath(path)
+    while not os.path.lexists(obstacle):
+        obstacle = os.path.dirname(obstacle)
+    readable = os.R_OK | os.X_OK if os.path.isdir(obstacle) else os.R_OK
+    verb = "written" if os.access(obstacle, readable) else "read"
+    if verb == "written" and os.access(obstacle, os.W_OK):
+        obstacle = os.path.dirname(obstacle) if os.path.lexists(path) else obstacle
+    fault = f"{path} cannot be {verb}: {error.strerror}."
+    status = os.lstat(obstacle)
+    if error.errno == errno.EPERM and error.filename2 and not status.st_mode & stat.S_ISVTX:
+        return f"{fault} {_OTHER_FILESYSTEM}."
+    subject = "It" if obstacle == os.path.realpath(path) else obstacle
+    owner = _user_name(status.st_uid)
+    remedy = "Change that with chmod" if status.st_uid == os.getuid() else f"Ask {owner} to open it to your group"
+    return f"{fault} {subject} belongs to {owner}, with the mode {stat.filemode(status.st_mode)}. {remedy}."
+
+
+def _user_name(uid: int) -> str:
+    import pwd
+
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"user {uid}"
+
+
 def describe_exception(error: BaseException) -> str:
     """A traceback through the user's code. One that never leaves ours is a bug of ours, and is shown whole."""
     report = traceback.TracebackException.from_exception(error)
+    if is_denial(error):
+        callers = [source_line(one.filename, one.lineno or 0) for one in report.stack if _is_users(one.filename)]
+        return ": ".join([*callers[-1:], describe_denial(error)])
     is_our_write = not any(_is_users(frame.filename) for frame in report.stack)
     if isinstance(error, OSError) and error.errno in _DISK_REMEDIES and is_our_write:
         return f"{error.filename or 'A file'} cannot be written: {error.strerror}. {_DISK_REMEDIES[error.errno]}."

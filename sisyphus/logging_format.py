@@ -39,7 +39,7 @@ def add_coloring_to_logging() -> None:
 def _log_to_stderr(level: int) -> None:
     root = logging.getLogger()
     for old in list(root.handlers):  # a site's own handlers, such as a log file, stay
-        if isinstance(old, _StderrHandler) or getattr(old, "stream", None) is sys.stderr:
+        if isinstance(old, _StderrHandler) or getattr(old, "stream", old) in (sys.stderr, sys.__stderr__):
             root.removeHandler(old)
     handler = _StderrHandler()
     handler.setFormatter(_Formatter(sys.stderr.isatty()))

@@ -8,6 +8,7 @@ from sisyphus._errors import BadValue
 from sisyphus._job_setup import _text
 from sisyphus._notices import silenced
 from sisyphus._path_search import find_paths
+from sisyphus.global_constants import STATE_INACCESSIBLE, STATE_WAITING
 from sisyphus.graph import OutputTarget, graph
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
@@ -82,6 +83,13 @@ def _leading_to(required: Iterable[_Node], roots: list[_Node]) -> set[_Node]:
     return ends | {node for node in nodes if _job_of(node) in users}
 
 
+def _state(job: Job) -> str:
+    try:
+        return job_state(job, None)
+    except PermissionError as error:  # its own folder is closed to us, or that of an input
+        return STATE_INACCESSIBLE if f"{error.filename}/".startswith(f"{job._sis_folder().path}/") else STATE_WAITING
+
+
 def _tree(root: _Node, wanted: set[_Node] | None, expanded: set[Job]) -> Iterator[str]:
     """A job's inputs are shown once, because shared ones would make the tree grow exponentially."""
     stack = [(root, "", "")]
@@ -89,7 +97,7 @@ def _tree(root: _Node, wanted: set[_Node] | None, expanded: set[Job]) -> Iterato
         node, branch, indent = stack.pop()
         job = _job_of(node)
         name = node._sis_path() if isinstance(node, Job) else node.rel_path()
-        state = job_state(job, None) if job is not None else path_state(node)  # type: ignore[arg-type]
+        state = _state(job) if job is not None else path_state(node)  # type: ignore[arg-type]
         inputs = [] if job is None else [path for path in sorted(job._sis_inputs) if wanted is None or path in wanted]
         yield f"{branch}{name} {state}" + " ..." * (bool(inputs) and job in expanded)
         if job is not None and job not in expanded:

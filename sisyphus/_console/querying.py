@@ -13,6 +13,7 @@ from sisyphus.graph import graph
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, Variable
 from sisyphus.manager._terminal import printable
+from sisyphus.store import _files
 from sisyphus.store._job_records import JobRecords
 from sisyphus.views import _logs
 from sisyphus.views._naming import Names, aliases
@@ -142,5 +143,5 @@ def read_log(
 
 def variables(job: Subject) -> dict[str, Any]:
     """The values of the job's output variables that are set."""
-    outputs = get_job(job)._sis_outputs.values()
-    return {path.path: path.get() for path in outputs if isinstance(path, Variable) and path.is_set()}
+    outputs = (path for path in get_job(job)._sis_outputs.values() if isinstance(path, Variable))
+    return {path.path: path.get() for path in outputs if _files.exists(path.get_path()) and path.is_set()}

@@ -13,7 +13,7 @@ from rich.tree import Tree
 
 from sisyphus import global_constants as s
 from sisyphus._console.running import _graph_for
-from sisyphus._errors import UserError
+from sisyphus._errors import UserError, describe_denial, is_denial
 from sisyphus._job_setup import argument_record
 from sisyphus.engine import _process_engine
 from sisyphus.job import Job
@@ -54,12 +54,15 @@ def load_ipython_extension(shell: Any) -> None:
 
     for kind in (Job, Path, Variable, *_COLLECTIONS):
         register(kind)
-    shell.set_custom_exc((UserError,), _print_error)
+    shell.set_custom_exc((UserError, PermissionError), _print_error)
 
 
-def _print_error(shell: Any, kind: type, error: UserError, *_: Any, **__: Any) -> None:
+def _print_error(shell: Any, kind: type, error: Exception, *_: Any, **__: Any) -> None:
     """It says what to do, and a traceback through our code would bury that."""
-    print(printable(str(error)), file=sys.stderr)
+    if isinstance(error, UserError) or is_denial(error):
+        print(printable(describe_denial(error) if is_denial(error) else str(error)), file=sys.stderr)
+    else:
+        shell.showtraceback()
 
 
 def _rendered(obj: Any) -> str | None:
@@ -138,10 +141,8 @@ def _input(path: AbstractPath, overview: Overview) -> Text:
 
 
 def _value(path: AbstractPath) -> Text | None:
-    if not (isinstance(path, Variable) and path.is_set()):
-        return None
     try:
-        return _text(f"= {reprlib.repr(path.get())}")
+        return _text(f"= {reprlib.repr(path.get())}") if isinstance(path, Variable) and path.is_set() else None
     except Exception as error:  # it may be half written, or need a module that is gone
         return _text(f"unreadable: {error!r}", "red")
 

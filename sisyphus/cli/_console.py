@@ -43,7 +43,8 @@ def run(options: argparse.Namespace) -> int:
     elif not options.skip_config:
         load_configs(options)
     if options.script:
-        exec(compile(";".join(options.code), "<console>", "exec", dont_inherit=True), names)
+        for code in [compile(text.lstrip(), "<console>", "exec", dont_inherit=True) for text in options.code]:
+            exec(code, names)
     else:
         _interact(names, options.code)
     return 0

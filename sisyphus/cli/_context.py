@@ -5,44 +5,36 @@ from __future__ import annotations
 import argparse
 import functools
 import json
+import logging
 import math
 import os
-import shlex
-import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TextIO
 
-from sisyphus import _recipe_finder
-from sisyphus import global_settings as gs
+from sisyphus._config_names import FORMS, is_config
+from sisyphus._errors import UserError
 from sisyphus.cli._manager import load_configs
-from sisyphus.cli._text import coloured
+from sisyphus.cli._text import coloured, one_line, some
 from sisyphus.engine import _process_engine
 from sisyphus.graph import graph
 from sisyphus.job import Job
-from sisyphus.manager._terminal import printable
+from sisyphus.manager._terminal import printable, sis_command
 from sisyphus.views._naming import Names, job_on_disk
 from sisyphus.views._overview import Overview
 
 
 class Context:
-    """While it is open, whatever else prints, such as a config, goes to stderr. Stdout is for the answer alone."""
-
-    def __init__(self, options: argparse.Namespace) -> None:
+    def __init__(self, options: argparse.Namespace, out: TextIO) -> None:
         self.options = options
-
-    def __enter__(self) -> Context:
-        sys.stdout.flush()
-        self._out = open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace", newline="")
-        os.dup2(2, 1)
-        self._colours = self._out.isatty() and os.environ.get("TERM") != "dumb" and not os.environ.get("NO_COLOR")
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        sys.stdout.flush()
-        os.dup2(self._out.fileno(), 1)
-        self._out.close()
+        self._out = out
+        self._colours = out.isatty() and os.environ.get("TERM") != "dumb" and not os.environ.get("NO_COLOR")
+        self._taken_for_configs: list[str] = []  # where a job's name may stand too
 
     # The graph
+
+    @property
+    def configs(self) -> list[str]:
+        return [*self.options.config, *self.options.configs]
 
     @functools.cached_property
     def overview(self) -> Overview:
@@ -50,25 +42,56 @@ class Context:
         load_configs(self.options)
         return Overview(graph, _process_engine())
 
+    @property
+    def is_loaded(self) -> bool:
+        return "overview" in vars(self)
+
     @functools.cached_property
     def names(self) -> Names:
-        return Names(self.overview)
+        names = Names(self.overview)
+        for word in filter(names.is_known, self._taken_for_configs):
+            logging.warning("%s is taken for a config. For the job of that name, put alias/ or output/ in front.", word)
+        return names
 
     def job_with_folder(self, name: str) -> Job:
         """For commands that need only the folder. A path or a whole id works even while the config is broken."""
         return job_on_disk(name) or self.names.job(name, also_on_disk=True)
 
-    def optional_name(self, argument: str) -> str | None:
-        """Tells an optional job from the first config, which argparse cannot. Call it before loading those."""
-        word: str | None = getattr(self.options, argument)
-        words = [*([] if word is None else [word]), *self.options.configs]
-        name = words.pop(0) if words and not _is_config(words[0]) else None
-        self.options.configs = words
-        return name
+    def note_unloaded_configs(self) -> None:
+        """For when the jobs have been found. A word too many must not pass for a config that was not needed."""
+        if self.is_loaded or not self.configs:
+            return
+        if wrong := [name for name in self.configs if not is_config(name)]:
+            raise UserError(f"There is no config {some(wrong)}, and no other argument is expected. {FORMS}")
+        logging.warning("%s is not loaded, because a path or a whole id needs no config.", some(self.configs))
 
-    def command(self, *words: str) -> str:
+    def job_names(self, argument: str = "job") -> list[str]:
+        """Tells jobs from configs, which argparse cannot: a config is what exists as one. Call it before loading."""
+        given = getattr(self.options, argument)
+        words = [*([given] if isinstance(given, str) else given or []), *self.options.configs]
+        self._taken_for_configs = [word for word in words if is_config(word) and not job_on_disk(word)]
+        self.options.configs = list(self._taken_for_configs)
+        return [word for word in words if word not in self._taken_for_configs]
+
+    def optional_name(self, argument: str) -> str | None:
+        names = self.job_names(argument)
+        if len(names) > 1:
+            raise UserError(f"There is no config {names[1]}, and no further job is expected after {names[0]}. {FORMS}")
+        return next(iter(names), None)
+
+    def command(self, *words: str | Job) -> str:
         """A command line to suggest, with this one's configs."""
-        return shlex.join(["sis", *words, *self.options.config, *self.options.configs])
+        return sis_command(*map(self._pasteable, words), configs=self.configs)
+
+    def _pasteable(self, word: str | Job) -> str:
+        """An alias gives way to the id if it would not be printed as it is, or would be taken for something else."""
+        if isinstance(word, Job):
+            if not self.is_loaded or word not in self.overview:
+                return word._sis_path()
+            word = self.names.short(word)
+        if self.is_loaded and self.names.is_known(word) and (word != one_line(word) or is_config(word)):
+            return self.names.job(word)._sis_id()
+        return word
 
     # Output
 
@@ -99,17 +122,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)  # JSON has no such numbers
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
-
-
-def _is_config(word: str) -> bool:
-    """A Python file, or a function in one. Nothing is imported to find out."""
-    name, bracket, _ = word.partition("(")
-    *modules, function = name.removeprefix("./").replace("/", ".").split(".")
-    if not modules or function == "py" or bracket:
-        return bool(modules)
-    stems = [os.path.join(folder, *modules) for folder in (gs.BASE_DIR, *_recipe_finder.folders_for(modules[0]))]
-    for file in filter(os.path.isfile, (stem + end for stem in stems for end in (".py", "/__init__.py"))):
-        with open(file, "rb") as source:
-            if modules[0] == gs.CONFIG_PREFIX or f"def {function}(".encode() in source.read():
-                return True
-    return False

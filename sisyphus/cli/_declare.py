@@ -5,12 +5,37 @@ from __future__ import annotations
 import argparse
 import functools
 import importlib
+import logging
 import os
 from typing import Any
 
 from sisyphus import global_settings as gs
+from sisyphus.cli._streams import stdout_for_the_answer_alone
 
 JOB_HELP = "an id, a unique part of one, an alias or an output"
+
+
+class Parser(argparse.ArgumentParser):
+    """The parsers of the commands are of this class too. The options hold the chosen one as `parser`."""
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self.register("action", None, _OneValue)
+        self.set_defaults(parser=self)
+
+
+class _OneValue(argparse.Action):
+    """argparse's own would let a repeated flag replace the first in silence."""
+
+    _is_given = False
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, option_string: Any = None
+    ) -> None:
+        if self._is_given and option_string and values != (before := getattr(namespace, self.dest)):
+            logging.warning("%s takes one value, so %r replaces %r.", option_string, values, before)
+        self._is_given = True
+        setattr(namespace, self.dest, values)
 
 
 def add_command(
@@ -32,9 +57,9 @@ def add_command(
     return parser
 
 
-def add_job(parser: argparse.ArgumentParser, name: str = "job", optional: bool = False, text: str = JOB_HELP) -> None:
-    """If it is optional, the command gets it from `Context.optional_name`."""
-    action = parser.add_argument(name, nargs="?" if optional else None, metavar=name.upper(), help=text)
+def add_job(parser: argparse.ArgumentParser, name: str = "job", nargs: str | None = None, text: str = JOB_HELP) -> None:
+    """With `nargs`, the command gets it from `Context.job_names` or `Context.optional_name`."""
+    action = parser.add_argument(name, nargs=nargs, metavar=name.upper(), help=text)
     action.completer = _linked_names  # type: ignore[attr-defined]
 
 
@@ -68,8 +93,8 @@ def parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Nam
 def _run(name: str, options: argparse.Namespace) -> int:
     from sisyphus.cli._context import Context
 
-    with Context(options) as context:
-        status: int = importlib.import_module(f"sisyphus.cli._{name}").run(context)
+    with stdout_for_the_answer_alone() as out:
+        status: int = importlib.import_module(f"sisyphus.cli._{name}").run(Context(options, out))
     return status
 
 

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
+from sisyphus import global_constants as s
 from sisyphus.cli._context import Context
 from sisyphus.job import Job, created_jobs
 from sisyphus.views._diff import Change, Comparer
@@ -10,6 +11,7 @@ from sisyphus.views._job_arguments import siblings
 
 _LONGEST_VALUE = 100
 _LONGEST_ROUTE = 6
+_SETTLED = (s.STATE_FINISHED, s.STATE_INACCESSIBLE)
 
 
 def run(context: Context) -> int:
@@ -28,7 +30,7 @@ def run(context: Context) -> int:
 def _first_of_its_class(context: Context, job: Job) -> Iterator[str]:
     yield f"The work directory has no other job of the class of {_title(context, job._sis_id())}."
     upstream = context.overview.reachable(context.overview.creators(job), context.overview.creators)
-    last_by_class = {type(one): one for one in upstream if not context.overview.is_finished(one)}
+    last_by_class = {type(one): one for one in upstream if context.overview.state(one) not in _SETTLED}
     comparable = next((one for one in reversed(last_by_class.values()) if siblings(one)), None)
     if comparable is not None:
         yield f"One of its inputs has: {context.command('diff', context.names.short(comparable))}"

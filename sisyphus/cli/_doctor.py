@@ -48,7 +48,7 @@ def _engine_if_any() -> EngineBase | None:
 
 def _config(context: Context) -> Iterator[Finding]:
     has_default = os.path.isfile(gs.CONFIG_FILE_DEFAULT)
-    if (has_default or context.options.config or context.options.configs) and _engine_if_any() is not None:
+    if (has_default or context.configs) and _engine_if_any() is not None:
         overview = context.overview
         yield ok(f"It loads, with {counted(len(overview.jobs), 'job')} for {counted(len(overview.targets), 'target')}.")
 

@@ -11,7 +11,7 @@ from sisyphus.views._status import JobRow, OutputRow, job_row, output_rows
 
 
 def run(context: Context) -> int:
-    regex, configs = compiled(context.options.regex), [*context.options.config, *context.options.configs]
+    regex, configs = compiled(context.options.regex), context.configs
     functions = [function for function in config_functions(configs) if regex.search(function.name)]
     jobs: list[JobRow] = []
     outputs: list[OutputRow] = []

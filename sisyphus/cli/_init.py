@@ -103,5 +103,6 @@ def run(options: argparse.Namespace) -> int:
             f"{error.filename} cannot be written: {error.strerror}. Name a folder that you can write."
         ) from None
     print(f"Wrote a setup to {options.directory}. Run it with:\n")
-    print(f"  cd {shlex.quote(options.directory)} && sis manager config.py && cat output/words.txt")
+    folder = f"./{options.directory}" if options.directory.startswith("-") else options.directory or "."
+    print(f"  cd {shlex.quote(folder)} && sis manager config.py && cat output/words.txt")
     return 0

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-from sisyphus.cli._declare import add_command, add_configs, add_job, count
+from sisyphus.cli._declare import JOB_HELP, add_command, add_configs, add_job, count
+
+_SEVERAL = f"{JOB_HELP}; or a pattern, such as 'sweep/*'"
 
 
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -49,7 +51,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
         "Compares it with the nearest job of its class in the work directory, and follows changed inputs upstream.",
     )
     add_job(diff)
-    add_job(diff, "other", optional=True, text="compare with this job instead")
+    add_job(diff, "other", nargs="?", text="compare with this job instead")
     add_configs(diff)
 
     find = add_command(commands, "find", "search jobs, outputs and config functions", "sis find 'train|eval' config.py")
@@ -59,7 +61,7 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     graph = add_command(
         commands, "graph", "draw the jobs and their inputs", "sis graph --format dot config.py | dot -Tsvg >graph.svg"
     )
-    add_job(graph, optional=True, text="only this job and what it is made of")
+    add_job(graph, nargs="?", text="only this job and what it is made of")
     graph.add_argument("--format", choices=["tree", "dot", "mermaid"], default="tree")
     graph.add_argument(
         "--max-nodes", type=count, default=60, metavar="N", help="fold a larger graph; default: 60; 0 never folds"
@@ -101,11 +103,11 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     stop = add_command(
         commands,
         "stop",
-        "end a job's tasks, and keep them from starting again",
+        "end the tasks of jobs, and keep them from starting again",
         "sis stop train --signal USR1 config.py",
         "Nothing resubmits, requeues or continues a stopped job until `sis retry`.",
     )
-    add_job(stop, optional=True)
+    add_job(stop, nargs="*", text=_SEVERAL)
     stop.add_argument("--all", action="store_true", help="all queued and running jobs of the configs")
     stop.add_argument(
         "--signal",
@@ -119,12 +121,12 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     retry = add_command(
         commands,
         "retry",
-        "let a failed or stopped job go on",
+        "let failed or stopped jobs go on",
         "sis retry train config.py",
         "It continues in place, with all checkpoints, when a manager submits it. Of a waiting job, the failed jobs "
         "that it waits for go on.",
     )
-    add_job(retry, optional=True)
+    add_job(retry, nargs="*", text=_SEVERAL)
     how = retry.add_mutually_exclusive_group()
     how.add_argument("--all", action="store_true", help="all failed and stopped jobs of the configs")
     how.add_argument("--fresh", action="store_true", help="start over: move its folder aside, and those of its users")

@@ -169,6 +169,8 @@ class _Run:
         if job is not None and job.state == s.STATE_FINISHED:
             logging.info("Finished. Its logs are in %s.", self._job._sis_path())
             return 0
+        if job is not None and job.state == s.STATE_INACCESSIBLE:
+            raise UserError(job.broken)
         if job is not None and job.state in FAILED:
             outcome = None if job.broken else self._job._sis_list_tasks()[0]._files(1).history().last_outcome
             if outcome is not None and outcome.log is not None and self.logs.shows(outcome.log):

@@ -21,6 +21,7 @@ _LOOK_UP_EVERY_S = 1
 def run(context: Context) -> int:
     options = context.options
     job = context.job_with_folder(options.job)
+    context.note_unloaded_configs()
     records = JobRecords(job._sis_folder().path)
     if options.list:
         logs = records.logs()

@@ -1,7 +1,6 @@
 """Parses the command line. Each command imports what it needs only when it is chosen."""
 
 import argparse
-import contextlib
 import faulthandler
 import logging
 import signal
@@ -11,12 +10,23 @@ from sisyphus import _settings, logging_format
 from sisyphus import global_settings as gs
 from sisyphus._errors import describe_exception
 from sisyphus._version import VERSION
-from sisyphus.cli import _caretaking, _console, _declare, _init, _inspecting, _launch, _manager, _shortcut
+from sisyphus.cli import (
+    _caretaking,
+    _console,
+    _declare,
+    _init,
+    _inspecting,
+    _launch,
+    _manager,
+    _no_effect,
+    _shortcut,
+    _streams,
+)
 from sisyphus.worker import _options as worker_options
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser: argparse.ArgumentParser = _declare.Parser(
         prog="sis",
         description="Uphill: runs experiments that are described as a graph of hashed, cached jobs.",
         epilog="To begin: sis init my-setup && cd my-setup && sis manager config.py",
@@ -45,29 +55,42 @@ def run(arguments: list[str]) -> int:
         from sisyphus.worker._fork_server import serve
 
         return serve(int(arguments[2]))
+    _streams.fill_closed()
+    _streams.guard()
+    logging_format._log_to_stderr(logging.INFO)
+    try:
+        try:
+            return _run_command(arguments)
+        finally:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    except Exception as error:
+        logging.error("%s", describe_exception(error))
+        return 1
+    finally:
+        _streams.abandon(sys.stdout)
+
+
+def _run_command(arguments: list[str]) -> int:
     parser = build_parser()
     options = _declare.parse(parser, arguments)
     if "command" not in options:
         parser.print_help()
         return 0
-    logging_format._log_to_stderr(options.log_level)
+    logging.getLogger().setLevel(options.log_level)
+    _no_effect.check(options)
+    if options.command in (_manager.run, _launch.run, _work):  # their work matters more than what they print
+        _streams.make_dispensable(sys.stdout)
     if options.command not in (_init.run, _launch.run):
         for name in _settings.missing_files:
             logging.warning("The settings file %s does not exist, so the defaults apply.", name)
     if gs.USE_SIGNAL_HANDLERS:
         for number in (signal.SIGUSR1, signal.SIGUSR2):
             faulthandler.register(number)
-    try:
-        status: int = options.command(options)
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
-    except BrokenPipeError:
-        with contextlib.suppress(OSError):
-            sys.stdout.close()
-        return 128 + signal.SIGPIPE
-    except Exception as error:
-        logging.error("%s", describe_exception(error))
-        return 1
+    status: int = options.command(options)
     return status
 
 

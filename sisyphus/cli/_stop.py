@@ -4,41 +4,67 @@ import logging
 from collections.abc import Iterator
 
 from sisyphus._errors import UserError
+from sisyphus.cli._choosing import Choice, choose
 from sisyphus.cli._context import Context
 from sisyphus.cli._stopper import Stopped, Stopper
 from sisyphus.cli._text import counted, one_line, some
+from sisyphus.job import Job
+from sisyphus.store import _work_directory
+from sisyphus.views._access import why_inaccessible
 from sisyphus.views._liveness import is_live
 
 
 def run(context: Context) -> int:
-    options, name = context.options, context.optional_name("job")
-    if name is not None and options.all:
-        raise UserError("Name one job or give --all, not both.")
-    if name is not None:
-        jobs = {name: context.job_with_folder(name)}
-    else:
-        unfinished = (job for job in context.overview.jobs if not context.overview.is_finished(job))
-        jobs = {context.names.short(job): job for job in unfinished}
-    if name is None and not options.all:
-        live = some([name for name, job in jobs.items() if is_live(job._sis_folder().path)], 10)
+    options, words = context.options, context.job_names()
+    if words and options.all:
+        raise UserError(f"Name jobs or give --all, not both. {some(words)} is no config, so it was taken for a job.")
+    chosen = choose(context, words, context.job_with_folder) if words else _unfinished(context)
+    if not words and not options.all:
+        live = some([one.name for one in chosen if not why_inaccessible(one.job) and _is_live(one.job)], 10)
         raise UserError(f"Name the job to stop, or give --all. Queued or running: {live or 'none'}.")
+    context.note_unloaded_configs()
+    refused = {one.name: why for one in chosen if (why := _why_unstoppable(one.job))}
+    jobs = {one.name: one.job for one in chosen if one.name not in refused}
     stopper = Stopper(options.signal)
     stopped = stopper.stop(jobs)
-    context.answer({"stopped": stopped}, _lines(context, name, stopped))
-    troubles = dict.fromkeys([*stopper.troubles, *stopper.passed_over.values()])
+    troubles = [f"{name} is not stopped: {why}" for name, why in refused.items()]
+    troubles += dict.fromkeys([*stopper.troubles, *stopper.passed_over.values()])
     for trouble in troubles:
         logging.error("%s", trouble)
+    judged = [one for one in chosen if one.name in jobs and one.job._sis_id() not in stopper.passed_over]
+    context.answer({"stopped": stopped}, _lines(context, judged, stopped, has_troubles=bool(troubles)))
     return 1 if troubles else 0
 
 
-def _lines(context: Context, name: str | None, stopped: list[Stopped]) -> Iterator[str]:
+def _unfinished(context: Context) -> list[Choice]:
+    jobs = (job for job in context.overview.jobs if not context.overview.is_finished(job))
+    return [Choice(job, context.names.short(job), by_pattern=True) for job in jobs]
+
+
+def _is_live(job: Job) -> bool:
+    return is_live(job._sis_folder().path)
+
+
+def _why_unstoppable(job: Job) -> str | None:
+    """A stop is a marker in the job's folder. One that we may only read needs none while nothing runs there."""
+    why = why_inaccessible(job, to_write=True)
+    return why if why and (why_inaccessible(job) or _is_live(job)) else None
+
+
+def _lines(context: Context, chosen: list[Choice], stopped: list[Stopped], has_troubles: bool) -> Iterator[str]:
     for one in stopped:
         count = sum(map(len, one.task_ids.values()))
         subject = one_line(one.name) + (f" ({counted(count, 'id')})" if count > 1 else "")
         yield f"Stopped {subject}." if one.ended else f"Told {subject} to stop."
-    if stopped:
-        yield f"To continue: {context.command('retry', name or '--all')}"
-    elif name is None:
-        yield "No job of this config is queued or running."
-    else:
+    names = {one.name for one in stopped}
+    idle = [one.name for one in chosen if not one.by_pattern and one.name not in names]
+    for name in idle:
         yield f"{name} is neither queued nor running. To keep it from starting, call its hold() in the config."
+    if not (stopped or idle or has_troubles):
+        yield f"No job {'of this config' if context.options.all else 'that matches'} is queued or running."
+    jobs = [one.job for one in chosen if one.name in names]
+    in_configs = [job for job in jobs if not _work_directory.is_launched_run(job._sis_folder().path)]
+    if in_configs:
+        yield f"To continue: {context.command('retry', *(['--all'] if context.options.all else in_configs))}"
+    if len(in_configs) < len(jobs):
+        yield "To continue a launched run, launch it again."

@@ -8,7 +8,7 @@ from sisyphus.manager._scheduler import FAILED
 from sisyphus.manager._terminal import printable
 
 _COLOURS = {
-    **dict.fromkeys((*FAILED, s.STATE_QUEUE_ERROR, s.STATE_INPUT_MISSING), 31),
+    **dict.fromkeys((*FAILED, s.STATE_QUEUE_ERROR, s.STATE_INACCESSIBLE, s.STATE_INPUT_MISSING), 31),
     **dict.fromkeys((s.STATE_QUEUE, s.STATE_HOLD, s.STATE_INTERRUPTED_RESUMABLE), 33),
     s.STATE_RUNNING: 36,
     s.STATE_FINISHED: 32,

@@ -9,5 +9,5 @@ from sisyphus.web._serving import serve_graph
 def run(context: Context) -> int:
     options = context.options
     load_configs(options)
-    serve_graph(options.port, graph, [*options.config, *options.configs])
+    serve_graph(options.port, graph, context.configs)
     return 0

@@ -30,7 +30,7 @@ def run(context: Context) -> int:
 
 def _notes(context: Context, why: Why, job: Job) -> Iterator[str]:
     overview, name = context.overview, context.names.short(job)
-    if not overview.is_finished(job) and not overview.is_needed(job):
+    if not (overview.is_finished(job) or overview.is_needed(job) or overview.is_closed(job)):
         yield "Only finished jobs use it, so no manager will run it."
     if why.is_new_version(job):
         yield f"Its id is new. To see what changed: {context.command('diff', name)}"

@@ -10,6 +10,7 @@ from sisyphus import _notices
 from sisyphus import global_settings as gs
 from sisyphus.job import Job
 from sisyphus.manager._overlap import BATCH, overlapped
+from sisyphus.manager._terminal import sis_command
 from sisyphus.store._indexes import CLEANED
 
 _PATIENCE_AT_EXIT_S = 5
@@ -54,7 +55,8 @@ class Cleanup:
             self.sweep(jobs)
             self._join(deadline)
         if self._thread is not None and self._thread.is_alive():
-            logging.info("Clean-up is not through. The next manager goes on with it, and so does `sis s clean_jobs`.")
+            command = sis_command("shortcut", "clean_jobs")
+            logging.info("Clean-up is not through. The next manager goes on with it, and so does `%s`.", command)
         self.stop()
         self._save()
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable
 from sisyphus import _job_progress, _notices
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
-from sisyphus._errors import UserError, describe_exception
+from sisyphus._errors import UserError, describe_exception, is_denial
 from sisyphus.engine import EngineBase
 from sisyphus.graph import OutputPath, OutputReport, OutputTarget, SISGraph
 from sisyphus.job import Job
@@ -19,7 +19,7 @@ from sisyphus.manager import _events as e
 from sisyphus.manager import _submitter
 from sisyphus.manager._holds import Holds
 from sisyphus.manager._links import Links
-from sisyphus.manager._needs import Needs
+from sisyphus.manager._needs import Needs, state_after
 from sisyphus.manager._observer import Observer
 from sisyphus.manager._outbox import Held, Outbox
 from sisyphus.manager._read_ahead import NOTHING, Look, ReadAhead
@@ -52,6 +52,7 @@ class Driver:
         self._due: set[tuple[str, int, int]] = set()  # the job, step and id of each of those
         self._set_ups: deque[e.Action] = deque()
         self._known_inputs: dict[str, int] = {}
+        self._denied_since: dict[str, float] = {}  # by task name
         self._seen_targets = 0
         self._engine_started = False
 
@@ -137,8 +138,11 @@ class Driver:
         try:
             step()
         except Exception as error:
-            self.settling.pop(self.job(job_id), None)
-            self.tell(e.Broken(job_id, describe_exception(error)))
+            self._give_up(job_id, error)
+
+    def _give_up(self, job_id: str, error: BaseException) -> None:
+        self.settling.pop(self.job(job_id), None)
+        self.tell(e.Broken(job_id, describe_exception(error), state_after(error)))
 
     def _perform_on_job(self, action: e.Action, job: Job, look: Look) -> None:
         match action:
@@ -212,16 +216,22 @@ class Driver:
             raise
         except Exception as error:
             steps = self.scheduler.jobs[job_id].steps
-            if steps is None or not steps.active:
+            if steps is None or not steps.active or self._stays_denied(name, error):
                 raise
             # No answer, from the engine or from the file server, is not a failure of the task.
             if _notices.is_new(f"state {error!r}"):
                 logging.warning("The state of %s is unknown for now:\n%s", name, describe_exception(error))
             self.in_flight[name] = (job_id, step)
             return
+        self._denied_since.pop(name, None)
         if any(status.state in WITH_ENGINE for status in statuses.values()):
             self.in_flight[name] = (job_id, step)
         self.tell(e.Observed(job_id, step, statuses))
+
+    def _stays_denied(self, name: str, error: Exception) -> bool:
+        """In a folder that we may not write, the owner's worker may be about to write what we could not."""
+        now = time.monotonic()
+        return is_denial(error) and now - self._denied_since.setdefault(name, now) > gs.HEARTBEAT_TIMEOUT
 
     def _submit(self, action: e.Submit, job: Job) -> None:
         task = self.task(action.job, action.step)
@@ -243,7 +253,7 @@ class Driver:
             if isinstance(error, Held):
                 self.tell(e.HoldChanged(job_id, held=True))
             if error is not None and not isinstance(error, Held):
-                self.tell(e.Broken(job_id, describe_exception(error)))
+                self._give_up(job_id, error)
             elif task in (tasks := task._job._sis_task_cache or []):
                 self._observer.submitted.update((task.task_name(), task_id) for task_id in task_ids)
                 self.awaits_remote_workers |= not self.engine._sis_route(task._rqmt)[1]._sis_queue_dies_with_manager
@@ -313,5 +323,10 @@ class Driver:
             hook()
         except Exception as error:
             logging.error("%s failed:\n%s", subject, describe_exception(error))
+            return False
+        except SystemExit as end:
+            if end.code:
+                raise
+            logging.error("%s called sys.exit(). To leave a function early, use return.", subject)
             return False
         return True

@@ -3,6 +3,8 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+from sisyphus.global_constants import STATE_ERROR
+
 
 class Need(NamedTuple):
     """Something to wait for. Its key is a job's id if that job's end satisfies it."""
@@ -76,6 +78,7 @@ class Broken(NamedTuple):
 
     job: str
     why: str
+    state: str = STATE_ERROR
 
 
 class Cleared(NamedTuple):

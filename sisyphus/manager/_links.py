@@ -1,5 +1,6 @@
 """Keeps alias/, output/ and reports up to date, in slices that never hold up a submission."""
 
+import contextlib
 import errno
 import functools
 import logging
@@ -12,7 +13,7 @@ from typing import NamedTuple, TypeVar
 
 from sisyphus import _link_names, _notices
 from sisyphus import global_settings as gs
-from sisyphus._errors import describe_exception
+from sisyphus._errors import describe_denial, describe_exception
 from sisyphus._progress import Progress
 from sisyphus.graph import OutputPath, OutputReport
 from sisyphus.job import Job, created_jobs
@@ -127,7 +128,7 @@ class Links:
         if job in self.jobs:
             return
         self.jobs.add(job)
-        if job._sis_update_possible() and job._sis_finished():  # nobody else asks a finished job what it depends on
+        if job._sis_update_possible() and _is_finished(job):  # nobody else asks a finished job what it depends on
             try:
                 job._sis_runnable()
             except Exception as error:
@@ -166,12 +167,8 @@ class Links:
             return
         before = self._point(link.top, link.name, link.target)
         if before is not None and link.output is not None:
-            path = link.output._sis_path
-            _log_finished_output(link.name, path.rel_path(), replaced=bool(before))
-            if path.creator is not None and was_never_written(path):
-                fault = describe_absence(path.creator, path.path)
-                message = f"{link.name} leads nowhere: {path.creator} is finished, but {fault}."
-                _notices.warn("unwritten output", printable(message), link.output._origin)
+            _log_finished_output(link.name, link.output._sis_path.rel_path(), replaced=bool(before))
+            _warn_if_unwritten(link.name, link.output)
 
     def _point(self, top: str, link: str, target: str) -> str | None:
         """None if nothing changed; else where the link led before, if anywhere."""
@@ -228,6 +225,23 @@ class Links:
     @property
     def next_report_at(self) -> float:
         return min(self._reports.values(), default=float("inf"))
+
+
+def _is_finished(job: Job) -> bool:
+    with contextlib.suppress(PermissionError):  # which is reported if the job is needed
+        return job._sis_finished()
+    return False
+
+
+def _warn_if_unwritten(link: str, output: OutputPath) -> None:
+    path = output._sis_path
+    try:
+        if path.creator is not None and was_never_written(path):
+            fault = describe_absence(path.creator, path.path)
+            message = f"{link} leads nowhere: {path.creator} is finished, but {fault}."
+            _notices.warn("unwritten output", printable(message), output._origin)
+    except PermissionError as error:
+        _notices.warn("unreadable output", printable(describe_denial(error)), printable(link))
 
 
 def _in_order_of_creation(jobs: list[Job]) -> list[Job]:

@@ -28,7 +28,7 @@ _STYLES = {  # in the order shown
     s.STATE_WAITING: "dim",
     s.STATE_HOLD: "magenta",
     s.STATE_FINISHED: "green",
-    **dict.fromkeys((*FAILED, s.STATE_QUEUE_ERROR, s.STATE_INPUT_MISSING), "red"),
+    **dict.fromkeys((*FAILED, s.STATE_QUEUE_ERROR, s.STATE_INACCESSIBLE, s.STATE_INPUT_MISSING), "red"),
 }
 
 

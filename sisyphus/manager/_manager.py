@@ -22,7 +22,7 @@ from sisyphus.manager._loop import Loop
 from sisyphus.manager._orphans import adopt_orphans
 from sisyphus.manager._reporter import Reporter
 from sisyphus.manager._scheduler import FAILED
-from sisyphus.manager._terminal import ask, someone_is_typing
+from sisyphus.manager._terminal import ask, sis_command, someone_is_typing
 from sisyphus.store._job_folder import work_dir_path
 
 _ALL_DONE = "All calculations are done, print verbose overview (v), update outputs and alias (u), cancel (c)? "
@@ -99,7 +99,8 @@ class Manager(threading.Thread):
         self._clear_failed_jobs()
         answer = "y" if self._start_at_once else self._ask_to_start()
         if answer is None:
-            logging.error("Nothing was started, because there is no input to answer with. Run `sis manager -r`.")
+            command = sis_command("manager", "-r")
+            logging.error("Nothing was started, because there is no input to answer with. Run `%s`.", command)
             return 1
         return self._work() if answer == "y" else self._status_without_work()
 

@@ -1,14 +1,14 @@
 """Turns paths into what the scheduler waits for, and watches those that no job's end announces."""
 
 import logging
-import os
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from sisyphus import _notices
+from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus._early_path import EarlyPath
-from sisyphus._errors import describe_exception
+from sisyphus._errors import describe_exception, is_denial
 from sisyphus._job_progress import follows_creator
 from sisyphus.job import Job, created_jobs
 from sisyphus.job_path import AbstractPath
@@ -97,6 +97,11 @@ class Needs:
         return [watch for watch in self.watched.values() if _is_missing(watch)]
 
 
+def state_after(error: BaseException) -> str:
+    """Of a job that could not be looked at or submitted. A folder that is closed to us says nothing about its job."""
+    return s.STATE_INACCESSIBLE if is_denial(error) else s.STATE_ERROR
+
+
 def _key_of(path: AbstractPath) -> Hashable:
     creator = None if path.creator is None else path.creator._sis_id()
     return creator, path.path, id(type(path)), id(path._available)  # a user's callable need not be hashable
@@ -125,7 +130,8 @@ def _must_be_on_disk(path: AbstractPath) -> bool:
 
 
 def was_never_written(path: AbstractPath) -> bool:
-    if path.creator is None or not path.creator._sis_is_finished or os.path.exists(path.get_path()):
+    """Raises PermissionError if there is no telling."""
+    if path.creator is None or not path.creator._sis_is_finished or _files.exists(path.get_path()):
         return False
     folder = path.creator._sis_folder()
     return not folder.output_may_still_appear(path.path, gs.WAIT_PERIOD_FOR_INPUTS_AVAILABLE)

@@ -1,5 +1,6 @@
 """Tells the user what happens, in plain lines."""
 
+import contextlib
 import logging
 import os
 import time
@@ -82,7 +83,7 @@ class Reporter:
         ran = change.state == s.STATE_FINISHED and change.before is not None
         held = change.state == s.STATE_HOLD and gs.PRINT_HOLD and change.job not in self._declined
         runs = change.state == s.STATE_RUNNING and self.announce_progress
-        if ran or held or runs or change.state in (*FAILED, s.STATE_QUEUE_ERROR):
+        if ran or held or runs or change.state in (*FAILED, s.STATE_QUEUE_ERROR, s.STATE_INACCESSIBLE):
             self._show(change.job, change.state)
 
     def turn(self, now: float) -> float:
@@ -113,7 +114,7 @@ class Reporter:
             return 0
         self._missing_shown.clear()  # they may have scrolled away hours ago
         self._show_missing()
-        for state in (*FAILED, s.STATE_QUEUE_ERROR, s.STATE_HOLD):
+        for state in (*FAILED, s.STATE_QUEUE_ERROR, s.STATE_INACCESSIBLE, s.STATE_HOLD):
             job_ids = self.jobs_in(state)
             for job_id in job_ids[:_MOST_LISTED]:
                 line = f"{self._label(job_id, state)}: {driver.job(job_id)}. {self._remedy(job_id, state)}"
@@ -145,6 +146,8 @@ class Reporter:
             line += "".join(f" {{{text}}}" for text in (job_info(job), self._log_age(job_id)) if text)
         if label == _STOPPED:
             logging.warning("%s", printable(f"{line} ({STOPPED_BY_USER})"))
+        elif state == s.STATE_INACCESSIBLE:
+            logging.warning("%s", printable(f"{line}\n{self._driver.scheduler.jobs[job_id].broken}"))
         elif state in FAILED:
             logging.error("%s", printable("\n".join([line, *self._failure(job_id, state)])))
         else:
@@ -183,22 +186,22 @@ class Reporter:
         files = next((files for files, _ in self._ids_in(job_id, state)), None)
         if files is None or state == s.STATE_QUEUE_ERROR:
             return "Look at it with the scheduler's own tools."
-        name = job_id.rpartition("/")[2]
         if self._label(job_id, state) == _STOPPED:
-            return f"It is never restarted by itself. To continue it: `{sis_command('retry', name)}`."
-        remedy = f"See `{sis_command('why', name)}`. Continue it in place with `{sis_command('retry', name)}`"
+            return f"It is never restarted by itself. To continue it: `{sis_command('retry', job)}`."
+        remedy = f"See `{sis_command('why', job)}`. Continue it in place with `{sis_command('retry', job)}`"
         if state == s.STATE_RETRY_ERROR:
             remedy += f", or delete submit_log.{files.task_name} in its folder, or raise MAX_SUBMIT_RETRIES."
         else:
-            remedy += f", or start it over with `sis manager {'-co' if state == s.STATE_ERROR else '-cio'}`."
+            command = sis_command("manager", "-co" if state == s.STATE_ERROR else "-cio")
+            remedy += f", or start it over with `{command}`."
         return remedy + " Its code was frozen; either command takes the present code." * bool(
             frozen_for(files.job_folder)
         )
 
     def _explain(self, job: Job) -> None:
-        reason = None if job._sis_setup() else why_new(job)
-        if reason is not None:
-            logging.info("  its id is new; %s", printable(reason))
+        with contextlib.suppress(PermissionError):  # the others of its class are not ours to read
+            if not job._sis_setup() and (reason := why_new(job)) is not None:
+                logging.info("  its id is new; %s", printable(reason))
 
     def _log_age(self, job_id: str) -> str | None:
         if gs.PRINT_OLD_LOG_FILE_RUNNING is None:

@@ -108,9 +108,9 @@ class Scheduler:
                 self._reset(job)
                 yield from self._announce(job, s.STATE_FINISHED)
                 yield from self._satisfy(job)
-            case e.Broken(job, why):
+            case e.Broken(job, why, new):
                 self._reset(job).broken = why
-                yield from self._announce(job, s.STATE_ERROR)
+                yield from self._announce(job, new)
             case e.Cleared(job):
                 self._reset(job)
                 yield from self._announce(job, s.STATE_WAITING)

@@ -140,7 +140,7 @@ class StaleWatch:
 
 
 def _remedy(job: Job) -> str:
-    command = sis_command("retry", "--fresh", job._sis_id().rpartition("/")[2])
+    command = sis_command("retry", "--fresh", job)
     return (
         f"A stale job is not rerun by itself. To rerun one and all that used it: `{command}`, "
         f"then start the manager. To accept its result, delete {_sources.RECORD} in its folder."

@@ -1,11 +1,15 @@
 """Questions to the user, and what may be written to a terminal."""
 
+import functools
 import os
 import re
 import shlex
 import sys
+from collections.abc import Sequence
 from typing import TextIO
 
+from sisyphus._config_names import is_config
+from sisyphus.job import Job, created_jobs
 from sisyphus.loader import config_manager
 
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x1b\][^\x07\x1b\n]*\x07|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -46,6 +50,20 @@ def _is_in_foreground(terminal: int) -> bool:
         return True
 
 
-def sis_command(*words: str) -> str:
-    """To paste into a shell. It names the configs that this process was given."""
-    return shlex.join(["sis", *words, *config_manager._loaded])
+def sis_command(*words: str | Job, configs: Sequence[str] | None = None) -> str:
+    """To paste into a shell. By default it names the configs that this process was given."""
+    configs = config_manager._loaded if configs is None else configs
+    typed = [_short_id(word) if isinstance(word, Job) else word for word in words]
+    if all(map(_is_config, configs)):
+        return shlex.join(["sis", *typed, *configs])
+    # A function that is made at run time would be taken for a job.
+    return shlex.join(["sis", *(word for name in configs for word in ("--config", name)), *typed])
+
+
+_is_config = functools.cache(is_config)
+
+
+def _short_id(job: Job) -> str:
+    """Classes of one name in two modules give ids with the same end."""
+    end = job._sis_id().rpartition("/")[2]
+    return end if sum(job_id.endswith(f"/{end}") for job_id in list(created_jobs)) == 1 else job._sis_id()

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 from sisyphus._limits import LONGEST_LOG_TAIL
 
+NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)  # what link() then says of a file of our own
+
 _VISIBILITY_TIMEOUT_S = 75  # NFS may remember "not found" for a minute
 _LONGEST_TAIL = 256 * 1024
 _AT_FDCWD, _AT_STATX_FORCE_SYNC, _STATX_SIZE = -100, 0x2000, 0x200
@@ -61,6 +63,10 @@ def publish(path: str, data: bytes, *, durable: bool = False) -> bool:
             won = True
         except FileExistsError:
             won = read_published(path) == data  # NFS may have repeated our own call
+        except OSError as error:
+            if error.errno not in NO_HARD_LINKS:
+                raise
+            raise OSError(errno.EOPNOTSUPP, "Its filesystem has no hard links", path) from None
         os.unlink(draft)
     return won
 
@@ -91,6 +97,17 @@ def listing(folder: str) -> frozenset[str]:
         return frozenset(os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
         return frozenset()
+
+
+def exists(path: str) -> bool:
+    """Unlike os.path.exists, it does not take what is closed to us for absent."""
+    try:
+        os.stat(path)
+    except PermissionError:
+        raise
+    except (OSError, ValueError):
+        return False
+    return True
 
 
 def is_visible(path: str) -> bool:

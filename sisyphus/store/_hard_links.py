@@ -3,7 +3,9 @@
 import errno
 import os
 
-_CANNOT_LINK = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.EOPNOTSUPP)
+from sisyphus.store._files import NO_HARD_LINKS
+
+_CANNOT_LINK = (errno.EXDEV, errno.EMLINK, *NO_HARD_LINKS)
 
 
 def link_tree(source: str, target: str) -> None:

@@ -1,6 +1,7 @@
 """All that a job's folder tells about its runs, the same before and after clean-up. It only reads."""
 
 import contextlib
+import errno
 import functools
 import os
 import re
@@ -100,6 +101,14 @@ class JobRecords:
 
     def is_on_disk(self, name: str) -> bool:
         return name not in self._packed or os.path.exists(f"{self.folder}/{name}")
+
+    def check_access(self, to_write: bool) -> None:
+        """Raises PermissionError unless we may list the job's folder and its records, or also change them."""
+        for name in self._by_folder:
+            path = os.path.normpath(f"{self.folder}/{name}")
+            is_written = to_write and name != names.JOB_LOG_ENGINE and os.path.isdir(path)
+            if is_written and not os.access(path, os.W_OK):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
 
     def task_ids(self) -> list[tuple[str, int]]:
         """The task names and ids that were submitted or started."""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from sisyphus import global_settings as gs
 from sisyphus.job import Job, created_jobs
 from sisyphus.store._argument_trees import ABSENT, Tree, is_path, job_of, share_an_alias, text_of, varying
+from sisyphus.views._access import passing_over_denial
 from sisyphus.views._job_arguments import JobArguments, class_of, siblings
 from sisyphus.views._naming import Names, job_on_disk
 
@@ -41,7 +42,10 @@ class Comparer:
         """One that has had its alias or output; then the one with the fewest changes; then a former one; the latest."""
         linked = (job_on_disk(f"{gs.OUTPUT_DIR}/{name}") for name in names.outputs(job))
         hinted = {one._sis_id() for one in linked if one is not None}
-        infos = {other: set((self._arguments(other).info or "").splitlines()) for other in siblings(job)}
+        infos: dict[str, set[str]] = {}
+        for other in siblings(job):
+            with passing_over_denial(other):
+                infos[other] = set((self._arguments(other).info or "").splitlines())
         own = set((self._arguments(job._sis_id()).info or "").splitlines())
         former = [other for other in infos if other not in created_jobs]
         namesakes = [other for other in former if other in hinted or share_an_alias(own, infos[other])]
@@ -56,7 +60,9 @@ class Comparer:
 
     def _is_readable(self, job_id: str) -> bool:
         arguments = self._arguments(job_id)
-        return arguments.trees is not None or arguments.trees_from_text is not None
+        with passing_over_denial(job_id):
+            return arguments.trees is not None or arguments.trees_from_text is not None
+        return False
 
     def changes(self, job_id: str, other: str, give_up_at: float = math.inf) -> list[Change]:
         found: list[Change] = []

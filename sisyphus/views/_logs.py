@@ -34,7 +34,8 @@ def choose(
     logs = [log for log in every if log.task and task in (None, log.task) and task_id in (None, log.task_id)]
     logs = _most_telling_first(records, logs)
     if name is not None:
-        logs = [log for log in every if log.name == name] or [log for log in logs if log.name.endswith(f".{name}")]
+        allowed = every if task is None and task_id is None else logs
+        logs = [log for log in allowed if log.name == name] or [log for log in logs if log.name.endswith(f".{name}")]
     elif rank is not None and any(log.rank is not None for log in logs):
         logs = [log for log in logs if log.rank == rank]
     elif rank is not None or node is not None:  # without logs by rank, a node is a rank

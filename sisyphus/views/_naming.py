@@ -1,5 +1,6 @@
 """From what a user types to a job, and from a job to what a user can type."""
 
+import contextlib
 import difflib
 import os
 import re
@@ -50,6 +51,10 @@ class Names:
             for form in (prefixed, f"{folder}/{prefixed}"):
                 self._exact[form][job._sis_id()] = job
 
+    def is_known(self, name: str) -> bool:
+        """Whether it is a whole id, an alias or an output."""
+        return name in self._exact
+
     def outputs(self, job: Job) -> list[str]:
         return sorted(set(self._outputs.get(job._sis_id(), ())))
 
@@ -85,12 +90,21 @@ class Names:
             )
         if on_disk is not None:
             raise UnknownJob(f"{on_disk._sis_id()} has a folder, but this config does not build it. Name its config.")
-        raise UnknownJob(f"No job is named {name!r}. {self._near_matches(name)}")
+        if (elsewhere := _leads_elsewhere(name)) is not None:
+            raise UnknownJob(
+                f"{name} leads to {elsewhere}, which is not in this setup's work directory. Links do that after a "
+                "setup was copied. Name the job's config, or its folder here."
+            )
+        subject = "No job or config" if name.endswith(".py") else "No job"
+        raise UnknownJob(f"{subject} is named {name!r}. {self._near_matches(name)}")
 
     def _former_job(self, name: str) -> Job | None:
         """Looks beside the config's own jobs, where those of its earlier versions lie."""
         parents = {os.path.dirname(job._sis_folder().path) for job in self._overview.jobs} if name else ()
-        folders = [path for parent in parents for path in _work_directory.job_folders(parent, enter=lambda _: False)]
+        folders: list[str] = []
+        for parent in parents:
+            with contextlib.suppress(PermissionError):
+                folders += _work_directory.job_folders(parent, enter=lambda _: False)
         jobs = [job for job in map(stand_in, folders) if name in job._sis_id() and ".cleared." not in job._sis_id()]
         if len(jobs) > 1:
             listed = self._listed(jobs)
@@ -150,12 +164,26 @@ def job_on_disk(name: str) -> Job | None:
             inside = JobFolder.containing(path)
             folder = path if inside is None else inside[0].path
             top = next((top for top in tops if folder.startswith(top + os.sep)), None)
-            if top is not None and _work_directory.is_job_folder(folder):
+            if top is not None and _is_own_job_folder(folder):
                 return stand_in(work + folder.removeprefix(top))
             if not os.path.islink(path):
                 break
             path = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path)))
     return None
+
+
+def _is_own_job_folder(path: str) -> bool:
+    """A link in a job's input/ is named like one, but in a copied setup it leads into the original."""
+    parent, name = os.path.split(os.path.dirname(path))
+    is_input_link = name == gs.JOB_INPUT and _work_directory.is_job_folder(parent)
+    return not is_input_link and _work_directory.is_job_folder(path)
+
+
+def _leads_elsewhere(name: str) -> str | None:
+    links = (os.path.join(top, name) for top in ("", gs.ALIAS_DIR, gs.OUTPUT_DIR))
+    targets = (os.path.realpath(link) for link in links if os.path.islink(link))
+    own = os.path.join(os.path.realpath(work_dir_path()), "")
+    return next((one for one in targets if not one.startswith(own) and _work_directory.leads_into_a_job(one)), None)
 
 
 def _former_link(name: str) -> str | None:

@@ -1,5 +1,6 @@
 """One look at a graph: its jobs, how they hang together, and their states. Make a new one to look again."""
 
+import contextlib
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,7 +19,7 @@ from sisyphus.job import Job, created_jobs
 from sisyphus.job_path import AbstractPath
 from sisyphus.jobs._checkpoint_results import CheckpointResults
 from sisyphus.manager._events import Status
-from sisyphus.manager._needs import _must_be_on_disk, _why_missing, was_never_written
+from sisyphus.manager._needs import _must_be_on_disk, _why_missing, state_after, was_never_written
 from sisyphus.manager._observer import Observer
 from sisyphus.manager._scheduler import ACTIVE, combined_state
 from sisyphus.manager._staleness import Present
@@ -30,7 +31,7 @@ class JobStatus(NamedTuple):
     task: Task | None = None  # the first unfinished one, once the job has a folder
     ids: Mapping[int, Status] = MappingProxyType({})  # of that task
     open_inputs: Sequence[AbstractPath] = ()
-    broken: str = ""  # what the job's own code raised
+    broken: str = ""  # what the job's own code raised, or why its folder is closed to us
 
     def ids_in(self, *states: str) -> list[int]:
         return [task_id for task_id, status in sorted(self.ids.items()) if status.state in states]
@@ -73,7 +74,7 @@ class Overview:
             if job._sis_update_possible():
                 job._sis_runnable()
         except Exception as error:
-            self._statuses[job._sis_id()] = _FINISHED if job._sis_folder().is_finished() else _broken(error)
+            self._statuses[job._sis_id()] = _FINISHED if _has_marker(job) else _broken(error)
             self.gaps[job._sis_id()] = describe_exception(error)
         try:
             job._sis_grow()
@@ -138,6 +139,11 @@ class Overview:
             except Exception as error:
                 self._finished[job_id], self._statuses[job_id] = False, _broken(error)
         return self._finished[job_id]
+
+    def is_closed(self, job: Job) -> bool:
+        """Whether we may not even see if it is finished. Unlike `state`, this asks no engine."""
+        known = None if self.is_finished(job) else self._statuses.get(job._sis_id())
+        return known is not None and known.state == s.STATE_INACCESSIBLE
 
     def is_available(self, path: AbstractPath) -> bool:
         if path.creator is not None and follows_creator(path):
@@ -212,5 +218,11 @@ def creators_of(paths: Iterable[AbstractPath]) -> list[Job]:
     return [real(by_id[job_id]) for job_id in sorted(by_id)]
 
 
+def _has_marker(job: Job) -> bool:
+    with contextlib.suppress(PermissionError):  # its state will say so
+        return job._sis_folder().is_finished()
+    return False
+
+
 def _broken(error: Exception) -> JobStatus:
-    return JobStatus(s.STATE_ERROR, broken=describe_exception(error))
+    return JobStatus(state_after(error), broken=describe_exception(error))

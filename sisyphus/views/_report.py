@@ -2,11 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sisyphus.job import Job
 from sisyphus.store._job_records import JobRecords
+from sisyphus.views._access import passing_over_denial
 from sisyphus.views._attempts import AttemptRow, amount, attempts
 from sisyphus.views._job_arguments import class_of
 from sisyphus.views._restarts import Losses, losses
@@ -44,15 +45,21 @@ def report(jobs: Iterable[Job]) -> list[TaskReport]:
     """The costliest first."""
     groups = defaultdict(list)
     for job in jobs:
-        records, by_id = JobRecords(job._sis_folder().path), defaultdict(list)
-        for row in attempts(records):
-            if row.started is not None or row.number is None:
-                by_id[row.task, row.task_id].append(row)
-        for key, rows in by_id.items():
-            one = _TaskId(job._sis_id(), rows, records.usage(*key), records.has_finished(*key), losses(records, rows))
-            groups[class_of(one.job), key[0]].append(one)
+        with passing_over_denial(job._sis_id()):
+            for task, one in list(_task_ids(job)):
+                groups[class_of(one.job), task].append(one)
     reports = [_summarised(*key, ids) for key, ids in groups.items()]
     return sorted(reports, key=lambda one: (-one.gpu_hours, -one.hours))
+
+
+def _task_ids(job: Job) -> Iterator[tuple[str, _TaskId]]:
+    records, by_id = JobRecords(job._sis_folder().path), defaultdict(list)
+    for row in attempts(records):
+        if row.started is not None or row.number is None:
+            by_id[row.task, row.task_id].append(row)
+    for key, rows in by_id.items():
+        usage, is_finished = records.usage(*key), records.has_finished(*key)
+        yield key[0], _TaskId(job._sis_id(), rows, usage, is_finished, losses(records, rows))
 
 
 def _summarised(job_class: str, task: str, ids: list[_TaskId]) -> TaskReport:

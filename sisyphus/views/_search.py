@@ -14,6 +14,8 @@ from sisyphus.job import Job
 from sisyphus.views._naming import Names, aliases
 from sisyphus.views._overview import Overview
 
+_ONLY_IN_A_REGEX = re.compile(r"[|^$+({\\]|\.\*")
+
 
 class ConfigFunction(NamedTuple):
     name: str  # as `sis manager` takes it
@@ -38,11 +40,28 @@ def jobs_named(overview: Overview, names: Names, fits: Callable[[str], object]) 
 
 def jobs_matching(overview: Overview, names: Names, pattern: str) -> list[Job]:
     """As a shell pattern that covers a whole name; if that finds nothing, as a regular expression."""
-    jobs = jobs_named(overview, names, lambda name: fnmatch.fnmatchcase(name, pattern))
+    jobs = _jobs_covered(overview, names, pattern)
     try:
         return jobs or jobs_named(overview, names, re.compile(pattern).search)
     except re.error:
         return []
+
+
+def jobs_to_steer(overview: Overview, names: Names, pattern: str) -> list[Job]:
+    """Like `jobs_matching`, but a mistyped name or shell pattern is no regular expression: x* would match every job."""
+    if _ONLY_IN_A_REGEX.search(pattern):
+        return jobs_matching(overview, names, pattern)
+    return _jobs_covered(overview, names, pattern)
+
+
+def _jobs_covered(overview: Overview, names: Names, pattern: str) -> list[Job]:
+    jobs = jobs_named(overview, names, lambda name: fnmatch.fnmatchcase(name, pattern))
+    return jobs or [job for job in overview.jobs if fnmatch.filter(_paths_of(job, names), pattern)]
+
+
+def _paths_of(job: Job, names: Names) -> list[str]:
+    links = [f"{gs.ALIAS_DIR}/{alias}" for alias in aliases(job)]
+    return [job._sis_path(), *links, *(f"{gs.OUTPUT_DIR}/{output}" for output in names.outputs(job))]
 
 
 def config_functions(named: Iterable[str]) -> Iterator[ConfigFunction]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
+from sisyphus._errors import describe_denial
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
 from sisyphus.manager._activity import _completed_fraction
@@ -24,6 +25,7 @@ from sisyphus.worker._foreign import OWN_USAGE_KEY
 BY_URGENCY = (
     *FAILED,
     s.STATE_QUEUE_ERROR,
+    s.STATE_INACCESSIBLE,
     s.STATE_INPUT_MISSING,
     s.STATE_HOLD,
     s.STATE_RUNNING,
@@ -100,10 +102,15 @@ def job_row(overview: Overview, names: Names, job: Job) -> JobRow:
         reason=next(filter(None, reasons), None),
     )
     running = [status.task._files(task_id) for task_id in status.ids_in(s.STATE_RUNNING)[:_MOST_IDS_READ]]
+    try:
+        return _with_progress(row, job, status, running) if running else row
+    except PermissionError as error:
+        return row._replace(reason=describe_denial(error))
+
+
+def _with_progress(row: JobRow, job: Job, status: JobStatus, running: list[TaskFiles]) -> JobRow:
     for files in running:
         row = _with_running_id(row, files)
-    if not running:
-        return row
     metrics = {name: point.value for name, point in _metrics.latest(_metrics.file_of(job._sis_folder().path)).items()}
     return row._replace(progress=_fraction(job, status, row), info=job_info(job), metrics=metrics or None)
 

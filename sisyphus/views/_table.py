@@ -11,6 +11,7 @@ from sisyphus.job_path import Variable
 from sisyphus.store import _literals
 from sisyphus.store._argument_trees import ABSENT, Tree, is_path, job_of, value_of, varying
 from sisyphus.store._job_records import JobRecords
+from sisyphus.views._access import passing_over_denial
 from sisyphus.views._attempts import attempts
 from sisyphus.views._job_arguments import JobArguments, class_of
 from sisyphus.views._naming import Names
@@ -47,10 +48,16 @@ def table(overview: Overview, names: Names, jobs: Sequence[Job]) -> list[Row]:
             overview.state(job),
             arguments[job._sis_id()],
             dict(_variables(job)),
-            sum(attempt.gpu_hours for attempt in attempts(JobRecords(job._sis_folder().path))),
+            _gpu_hours(job),
         )
         for job in jobs
     ]
+
+
+def _gpu_hours(job: Job) -> float:
+    with passing_over_denial(job._sis_id()):
+        return sum(attempt.gpu_hours for attempt in attempts(JobRecords(job._sis_folder().path)))
+    return 0
 
 
 def _columns(rows: tuple[str, ...]) -> Iterator[tuple[str, list[Tree]]]:
@@ -73,8 +80,9 @@ def _columns(rows: tuple[str, ...]) -> Iterator[tuple[str, list[Tree]]]:
 
 def _variables(job: Job) -> Iterator[tuple[str, Any]]:
     for variable in job._sis_outputs.values():
-        if isinstance(variable, Variable) and variable.is_set():
-            yield variable.path, _value(variable)
+        with passing_over_denial(job._sis_id()):
+            if isinstance(variable, Variable) and variable.is_set():
+                yield variable.path, _value(variable)
 
 
 def _value(variable: Variable) -> Any:

@@ -1,5 +1,6 @@
 """Why a job is not done: the root causes, each with what would help."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus._early_path import EarlyPath
+from sisyphus._errors import describe_denial
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
 from sisyphus.manager._needs import _why_missing, describe_absence
@@ -16,6 +18,7 @@ from sisyphus.store._job_records import JobRecords, LogFile
 from sisyphus.store._records import Cause as Ending
 from sisyphus.task import Task
 from sisyphus.views import _logs
+from sisyphus.views._access import why_inaccessible
 from sisyphus.views._attempts import AttemptRow, attempts
 from sisyphus.views._job_arguments import siblings
 from sisyphus.views._naming import Names
@@ -68,7 +71,9 @@ class Why:
 
     def is_new_version(self, job: Job) -> bool:
         """Whether `sis diff` has something to compare it with."""
-        return not job._sis_setup() and bool(siblings(job))
+        with contextlib.suppress(PermissionError):
+            return not why_inaccessible(job) and not job._sis_setup() and bool(siblings(job))
+        return False
 
     def _of_path(self, path: AbstractPath, user: Job) -> Cause:
         cause = Cause(s.STATE_INPUT_MISSING, path=path.get_path())
@@ -91,8 +96,17 @@ class Why:
     def _of_job(self, job: Job, examine: bool) -> Cause:
         status, row = self._overview.status(job), job_row(self._overview, self._names, job)
         cause = Cause(status.state, row, reason=status.broken or row.reason)
-        if not examine:
+        if not examine or status.state == s.STATE_INACCESSIBLE:
             return cause
+        try:
+            return self._examined(cause, job, row)
+        except PermissionError as error:
+            return cause._replace(reason="\n".join(filter(None, [cause.reason, describe_denial(error)])))
+
+    def _examined(self, cause: Cause, job: Job, row: JobRow) -> Cause:
+        status = self._overview.status(job)
+        if status.state in (*TO_SUBMIT, *FAILED) and (denial := why_inaccessible(job, to_write=True)):
+            cause = cause._replace(reason="\n".join(filter(None, [cause.reason, denial])))
         if status.state in TO_SUBMIT and (refused := plan(self._overview, self._names, [job]).refused):
             cause = cause._replace(state=s.STATE_ERROR, reason=refused[0].reason)
         if status.broken or cause.state != status.state:

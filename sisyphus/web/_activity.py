@@ -5,6 +5,7 @@ import time
 from typing import NamedTuple
 
 from sisyphus import global_constants as s
+from sisyphus._errors import describe_denial
 from sisyphus.store import _metrics
 from sisyphus.views._status import JobRow, _with_running_id
 from sisyphus.web import _frame as f
@@ -57,10 +58,15 @@ def _waits_for(page: f.Page, node: Node) -> Content:
 
 def progress(node: Node) -> Progress | None:
     """None unless a task of it is running."""
+    running = [task_id for task_id, status in node.seen.ids.items() if status.state == s.STATE_RUNNING]
+    try:
+        return _progress(node, running) if running else None
+    except PermissionError as error:
+        return Progress(None, describe_denial(error), "")
+
+
+def _progress(node: Node, running: list[int]) -> Progress:
     seen = node.seen
-    running = [task_id for task_id, status in seen.ids.items() if status.state == s.STATE_RUNNING]
-    if not running:
-        return None
     row = JobRow(node.id, node.name, node.state, [], [], "", task_ids={node.state: len(seen.ids)})
     for task_id in running[:_MOST_IDS_READ]:
         row = row if seen.task is None else _with_running_id(row, seen.task._files(task_id))

@@ -20,6 +20,8 @@ def content(path: AbstractPath, longest: int) -> Html:
         if is_own and 0 < status.st_size <= longest:
             with open(file, encoding="utf-8") as text:
                 return tag("code.value", text.read(longest).strip())
+    except PermissionError:
+        return f.dim("not readable")
     except OSError:
         return f.dim("not written")
     except UnicodeDecodeError:

@@ -2,13 +2,13 @@
 
 import itertools
 import os
-import shlex
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from urllib.parse import quote, urlencode
 
 from sisyphus import global_settings as gs
+from sisyphus.manager._terminal import sis_command
 from sisyphus.web._html import Content, Html, join, tag
 from sisyphus.web._search import FILTERS
 from sisyphus.web._server import Request
@@ -45,7 +45,7 @@ class Page:
         return tag("a.job", node.name, href=self.url(JOB + node.id), title=node.id)
 
     def command(self, name: str, node: Node) -> Html:
-        return tag("code", shlex.join(["sis", *name.split(), node.short_id, *self._configs]))
+        return tag("code", sis_command(*name.split(), node.job, configs=self._configs))
 
     def tabs(self, key: str, choices: Iterable[tuple[str | None, Content]], chosen: str | None) -> Html:
         def tab(value: str | None, label: Content) -> Html:

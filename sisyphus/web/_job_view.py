@@ -2,7 +2,7 @@
 
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
-from sisyphus._errors import UserError
+from sisyphus._errors import UserError, describe_denial
 from sisyphus.job_path import AbstractPath
 from sisyphus.manager._staleness import why_stale
 from sisyphus.store import _arguments, _metrics
@@ -28,8 +28,6 @@ _LONGEST_TEXT = 2000
 
 
 def render(page: f.Page, node: Node) -> Html:
-    records = JobRecords(node.job._sis_folder().path)
-    runs = attempts(records)
     in_graph = tag("a", "Show in the graph", href=page.url(f.GRAPH, {"job": node.id}))
     names = [*node.names[1:], *(f"output {name}" for name in node.outputs[:3])]
     origin = node.job._sis_origin and f"from {node.job._sis_origin}"
@@ -38,10 +36,7 @@ def render(page: f.Page, node: Node) -> Html:
         node.name,
         tag("div", tag("div.title", tag("h1", node.name), f.badge(node.state), in_graph), facts),
         _situation(page, node),
-        _curves(records),
-        _log(page, records),
-        _runs.attempts_card(page, records, runs),
-        _runs.usage_card(records, runs),
+        _from_its_folder(page, node),
         tag(
             "div.columns",
             _arguments_card(page, node),
@@ -50,7 +45,19 @@ def render(page: f.Page, node: Node) -> Html:
     )
 
 
+def _from_its_folder(page: f.Page, node: Node) -> Content:
+    try:
+        records = JobRecords(node.job._sis_folder().path)
+        runs = attempts(records)
+        cards = _runs.attempts_card(page, records, runs), _runs.usage_card(records, runs)
+        return _curves(records), _log(page, records), *cards
+    except PermissionError as error:
+        return None if node.state == s.STATE_INACCESSIBLE else tag("div.notice.tone-failed", describe_denial(error))
+
+
 def _situation(page: f.Page, node: Node) -> Html | None:
+    if node.state == s.STATE_INACCESSIBLE:
+        return tag("div.notice.tone-failed", node.seen.reason)
     if TONES.get(node.state, "failed") == "failed":
         advice = f.dim("To learn more: ", page.command("why", node), "\nTo run it again: ", page.command("retry", node))
         return tag("div.notice.tone-failed", node.seen.reason or "It has failed.", "\n", advice)

@@ -96,7 +96,7 @@ class _Watcher:
 
 
 def _look_at(overview: Overview, job: Job) -> Seen:
-    if not overview.is_finished(job) and not overview.is_needed(job):
+    if not (overview.is_finished(job) or overview.is_needed(job) or overview.is_closed(job)):
         return Seen(NOT_NEEDED)
     status = overview.status(job)
     seen = _seen(status.state, status.broken, status.ids)._replace(task=status.task)

@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from sisyphus import global_constants as s
+from sisyphus._errors import describe_denial
 from sisyphus.graph import OutputTarget
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
@@ -21,7 +22,7 @@ NOT_NEEDED = "not needed"  # unfinished, but only finished jobs use it
 
 # The colour of each state, the most urgent first.
 TONES = {
-    **dict.fromkeys((*FAILED, s.STATE_QUEUE_ERROR, s.STATE_INPUT_MISSING), "failed"),
+    **dict.fromkeys((*FAILED, s.STATE_QUEUE_ERROR, s.STATE_INACCESSIBLE, s.STATE_INPUT_MISSING), "failed"),
     s.STATE_RUNNING: "running",
     s.STATE_QUEUE: "queued",
     s.STATE_INTERRUPTED_RESUMABLE: "queued",
@@ -156,7 +157,10 @@ def _inputs_of(job: Job) -> list[AbstractPath]:
 
 
 def _by_its_marker(job: Job) -> Seen:
-    return Seen(s.STATE_FINISHED if job._sis_is_finished or job._sis_folder().is_finished() else NOT_NEEDED)
+    try:
+        return Seen(s.STATE_FINISHED if job._sis_is_finished or job._sis_folder().is_finished() else NOT_NEEDED)
+    except PermissionError as error:
+        return Seen(s.STATE_INACCESSIBLE, describe_denial(error))
 
 
 def reach(start: Iterable[Node], along: str, through: str | None = None) -> set[Node]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from sisyphus import global_constants as s
 from sisyphus.manager._scheduler import WITH_ENGINE
 from sisyphus.store._job_records import JobRecords
+from sisyphus.views._access import passing_over_denial
 from sisyphus.views._attempts import AttemptRow, attempts
 from sisyphus.web import _frame as f
 from sisyphus.web._html import Html, tag
@@ -56,7 +57,9 @@ def _changed_at(node: Node) -> float:
 
 def _runs(node: Node, changed_at: float) -> list[AttemptRow]:
     folder = node.job._sis_folder().path
-    return _past_runs(folder, changed_at) if node.state == s.STATE_FINISHED else attempts(JobRecords(folder))
+    with passing_over_denial(node.id):
+        return _past_runs(folder, changed_at) if node.state == s.STATE_FINISHED else attempts(JobRecords(folder))
+    return []
 
 
 @functools.lru_cache(maxsize=4 * _LANES)
