@@ -43,7 +43,9 @@ def parse(config_name: str) -> ConfigName:
 
 
 def is_config(word: str) -> bool:
-    """Whether it names a file or a function that exists."""
+    """Whether it names a file or a function that exists. An output such as output/plot.py does not count."""
+    if os.path.normpath(word).startswith((f"{gs.ALIAS_DIR}/", f"{gs.OUTPUT_DIR}/")):
+        return False
     try:
         name = parse(word)
     except UserError:

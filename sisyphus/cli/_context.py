@@ -61,7 +61,7 @@ class Context:
         """For when the jobs have been found. A word too many must not pass for a config that was not needed."""
         if self.is_loaded or not self.configs:
             return
-        if wrong := [name for name in self.configs if not is_config(name)]:
+        if wrong := [name for name in self.options.configs if not is_config(name)]:
             raise UserError(f"There is no config {some(wrong)}, and no other argument is expected. {FORMS}")
         logging.warning("%s is not loaded, because a path or a whole id needs no config.", some(self.configs))
 

@@ -68,7 +68,7 @@ def run(arguments: list[str]) -> int:
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except Exception as error:
-        logging.error("%s", describe_exception(error))
+        logging.error("%s", error if isinstance(error, _streams.AnswerLost) else describe_exception(error))
         return 1
     finally:
         _streams.abandon(sys.stdout)
@@ -82,7 +82,7 @@ def _run_command(arguments: list[str]) -> int:
         return 0
     logging.getLogger().setLevel(options.log_level)
     _no_effect.check(options)
-    if options.command in (_manager.run, _launch.run, _work):  # their work matters more than what they print
+    if options.command in (_manager.run, _launch.run):  # their work matters more than what they print
         _streams.make_dispensable(sys.stdout)
     if options.command not in (_init.run, _launch.run):
         for name in _settings.missing_files:
@@ -97,4 +97,7 @@ def _run_command(arguments: list[str]) -> int:
 def _work(options: argparse.Namespace) -> int:
     from sisyphus.worker._main import run
 
-    return run(options)
+    _streams.unguard()
+    status = run(options)
+    _streams.abandon(sys.stdout)  # it only repeats the task's log
+    return status

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 
 from sisyphus import global_constants as s
-from sisyphus._config_names import is_config
 from sisyphus._errors import UserError, describe_denial, describe_exception
 from sisyphus.cli._choosing import Choice, choose
 from sisyphus.cli._context import Context
@@ -44,8 +43,6 @@ def _stopped_outside_the_config(context: Context, words: list[str]) -> list[Job]
     """`sis stop` needs no config for a job's folder, so taking that back must need none either."""
     jobs = [job for word in words if (job := job_on_disk(word)) is not None and _was_stopped(job)]
     if not jobs or len(jobs) < len(words) or context.options.fresh or context.options.reopen:
-        return []
-    if not all(map(is_config, context.configs)):
         return []
     try:
         overview = context.overview

@@ -23,15 +23,19 @@ def run(context: Context) -> int:
         live = some([one.name for one in chosen if not why_inaccessible(one.job) and _is_live(one.job)], 10)
         raise UserError(f"Name the job to stop, or give --all. Queued or running: {live or 'none'}.")
     context.note_unloaded_configs()
-    refused = {one.name: why for one in chosen if (why := _why_unstoppable(one.job))}
-    jobs = {one.name: one.job for one in chosen if one.name not in refused}
+    jobs, refused = {}, {}
+    for job, name, _ in chosen:
+        if (why := why_inaccessible(job, to_write=True)) is None:
+            jobs[name] = job
+        elif why_inaccessible(job) or _is_live(job):  # or there is nothing to stop
+            refused[name] = why
     stopper = Stopper(options.signal)
     stopped = stopper.stop(jobs)
     troubles = [f"{name} is not stopped: {why}" for name, why in refused.items()]
     troubles += dict.fromkeys([*stopper.troubles, *stopper.passed_over.values()])
     for trouble in troubles:
         logging.error("%s", trouble)
-    judged = [one for one in chosen if one.name in jobs and one.job._sis_id() not in stopper.passed_over]
+    judged = [one for one in chosen if one.name not in refused and one.job._sis_id() not in stopper.passed_over]
     context.answer({"stopped": stopped}, _lines(context, judged, stopped, has_troubles=bool(troubles)))
     return 1 if troubles else 0
 
@@ -43,12 +47,6 @@ def _unfinished(context: Context) -> list[Choice]:
 
 def _is_live(job: Job) -> bool:
     return is_live(job._sis_folder().path)
-
-
-def _why_unstoppable(job: Job) -> str | None:
-    """A stop is a marker in the job's folder. One that we may only read needs none while nothing runs there."""
-    why = why_inaccessible(job, to_write=True)
-    return why if why and (why_inaccessible(job) or _is_live(job)) else None
 
 
 def _lines(context: Context, chosen: list[Choice], stopped: list[Stopped], has_troubles: bool) -> Iterator[str]:

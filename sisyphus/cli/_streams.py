@@ -13,6 +13,10 @@ from sisyphus import _notices
 from sisyphus._errors import UserError
 
 
+class AnswerLost(UserError):
+    """The fault of no line of code, so it is shown without a traceback."""
+
+
 class _Outlet(io.FileIO):
     """Drops what cannot be written, unless that is the command's answer: a lost log line must not end a manager."""
 
@@ -32,7 +36,7 @@ class _Outlet(io.FileIO):
                 raise  # as with `| head`, which needs no comment
             fault = f"Stdout cannot be written: {error.strerror}. What was to be printed there is lost"
             if self.is_answer:
-                raise UserError(f"{fault}. Send it to a terminal, or to a file on a disk with room.") from None
+                raise AnswerLost(f"{fault}. Send it to a terminal, or to a file on a disk with room.") from None
             if self.name == "<stdout>" and _notices.is_new("stdout is lost"):
                 logging.warning("%s, but the work goes on.", fault)
             return len(data)
@@ -56,6 +60,14 @@ def guard() -> None:
         sys.stderr = _text(_Outlet(2, "<stderr>", sys.__stderr__ is None, is_answer=False), sys.__stderr__)
 
 
+def unguard() -> None:
+    """For a worker, whose task expects Python's own streams. One that was closed leads to /dev/null."""
+    if _outlet_of(sys.stdout) is not None:
+        sys.stdout = sys.__stdout__ or open(1, "w", closefd=False)
+    if _outlet_of(sys.stderr) is not None:
+        sys.stderr = sys.__stderr__ or open(2, "w", closefd=False)
+
+
 def answer_stream(descriptor: int) -> TextIO:
     """For stdout, or a copy of it. Closing the stream leaves the descriptor open."""
     return _text(_Outlet(descriptor, "<stdout>", sys.__stdout__ is None, is_answer=True), sys.__stdout__)
@@ -73,16 +85,24 @@ def _text(outlet: _Outlet, like: io.TextIOWrapper | None) -> TextIO:
 
 def make_dispensable(stream: TextIO) -> None:
     """What cannot be written to it is dropped from now on."""
-    buffer = getattr(stream, "buffer", None)
-    if isinstance(outlet := getattr(buffer, "raw", buffer), _Outlet):
+    if (outlet := _outlet_of(stream)) is not None:
         outlet.is_answer = False
+
+
+def _outlet_of(stream: TextIO) -> _Outlet | None:
+    buffer = getattr(stream, "buffer", None)
+    raw = getattr(buffer, "raw", buffer)
+    return raw if isinstance(raw, _Outlet) else None
 
 
 def abandon(stream: TextIO) -> None:
     """At the end. If it fails, that has been said."""
     _notices.is_new("stdout is lost")
     make_dispensable(stream)
-    stream.flush()
+    try:
+        stream.flush()
+    except OSError:  # Python's own stream would fail once more at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Tells early paths, such as checkpoints, who needs them and for how long."""
 
+import contextlib
 from collections.abc import Iterable
 
 from sisyphus._early_path import EarlyPath
@@ -23,7 +24,8 @@ class Holds:
             if isinstance(path, EarlyPath) and path.creator is not None and path not in self._held.get(holder, ()):
                 self._held.setdefault(holder, set()).add(path)
                 self._creators.add(path.creator)
-                path._sis_hold(holder, self._graph)
+                with contextlib.suppress(PermissionError):  # its creator is reported as inaccessible
+                    path._sis_hold(holder, self._graph)
 
     def release(self, holder: Job | OutputTarget) -> None:
         for path in self._held.pop(holder, ()):
@@ -40,5 +42,6 @@ class Holds:
         while self._reached:
             self.release(self._reached.pop())
         for job in self._creators:
-            job._sis_tend()
+            with contextlib.suppress(PermissionError):  # which must not keep the others from their turn
+                job._sis_tend()
         self._creators = {job for job in self._creators if not job._sis_is_finished}
