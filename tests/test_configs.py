@@ -182,3 +182,74 @@ def test_a_warning_names_the_users_line_even_through_the_standard_library(setup)
     setup.recipe(RECIPE)
     setup.config("import json; json.dumps(tk.Variable('v', backup=1), default=str)")
     assert "config.py:4: Variable 'v' gives its backup" in load(setup, None)
+
+
+@pytest.mark.parametrize(
+    ("typed", "namesake"),
+    [
+        ("./lab.py", "recipe/lab.py"),
+        ("lab.py", "recipe/lab/__init__.py"),
+        ("random.py", None),
+        ("test.py", None),
+        ("psutil.py", None),
+        ("config.py", "elsewhere/config.py"),
+        ("config.py", "config/__init__.py"),
+        ("config/exp.py", "config.py"),
+        ("recipe/exp.py", "elsewhere/exp.py"),
+    ],
+)
+def test_a_typed_file_is_loaded_whatever_else_has_its_module_name(setup, typed, namesake):
+    if namesake is not None:
+        setup.write(namesake, "print('the namesake')\ndef py(): pass")
+    setup.write(typed, "import random\ndef py(): print('typed', random.choice([1]))")
+    assert setup.sis("console", "-s", typed, env={"PYTHONPATH": str(setup / "elsewhere")}) == "typed 1\n"
+
+
+def test_a_function_is_taken_from_the_file_that_has_it_and_a_tie_is_named(setup):
+    setup.write("test.py", SHOW.format(name="main"))
+    setup.write("config.py", SHOW.format(name="main") + SHOW.format(name="own"))
+    setup.write("config/__init__.py", SHOW.format(name="main"))
+    setup.write("exp.py", SHOW.format(name="main"))
+    setup.write("recipe/exp.py", SHOW.format(name="main"))
+    names = ["test.main", "config.own", "config.main", "exp.main"]
+    *calls, warning = setup.sis("console", "-s", *names, env={"PYTHONUNBUFFERED": "1"}).splitlines()
+    assert [call.split()[1] for call in calls[:2]] == ["main", "own"]
+    assert calls[2:] == ["config main ()", "exp main ()"]
+    assert "recipe/exp.py, and not from exp.py" in warning
+
+
+def test_a_config_file_that_does_not_exist_is_not_replaced_in_silence(setup):
+    setup.write("recipe/exp.py", SHOW.format(name="py"))
+    assert "there is no random.py" in setup.manager("random.py", status=1)
+    assert re.search("no such file, so .*recipe/exp.py is loaded", load(setup, "exp.py"))
+
+
+def test_a_job_class_keeps_its_configs_module_name_or_the_clash_is_named(setup):
+    setup.write("config.py", "from sisyphus import *\nclass Own(Job): pass\ndef py(): print(Own().job_id())")
+    assert load(setup, "config.py").startswith("config/Own.")
+    setup.write("config/__init__.py")
+    assert re.search("belongs to .*config/__init__.py. Rename config.py", setup.manager("config.py", status=1))
+
+
+@pytest.mark.parametrize(
+    ("body", "status"), [("sys.exit()", 1), ("sys.exit(3)", 3), ("tk.register_callback(sys.exit, 0)", 1)]
+)
+def test_a_config_that_exits_is_named_and_fails_the_command(setup, body, status):
+    setup.recipe(RECIPE)
+    setup.config(body)
+    assert "called sys.exit()" in setup.manager(status=status)
+
+
+def test_the_configs_that_did_not_reach_their_end_are_remembered(setup):
+    setup.write("whole.py", "async def py(): pass")
+    setup.write("exits.py", "raise SystemExit(0)")
+    setup.write("raises.py", "import asyncio\nasync def py(): await asyncio.sleep(0); 1 / 0")
+    code = """
+        import contextlib
+        from sisyphus.loader import config_manager
+        for name in ("whole.py", "exits.py", "raises.py", "absent.py"):
+            with contextlib.suppress(BaseException):
+                config_manager.load_configs(name)
+        print(*sorted(set(config_manager._incomplete)))
+    """
+    assert setup.python(code) == "absent.py exits.py raises.py\n"
