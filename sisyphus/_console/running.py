@@ -27,6 +27,7 @@ from sisyphus.manager._loop import Loop
 from sisyphus.manager._reporter import Reporter
 from sisyphus.manager._scheduler import FAILED
 from sisyphus.manager._submitter import submit_ready_ids
+from sisyphus.manager._terminal import sis_command
 from sisyphus.task import Task
 from sisyphus.toolkit import BlockedWorkflow
 from sisyphus.worker import _debugger
@@ -133,7 +134,8 @@ def debug(job: Subject, task_name: str | None = None, task_id: int = 1, on_error
     found = _runnable(job)
     unfinished = [] if found._sis_finished() else [task for task in found._sis_tasks() if not task.finished()]
     if not unfinished:
-        raise UserError(f"{found} is finished. To run it again, first reopen it with `sis retry --reopen`.")
+        command = sis_command("retry", "--reopen", found)
+        raise UserError(f"{found} is finished. To run it again, first reopen it with `{command}`.")
     call = _worker_call(found, task_name or unfinished[0].name(), task_id)
     env = os.environ | {_debugger.VARIABLE: _debugger.ON_ERROR if on_error else _debugger.AT_START}
     with subprocess.Popen(call, cwd=gs.BASE_DIR, env=env) as worker:

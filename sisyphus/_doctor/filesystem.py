@@ -10,6 +10,7 @@ import psutil
 
 from sisyphus._console.removing import readable_size
 from sisyphus._doctor._findings import Finding, error, ok, warning
+from sisyphus.manager._terminal import sis_command
 from sisyphus.store._job_folder import work_dir_path
 
 _LITTLE_SPACE = 1024**3
@@ -63,9 +64,9 @@ def _try_out(scratch: str, place: str) -> Iterator[Finding]:
 def _room(place: str) -> Iterator[Finding]:
     free, inodes = shutil.disk_usage(place).free, os.statvfs(place)
     if free < _LITTLE_SPACE:
-        yield warning(f"Only {readable_size(free)} are free.", "See what can go: sis gc")
+        yield warning(f"Only {readable_size(free)} are free.", f"See what can go: {sis_command('gc')}")
     elif inodes.f_files and inodes.f_favail < _FEW_INODES:
-        yield warning(f"Only {inodes.f_favail} more files can be created.", "See what can go: sis gc")
+        yield warning(f"Only {inodes.f_favail} more files can be created.", f"See what can go: {sis_command('gc')}")
     else:
         yield ok(f"{readable_size(free)} are free, quotas aside.")
 
