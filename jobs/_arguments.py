@@ -102,6 +102,13 @@ def _normalised(place: str, arg: Any) -> Any:
     )
 
 
+def plain_number(value: Any) -> Any:
+    """NumPy's numbers as Python's. All else stays as it is, for the caller to check, and so keeps its hash."""
+    if isinstance(value, int | float) or not isinstance(value, numbers.Real):
+        return value
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
 def shown(value: Any) -> str:
     """For a message: the repr of a delayed value is its result, which a placeholder does not have yet."""
     try:

@@ -11,6 +11,7 @@ from sisyphus import _containers, _task_context
 from sisyphus import global_constants as names
 from sisyphus._errors import BadValue, UserError
 from sisyphus._task_context import TaskContext
+from sisyphus.jobs._arguments import plain_number
 from sisyphus.jobs._checkpoint_pattern import CheckpointPattern
 from sisyphus.jobs._checkpointed import CheckpointedJob
 from sisyphus.jobs._recovery import Recovery
@@ -69,7 +70,8 @@ class RecoverableJob(CheckpointedJob):
         if name is not None and (not isinstance(name, str) or os.path.normpath(name).split("/")[0] in ("", ".", "..")):
             raise BadValue(f'{kind} got a done_file that is not a name inside out_dir. Write it as in "model.pt".')
         for key, least in (("spare_nodes", 0), ("chain", 1)):
-            if type(count := getattr(self, key)) is not int or count < least:
+            setattr(self, key, count := plain_number(getattr(self, key)))
+            if type(count) is not int or count < least:
                 raise BadValue(f"{kind} got {key}={count!r}. Give a whole number from {least} up.")
             if count > least and self._mode == "disabled":
                 raise BadValue(f'{kind} got {key}={count}, but mode="disabled" never starts again. Drop one of them.')
@@ -118,6 +120,8 @@ class RecoverableJob(CheckpointedJob):
             if not skipped.flaw:
                 break
             logging.warning("Skipping the checkpoint %s: %s.", os.path.relpath(skipped.path, folder), skipped.flaw)
+        if newest is None and not is_fresh:
+            _checkpoints.refuse_to_start_over(_checkpoints.checkpoints(folder, layout))
         if newest is None and self._mode == "resume" and not has_other_start:
             raise UserError(
                 f'Recovery(mode="resume") needs a whole checkpoint, but {_checkpoints.folder_of(folder, layout)} has '

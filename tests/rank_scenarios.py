@@ -1,5 +1,7 @@
 """What the ranks of test_training_scripts.py do. Each function is a small training script."""
 
+import builtins
+import errno
 import os
 import random
 import resource
@@ -185,6 +187,54 @@ def complaints():
         except UserError as error:
             said[name] = str(error)
     return said
+
+
+def count_up(total, width=64):
+    """Each rank has a shard, whose weights are the number of the step. Returns them as they were loaded."""
+    world = training.init()
+    model = fully_shard(nn.Linear(width, width, bias=False), mesh=world.mesh["data"])
+    nn.init.zeros_(model.weight)
+    notes = {}
+    checkpoints = training.Checkpoints({"model": model, "notes": notes}, keep=None)
+    first = checkpoints.load().next_step.global_step
+    loaded = (first - 1, model.weight.full_tensor().unique().tolist(), list(notes))
+    for step in range(first, total + 1):
+        nn.init.constant_(model.weight, step)
+        notes[step] = "seen"
+        checkpoints.save(step)
+    return loaded
+
+
+def evaluate_count(path, width=64):
+    model = nn.Linear(width, width, bias=False)
+    training.load_checkpoint(path, model=model)
+    return model.weight.unique().tolist()
+
+
+def evaluate_a_step_each():
+    return evaluate_count(f"step-{training.init().rank + 1}")
+
+
+def count_up_with_a_failing_disk(total):
+    """Root may read anything, so permissions would not do."""
+    real = builtins.open
+
+    def failing(path, *args, **kwargs):
+        if str(path).endswith(".distcp") and os.environ["RANK"] == "1":
+            raise OSError(errno.EIO, os.strerror(errno.EIO), path)
+        return real(path, *args, **kwargs)
+
+    builtins.open = failing
+    return count_up(total)
+
+
+def use_numpys_numbers():
+    training.init(timeout=np.int64(100))
+    every = training.Timer(steps=np.int64(2), seconds=np.float32(1000))
+    checkpoints = training.Checkpoints({}, every=every, keep=np.int64(1))
+    for step in np.arange(1, 6):
+        checkpoints.after_step(training.StepInfo(np.int64(1), step, step, step == 9))
+    return training.Checkpoints({}).load().next_step
 
 
 def load_fixture(save=False):

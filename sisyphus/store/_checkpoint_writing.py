@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from sisyphus.store import _checkpoints, _files, _pins, _records
+from sisyphus.store import _checkpoints, _checksums, _files, _pins, _records
 from sisyphus.store._checkpoints import BEGUN, RECOVER_INFO, WHOLE
 from sisyphus.store._records import CheckpointLayout
 
@@ -32,11 +32,13 @@ def begin(folder: str, step: int, roles: Iterable[str]) -> str:
     return path
 
 
-def finish(path: str, recover_info: Any, sizes: Mapping[str, int]) -> None:
-    """`sizes` has every file of every role, as its writer knows it: this host may not see them all yet."""
+def finish(path: str, recover_info: Any, sizes: Mapping[str, int], checksums: Mapping[str, list[str]]) -> None:
+    """Both have every file of every role, as its writer knows it: this host may not see them all yet."""
     info = _records.encode(recover_info)
     _files.write_atomically(f"{path}/{RECOVER_INFO}", info, durable=True)
-    marker = _records.encode({"sizes": {**sizes, RECOVER_INFO: len(info)}})
+    marker = _records.encode(
+        {"sizes": {**sizes, RECOVER_INFO: len(info)}, "checksums": {**checksums, RECOVER_INFO: _checksums.of(info)}}
+    )
     _files.write_atomically(f"{path}/{WHOLE}", marker, durable=True)
 
 

@@ -2,18 +2,19 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from sisyphus import global_constants as names
-from sisyphus.store import _checkpoint_names, _files, _metrics, _records, _truncation
+from sisyphus._errors import UserError
+from sisyphus.store import _checkpoint_names, _checksums, _files, _metrics, _records, _truncation
 from sisyphus.store._records import CheckpointLayout
 
 OUT, CHECKPOINTS = "out", "checkpoints"  # a training's folders under output/
 
 # In a checkpoint that sisyphus.training wrote. Its roles are folders, whose names have no dot.
 BEGUN = "uphill.begun"  # there from the first moment, which tells it from a script's own step-N
-WHOLE = "uphill.whole"  # written last: the size of every file
+WHOLE = "uphill.whole"  # written last: the size and the checksums of every file
 RECOVER_INFO = "recover_info.json"
 
 _STEP = re.compile(r"step-(\d+)")
@@ -23,6 +24,20 @@ class Checkpoint(NamedTuple):
     step: int
     path: str
     flaw: str = ""  # why it is not whole
+
+
+class _Contents(NamedTuple):
+    sizes: dict[str, int]
+    blocks: list[_checksums.Block]  # none in a checkpoint that was saved without checksums
+
+    @classmethod
+    def parse(cls, record: dict[str, Any]) -> "_Contents":
+        sizes = dict(record["sizes"])
+        if "checksums" not in record:
+            return cls(sizes, [])
+        return cls(
+            sizes, [b for name in sizes for b in _checksums.blocks(name, sizes[name], record["checksums"][name])]
+        )
 
 
 def folder_of(job_folder: str, layout: CheckpointLayout) -> str:
@@ -70,8 +85,34 @@ def is_ours(path: str) -> bool:
     return not _files.listing(path).isdisjoint((BEGUN, WHOLE))
 
 
+def was_finished(path: str) -> bool:
+    """Whether sisyphus.training has saved it to the end. Any flaw is then damage."""
+    return WHOLE in _files.listing(path)
+
+
+def has_checksums(path: str) -> bool:
+    return bool(blocks_of(path, [RECOVER_INFO]))
+
+
+def blocks_of(path: str, parts: Collection[str]) -> list[_checksums.Block]:
+    """Those with checksums, in these roles or files."""
+    contents = _records.read(f"{path}/{WHOLE}", _Contents.parse) if was_finished(path) else None
+    return [] if contents is None else [block for block in contents.blocks if block.file.partition("/")[0] in parts]
+
+
+def refuse_to_start_over(flawed: Sequence[Checkpoint]) -> None:
+    """For when there is no other. Whether to repeat a whole training is for the user to say."""
+    if damaged := [one for one in flawed if was_finished(one.path)]:
+        folder = os.path.dirname(damaged[0].path)
+        flaws = "; ".join(f"{os.path.basename(one.path)}: {one.flaw}" for one in damaged)
+        raise UserError(
+            f"Every checkpoint in {folder} is damaged ({flaws}). "
+            "Restore one from a backup, or move them away to start over."
+        )
+
+
 def flaw_of(path: str, layout: CheckpointLayout) -> str:
-    """Why a checkpoint is not whole, or nothing."""
+    """Why a checkpoint is not whole, or nothing. Checksums are left to whoever loads it."""
     try:
         if is_ours(path):
             return _flaw_of_ours(path)
@@ -84,12 +125,12 @@ def flaw_of(path: str, layout: CheckpointLayout) -> str:
 
 
 def _flaw_of_ours(path: str) -> str:
-    if WHOLE not in _files.listing(path):
+    if not was_finished(path):
         return "its save did not finish"
-    sizes = _records.read(f"{path}/{WHOLE}", lambda record: dict(record["sizes"]))
-    if sizes is None:
+    contents = _records.read(f"{path}/{WHOLE}", _Contents.parse)
+    if contents is None:
         return f"{WHOLE} is damaged"
-    for name, size in sizes.items():
+    for name, size in contents.sizes.items():
         actual = os.path.getsize(f"{path}/{name}")
         if actual != size:
             return f"{name} has {actual} bytes instead of {size}"

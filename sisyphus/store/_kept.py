@@ -6,6 +6,7 @@ The training's node 0 and any manager may work here at once, so each change is o
 import contextlib
 import errno
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from sisyphus import global_constants as names
@@ -156,6 +157,22 @@ class Kept:
                 _files.remove(link)
         self._begin_series()
         return len(found.named | found.kept), aside
+
+    def withdraw(self, checkpoints: Sequence[tuple[int, str]]) -> str:
+        """Moves these steps and paths aside, as if they were yet to be saved. Returns where to.
+
+        Their copies go too: they are the same files, and would pass for the step when it is saved again.
+        """
+        folder = _checkpoints.folder_of(self._job_folder, self._layout)
+        self._begin_series()
+        aside = _checkpoints.move_aside(folder, [path for _, path in checkpoints])
+        for step, _ in checkpoints:
+            if os.path.islink(self._usual(step)):
+                _files.remove(self._usual(step))
+            if _files.is_visible(self._copy(step)):
+                os.renames(self._copy(step), _checkpoints.step_path(f"{aside}/{_KEPT}", step))
+            _files.remove(f"{self._folder}/seen-{step}")
+        return aside
 
     def refresh(self) -> None:
         _files.refresh(self._folder)

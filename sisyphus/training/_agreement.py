@@ -60,3 +60,17 @@ def by_first_rank(function: Callable[[], _Value]) -> _Value:
         raise outcome[1]
     result: _Value = outcome[0]
     return result
+
+
+def by_every_rank(function: Callable[[], _Value]) -> list[_Value]:
+    """All ranks get all results, by rank, or the first complaint."""
+    outcome: list[Any] = [None, None]
+    try:
+        outcome[0] = function()
+    except (OSError, UserError) as error:
+        outcome[1] = error
+    outcomes = gathered(outcome)
+    for _, complaint in outcomes:
+        if complaint is not None:
+            raise complaint
+    return [result for result, _ in outcomes]

@@ -1,8 +1,9 @@
 """Saves all that a training needs to go on as if it had never stopped, and finds it again."""
 
+import functools
 import os
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ import torch
 from sisyphus import _task_context
 from sisyphus._errors import UserError, UserTypeError
 from sisyphus.store import _checkpoint_writing, _checkpoints, _files, _metrics
+from sisyphus.store._checkpoints import Checkpoint
+from sisyphus.store._kept import Kept
 from sisyphus.store._records import CheckpointLayout
-from sisyphus.training import _agreement, _launch, _random_state, _roles, _stopping, _world
-from sisyphus.training._recover_info import RecoverInfo
+from sisyphus.training import _agreement, _launch, _random_state, _roles, _stopping, _verification, _world
+from sisyphus.training._recover_info import RecoverInfo, unusable
 from sisyphus.training._reports import log
 from sisyphus.training._sampler import Sampler
 from sisyphus.training._steps import StepInfo, as_step, whole_number
@@ -61,8 +64,8 @@ class Checkpoints:
         _stopping.take_note_of(*_stopping.SIGNALS)  # until now there was nothing to save
 
     def load(self) -> RecoverInfo:
-        """Restores the newest whole checkpoint, else the job's `init_from`, if any. Call it just before the loop."""
-        path, info = _agreement.by_first_rank(self._choose)
+        """Restores the newest sound checkpoint, else the job's `init_from`, if any. Call it just before the loop."""
+        path, info = self._choose()
         if path is None:
             return info
         _require_roles(path, info, self._all_roles)
@@ -116,11 +119,14 @@ class Checkpoints:
             lambda: _checkpoint_writing.begin(self._folder, step.global_step, self._all_roles)
         )
         _files.refresh(self._folder)  # this host may remember an earlier folder of that name
-        sizes = {
-            f"{name}/{file}": size
-            for name in self._all_roles
-            for file, size in _roles.save(f"{path}/{name}", self._roles.get(name)).items()
-        }
+        sizes: dict[str, int] = {}
+        checksums: dict[str, list[str]] = {}
+        for name in self._all_roles:
+            saved = _roles.save(f"{path}/{name}", self._roles.get(name))
+            sizes |= {f"{name}/{file}": size for file, size in saved.sizes.items()}
+            checksums |= {f"{name}/{file}": values for file, values in saved.checksums.items()}
+        everyones = {file: values for ones in _agreement.gathered(checksums) for file, values in ones.items()}
+        written = _roles.Saved(sizes, {file: everyones[file] for file in sizes})
         info = RecoverInfo(
             last_step=step,
             next_step=step._following(),
@@ -130,12 +136,12 @@ class Checkpoints:
             random_states=random_states,
             roles=self._all_roles,
         )
-        _agreement.by_first_rank(lambda: self._finish(path, info, sizes, permanent))
+        _agreement.by_first_rank(lambda: self._finish(path, info, written, permanent))
 
-    def _finish(self, path: str, info: RecoverInfo, sizes: dict[str, int], permanent: bool) -> None:
+    def _finish(self, path: str, info: RecoverInfo, written: _roles.Saved, permanent: bool) -> None:
         if permanent:
             _checkpoint_writing.make_permanent(path)
-        _checkpoint_writing.finish(path, info, sizes)
+        _checkpoint_writing.finish(path, info, written.sizes, written.checksums)
         log.info("Saved %s.", path)
         if self._keep is not None:
             try:
@@ -144,33 +150,71 @@ class Checkpoints:
                 log.warning("An old checkpoint could not be deleted: %s", error)
 
     def _choose(self) -> tuple[str | None, RecoverInfo]:
-        path, info = next(self._whole_ones(), (None, RecoverInfo()))
+        path = self._newest_sound()
         if path is None and (path := os.environ.get("UPHILL_INIT_FROM") or None):
-            info = RecoverInfo.read(path)
-        log.info("Starting afresh." if path is None else f"Continuing from {path}.")
-        if (job_folder := _launch.job_folder()) is not None:
-            _metrics.rewind(_metrics.file_of(job_folder), info.next_step.global_step - 1)
-        return path, info
+            _require_sound(path, self._all_roles)
+        return path, _agreement.by_first_rank(lambda: _begin_at(path))
 
-    def _whole_ones(self) -> Iterator[tuple[str, RecoverInfo]]:
-        found = [path for _, path in _checkpoints.candidates(self._folder, _LAYOUT)]
+    def _newest_sound(self) -> str | None:
+        """Damaged ones move aside only once there is a sound one, or the next restart would start over."""
+        skipped: list[Checkpoint] = []
+        for step, path in _agreement.by_first_rank(self._candidates):
+            flaw = _agreement.by_first_rank(functools.partial(_flaw_of, path))
+            flaw = flaw or _verification.damage(path, self._all_roles)
+            if not flaw:
+                _agreement.by_first_rank(lambda: self._set_damaged_aside(skipped))
+                return path
+            skipped.append(Checkpoint(step, path, flaw))
+            if _agreement.rank() == 0:
+                log.warning("Skipping %s: %s.", path, flaw)
+        _agreement.by_first_rank(lambda: _checkpoints.refuse_to_start_over(skipped))
+        return None
+
+    def _candidates(self) -> list[tuple[int, str]]:
+        found = _checkpoints.candidates(self._folder, _LAYOUT)
         if found and not _launch.flag("UPHILL_RESUME"):  # or one of them would outrank ours at the next restart
-            log.warning("Moved %d old checkpoints to %s.", len(found), _checkpoints.move_aside(self._folder, found))
+            aside = _checkpoints.move_aside(self._folder, [path for _, path in found])
+            log.warning("Moved %d old checkpoints to %s.", len(found), aside)
+            return []
+        return found
+
+    def _set_damaged_aside(self, skipped: list[Checkpoint]) -> None:
+        damaged = {one.step: one.path for one in skipped if _checkpoints.was_finished(one.path)}
+        if not damaged:
             return
-        for path in found:
-            flaw = _checkpoints.flaw_of(path, _LAYOUT)
-            if flaw or not _checkpoints.is_ours(path):
-                log.warning("Skipping %s: %s.", path, flaw or "training.Checkpoints did not write it")
-            else:
-                yield path, RecoverInfo.read(path)
+        if (job_folder := _checkpoints.job_folder_of(self._folder)) is not None:
+            aside = Kept(job_folder, _LAYOUT).withdraw(list(damaged.items()))
+        else:
+            aside = _checkpoints.move_aside(self._folder, damaged.values())
+        log.warning("Moved the damaged %s to %s.", ", ".join(map(os.path.basename, damaged.values())), aside)
 
 
 def load_checkpoint(checkpoint: "str | os.PathLike[str]", /, **roles: Any) -> RecoverInfo:
     """Fills just these roles, as for an evaluation. One process may load what many have saved."""
     path, info = os.fspath(checkpoint), RecoverInfo.read(checkpoint)
     _require_roles(path, info, list(roles))
+    _require_sound(path, list(roles))
     for name, role in roles.items():
         _roles.load(f"{path}/{name}", role)
+    return info
+
+
+def _flaw_of(path: str) -> str:
+    flaw = _checkpoints.flaw_of(path, _LAYOUT)
+    return flaw or ("" if _checkpoints.is_ours(path) else "training.Checkpoints did not write it")
+
+
+def _require_sound(path: str, roles: list[str]) -> None:
+    """For a checkpoint that was asked for by name. It may be another job's, so it stays where it is."""
+    if flaw := _verification.damage(path, roles):
+        raise unusable(path, flaw)
+
+
+def _begin_at(path: str | None) -> RecoverInfo:
+    info = RecoverInfo() if path is None else RecoverInfo.read(path)
+    log.info("Starting afresh." if path is None else f"Continuing from {path}.")
+    if (job_folder := _launch.job_folder()) is not None:
+        _metrics.rewind(_metrics.file_of(job_folder), info.next_step.global_step - 1)
     return info
 
 

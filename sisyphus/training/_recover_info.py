@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sisyphus._errors import UserError
-from sisyphus.store import _checkpoints, _records
+from sisyphus.store import _checkpoints, _checksums, _records
 from sisyphus.store._records import CheckpointLayout
 from sisyphus.training._steps import FIRST, StepInfo
 
@@ -27,13 +27,17 @@ class RecoverInfo(NamedTuple):
         flaw = _checkpoints.flaw_of(path, CheckpointLayout())
         if not flaw and not _checkpoints.is_ours(path):
             flaw = "training.Checkpoints did not write it"
+        flaw = flaw or _checksums.damage(path, _checkpoints.blocks_of(path, [_checkpoints.RECOVER_INFO]))
         info = None if flaw else _records.read(f"{path}/{_checkpoints.RECOVER_INFO}", cls._parse)
         if info is None:
-            cause = flaw or f"{_checkpoints.RECOVER_INFO} is damaged"
-            raise UserError(f"The checkpoint {path} cannot be loaded: {cause}. Use another step-N folder.")
+            raise unusable(path, flaw or f"{_checkpoints.RECOVER_INFO} is damaged")
         return info
 
     @classmethod
     def _parse(cls, data: dict[str, Any]) -> "RecoverInfo":
         steps = {name: _records.build(StepInfo, data[name]) for name in ("last_step", "next_step")}
         return _records.build(cls, data | steps)
+
+
+def unusable(path: str, flaw: str) -> UserError:
+    return UserError(f"The checkpoint {path} cannot be loaded: {flaw}. Use another step-N folder.")

@@ -5,16 +5,17 @@ old one, so only tensors that may be sharded go through a template, and all else
 """
 
 import contextlib
+import io
 import os
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.planner import SavePlan
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.checkpoint.state_dict_loader import load as load_into
@@ -22,10 +23,45 @@ from torch.distributed.checkpoint.state_dict_saver import save as save_from
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from sisyphus._errors import BadValue, UserError, UserTypeError
+from sisyphus.store import _checksums
 from sisyphus.training import _agreement
 
 _PLAIN = "uphill_plain"  # the key of the one value; in a tuple, which the library does not take apart
 _INDEX = ".metadata"
+
+
+class Saved(NamedTuple):
+    """By file name."""
+
+    sizes: dict[str, int]  # only on rank 0
+    checksums: dict[str, list[str]]  # of what this rank has written
+
+
+class _HashedFile(io.BufferedWriter):
+    def __init__(self, path: str | os.PathLike[str], hasher: _checksums.Hasher) -> None:
+        super().__init__(io.FileIO(path, "wb"))
+        self._hasher = hasher
+
+    def write(self, data: Any, /) -> int:
+        self._hasher.update(data)
+        return super().write(data)
+
+
+class _HashingFileSystem(FileSystem):
+    """Hashes what is meant to be written. Reading it back would take longer, and bless what went wrong on the way."""
+
+    def __init__(self) -> None:
+        self.hashers: dict[str, _checksums.Hasher] = {}
+
+    @contextlib.contextmanager
+    def create_stream(self, path: str | os.PathLike[str], mode: str) -> Generator[io.IOBase, None, None]:
+        hasher = self.hashers[os.path.basename(path)] = _checksums.Hasher()
+        with _HashedFile(path, hasher) as stream:
+            yield stream
+
+    def rename(self, path: str | os.PathLike[str], new_path: str | os.PathLike[str]) -> None:
+        super().rename(path, new_path)
+        self.hashers[os.path.basename(new_path)] = self.hashers.pop(os.path.basename(path))
 
 
 class _Writer(FileSystemWriter):
@@ -50,20 +86,21 @@ def check(name: Any, role: Any) -> None:
         )
 
 
-def save(folder: str, role: Any) -> dict[str, int]:
-    """All ranks call it, those without this role with None. Rank 0 gets the sizes of the files."""
+def save(folder: str, role: Any) -> Saved:
+    """All ranks call it, those without this role with None."""
+    writer, files = _Writer(folder), _HashingFileSystem()
+    writer.fs = files
     # Where replicas differ, as in the statistics of a batch norm, DistributedDataParallel goes on with rank 0's.
     planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True)
     with _explained(f"{folder} could not be saved", "Earlier checkpoints are untouched; check the disk and quota."):
-        index = save_from(
-            _state(role), storage_writer=_Writer(folder), planner=planner, process_group=_agreement.group()
-        )
+        index = save_from(_state(role), storage_writer=writer, planner=planner, process_group=_agreement.group())
+    checksums = {name: hasher.checksums() for name, hasher in files.hashers.items()}
     if _agreement.rank() != 0:
-        return {}
+        return Saved({}, checksums)
     sizes = {_INDEX: os.path.getsize(f"{folder}/{_INDEX}")}
     for piece in index.storage_data.values():
         sizes[piece.relative_path] = max(sizes.get(piece.relative_path, 0), piece.offset + piece.length)
-    return sizes
+    return Saved(sizes, checksums)
 
 
 def load(folder: str, role: Any) -> None:

@@ -1,0 +1,89 @@
+"""Checksums of a checkpoint's files. There is one for each block, so that ranks and threads can share a large file."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from sisyphus._errors import UserError
+from sisyphus.store import _files
+
+_BLOCK = 64 * 1024**2  # part of the format
+_READ_AT_ONCE = 1024**2  # it is hashed while it is still in the processor's cache
+_THREADS = 4
+
+
+class Block(NamedTuple):
+    file: str  # inside the checkpoint
+    offset: int
+    size: int
+    checksum: str
+
+
+class Hasher:
+    """Takes a file's content in pieces of any size."""
+
+    def __init__(self) -> None:
+        self._hashes: list[Any] = []
+        self._room = 0  # in the last block
+
+    def update(self, data: bytes | memoryview) -> None:
+        rest = memoryview(data).cast("B")
+        while rest:
+            if not self._room:
+                self._hashes.append(_new_hash())
+                self._room = _BLOCK
+            piece, rest = rest[: self._room], rest[self._room :]
+            self._hashes[-1].update(piece)
+            self._room -= len(piece)
+
+    def checksums(self) -> list[str]:
+        return [one.hexdigest() for one in self._hashes]
+
+
+def of(data: bytes) -> list[str]:
+    hasher = Hasher()
+    hasher.update(data)
+    return hasher.checksums()
+
+
+def blocks(file: str, size: int, checksums: Iterable[str]) -> list[Block]:
+    """Raises ValueError if they are too few or too many."""
+    pairs = zip(range(0, size, _BLOCK), checksums, strict=True)
+    return [Block(file, offset, min(_BLOCK, size - offset), checksum) for offset, checksum in pairs]
+
+
+def damage(checkpoint: str, to_check: Sequence[Block]) -> str:
+    """Names the first file whose content has changed, if any. One that cannot be read is an error, and no damage."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for block, checksum in zip(to_check, pool.map(lambda one: _read(checkpoint, one), to_check), strict=True):
+            if checksum != block.checksum:
+                pool.shutdown(cancel_futures=True)
+                return f"{block.file} does not match its checksum"
+    return ""
+
+
+def _read(checkpoint: str, block: Block) -> str:
+    path, hashed, left = f"{checkpoint}/{block.file}", _new_hash(), block.size
+    buffer = memoryview(bytearray(min(_READ_AT_ONCE, left)))
+    try:
+        if os.path.getsize(path) < block.offset + block.size:
+            _files.forget_size(path)
+        with open(path, "rb", buffering=0) as file:
+            file.seek(block.offset)
+            while count := file.readinto(buffer[:left]):
+                hashed.update(buffer[:count])
+                left -= count
+    except OSError as error:
+        raise UserError(
+            f"{path} could not be read: {error.strerror}. That says nothing about its content, so it stays. "
+            "Check its permissions and the filesystem."
+        ) from error
+    return str(hashed.hexdigest())
+
+
+def _new_hash() -> Any:
+    import xxhash  # only a process that saves or loads needs it
+
+    return xxhash.xxh3_64()
