@@ -11,14 +11,19 @@ class Setbacks(NamedTuple):
     failures: int = 0  # the task's own fault
     interruptions: int = 0  # the machines' or the scheduler's
     kills: int = 0  # how many of the very last were by SIGKILL
+    failed_restarts: int = 0  # crashes of runs that began at the newest checkpoint
 
 
 def is_kill(outcome: Outcome) -> bool:
     return outcome.cause is Cause.INTERRUPTED and outcome.out_of_memory
 
 
+def is_crash(outcome: Outcome) -> bool:
+    return outcome.cause is Cause.FAILED and outcome.faulty_host is None
+
+
 def is_failure(outcome: Outcome) -> bool:
-    return is_kill(outcome) or (outcome.cause is Cause.FAILED and outcome.faulty_host is None)
+    return is_kill(outcome) or is_crash(outcome)
 
 
 def setbacks(history: History) -> Setbacks:
@@ -28,6 +33,8 @@ def setbacks(history: History) -> Setbacks:
     for attempt in history.attempts:
         for run in runs_of(attempt):
             step = -1 if run.checkpoint is None else run.checkpoint
+            failed_restarts = found.failed_restarts + is_crash(run.outcome) if step == newest >= 0 else 0
+            found = found._replace(failed_restarts=failed_restarts)
             has_progressed, newest = step > newest and step not in reached, step
             reached.add(step)
             if has_progressed:
