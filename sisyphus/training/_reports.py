@@ -1,22 +1,30 @@
 """What a script tells the workflow. It needs no torch."""
 
+import contextlib
 import logging
+import multiprocessing
 import operator
 import os
 from typing import Any, SupportsIndex
 
-from sisyphus import runtime
+from sisyphus import _task_context, runtime
 from sisyphus._errors import UserTypeError
 from sisyphus.store import _board, _metrics
+from sisyphus.store._teardown import TeardownFiles
 from sisyphus.training import _launch
 
 log = logging.getLogger("sisyphus.training")
 
 
 def done() -> None:
-    """Says that the training is complete and its results are written. Call it last."""
+    """Says that this rank's results are written, and on rank 0 that the training is complete. Call it last."""
     if _launch.place().rank == 0:  # the others may get here while it is still writing
         runtime._raise_flag(_board.DONE)
+    context = _task_context.current()
+    # A child has its rank's variables, but cannot speak for it.
+    if context is not None and context.board and multiprocessing.parent_process() is None:
+        with contextlib.suppress(OSError):  # it matters only if the exit goes wrong
+            TeardownFiles(context.board).say_done(os.environ)
 
 
 def log_metrics(step: SupportsIndex, /, **values: Any) -> None:

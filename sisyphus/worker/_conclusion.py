@@ -9,8 +9,10 @@ from sisyphus.store import _board, _faulty_hosts
 from sisyphus.store._inbox import notify_managers
 from sisyphus.store._records import Cause, Outcome, Restart, Step
 from sisyphus.store._task_files import TaskFiles
+from sisyphus.store._teardown import TeardownFiles
 from sisyphus.worker import _done_file
 from sisyphus.worker._admission import Ticket
+from sisyphus.worker._fallback import reconsider_checkpoint
 from sisyphus.worker._logs import note
 from sisyphus.worker._policy import STOPPED_BY_USER, may_restart
 from sisyphus.worker._verdicts import give_verdict, newest_step, stop_if_cancelled
@@ -31,12 +33,16 @@ class Conclusion:
             assert obstacle is not None
             return obstacle._replace(cause=Cause.NOT_RUN) if obstacle.cause is Cause.LOST else obstacle
         outcome = self._checked(settlement.outcome, settlement.all_succeeded, latest.number, may_be_cut_short)
-        if outcome.cause is Cause.SUCCEEDED or (self._policy.recovery is None and outcome.cause is not Cause.LOST):
-            return outcome
         files, number = self._files, self._ticket.number
+        if outcome.cause is Cause.SUCCEEDED:
+            return outcome._replace(detail=self._warning(latest.number)) if may_be_cut_short else outcome
+        if self._policy.recovery is None and outcome.cause is not Cause.LOST:
+            return outcome
         if any(restart.generation == latest.number for restart in files.restarts(number)):
             return obstacle
         restart = Restart(outcome, newest_step(files, self._policy), time.time(), latest.number)
+        restart = reconsider_checkpoint(files, self._policy, number, restart)
+        outcome = restart.outcome
         if obstacle is not None or not may_restart(self._policy, files.history(), number, restart):
             is_short = obstacle is not None and obstacle.cause is Cause.LOST and self._ticket.claim.spares
             return outcome._replace(detail=f"{outcome.detail}, and no spare is left") if is_short else outcome
@@ -49,6 +55,12 @@ class Conclusion:
     @property
     def pause_s(self) -> float:
         return 0 if self._policy.recovery is None else self._policy.recovery.after
+
+    def _warning(self, generation: int) -> str:
+        """Of what went wrong after the work was done."""
+        warnings = TeardownFiles(self._files.registry_folder(self._ticket.number, generation)).warnings()
+        more = f", and {len(warnings) - 1} more like it" if warnings[1:] else ""
+        return f"{warnings[0]}{more}" if warnings else ""
 
     def _checked(self, outcome: Outcome, all_succeeded: bool, generation: int, may_be_cut_short: bool) -> Outcome:
         """Told to stop, a script may exit with 0 halfway. Only its own word says that it is done."""
@@ -77,6 +89,8 @@ class Conclusion:
             outcome = outcome._replace(detail=STOPPED_BY_USER)
         if was_signalled and not succeeded and stop_if_cancelled(files, self._engine, self._policy, files.history()):
             note(files.log, "Its job was cancelled, so it is not started again.")
+        if succeeded and outcome.detail:
+            note(files.log, f"Warning: {outcome.detail}.")
         note(files.log, "Finished." if succeeded else self._described(outcome))
         history = ticket.history._replace(started=True, error=False) if succeeded else files.history()
         is_ours = give_verdict(files, ticket.number, self._policy, history, outcome)

@@ -32,8 +32,9 @@ class LaunchedRanks:
         channels = [shim.channel.fileno() for shim in self._shims if shim.channel.is_open]
         return [descriptor for descriptor in (self._door.fileno(), *channels) if descriptor >= 0]
 
-    def pids(self) -> set[int]:
-        return {shim.process.pid for shim in self._shims if shim.process is not None and not shim.has_ended}
+    def pids(self) -> dict[int | None, int]:
+        """Of those that are running, by rank."""
+        return {shim.rank: shim.process.pid for shim in self._shims if shim.process is not None and not shim.has_ended}
 
     def ended(self, adopted: dict[int, int]) -> Iterator[tuple[int, int]]:
         """Ranks and their statuses. `adopted` has those of processes that outlived their shims, by pid."""

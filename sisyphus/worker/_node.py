@@ -6,7 +6,7 @@ import signal
 import time
 from typing import NamedTuple, NoReturn
 
-from sisyphus.store._board import Board
+from sisyphus.store._board import DONE, Board
 from sisyphus.store._records import Cause, Outcome
 from sisyphus.worker import _descendants, _task_process
 from sisyphus.worker._channel import Channel, Message
@@ -16,6 +16,7 @@ from sisyphus.worker._launched import LaunchedRanks
 from sisyphus.worker._logs import banner, note, redirect_output
 from sisyphus.worker._processes import LAUNCHER, OPTIONAL, RANK, WORKER, ProcessSpec
 from sisyphus.worker._task_process import Assignment
+from sisyphus.worker._teardown import Rank, Teardown
 
 _EXIT_PATIENCE_S = 60  # for threads and exit handlers of a task whose method has returned
 _KEEPER_AFTER_S = 0.1  # a shorter task is not worth another fork; the manager sweeps up after it
@@ -30,7 +31,9 @@ class _Process(NamedTuple):
 
 
 class Node:
-    def __init__(self, children: Children, assignment: Assignment, log: str | None, run: str) -> None:
+    def __init__(
+        self, children: Children, assignment: Assignment, log: str | None, run: str, teardown: Teardown
+    ) -> None:
         """Starts the task. Without a log, it keeps this process's terminal. `run` names this one in banners."""
         self.outputs: list[str] | None = None
         self.has_launcher = False
@@ -39,6 +42,7 @@ class Node:
         self._files, self._context = assignment.files, assignment.context
         self._log = log
         self._run = run
+        self._teardown = teardown
         hosts, rank = self._context.hosts, self._context.node_rank
         self._place = f" on node {rank} ({hosts[rank]})" if len(hosts) > 1 else ""
         self._own: dict[int, _Process] = {}  # by pid
@@ -67,7 +71,9 @@ class Node:
     def pause_s(self) -> float:
         is_exiting = self._task_pid is not None and self._returned_at is not None
         is_young = self._task_pid is not None and self._children.keeper is None
-        return _KEEPER_AFTER_S if is_young or is_exiting or self._failures or self._foreign else math.inf
+        if is_young or is_exiting or self._failures or self._foreign:
+            return _KEEPER_AFTER_S
+        return self._teardown.look_at - time.monotonic() if self.ran_ranks else math.inf
 
     @property
     def has_succeeded(self) -> bool:
@@ -81,7 +87,7 @@ class Node:
     def user_pids(self) -> set[int]:
         """The ranks and workers that are running."""
         own = {pid for pid, process in self._own.items() if process.spec.role != LAUNCHER}
-        return own if self._launched is None else own | self._launched.pids()
+        return own if self._launched is None else own | set(self._launched.pids().values())
 
     def advance(self, now: float) -> Outcome | None:
         """This node's result, once there is one. A failure of a worker or a launcher may still follow a success."""
@@ -95,7 +101,10 @@ class Node:
                 self._note_exit(self._own.pop(pid), status, now)
             elif pid == self._task_pid:
                 self._note_end_of_task(status, now)
-        if self._is_task_waiting and not self._has_rank_failed and not self._awaits_ranks():
+        if self.ran_ranks and not self.is_stopping and now >= self._teardown.look_at:
+            with contextlib.suppress(OSError):
+                self._teardown.advance(self._awaited_ranks(), now)
+        if self._is_task_waiting and not self._has_rank_failed and not self._awaited_ranks():
             self._is_task_waiting = False
             with contextlib.suppress(ConnectionError):
                 self._channel.send({"succeeded": True})
@@ -117,11 +126,17 @@ class Node:
         self.let_go()
         self._channel.close()
 
-    def _awaits_ranks(self) -> bool:
-        return any(process.spec.role == RANK for process in (*self._own.values(), *self._foreign.values()))
+    def _awaited_ranks(self) -> list[Rank]:
+        pids = {} if self._launched is None else self._launched.pids()
+        processes = [*self._own.items(), *((pids.get(rank), process) for rank, process in self._foreign.items())]
+        ranks = (self._as_rank(process, pid) for pid, process in processes if process.spec.role == RANK)
+        return [rank for rank in ranks if rank.subject not in self._teardown.given_up]
+
+    def _as_rank(self, process: _Process, pid: int | None = None) -> Rank:
+        return Rank(f"{process.spec.name}{self._place}", process.spec.env, process.log, pid)
 
     def _result(self, now: float) -> Outcome | None:
-        better_may_come = self._place or self._awaits_ranks() or self._is_patient
+        better_may_come = self._place or self._awaited_ranks() or self._is_patient
         if failure := self._first_failure(now if better_may_come else math.inf):
             return failure
         if self._returned_at is None or (self._task_pid is not None and now - self._returned_at <= _EXIT_PATIENCE_S):
@@ -132,10 +147,11 @@ class Node:
         return Outcome(Cause.SUCCEEDED)
 
     def _first_failure(self, now: float) -> Outcome | None:
-        """Once a controller has exited with 0, its workers may fail, however long the task then takes to end."""
+        """Once a controller is done, its workers may fail, however long the task then takes to end."""
         first, grave = self._failures.first(now), self._grave_failures.first(now)
+        board = Board(self._context.board)
         with contextlib.suppress(OSError):
-            if first != grave and Board(self._context.board).get(_CONTROLLER_IS_DONE):
+            if first != grave and (board.get(_CONTROLLER_IS_DONE) or DONE in board.flags()):
                 return grave
         return first
 
@@ -185,7 +201,7 @@ class Node:
 
     def _note_exit(self, process: _Process, status: int, now: float) -> None:
         spec, subject = process.spec, f"{process.spec.name}{self._place}"
-        if status != 0:
+        if status != 0 and not self._is_excused(process, status):
             outcome = outcome_of_status(subject, status)
         elif spec.role == LAUNCHER and self._launched is not None and self._launched.unstarted:
             outcome = Outcome(Cause.FAILED, f"{subject} ended without starting its ranks. Check launcher_args")
@@ -199,6 +215,15 @@ class Node:
             self._note_failure(outcome, process.log, now + self._patience_s(spec), has_peers=True, role=spec.role)
         elif not self.is_stopping:
             note(self._files.log, f"Ignored: {outcome.detail}")
+
+    def _is_excused(self, process: _Process, status: int) -> bool:
+        """Then its shim stays until the generation is over, so that no launcher ends the other ranks."""
+        rank = self._as_rank(process)
+        if rank.subject in self._teardown.given_up:
+            return True
+        if process.spec.role == LAUNCHER or self.is_stopping:
+            return False
+        return self._teardown.excuses(rank, status)
 
     def _patience_s(self, spec: ProcessSpec) -> float:
         """In a gang, one failure causes the next within milliseconds, and nodes keep time less well than that."""

@@ -13,7 +13,7 @@ from sisyphus.worker._failures import last_words
 from sisyphus.worker._logs import note
 from sisyphus.worker._node import Node
 from sisyphus.worker._task_process import Assignment
-from sisyphus.worker._watchdog import Watchdog
+from sisyphus.worker._watchdog import Watchdog, long_timeout_s
 
 _HANDLER_PAUSE_S = 0.25  # a rank that is still starting may install its handler later
 
@@ -30,10 +30,13 @@ class Run:
         self._is_warned = False
         self._watchdog: Watchdog | None = None
         rules = policy.recovery
-        if rules is not None and rules.hang_timeout is not None and self._context.node_rank == 0:
-            self._watchdog = Watchdog(
-                self._files, number, self._board, policy.checkpoints, rules.hang_timeout, rules.startup_timeout
-            )
+        if rules is not None and self._context.node_rank == 0:
+            with contextlib.suppress(OSError):
+                _files.remove(self._files.progress_file(number))  # an earlier generation's
+            if rules.hang_timeout is not None:
+                self._watchdog = Watchdog(
+                    self._files, number, self._context, policy.checkpoints, rules.hang_timeout, long_timeout_s(rules)
+                )
 
     def pause_s(self, now: float) -> float:
         look_at = math.inf if self._watchdog is None else self._watchdog.look_at

@@ -27,7 +27,9 @@ from sisyphus.worker._policy import STOPPED_BY_USER
 from sisyphus.worker._run import Run
 from sisyphus.worker._signals import Signals
 from sisyphus.worker._stop import Stop, grace_s
+from sisyphus.worker._teardown import Teardown
 from sisyphus.worker._usage import UsageRecorder
+from sisyphus.worker._watchdog import long_timeout_s
 
 _SHORT_PAUSE_S = 0.02
 _ECHO_PAUSE_S = 0.2
@@ -159,7 +161,8 @@ class Supervisor:
             self._echo = Echo(log)
         self._sweep_host()
         if self._is_still_current():
-            node = Node(self._children, assignment, None if self._output is Output.TERMINAL else log, name)
+            teardown = Teardown(assignment.context, long_timeout_s(self._policy.recovery))
+            node = Node(self._children, assignment, None if self._output is Output.TERMINAL else log, name, teardown)
             self._run = Run(node, self._gang, assignment, self._policy, self._ticket.number)
         return self._run is not None
 

@@ -3,15 +3,24 @@
 import contextlib
 import os
 
+from sisyphus._task_context import TaskContext
 from sisyphus.rendezvous._lease import Lease
 from sisyphus.store import _checkpoints, _files
 from sisyphus.store._board import DONE, Board
-from sisyphus.store._records import Cause, CheckpointLayout, Outcome
+from sisyphus.store._records import Cause, CheckpointLayout, Outcome, RecoveryRules
 from sisyphus.store._task_files import TaskFiles
+from sisyphus.store._teardown import ENDING, TeardownFiles
 
 _LOOKS_PER_TIMEOUT = 5
 _STARTUP_IN_TIMEOUTS = 5
 _SHORTEST_STARTUP_S = 60
+
+
+def long_timeout_s(rules: RecoveryRules | None) -> float:
+    """For the phases without steps: starting, saving and exiting."""
+    if rules is None or rules.hang_timeout is None:
+        return _SHORTEST_STARTUP_S
+    return rules.startup_timeout or max(_STARTUP_IN_TIMEOUTS * rules.hang_timeout, _SHORTEST_STARTUP_S)
 
 
 class Watchdog:
@@ -21,20 +30,20 @@ class Watchdog:
         self,
         files: TaskFiles,
         number: int,
-        board: Board,
+        context: TaskContext,
         layout: CheckpointLayout | None,
         timeout_s: float,
-        startup_s: float | None,
+        long_s: float,
     ) -> None:
         self.look_at = 0.0
         self._files = files
         self._number = number
-        self._board = board
+        self._board, self._teardown = Board(context.board), TeardownFiles(context.board)
+        self._nodes = len(context.hosts)
         self._layout = layout
         self._timeout_s = timeout_s
-        self._long_s = startup_s or max(_STARTUP_IN_TIMEOUTS * timeout_s, _SHORTEST_STARTUP_S)
+        self._long_s = long_s
         self._silence, self._long_silence, self._startup = Lease(timeout_s), Lease(self._long_s), Lease(self._long_s)
-        _files.remove(files.progress_file(number))  # an earlier generation's
 
     def advance(self, now: float) -> Outcome | None:
         if now < self.look_at:
@@ -42,7 +51,7 @@ class Watchdog:
         self.look_at = now + min(self._timeout_s, self._long_s) / _LOOKS_PER_TIMEOUT
         progress = self._files.progress(self._number)
         checkpoint = self._newest_checkpoint()
-        signs = (self._log_sizes() if progress is None else progress.step, checkpoint)
+        signs = (self._log_sizes() if progress is None else progress.step, checkpoint, self._teardown.count_done())
         can_write = _files.can_write(self._files.job_folder)
         self._silence.observe(signs, now, can_write)
         self._long_silence.observe(signs, now, can_write)
@@ -52,6 +61,8 @@ class Watchdog:
         is_saving = is_past_last_step or (checkpoint is not None and not checkpoint[1])
         if not self._silence.expired or is_starting or (is_saving and not self._long_silence.expired):
             return None
+        if self._teardown.count_nodes(ENDING) == self._nodes:
+            return None  # the work is done, and each node sees its own ranks out
         sign = "wrote no output" if progress is None else f"stayed at step {progress.step:g}"
         detail = f"it hung: it {sign} for more than {self._timeout_s:g} s. Each rank's log ends with its Python stack"
         return Outcome(Cause.FAILED, detail, hung=True)

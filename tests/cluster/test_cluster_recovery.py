@@ -85,6 +85,24 @@ def test_r2_term_reaches_every_rank_and_a_cancelled_job_counts_as_stopped(site, 
     assert (has(site, "finished"), runs(site), len(submissions(site))) == (False, 1, 1)
 
 
+def test_under_srun_a_crash_after_done_spares_the_rank_that_is_writing_on_another_host(site):
+    script = """
+    from sisyphus import training
+    meet()
+    if RANK == 0:
+        wait_for("crashed")
+    training.done()
+    sys.exit(RANK)
+    """
+    prepare(site, "nodes=2, launcher='srun'", script)
+    manager = site.start_manager()
+    told(site, "0.1")
+    wait_until(lambda: "Warning: after it had called done()" in log(site, ".rank1"))
+    release(site, "crashed")
+    assert "is complete, but after it had called done(), rank 1 on node 1" in manager.wait()
+    assert runs(site) == 1
+
+
 def test_r2_a_job_that_slurm_requeues_is_not_stopped(site):
     prepare(site, "recover=Recovery(after=0)", SAVES_WHEN_TOLD)
     manager = site.start_manager()

@@ -50,6 +50,7 @@ def main() -> None:
     while True:
         controller.send((step, {name: weights.cpu().numpy() for name, weights in model.state_dict().items()}))
         if (episodes := controller.recv()) is None:
+            training.done()
             return
         optimizer.zero_grad()
         torch.autograd.backward(loss_of(replicated, episodes, world.device))
