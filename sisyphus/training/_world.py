@@ -1,11 +1,13 @@
 """Joins the ranks of a training, whichever launcher started them."""
 
 import atexit
+import contextlib
 import dataclasses
 import datetime
 import logging
 import os
 import signal
+import time
 from typing import Any
 
 import psutil
@@ -20,6 +22,7 @@ from sisyphus._process import host_name
 from sisyphus.training import _agreement, _launch, _meeting, _stopping
 
 _DEFAULT_TIMEOUT_S = 1800
+_GLOO_PATIENCE_S = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,9 +61,10 @@ def init(parallel: Parallel | None = None, *, backend: str | None = None, timeou
         parallel = Parallel._decode(os.environ[_parallel.VARIABLE])
     place = _launch.place()
     _stopping.take_note_of(signal.SIGUSR1)
+    atexit.register(_wait_for_gloo)
     device = _choose_device(place.local_rank)
     if not dist.is_initialized():
-        _join(place, device, backend, timeout)
+        _join(place, device, backend, None if timeout is None else float(timeout))
     _log_by_rank(dist.get_rank())
     mesh = _mesh(parallel or Parallel(), device)
     _agreement.gathered(None)  # rank 0 hosts the store, so it must not end while others still make their groups
@@ -110,6 +114,27 @@ def _join(place: _launch.Place, device: torch.device, backend: str | None, timeo
 def _leave() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def _wait_for_gloo() -> None:
+    """A thread of Gloo frees a collective's tensors after the caller has gone on, and needs the GIL for that.
+
+    If Python has begun to shut down by then, the process aborts. Destroying the group would join the threads, but
+    not while a model or a mesh refers to it.
+    """
+    deadline = time.monotonic() + _GLOO_PATIENCE_S
+    with contextlib.suppress(psutil.Error):
+        while time.monotonic() < deadline:
+            time.sleep(0.01)  # first, so that one which waits for the GIL gets it
+            if not any(_is_running_for_gloo(thread.id) for thread in psutil.Process().threads()):
+                return
+
+
+def _is_running_for_gloo(thread_id: int) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):  # only Linux shows threads as processes
+        thread = psutil.Process(thread_id)
+        return "gloo" in thread.name() and thread.status() == psutil.STATUS_RUNNING
+    return False
 
 
 def _log_by_rank(rank: int) -> None:
