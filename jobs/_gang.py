@@ -101,6 +101,7 @@ class GangJob(RecoverableJob):
             raise BadValue(f'GangJob got rqmt["{key}"], which it works out itself. {remedy}.')
         if self.checkpoints is not None and any("{rank" in name for name in self.checkpoints.complete):
             raise BadValue("GangJob got checkpoints with {rank}, but its groups differ in size. Name each rank's file.")
+        self.nodes = _arguments.plain_number(self.nodes)
         counts, hosts = node_counts(self._all_groups), named_hosts(self._all_groups)
         if self.nodes is not None and (type(self.nodes) is not int or self.nodes not in counts):
             raise BadValue(

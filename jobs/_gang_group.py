@@ -48,7 +48,8 @@ class WorkerGroup:
         command = _arguments.normalised(self.command, "command")
         if not _arguments.flattened(command):
             raise BadValue('its command is empty. Write it as in [GangJob.PYTHON, script, "--lr", 0.1].')
-        if type(self.count) is not int or not 1 <= self.count <= MOST_IN_A_COUNT:
+        count = _arguments.plain_number(self.count)
+        if type(count) is not int or not 1 <= count <= MOST_IN_A_COUNT:
             raise BadValue(f"count={self.count!r} is not a number of workers. Give from 1 up to {MOST_IN_A_COUNT}.")
         if not isinstance(self.image, str | os.PathLike | None):
             raise BadValue(f"image={self.image!r} is not an image. Give a path, or docker://NAME.")
@@ -58,6 +59,7 @@ class WorkerGroup:
         amounts = {"cpu": self.cpu, "gpu": self.gpu, "mem": _units.gigabytes(self.mem)}
         return {
             "command": command,
+            "count": count,
             "cpu": _units.amount(amounts, "cpu"),
             "gpu": int(_units.amount(amounts, "gpu")),
             "mem": _units.amount(amounts, "mem"),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sisyphus._errors import BadValue
+from sisyphus.jobs._arguments import plain_number
 from sisyphus.store._records import RecoveryRules
 
 _MODES = ("auto", "fault", "resume", "disabled")
@@ -29,6 +30,8 @@ class Recovery:
     avoid_for: float = 3600
 
     def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, plain_number(getattr(self, field.name)))
         if self.mode not in _MODES:
             raise BadValue(f"Recovery has no mode {self.mode!r}. Choose from: {', '.join(_MODES)}.")
         if type(self.retries) is not int or self.retries < 0:

@@ -76,9 +76,9 @@ class TrainingJob(RecoverableJob):
         self.script = _as_path(script)
         self.module = module
         self.args = _arguments.normalised(args)
-        self.nodes = nodes
-        self.procs_per_node = procs_per_node
-        self.rqmt = {"cpu": procs_per_node, **(rqmt or {})}
+        self.nodes = int(nodes)
+        self.procs_per_node = int(procs_per_node)
+        self.rqmt = {"cpu": self.procs_per_node, **(rqmt or {})}
         self.launcher = launcher
         self.python = python
         self.env = {**(env or {}), **(hashed_env or {})}
@@ -105,7 +105,7 @@ class TrainingJob(RecoverableJob):
             "parallel": (parallel and parallel._hashed()) or None,
         }
         later = {name: value for name, value in if_set.items() if value is not None}
-        return super().hash({**program, "args": args, "world_size": nodes * procs, **later})
+        return super().hash({**program, "args": args, "world_size": int(nodes) * int(procs), **later})
 
     def _sis_unhashed_names(self) -> Collection[str]:
         is_plain = type(self).__init__ is TrainingJob.__init__

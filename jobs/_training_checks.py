@@ -8,7 +8,7 @@ from sisyphus._errors import BadValue
 from sisyphus._limits import MOST_IN_A_COUNT
 from sisyphus._parallel import Parallel
 from sisyphus.delayed_ops import DelayedBase
-from sisyphus.jobs._arguments import check_variables
+from sisyphus.jobs._arguments import check_variables, plain_number
 
 LAUNCHERS = ("direct", "torchrun", "srun", "mpirun")
 
@@ -26,7 +26,7 @@ _RANK_VARIABLES = (
 def check(given: Mapping[str, Any]) -> None:
     _check_program(given["script"], given["module"])
     for name in ("nodes", "procs_per_node"):
-        if type(given[name]) is not int or not 1 <= given[name] <= MOST_IN_A_COUNT:
+        if type(plain_number(given[name])) is not int or not 1 <= given[name] <= MOST_IN_A_COUNT:
             raise BadValue(
                 f"TrainingJob got {name}={given[name]!r}. Give a whole number from 1 up to {MOST_IN_A_COUNT}."
             )

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import json
 import math
+import numbers
 import os
 import time
 from typing import Any
@@ -142,6 +143,13 @@ def report_progress(step: float, total: float | None = None) -> None:
             _files.write_atomically(context.progress_file, _records.encode(progress))
 
 
+def _as_number(value: Any) -> int | float:
+    """For NumPy's, which JSON does not know."""
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
 class _NameTimeout(UserError, TimeoutError):
     pass
 
@@ -159,7 +167,7 @@ class _Names:
         """`value` is anything that JSON can hold. It replaces an earlier one."""
         key, folder = self._key(name), self._folder()
         try:
-            text = json.dumps(value)
+            text = json.dumps(value, default=_as_number)
         except (TypeError, ValueError) as error:
             raise UserTypeError(
                 f"runtime.names cannot hold the value of {name!r}: {error}. Give strings, numbers, lists and dicts."

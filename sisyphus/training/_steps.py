@@ -26,7 +26,8 @@ FIRST = StepInfo(1, 1, 1)
 def as_step(step: "StepInfo | int") -> StepInfo:
     """A script that only counts steps is in one long epoch."""
     if isinstance(step, StepInfo):
-        return step
+        counts = (whole_number("A part of a StepInfo", count, least=0) for count in step[:3])  # JSON has no NumPy
+        return StepInfo._make((*counts, bool(step.ends_epoch)))
     number = whole_number("A step", step, least=0)
     return StepInfo(1, number, number)
 

@@ -1,5 +1,6 @@
 """Says when it is time to save or to evaluate."""
 
+import numbers
 import time
 from typing import Any
 
@@ -14,11 +15,11 @@ class Timer:
     def __init__(self, *, steps: int | None = None, epochs: int | None = None, seconds: float | None = None) -> None:
         if steps is None and epochs is None and seconds is None:
             raise BadValue("A Timer needs steps, epochs or seconds, as in Timer(seconds=600).")
-        if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
+        if seconds is not None and not (isinstance(seconds, numbers.Real) and float(seconds) > 0):
             raise BadValue(f"A Timer's seconds cannot be {seconds!r}. Give a number above 0.")
         self._steps = None if steps is None else whole_number("A Timer's steps", steps, least=1)
         self._epochs = None if epochs is None else whole_number("A Timer's epochs", epochs, least=1)
-        self._seconds = seconds
+        self._seconds = None if seconds is None else float(seconds)
         self._last_due: int | None = None
         self._since = time.monotonic()
 
