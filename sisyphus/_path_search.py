@@ -1,6 +1,7 @@
 """Finds the paths inside any value, without recursion and without entering a path's creator."""
 
 import enum
+import numbers
 from collections.abc import Iterable, Mapping
 from types import FunctionType
 from typing import Any
@@ -53,7 +54,7 @@ class PathSearch:
         return self
 
     def _parts(self, value: Any) -> Any:
-        if isinstance(value, _LEAVES):
+        if isinstance(value, (_LEAVES, numbers.Number)):
             return ()
         if isinstance(value, AbstractPath) or getattr(type(value), "_sis_path", None) is True:
             self.paths.append(value)

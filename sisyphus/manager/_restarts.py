@@ -1,15 +1,16 @@
-"""Tells of restarts inside an allocation, during which a job's state stays `running`."""
+"""Tells of what a job's state does not show: restarts inside an allocation, and trouble after its work was done."""
 
 import contextlib
 import logging
 import time
 
+from sisyphus import _notices
 from sisyphus import global_constants as s
 from sisyphus._errors import UserError
 from sisyphus.manager._driver import Driver
 from sisyphus.manager._task_watch import next_poll_at
 from sisyphus.manager._terminal import printable
-from sisyphus.store._records import Restart
+from sisyphus.store._records import Cause, Restart
 from sisyphus.task import Task
 
 
@@ -27,7 +28,7 @@ class Restarts:
         steps = self._driver.scheduler.jobs[job_id].steps
         if state in (s.STATE_QUEUE, s.STATE_RUNNING) and steps is not None and steps.statuses:
             task = self._driver.task(job_id, steps.current)
-            if task._policy().recovery is not None:
+            if task._policy().checkpoints is not None:
                 self._tasks[job_id] = [(task, task_id) for task_id in steps.statuses]
                 for task_id in steps.statuses:
                     self._tell(task, task_id)
@@ -50,6 +51,9 @@ class Restarts:
                 if not (is_first_look and key[0] in over):
                     logging.warning("restarted: %s", printable(f"{task._job}: {_describe(found[key])}"))
             self._known[files.log] = set(found)
+            last = attempts[-1].verdict if attempts else None
+            if last and last.outcome.cause is Cause.SUCCEEDED and last.outcome.detail and _notices.is_new(files.log):
+                logging.warning("%s", printable(f"{task._job} is complete, but {last.outcome.detail}."))
 
 
 def _describe(restart: Restart) -> str:
