@@ -6,7 +6,6 @@ import subprocess
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from sisyphus import _settings
 from sisyphus import global_settings as gs
 from sisyphus._command import default_command
 from sisyphus._errors import UserError
@@ -31,8 +30,7 @@ class Launcher:
         self._unwatched: set[int] = set()  # no server will report their end
         self._ended: list[tuple[int, int | None]] = []
         self._has_answered = False
-        self._server_env = {key: value for key, value in os.environ.items() if not key.startswith("SIS_")}
-        self._server_env[_settings.FILES_VARIABLE] = ""
+        self._server_env = dict(os.environ)
 
     def prepare(self) -> Channel:
         if self._channel is None:

@@ -3,6 +3,8 @@
 import os
 import sys
 
+from sisyphus.global_constants import CMD_WORKER
+
 _OWN_SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "__main__.py")
 
 
@@ -18,6 +20,11 @@ def _started_as_script() -> bool:
 
 def started_as_sis() -> bool:
     return _started_as_script() or _started_as_module()
+
+
+def started_as_worker() -> bool:
+    """Not so in a child that multiprocessing has spawned, although that is given its parent's sys.argv."""
+    return started_as_sis() and sys.argv[1:2] == [CMD_WORKER] and CMD_WORKER in sys.orig_argv
 
 
 def default_command() -> list[str]:

@@ -5,11 +5,11 @@ import functools
 import os
 import sys
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
-from sisyphus._command import started_as_sis
-from sisyphus._errors import describe_exception
+from sisyphus._command import started_as_sis, started_as_worker
+from sisyphus._errors import UserError, describe_exception
 from sisyphus._numbers import from_numpy
 
 FILES_VARIABLE = "SIS_GLOBAL_SETTINGS_FILE"
@@ -17,18 +17,49 @@ _DEFAULT_FILE = "settings.py"
 DEFAULT_LIMITS_HOOK = gs.check_engine_limits  # taken before any settings file has run
 
 missing_files: list[str] = []  # reported by the commands only, so that a mere import stays quiet
+sources: dict[str, bytes] = {}  # of the files, as they were when they ran
+
+
+class Start(NamedTuple):
+    """How a process stands before its settings run. They may change any of it, and must not do so twice."""
+
+    cwd: str
+    env: dict[str, str]
+    path: list[str]
+    argv: list[str]
+
+    @classmethod
+    def now(cls) -> "Start":
+        return cls(os.getcwd(), dict(os.environ), list(sys.path), list(sys.argv))
+
+    def restore(self) -> None:
+        os.chdir(self.cwd)
+        os.environ.clear()
+        os.environ.update(self.env)
+        sys.path[:], sys.argv[:] = self.path, self.argv
+
+
+start: Start | None = None  # until the settings are loaded
 
 
 def load_at_import() -> None:
+    if started_as_worker():
+        return  # it first forks the process for its task
     try:
         load()
     except Exception as error:
         if not started_as_sis():
             raise
-        sys.exit(f"The settings could not be loaded:\n{describe_exception(error)}")
+        sys.exit(str(failure(error)))
+
+
+def failure(error: Exception) -> UserError:
+    return UserError(f"The settings could not be loaded:\n{describe_exception(error)}")
 
 
 def load() -> None:
+    global start
+    start = Start.now()
     vars(gs)["sisyphus"] = sys.modules["sisyphus"]  # settings files may use the name without importing it
     for name in filter(None, os.environ.get(FILES_VARIABLE, _DEFAULT_FILE).split(":")):
         _apply_file(name)
@@ -49,12 +80,14 @@ def _compiled(source: bytes, path: str) -> CodeType:
 
 
 def _apply_file(name: str) -> None:
-    try:
-        with open(name, "rb") as file:
-            source = file.read()
-    except FileNotFoundError:
-        missing_files.append(name)
-        return
+    if name not in sources:
+        try:
+            with open(name, "rb") as file:
+                sources[name] = file.read()
+        except FileNotFoundError:
+            missing_files.append(name)
+            return
+    source = sources[name]
     exec(_compiled(source, os.path.abspath(name)), vars(gs))
     vars(gs).update({key: from_numpy(value) for key, value in vars(gs).items() if key.isupper()})
     gs.GLOBAL_SETTINGS_FILE_CONTENT += f"##### Settings file: {name} #####\n{source.decode(errors='replace')}\n"

@@ -5,7 +5,7 @@ import os
 from sisyphus import global_settings as gs
 from sisyphus._process import ProcessId, host_name
 from sisyphus._task_context import TaskContext
-from sisyphus.engine import EngineBase, _Allocation
+from sisyphus.engine import _Allocation
 from sisyphus.rendezvous._addresses import port_range
 from sisyphus.rendezvous._gang import Gang, Generation, SoloGang
 from sisyphus.rendezvous._master import Rules
@@ -22,9 +22,8 @@ from sisyphus.worker._task_process import Assignment
 
 
 class Arrival:
-    def __init__(self, files: TaskFiles, engine: EngineBase, allocation: _Allocation, ticket: Ticket) -> None:
+    def __init__(self, files: TaskFiles, allocation: _Allocation, ticket: Ticket) -> None:
         self._files = files
-        self._engine = engine
         self._allocation = allocation
         self._ticket = ticket
 
@@ -81,4 +80,4 @@ class Arrival:
         )
         intent = ticket.history.last_intent
         elsewhere = intent is None or intent.submitter.host != host_name()
-        return Assignment(files, self._engine, ticket.terms.rqmt, context, elsewhere), log, name
+        return Assignment(files, ticket.terms.rqmt, context, elsewhere), log, name

@@ -1,6 +1,7 @@
 """Messages between two related processes, one JSON object a line."""
 
 import json
+import os
 import select
 import socket
 from typing import Any
@@ -18,6 +19,11 @@ class Channel:
     def pair(cls) -> "tuple[Channel, Channel]":
         one, other = socket.socketpair()
         return cls(one), cls(other)
+
+    @classmethod
+    def inherited(cls, descriptor: int) -> "Channel":
+        os.set_inheritable(descriptor, False)
+        return cls(socket.socket(fileno=descriptor))
 
     def fileno(self) -> int:
         return self._connection.fileno()

@@ -1,18 +1,20 @@
-"""Forks, reaps and finds the processes below a supervisor."""
+"""Starts, reaps and finds the processes below a supervisor."""
 
 import contextlib
 import os
 import signal
 import sys
-from collections.abc import Callable
-from typing import NoReturn
 
 import psutil
 
-from sisyphus.worker import _descendants
-from sisyphus.worker._logs import redirect_output
+from sisyphus import _settings
+from sisyphus.worker import _descendants, _standby
+from sisyphus.worker._channel import Channel, Message
+from sisyphus.worker._logs import redirect_descriptors
 from sisyphus.worker._processes import ProcessSpec
 from sisyphus.worker._signals import STOP_SIGNALS, Signals
+
+SUPERVISOR_VARIABLE = "UPHILL_SUPERVISOR"  # the descriptor of a channel, which makes `sis worker` a task's process
 
 
 class Children:
@@ -26,39 +28,47 @@ class Children:
         self._has_any = False
         self._ended: dict[int, int] = {}
 
-    def fork(self, name: str, log: str | None, body: Callable[[], NoReturn]) -> int:
-        supervisor = os.getpid()
+    def start_task(self, order: Message, log: str | None) -> tuple[int, Channel]:
+        """In the standby, or else in a new Python with this worker's command. Never in a fork: settings.py has run."""
         _descendants.inherit_orphans()
-        sys.stdout.flush()
-        sys.stderr.flush()
+        order = order | {"supervisor": os.getpid(), "label": self.label, "log": log}
+        if standby := _standby.take(order):
+            return standby
+        ours, theirs = Channel.pair()
+        os.set_inheritable(theirs.fileno(), True)
+        start = _settings.start
+        assert start is not None
+        env = start.env | {SUPERVISOR_VARIABLE: str(theirs.fileno())}
+        pid = self.execute(ProcessSpec("the task", [sys.executable, *sys.orig_argv[1:]], env, start.cwd), log)
+        theirs.close()
+        with contextlib.suppress(ConnectionError):  # its exit status will tell
+            ours.send(order)
+        return pid, ours
+
+    def execute(self, spec: ProcessSpec, log: str | None) -> int:
+        supervisor = os.getpid()
         # Until the child has its own handlers, a signal meant for it would only leave a note in its copy of ours.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         pid = os.fork()
         if pid:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             return pid
-        try:
+        try:  # without sys.stdout, sys.stderr and logging, whose locks a thread of settings.py may have held
             self._signals.restore()
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            _descendants.bind_to_supervisor(supervisor, self.label)
-            redirect_output(log)
-            body()
-        except BaseException as error:
-            print(f"Could not start {name}: {error}", file=sys.stderr, flush=True)
-        finally:
-            os._exit(127)
-
-    def execute(self, spec: ProcessSpec, log: str) -> int:
-        def run() -> NoReturn:
-            os.chdir(spec.cwd)
             for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on
                 signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            _descendants.bind_to_supervisor(supervisor, self.label)
+            redirect_descriptors(log)
+            os.chdir(spec.cwd)
             try:
                 os.execvpe(spec.argv[0], spec.argv, spec.env)
             except OSError as error:
                 raise OSError(f"{spec.argv[0]}: {error.strerror}") from None
-
-        return self.fork(spec.name, log, run)
+        except BaseException as error:
+            os.write(2, os.fsencode(f"Could not start {spec.name}: {error}\n"))
+        finally:
+            os._exit(127)
 
     def hire_keeper(self) -> None:
         self.keeper = self.keeper or _descendants.Keeper(self.label, self._grace_s)

@@ -1,4 +1,4 @@
-"""Ends the task's process. It is a fork, so it must not return into the supervisor's code."""
+"""Ends a process that has run user code. It may be a fork, which must not return into its parent's code."""
 
 import atexit
 import contextlib
@@ -12,6 +12,7 @@ import sys
 import threading
 from typing import Any, NoReturn
 
+from sisyphus import _settings
 from sisyphus.worker._descendants import libc
 
 _TIDY_UP_LIMIT_S = 5
@@ -34,43 +35,47 @@ def _size_of_libraries() -> bytes | None:
 
 
 class Exit:
-    """Made before any user code runs, to tell later whether that has left something to finish."""
+    """If made before any user code has run, it can tell later whether that has left something to finish."""
 
     def __init__(self) -> None:
-        self._duties_before = _duties()
+        self._duties_before = _duties() if _settings.start is None else None
 
     def after_success(self) -> NoReturn:
         """As a script ends: threads, then exit handlers, then open files."""
-        if _duties() != self._duties_before:  # the rest takes milliseconds, which most tasks can save
-            with contextlib.suppress(Exception):
-                threading._shutdown()  # type: ignore[attr-defined]
-            atexit._run_exitfuncs()
+        has_duties = _duties() != self._duties_before
+        with contextlib.suppress(Exception):
+            threading._shutdown()  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        if has_duties:  # the rest takes milliseconds, which most tasks can save
             _save_open_files()
             ctypes.pythonapi.Py_Exit(0)
+        flush_output()
         if _libraries_without_duties is not None and _libraries_without_duties == _size_of_libraries():
             libc.fflush(None)
             os._exit(0)
         libc.exit(0)
         raise AssertionError("exit() returned")
 
-    def prepare_for_failure(self) -> None:
-        """The supervisor answers a failure with SIGTERM, which must not cut the tidying up short."""
-        with contextlib.suppress(ValueError):  # in a child that a thread has forked
-            signal.signal(signal.SIGTERM, lambda *_: None)
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
 
-    def after_failure(self) -> NoReturn:
-        """Waits for no thread, and only briefly for an exit handler."""
-        try:
-            signal.alarm(_TIDY_UP_LIMIT_S)
-            if _duties() != self._duties_before:
-                _save_open_files(close=False)
-                atexit._run_exitfuncs()
-                _save_open_files()
-            flush_output()
-            libc.fflush(None)
-        finally:
-            os._exit(1)
+def prepare_for_failure() -> None:
+    """The supervisor answers a failure with SIGTERM, which must not cut the tidying up short."""
+    with contextlib.suppress(ValueError):  # in a child that a thread has forked
+        signal.signal(signal.SIGTERM, lambda *_: None)
+
+
+def exit_promptly(status: int) -> NoReturn:
+    """Waits for no thread, and only briefly for an exit handler."""
+    try:
+        with contextlib.suppress(ValueError):
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_TIDY_UP_LIMIT_S)
+        _save_open_files(close=False)
+        atexit._run_exitfuncs()
+        _save_open_files()
+        flush_output()
+        libc.fflush(None)
+    finally:
+        os._exit(status)
 
 
 def flush_output() -> None:

@@ -6,17 +6,15 @@ its own, and outlives server and manager.
 
 import argparse
 import contextlib
-import logging
 import os
-import socket
 import sys
 from typing import NoReturn
 
-from sisyphus import _settings, logging_format
 from sisyphus._errors import describe_exception
 from sisyphus._process import ProcessId
 from sisyphus.worker import _main, _options
 from sisyphus.worker._channel import Channel, Message
+from sisyphus.worker._exit import exit_promptly
 from sisyphus.worker._logs import redirect_output
 from sisyphus.worker._signals import Signals
 from sisyphus.worker._warm_up import warm_up
@@ -24,8 +22,7 @@ from sisyphus.worker._warm_up import warm_up
 
 def serve(descriptor: int) -> int:
     """Answers each request with the worker's process id, and later with its exit status. Ends with the manager."""
-    os.set_inheritable(descriptor, False)
-    manager = Channel(socket.socket(fileno=descriptor))
+    manager = Channel.inherited(descriptor)
     parser = argparse.ArgumentParser(prog="sis worker")
     _options.add_arguments(parser)
     signals = Signals()
@@ -61,16 +58,12 @@ def _become_worker(request: Message, parser: argparse.ArgumentParser) -> NoRetur
         if request["arguments"] is None:
             _execute(request["argv"])
         sys.argv[1:] = ["worker", *request["arguments"]]
-        _settings.load()
-        logging_format._log_to_stderr(logging.INFO)
+        sys.orig_argv = request["argv"]  # which starts the task's process of a later generation
         status = _main.run(parser.parse_args(request["arguments"]))
     except BaseException as error:
         print(describe_exception(error), file=sys.stderr)
     finally:
-        with contextlib.suppress(Exception):
-            sys.stdout.flush()
-            sys.stderr.flush()
-        os._exit(status)
+        exit_promptly(status)
 
 
 def _change_environment(changes: dict[str, str | None]) -> None:

@@ -35,14 +35,18 @@ def _now() -> str:
 
 
 def redirect_output(log: str | None) -> None:
+    redirect_descriptors(log)
+    if log is not None and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+
+
+def redirect_descriptors(log: str | None) -> None:
     if log is None:
         return
     descriptor = _files.open_for_append(log)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     os.close(descriptor)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)
 
 
 class Echo:

@@ -4,19 +4,19 @@ import argparse
 import logging
 import os
 import signal
-import sys
 import time
 
-from sisyphus import _role, _units
+from sisyphus import _settings
 from sisyphus import global_settings as gs
-from sisyphus._errors import UserError, describe_exception
-from sisyphus.engine import EngineBase, _Allocation, _process_engine
+from sisyphus._errors import UserError
+from sisyphus.engine import _Allocation
 from sisyphus.store._job_folder import JobFolder
-from sisyphus.store._records import Cause, Policy, plain
+from sisyphus.store._records import Cause, Policy
 from sisyphus.store._task_files import TaskFiles
-from sisyphus.worker import _task_process
+from sisyphus.worker import _standby, _start_up, _task_process
 from sisyphus.worker._admission import ON_ITS_OWN, Terms, TurnedAway, admit
 from sisyphus.worker._channel import Channel
+from sisyphus.worker._children import SUPERVISOR_VARIABLE, Children
 from sisyphus.worker._fencing import await_predecessor
 from sisyphus.worker._signals import STOP_SIGNALS, Signals
 from sisyphus.worker._supervisor import Output, Supervisor
@@ -24,9 +24,21 @@ from sisyphus.worker._supervisor import Output, Supervisor
 
 def run(options: argparse.Namespace) -> int:
     """Returns 0 whenever the files tell what happened, as the original does. Only by hand is a failure 1."""
-    _role.become("worker")
-    _activate_engine(options.engine)
-    engine: EngineBase = gs.active_engine
+    if descriptor := os.environ.pop(SUPERVISOR_VARIABLE, None):
+        _task_process.main(Channel.inherited(int(descriptor)), options)
+    try:
+        if _settings.start is None:  # else a site's own command has loaded them, and it is too late to fork
+            _standby.fork(lambda supervisor: _task_process.main(supervisor, options))
+            _start_up.load_settings()
+            for name in _settings.missing_files:
+                logging.warning("The settings file %s does not exist, so the defaults apply.", name)
+        return _supervise(options)
+    finally:
+        _standby.dismiss()
+
+
+def _supervise(options: argparse.Namespace) -> int:
+    engine = _start_up.activate_engine(options.engine)
     folder = JobFolder(os.path.abspath(options.jobdir))
     scheduled = engine._sis_allocation() if options.task_id is None else None
     if not _appears(folder, gs.WAIT_PERIOD_FOR_INPUTS_AVAILABLE if scheduled else 0):
@@ -40,7 +52,7 @@ def run(options: argparse.Namespace) -> int:
     by_hand = not to_log_only and os.isatty(0) and os.isatty(1)
 
     try:
-        ticket = admit(files, engine, allocation, lambda: _ask_job(files, engine), options.force_resume or by_hand)
+        ticket = admit(files, engine, allocation, lambda: _ask_job(files), options.force_resume or by_hand)
     except TurnedAway as reason:
         logging.info("Not running %s.%s of %s: %s.", files.task_name, files.task_id, options.jobdir, reason)
         return 0
@@ -64,40 +76,18 @@ def _appears(folder: JobFolder, patience_s: float) -> bool:
     return True
 
 
-def _activate_engine(name: str) -> None:
-    gs.ENGINE_NOT_SETUP_WARNING = False
-    engine = _process_engine()
-    gs.active_engine = engine._sis_members().get(name) or engine._sis_route({})[1]
-
-
-def _ask_job(files: TaskFiles, engine: EngineBase) -> Terms:
-    """In a child, so that the supervisor never imports a recipe, with whatever threads that would start."""
-    ours, theirs = Channel.pair()
-    sys.stdout.flush()
-    pid = os.fork()
-    if pid == 0:
-        try:
-            theirs.send(_describe(files, engine))
-        finally:
-            os._exit(0)
-    theirs.close()
-    answers = ours.receive(block=True)
-    ours.close()
-    os.waitpid(pid, 0)
+def _ask_job(files: TaskFiles) -> Terms:
+    """In a child, so that the supervisor never imports a recipe."""
+    signals = Signals()
+    try:
+        pid, channel = Children(ON_ITS_OWN, signals, grace_s=0).start_task(_task_process.question(files), log=None)
+        answers = channel.receive(block=True)
+        channel.close()
+        os.waitpid(pid, 0)
+    finally:
+        signals.restore()
     if not answers:  # it cannot be loaded; the attempt will say why, in its log
         return Terms(Policy(), {})
     if "error" in answers[0]:
         raise UserError(answers[0]["error"])
     return Terms(Policy.parse(answers[0]["policy"]), answers[0]["rqmt"])
-
-
-def _describe(files: TaskFiles, engine: EngineBase) -> dict[str, object]:
-    try:
-        task = _task_process.named_task(_task_process.load_job(files), files)
-    except UserError as error:
-        return {"error": describe_exception(error).splitlines()[-1]}
-    try:
-        rqmt = engine.get_rqmt(task, files.task_id, update=False)
-    except Exception:  # a site's check_engine_limits may work only where the manager runs
-        rqmt = _units.normalised(task._rqmt)
-    return {"policy": plain(task._policy()), "rqmt": rqmt}

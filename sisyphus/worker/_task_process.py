@@ -1,5 +1,9 @@
-"""The supervisor's child that loads the job and calls the task's method. All user code runs here."""
+"""The supervisor's child that loads the settings and the job, and calls the task's method.
 
+It inherits no user code from a parent, so the threads and locks of that code are its own, as in any program.
+"""
+
+import argparse
 import contextlib
 import faulthandler
 import logging
@@ -7,10 +11,9 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from sisyphus import _containers, _recipe_finder, _settings, _task_context
+from sisyphus import _containers, _settings, _task_context, _units
 from sisyphus import global_settings as gs
 from sisyphus._errors import UserError, describe_exception
 from sisyphus._hashed_file import FileEdited
@@ -19,33 +22,43 @@ from sisyphus.engine import EngineBase
 from sisyphus.job import Job
 from sisyphus.job_path import Path
 from sisyphus.store._job_folder import JobFolder
-from sisyphus.store._records import Cause, Outcome, Rqmt
+from sisyphus.store._records import Cause, Outcome, Rqmt, build, plain
 from sisyphus.store._task_files import TaskFiles
 from sisyphus.task import Task
-from sisyphus.worker import _code_version, _debugger, _processes
-from sisyphus.worker._channel import Channel
-from sisyphus.worker._exit import Exit, flush_output
+from sisyphus.worker import _code_version, _debugger, _descendants, _processes, _spawned, _start_up
+from sisyphus.worker._channel import Channel, Message
+from sisyphus.worker._exit import Exit, exit_promptly, flush_output, prepare_for_failure
 from sisyphus.worker._inputs import await_inputs
+from sisyphus.worker._logs import redirect_output
 
 KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # as Python and as a shell report it
 
 
 class Assignment(NamedTuple):
     files: TaskFiles
-    engine: EngineBase
     rqmt: Rqmt
     context: TaskContext
     submitted_elsewhere: bool
 
+    def order(self) -> Message:
+        """What makes `main` run the task."""
+        run = {"rqmt": self.rqmt, "context": self.context._asdict(), "submitted_elsewhere": self.submitted_elsewhere}
+        return question(self.files) | run
 
-def load_job(files: TaskFiles) -> Job:
+
+def question(files: TaskFiles) -> Message:
+    """What makes `main` only tell the task's policy and requirements."""
+    return {"job_folder": files.job_folder, "task_name": files.task_name, "task_id": files.task_id}
+
+
+def _load_job(files: TaskFiles) -> Job:
     _code_version.use_snapshot(files.job_folder)
     job: Job = JobFolder(files.job_folder).load_job()
     job._sis_inputs = set(list(job._sis_inputs))  # noqa: C414  # old pickles hash members before they are complete
     return job
 
 
-def named_task(job: Job, files: TaskFiles) -> Task:
+def _named_task(job: Job, files: TaskFiles) -> Task:
     task = next((task for task in job._sis_list_tasks() if task.name() == files.task_name), None)
     if task is None or files.task_id not in task.task_ids():
         known = ", ".join(f"{task.name()} (ids 1 to {len(task.task_ids())})" for task in job._sis_list_tasks())
@@ -53,13 +66,25 @@ def named_task(job: Job, files: TaskFiles) -> Task:
     return task
 
 
-def main(assignment: Assignment, supervisor: Channel, reopen_log: Callable[[], None]) -> NoReturn:
-    _processes.connect(supervisor)
+def main(supervisor: Channel, options: argparse.Namespace) -> NoReturn:
+    """Waits for the supervisor's order. `options` are the worker's."""
+    orders = supervisor.receive(block=True)
+    if not orders:
+        os._exit(1)
+    (order,) = orders
+    _descendants.bind_to_supervisor(order["supervisor"], order["label"])
+    redirect_output(order["log"])
+    files = JobFolder(order["job_folder"]).task(order["task_name"], order["task_id"])
+    if "context" not in order:
+        _answer(supervisor, files, options)
+    assignment = Assignment(files, order["rqmt"], build(TaskContext, order["context"]), order["submitted_elsewhere"])
     own_pid, end = os.getpid(), Exit()
     _log_the_line_of_a_segfault()
     outputs = None
     try:
-        outputs = _run(assignment, reopen_log)
+        engine = _load_engine(options)
+        _processes.connect(supervisor)
+        outputs = _run(assignment, engine, options.engine, order["log"])
         outcome = Outcome(Cause.SUCCEEDED)
     except _processes.CutShort:
         outcome = Outcome(Cause.SUCCEEDED)  # the master knows better, and the other nodes may go on saving
@@ -68,12 +93,39 @@ def main(assignment: Assignment, supervisor: Channel, reopen_log: Callable[[], N
     flush_output()
     succeeded = outcome.cause is Cause.SUCCEEDED
     if not succeeded:
-        end.prepare_for_failure()
+        prepare_for_failure()
     if os.getpid() == own_pid:  # not in a child that the task forked and let return
         supervisor.send({"outcome": outcome._asdict(), "outputs": outputs})
     if succeeded:
         end.after_success()
-    end.after_failure()
+    exit_promptly(1)
+
+
+def _load_engine(options: argparse.Namespace) -> EngineBase:
+    if _settings.start is None:
+        _start_up.load_settings()
+    engine = _start_up.activate_engine(options.engine)
+    engine.get_task_id(options.task_id)  # a site's engine may keep the answer for its init_worker
+    return engine
+
+
+def _answer(supervisor: Channel, files: TaskFiles, options: argparse.Namespace) -> NoReturn:
+    try:
+        supervisor.send(_describe(files, _load_engine(options)))
+    finally:
+        exit_promptly(0)
+
+
+def _describe(files: TaskFiles, engine: EngineBase) -> Message:
+    try:
+        task = _named_task(_load_job(files), files)
+    except UserError as error:
+        return {"error": describe_exception(error).splitlines()[-1]}
+    try:
+        rqmt = engine.get_rqmt(task, files.task_id, update=False)
+    except Exception:  # a site's check_engine_limits may work only where the manager runs
+        rqmt = _units.normalised(task._rqmt)
+    return {"policy": plain(task._policy()), "rqmt": rqmt}
 
 
 def _log_the_line_of_a_segfault() -> None:
@@ -83,17 +135,18 @@ def _log_the_line_of_a_segfault() -> None:
         faulthandler.enable(2)
 
 
-def _run(assignment: Assignment, reopen_log: Callable[[], None]) -> list[str] | None:
+def _run(assignment: Assignment, engine: EngineBase, engine_name: str, log: str | None) -> list[str] | None:
     """Returns the names of the job's outputs, if this id alone can vouch for them."""
-    files, engine = assignment.files, assignment.engine
-    job = load_job(files)
+    files = assignment.files
+    job = _load_job(files)
+    _spawned.prepare_for(job, engine_name)
     await_inputs(job, assignment.submitted_elsewhere)
     while job._sis_update_inputs():
         pass
-    task = named_task(job, files)
+    task = _named_task(job, files)
     if type(engine).init_worker is not EngineBase.init_worker:
         engine.init_worker(task)
-        reopen_log()  # engines written for the original put a link to their own log in its place
+        redirect_output(log)  # engines written for the original put a link to their own log in its place
     if assignment.context.node_rank == 0:
         _code_version.record_sources(job, files)
 
@@ -114,21 +167,12 @@ def _run(assignment: Assignment, reopen_log: Callable[[], None]) -> list[str] | 
     Path.cacheing_enabled = True
     outputs = [file.rpartition(f"{job._sis_id()}/{gs.JOB_OUTPUT}/")[2] for file in job._sis_outputs]
 
-    _share_recipes_with_spawned_processes(job)
     work = JobFolder(files.job_folder).work
     os.makedirs(work, exist_ok=True)
     os.chdir(work)
     for args in task._calls_of(files.task_id):
         call(getattr(job, files.task_name), *args)
     return outputs if len(task.task_ids()) == 1 else None
-
-
-def _share_recipes_with_spawned_processes(job: Job) -> None:
-    """Where multiprocessing does not fork, a child starts in the job's folder and inherits only sys.path."""
-    for folder in _recipe_finder.folders_for(type(job).__module__.partition(".")[0]):
-        entry = os.path.join(folder, os.curdir)  # spelt so that it has a cache entry of its own
-        sys.path.append(entry)
-        sys.path_importer_cache[entry] = None  # this process keeps to IMPORT_PATHS
 
 
 def _outcome_of(error: BaseException) -> Outcome:

@@ -1,0 +1,29 @@
+"""What each process of a worker does for itself before its work: it runs settings.py and engine()."""
+
+import logging
+
+from sisyphus import _role, _settings, logging_format
+from sisyphus import global_settings as gs
+from sisyphus.engine import EngineBase, _process_engine
+
+
+def load_settings() -> None:
+    """The files find logging as they would at an import, so that basicConfig() works."""
+    root = logging.getLogger()
+    level = root.level
+    root.handlers.clear()
+    root.setLevel(logging.WARNING)
+    try:
+        _settings.load()
+    except Exception as error:
+        raise _settings.failure(error) from None
+    finally:
+        logging_format._log_to_stderr(level)
+
+
+def activate_engine(name: str) -> EngineBase:
+    _role.become("worker")
+    gs.ENGINE_NOT_SETUP_WARNING = False
+    engine = _process_engine()
+    gs.active_engine = active = engine._sis_members().get(name) or engine._sis_route({})[1]
+    return active
