@@ -259,6 +259,15 @@ def test_a_handler_that_only_buffers_is_flushed_at_the_end_of_the_task(lab):
     assert (lab / "output/out").read_text() == "doneheld back\n"
 
 
+@once
+def test_a_multiprocessing_queue_in_the_settings_does_not_hold_up_the_end(lab):
+    settings = "import multiprocessing\nQUEUE = multiprocessing.get_context('spawn').Queue()\nSTOP_GRACE_PERIOD = 1000"
+    lab.prepare("def body(job): gs.QUEUE.put('sent'); note(gs.QUEUE.get())", settings=settings)
+    lab.manager()
+    assert lab.runs() == ["sent"]
+    wait_until(lambda: not lab.processes())
+
+
 # The process that waits for the task
 
 

@@ -17,6 +17,12 @@ from sisyphus.worker._signals import STOP_SIGNALS, Signals
 SUPERVISOR_VARIABLE = "UPHILL_SUPERVISOR"  # the descriptor of a channel, which makes `sis worker` a task's process
 
 
+def _resource_tracker_pid() -> int | None:
+    """multiprocessing starts it if settings.py makes a queue or lock. It ignores SIGTERM, and ends when we do."""
+    tracker = getattr(sys.modules.get("multiprocessing.resource_tracker"), "_resource_tracker", None)
+    return getattr(tracker, "_pid", None)
+
+
 class Children:
     def __init__(self, allocation_id: str, signals: Signals, grace_s: float) -> None:
         self.label = _descendants.node_label(allocation_id)
@@ -94,7 +100,7 @@ class Children:
             with contextlib.suppress(psutil.Error):
                 if child.status() != psutil.STATUS_ZOMBIE:
                     pids.add(child.pid)
-        return pids - {self.keeper.pid} if self.keeper is not None else pids
+        return pids - {self.keeper and self.keeper.pid, _resource_tracker_pid()}
 
     def _reap(self) -> None:
         while True:

@@ -7,7 +7,6 @@ relatives, such as joblib's loky. So one entry of it has the child set itself up
 
 import importlib
 import logging
-import os
 import sys
 from typing import Any
 
