@@ -4,16 +4,16 @@ import contextlib
 import math
 import signal
 import time
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from sisyphus.store._board import DONE, Board
 from sisyphus.store._records import Cause, Outcome
-from sisyphus.worker import _descendants, _task_process
-from sisyphus.worker._channel import Channel, Message
+from sisyphus.worker import _descendants
+from sisyphus.worker._channel import Message
 from sisyphus.worker._children import Children
 from sisyphus.worker._failures import Failures, outcome_of_status
 from sisyphus.worker._launched import LaunchedRanks
-from sisyphus.worker._logs import banner, note, redirect_output
+from sisyphus.worker._logs import banner, note
 from sisyphus.worker._processes import LAUNCHER, OPTIONAL, RANK, WORKER, ProcessSpec
 from sisyphus.worker._task_process import Assignment
 from sisyphus.worker._teardown import Rank, Teardown
@@ -54,14 +54,8 @@ class Node:
         self._has_rank_failed = self._is_patient = False
         self._returned_at: float | None = None
         self._started_at = time.monotonic()
-        self._channel, theirs = Channel.pair()
-
-        def run_task() -> NoReturn:
-            self._channel.close()
-            _task_process.main(assignment, theirs, reopen_log=lambda: redirect_output(log))
-
-        self._task_pid: int | None = children.fork("the task", log, run_task)
-        theirs.close()
+        pid, self._channel = children.start_task(assignment.order(), log)
+        self._task_pid: int | None = pid
 
     def sources(self) -> list[int]:
         launched = [] if self._launched is None else self._launched.sources()

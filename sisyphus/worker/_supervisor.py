@@ -63,7 +63,7 @@ class Supervisor:
         self._policy = ticket.terms.policy
         self._signals = signals
         self._output = output
-        self._arrival = Arrival(files, engine, allocation, ticket)
+        self._arrival = Arrival(files, allocation, ticket)
         self._conclusion = Conclusion(files, engine, ticket)
         self._children = Children(allocation.id, signals, grace_s(self._policy))
         self._usage: UsageRecorder | None = None

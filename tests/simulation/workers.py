@@ -213,7 +213,7 @@ def _send(pids, *signals):
             world.judge.run_is_killed(run)
 
 
-def _ask_job(files, engine):
+def _ask_job(files):
     task = system.world.judge.record_of(files.job_folder, *_task_and_id(files)).task
     return Terms(task._policy(), task.rqmt())
 
