@@ -25,7 +25,8 @@ class Requirements(NamedTuple):
 
 
 def requirements(engine: EngineBase, task: Task, task_id: int, history: History, update: bool) -> Requirements:
-    asked = _units.normalised(copy.deepcopy({**engine.get_default_rqmt(task), **task.rqmt()}))
+    defaults = engine._sis_route(task._rqmt)[1].get_default_rqmt(task)
+    asked = _units.normalised(copy.deepcopy({**defaults, **task.rqmt()}))
     _check_recordable(task, asked)
     raised = _after_history(engine, task, task_id, history, asked, update) if history.submissions else asked
     final = gs.check_engine_limits(copy.deepcopy(raised), task)
@@ -89,5 +90,6 @@ def _last_usage(engine: EngineBase, task: Task, task_id: int, history: History) 
         return {}  # the usage file is older, and its lesson is already in the last request
     if _stopped_as_planned_after_progress(history):
         return {}
-    engine_info = engine.get_task_termination_info(task, task_id, history.submissions[-1])
+    last_used = engine._sis_last_used(task, history)
+    engine_info = last_used.get_task_termination_info(task, task_id, history.submissions[-1])
     return task._files(task_id).usage() | (engine_info or {})

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sisyphus import _requirements, _resources, _units
+from sisyphus import _notices, _requirements, _resources, _units
 from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue, UserError
 from sisyphus._process import ProcessId
@@ -124,8 +124,7 @@ class EngineBase:
 
     def get_rqmt(self, task: Task, task_id: int, update: bool = True) -> Rqmt:
         """The requirements with which this id would be submitted now."""
-        engine = self._sis_route(task._rqmt)[1]
-        return _requirements.requirements(engine, task, task_id, task._files(task_id).history(), update).final
+        return _requirements.requirements(self, task, task_id, task._files(task_id).history(), update).final
 
     def submit(self, task: Task) -> None:
         """Submits the ids of `task` that are ready to run."""
@@ -144,11 +143,17 @@ class EngineBase:
         return type(self).__name__
 
     def _sis_route(self, rqmt: Rqmt) -> tuple[str | None, EngineBase]:
-        """The engine that takes a task, and its name in a selector."""
+        """The engine that takes a task, and its name in a selector. Through nested selectors that is "outer/inner"."""
         return None, self
 
     def _sis_members(self) -> dict[str | None, EngineBase]:
         return {None: self}
+
+    def _sis_last_used(self, task: Task, history: History) -> EngineBase:
+        """The member that had the task last. A hook may have chosen it, and the recipe may have changed since."""
+        intent = history.last_intent
+        key = intent.engine_key if intent else history.submissions[-1].get("engine") if history.submissions else None
+        return self._sis_members().get(key) or self._sis_route(task._rqmt)[1]
 
     def _sis_node_count(self, rqmt: Rqmt) -> int:
         return _units.node_count(rqmt)
@@ -159,6 +164,13 @@ class EngineBase:
 
     def _sis_fit(self, task: Task, rqmt: Rqmt, asked: Rqmt) -> Rqmt:
         """Returns the request to submit, or raises _Refused. What exceeds `asked` was raised and may be capped."""
+        if (slots := int(rqmt.get("multi_node_slots") or 1)) > 1:
+            message = (
+                f"task {task.name()!r} has multi_node_slots={slots}, but on {type(self).__name__} only one worker runs "
+                "it, and any others leave. Let the task start its processes on the other hosts itself, "
+                "or derive the engine from SlurmEngine, which runs one worker on each."
+            )
+            _notices.warn("one worker", message, task._origin)
         return rqmt
 
     def _sis_preview(self, call: _Call, task_ids: Sequence[int], rqmt: Rqmt) -> _Preview:
@@ -288,7 +300,7 @@ class EngineSelector(EngineBase):
         return self.get_used_engine(self.default_engine).get_task_id(task_id)
 
     def task_state(self, task: Task, task_id: int) -> str:
-        return self.get_used_engine_by_rqmt(task._rqmt).task_state(task, task_id)
+        return self._sis_last_used(task, task._files(task_id).history()).task_state(task, task_id)
 
     def submit_call(
         self, call: list[str], logpath: str, rqmt: Rqmt, name: str, task_name: str, task_ids: list[int]
@@ -302,14 +314,21 @@ class EngineSelector(EngineBase):
     def _sis_route(self, rqmt: Rqmt) -> tuple[str | None, EngineBase]:
         chosen = self.get_used_engine_by_rqmt(rqmt)
         inner_key, engine = chosen._sis_route(rqmt)
-        return inner_key or next(key for key, one in self.engines.items() if one is chosen), engine
+        return _nested_key(next(key for key, one in self.engines.items() if one is chosen), inner_key), engine
 
     def _sis_members(self) -> dict[str | None, EngineBase]:
-        return {
-            inner_key or key: engine
+        found = [
+            (key, inner_key, engine)
             for key, member in self.engines.items()
             for inner_key, engine in member._sis_members().items()
-        }
+        ]
+        # Earlier releases named an engine by its inner key alone, in records and in the commands of queued workers.
+        members: dict[str | None, EngineBase] = {inner_key: engine for _, inner_key, engine in found if inner_key}
+        return members | {_nested_key(key, inner_key): engine for key, inner_key, engine in found}
+
+
+def _nested_key(key: str, inner_key: str | None) -> str:
+    return key if inner_key is None else f"{key}/{inner_key}"
 
 
 def _with_engine_key(call: list[str], key: str | None) -> list[str]:

@@ -91,10 +91,7 @@ class Observer:
         )
 
     def _engine_of(self, task: Task, history: History) -> EngineBase:
-        """The one that had the task last, which the recipe may since have changed."""
-        intent = history.last_intent
-        key = intent.engine_key if intent else history.submissions[-1].get("engine") if history.submissions else None
-        return self._engine._sis_members().get(key) or self._engine._sis_route(task._rqmt)[1]
+        return self._engine._sis_last_used(task, history)
 
     def _status_between_attempts(self, task: Task, files: TaskFiles, history: History) -> Status:
         decision = decide(task._policy(), history)

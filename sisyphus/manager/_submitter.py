@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from sisyphus import _capabilities, _containers, _requirements
 from sisyphus import global_settings as gs
@@ -15,17 +16,26 @@ from sisyphus.manager._scheduler import TO_SUBMIT
 from sisyphus.manager._staging import prepare_code
 from sisyphus.rendezvous._addresses import port_range
 from sisyphus.store import _faulty_hosts, _files
-from sisyphus.store._records import Intent, Step
+from sisyphus.store._records import Intent, Rqmt, Step
 from sisyphus.store._task_files import History
 from sisyphus.task import Task
 from sisyphus.worker._policy import decide
 from sisyphus.worker._verdicts import settled_history
 
 
+class Planned(NamedTuple):
+    """What is to be submitted for one task id, and where."""
+
+    key: str | None  # the engine's name in a selector
+    engine: EngineBase
+    asked: Rqmt
+    raised: Rqmt
+    final: Rqmt
+
+
 def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bool) -> list[Batch]:
     """Leaves out ids that are no longer to be submitted, or that another manager has just taken."""
     job = task._job
-    key, member = engine._sis_route(task._rqmt)
     histories = {
         task_id: history
         for task_id, history in _fresh_histories(task, list(task_ids)).items()
@@ -35,8 +45,8 @@ def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bo
         return []
     prepare_code(job)
     environment = job._sis_environment
-    plans = {task_id: _plan(member, task, task_id, history) for task_id, history in histories.items()}
-    call = _with_engine_key(task.get_worker_call(), key)
+    plans = {task_id: _plan(engine, task, task_id, history) for task_id, history in histories.items()}
+    call = task.get_worker_call()
     fraction = job.completed_fraction()
     fraction = None if fraction is None else float(fraction)
     resumed = any(history.started for history in histories.values())
@@ -45,15 +55,15 @@ def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bo
 
     _tell_what_was_raised(task, plans, histories)
     batches: list[Batch] = []
-    for task_id, (asked, raised, rqmt) in plans.items():
+    for task_id, (key, member, asked, raised, rqmt) in plans.items():
         number = histories[task_id].next_number
         intent = Intent(
             ProcessId.own(), member._sis_kind, key, asked, raised, rqmt, task._policy(), fraction, time.time()
         )
         if task._files(task_id).publish(number, intent):
-            batch = next((batch for batch in batches if batch.rqmt == rqmt), None)
+            batch = next((batch for batch in batches if batch.engine is member and batch.rqmt == rqmt), None)
             if batch is None:
-                argv = _containers.worker_call(call, task, rqmt)
+                argv = _containers.worker_call(_with_engine_key(call, key), task, rqmt)
                 batches.append(batch := Batch(task, member, argv, rqmt, fraction, {}))
             batch.attempts[task_id] = number
     if sum(len(batch.attempts) for batch in batches) < len(plans):
@@ -87,9 +97,7 @@ def _unless_finished(task: Task, batches: list[Batch]) -> list[Batch]:
     return []
 
 
-def _tell_what_was_raised(
-    task: Task, plans: dict[int, _requirements.Requirements], histories: dict[int, History]
-) -> None:
+def _tell_what_was_raised(task: Task, plans: dict[int, Planned], histories: dict[int, History]) -> None:
     changes = {
         f"{key}={plan.final[key]:g} instead of {history.submissions[-1][key]:g}"
         for plan, history in ((plans[task_id], histories[task_id]) for task_id in plans)
@@ -100,18 +108,21 @@ def _tell_what_was_raised(
         logging.info("Task %s of %s now asks for %s.", task.name(), task._job, ", ".join(sorted(changes)))
 
 
-def _plan(engine: EngineBase, task: Task, task_id: int, history: History) -> _requirements.Requirements:
-    plan = _requirements.requirements(engine, task, task_id, history, update=True)
-    final = plan.final if type(engine).get_rqmt is EngineBase.get_rqmt else engine.get_rqmt(task, task_id)
+def _plan(selector: EngineBase, task: Task, task_id: int, history: History) -> Planned:
+    """The engine that the recipe names gives the defaults. The one that the hooks name gets the task."""
+    named = selector._sis_route(task._rqmt)[1]
+    plan = _requirements.requirements(selector, task, task_id, history, update=True)
+    final = plan.final if type(named).get_rqmt is EngineBase.get_rqmt else named.get_rqmt(task, task_id)
     if task._policy().recovery is not None and (faulty := _faulty_hosts.current()):
         final = final | {"avoid": faulty}
     try:
+        key, engine = selector._sis_route(final)
         final = _containers.checked(engine, task, final)
         if objection := _capabilities.objection(type(engine).__name__, engine._sis_capabilities, final, task._needs):
             raise _Refused(objection)
         if engine._sis_worker_count(final) > 1:
             port_range(gs.MASTER_PORT_RANGE)
-        return plan._replace(final=engine._sis_fit(task, final, plan.asked))
+        return Planned(key, engine, plan.asked, plan.raised, engine._sis_fit(task, final, plan.asked))
     except (_Refused, BadValue) as refusal:
         raise UserError(f"{task._origin}: task {task.name()!r} is refused: {refusal}") from None
 

@@ -18,7 +18,7 @@ from sisyphus.job_path import Variable
 from sisyphus.jobs import GangJob, TrainingJob, _arguments
 from sisyphus.manager._outbox import Batch
 from sisyphus.manager._scheduler import TO_SUBMIT
-from sisyphus.manager._submitter import _plan
+from sisyphus.manager._submitter import Planned, _plan
 from sisyphus.store._records import Rqmt
 from sisyphus.store._task_files import History
 from sisyphus.task import Task
@@ -109,8 +109,8 @@ def _submissions(
     engine: EngineBase, task: Task, task_ids: list[int], name: str, provisional: bool, places: _Places
 ) -> Iterator[Submission]:
     job = task._job
-    key, member = engine._sis_route(task._rqmt)
-    for rqmt, ids in _by_requirements(member, task, task_ids):
+    for planned, ids in _by_requirements(engine, task, task_ids):
+        key, member, rqmt = planned.key, planned.engine, planned.final
         nodes, kind = member._sis_worker_count(rqmt), (key, repr(rqmt), len(ids))
         gpu_hours = len(ids) * nodes * amount(rqmt, "gpu") * amount(rqmt, "time")
         brief = Submission(
@@ -141,17 +141,17 @@ def _submissions(
         )
 
 
-def _by_requirements(engine: EngineBase, task: Task, task_ids: list[int]) -> list[tuple[Rqmt, list[int]]]:
+def _by_requirements(engine: EngineBase, task: Task, task_ids: list[int]) -> list[tuple[Planned, list[int]]]:
     folder = task._job._sis_folder()
     histories = folder.histories(task.name(), task_ids) if folder.exists() else dict.fromkeys(task_ids, History())
-    groups: dict[str, tuple[Rqmt, list[int]]] = {}
+    groups: dict[str, tuple[Planned, list[int]]] = {}
     fresh = None  # ids without a past all get the same
     for task_id, history in histories.items():
         if not history.finished:
             is_fresh = history == History()
-            rqmt: Rqmt = fresh if is_fresh and fresh is not None else _plan(engine, task, task_id, history).final
-            fresh = rqmt if is_fresh else fresh
-            groups.setdefault(repr(rqmt), (rqmt, []))[1].append(task_id)
+            planned: Planned = fresh if is_fresh and fresh is not None else _plan(engine, task, task_id, history)
+            fresh = planned if is_fresh else fresh
+            groups.setdefault(repr(planned.final), (planned, []))[1].append(task_id)
     return list(groups.values())
 
 
