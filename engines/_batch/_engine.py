@@ -63,6 +63,7 @@ class _BatchEngine(EngineBase, abc.ABC):
         self._command_timeout = command_timeout
         self._queue = Queue(self._scheduler.name, self._read_queue)
         self._submissions = Submissions(self._scheduler, self._ask, self._queue, max_queued, max_submit_rate)
+        self._given_up: set[str] = set()  # the keys of bundled task ids that were cancelled
         self._claim_seen_at: dict[str, float] = {}
         self._inherited = dict(os.environ)  # a task's process cleans its own
 
@@ -239,12 +240,19 @@ class _BatchEngine(EngineBase, abc.ABC):
         if jobs:
             self._queue.renewed()  # for the rest of a chain
         self._queue.listing()
-        jobs += (entry.id for task_id in task_ids for entry in self._entries(name, task_id))
+        entries = [entry for task_id in task_ids for entry in self._entries(name, task_id)]
+        self._given_up.update(key_of(self._work_dir, name, task_id) for task_id in task_ids)
+        shared = {entry.id for entry in entries if self._serves_others(entry)}
+        jobs = [job for job in (*jobs, *(entry.id for entry in entries)) if job not in shared]
         command = self._scheduler.cancel_command
         # From the end of a chain, so that none of its jobs starts meanwhile.
         reply = self._ask([command, *reversed(dict.fromkeys(jobs))]) if jobs else None
         if reply is not None and reply.status != 0 and not any("does not exist" in line for line in reply.lines):
             raise UserError(f"{self._scheduler.name} did not cancel {name}: {reply.text}. Try again, or use {command}.")
+
+    def _serves_others(self, entry: Entry) -> bool:
+        """Such a bundle goes on. The marker of a stopped member ends its worker, or turns it away."""
+        return entry.tag is not None and entry.tag.offset is None and not self._given_up.issuperset(entry.tag.keys)
 
     # In a worker
 

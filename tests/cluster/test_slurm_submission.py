@@ -291,3 +291,30 @@ def test_a_submission_that_waited_is_dropped_if_another_manager_took_it_over(sit
     site.write("go")
     manager.wait()
     assert site.runs() == ["a 1"] and site.calls("sbatch") == 1
+
+
+@pytest.mark.parametrize("stopped", ["running", "waiting"])
+def test_stopping_one_job_of_a_bundle_leaves_the_others(site, stopped):
+    site.settings('ENGINE_ARGUMENTS = {"bundle": 2}\nHEARTBEAT_TIMEOUT = 6')
+    steps(
+        site,
+        'for n in "ab": job = Step(n, action="wait_for(\'go\')"); job.add_alias(n); tk.register_output(n, job.out)',
+    )
+    manager = site.start_manager()
+    (running,) = wait_until(site.runs)
+    (waiting,) = {"a", "b"} - {running}
+    name, other = (running, waiting) if stopped == "running" else (waiting, running)
+    assert f"Stopped {name}." in site.sis("stop", name)
+    site.write("go")
+    manager.wait(status=1)
+    assert os.listdir(site / "output") == [other] and site.calls("sbatch") == 1
+
+
+def test_stopping_all_jobs_of_a_bundle_cancels_it(site):
+    site.settings('ENGINE_ARGUMENTS = {"bundle": 2}')
+    steps(site, 'for n in "ab": tk.register_output(n, Step(n, rqmt={"sbatch_args": ["--hold"]}).out)')
+    manager = site.start_manager()
+    wait_until(lambda: len(site.submit_logs()) == 2)
+    manager.kill()
+    site.sis("stop", "--all")
+    assert site.queue("%T") == ["CANCELLED"]
