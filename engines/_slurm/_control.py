@@ -23,7 +23,7 @@ SLURM = Scheduler(
 )
 RELEASED = ".released"  # ends the name of a job that we cancelled because nothing was left for it to do
 
-_FIELD = re.compile(r"(?:^|\s)(JobName|JobState|Reason|Restarts|PreemptTime)=(\S*)")
+_FIELD = re.compile(r"(?:^|\s)(JobName|JobState|Reason|Restarts|PreemptTime|ExcNodeList)=(\S*)")
 
 
 class Shown(NamedTuple):
@@ -34,6 +34,7 @@ class Shown(NamedTuple):
     reason: str
     restarts: int
     preempted: bool
+    excluded: str
 
     def is_running(self, restart: int) -> bool:
         return self.state in ("RUNNING", "SUSPENDED") and self.restarts == restart
@@ -57,16 +58,17 @@ def show(ask: Ask, element: str) -> Shown | None:
         fields.get("Reason", ""),
         int(fields["Restarts"]),
         fields.get("PreemptTime", "None") != "None",
+        fields.get("ExcNodeList", "").removeprefix("(null)"),
     )
 
 
-def requeue(ask: Ask, element: str, excluded: Sequence[str]) -> str:
-    """By its element's id: the plain job id may be that of the whole array."""
+def requeue(ask: Ask, element: str, excluded: Sequence[str] | None) -> str:
+    """By its element's id: the plain job id may be that of the whole array. None leaves its excluded hosts alone."""
     reply = ask(["scontrol", "requeue", element])
     # The TERM that follows a requeue reaches scontrol too, perhaps before it has had its answer.
     if reply.status > 0:
         return f"Slurm did not requeue {element} ({reply.errors}). A manager will submit the task again."
-    if excluded:
+    if excluded is not None:
         ask(["scontrol", "update", f"JobId={element}", f"ExcNodeList={','.join(excluded)}"])
     return f"Asked Slurm to requeue {element}."
 

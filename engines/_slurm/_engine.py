@@ -21,7 +21,7 @@ from sisyphus.engines._batch._scheduler import Accepted, Request, engine_info
 from sisyphus.engines._batch._tags import LARGEST_BUNDLE, Tag, key_of
 from sisyphus.engines._slurm import _accounting, _allocation, _control, _options, _placement, _script, _squeue
 from sisyphus.engines._slurm._control import SLURM
-from sisyphus.store import _files
+from sisyphus.store import _faulty_hosts, _files
 from sisyphus.store._bundle_logs import prepare_bundle_logs
 from sisyphus.store._job_folder import JobFolder, work_dir_path
 from sisyphus.store._records import Cause, Claim, Outcome, Rqmt
@@ -238,8 +238,20 @@ class SlurmEngine(_BatchEngine):
         if start is None or self._has_asked_to_requeue or not _options.may_requeue(rqmt):
             return None
         self._has_asked_to_requeue = True
-        excluded = _options.excluded(self._with_avoidable(rqmt)) if "avoid" in rqmt else []
-        return _control.requeue(self._ask, start.element, excluded)
+        return _control.requeue(self._ask, start.element, self._excluded_next(start.element, rqmt))
+
+    def _excluded_next(self, element: str, rqmt: Rqmt) -> list[str] | None:
+        """Slurm keeps a job's list through its requeues, so each works out the blamed hosts in it anew."""
+        expired = _faulty_hosts.expired()
+        if not expired and not rqmt.get("avoid"):
+            return None
+        avoid = [host for host in _requests.hosts_in(rqmt.get("avoid")) if host not in expired]
+        blamed = {host.partition(".")[0] for host in (*expired, *avoid)}
+        shown = _control.show(self._ask, element)
+        before = [] if shown is None else _requests.hosts_in(shown.excluded)
+        others = [host for host in before if host.partition(".")[0] not in blamed]
+        with_exclude = _options.checked(rqmt | {"avoid": sorted(blamed)})  # which takes it out of sbatch_args
+        return [*others, *_options.excluded(self._with_avoidable(with_exclude | {"avoid": avoid}))]
 
     def _sis_launcher_environment(self) -> Mapping[str, str]:
         return _allocation.launcher_environment(self._inherited)

@@ -26,12 +26,20 @@ def blame(host: str, for_s: float, log: str) -> None:
 
 
 def current() -> list[str]:
+    return sorted(one.host for one in _blames() if one.until > time.time())
+
+
+def expired() -> list[str]:
+    return sorted(one.host for one in _blames() if one.until <= time.time())
+
+
+def _blames() -> list[_Blame]:
     names = (name for name in _files.listing(_folder()) if not _files.is_draft(name))
     found = []
     for name in names:
         with _records.passing_over_newer():
             found.append(_records.read(f"{_folder()}/{name}", _Blame.parse))
-    return sorted(one.host for one in found if one is not None and one.until > time.time())
+    return [one for one in found if one is not None]
 
 
 def _folder() -> str:

@@ -85,6 +85,24 @@ wait_for("never")
     assert re.search(rf"Restarts=1 .* ExcNodeList={host} ", slurm("scontrol", "show", "job", "-o", second))
 
 
+def test_r9_a_requeue_stops_avoiding_a_host_whose_time_is_up(site):
+    action = """
+from sisyphus.store._faulty_hosts import blame
+blame("node1", -1, "a log")
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+note(gs.active_engine._sis_requeue(self._sis_tasks()[0]._files(1).history().last_intent.rqmt))
+wait_for("never")
+"""
+    site.recipe(RECIPE + WITH_RULES)
+    rqmt = {"sbatch_args": ["-x", "node3"]}
+    site.config(f'tk.register_output("a", Recovering("a", action={action!r}, resume="run", rqmt={rqmt}).out)')
+    site.python("from sisyphus.store._faulty_hosts import blame; blame('node1', 3600, 'a log')")
+    submit_and_leave(site, "Recovering")
+    assert "--exclude=node3,node1" in (site.job("Recovering") / "sbatch.sh").read_text()
+    wait_until(lambda: len(site.runs()) >= 2)
+    assert site.queue("%x") == ["node3"]
+
+
 def test_r4_if_the_requeue_fails_the_manager_submits_again(site):
     site.stage("scontrol", '[ "$1" != requeue ] || { echo "Operation disabled" >&2; exit 1; }; exec "$REAL" "$@"')
     action = f"""
