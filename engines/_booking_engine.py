@@ -14,17 +14,18 @@ from typing import Any
 
 from sisyphus import _units
 from sisyphus import global_settings as gs
-from sisyphus._errors import BadValue
-from sisyphus._process import ProcessId
-from sisyphus.engine import EngineBase, _Allocation, _Call
+from sisyphus._errors import BadValue, UserError
+from sisyphus._process import ProcessId, umask
+from sisyphus.engine import EngineBase, _Allocation, _Call, _Submitted
 from sisyphus.engines._ledger import Followed, Ledger
 from sisyphus.engines._starter import ALLOCATION_VARIABLE
 from sisyphus.rendezvous._hostlist import expand_hosts
 from sisyphus.rendezvous._lease import beat_interval_s
 from sisyphus.store import _bookings, _files
 from sisyphus.store._bookings import Booking, BookingFiles, Place, WorkerCall
-from sisyphus.store._job_folder import JobFolder
+from sisyphus.store._job_folder import JobFolder, work_dir_path
 from sisyphus.store._records import Claim, Intent, Rqmt
+from sisyphus.store._sharing import why_unwritable
 from sisyphus.task import Task
 
 # What a worker needs to find the same code and settings as the manager.
@@ -65,17 +66,31 @@ class BookingEngine(EngineBase):
         self._scan_if_due()
         return _state(self._ledger.of(task.task_name(), task_id))
 
+    def _sis_room_for(self, rqmt: Rqmt, task_ids: list[int]) -> list[int]:
+        if why := why_unwritable(self._ledger.folder):
+            raise UserError(f"The task cannot be booked: {why}")
+        return task_ids
+
     def _sis_would_list(self, intent: Intent, unlisted_s: float) -> bool:
         _files.refresh(self._ledger.folder)
         self._ledger.discover()
         return True
 
-    def _sis_state_of(self, claim: Claim) -> str | None:
+    def _sis_why_unseen(self, submitted: _Submitted) -> str:
+        """Two work directories may share a job's folder by a link, but each has bookings of its own."""
+        with contextlib.suppress(OSError):
+            if submitted.work_dir is not None and not os.path.samefile(submitted.work_dir, work_dir_path()):
+                return f"it was booked in {submitted.work_dir}"
+        return ""
+
+    def _sis_state_of(self, claim: Claim, submitted: _Submitted) -> str | None:
         kind, _, booking_id = (claim.allocation or "").partition("-")
         if kind != self._sis_kind:
             return None
         self._scan_if_due()
         followed = self._ledger.find(booking_id)
+        if followed is None and self._sis_why_unseen(submitted):
+            return None
         return gs.STATE_UNKNOWN if followed is None or followed.is_over else gs.STATE_RUNNING
 
     def _sis_cancel(self, name: str, task_ids: Sequence[int]) -> None:
@@ -83,9 +98,11 @@ class BookingEngine(EngineBase):
         for task_id in task_ids:
             for followed in self._ledger.of(name, task_id):
                 if not followed.has_started:
-                    with contextlib.suppress(PermissionError):  # it is another user's
-                        self._explain(followed.files.call(), self._sis_kind, "It was cancelled.")
-                followed.cancel()
+                    self._explain(followed.files.call_if_readable(), self._sis_kind, "It was cancelled.")
+                try:
+                    followed.cancel()
+                except PermissionError:
+                    raise UserError(f"{name} is not cancelled: {why_unwritable(followed.files.path)}") from None
 
     def _sis_changes(self) -> list[tuple[str, int]]:
         self._scan_if_due()
@@ -113,6 +130,7 @@ class BookingEngine(EngineBase):
     ) -> Followed:
         workers, spares = self._sis_worker_count(rqmt), _units.spare_count(rqmt)
         booking = Booking(ProcessId.own(), call.name, task_id, workers, spares, places, gs.HEARTBEAT_TIMEOUT)
+        booking = booking._replace(cluster=self._sis_cluster_for(rqmt))
         logpath = os.path.normpath(os.path.join(gs.BASE_DIR, call.logpath))
         worker_call = WorkerCall(
             call.argv,
@@ -123,6 +141,7 @@ class BookingEngine(EngineBase):
             has_gpus=_units.amount(rqmt, "gpu") > 0,
             start_timeout=gs.RENDEZVOUS_TIMEOUT,
             grace=gs.STOP_GRACE_PERIOD,
+            umask=umask(),
         )
         files = BookingFiles.create(self._ledger.folder, booking, worker_call, private)
         return self._ledger.find(files.id) or Followed(files, booking)

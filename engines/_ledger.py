@@ -76,6 +76,7 @@ class Ledger:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.by_id: dict[str, Followed] = {}
+        self._copied: set[str] = set()  # with the setup: they are another's
         self._by_key: dict[tuple[str, int], list[Followed]] = {}
 
     def of(self, name: str, task_id: int) -> list[Followed]:
@@ -89,6 +90,9 @@ class Ledger:
             booking = files.booking()
             if booking is None:
                 return None
+            if files.is_copy(booking):
+                self._copied.add(booking_id)
+                return None
             followed = Followed(files, booking)
             followed.look()
             self.by_id[booking_id] = followed
@@ -97,7 +101,7 @@ class Ledger:
 
     def discover(self) -> list[Followed]:
         """Returns the new ones."""
-        return list(filter(None, map(self.find, booking_ids(self.folder) - self.by_id.keys())))
+        return list(filter(None, map(self.find, booking_ids(self.folder) - self.by_id.keys() - self._copied)))
 
     def forget(self, followed: Followed) -> None:
         del self.by_id[followed.files.id]

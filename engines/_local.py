@@ -13,7 +13,7 @@ from sisyphus import _role, _units
 from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue
 from sisyphus._process import host_name
-from sisyphus.engine import EngineBase, _Call, _Preview, _Refused, _Worker
+from sisyphus.engine import EngineBase, _Call, _Preview, _Refused, _Submitted, _Worker
 from sisyphus.engines._launcher import Launcher, Request
 from sisyphus.engines._local_workers import output_file
 from sisyphus.engines._slots import Demand, Slots
@@ -135,6 +135,9 @@ class LocalEngine(EngineBase):
     def _sis_environment(self, rqmt: Rqmt) -> Mapping[str, str]:
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES")  # also for sites that do not keep it through the clean-up
         return self._env if not gpus else {"CUDA_VISIBLE_DEVICES": gpus, **self._env}
+
+    def _sis_why_unseen(self, submitted: _Submitted) -> str:
+        return ""  # what waits in another manager is known by that manager's heartbeat
 
     def _sis_would_list(self, intent: Intent, unlisted_s: float) -> bool:
         return True

@@ -58,6 +58,8 @@ def main() -> None:
             return  # it was called off
         host = booking.places[int(index)].host if booking.places else host_name()
         os.chdir(call.cwd)
+        if call.umask is not None:  # a login's own would keep colleagues from continuing the task
+            os.umask(call.umask)
         output = _files.open_for_append(output_file(call.output, host))
         if not files.arrive(int(index), host):
             sys.exit(f"Worker {index} of {path} was started before.")

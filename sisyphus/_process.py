@@ -1,7 +1,9 @@
 """Names a process so that a reused pid, or the same pid on another machine, is never mistaken for it."""
 
+import contextlib
 import functools
 import os
+import pwd
 from typing import NamedTuple
 
 
@@ -21,11 +23,42 @@ class ProcessId(NamedTuple):
 
     @property
     def is_local(self) -> bool:
+        """Whether it is this user's, on this machine."""
         return (self.host, self.pid_space) == (host_name(), _pid_space())
 
+    @property
+    def uid(self) -> int | None:
+        text = self.pid_space.rpartition("/")[2]
+        return int(text) if text.isdecimal() else None
+
     def is_alive(self) -> bool | None:
-        """None if that cannot be told from here."""
-        return _start_time(self.pid) == self.started if self.is_local else None
+        """None if that cannot be told from here. Another user's process is never known to be gone: it may be hidden."""
+        if self.is_local:
+            return _start_time(self.pid) == self.started
+        if (self.host, self.pid_space.rpartition("/")[0]) == (host_name(), _pid_space().rpartition("/")[0]):
+            with contextlib.suppress(PermissionError):
+                return _start_time(self.pid) == self.started or None
+        return None
+
+    def cwd(self) -> str | None:
+        with contextlib.suppress(OSError):
+            return os.readlink(f"/proc/{self.pid}/cwd") if self.is_alive() else None
+        return None
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def umask() -> int:
+    """To ask os.umask() would change it for a moment, under the feet of other threads."""
+    with contextlib.suppress(OSError, StopIteration), open("/proc/self/status") as file:
+        return next(int(line.split()[1], 8) for line in file if line.startswith("Umask:"))
+    os.umask(mask := os.umask(0o077))
+    return mask
 
 
 def host_name() -> str:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sisyphus import _notices, _requirements, _resources, _units
 from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue, UserError
-from sisyphus._process import ProcessId
+from sisyphus._process import ProcessId, user_name
 from sisyphus.store._records import Claim, Intent, Outcome, Rqmt
 from sisyphus.store._task_files import History, TaskFiles
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = ["DeferSubmission", "EngineBase", "EngineSelector"]
 
 _LISTING_LAG_S = 5
+_NEVER_LISTED = "never listed"  # it has ended long ago, or it lives where this engine does not know to look
 
 _engine: EngineBase | None = None
 
@@ -63,6 +65,31 @@ class _Worker(NamedTuple):
 
     process: ProcessId
     gpus: str
+
+
+class _Submitted(NamedTuple):
+    """By whom a task id was last submitted, and where to. What the records do not say is None."""
+
+    name: str | None  # a worker does not know its task's
+    task_id: int
+    uid: int | None = None
+    kind: str | None = None  # of the engine
+    cluster: str | None = None
+    work_dir: str | None = None
+
+    @classmethod
+    def of(cls, name: str | None, files: TaskFiles, history: History) -> _Submitted:
+        intent = history.last_intent
+        if intent is None:
+            return cls(name, files.task_id, files.last_submitter() if history.submissions else None)
+        if files.copied_from(intent) is not None:
+            return cls(name, files.task_id)
+        return cls(name, files.task_id, intent.submitter.uid, intent.engine, intent.cluster, intent.work_dir)
+
+    @property
+    def colleague(self) -> str | None:
+        """The submitter's name, unless that is this user."""
+        return None if self.uid is None or self.uid == os.getuid() else user_name(self.uid)
 
 
 class EngineBase:
@@ -153,7 +180,21 @@ class EngineBase:
         """The member that had the task last. A hook may have chosen it, and the recipe may have changed since."""
         intent = history.last_intent
         key = intent.engine_key if intent else history.submissions[-1].get("engine") if history.submissions else None
-        return self._sis_members().get(key) or self._sis_route(task._rqmt)[1]
+        members = self._sis_members()
+        member = members.get(key) or self._sis_route(task._rqmt)[1]
+        if intent is None:
+            return member
+        # A setup that shares work/ may give its engines other names.
+        of_its_kind = (one for one in (member, *members.values()) if one._sis_kind == intent.engine)
+        return next((one._sis_on(intent.cluster) for one in of_its_kind), member)
+
+    def _sis_cluster_for(self, rqmt: Rqmt) -> str | None:
+        """The name of the cluster to which a request goes that has been through `_sis_fit`."""
+        return None
+
+    def _sis_on(self, cluster: str | None) -> EngineBase:
+        """This engine, speaking to that cluster if it can."""
+        return self
 
     def _sis_node_count(self, rqmt: Rqmt) -> int:
         return _units.node_count(rqmt)
@@ -189,14 +230,23 @@ class EngineBase:
         """What `submit_call` would return, for each member."""
         return [self.submit_call(c.argv, c.logpath, rqmt, c.name, c.task_name, [task_id]) for c, task_id in members]
 
+    def _sis_look_for(self, submitted: _Submitted) -> None:
+        """Comes before questions about a task id, so that the engine can ask beyond this user's own jobs."""
+
+    def _sis_why_unseen(self, submitted: _Submitted) -> str:
+        """Why the submission may be alive although `task_state` does not know it. Empty if it cannot be."""
+        if submitted.colleague is not None:  # an engine written for the original lists its caller's jobs
+            return f"it was submitted by {submitted.colleague}, whose jobs {type(self).__name__} may not list"
+        return ""
+
     def _sis_would_list(self, intent: Intent, unlisted_s: float) -> bool:
         """Whether `task_state` is by now sure to know this submission, if it is still there."""
         if unlisted_s >= _LISTING_LAG_S:
             self.reset_cache()
         return unlisted_s >= _LISTING_LAG_S
 
-    def _sis_state_of(self, claim: Claim) -> str | None:
-        """That of the claim's allocation: unknown if it has ended, and None if this engine cannot tell."""
+    def _sis_state_of(self, claim: Claim, submitted: _Submitted) -> str | None:
+        """That of the claim's allocation: unknown if it has ended, _NEVER_LISTED, or None for "cannot tell"."""
         return None
 
     def _sis_expect_end(self, submit_info: Rqmt, task_id: int) -> None:

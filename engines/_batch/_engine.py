@@ -13,10 +13,10 @@ from typing import Any, ClassVar
 
 from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue, UserError
-from sisyphus.engine import DeferSubmission, EngineBase, _Call, _Preview
+from sisyphus.engine import _NEVER_LISTED, DeferSubmission, EngineBase, _Call, _Preview, _Submitted
 from sisyphus.engines import _cluster_file
 from sisyphus.engines._batch import _requests, _shell
-from sisyphus.engines._batch._queue import Entry, Listing, Queue, interval_s
+from sisyphus.engines._batch._queue import Entry, Listing, Queue, _may_share_work_dir, interval_s
 from sisyphus.engines._batch._scheduler import (
     EARLIER_VARIABLE,
     PARTITION_VARIABLE,
@@ -61,16 +61,28 @@ class _BatchEngine(EngineBase, abc.ABC):
         self._declared = () if isinstance(source, str | os.PathLike) else tuple(source)
         self._env = {key: str(value) for key, value in (env or {}).items()}
         self._command_timeout = command_timeout
-        self._queue = Queue(self._scheduler.name, self._read_queue)
-        self._submissions = Submissions(self._scheduler, self._ask, self._queue, max_queued, max_submit_rate)
-        self._given_up: set[str] = set()  # the keys of bundled task ids that were cancelled
-        self._claim_seen_at: dict[str, float] = {}
+        self._pace = max_queued, max_submit_rate
         self._inherited = dict(os.environ)  # a task's process cleans its own
+        self._begin()
+
+    def _begin(self) -> None:
+        """Sets up what is known about one cluster, which is nothing yet."""
+        self._queue = Queue(self._scheduler.name, self._read_queue)
+        self._submissions = Submissions(self._scheduler, self._ask, self._queue, *self._pace)
+        self._given_up: set[str] = set()  # the keys of task ids that were cancelled
+        self._claim_seen_at: dict[str, float] = {}
+        self._other_work_dirs: dict[
+            tuple[str | None, int], str
+        ] = {}  # by task name and id: as its submitter spelled it
 
     # What differs between schedulers
 
     @abc.abstractmethod
     def _read_queue(self, before: Listing | None) -> list[Entry]: ...
+
+    @abc.abstractmethod
+    def _cluster(self) -> str | None:
+        """The name of the one that the engine's commands reach. None while it does not say."""
 
     @abc.abstractmethod
     def _first_array(self, task_ids: list[int]) -> tuple[int, list[int]]:
@@ -160,6 +172,9 @@ class _BatchEngine(EngineBase, abc.ABC):
             )
         return table
 
+    def _sis_cluster_for(self, rqmt: Rqmt) -> str | None:
+        return self._cluster()
+
     def _sis_room_for(self, rqmt: Rqmt, task_ids: list[int]) -> list[int]:
         room = self._submissions.room(self._account(rqmt))
         return self._array_for(task_ids[: int(min(room, len(task_ids)))], rqmt)[1] if room else []
@@ -194,8 +209,29 @@ class _BatchEngine(EngineBase, abc.ABC):
 
     def _entries(self, name: str, task_id: int) -> list[Entry]:
         known = {} if self._queue.last is None else self._queue.last.by_key
-        work_dir = self._work_dir
-        return known.get((key_of(work_dir, name), task_id)) or known.get((key_of(work_dir, name, task_id), None), [])
+        of_array, in_bundle = self._keys(name, task_id)
+        return known.get((of_array, task_id)) or known.get((in_bundle, None), [])
+
+    def _keys(self, name: str, task_id: int) -> tuple[str, str]:
+        """By which the tag of an array, and that of a bundle, would name this id."""
+        work_dir = self._other_work_dirs.get((name, task_id), self._work_dir)
+        return key_of(work_dir, name), key_of(work_dir, name, task_id)
+
+    def _sis_look_for(self, submitted: _Submitted) -> None:
+        if submitted.colleague is not None and submitted.kind in (None, self._sis_kind):
+            self._queue.include(submitted.colleague)
+        if submitted.work_dir is None or submitted.work_dir == self._work_dir:
+            self._other_work_dirs.pop((submitted.name, submitted.task_id), None)
+        else:
+            self._other_work_dirs[submitted.name, submitted.task_id] = submitted.work_dir
+
+    def _sis_why_unseen(self, submitted: _Submitted) -> str:
+        if submitted.cluster is not None and submitted.cluster != self._cluster():
+            return f"it went to the cluster {submitted.cluster}, which does not answer here"
+        colleague, queue = submitted.colleague, self._queue
+        if colleague is None or colleague in (queue.shown if self._scheduler.may_hide_jobs else queue.asked_for):
+            return ""
+        return f"it was submitted by {colleague}, and {self._scheduler.name} shows you none of their jobs"
 
     def _listed(self, element: str) -> Entry | None:
         return None if self._queue.last is None else self._queue.last.by_id.get(element)
@@ -213,19 +249,34 @@ class _BatchEngine(EngineBase, abc.ABC):
     def _sis_why_waiting(self, task: Task, task_id: int) -> str:
         return next((entry.reason for entry in self._entries(task.task_name(), task_id)), "")
 
-    def _sis_state_of(self, claim: Claim) -> str | None:
+    def _sis_state_of(self, claim: Claim, submitted: _Submitted) -> str | None:
         start = self._scheduler.start_of(claim.allocation)
         if start is None or claim.allocation is None:
             return None
         seen_at = self._first_seen_at(claim.allocation)
         listing = self._queue.listing()
+        entry = self._queue.find(start.element)
+        if entry is None and self._sis_why_unseen(submitted):
+            return None
+        if entry is not None and not self._is_for(entry, submitted):
+            return None
         if listing is None:
             return gs.STATE_RUNNING
-        entry = listing.by_id.get(start.element)
         if listing.asked_at > seen_at or listing.asked_at_wall > claim.time + _CLOCK_SKEW_S:
-            return gs.STATE_UNKNOWN if entry is None else entry.state
+            return _NEVER_LISTED if entry is None else entry.state
+        entry = listing.by_id.get(start.element)
         # A listing from before the claim cannot know of its job's start, unless it has the end as well.
         return gs.STATE_UNKNOWN if entry is not None and entry.has_ended and start.number == 0 else gs.STATE_RUNNING
+
+    def _is_for(self, entry: Entry, submitted: _Submitted) -> bool:
+        """The number alone may be that of another cluster's job, or of the job of a setup that was copied."""
+        if submitted.cluster is not None and submitted.cluster != self._cluster():
+            return False
+        if submitted.name is None:
+            return True
+        if entry.tag is None:
+            return entry.name.startswith(self._job_name(submitted.name)) and _may_share_work_dir(entry.folder)
+        return not set(entry.tag.keys).isdisjoint(self._keys(submitted.name, submitted.task_id))
 
     def _first_seen_at(self, allocation: str) -> float:
         """Old claims are forgotten, since their own time is then proof enough."""
@@ -239,9 +290,11 @@ class _BatchEngine(EngineBase, abc.ABC):
         jobs = [self._scheduler.element(accepted[name, n], n) for n in task_ids if (name, n) in accepted]
         if jobs:
             self._queue.renewed()  # for the rest of a chain
-        self._queue.listing()
+        listing = self._queue.listing()
         entries = [entry for task_id in task_ids for entry in self._entries(name, task_id)]
-        self._given_up.update(key_of(self._work_dir, name, task_id) for task_id in task_ids)
+        if listing is not None:
+            entries += listing.untagged(self._job_name(name), set(task_ids))
+        self._given_up.update(self._keys(name, task_id)[1] for task_id in task_ids)
         shared = {entry.id for entry in entries if self._serves_others(entry)}
         jobs = [job for job in (*jobs, *(entry.id for entry in entries)) if job not in shared]
         command = self._scheduler.cancel_command

@@ -1,5 +1,6 @@
 """What the scheduler last said about its queue. There is one query per interval, however many tasks ask."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -14,6 +15,8 @@ from sisyphus.engines._batch._tags import Tag
 from sisyphus.store._job_folder import work_dir_path
 
 _LONGEST_BACKOFF_S = 300
+_FIRST_ANSWER_S = 10
+_MOST_REMEMBERED = 10_000
 
 
 class NoAnswer(Exception):
@@ -32,6 +35,7 @@ class Entry(NamedTuple):
     name: str
     folder: str
     tag: Tag | None
+    colleague: str | None = None  # its owner, unless that is this user
 
     @property
     def has_ended(self) -> bool:
@@ -56,6 +60,11 @@ class Listing:
             elif _may_share_work_dir(entry.folder):
                 self.states_by_name.setdefault((entry.name, entry.index), entry.state)
 
+    def untagged(self, name: str, indices: set[int]) -> list[Entry]:
+        """Those that surely belong to this work directory, and so may be cancelled."""
+        named = (entry for entry in self.ours if entry.tag is None and entry.name == name and entry.index in indices)
+        return [entry for entry in named if os.path.isdir(entry.folder)]
+
     def chained_to(self, element: str) -> list[Entry]:
         """The jobs that wait in the same chain, the last first."""
         job = self.by_id.get(element)
@@ -70,6 +79,8 @@ class Listing:
 def _may_share_work_dir(folder: str) -> bool:
     """Two setups can hold the same job. They are told apart only where both can be seen from here."""
     theirs, ours = os.path.join(folder, gs.WORK_DIR), work_dir_path()
+    with contextlib.suppress(OSError):
+        return os.path.samefile(theirs, ours)
     return not os.path.isdir(folder) or os.path.realpath(theirs) == os.path.realpath(ours)
 
 
@@ -77,6 +88,10 @@ class Queue:
     def __init__(self, scheduler: str, read: Callable[[Listing | None], list[Entry]]) -> None:
         """`read` gets the listing before, and may raise NoAnswer."""
         self.in_background = False  # in a manager, where a query that hangs must not hold up other work
+        self.colleagues: tuple[str, ...] = ()  # whose jobs are asked for too
+        self.asked_for: tuple[str, ...] = ()  # those of them that the last listing had in mind
+        self.shown: set[str] = set()  # those of whom a job was ever listed
+        self._gone: dict[str, Entry] = {}
         self._scheduler = scheduler
         self._read = read
         self._listing: Listing | None = None
@@ -89,6 +104,18 @@ class Queue:
     def last(self) -> Listing | None:
         return self._listing
 
+    def include(self, colleague: str) -> None:
+        if colleague not in self.colleagues:
+            self.colleagues += (colleague,)
+            if self._thread is not None:
+                self._thread.join(_FIRST_ANSWER_S)
+            if not self._failures:
+                self._due_at = None
+
+    def find(self, element: str) -> Entry | None:
+        """Also one that an earlier listing had. Unlike a job that was never listed, that has surely ended."""
+        return (self._listing and self._listing.by_id.get(element)) or self._gone.get(element)
+
     def listing(self) -> Listing | None:
         """The latest answer, renewed if it is time. None if there never was one, which is not an empty queue."""
         is_first = self._due_at is None
@@ -97,7 +124,7 @@ class Queue:
             self._thread = threading.Thread(target=self._query, name="queue", daemon=True)
             self._due_at = time.monotonic() + interval_s()
             self._thread.start()
-            self._thread.join(None if not self.in_background else 10 if is_first else 0)
+            self._thread.join(None if not self.in_background else _FIRST_ANSWER_S if is_first else 0)
         return self._listing
 
     def renewed(self) -> Listing | None:
@@ -110,6 +137,7 @@ class Queue:
 
     def _query(self) -> None:
         asked_at, asked_at_wall = time.monotonic(), time.time()
+        colleagues = self.colleagues
         try:
             entries = self._read(self._listing)
         except NoAnswer as trouble:
@@ -119,9 +147,19 @@ class Queue:
             logging.warning("%s. Tasks keep their last state; asking again in %g s.", trouble, pause_s)
             return
         self._failures = 0
-        self._listing = Listing(entries, asked_at, asked_at_wall)
+        listing = Listing(entries, asked_at, asked_at_wall)
+        self._note_gone(listing)
+        self._listing, self.asked_for = listing, colleagues
+        self.shown |= {entry.colleague for entry in entries if entry.colleague}
         if self.in_background:
-            self._show_new_reasons(self._listing)
+            self._show_new_reasons(listing)
+
+    def _note_gone(self, listing: Listing) -> None:
+        for element, entry in () if self._listing is None else self._listing.by_id.items():
+            if element not in listing.by_id:
+                self._gone[element] = entry._replace(state=gs.STATE_UNKNOWN)
+        while len(self._gone) > _MOST_REMEMBERED:
+            del self._gone[next(iter(self._gone))]
 
     def _show_new_reasons(self, listing: Listing) -> None:
         waiting = [entry for entry in listing.ours if entry.state != gs.STATE_RUNNING and entry.reason]

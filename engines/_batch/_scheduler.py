@@ -49,6 +49,7 @@ class Scheduler(NamedTuple):
     job_id: re.Pattern[str]  # the line with which it accepts a job
     limit_reached: re.Pattern[str]
     no_answer: re.Pattern[str]
+    may_hide_jobs: bool = False  # from all but their owner
 
     def element(self, job: Accepted, task_id: int) -> str:
         return f"{job.array_id}{self.index_separator}{task_id - job.offset}"

@@ -163,7 +163,7 @@ class HostsEngine(BookingEngine):
             host, known = followed.booking.places[index].host, self._failed_on.setdefault(followed.key, set())
             if host not in known:
                 known.add(host)
-                call = followed.files.call()
+                call = followed.files.call_if_readable()
                 where = "" if call is None else f" See {os.path.relpath(output_file(call.output, host))}"
                 logging.warning(
                     "A worker ended with status %d on %s, which its task now avoids.%s", status, host, where

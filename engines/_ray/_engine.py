@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import shlex
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -102,11 +103,23 @@ class RayEngine(BookingEngine):
         if self._cluster.trouble is not None:
             message = f"Ray at {self._cluster.address} cannot be reached, so new tasks wait: {self._cluster.trouble}."
             _notices.warn("ray", message, where="")
-        return task_ids[:room]
+        return super()._sis_room_for(rqmt, task_ids[:room])
 
     def _sis_why_waiting(self, task: Task, task_id: int) -> str:
-        has_begun = any(one.state.arrived or one.has_started for one in self._ledger.of(task.task_name(), task_id))
-        return "" if has_begun else "Ray has not placed it yet"
+        bookings = self._ledger.of(task.task_name(), task_id)
+        if any(one.state.arrived or one.has_started for one in bookings):
+            return ""
+        for other in filter(self._is_on_another_cluster, bookings):
+            stop = shlex.join(["sis", "stop", task._job._sis_path()])
+            return f"it went to Ray at {other.booking.cluster}. If it is no longer there, give it up with: {stop}"
+        return "Ray has not placed it yet"
+
+    def _sis_cluster_for(self, rqmt: Rqmt) -> str | None:
+        return self._cluster.address
+
+    def _is_on_another_cluster(self, followed: Followed) -> bool:
+        """Ours would not know its placement group, and take it for gone."""
+        return followed.booking.cluster not in (None, self._cluster.address)
 
     def _suitable(self, rqmt: Rqmt) -> list[Node]:
         bundle = _bundle(rqmt)
@@ -143,7 +156,7 @@ class RayEngine(BookingEngine):
 
     def _needs_watching(self, followed: Followed) -> bool:
         """Whether it may never have reached Ray, or nobody would hear that its actors fail."""
-        if followed.has_started or followed.is_over:
+        if followed.has_started or followed.is_over or self._is_on_another_cluster(followed):
             return False
         if followed.files.id in self._watched:
             return not self._cluster.is_connected() or self._watched[followed.files.id] != self._cluster.connections
@@ -155,7 +168,7 @@ class RayEngine(BookingEngine):
         _files.refresh(followed.files.path)
         followed.look()
         if not followed.is_over and not followed.has_started:
-            self._explain(followed.files.call(), "ray", failure)
+            self._explain(followed.files.call_if_readable(), "ray", failure)
             followed.call_off()
 
     def _note_end(self, followed: Followed) -> None:

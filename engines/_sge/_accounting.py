@@ -1,13 +1,14 @@
 """How jobs ended, as Grid Engine's accounting file has it."""
 
 import math
+import os
 import re
 import time
 from collections.abc import Iterable
 from typing import Any
 
+from sisyphus._process import user_name
 from sisyphus.engines._batch._shell import Ask
-from sisyphus.engines._sge._qstat import user_name
 
 _PAUSE_AFTER_FAILURE_S = 300
 _LIMIT_ENFORCED = 37  # h_rt, h_cpu or h_vmem
@@ -39,7 +40,8 @@ class Accounting:
         expected, self._expected = self._expected, {}
         jobs = {element.partition(".")[0] for element in expected}
         days = math.ceil(max(expected.values()) / 24) + 7
-        reply = self._ask(["qacct", *(["-j", *jobs] if len(jobs) == 1 else ["-o", user_name(), "-d", str(days), "-j"])])
+        which = ["-j", *jobs] if len(jobs) == 1 else ["-o", user_name(os.getuid()), "-d", str(days), "-j"]
+        reply = self._ask(["qacct", *which])
         if reply.status != 0 and "not found" not in reply.text:
             self._paused_until = time.monotonic() + _PAUSE_AFTER_FAILURE_S
         records = parse_records(reply.lines)

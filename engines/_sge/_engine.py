@@ -7,15 +7,16 @@ import itertools
 import math
 import os
 import re
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sisyphus import _notices, _units
 from sisyphus import global_settings as gs
-from sisyphus.engine import DeferSubmission, _Allocation, _Call, _Refused
+from sisyphus.engine import DeferSubmission, _Allocation, _Call, _Refused, _Submitted
 from sisyphus.engines._batch import _requests
 from sisyphus.engines._batch._engine import Partitions, _BatchEngine
-from sisyphus.engines._batch._queue import Entry, Listing
+from sisyphus.engines._batch._queue import Entry, Listing, interval_s
 from sisyphus.engines._batch._scheduler import Request
 from sisyphus.engines._batch._tags import Tag
 from sisyphus.engines._sge import _accounting, _options, _qstat, _script
@@ -58,6 +59,7 @@ class SonOfGridEngine(_BatchEngine):
         self._cpus_pe = cpus_pe
         self._memory_resources = [memory_resources] if isinstance(memory_resources, str) else list(memory_resources)
         self._site = Site(self._ask)
+        self._ask_for_master_at = 0.0
         self._qstat = _qstat.Qstat(self._ask, self.ignore_jobs)
         self._accounting = _accounting.Accounting(self._ask)
 
@@ -152,14 +154,21 @@ class SonOfGridEngine(_BatchEngine):
     # After submission
 
     def _read_queue(self, before: Listing | None) -> list[Entry]:
-        return self._qstat.read(clear_errors=self.auto_clean_eqw and self._queue.in_background)
+        return self._qstat.read(self.auto_clean_eqw and self._queue.in_background, self._queue.colleagues)
+
+    def _cluster(self) -> str | None:
+        if time.monotonic() >= self._ask_for_master_at:
+            with contextlib.suppress(DeferSubmission):
+                return self._site.master()
+            self._ask_for_master_at = time.monotonic() + interval_s()
+        return None
 
     def _sis_expect_end(self, submit_info: Rqmt, task_id: int) -> None:
         for job in GRID_ENGINE.jobs_in(submit_info, task_id):
             self._accounting.expect(GRID_ENGINE.element(job, task_id), submit_info.get("time", 0))
 
-    def _sis_state_of(self, claim: Claim) -> str | None:
-        state = super()._sis_state_of(claim)
+    def _sis_state_of(self, claim: Claim, submitted: _Submitted) -> str | None:
+        state = super()._sis_state_of(claim, submitted)
         return None if self._is_unreachable(claim) else state  # only its daemon may be away, so heartbeats decide
 
     def _is_unreachable(self, claim: Claim) -> bool:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import pwd
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -11,6 +10,7 @@ from xml.etree import ElementTree
 
 from sisyphus import global_settings as gs
 from sisyphus._limits import MOST_TASK_IDS
+from sisyphus._process import user_name
 from sisyphus.engines._batch._queue import Entry, NoAnswer
 from sisyphus.engines._batch._shell import Ask
 from sisyphus.engines._batch._tags import Tag
@@ -39,10 +39,6 @@ class Details(NamedTuple):
     reason: str = ""
 
 
-def user_name() -> str:
-    return pwd.getpwuid(os.getuid()).pw_name
-
-
 class Qstat:
     def __init__(self, ask: Ask, ignored: Collection[str]) -> None:
         self._ask = ask
@@ -51,8 +47,8 @@ class Qstat:
         self._asked: Counter[str] = Counter()
         self._cleared: Counter[str] = Counter()
 
-    def read(self, clear_errors: bool) -> list[Entry]:
-        reply = self._ask(["qstat", "-xml", "-f", "-ne", "-u", user_name()])
+    def read(self, clear_errors: bool, colleagues: Iterable[str] = ()) -> list[Entry]:
+        reply = self._ask(["qstat", "-xml", "-f", "-ne", "-u", ",".join([user_name(os.getuid()), *colleagues])])
         try:
             rows = parse_rows("\n".join(reply.lines)) if reply.status == 0 else None
         except ElementTree.ParseError:

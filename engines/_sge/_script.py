@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from sisyphus import _units
 from sisyphus import global_settings as gs
+from sisyphus._process import umask
 from sisyphus.engine import _Allocation, _Call
 from sisyphus.engines._batch._scheduler import END_VARIABLE, PARTITION_VARIABLE, Request, Start
 from sisyphus.engines._batch._tags import Tag
@@ -29,6 +30,7 @@ def array_request(
     argv += ["-S", "/bin/sh", "-C", ""]  # no line of the script is an option, whatever text it quotes
     argv += [*options, "-ac", f"{CONTEXT_KEY}={tag}", "-t", f"{task_ids[0]}-{task_ids[-1]}:{step}"]
     exports = [f"export {key}={shlex.quote(value)}" for key, value in env.items()]
+    exports.append(f"umask {umask():03o}")  # Grid Engine's own would keep colleagues from continuing the task
     shared = [f"{_START_VARIABLE}=$(date +%s)", f"{PARTITION_VARIABLE}=$QUEUE"]
     shared += [f"{END_VARIABLE}=$(($(date +%s) + {seconds(rqmt)}))"] if "time" in rqmt else []
     body = ['export PATH="$PATH:$SGE_O_PATH"', *exports]

@@ -50,6 +50,10 @@ class Site:
         rule = fields.get("allocation_rule", "")
         return int(rule) if rule.isdecimal() and fields.get("control_slaves") == "TRUE" else None
 
+    def master(self) -> str | None:
+        """The host of the scheduler. Unlike a name for the cluster, every site has one."""
+        return next((line.strip() for line in reversed(self._lines("qconf", "-sss")) if line.strip()), None)
+
     def environments(self) -> list[str]:
         return [line.strip() for line in self._lines("qconf", "-spl")]
 

@@ -20,6 +20,7 @@ SLURM = Scheduler(
         r"|Communication connection failure|Unexpected message received|backup controller in standby",
         re.IGNORECASE,
     ),
+    may_hide_jobs=True,  # with PrivateData
 )
 RELEASED = ".released"  # ends the name of a job that we cancelled because nothing was left for it to do
 

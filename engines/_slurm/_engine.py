@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import functools
 import math
@@ -10,25 +11,26 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from sisyphus import _containers
+from sisyphus import _containers, _notices
 from sisyphus import global_settings as gs
 from sisyphus._capabilities import CAPABILITIES
-from sisyphus.engine import _Allocation, _Call, _Refused
+from sisyphus.engine import _Allocation, _Call, _Refused, _Submitted
 from sisyphus.engines._batch import _requests
 from sisyphus.engines._batch._engine import Partitions, _BatchEngine
 from sisyphus.engines._batch._queue import Entry, Listing
 from sisyphus.engines._batch._scheduler import Accepted, Request, engine_info
+from sisyphus.engines._batch._shell import Reply
 from sisyphus.engines._batch._tags import LARGEST_BUNDLE, Tag, key_of
-from sisyphus.engines._slurm import _accounting, _allocation, _control, _options, _placement, _script, _squeue
+from sisyphus.engines._slurm import _accounting, _allocation, _config, _control, _options, _placement, _script, _squeue
 from sisyphus.engines._slurm._control import SLURM
 from sisyphus.store import _faulty_hosts, _files
-from sisyphus.store._bundle_logs import prepare_bundle_logs
+from sisyphus.store._bundle_logs import bundle_logs, prepare_bundle_logs
 from sisyphus.store._job_folder import JobFolder, work_dir_path
 from sisyphus.store._records import Cause, Claim, Outcome, Rqmt
+from sisyphus.store._sharing import why_unwritable
 from sisyphus.store._task_files import History, TaskFiles
 from sisyphus.task import Task
 
-_DEFAULT_ARRAY_SIZE = 1001
 _LONGEST_BUNDLED_H = 1
 
 
@@ -67,9 +69,23 @@ class SlurmEngine(_BatchEngine):
         self.memory_allocation_type = memory_allocation_type
         self.job_name_mapping = job_name_mapping
         self._bundle = min(int(bundle or 1), LARGEST_BUNDLE)
+        self._has_asked_to_requeue = False
+        self._remote: str | None = None  # the cluster that each command must name
+        self._others: dict[str, SlurmEngine] = {}  # this engine for each further cluster
+
+    def _begin(self) -> None:
+        super()._begin()
         self._accounting = _accounting.Accounting(self._ask)
         self._site_limits = functools.cache(lambda: _accounting.partition_limits(self._ask))
-        self._has_asked_to_requeue = False
+        self._config = _config.Config(self._ask)
+
+    def start_engine(self) -> None:
+        for engine in (self, *self._others.values()):
+            engine._queue.in_background = True
+
+    def stop_engine(self) -> None:
+        for engine in (self, *self._others.values()):
+            engine._queue.in_background = False
 
     def options(self, rqmt: Rqmt) -> list[str]:
         """The options of sbatch for these requirements."""
@@ -90,6 +106,42 @@ class SlurmEngine(_BatchEngine):
             states.add(entry.own_state)
         return _accounting.termination_info(states, _output(task._files(task_id), job))
 
+    # Several clusters. Job ids repeat from one to the next, so each has a queue of its own.
+
+    def _cluster(self) -> str | None:
+        return self._remote or self._config.cluster()
+
+    def _sis_cluster_for(self, rqmt: Rqmt) -> str | None:
+        return _options.cluster(rqmt) or self._cluster()
+
+    def _sis_on(self, cluster: str | None) -> SlurmEngine:
+        if cluster is None or cluster == self._cluster():
+            return self
+        if cluster not in self._others:
+            other = self._others[cluster] = copy.copy(self)
+            other._remote = cluster
+            other._begin()
+            other._queue.in_background = self._queue.in_background
+        return self._others[cluster]
+
+    @property
+    def _is_out_of_reach(self) -> bool:
+        """Unlike an outage of our own cluster, that may last for ever."""
+        return self._remote is not None and self._queue.listing() is None and not self._submissions.accepted
+
+    def task_state(self, task: Task, task_id: int) -> str:
+        return gs.STATE_UNKNOWN if self._is_out_of_reach else super().task_state(task, task_id)
+
+    def _sis_why_unseen(self, submitted: _Submitted) -> str:
+        if self._is_out_of_reach:
+            return f"it went to the cluster {self._remote}, which does not answer here"
+        return super()._sis_why_unseen(submitted)
+
+    def _ask(self, command: list[str], stdin: str | None = None) -> Reply:
+        if self._remote is not None and command[0] != "sbatch":  # whose options name it already
+            command = [command[0], f"--clusters={self._remote}", *command[1:]]
+        return super()._ask(command, stdin)
+
     # Before submission
 
     def _sis_node_count(self, rqmt: Rqmt) -> int:
@@ -105,7 +157,11 @@ class SlurmEngine(_BatchEngine):
                 raise _Refused(
                     f"its image {image} needs srun's --container-image, which this site lacks. Use a .sif image."
                 )
-        return self._with_avoidable(_placement.place(self._partitions(), task, rqmt, asked, self._site_limits))
+        rqmt = _placement.place(self._partitions(), task, rqmt, asked, self._site_limits)
+        cluster = _options.cluster(rqmt)
+        if cluster is not None and ("," in cluster or cluster == "all"):
+            raise _Refused(f"with --clusters={cluster} nobody would know where to look for it. Name one cluster.")
+        return self._sis_on(cluster)._with_avoidable(rqmt)
 
     @functools.cached_property
     def _has_container_plugin(self) -> bool:
@@ -122,15 +178,9 @@ class SlurmEngine(_BatchEngine):
 
     def _first_array(self, task_ids: list[int]) -> tuple[int, list[int]]:
         """Slurm limits the index, not just the number of ids."""
-        highest = self._highest_index if task_ids[-1] > 1 else 1
+        highest = self._config.highest_index() if task_ids[-1] > 1 else 1
         offset = 0 if task_ids[0] <= highest else task_ids[0] - 1
         return offset, [task_id for task_id in task_ids if task_id - offset <= highest]
-
-    @functools.cached_property
-    def _highest_index(self) -> int:
-        config = "\n".join(self._ask(["scontrol", "show", "config"]).lines)
-        size, most = (re.search(rf"{key}\s*=\s*(\d+)", config) for key in ("MaxArraySize", "max_array_tasks"))
-        return max(1, min((int(size[1]) if size else _DEFAULT_ARRAY_SIZE) - 1, int(most[1]) if most else 1 << 30))
 
     def _request(self, call: _Call, task_ids: Sequence[int], tag: Tag, rqmt: Rqmt) -> Request:
         options = self.options(dict(rqmt))
@@ -148,6 +198,9 @@ class SlurmEngine(_BatchEngine):
     def _sis_bundle_size(self, rqmt: Rqmt) -> int:
         needs_own_job = _options.worker_count(rqmt) > 1 or _requests.chain_length(rqmt) > 1 or rqmt.get("requeue")
         if self._bundle == 1 or needs_own_job or "warning" in rqmt or rqmt.get("time", math.inf) > _LONGEST_BUNDLED_H:
+            return 1
+        if why := why_unwritable(bundle_logs()):
+            _notices.warn("bundles", f"Tasks are not bundled: {why}", where="")
             return 1
         names = _requests.partition_names(rqmt)
         limits_h = [one._limit("time") for one in self._partitions() if one.name in names]
@@ -172,7 +225,7 @@ class SlurmEngine(_BatchEngine):
     # After submission
 
     def _read_queue(self, before: Listing | None) -> list[Entry]:
-        return _squeue.read(self._ask, before)
+        return _squeue.read(self._ask, before, self._queue.colleagues, self._queue.shown)
 
     def _sis_expect_end(self, submit_info: Rqmt, task_id: int) -> None:
         for job in SLURM.jobs_in(submit_info, task_id):

@@ -1,6 +1,7 @@
 """From requirements to the options of sbatch."""
 
 import math
+import os
 from collections.abc import Sequence
 
 from sisyphus import _units
@@ -26,6 +27,13 @@ def may_requeue(rqmt: Rqmt) -> bool:
 
 def excluded(rqmt: Rqmt) -> list[str]:
     return [joined(rqmt[key]) for key in ("exclude", "avoid") if rqmt.get(key)]
+
+
+def cluster(rqmt: Rqmt) -> str | None:
+    """The one that a job is sent to by name."""
+    args = words(rqmt.get("sbatch_args"), "sbatch_args")
+    named = _take(args, "--clusters", "-M")[1] or _take(args, "--cluster", None)[1]
+    return named or os.environ.get("SBATCH_CLUSTERS") or None
 
 
 def minutes(rqmt: Rqmt) -> int:

@@ -1,8 +1,10 @@
 """Reads Slurm's queue."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Container, Iterable
 
 from sisyphus import global_settings as gs
+from sisyphus._process import user_name
 from sisyphus.engines._batch._queue import Entry, Listing, NoAnswer
 from sisyphus.engines._batch._shell import Ask
 from sisyphus.engines._batch._tags import Tag
@@ -15,12 +17,30 @@ _ENDED = ("COMPLETED", "CANCELLED", "FAILED", "TIMEOUT", "OUT_OF_MEMORY", "DEADL
 _MAY_COME_BACK = ("PREEMPTED", "NODE_FAIL")  # ended, unless the next listing shows it requeued
 
 
-def read(ask: Ask, before: Listing | None) -> list[Entry]:
+def read(ask: Ask, before: Listing | None, colleagues: Iterable[str] = (), shown: Container[str] = ()) -> list[Entry]:
+    """A query for each user, so that an answer tells whose jobs Slurm is willing to show."""
+    entries = {entry.id: entry for entry in parse_entries(_lines(ask, None), before)}
+    for colleague in colleagues:
+        try:
+            lines = _lines(ask, colleague)
+        except NoAnswer:
+            if colleague in shown:
+                raise
+            continue  # Slurm does not know that user, or the site refuses the question
+        for entry in parse_entries(lines, before):
+            entries.setdefault(entry.id, entry._replace(colleague=colleague))
+    return list(entries.values())
+
+
+def _lines(ask: Ask, user: str | None) -> list[str]:
+    whose = "--me" if user is None else f"--user={user}"  # behind a gateway, this user may have another name
     # Ended jobs stay listed for some minutes, and tell how they ended even where there is no accounting.
-    reply = ask(["squeue", "--noheader", "--array", "--all", "--states=all", "--me", f"--format={_FORMAT}"])
-    if reply.status != 0:
-        raise NoAnswer(f"squeue failed: {reply.errors}")
-    return parse_entries(reply.lines, before)
+    reply = ask(["squeue", "--noheader", "--array", "--all", "--states=all", whose, f"--format={_FORMAT}"])
+    if reply.status == 0:
+        return reply.lines
+    if user is None and "--me" in reply.errors:  # an old Slurm, or a site's wrapper
+        return _lines(ask, user_name(os.getuid()))
+    raise NoAnswer(f"squeue failed: {reply.errors}")
 
 
 def parse_entries(lines: Iterable[str], before: Listing | None) -> list[Entry]:

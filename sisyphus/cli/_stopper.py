@@ -9,13 +9,16 @@ import time
 from collections import defaultdict
 from typing import NamedTuple
 
+import psutil
+
 from sisyphus import global_settings as gs
 from sisyphus._errors import UserError
+from sisyphus._process import user_name
 from sisyphus.cli._text import some
 from sisyphus.engine import EngineBase, _process_engine
 from sisyphus.job import Job
 from sisyphus.manager._events import Status
-from sisyphus.manager._observer import Observer, workers_of
+from sisyphus.manager._observer import Observer, why_unseen, workers_of
 from sisyphus.manager._scheduler import TO_SUBMIT, WITH_ENGINE
 from sisyphus.store._records import Cause, NewerFormat, Outcome
 from sisyphus.store._task_files import History, TaskFiles
@@ -38,6 +41,16 @@ class Stopped(NamedTuple):
     name: str
     task_ids: dict[str, list[int]]  # by task
     ended: bool = False
+
+
+class _Cancel(NamedTuple):
+    """What the ids share that go to an engine in one call."""
+
+    engine: EngineBase
+    task_name: str
+    colleague: str | None
+    why_unseen: str
+    heeds_marker: bool  # the original's workers do not
 
 
 class Stopper:
@@ -70,6 +83,9 @@ class Stopper:
         for name, job in jobs.items():
             for task, task_id, status in self._submitted_ids(job):
                 is_live_id, files = status.state in WITH_ENGINE, task._files(task_id)
+                if (is_live_id or status.state in TO_SUBMIT) and (why := files.why_unwritable()):
+                    self.passed_over[job._sis_id()] = f"{name} is not stopped: {why}"
+                    continue
                 live |= {name} if is_live_id else set()
                 is_marked = name in self._marked and task_id in self._marked[name].get(task.name(), ())
                 if (is_live_id or status.state in TO_SUBMIT) and not is_marked:
@@ -78,17 +94,35 @@ class Stopper:
                     files.mark_stopped(self._signal)
                     self._marked[name][task.name()].add(task_id)
                     new += [(task, files)] if is_live_id else []
-        to_cancel: defaultdict[tuple[EngineBase, str], list[int]] = defaultdict(list)
+        to_cancel: defaultdict[_Cancel, list[int]] = defaultdict(list)
         for task, files in new:
             history = files.history()
-            if self._end(task, files, history):
-                to_cancel[self._observer._engine_of(task, history), task.task_name()].append(files.task_id)
-        for (engine, task_name), task_ids in to_cancel.items():
-            try:
-                engine._sis_cancel(task_name, task_ids)
-            except UserError as error:
-                self.troubles.append(str(error))
+            engine, submitted = self._observer.engine_of(task, files, history)
+            if self._end(task, files, history, engine):
+                unseen = "" if engine.task_state(task, files.task_id) in WITH_ENGINE else why_unseen(engine, submitted)
+                cancel = _Cancel(engine, task.task_name(), submitted.colleague, unseen, bool(history.attempts))
+                to_cancel[cancel].append(files.task_id)
+        for cancel, task_ids in to_cancel.items():
+            self._cancel(cancel, task_ids)
         return live
+
+    def _cancel(self, cancel: _Cancel, task_ids: list[int]) -> None:
+        why = cancel.why_unseen
+        try:
+            cancel.engine._sis_cancel(cancel.task_name, task_ids)
+        except UserError as error:
+            if cancel.colleague is None:
+                self.troubles.append(str(error))
+                return
+            why = f"only {cancel.colleague} can cancel it"
+        if why and cancel.heeds_marker:
+            logging.warning(
+                "The job of %s stays with its scheduler until its worker sees the stop: %s.", cancel.task_name, why
+            )
+        elif why:
+            self.troubles.append(
+                f"The original queued {cancel.task_name}, and will run it if it is still there: {why}."
+            )
 
     def _submitted_ids(self, job: Job) -> list[tuple[Task, int, Status]]:
         try:
@@ -97,32 +131,39 @@ class Stopper:
             self.passed_over[job._sis_id()] = f"{job._sis_id()} is not stopped: {error}"
             return []
 
-    def _end(self, task: Task, files: TaskFiles, history: History) -> bool:
+    def _end(self, task: Task, files: TaskFiles, history: History, engine: EngineBase) -> bool:
         """Does what this host can, and returns whether the engine must cancel it. Workers also heed the marker."""
         attempt = history.open_attempt
         if attempt is None:
             if (process := original_worker(files)) is not None and self._signal != _GENTLE:
-                terminate_worker(process.pid)
+                self._end_original(task, process.pid)
             is_unreachable = self._signal == _GENTLE and history.started and not history.attempts
             if is_unreachable:
                 self.troubles.append(f"The original runs {task.task_name()}, and takes no {_GENTLE}. Omit --signal.")
             return not is_unreachable
         if attempt.claim is None:
             if cancel_unclaimed(files, attempt.number, task._policy(), history, _WITHDRAWN):
-                return self._can_cancel(task, history)  # if not, its worker will be turned away
-            return self._end(task, files, files.history())  # a worker has just taken it
+                return _can_cancel(engine)  # if not, its worker will be turned away
+            return self._end(task, files, files.history(), engine)  # a worker has just taken it
         recovery = task._policy().recovery
         self._patience_s = max(self._patience_s, (recovery.grace or 0) if recovery else 0)
         for worker in workers_of(files, attempt.number, attempt.claim) if attempt.claim.allocation else ():
             if worker.process.is_alive():
-                with contextlib.suppress(ProcessLookupError):
+                with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.kill(worker.process.pid, signal.SIGURG if self._signal == _GENTLE else signal.SIGTERM)
-        if self._observer._engine_of(task, history)._sis_cancel_kills:
+        if engine._sis_cancel_kills:
             return self._signal == "KILL"  # otherwise the marker ends it, with time to save
-        return self._signal != _GENTLE and self._can_cancel(task, history)
+        return self._signal != _GENTLE and _can_cancel(engine)
 
-    def _can_cancel(self, task: Task, history: History) -> bool:
-        return type(self._observer._engine_of(task, history))._sis_cancel is not EngineBase._sis_cancel
+    def _end_original(self, task: Task, pid: int) -> None:
+        with contextlib.suppress(psutil.Error):
+            if os.getuid() not in (0, owner := psutil.Process(pid).uids().real):
+                self.troubles.append(f"The original runs {task.task_name()} for {user_name(owner)}, who must stop it.")
+        terminate_worker(pid)
+
+
+def _can_cancel(engine: EngineBase) -> bool:
+    return type(engine)._sis_cancel is not EngineBase._sis_cancel
 
 
 def _stop_the_next_task(job: Job, task_name: str) -> None:

@@ -2,16 +2,21 @@
 
 import dataclasses
 import itertools
+import os
+import shlex
 import time
 from collections.abc import Iterable, Mapping
 
+from sisyphus import _notices
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
+from sisyphus._errors import UserError
 from sisyphus._process import ProcessId
-from sisyphus.engine import EngineBase, _Worker
+from sisyphus.engine import _NEVER_LISTED, EngineBase, _Submitted, _Worker
 from sisyphus.manager._events import Status
 from sisyphus.manager._scheduler import WITH_ENGINE
 from sisyphus.rendezvous._lease import Lease
+from sisyphus.store._inbox import heartbeat_of
 from sisyphus.store._records import Cause, Claim, Intent, Outcome, Rqmt, Step
 from sisyphus.store._registry_files import RegistryFiles
 from sisyphus.store._task_files import Attempt, History, TaskFiles
@@ -20,10 +25,19 @@ from sisyphus.worker import _foreign
 from sisyphus.worker._descendants import Shutdown, sweep_of
 from sisyphus.worker._logs import note
 from sisyphus.worker._policy import as_seen_from_outside, decide, judge, with_verdict
-from sisyphus.worker._verdicts import WITHDRAWN, cancel_unclaimed, give_verdict, settled_history, stop_if_cancelled
+from sisyphus.worker._verdicts import (
+    WITHDRAWN,
+    cancel_unclaimed,
+    end_copied,
+    give_verdict,
+    outcome_of_copied,
+    settled_history,
+    stop_if_cancelled,
+)
 
 _RUNNING = Status(s.STATE_RUNNING)
 _QUEUED = Status(s.STATE_QUEUE)
+_QUEUES_IN_A_MANAGER = ("local", "hosts")
 
 
 @dataclasses.dataclass
@@ -32,6 +46,7 @@ class _Doubt:
 
     number: int
     unlisted_since: float | None = None
+    submitters_beat: str = ""
     lease: Lease | None = None
     sweep: Shutdown | None = None
 
@@ -68,7 +83,12 @@ class Observer:
                 self.submitted.discard((task.task_name(), files.task_id))
                 self._drop_doubt(files)
                 return self._status_between_attempts(task, files, history)
-            found = self._look_at(task, files, history, attempt)
+            source = files.copied_from(attempt.latest_record)
+            if source is not None and not self._read_only:
+                end_copied(files, attempt, task._policy(), history, source)
+                history = files.history(fresh=True)
+                continue
+            found = outcome_of_copied(attempt, source) if source else self._look_at(task, files, history, attempt)
             if isinstance(found, Status):
                 return found
             history = self._end(task, files, attempt, found)
@@ -90,8 +110,23 @@ class Observer:
             with_verdict(history, last.number, last.verdict) if last and last.verdict and not last.marked else history
         )
 
-    def _engine_of(self, task: Task, history: History) -> EngineBase:
-        return self._engine._sis_last_used(task, history)
+    def engine_of(self, task: Task, files: TaskFiles, history: History) -> tuple[EngineBase, _Submitted]:
+        """The one to ask about this id, and what it has been told to look for."""
+        engine, submitted = self._engine._sis_last_used(task, history), _Submitted.of(task.task_name(), files, history)
+        engine._sis_look_for(submitted)
+        return engine, submitted
+
+    def _if_out_of_sight(self, files: TaskFiles, engine: EngineBase, submitted: _Submitted) -> Status | None:
+        """What waits in a queue has no heartbeat. So where the engine cannot tell, only the user can."""
+        why = why_unseen(engine, submitted)
+        if not why:
+            return None
+        job = os.path.relpath(files.job_folder)
+        why += f". If it is no longer queued, give it up with: sis stop {shlex.quote(job)}"
+        if not self._read_only:
+            kind = f"unseen {submitted.uid} {submitted.kind} {submitted.cluster}"
+            _notices.warn(kind, f"Task {files.task_name} of {job}, and any like it, counts as queued: {why}", where="")
+        return Status(s.STATE_QUEUE, why)
 
     def _status_between_attempts(self, task: Task, files: TaskFiles, history: History) -> Status:
         decision = decide(task._policy(), history)
@@ -100,7 +135,7 @@ class Observer:
         has_past = is_inherited or history.started or history.submissions
         if not has_past or decision.state in (s.STATE_FINISHED, s.STATE_ERROR):
             return Status(decision.state, decision.why)
-        engine, is_due = self._engine_of(task, history), decision.step is Step.SUBMIT
+        (engine, submitted), is_due = self.engine_of(task, files, history), decision.step is Step.SUBMIT
         may_be_foreign = not history.attempts or bool(_foreign.original_usage(files))
         may_be_listed = may_be_foreign or (is_due and (is_inherited or _may_be_requeued(history)))
         if may_be_listed and (state := engine.task_state(task, files.task_id)) in WITH_ENGINE:
@@ -108,6 +143,8 @@ class Observer:
         is_unfinished = may_be_foreign and history.started and not history.error
         if is_unfinished and self._original_runs(task, files, history, engine):
             return _RUNNING
+        if is_due and _is_due_to_start(files, history) and (status := self._if_out_of_sight(files, engine, submitted)):
+            return status
         if is_due and history.submissions:
             engine._sis_expect_end(history.submissions[-1], files.task_id)
             if not self._read_only and stop_if_cancelled(files, engine, task._policy(), history):
@@ -129,31 +166,34 @@ class Observer:
 
     def _look_at(self, task: Task, files: TaskFiles, history: History, attempt: Attempt) -> Status | Outcome:
         """The status of an attempt that goes on, or the outcome of one that is over."""
-        engine = self._engine_of(task, history)
+        engine, submitted = self.engine_of(task, files, history)
         if attempt.claim is not None:
-            return self._look_at_claimed(task, files, history, attempt.number, attempt.claim, engine)
+            return self._look_at_claimed(task, files, history, attempt.number, attempt.claim, engine, submitted)
         state = engine.task_state(task, files.task_id)
         if state in WITH_ENGINE:
             self._doubts.pop(files.log, None)
             return Status(state, engine._sis_why_waiting(task, files.task_id))
         if attempt.intent is None:
             return WITHDRAWN
-        found = self._look_at_unlisted(task, files, attempt.number, attempt.intent, engine)
+        found = self._look_at_unlisted(task, files, attempt.number, attempt.intent, engine, submitted)
         if isinstance(found, Outcome) and found.cause is Cause.NEVER_STARTED and history.submissions:
             return engine._sis_explain_no_start(history.submissions[-1], files.task_id, found)
         return found
 
     def _look_at_unlisted(
-        self, task: Task, files: TaskFiles, number: int, intent: Intent, engine: EngineBase
+        self, task: Task, files: TaskFiles, number: int, intent: Intent, engine: EngineBase, submitted: _Submitted
     ) -> Status | Outcome:
         ours = (task.task_name(), files.task_id) in self.submitted
         submitter_alive = intent.submitter != ProcessId.own() and intent.submitter.is_alive()
         if submitter_alive:
             return _QUEUED  # it waits in that manager's engine, and is that manager's concern
         doubt = self._doubt(files, number)
-        if doubt.unlisted_since is None:
-            doubt.unlisted_since = time.monotonic()
+        beat = heartbeat_of(intent.submitter) if submitter_alive is None else ""
+        if doubt.unlisted_since is None or (beat and beat != doubt.submitters_beat):
+            doubt.unlisted_since, doubt.submitters_beat = time.monotonic(), beat
         unlisted_s = time.monotonic() - doubt.unlisted_since
+        if not ours and (status := self._if_out_of_sight(files, engine, submitted)):
+            return status
         if submitter_alive is None and unlisted_s < gs.HEARTBEAT_TIMEOUT:
             return _QUEUED
         if not engine._sis_would_list(intent, unlisted_s) or engine.task_state(task, files.task_id) in WITH_ENGINE:
@@ -163,7 +203,14 @@ class Observer:
         return Outcome(Cause.NEVER_STARTED, "its worker ended before the task had started")
 
     def _look_at_claimed(
-        self, task: Task, files: TaskFiles, history: History, number: int, claim: Claim, engine: EngineBase
+        self,
+        task: Task,
+        files: TaskFiles,
+        history: History,
+        number: int,
+        claim: Claim,
+        engine: EngineBase,
+        submitted: _Submitted,
     ) -> Status | Outcome:
         if claim.allocation is None:
             return WITHDRAWN
@@ -173,7 +220,9 @@ class Observer:
             rqmt = history.last_intent.rqmt if history.last_intent else {}
             self._adopt(engine, task, files, rqmt, list(itertools.compress(workers, answers)))
             return _RUNNING
-        state = engine._sis_state_of(claim)
+        state = engine._sis_state_of(claim, submitted)
+        if state == _NEVER_LISTED:  # two weak signs make a proof
+            state = s.STATE_UNKNOWN if files.silent_s(number) > gs.HEARTBEAT_TIMEOUT else None
         if state is None and None in answers:
             alive = self._lease_holds(files, number) or engine.task_state(task, files.task_id) == s.STATE_RUNNING
             state = s.STATE_RUNNING if alive else None
@@ -187,7 +236,7 @@ class Observer:
     def _lease_holds(self, files: TaskFiles, number: int) -> bool:
         doubt = self._doubt(files, number)
         lease = doubt.lease = doubt.lease or Lease(gs.HEARTBEAT_TIMEOUT)
-        can_write = self._read_only or files.can_write()
+        can_write = self._read_only or files.can_write() or bool(files.why_unwritable())
         lease.observe(files.heartbeat(number), time.monotonic(), can_write)
         return not lease.expired
 
@@ -207,6 +256,8 @@ class Observer:
         outcome = as_seen_from_outside(outcome, history)
         if self._read_only:
             return with_verdict(history, seen.number, judge(task._policy(), history, seen.number, outcome, 0))
+        if why := files.why_unwritable():
+            raise UserError(f"Task {task.name()!r} is over ({outcome.detail}), but cannot be taken up: {why}")
         end = give_verdict if seen.claim is not None else cancel_unclaimed
         if end(files, seen.number, task._policy(), history, outcome) and history.started:
             note(files.log, f"The manager ended attempt {seen.number}: {outcome.detail}.")
@@ -222,6 +273,24 @@ def _fails_unexpectedly(task: Task, history: History) -> bool:
 def _may_be_requeued(history: History) -> bool:
     outcome, intent = history.last_outcome, history.last_intent
     return outcome is None or outcome.cause is not Cause.FAILED or bool(intent and intent.policy.recovery)
+
+
+def _is_due_to_start(files: TaskFiles, history: History) -> bool:
+    """With no intent of its own: the original has queued it, or it has saved in time for a requeue or its chain."""
+    last, intent = history.last, history.last_intent
+    if last is None:
+        return bool(history.submissions) and not history.error and files.was_submitted_since_it_ran()
+    goes_on = intent is not None and bool(intent.rqmt.get("requeue") or intent.rqmt.get("chain"))
+    return goes_on and last.verdict is not None and last.verdict.outcome.planned and not last.reopened
+
+
+def why_unseen(engine: EngineBase, submitted: _Submitted) -> str:
+    """Empty if a submission that the engine does not list is gone, or waits inside a manager."""
+    if submitted.kind in (None, engine._sis_kind):
+        return engine._sis_why_unseen(submitted)
+    if submitted.kind in _QUEUES_IN_A_MANAGER:
+        return ""
+    return f"it was submitted to {submitted.kind}, and settings.py has no such engine"
 
 
 def workers_of(files: TaskFiles, number: int, claim: Claim) -> list[_Worker]:

@@ -1,6 +1,7 @@
 """Works out how task ids are to be submitted, and puts that intent on record before any engine hears of it."""
 
 import logging
+import os
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -15,7 +16,8 @@ from sisyphus.manager._outbox import Batch, Outbox
 from sisyphus.manager._scheduler import TO_SUBMIT
 from sisyphus.manager._staging import prepare_code
 from sisyphus.rendezvous._addresses import port_range
-from sisyphus.store import _faulty_hosts, _files
+from sisyphus.store import _copies, _faulty_hosts, _files
+from sisyphus.store._job_folder import work_dir_path
 from sisyphus.store._records import Intent, Rqmt, Step
 from sisyphus.store._task_files import History
 from sisyphus.task import Task
@@ -43,6 +45,9 @@ def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bo
     }
     if not histories:
         return []
+    for task_id, history in histories.items():
+        if history.last is not None and (source := task._files(task_id).copied_from(history.last.latest_record)):
+            _copies.separate(job._sis_folder().path, source)
     prepare_code(job)
     environment = job._sis_environment
     plans = {task_id: _plan(engine, task, task_id, history) for task_id, history in histories.items()}
@@ -54,17 +59,19 @@ def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bo
         job._sis_setup_directory(force=True)
 
     _tell_what_was_raised(task, plans, histories)
+    origin, work_dir = _copies.origin_of(job._sis_folder().path), os.path.realpath(work_dir_path())
     batches: list[Batch] = []
     for task_id, (key, member, asked, raised, rqmt) in plans.items():
-        number = histories[task_id].next_number
+        number, cluster = histories[task_id].next_number, member._sis_cluster_for(rqmt)
         intent = Intent(
             ProcessId.own(), member._sis_kind, key, asked, raised, rqmt, task._policy(), fraction, time.time()
-        )
+        )._replace(origin=origin, cluster=cluster, work_dir=work_dir)
         if task._files(task_id).publish(number, intent):
-            batch = next((batch for batch in batches if batch.engine is member and batch.rqmt == rqmt), None)
+            taker = member._sis_on(cluster)
+            batch = next((batch for batch in batches if batch.engine is taker and batch.rqmt == rqmt), None)
             if batch is None:
                 argv = _containers.worker_call(_with_engine_key(call, key), task, rqmt)
-                batches.append(batch := Batch(task, member, argv, rqmt, fraction, {}))
+                batches.append(batch := Batch(task, taker, argv, rqmt, fraction, {}))
             batch.attempts[task_id] = number
     if sum(len(batch.attempts) for batch in batches) < len(plans):
         job._sis_folder().refresh_records()  # or we would lose the same race until this host's cache runs out

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from sisyphus import global_settings as gs
 from sisyphus.manager._driver import Driver
 from sisyphus.manager._scheduler import WITH_ENGINE
+from sisyphus.rendezvous._lease import beat_interval_s
 from sisyphus.store._inbox import Inbox, subject_of
 
 SHORTEST_POLL_S = 0.25
@@ -27,6 +28,7 @@ class TaskWatch:
         self._has_unannounced = False
         self._poll_at = self._inbox_at = 0.0
         self._round_at = time.monotonic() + gs.WAIT_PERIOD_BETWEEN_CHECKS
+        self._beat_at = time.monotonic() + beat_interval_s(gs.HEARTBEAT_TIMEOUT)
 
     def sources(self) -> list[int]:
         return [source for engine in self._engines for source in engine._sis_event_sources()]
@@ -35,7 +37,7 @@ class TaskWatch:
     def wake_at(self) -> float:
         if not self._driver.in_flight:
             return float("inf")
-        return min(self._poll_at, self._inbox_at) if self._expects_notes else self._poll_at
+        return min(self._poll_at, self._beat_at, self._inbox_at if self._expects_notes else float("inf"))
 
     @property
     def _expects_notes(self) -> bool:
@@ -47,6 +49,8 @@ class TaskWatch:
         if self._driver.in_flight and self._expects_notes and now >= self._inbox_at:
             self._inbox_at = now + _INBOX_POLL_S
             self._read_inbox()
+        if now >= self._beat_at and (self._driver.in_flight or self._driver.outbox.waiting):
+            self._beat(now)
         if now >= self._poll_at:
             self.poll()
 
@@ -65,8 +69,6 @@ class TaskWatch:
             self._round_at = began + gs.WAIT_PERIOD_BETWEEN_CHECKS
             if driver.in_flight:
                 driver.call_hook("The engine's reset_cache()", driver.engine.reset_cache)
-            if self._inbox is not None:
-                self._inbox.keep_open()
         self._has_unannounced = driver.awaits_remote_workers = False
         for name in list(driver.in_flight):
             task_ids = self._active_ids(name)
@@ -80,6 +82,13 @@ class TaskWatch:
     def close(self) -> None:
         if self._inbox is not None:
             self._inbox.close()
+
+    def _beat(self, now: float) -> None:
+        """Tells managers on other hosts that the tasks which wait inside this one are still in hand."""
+        self._beat_at = now + beat_interval_s(gs.HEARTBEAT_TIMEOUT)
+        if self._inbox is not None:
+            self._inbox.keep_open()
+        self._read_inbox()
 
     def _read_inbox(self) -> None:
         if self._inbox is None:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from sisyphus._process import ProcessId
-from sisyphus.store import _files, _records
+from sisyphus.store import _copies, _files, _records
 from sisyphus.store._job_folder import work_dir_path
-from sisyphus.store._records import Heartbeat, build
+from sisyphus.store._records import Heartbeat, Origin, build
 from sisyphus.store._task_files import PRIVATE
 
 
@@ -25,11 +25,13 @@ class Booking(NamedTuple):
     spares: int
     places: Sequence[Place]  # one for each worker, unless a scheduler chooses
     heartbeat_timeout: float
+    origin: Origin | None = None  # the folder of all bookings, which outlives this one
+    cluster: str | None = None
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "Booking":
         places = [build(Place, place) for place in data["places"]]
-        return build(cls, data | {"owner": ProcessId(**data["owner"]), "places": places})
+        return build(cls, data | {"owner": ProcessId(**data["owner"]), "places": places, "origin": Origin.within(data)})
 
 
 class WorkerCall(NamedTuple):
@@ -43,6 +45,7 @@ class WorkerCall(NamedTuple):
     has_gpus: bool
     start_timeout: float
     grace: float
+    umask: int | None = None
 
 
 class BookingState(NamedTuple):
@@ -73,6 +76,7 @@ class BookingFiles:
         files = cls(os.path.join(folder, os.urandom(8).hex()))
         draft = _files.draft_name(files.path)
         _files.make_folder(draft)
+        booking = booking._replace(origin=_copies.origin_of(folder))
         try:
             for name, record, mode in (("booking", booking, 0o666), ("call", call, 0o600 if private else 0o666)):
                 with open(os.open(f"{draft}/{name}", os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
@@ -97,6 +101,18 @@ class BookingFiles:
 
     def call(self) -> WorkerCall | None:
         return _records.read(f"{self.path}/call", lambda data: build(WorkerCall, data))
+
+    def call_if_readable(self) -> WorkerCall | None:
+        """A colleague's is private."""
+        with contextlib.suppress(PermissionError):
+            return self.call()
+        return None
+
+    def is_copy(self, booking: Booking) -> bool:
+        folder, origin = os.path.dirname(self.path), booking.origin
+        if origin is None and (call := self.call_if_readable()) is not None:
+            origin = _copies.origin_in(call.cwd, folder)
+        return origin is not None and _copies.is_copy(folder, origin)
 
     def state(self) -> BookingState | None:
         """None once the booking is removed."""

@@ -1,10 +1,17 @@
-"""Notes from workers to managers on other hosts. A note only means "look now", and may be lost."""
+"""Notes from workers to managers on other hosts, and each manager's heartbeat.
+
+A note only means "look now", and may be lost.
+"""
 
 import contextlib
+import hashlib
 import os
 
+from sisyphus import _notices
+from sisyphus._process import ProcessId
 from sisyphus.store import _files
 from sisyphus.store._job_folder import work_dir_path
+from sisyphus.store._sharing import why_unwritable
 from sisyphus.store._task_files import PRIVATE, TaskFiles
 
 _ABANDONED_AFTER_S = 24 * 3600
@@ -13,6 +20,10 @@ _SIGN_OF_LIFE = ".alive"
 
 def _inboxes() -> str:
     return os.path.join(work_dir_path(), PRIVATE, "inbox")
+
+
+def _inbox_of(manager: ProcessId) -> str:
+    return f"{_inboxes()}/{hashlib.sha256(repr(tuple(manager)).encode()).hexdigest()[:16]}"
 
 
 def subject_of(job_folder: str, task_name: str) -> str:
@@ -28,18 +39,31 @@ def notify_managers(files: TaskFiles) -> None:
                 _files.touch(f"{_inboxes()}/{manager}/{note}")
 
 
+def heartbeat_of(manager: ProcessId) -> str:
+    """It changes for as long as that manager has tasks under way."""
+    inbox = _inbox_of(manager)
+    with contextlib.suppress(OSError):
+        if os.path.basename(inbox) in _files.listing(_inboxes()):
+            return _files.tail(f"{inbox}/{_SIGN_OF_LIFE}", 1)
+    return ""
+
+
 class Inbox:
     def __init__(self) -> None:
-        self._folder = f"{_inboxes()}/{os.urandom(8).hex()}"
-
-    def keep_open(self) -> None:
-        """To be called now and then. It also removes the inboxes of managers that were killed."""
-        with contextlib.suppress(OSError):
-            _files.make_folder(self._folder)
-            _files.write_atomically(f"{self._folder}/{_SIGN_OF_LIFE}", b"")
+        self._folder = _inbox_of(ProcessId.own())
+        with contextlib.suppress(OSError):  # those of managers that were killed
             for name in _files.listing(_inboxes()):
                 if _ABANDONED_AFTER_S < _files.age_s(f"{_inboxes()}/{name}/{_SIGN_OF_LIFE}") < float("inf"):
                     _files.remove_tree(f"{_inboxes()}/{name}")
+
+    def keep_open(self) -> None:
+        """To be called at each heartbeat."""
+        try:
+            _files.make_folder(self._folder)
+            _files.write_atomically(f"{self._folder}/{_SIGN_OF_LIFE}", os.urandom(6).hex().encode())
+        except OSError:
+            if why := why_unwritable(_inboxes()):
+                _notices.warn("inbox", f"This manager learns of ended tasks late, by polling: {why}", where="")
 
     def take_notes(self) -> dict[str, list[int]]:
         """Task ids by subject."""

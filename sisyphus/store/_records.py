@@ -97,6 +97,18 @@ class Policy(NamedTuple):
         return build(cls, data | {name: build(kind, data[name]) for name, kind in kinds.items() if data.get(name)})
 
 
+class Origin(NamedTuple):
+    """The folder for which a record was written, as its writer saw it."""
+
+    path: str
+    inode: int | None
+    host: str
+
+    @classmethod
+    def within(cls, data: dict[str, Any]) -> "Origin | None":
+        return build(cls, data["origin"]) if data.get("origin") else None
+
+
 class Intent(NamedTuple):
     """Written before the engine is called, so that no submission is unknown to the next manager."""
 
@@ -109,11 +121,14 @@ class Intent(NamedTuple):
     policy: Policy
     completed_fraction: float | None
     time: float
+    origin: Origin | None = None
+    cluster: str | None = None  # to which it goes, if the engine knows a name
+    work_dir: str | None = None  # its real path on the submitter's host, from which a scheduler's tag is made
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "Intent":
         parts = {"submitter": ProcessId(**data["submitter"]), "policy": Policy.parse(data["policy"])}
-        return build(cls, data | parts)
+        return build(cls, data | parts | {"origin": Origin.within(data)})
 
 
 class Claim(NamedTuple):
@@ -126,6 +141,7 @@ class Claim(NamedTuple):
     gpus: str
     time: float
     spares: int = 0
+    origin: Origin | None = None
 
     @property
     def workers(self) -> int:
@@ -133,7 +149,7 @@ class Claim(NamedTuple):
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "Claim":
-        return build(cls, data | {"process": ProcessId(**data["process"])})
+        return build(cls, data | {"process": ProcessId(**data["process"]), "origin": Origin.within(data)})
 
 
 class Outcome(NamedTuple):

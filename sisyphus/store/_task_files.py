@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from sisyphus._process import ProcessId
 from sisyphus.global_constants import JOB_FINISHED_ARCHIVE, JOB_FINISHED_MARKER
-from sisyphus.store import _files, _literals, _records
+from sisyphus.store import _copies, _files, _literals, _records
 from sisyphus.store._records import Cause, Claim, Heartbeat, Intent, Outcome, Progress, Restart, Rqmt, Step, Verdict
+from sisyphus.store._sharing import why_unwritable
 
 PRIVATE = ".uphill"
 FINISHED = "finished"
@@ -32,6 +33,11 @@ class Attempt(NamedTuple):
     restarts: Sequence[Restart] = ()  # inside its allocation
     stopped: bool = False  # by the user, who may since have deleted the marker
     reopened: bool = False  # the user has asked to go on after it
+
+    @property
+    def latest_record(self) -> Intent | Claim | None:
+        """That of its worker, or else of its submission."""
+        return self.claim if self.claim is not None and self.claim.allocation else self.intent
 
 
 class History(NamedTuple):
@@ -175,6 +181,25 @@ class TaskFiles:
         found = (_records.read(f"{self._records}/{name}", Restart.parse) for name in mine)
         return sorted(filter(None, found), key=lambda restart: restart.generation)
 
+    def copied_from(self, record: Intent | Claim | None) -> str | None:
+        """The job folder whose submission or worker the record is about, if this one is only a copy of that."""
+        if record is None:
+            return None
+        writer = record.process if isinstance(record, Claim) else record.submitter
+        origin = record.origin or _copies.origin_by_process(writer, self.job_folder)
+        return origin.path if origin is not None and _copies.is_copy(self.job_folder, origin) else None
+
+    def last_submitter(self) -> int | None:
+        """A user id, for want of an intent: that of the submit log's owner."""
+        try:
+            return os.stat(submit_log(self.job_folder, self.task_name)).st_uid
+        except OSError:
+            return None
+
+    def was_submitted_since_it_ran(self) -> bool:
+        """For want of an intent too."""
+        return _files.written_at(submit_log(self.job_folder, self.task_name)) > _files.written_at(self.log)
+
     def is_stopped(self) -> bool:
         return self.name(STOPPED) in _files.listing(self.job_folder)
 
@@ -251,6 +276,9 @@ class TaskFiles:
     def retract_intent(self, number: int) -> None:
         """Only once the job is finished, so that no worker will act on it."""
         _files.remove(f"{self._records}/intent.{number}")
+
+    def why_unwritable(self) -> str:
+        return why_unwritable(self.job_folder) or why_unwritable(self._records)
 
     def can_write(self) -> bool:
         """Trying it also renews this host's listing of the records, in which a first heartbeat may be missing."""

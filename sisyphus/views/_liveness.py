@@ -1,5 +1,6 @@
 """Whether a job folder is in use, found without a config and without loading the job."""
 
+import contextlib
 from collections.abc import Iterator
 
 from sisyphus.engine import _process_engine
@@ -14,7 +15,7 @@ from sisyphus.views._naming import stand_in
 
 def is_live(folder: str) -> bool:
     """Whether one of its tasks is queued or running. In doubt it is."""
-    with _records.passing_over_newer():
+    with _records.passing_over_newer(), contextlib.suppress(OSError):
         return any(live_ids(folder))
     return True
 

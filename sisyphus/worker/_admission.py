@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus._process import ProcessId
-from sisyphus.engine import EngineBase, _Allocation
-from sisyphus.store import _files
+from sisyphus.engine import _NEVER_LISTED, EngineBase, _Allocation, _Submitted
+from sisyphus.store import _copies, _files
 from sisyphus.store._job_folder import JobFolder
 from sisyphus.store._records import Cause, Claim, Outcome, Policy, Rqmt, Step
 from sisyphus.store._task_files import History, TaskFiles
 from sisyphus.worker._foreign import original_worker
 from sisyphus.worker._policy import STOPPED_BY_USER, as_seen_from_outside, decide
 from sisyphus.worker._setbacks import continues_run
-from sisyphus.worker._verdicts import give_verdict, settled_history, stop_if_cancelled
+from sisyphus.worker._verdicts import end_copied, give_verdict, settled_history, stop_if_cancelled
 
 
 class Terms(NamedTuple):
@@ -66,10 +66,13 @@ def _claim(
         history = settled_history(files, history)
         _check_unfinished(history, allocation)
         attempt = history.open_attempt
+        if attempt is not None and (source := files.copied_from(attempt.latest_record)):
+            end_copied(files, attempt, _terms(history, ask_job).policy, history, source)
+            continue
         if attempt is not None and attempt.claim is not None:
             if attempt.claim.allocation == allocation.id and attempt.claim.workers > 1:
                 return Ticket(attempt.number, _terms(history, ask_job), attempt.claim, history, False, admitted_at)
-            if _has_ended(files, attempt.number, attempt.claim, engine):
+            if _has_ended(files, history, attempt.number, attempt.claim, engine):
                 lost = Outcome(Cause.LOST, f"its allocation {attempt.claim.allocation} ended without a verdict")
                 policy = _terms(history, ask_job).policy
                 stop_if_cancelled(files, engine, policy, history)
@@ -89,7 +92,8 @@ def _claim(
             raise TurnedAway(f"it needs {nodes} nodes, which only an engine can start. Run it with `sis manager`")
         spares = 0 if is_on_its_own else engine._sis_worker_count(terms.rqmt) - nodes
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "")
-        claim = Claim(allocation.id, engine._sis_kind, ProcessId.own(), nodes, gpus, time.time(), spares)
+        origin = _copies.origin_of(files.job_folder)
+        claim = Claim(allocation.id, engine._sis_kind, ProcessId.own(), nodes, gpus, time.time(), spares, origin)
         if files.publish(number, claim):
             return Ticket(number, terms, claim, history, True, admitted_at)
 
@@ -97,11 +101,13 @@ def _claim(
 ON_ITS_OWN = "own-"  # starts the allocation id of a worker whose engine names none
 
 
-def _has_ended(files: TaskFiles, number: int, claim: Claim, engine: EngineBase) -> bool:
+def _has_ended(files: TaskFiles, history: History, number: int, claim: Claim, engine: EngineBase) -> bool:
     if engine._sis_is_requeue_of(claim):
         return True
     # Each surplus worker of an array comes this way, so the scheduler is asked only if there is reason to doubt.
-    return files.silent_s(number) > gs.HEARTBEAT_TIMEOUT and engine._sis_state_of(claim) == gs.STATE_UNKNOWN
+    if files.silent_s(number) <= gs.HEARTBEAT_TIMEOUT:
+        return False
+    return engine._sis_state_of(claim, _Submitted.of(None, files, history)) in (gs.STATE_UNKNOWN, _NEVER_LISTED)
 
 
 def _terms(history: History, ask_job: Callable[[], Terms]) -> Terms:

@@ -14,7 +14,7 @@ _SWEEP_PAUSE_S = 0.02
 
 
 def await_predecessor(files: TaskFiles, ticket: Ticket) -> None:
-    if (predecessor := _given_up(ticket)) is None:
+    if (predecessor := _given_up(files, ticket)) is None:
         return
     time.sleep(fencing_wait_s(files, ticket))
     _, claim = predecessor
@@ -26,7 +26,7 @@ def await_predecessor(files: TaskFiles, ticket: Ticket) -> None:
 
 def fencing_wait_s(files: TaskFiles, ticket: Ticket) -> float:
     """A worker that was given up may be alive on a host that was cut off. It stops at its next heartbeat."""
-    if (predecessor := _given_up(ticket)) is None:
+    if (predecessor := _given_up(files, ticket)) is None:
         return 0
     number, claim = predecessor
     if claim.process.is_alive() is False:
@@ -34,10 +34,10 @@ def fencing_wait_s(files: TaskFiles, ticket: Ticket) -> float:
     return max(2 * beat_interval_s(gs.HEARTBEAT_TIMEOUT) - files.verdict_age_s(number, ticket.number), 0)
 
 
-def _given_up(ticket: Ticket) -> tuple[int, Claim] | None:
-    """The number and the claim of the latest such attempt."""
+def _given_up(files: TaskFiles, ticket: Ticket) -> tuple[int, Claim] | None:
+    """The number and the claim of the latest such attempt, unless its worker belongs to the folder that was copied."""
     for attempt in reversed(ticket.history.attempts):
         claim, verdict = attempt.claim, attempt.verdict
         if claim and claim.allocation and verdict and verdict.outcome.cause in _GIVEN_UP:
-            return attempt.number, claim
+            return None if files.copied_from(claim) else (attempt.number, claim)
     return None

@@ -7,7 +7,8 @@ import psutil
 
 from sisyphus import global_settings as gs
 from sisyphus._process import ProcessId, host_name
-from sisyphus.store import _files
+from sisyphus.store import _copies, _files
+from sisyphus.store._records import Origin
 from sisyphus.store._task_files import TaskFiles
 
 OWN_USAGE_KEY = "attempt"  # only our usage files have it
@@ -28,7 +29,17 @@ def original_worker(files: TaskFiles) -> ProcessId | None:
     except (psutil.Error, OverflowError, ValueError):
         return None
     job = os.path.basename(files.job_folder)
-    return ProcessId.of(usage["pid"]) if any(word.rstrip("/").endswith(job) for word in command) else None
+    named = [word for word in command if word.rstrip("/").endswith(job)]
+    process = ProcessId.of(usage["pid"])
+    return process if named and not _works_elsewhere(process, named[0], files.job_folder) else None
+
+
+def _works_elsewhere(process: ProcessId, named: str, job_folder: str) -> bool:
+    """As when this folder is a copy. Such a worker starts in its setup, and then moves into the job's folder."""
+    job, cwd = os.path.basename(job_folder), process.cwd() or ""
+    above, inside, _ = f"{cwd}/".rpartition(f"/{job}/")
+    theirs = f"{above}/{job}" if inside else os.path.join(cwd, named)
+    return os.path.isabs(theirs) and _copies.is_copy(job_folder, Origin(os.path.normpath(theirs), None, ""))
 
 
 def visible_gpus(process: ProcessId) -> str:

@@ -4,10 +4,10 @@ import time
 
 from sisyphus._process import ProcessId
 from sisyphus.engine import EngineBase
-from sisyphus.store import _checkpoints
+from sisyphus.store import _checkpoints, _copies
 from sisyphus.store._records import Cause, Claim, Outcome, Policy, Step
-from sisyphus.store._task_files import History, TaskFiles
-from sisyphus.worker._policy import judge
+from sisyphus.store._task_files import Attempt, History, TaskFiles
+from sisyphus.worker._policy import as_seen_from_outside, judge
 
 
 def give_verdict(files: TaskFiles, number: int, policy: Policy, history: History, outcome: Outcome) -> bool:
@@ -25,6 +25,8 @@ def stop_if_cancelled(files: TaskFiles, engine: EngineBase, policy: Policy, hist
     """A run that recovers from everything must still end when its user cancels it."""
     last = history.last
     if policy.recovery is None or last is None or last.stopped or last.reopened or history.stopped:
+        return False
+    if files.copied_from(last.latest_record) is not None:
         return False
     if cancelled := engine._sis_was_cancelled(files, history):
         files.mark_stopped("Its job was cancelled in the scheduler.")
@@ -44,6 +46,20 @@ def cancel_unclaimed(files: TaskFiles, number: int, policy: Policy, history: His
     """Takes the claim first, because a worker that is merely late may be reaching for it right now."""
     keep_out = Claim(None, "", ProcessId.own(), nodes=0, gpus="", time=time.time())
     return files.publish(number, keep_out) and give_verdict(files, number, policy, history, outcome)
+
+
+def outcome_of_copied(attempt: Attempt, source: str) -> Outcome:
+    """For a copy, the attempt was cut off when the copy was made."""
+    if isinstance(attempt.latest_record, Claim):
+        return Outcome(Cause.LOST, f"this folder is a copy of {source}, made while the task ran there")
+    return Outcome(Cause.WITHDRAWN, f"this folder is a copy of {source}, made while the task was queued there")
+
+
+def end_copied(files: TaskFiles, attempt: Attempt, policy: Policy, history: History, source: str) -> None:
+    """In the copy alone. Nothing reaches the worker or the scheduler's job, which are the other folder's."""
+    _copies.separate(files.job_folder, source)
+    end = give_verdict if attempt.claim is not None else cancel_unclaimed
+    end(files, attempt.number, policy, history, as_seen_from_outside(outcome_of_copied(attempt, source), history))
 
 
 def settled_history(files: TaskFiles, history: History) -> History:

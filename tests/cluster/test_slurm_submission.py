@@ -85,6 +85,16 @@ def test_a_chain_needs_no_queue_query_to_move_on(site):
     assert site.calls("squeue") <= 1 and site.calls("sacct") == 0
 
 
+def test_an_squeue_that_lacks_the_option_for_ones_own_jobs_is_asked_by_name(site):
+    site.stage(
+        "squeue", """case "$*" in *--me*) echo "unrecognized option '--me'" >&2; exit 1;; esac; exec "$REAL" "$@\""""
+    )
+    steps(site, 'tk.register_output("a", Step("a", rqmt={"sbatch_args": ["--hold"]}).out)')
+    manager = site.start_manager()
+    wait_until(lambda: "JobHeld" in manager.output or "squeue failed" in manager.output)
+    assert "squeue failed" not in manager.output
+
+
 def test_s4_tasks_that_ended_together_cost_one_accounting_query(site):
     action = "if starts == 1: wait_for('never')"
     steps(site, f'for n in range(6): tk.register_output(str(n), Step(str(n), action={action!r}, resume="run").out)')
