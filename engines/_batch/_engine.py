@@ -229,8 +229,10 @@ class _BatchEngine(EngineBase, abc.ABC):
         if submitted.cluster is not None and submitted.cluster != self._cluster():
             return f"it went to the cluster {submitted.cluster}, which does not answer here"
         colleague, queue = submitted.colleague, self._queue
-        if colleague is None or colleague in (queue.shown if self._scheduler.may_hide_jobs else queue.asked_for):
+        if colleague is None or colleague in queue.shown:
             return ""
+        if colleague in queue.asked_for and not self._scheduler.may_hide_jobs and not colleague.isdecimal():
+            return ""  # a number stands for a user without a name here, who cannot be asked for
         return f"it was submitted by {colleague}, and {self._scheduler.name} shows you none of their jobs"
 
     def _listed(self, element: str) -> Entry | None:

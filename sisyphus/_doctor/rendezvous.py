@@ -92,7 +92,7 @@ def _run(job: RendezvousProbe, engine: EngineBase) -> Driver:
         loop.run()
     except KeyboardInterrupt:
         task = job._sis_list_tasks()[0]
-        engine._sis_route(task._rqmt)[1]._sis_cancel(task.task_name(), [1])
+        engine._sis_last_used(task, task._files(1).history())._sis_cancel(task.task_name(), [1])
         raise
     finally:
         driver.stop_engine()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from sisyphus.store import _files, _records
 from sisyphus.store._job_folder import work_dir_path
+from sisyphus.store._sharing import why_unwritable
 from sisyphus.store._task_files import PRIVATE
 
 
@@ -20,6 +21,9 @@ class _Blame(NamedTuple):
 
 
 def blame(host: str, for_s: float, log: str) -> None:
+    if why := why_unwritable(_folder()):
+        _files.append_line(log, f"Other jobs will not know to keep off {host}: {why}")
+        return
     _files.make_folder(_folder())
     record = _records.encode(_Blame(host, time.time() + for_s, log))
     _files.write_atomically(f"{_folder()}/{urllib.parse.quote(host, safe='')}", record)
