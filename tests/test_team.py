@@ -166,6 +166,12 @@ class TestCopies(Locally):
         copy.sis("stop", "--all")
         assert is_alive(worker.pid) and state(site) == "running"
 
+    def test_a_copy_does_not_wait_for_what_an_engine_lists_under_the_same_name(self, site, copy_of):
+        started(site)
+        copy = copy_of()
+        add_settings(copy, "from sisyphus.engines import LocalEngine; LocalEngine.task_state = lambda *_: 'running'")
+        assert state(copy) == "interrupted_resumable"
+
     def test_a_copy_does_not_follow_the_originals_bookings(self, site, copy_of):
         booking = Booking(ProcessId.own(), "lab/Step.x.run", 1, 1, 0, [], 30)
         call = WorkerCall([], str(site.path), {}, "", "", has_gpus=False, start_timeout=1, grace=1)

@@ -13,7 +13,7 @@ from typing import Any
 
 from sisyphus import _notices, _units
 from sisyphus import global_settings as gs
-from sisyphus.engine import DeferSubmission, _Allocation, _Call, _Refused, _Submitted
+from sisyphus.engine import _NEVER_LISTED, DeferSubmission, _Allocation, _Call, _Refused, _Submitted
 from sisyphus.engines._batch import _requests
 from sisyphus.engines._batch._engine import Partitions, _BatchEngine
 from sisyphus.engines._batch._queue import Entry, Listing, interval_s
@@ -169,6 +169,8 @@ class SonOfGridEngine(_BatchEngine):
 
     def _sis_state_of(self, claim: Claim, submitted: _Submitted) -> str | None:
         state = super()._sis_state_of(claim, submitted)
+        if state == _NEVER_LISTED and submitted.cluster is not None and claim.process.uid == os.getuid():
+            return gs.STATE_UNKNOWN  # surely the place to look, and an ended job leaves the queue at once
         return None if self._is_unreachable(claim) else state  # only its daemon may be away, so heartbeats decide
 
     def _is_unreachable(self, claim: Claim) -> bool:

@@ -137,7 +137,9 @@ class Observer:
             return Status(decision.state, decision.why)
         (engine, submitted), is_due = self.engine_of(task, files, history), decision.step is Step.SUBMIT
         may_be_foreign = not history.attempts or bool(_foreign.original_usage(files))
-        may_be_listed = may_be_foreign or (is_due and (is_inherited or _may_be_requeued(history)))
+        # After a copy, an engine that goes by names would list the other setup's job.
+        is_copy = history.last is not None and files.copied_from(history.last.latest_record) is not None
+        may_be_listed = may_be_foreign or (is_due and not is_copy and (is_inherited or _may_be_requeued(history)))
         if may_be_listed and (state := engine.task_state(task, files.task_id)) in WITH_ENGINE:
             return Status(state)
         is_unfinished = may_be_foreign and history.started and not history.error
