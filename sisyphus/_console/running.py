@@ -167,7 +167,7 @@ def submit_next_task(job: Job | AbstractPath, setup_directory: bool = True) -> N
     engine.reset_cache()
     if task_ids := submit_ready_ids(engine, task, set_up=setup_directory or not job._sis_setup()):
         logging.info("Submitted task %s of %s", task.name(), job)
-        _see_them_start(engine._sis_route(task._rqmt)[1], task, task_ids)
+        _see_them_start(engine._sis_last_used(task, task._files(task_ids[0]).history()), task, task_ids)
     else:
         logging.warning("Task %s of %s was not submitted: its state is %s.", task.name(), job, task.state(engine))
 

@@ -148,7 +148,8 @@ class _Run:
         return self.logs.turn(now)
 
     def _is_on_its_own(self, state: str | None) -> bool:
-        engine = self._engine._sis_route(self._job._sis_list_tasks()[0]._rqmt)[1]
+        task = self._job._sis_list_tasks()[0]
+        engine = self._engine._sis_last_used(task, task._files(1).history())
         is_queued = state == s.STATE_QUEUE and not engine._sis_queue_dies_with_manager
         return (is_queued or state == s.STATE_RUNNING) and not self._driver.outbox.waiting
 
