@@ -9,6 +9,8 @@ import traceback
 from types import FrameType
 from typing import TypeGuard
 
+from sisyphus._process import user_name
+
 _PACKAGE = os.path.dirname(os.path.abspath(__file__))
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _LONGEST_QUOTE = 200
@@ -98,18 +100,9 @@ def describe_denial(error: PermissionError) -> str:
     if error.errno == errno.EPERM and error.filename2 and not status.st_mode & stat.S_ISVTX:
         return f"{fault} {_OTHER_FILESYSTEM}."
     subject = "It" if obstacle == os.path.realpath(path) else obstacle
-    owner = _user_name(status.st_uid)
+    owner = user_name(status.st_uid)
     remedy = "Change that with chmod" if status.st_uid == os.getuid() else f"Ask {owner} to open it to your group"
     return f"{fault} {subject} belongs to {owner}, with the mode {stat.filemode(status.st_mode)}. {remedy}."
-
-
-def _user_name(uid: int) -> str:
-    import pwd
-
-    try:
-        return pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return f"user {uid}"
 
 
 def describe_exception(error: BaseException) -> str:

@@ -6,18 +6,20 @@ A dict of `job_dirs` maps each folder in use to its job's keep value, or to one 
 import logging
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from sisyphus import global_settings as gs
 from sisyphus._console.removing import absolute as _absolute
 from sisyphus._console.removing import matches as _matches
 from sisyphus._console.removing import remove_folders as _remove_folders
 from sisyphus._errors import UserError
-from sisyphus.graph import OutputCall, graph
+from sisyphus.graph import OutputCall, OutputTarget, graph
 from sisyphus.job import Job
 from sisyphus.loader import config_manager
-from sisyphus.store import _files, _work_directory
-from sisyphus.store._job_folder import JobFolder
+from sisyphus.manager import _roots
+from sisyphus.store import _removals, _work_directory
+from sisyphus.store._reach import Reach
+from sisyphus.store._reach import place as _place
 
 __all__ = [
     "cleanup_jobs",
@@ -46,14 +48,26 @@ _Filter = Sequence[str] | None
 
 def cleanup_jobs() -> None:
     """Deletes the work/ folders of the graph's finished jobs, and packs their logs."""
-    for job in graph.jobs():
+    jobs = graph.jobs()
+    roots = [_used(map(Job._sis_path, jobs)), _roots.named_roots(jobs), _roots.live_roots()]
+    for job in jobs:
         folder = job._sis_folder()
         try:
             if job._sis_finished() and not folder.is_finished() and not os.path.islink(folder.path):
                 folder.mark_finished()
-            job._sis_cleanup()
+            if reasons := _reasons_not_to_clean(job, roots):
+                logging.warning("%s is not cleaned up: %s.", job, reasons[0])
+            else:
+                job._sis_cleanup()
         except OSError as error:
             logging.warning("%s was not cleaned up: %s. Its results are not affected.", job, error)
+
+
+def _reasons_not_to_clean(job: Job, roots: list[Reach]) -> list[str]:
+    from sisyphus.store import _archive
+
+    places = _archive.removed_by_clean_up(job._sis_folder().path) if job._sis_cleanable() else []
+    return [why for path in places for reach in roots if (why := reach.why(path))]
 
 
 def cleanup_unused(
@@ -112,24 +126,42 @@ def extract_keep_values_from_graph() -> dict[str, int]:
 
 
 def _all_jobs() -> list[Job]:
-    jobs = graph.jobs()
-    waiting = config_manager._async is not None and config_manager._async.unfinished
-    if waiting or any(isinstance(target, OutputCall) for target in graph.targets):
-        logging.warning(
-            "Some callbacks or async configs have not run in this process. Their jobs do not count as in use."
+    _roots.check_configs_are_loaded()
+    _reach_ready_targets()
+    if config_manager._has_unfinished() and config_manager.current_config is None:
+        raise UserError(
+            "An async config is still waiting for results, so the jobs that it has yet to add are unknown. "
+            "Let a manager run it to its end first."
         )
-    return jobs
+    if any(isinstance(target, OutputCall) for target in graph.targets):
+        logging.warning("Some callbacks are still waiting. The jobs that they will add do not count as in use.")
+    return graph.jobs()
 
 
-def _folders_read_by_name(jobs: list[Job]) -> Iterator[str]:
+def _reach_ready_targets() -> None:
+    """Calls callbacks, as each run of the manager does. Nothing else tells which jobs they add."""
+    graph.update_nodes()
+    while ready := [one for one in graph._additions if _is_ready_callback(one)]:
+        for callback in ready:
+            graph.targets.remove(callback)
+            graph.add_target(OutputTarget(callback.name, callback.required_full_list))
+            callback._reached()
+        graph.update_nodes()
+
+
+def _is_ready_callback(target: OutputTarget) -> bool:
+    return isinstance(target, OutputCall) and target in graph.targets and not target.required
+
+
+def _folders_read_by_name(jobs: list[Job]) -> list[str]:
     """Job folders that paths without a creator lead into."""
-    paths = {path for job in jobs for path in job._sis_inputs}
-    paths.update(path for target in graph.targets for path in target.required_full_list)
-    work = os.path.realpath(_absolute(gs.WORK_DIR)) + os.sep
-    for file in {path.get_path() for path in paths if path.creator is None}:
-        for made_by in filter(None, map(JobFolder.containing, {file, os.path.realpath(file)})):
-            if (place := _place(made_by[0].path)).startswith(work):
-                yield os.path.join(gs.WORK_DIR, place.removeprefix(work))
+    reach = _roots.named_roots(jobs)
+    folders = _work_directory.job_folders(_absolute(gs.WORK_DIR), enter=lambda folder: True)
+    return [_named_like(gs.WORK_DIR, folder) for folder in folders if reach.why(folder)]
+
+
+def _named_like(top: str, folder: str) -> str:
+    return os.path.join(top, os.path.relpath(folder, _absolute(top)))
 
 
 def _with_parents(codes: dict[str, int]) -> dict[str, int]:
@@ -180,43 +212,46 @@ def search_for_unused(
     if not codes:
         raise UserError("No job is in use, so all would be removed. Load a config that registers the outputs to keep.")
     parents = {_place(folder) for folder, code in codes.items() if code == _PARENT}
-    used = {place for folder, code in codes.items() if code != _PARENT for place in _places_behind(folder)}
+    used = _used(folder for folder, code in codes.items() if code != _PARENT)
+    listed = {_place(folder) for folder, code in codes.items() if code != _PARENT}
 
     def enter(folder: str) -> bool:
-        return _place(folder) not in used and (_place(folder) in parents or not os.path.islink(folder))
+        return _place(folder) not in listed and (_place(folder) in parents or not os.path.islink(folder))
 
     top = gs.WORK_DIR if current is None else current
-    found = list(_work_directory.job_folders(_absolute(top), enter))
-    unused = [folder for folder in found if _place(folder) not in used and _place(folder) not in parents]
+    found = [one for one in _work_directory.job_folders(_absolute(top), enter, _removals.is_left_over) if _is_ours(one)]
+    kept = used.keeps(found)
+    unused = [folder for folder in found if folder not in kept and _place(folder) not in parents]
     if verbose:
         logging.info("%d of %d job folders in %s are unused.", len(unused), len(found), top)
-    names = (os.path.join(top, os.path.relpath(folder, _absolute(top))) for folder in unused)
+    names = (_named_like(top, folder) for folder in unused)
     return {name for name in names if _matches(name, filter_unused)}
 
 
-def _place(path: str) -> str:
-    """One name for a directory entry, however it is reached. A link stays a link."""
-    parent, name = os.path.split(_absolute(path))
-    return os.path.join(os.path.realpath(parent), name)
+def _is_ours(folder: str) -> bool:
+    try:
+        return _removals.is_bin(folder) or _work_directory.is_provably_a_job(folder)
+    except OSError:
+        return True  # whoever is to remove it will name it with the cause
 
 
-def _places_behind(folder: str) -> set[str]:
-    """A job in use may be a link to the folder of its former id, perhaps through further links."""
-    places: set[str] = set()
-    place = _place(folder)
-    while place not in places:
-        places.add(place)
-        if target := _files.link_target(place):
-            place = _place(os.path.join(os.path.dirname(place), target))
-    return places
+def _used(folders: Iterable[str]) -> Reach:
+    """A job in use may be a link to the folder of its former id, and its outputs may be links into any other."""
+    reach = Reach()
+    for folder in folders:
+        if os.path.lexists(_absolute(folder)):
+            reach.add_job(folder, f"a link in {folder} leads into it")
+    return reach
 
 
 def find_too_low_keep_value(job_dirs: _JobDirs, min_keep_value: int, filter_removed_jobs: _Filter = None) -> set[str]:
     """The folders in `job_dirs` that nothing needs and whose keep value is below the minimum."""
     codes = _codes(job_dirs)
     low = {folder for folder, code in codes.items() if _keep_value(code) < min_keep_value}
-    kept = {place for folder in codes.keys() - low for place in _places_behind(folder)}
-    return {folder for folder in low if _place(folder) not in kept and _matches(folder, filter_removed_jobs)}
+    low = {folder for folder in low if _matches(folder, filter_removed_jobs)}
+    used = _used(folder for folder, code in codes.items() if folder not in low and code != _PARENT)
+    kept = used.keeps([_absolute(folder) for folder in low])
+    return {folder for folder in low if _absolute(folder) not in kept}
 
 
 def save_remove_list(to_remove: Iterable[str], outfile: _File) -> None:
@@ -248,7 +283,7 @@ def remove_directories(
 ) -> None:
     """Lists the folders, or those that a file names, and removes them if the user agrees or `force` is set.
 
-    Queued and running jobs, their inputs and hidden entries are kept. Of a link only the link goes.
+    Only job folders go, and none that a queued or running job needs. Of a link only the link goes.
     """
     folders = load_remove_list(dirs) if isinstance(dirs, str | os.PathLike) else dirs
     _remove_folders(folders, message, move_postfix, mode, force, filter_printed)

@@ -1,6 +1,8 @@
 """The job folders that no config uses."""
 
+import contextlib
 import os
+import pathlib
 import subprocess
 import sys
 import tempfile
@@ -11,10 +13,12 @@ from typing import NamedTuple
 from sisyphus import cleaner
 from sisyphus import global_settings as gs
 from sisyphus._command import default_command
-from sisyphus._console.removing import absolute, reasons_to_keep
+from sisyphus._console.removing import absolute
 from sisyphus._errors import UserError
-from sisyphus.graph import OutputCall, OutputTarget, graph
-from sisyphus.store import _work_directory
+from sisyphus._process import user_name
+from sisyphus.manager._removal import Removal
+from sisyphus.manager._roots import shown
+from sisyphus.store import _removals, _work_directory
 from sisyphus.store._job_folder import JobFolder
 
 
@@ -25,43 +29,58 @@ class Unused(NamedTuple):
     link: bool  # only the link would go
     aliases: list[str]
     outputs: list[str]  # the links under output/ that lead into it
+    owner: str | None  # if it is another user
+    left_over: bool  # from a removal that was cut short
 
 
 def append_used(file: str, configs: Sequence[str], lister: str, log_level: int) -> None:
-    """Each config gets a process of its own, because one may change settings that the next must not see."""
-    code = f"from {__name__} import call_ready_callbacks\ncall_ready_callbacks()\n"
-    code += f"tk.cleaner.save_used_paths({file!r}, tk.cleaner.{lister}())"
-    command = [*default_command(), "--log_level", str(log_level), "console", "--script", "-c", code]
+    """Each config gets a process of its own, because one may change settings that the next must not see.
+
+    The file grows only if all have loaded, or a later command could take a part of the list for the whole.
+    """
+    lines = []
     for config in [[name] for name in configs] or [[]]:
-        if subprocess.run([*command, *config], stdin=subprocess.DEVNULL, stdout=sys.stderr).returncode:
+        with tempfile.TemporaryDirectory(prefix="sis_gc_") as folder:
+            used, name = pathlib.Path(folder, "used"), config[0] if config else "the default config"
+            code = f"tk.cleaner.save_used_paths({str(used)!r}, tk.cleaner.{lister}())"
+            command = [*default_command(), "--log_level", str(log_level), "console", "--script", "-c", code, *config]
+            if _run(command) or not used.exists():
+                raise UserError(
+                    f"Nothing was removed, because {name} did not load to its end, and so its jobs are unknown. "
+                    "Fix the error shown above, or name only configs that load."
+                )
+            lines.append(used.read_bytes())
+        if not lines[-1]:
             raise UserError(
-                f"Nothing was removed, because {config[0] if config else 'the default config'} could not be loaded "
-                "and so its jobs are unknown. Fix the error shown above."
+                f"No job is in use, because {name} has no job, so nothing was removed. "
+                "Name the function that registers its outputs, as in config.asr.main."
             )
+    with open(file, "ab") as out:
+        out.writelines(lines)
 
 
-def call_ready_callbacks() -> None:
-    """As each run of the manager does. Nothing else tells which jobs they add."""
-    graph.update_nodes()
-    while ready := [one for one in graph._additions if _is_ready_callback(one)]:
-        for callback in ready:
-            graph.targets.remove(callback)
-            graph.add_target(OutputTarget(callback.name, callback.required_full_list))
-            callback._reached()
-        graph.update_nodes()
-
-
-def _is_ready_callback(target: OutputTarget) -> bool:
-    return isinstance(target, OutputCall) and target in graph.targets and not target.required
+def _run(command: list[str]) -> int:
+    """Its output passes through us, since it would fail on a stream that has been closed."""
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+    ) as process:
+        for line in process.stdout or ():
+            with contextlib.suppress(OSError):
+                print(line, end="", file=sys.stderr, flush=True)
+    return process.returncode
 
 
 def find_unused(configs: Sequence[str], log_level: int) -> tuple[list[Unused], dict[str, str]]:
     """What can go, the largest last; and why the other unused folders must stay."""
     folders = _unused_folders(configs, log_level)
-    kept = reasons_to_keep(folders)
+    kept = Removal().reasons_to_keep([absolute(folder) for folder in folders])
     outputs = _outputs_by_job() if folders else {}
-    unused = [_described(folder, outputs) for folder in folders if folder not in kept]
-    return sorted(unused, key=lambda one: one.bytes), kept
+    unused = []
+    for folder in folders:
+        if absolute(folder) not in kept:
+            with contextlib.suppress(FileNotFoundError):  # someone else has just removed it
+                unused.append(_described(folder, outputs))
+    return sorted(unused, key=lambda one: one.bytes), {shown(folder): reason for folder, reason in kept.items()}
 
 
 def still_unused(listed: Sequence[Unused], configs: Sequence[str], log_level: int) -> list[Unused]:
@@ -74,19 +93,13 @@ def still_unused(listed: Sequence[Unused], configs: Sequence[str], log_level: in
 
 def _unused_folders(configs: Sequence[str], log_level: int) -> list[str]:
     with tempfile.NamedTemporaryFile(prefix="sis_gc_") as used:
-        for config in [[name] for name in configs] or [[]]:
-            size = os.path.getsize(used.name)
-            append_used(used.name, config, "list_all_graph_directories", log_level)
-            if os.path.getsize(used.name) == size:
-                raise UserError(
-                    f"Nothing was removed, because {config[0] if config else 'the default config'} has no job. "
-                    "Name the function that registers its outputs, as in config.asr.main."
-                )
+        append_used(used.name, configs, "list_all_graph_directories", log_level)
         return sorted(cleaner.search_for_unused(used.name, verbose=False))
 
 
 def _described(folder: str, outputs: dict[str, list[str]]) -> Unused:
     path = absolute(folder)
+    uid = os.lstat(path).st_uid
     return Unused(
         folder,
         _work_directory.disk_usage(path),
@@ -94,6 +107,8 @@ def _described(folder: str, outputs: dict[str, list[str]]) -> Unused:
         os.path.islink(path),
         _work_directory.recorded_aliases(path),
         sorted(outputs.get(os.path.realpath(path), ())),
+        None if uid == os.getuid() else user_name(uid),
+        _removals.is_bin(path),
     )
 
 

@@ -15,8 +15,10 @@ from sisyphus._errors import UserError
 from sisyphus.graph import OutputPath, graph
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
+from sisyphus.manager._roots import live_roots
 from sisyphus.store import _work_directory
 from sisyphus.store._job_folder import JobFolder, work_dir_path
+from sisyphus.store._reach import Reach
 from sisyphus.tools import hardlink_or_copy
 
 _Route = list[str | int]
@@ -153,6 +155,7 @@ def migrate_graph(
             entries = _parsed(file)
     top = _existing(work_dir_path() if work_source is None else work_source)
     in_use = {job._sis_folder().path for job in graph.jobs()}
+    live = live_roots() if mode in ("move", "move_and_link") else Reach()
     outputs, count = _outputs(), 0
     for old_id, route in entries:
         job, source = _follow(outputs, route), os.path.join(top, old_id)
@@ -160,6 +163,8 @@ def migrate_graph(
             logging.warning("%s is not migrated: the graph has no job at %r.", old_id, route)
         elif mode == "move" and source in in_use and source != job._sis_folder().path:
             logging.warning("%s is not moved, because the graph still uses it. Link or copy it.", old_id)
+        elif source != job._sis_folder().path and (reason := live.why(source)):
+            logging.warning("%s is not moved: %s. Link or copy it.", old_id, reason)
         else:
             count += _take(source, job, mode, _MIGRATIONS)
     _conclude(count, mode)

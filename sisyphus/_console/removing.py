@@ -1,20 +1,22 @@
-"""Removes job folders: lists them, asks, and spares whatever is in use."""
+"""Removes job folders from the console: lists them, asks, and tells what came of it."""
 
+import functools
 import logging
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from sisyphus import global_settings as gs
 from sisyphus._console._parameters import check_mode, one_or_many
 from sisyphus._errors import BadValue, UserError
-from sisyphus.graph import graph
+from sisyphus.graph import _inputs_first, graph
 from sisyphus.job import Job, created_jobs
 from sisyphus.job_path import AbstractPath
+from sisyphus.manager._removal import Removal, Result
+from sisyphus.manager._roots import shown
 from sisyphus.manager._terminal import ask, printable
 from sisyphus.store import _work_directory
 from sisyphus.views._descendants import with_descendants
-from sisyphus.views._liveness import is_live
 
 MODES = ("remove", "move", "dryrun")
 
@@ -37,21 +39,24 @@ def remove_job_and_descendants(jobs: Any, mode: str = "remove") -> None:
     check_mode(mode, MODES)
     known = graph.jobs()
     roots = [job for subject in one_or_many(jobs) for job in _jobs_meant(subject, known)]
-    folders = sorted(job._sis_path() for job in with_descendants(roots, known))
-    folders = [folder for folder in folders if os.path.lexists(absolute(folder))]
+    doomed = with_descendants(roots, known)
+    users_first = [job for job in reversed([*_inputs_first(sorted(doomed))]) if job in doomed]
+    folders = [path for job in users_first if os.path.lexists(path := absolute(job._sis_path()))]
     if not folders:
         print("No job that depends on this has a folder.")
         return
     print(f"{'Moving' if mode == 'move' else 'Deleting'} the following directories:")
-    print("\n".join(map(_described, folders)))
+    print("\n".join(map(_described, sorted(folders))))
     if mode == "dryrun":
         return
-    _check_none_is_live(folders)
+    removal = Removal(_work_directory.cleared_name if mode == "move" else None, picked=doomed)
+    refuse_if_kept(Result({}, removal.reasons_to_keep(folders), {}))
     if ask("Start deleting? (y/N): ") != "y":
         print("Nothing was changed.")
         return
-    _check_none_is_live(folders)  # the question may have been open for hours
-    _dispose_of(folders, _work_directory.remove if mode == "remove" else _work_directory.set_aside)
+    result = removal.carry_out(folders, together=True)
+    _tell_what_went(result)
+    refuse_if_kept(result)
 
 
 def _jobs_meant(subject: Any, known: list[Job]) -> list[Job]:
@@ -69,82 +74,83 @@ def _jobs_meant(subject: Any, known: list[Job]) -> list[Job]:
     return [job for job in known if name in map(absolute, names_of(job))]
 
 
-def _check_none_is_live(folders: list[str]) -> None:
-    """Sparing only those would leave results whose inputs are gone."""
-    live = [folder for folder in folders if is_live(absolute(folder))]
-    if live:
-        raise UserError(
-            f"Nothing was removed, because tasks of {', '.join(live)} are queued or running. "
-            "Wait for their end, or cancel them."
-        )
+def refuse_if_kept(result: Result, remedy: str = "Wait for queued and running jobs, or stop them.") -> None:
+    """For jobs that go together: sparing only some would leave results whose inputs are gone."""
+    if obstacles := result.kept | result.failed:
+        opening = "Not all could go" if result.gone else "Nothing was changed"
+        lines = (f"  {shown(folder)} must stay: {reason}." for folder, reason in obstacles.items())
+        raise UserError("\n".join([f"{opening}, because:", *lines, remedy]))
 
 
 def remove_folders(
-    folders: Iterable[str], message: str, move_postfix: str, mode: str, force: bool, shown: Sequence[str] | None
+    names: Iterable[str], message: str, move_postfix: str, mode: str, force: bool, filter_printed: Sequence[str] | None
 ) -> None:
     check_mode(mode, MODES)
-    doomed = _removable(sorted(folder for folder in folders if os.path.lexists(absolute(folder))))
+    suffixed = functools.partial(_work_directory.suffixed_name, suffix=f".{move_postfix}")
+    removal = Removal(suffixed if mode == "move" else None)
+    folders = sorted({folder for name in names for folder in _folders_meant(absolute(name))})
+    kept = removal.reasons_to_keep(folders)
+    _tell_what_stays(kept)
+    doomed = [folder for folder in folders if folder not in kept]
     print(f"{message}\nNumber of affected directories: {len(doomed)}")
     if not doomed:
         return
-    _list(doomed, shown)
+    _list(doomed, filter_printed)
     if mode == "dryrun":
         return
     if not force and ask(f"{'Move' if mode == 'move' else 'Delete'} directories? (y/n): ") != "y":
         print("Nothing was changed.")
         return
-    doomed = _removable(doomed)  # the question may have been open for hours
-    if mode == "move":
-        _dispose_of(doomed, lambda path: _work_directory.move(path, f".{move_postfix}"))
-    else:
-        _dispose_of(doomed, _work_directory.remove)
+    check_failures(carry_out(removal, doomed))
 
 
-def _removable(folders: list[str]) -> list[str]:
-    kept = reasons_to_keep(folders)
+def _folders_meant(path: str) -> list[str]:
+    """A package's folder stands for the jobs in it."""
+    if not os.path.lexists(path):
+        return []
+    is_package = not (
+        _work_directory.is_job_folder(path)
+        or _work_directory.is_hidden(path)
+        or os.path.islink(path)
+        or _holds_the_work_directory(path)
+    )
+    inside = list(_work_directory.job_folders(path, lambda folder: not os.path.islink(folder))) if is_package else []
+    return inside or [path]
+
+
+def carry_out(removal: Removal, folders: list[str]) -> Result:
+    result = removal.carry_out(folders)
+    _tell_what_stays(result.kept)
+    _tell_what_went(result)
+    return result
+
+
+def check_failures(result: Result) -> None:
+    if result.failed:
+        lines = (f"  {shown(folder)}: {cause}." for folder, cause in result.failed.items())
+        raise UserError("\n".join(["Not all folders could be removed:", *lines, "Mend that, and try again."]))
+
+
+def _tell_what_stays(kept: dict[str, str]) -> None:
     for folder, reason in kept.items():
-        logging.warning("%s is kept: %s.", folder, reason)
-    return [folder for folder in folders if folder not in kept]
+        logging.warning("%s is kept: %s.", shown(folder), reason)
 
 
-def reasons_to_keep(folders: list[str]) -> dict[str, str]:
-    jobs = {folder: _jobs_in(absolute(folder)) for folder in folders}
-    live = {job for inside in jobs.values() for job in inside if is_live(job)}
-    needed = {absolute(folder) for job in live for folder in _work_directory.input_folders(job)}
-    reasons = {}
-    for folder, inside in jobs.items():
-        if _work_directory.is_hidden(absolute(folder)) or _holds_the_work_directory(absolute(folder)):
-            reasons[folder] = "it is not a job's folder"
-        elif live.intersection(inside):
-            reasons[folder] = "one of its tasks is queued or running"
-        elif needed.intersection(inside):
-            reasons[folder] = "a queued or running job reads from it"
-        elif any(map(_work_directory.is_launched_run, inside)):
-            reasons[folder] = "`sis launch` started it, and no config tells whether you still need it"
-    return reasons
-
-
-def delete(folders: list[str]) -> list[str]:
-    """Returns those that went. It looks again, because a question may have been open for hours."""
-    doomed = _removable(folders)
-    _dispose_of(doomed, _work_directory.remove)
-    return doomed
-
-
-def _jobs_in(path: str) -> list[str]:
-    if _work_directory.is_job_folder(path):
-        return [path]
-    return list(_work_directory.job_folders(path, enter=lambda folder: not os.path.islink(folder)))
+def _tell_what_went(result: Result) -> None:
+    for folder, moved in result.gone.items():
+        logging.info("%s", f"Removed {shown(folder)}" if moved is None else f"Moved {shown(folder)} to {shown(moved)}")
+    for job in created_jobs.values():
+        job._sis_is_finished = job._sis_is_set_up = False
 
 
 def _holds_the_work_directory(path: str) -> bool:
     return os.path.commonpath([path, absolute(gs.WORK_DIR)]) == path
 
 
-def _list(folders: list[str], shown: Sequence[str] | None) -> None:
-    listed = [folder for folder in folders if matches(folder, shown)]
+def _list(folders: list[str], filter_printed: Sequence[str] | None) -> None:
+    listed = [folder for folder in folders if matches(shown(folder), filter_printed)]
     if ask("Calculate size of affected directories? (Y/n): ") != "n":
-        sizes = {folder: _work_directory.disk_usage(absolute(folder)) for folder in folders}
+        sizes = {folder: _work_directory.disk_usage(folder) for folder in folders}
         for folder in listed:
             print(f"{readable_size(sizes[folder]):>8}  {_described(folder)}")
         print(f"{readable_size(sum(sizes.values())):>8}  total")
@@ -152,12 +158,11 @@ def _list(folders: list[str], shown: Sequence[str] | None) -> None:
         print("\n".join(map(_described, listed)))
 
 
-def _described(folder: str) -> str:
-    path = absolute(folder)
+def _described(path: str) -> str:
     notes = [f"alias {alias}" for alias in _work_directory.recorded_aliases(path)] if gs.CLEANER_PRINT_ALIAS else []
     if os.path.islink(path):
         notes.append("only the link")
-    return printable(folder + "".join(f" ({note})" for note in notes))
+    return printable(shown(path) + "".join(f" ({note})" for note in notes))
 
 
 def readable_size(size: float) -> str:
@@ -166,22 +171,3 @@ def readable_size(size: float) -> str:
         if size < 1000:
             return f"{size:.1f}{unit}"
     return f"{size / 1024:.1f}T"
-
-
-def _dispose_of(folders: list[str], dispose: Callable[[str], str | None]) -> None:
-    failures = []
-    for folder in folders:
-        try:
-            moved = dispose(absolute(folder))
-        except OSError as error:
-            failures.append(f"{folder} ({error})")
-        else:
-            logging.info("%s", f"Removed {folder}" if moved is None else f"Moved {folder} to {os.path.relpath(moved)}")
-    _forget_progress()
-    if failures:
-        raise UserError(f"Not all folders could be removed: {', '.join(failures)}. Check their permissions.")
-
-
-def _forget_progress() -> None:
-    for job in created_jobs.values():
-        job._sis_is_finished = job._sis_is_set_up = False

@@ -11,6 +11,7 @@ import time
 from sisyphus import _link_names, _role
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
+from sisyphus._console.removing import refuse_if_kept
 from sisyphus._console.running import _graph_for
 from sisyphus._errors import UserError
 from sisyphus.cli._launch_job import chosen_engine, training_job
@@ -24,6 +25,7 @@ from sisyphus.manager._driver import Driver
 from sisyphus.manager._loop import Loop
 from sisyphus.manager._observer import Observer
 from sisyphus.manager._orphans import adopt_orphans
+from sisyphus.manager._removal import clear
 from sisyphus.manager._reporter import Reporter
 from sisyphus.manager._scheduler import FAILED, WITH_ENGINE
 
@@ -58,7 +60,9 @@ def _prepare(job: Job, engine: EngineBase, again: bool) -> str:
     if again and state in WITH_ENGINE:
         raise UserError(f"This run has not ended, so --again cannot replace it. First: sis stop {_name(job)}")
     if again:
-        logging.info("The earlier run is now in %s.", os.path.relpath(folder.clear()))
+        result = clear([job])
+        refuse_if_kept(result)
+        logging.info("The earlier run is now in %s.", os.path.relpath(str(result.gone[folder.path])))
         return s.STATE_RUNNABLE
     if state in FAILED:
         task._files(1).reopen()

@@ -10,9 +10,9 @@ from sisyphus._limits import LONGEST_LOG_TAIL
 from sisyphus.cli._context import Context
 from sisyphus.cli._text import columns
 from sisyphus.job import Job
+from sisyphus.manager._liveness import is_live, live_ids
 from sisyphus.store._job_records import JobRecords, LogFile
 from sisyphus.views import _logs
-from sisyphus.views._liveness import is_live, live_ids
 
 _PAUSE_S = 0.2
 _LOOK_UP_EVERY_S = 1

@@ -4,12 +4,15 @@ import logging
 import os
 from typing import NamedTuple
 
+from sisyphus._console.removing import refuse_if_kept
 from sisyphus._errors import UserError
 from sisyphus.cli._context import Context
 from sisyphus.cli._text import some
 from sisyphus.job import Job
-from sisyphus.store import _reopening, _work_directory
-from sisyphus.views._liveness import is_live
+from sisyphus.manager import _removal
+from sisyphus.manager._liveness import is_live
+from sisyphus.manager._roots import live_roots
+from sisyphus.store import _reopening
 
 
 class Retried(NamedTuple):
@@ -24,13 +27,17 @@ def clear(context: Context, named: list[Job]) -> list[Retried]:
     jobs = [one for one in context.overview.reachable(named, context.overview.users) if one._sis_setup()]
     _check_none_is_live(context, jobs)
     _warn_of_lost_inputs(context, jobs)
-    cleared = []
-    for one in reversed(jobs):  # users first: interrupted, this must not leave results whose inputs are gone
-        folder = one._sis_folder()
-        # A link to a finished job leads into someone else's work directory.
-        aside = _work_directory.set_aside(folder.path) if folder.is_finished() else folder.clear()
-        cleared.append(Retried(one._sis_id(), context.names.short(one), os.path.relpath(aside)))
-    return cleared[::-1]
+    result = _removal.clear(jobs[::-1], together=True)  # users first: no result must outlast its inputs
+    cleared = [
+        Retried(job._sis_id(), context.names.short(job), os.path.relpath(aside))
+        for job in jobs
+        if (aside := result.gone.get(job._sis_folder().path))
+    ]
+    if result.kept or result.failed:
+        for one in cleared:
+            logging.info("Cleared %s. Its old folder is now %s.", one.name, one.moved_to)
+    refuse_if_kept(result)
+    return cleared
 
 
 def _warn_of_lost_inputs(context: Context, jobs: list[Job]) -> None:
@@ -59,6 +66,8 @@ def reopen(context: Context, job: Job) -> Retried:
     if absent := [path.rel_path() for path in sorted(job._sis_inputs) if not overview.is_available(path)]:
         raise UserError(f"{name} cannot run again without {some(absent)}. Compute that first, as an output.")
     _check_none_is_live(context, overview.users(job))
+    if reason := live_roots().why(folder.path):
+        refuse_if_kept(_removal.Result({}, {folder.path: reason}, {}))
     tasks = job._sis_tasks()
     _reopening.unpack(folder)
     _reopening.release_code(folder)

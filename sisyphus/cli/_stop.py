@@ -9,9 +9,9 @@ from sisyphus.cli._context import Context
 from sisyphus.cli._stopper import Stopped, Stopper
 from sisyphus.cli._text import counted, one_line, some
 from sisyphus.job import Job
+from sisyphus.manager._liveness import is_live
 from sisyphus.store import _work_directory
 from sisyphus.views._access import why_inaccessible
-from sisyphus.views._liveness import is_live
 
 
 def run(context: Context) -> int:

@@ -18,12 +18,12 @@ from sisyphus.cli._text import some
 from sisyphus.engine import EngineBase, _process_engine
 from sisyphus.job import Job
 from sisyphus.manager._events import Status
+from sisyphus.manager._liveness import submitted_ids
 from sisyphus.manager._observer import Observer, why_unseen, workers_of
 from sisyphus.manager._scheduler import TO_SUBMIT, WITH_ENGINE
 from sisyphus.store._records import Cause, NewerFormat, Outcome
 from sisyphus.store._task_files import History, TaskFiles
 from sisyphus.task import Task
-from sisyphus.views._liveness import submitted_ids
 from sisyphus.worker._descendants import terminate_worker
 from sisyphus.worker._foreign import original_worker
 from sisyphus.worker._policy import STOPPED_BY_USER

@@ -24,7 +24,7 @@ from sisyphus.manager._observer import Observer
 from sisyphus.manager._outbox import Held, Outbox
 from sisyphus.manager._read_ahead import NOTHING, Look, ReadAhead
 from sisyphus.manager._scheduler import WITH_ENGINE, Scheduler
-from sisyphus.store import _files
+from sisyphus.store import _files, _removals
 from sisyphus.store._job_folder import HOLD
 from sisyphus.task import Task
 
@@ -279,6 +279,7 @@ class Driver:
             is_first = False
         self._finished(job)
         if is_first:
+            _removals.withdraw_inputs(folder.path)
             self.call_hook(f"on_job_finished for {job}", lambda: gs.on_job_finished(job))
 
     def _finished(self, job: Job) -> None:
@@ -289,10 +290,18 @@ class Driver:
         self.tell(e.Finished(job._sis_id()))
         self.tell_available(self.needs.check_outputs_of(job._sis_id()))
 
-    def clear(self, job_id: str) -> None:
-        job = self.job(job_id)
-        logging.warning("Cleared %s. Its old folder is now %s.", job, os.path.relpath(job._sis_folder().clear()))
-        self.start_over(job_id)
+    def clear(self, job_ids: list[str]) -> None:
+        from sisyphus.manager._removal import clear
+
+        jobs = [self.job(job_id) for job_id in job_ids]
+        gone, kept, failed = clear(jobs)
+        for job in jobs:
+            folder = job._sis_folder().path
+            if aside := gone.get(folder):
+                logging.warning("Cleared %s. Its old folder is now %s.", job, os.path.relpath(aside))
+                self.start_over(job._sis_id())
+            else:
+                _notices.warn(f"uncleared {folder}", f"{job} is not cleared: {(kept | failed)[folder]}.", "")
 
     def start_over(self, job_id: str, folder_is_gone: bool = False) -> None:
         job = self.job(job_id)

@@ -128,7 +128,7 @@ class Loop:
             driver.call_hook(f"on_job_failure for {job}", lambda: gs.on_job_failure(job))
         if self._will_be_cleared(job_id) and now >= self._cleared_at.get(job_id, 0):
             self._cleared_at[job_id] = now + gs.WAIT_PERIOD_BETWEEN_CHECKS  # or a hopeless job would fill the disk
-            driver.clear(job_id)
+            driver.clear([job_id])
         elif not job._sis_setup():
             driver.start_over(job_id, folder_is_gone=True)
         else:

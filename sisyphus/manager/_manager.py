@@ -123,19 +123,18 @@ class Manager(threading.Thread):
             job_ids = [job for job in job_ids if not self._reporter.is_stopped(job)]  # it would lose its checkpoints
             wanted = flagged or (state == s.STATE_ERROR and gs.CLEAR_ERROR)
             if job_ids and (wanted or (may_ask and ask(f"Clear jobs in {state} state? [y/N] ") == "y")):
-                for job_id in job_ids:
-                    self._clear(job_id)
+                self._driver.clear([job_id for job_id in job_ids if self._has_still_failed(job_id)])
                 self._driver.work()
 
-    def _clear(self, job_id: str) -> None:
+    def _has_still_failed(self, job_id: str) -> bool:
         """Looks again first: the question may have stood for hours, while someone else restarted the job."""
         driver, job = self._driver, self._driver.scheduler.jobs[job_id]
         if (steps := job.steps) is not None:
             driver.guarded(job_id, lambda: driver.observe(job_id, steps.current, list(steps.statuses)))
         if steps is not None and steps.active:
             logging.warning("%s is not cleared, because a task of it is queued or running.", driver.job(job_id))
-        elif steps is not None and not job.broken and any(steps.counts[state] for state in FAILED):
-            driver.guarded(job_id, lambda: driver.clear(job_id))
+            return False
+        return steps is not None and not job.broken and any(steps.counts[state] for state in FAILED)
 
     def _ask_to_start(self) -> str | None:
         while (answer := ask(_START)) not in ("y", "n", None):

@@ -79,7 +79,7 @@ class Outbox:
     def withdraw_all(self, why: str) -> None:
         for line in self._lines.values():
             for batch in line.batches:
-                _withdraw(batch, list(batch.attempts), why)
+                withdraw(batch, list(batch.attempts), why)
 
     def _send_next(self, line: _Line, more_to_come: bool) -> Iterator[Sent]:
         parcel, error = [(line.batches[0], list(line.batches[0].attempts))], None
@@ -109,7 +109,7 @@ class Outbox:
         task = batch.task
         try:
             if error is not None:
-                _withdraw(batch, task_ids, f"the engine did not take it: {error}")
+                withdraw(batch, task_ids, f"the engine did not take it: {error}")
             elif receipt is not None:
                 name, info = receipt
                 notes = {"engine_info": info, "engine_name": name, "completed_fraction": batch.completed_fraction}
@@ -159,7 +159,7 @@ def _hand_over(line: _Line, parcel: Parcel) -> list[Any]:
     ]
 
 
-def _withdraw(batch: Batch, task_ids: list[int], why: str) -> None:
+def withdraw(batch: Batch, task_ids: list[int], why: str) -> None:
     for task_id in task_ids:
         files, outcome = batch.task._files(task_id), Outcome(Cause.WITHDRAWN, why)
         cancel_unclaimed(files, batch.attempts[task_id], batch.task._policy(), files.history(), outcome)

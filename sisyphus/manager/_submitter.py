@@ -9,14 +9,16 @@ from typing import NamedTuple
 from sisyphus import _capabilities, _containers, _requirements
 from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue, UserError
+from sisyphus._job_progress import check_inputs_still_finished
 from sisyphus._process import ProcessId
 from sisyphus.engine import EngineBase, _Refused, _with_engine_key
+from sisyphus.job import Job
 from sisyphus.manager._observer import Observer
-from sisyphus.manager._outbox import Batch, Outbox
+from sisyphus.manager._outbox import Batch, Outbox, withdraw
 from sisyphus.manager._scheduler import TO_SUBMIT
 from sisyphus.manager._staging import prepare_code
 from sisyphus.rendezvous._addresses import port_range
-from sisyphus.store import _copies, _faulty_hosts, _files
+from sisyphus.store import _copies, _faulty_hosts, _files, _removals
 from sisyphus.store._job_folder import work_dir_path
 from sisyphus.store._records import Intent, Rqmt, Step
 from sisyphus.store._task_files import History
@@ -75,7 +77,20 @@ def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bo
             batch.attempts[task_id] = number
     if sum(len(batch.attempts) for batch in batches) < len(plans):
         job._sis_folder().refresh_records()  # or we would lose the same race until this host's cache runs out
-    return _unless_finished(task, batches)
+    if batches := _unless_finished(task, batches):
+        _secure_inputs(job, batches)
+    return batches
+
+
+def _secure_inputs(job: Job, batches: list[Batch]) -> None:
+    """The intents keep away any removal that begins from now on. One that began earlier is stopped, or has won."""
+    try:
+        _removals.protect_inputs(job._sis_folder().path)
+        check_inputs_still_finished(job)
+    except Exception:
+        for batch in batches:
+            withdraw(batch, list(batch.attempts), "one of its inputs was taken away")
+        raise
 
 
 def _fresh_histories(task: Task, task_ids: list[int]) -> dict[int, History]:

@@ -40,6 +40,11 @@ def clean_up(folder: str) -> None:
     _files.remove(f"{folder}/{names.JOB_FINISHED_MARKER}")  # last: beside the archive it means "not done yet"
 
 
+def removed_by_clean_up(folder: str) -> list[str]:
+    work = [] if gs.JOB_CLEANUP_KEEP_WORK else [names.JOB_WORK_DIR]
+    return [f"{folder}/{name}" for name in (*work, *_members(folder))]
+
+
 def _members(folder: str) -> list[str]:
     kept = {names.JOB_OUTPUT, names.JOB_INFO, names.JOB_WORK_DIR, PRIVATE}
     kept |= {names.JOB_FINISHED_ARCHIVE, names.JOB_FINISHED_MARKER}

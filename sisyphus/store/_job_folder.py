@@ -225,20 +225,6 @@ class JobFolder:
             return False
         return self.finished_age_s() < lag_s or not self.is_finished()
 
-    # Starting over
-
-    def clear(self) -> str:
-        """Moves the folder aside and returns its new name. A link keeps leading to where the user put the job."""
-        path = self.path
-        if os.path.islink(path) and os.access(os.path.dirname(os.path.realpath(path)), os.W_OK):
-            real = os.path.realpath(path)
-            moved = _move_aside(real)
-            os.mkdir(real)
-            aside = _free_name(path)
-            os.symlink(moved, aside)
-            return aside
-        return _move_aside(path)
-
 
 def output_size(path: str) -> int | None:
     try:
@@ -246,16 +232,3 @@ def output_size(path: str) -> int | None:
     except OSError:
         return None
     return status.st_size if stat.S_ISREG(status.st_mode) else -1
-
-
-def _free_name(path: str) -> str:
-    number = 1
-    while os.path.lexists(name := f"{path}.cleared.{number:04d}"):
-        number += 1
-    return name
-
-
-def _move_aside(path: str) -> str:
-    aside = _free_name(path)
-    os.rename(path, aside)
-    return aside

@@ -4,14 +4,16 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+import stat
+from collections.abc import Callable, Iterable, Iterator
 
 from sisyphus import global_constants as names
 from sisyphus.store import _files, _task_files
-from sisyphus.store._job_folder import LAUNCHED, JobFolder, _move_aside
+from sisyphus.store._job_folder import LAUNCHED, JobFolder
 
-_JOB_NAME = re.compile(r"\w+\.[0-9A-Za-z]{12}(\..*)?")
+JOB_NAME = re.compile(r"\w+\.[0-9A-Za-z]{12}(\..*)?")
 _JOB_FILES = (names.JOB_INFO, names.JOB_SAVE, names.JOB_FINISHED_MARKER, names.JOB_FINISHED_ARCHIVE)
+_MARKER = re.compile(r"finished|submit_log\.\w+|(finished|error|log|usage)\.\w+\.\d+")
 _TASK_AND_ID = re.compile(r"(\w+)\.(\d+)")
 
 
@@ -20,33 +22,61 @@ def is_hidden(path: str) -> bool:
 
 
 def is_job_folder(path: str) -> bool:
-    """Also true of a link to one, even if it dangles, and of a folder that was moved aside."""
-    if _JOB_NAME.fullmatch(os.path.basename(path)):
+    """Whether it may be one. Also true of a link to one, even if it dangles, and of a folder that was moved aside."""
+    if JOB_NAME.fullmatch(os.path.basename(path)):
         return os.path.isdir(path) or os.path.islink(path)
     return any(os.path.isfile(f"{path}/{name}") for name in _JOB_FILES) and os.path.isdir(f"{path}/{names.JOB_OUTPUT}")
+
+
+def is_provably_a_job(path: str) -> bool:
+    """By what it holds. A user's own folder may have any name, and a file called `finished` or `info` too."""
+    name, listed = os.path.basename(path), _files.listing(path)
+    if is_hidden(path) or "." not in name or not listed:
+        return False
+    is_set_up = names.JOB_SAVE in listed or {names.JOB_FINISHED_ARCHIVE, names.JOB_INFO} <= listed
+    if is_set_up and names.JOB_OUTPUT in listed:
+        return True
+    has_only_markers = all(_MARKER.fullmatch(one) and os.path.isfile(f"{path}/{one}") for one in listed)
+    return has_only_markers and JOB_NAME.fullmatch(name) is not None
 
 
 def leads_into_a_job(link: str) -> bool:
     path, own = os.path.realpath(link), os.path.realpath(os.path.dirname(link))
     while not f"{own}/".startswith(os.path.join(path, "")):  # the whole setup may lie in a job's folder
-        if _JOB_NAME.fullmatch(os.path.basename(path)) or is_job_folder(path):
+        if JOB_NAME.fullmatch(os.path.basename(path)) or is_job_folder(path):
             return True
         path = os.path.dirname(path)
     return False
 
 
-def job_folders(top: str, enter: Callable[[str], bool]) -> Iterator[str]:
-    """The job folders below `top`. `enter` decides about every other folder. Hidden entries are passed over."""
-    stack = [top]
+def job_folders(
+    top: str,
+    enter: Callable[[str], bool],
+    also: Callable[[str], bool] = lambda path: False,
+) -> Iterator[str]:
+    """What may be a job folder below `top`, or cannot be read and so may hide one, and what `also` accepts.
+
+    `enter` decides about every other folder that is not hidden. Each is entered once, whatever links lead to it.
+    """
+    stack, seen = [top], set()
     while stack:
         parent = stack.pop()
-        for path in (os.path.join(parent, name) for name in sorted(_files.listing(parent))):
-            if is_hidden(path):
-                continue
-            if is_job_folder(path):
+        if (real := os.path.realpath(parent)) in seen:
+            continue
+        seen.add(real)
+        try:
+            with os.scandir(parent) as entries:
+                paths = sorted(entry.path for entry in entries if entry.is_symlink() or entry.is_dir())
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except PermissionError:
+            yield parent
+            continue
+        for path in paths:
+            if also(path) or (not is_hidden(path) and is_job_folder(path)):
                 yield path
-            elif os.path.isdir(path) and enter(path):
-                stack.append(path)
+            elif not is_hidden(path) and os.path.isdir(path) and enter(path):
+                stack.insert(0 if os.path.islink(path) else len(stack), path)  # a folder's own name comes first
 
 
 def submitted_ids(folder: str) -> dict[str, set[int]]:
@@ -62,11 +92,6 @@ def submitted_ids(folder: str) -> dict[str, set[int]]:
         if match := _TASK_AND_ID.fullmatch(name):
             found.setdefault(match[1], set()).add(int(match[2]))
     return found
-
-
-def input_folders(folder: str) -> list[str]:
-    links = f"{folder}/{names.JOB_INPUT}"
-    return [target for name in _files.listing(links) if (target := _files.link_target(f"{links}/{name}"))]
 
 
 def logs(folder: str) -> list[str]:
@@ -98,24 +123,73 @@ def disk_usage(path: str) -> int:
     return total
 
 
+def obstacle_to_moving(path: str) -> str | None:
+    """What would make that fail."""
+    if not os.path.islink(path) and not os.access(path, os.W_OK):
+        return f"{os.path.relpath(path)} is not writable for you"
+    return _obstacle_in(os.path.dirname(path), [os.path.basename(path)])
+
+
+def obstacle_to_deleting(path: str) -> str | None:
+    """What would make that stop half-way."""
+    stack, device = [] if os.path.islink(path) else [path], os.stat(os.path.dirname(path)).st_dev
+    while stack:
+        folder = stack.pop()
+        if os.lstat(folder).st_dev != device:
+            return f"another filesystem is mounted on {os.path.relpath(folder)}"
+        with os.scandir(folder) as entries:
+            inside = {entry.name: entry.is_dir(follow_symlinks=False) for entry in entries}
+        if inside and (obstacle := _obstacle_in(folder, inside)):
+            return obstacle
+        if fixed := next((name for name in inside if _is_immutable(f"{folder}/{name}")), None):
+            return f"{os.path.relpath(folder)}/{fixed} is immutable"
+        stack += [f"{folder}/{name}" for name, is_folder in inside.items() if is_folder]
+    return obstacle_to_moving(path)
+
+
+def _is_immutable(path: str) -> bool:
+    """As by `chattr +i`: its owner cannot write it, although its mode says so."""
+    if os.access(path, os.W_OK, follow_symlinks=False):
+        return False
+    status = os.lstat(path)
+    return status.st_uid == os.geteuid() and bool(status.st_mode & stat.S_IWUSR)
+
+
+def _obstacle_in(folder: str, inside: Iterable[str]) -> str | None:
+    if not os.access(folder, os.W_OK | os.X_OK):
+        return f"{os.path.relpath(folder)} is not writable for you"
+    status, user = os.stat(folder), os.geteuid()
+    is_sticky = status.st_mode & stat.S_ISVTX and user not in (0, status.st_uid)
+    if is_sticky and any(os.lstat(f"{folder}/{name}").st_uid != user for name in inside):
+        return f"{os.path.relpath(folder)} has the sticky bit, and holds another user's files"
+    return None
+
+
 def remove(path: str) -> None:
     """Of a link, only the link. A folder is renamed first, or a half-deleted job could pass for a finished one."""
     _files.remove_tree(path if os.path.islink(path) else move(path, ".removed"))
 
 
 def move(path: str, suffix: str) -> str:
-    """Returns the new name, which is numbered if it is taken. Of a link, only the link moves."""
+    """Returns the new name. Of a link, only the link moves."""
+    os.rename(path, target := suffixed_name(path, suffix))
+    return target
+
+
+def suffixed_name(path: str, suffix: str) -> str:
+    """It is numbered if it is taken."""
     target, number = path + suffix, 1
     while os.path.lexists(target):
         number += 1
         target = f"{path}{suffix}.{number}"
-    os.rename(path, target)
     return target
 
 
-def set_aside(path: str) -> str:
-    """Names it like a cleared job. Unlike JobFolder.clear it never touches what a link leads to."""
-    return _move_aside(path)
+def cleared_name(path: str) -> str:
+    number = 1
+    while os.path.lexists(name := f"{path}.cleared.{number:04d}"):
+        number += 1
+    return name
 
 
 def take_over(source: str, folder: JobFolder, transfer: Callable[[str, str], object]) -> None:

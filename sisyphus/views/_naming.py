@@ -3,7 +3,6 @@
 import contextlib
 import difflib
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -11,13 +10,13 @@ from sisyphus import global_settings as gs
 from sisyphus._errors import UserError
 from sisyphus.graph import OutputPath, OutputReport, OutputTarget
 from sisyphus.job import Job
+from sisyphus.manager._liveness import stand_in
 from sisyphus.store import _work_directory
 from sisyphus.store._job_folder import JobFolder, work_dir_path
 from sisyphus.views._overview import Overview, creators_of
 
 _MOST_LISTED = 10
 _MOST_LINKS_FOLLOWED = 40
-_TAGGED = re.compile(r"([^.]+\.[0-9A-Za-z]{12})\.(.{1,79})")
 
 
 class UnknownJob(UserError):
@@ -190,13 +189,3 @@ def _former_link(name: str) -> str | None:
     """An alias or an output that the config no longer has."""
     links = (os.path.join(top, name) for top in (gs.ALIAS_DIR, gs.OUTPUT_DIR))
     return next(filter(job_on_disk, links), None)
-
-
-def stand_in(folder: str) -> Job:
-    """Has the id and the folder of a job whose recipe may be long gone, and nothing else."""
-    job = object.__new__(Job)
-    job._sis_id_cache = os.path.normpath(folder).removeprefix(os.path.normpath(work_dir_path()) + os.sep)
-    tagged = _TAGGED.fullmatch(job._sis_id()) if gs.JOB_USE_TAGS_IN_PATH and ".cleared." not in folder else None
-    if tagged is not None:  # engines know it by its id alone
-        job._sis_id_cache, job._sis_tags = tagged[1], [tagged[2]]
-    return job

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sisyphus import global_settings as gs
 from sisyphus._process import ProcessId
 from sisyphus.engine import _NEVER_LISTED, EngineBase, _Allocation, _Submitted
-from sisyphus.store import _copies, _files
+from sisyphus.store import _copies, _files, _removals
 from sisyphus.store._job_folder import JobFolder
 from sisyphus.store._records import Cause, Claim, Outcome, Policy, Rqmt, Step
 from sisyphus.store._task_files import History, TaskFiles
@@ -52,6 +52,8 @@ def admit(
     _files.refresh(files.job_folder)
     if JobFolder(files.job_folder).is_finished():  # clean-up removes the claims that would have kept us out
         raise TurnedAway("it is finished")
+    if ticket.history.open_attempt is None:  # no manager has done this for it
+        _removals.protect_inputs(files.job_folder)
     return ticket
 
 

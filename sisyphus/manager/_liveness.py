@@ -1,16 +1,21 @@
 """Whether a job folder is in use, found without a config and without loading the job."""
 
 import contextlib
+import os
+import re
 from collections.abc import Iterator
 
+from sisyphus import global_settings as gs
 from sisyphus.engine import _process_engine
+from sisyphus.job import Job
 from sisyphus.manager._events import Status
 from sisyphus.manager._observer import Observer
 from sisyphus.manager._scheduler import WITH_ENGINE
 from sisyphus.store import _records, _work_directory
-from sisyphus.store._job_folder import JobFolder
+from sisyphus.store._job_folder import JobFolder, work_dir_path
 from sisyphus.task import Task
-from sisyphus.views._naming import stand_in
+
+_TAGGED = re.compile(r"([^.]+\.[0-9A-Za-z]{12})\.(.{1,79})")
 
 
 def is_live(folder: str) -> bool:
@@ -38,3 +43,13 @@ def submitted_ids(folder: str, observer: Observer | None = None) -> Iterator[tup
         task._own_policy = None if intent is None else intent.policy
         statuses = (observer or Observer(_process_engine(), read_only=True)).statuses(task, sorted(task_ids))
         yield from ((task, task_id, status) for task_id, status in statuses.items())
+
+
+def stand_in(folder: str) -> Job:
+    """Has the id and the folder of a job whose recipe may be long gone, and nothing else."""
+    job = object.__new__(Job)
+    job._sis_id_cache = os.path.normpath(folder).removeprefix(os.path.normpath(work_dir_path()) + os.sep)
+    tagged = _TAGGED.fullmatch(job._sis_id()) if gs.JOB_USE_TAGS_IN_PATH and ".cleared." not in folder else None
+    if tagged is not None:  # engines know it by its id alone
+        job._sis_id_cache, job._sis_tags = tagged[1], [tagged[2]]
+    return job

@@ -1,0 +1,127 @@
+"""The roots that keep job folders: what queued and running jobs read, and what the loaded configs name."""
+
+import contextlib
+import os
+import time
+from collections.abc import Collection, Iterable
+
+from sisyphus import global_settings as gs
+from sisyphus._errors import UserError
+from sisyphus._path_search import PathSearch
+from sisyphus._process import ProcessId
+from sisyphus._progress import Progress
+from sisyphus.graph import graph
+from sisyphus.job import Job
+from sisyphus.job_path import AbstractPath
+from sisyphus.loader import config_manager
+from sisyphus.manager._liveness import is_live
+from sisyphus.store import _files, _records, _removals, _work_directory
+from sisyphus.store._job_folder import JobFolder, work_dir_path
+from sisyphus.store._reach import Inputs, Reach
+from sisyphus.store._records import Cause, Step
+from sisyphus.store._task_files import FINISHED, History
+
+IS_LIVE = "one of its tasks is queued or running"
+
+
+def live_roots(further: Iterable[str] = ()) -> Reach:
+    """Of all jobs in the work directory, whoever made them, and of `further` ones that may lie elsewhere."""
+    work = os.path.normpath(work_dir_path())
+    _files.refresh(work)
+    folders = dict.fromkeys([*_work_directory.job_folders(work, enter=_entered_afresh), *further])
+    live, looked_at = {}, 0
+    progress = Progress(lambda: f"Looking for queued and running jobs: {looked_at:,} of {len(folders):,} folders")
+    published = dict(_removals.published_inputs())
+    for folder in folders:
+        looked_at += 1
+        progress.tell_if_due()
+        with contextlib.suppress(PermissionError):  # then it has published its inputs, if it is unfinished
+            if not JobFolder(folder).is_finished() and _is_under_way(folder):
+                live[folder] = Inputs.of(folder)
+            published.pop(folder, None)
+    reach = Reach()
+    for folder in live:
+        reach.add_place(folder, IS_LIVE)
+    for folder, inputs in live.items():
+        reach.add_inputs(inputs, f"a queued or running job reads from it, {shown(folder)}")
+    for folder, names in published.items():
+        for name in names if _may_exist(folder) else ():
+            reach.add_name(name, f"{shown(folder)} reads from it, is unfinished, and cannot be read by you")
+    return reach
+
+
+def _entered_afresh(folder: str) -> bool:
+    if os.path.basename(folder).isidentifier():  # a recipe's package, in which a new job may not be listed yet
+        _files.refresh(folder)
+    return True
+
+
+def _may_exist(folder: str) -> bool:
+    try:
+        os.lstat(folder)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return True
+
+
+def _is_under_way(folder: str) -> bool:
+    """In doubt it is."""
+    job = JobFolder(folder)
+    with _records.passing_over_newer(), contextlib.suppress(PermissionError):
+        job.refresh_records()
+        submitted = _work_directory.submitted_ids(folder)
+        tasks = [job.task(name, task_id) for name, task_ids in submitted.items() for task_id in task_ids]
+        listed = job.names()
+        for task in tasks:
+            if task.name(FINISHED) not in listed:
+                task.refresh_records()
+        histories = [one for name, task_ids in submitted.items() for one in job.histories(name, task_ids).values()]
+        return is_live(folder) or _is_between_attempts(histories)
+    return True
+
+
+def _is_between_attempts(histories: list[History]) -> bool:
+    """One has just ended, and its manager is about to submit the next, or the job's next task."""
+    if any(history.stopped for history in histories):
+        return False
+    ended = [(one.last.verdict, one.last_intent) for one in histories if one.last and one.last.verdict]
+    if any(verdict.step is Step.FAIL for verdict, _ in ended):
+        return False
+    since = time.time() - gs.WAIT_PERIOD_BETWEEN_CHECKS - gs.HEARTBEAT_TIMEOUT
+    managers = {
+        intent.submitter
+        for verdict, intent in ended
+        if intent and verdict.time > since and verdict.outcome.cause is not Cause.WITHDRAWN
+    }
+    return any(manager.is_alive() is not False for manager in managers - {ProcessId.own()})
+
+
+def named_roots(jobs: Collection[Job]) -> Reach:
+    """What these jobs and the graph's targets read by name, and not as the output of a job."""
+    reach = Reach()
+    readers: list[tuple[str, Iterable[AbstractPath]]] = [(job._sis_origin, job._sis_inputs) for job in jobs]
+    readers += [(target._origin, target.required_full_list) for target in graph.targets]
+    for origin, paths in readers:
+        for path in paths:
+            if path.creator is None:
+                reach.add(path.get_path(), f"{origin or 'the config'} reads from it by the name {path.rel_path()}")
+    for job in jobs:
+        texts = PathSearch().add(job._sis_kwargs.values()).output_texts
+        lost = [text for text in texts if not any(one._sis_id() in text for one in job._sis_creators())]
+        reach.add_texts(lost, f"{job._sis_origin} names it in an argument")
+    return reach
+
+
+def check_configs_are_loaded() -> None:
+    """A config may itself call the cleaner, once those before it have loaded."""
+    named, current = config_manager._loaded, config_manager.current_config
+    to_come = named[named.index(current) + 1 :] if current in named else []
+    if missing := [name for name in (*config_manager._incomplete, *to_come) if name != current]:
+        raise UserError(
+            f"Nothing was removed, because {missing[0]} has not loaded to its end, and so its jobs are unknown. "
+            "Fix that config, and start again."
+        )
+
+
+def shown(folder: str) -> str:
+    return folder.removeprefix(os.path.join(gs.BASE_DIR, ""))
