@@ -5,6 +5,7 @@ import functools
 import os
 import shutil
 import subprocess
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -17,16 +18,21 @@ OWNER, COLLEAGUE, GROUP = "games", "man", "users"
 
 
 @functools.cache
-def public_sis():
-    """A copy of Uphill that everyone can run. It has what the manager, workers and commands need, and no torch."""
+def public_sis(with_torch=False):
+    """A copy of Uphill that everyone can run, on Debian's Python. For torch, that must have the tests' version."""
     home = Path(tempfile.mkdtemp(prefix="uphill-public.", dir="/tmp"))
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     python = home / "bin/python"
     subprocess.run(["/usr/bin/python3", "-m", "venv", "--without-pip", home], check=True)
     (packages,) = home.glob("lib/python3*/site-packages")
+    if with_torch:
+        unwanted = shutil.ignore_patterns("__editable__*", "ray")
+        shutil.copytree(sysconfig.get_path("purelib"), packages, ignore=unwanted, dirs_exist_ok=True)
     for package in (sisyphus, psutil):
         folder = Path(package.__file__).parent
-        shutil.copytree(folder, packages / folder.name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(
+            folder, packages / folder.name, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
+        )
     subprocess.run([python, "-m", "compileall", "-q", packages / "sisyphus"], check=True)
     sis = home / "bin/sis"
     sis.write_text(f"#!{python}\nimport sys\nfrom sisyphus.__main__ import main\nsys.exit(main())\n")
@@ -35,11 +41,11 @@ def public_sis():
     return str(sis)
 
 
-def sis_as(user, umask="002"):
+def sis_as(user, umask="002", with_torch=False):
     """For the `command` of Setup.sis() and its like. Only root can start it."""
     switch = ["setpriv", "--reuid", user, "--regid", GROUP, "--clear-groups"]
     login = ["env", "HOME=/nonexistent", f"USER={user}", f"LOGNAME={user}"]
-    return [*switch, *login, "sh", "-c", f'umask {umask} && exec "$@"', "sh", public_sis()]
+    return [*switch, *login, "sh", "-c", f'umask {umask} && exec "$@"', "sh", public_sis(with_torch)]
 
 
 def share(folder):

@@ -50,6 +50,7 @@ def test_runs_that_were_repeated_after_a_kill_are_sound():
         ("run without cause", [*STRUCK, *whole(TRAINING, 2), *whole(TRAINING, 3)]),
         ("finished without its tasks", [*A[:-1], A_FINISHED, A[-1], *whole(TRAINING, 1)]),
         ("finished without its tasks", STRUCK),
+        ("input lost", [*A, {"event": "input lost", "job": "reader-1"}, *whole(TRAINING, 1)]),
         ("started too early", [*A[:-1], *whole(TRAINING, 1), A[-1]]),
         ("started too early", [*A[:2], *A[3:], A[2], *whole(TRAINING, 1)]),
     ],

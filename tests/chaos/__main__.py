@@ -1,4 +1,4 @@
-"""Computes a graph and a training while their processes are killed at random, then checks the evidence."""
+"""Two users compute a graph and a training while their processes are killed at random. Then the evidence is checked."""
 
 import argparse
 import contextlib
@@ -16,6 +16,7 @@ from chaos.checker import Violation, check, count_runs, kills_by_kind
 from chaos.faults import CLUSTER, NODES, LocalFaults, SlurmFaults, cluster
 from chaos.plan import TRAINING, draw_plan, expected_results
 from chaos.site import Site
+from chaos.team import Team
 
 _PR_SET_CHILD_SUBREAPER = 36
 _MEAN_PAUSE_S = {"local": 0.3, "slurm": 2}
@@ -70,7 +71,7 @@ def ended_managers(site, violations):
     return has_concluded
 
 
-def storm(site, faults, dice, kills, mean_pause_s, violations):
+def storm(site, faults, team, dice, kills, mean_pause_s, violations):
     """Keeps up to two managers going, until enough has been killed or the work is done."""
     deadline = time.monotonic() + 10 * kills * mean_pause_s + _STANDSTILL_S
     while faults.count < kills and time.monotonic() < deadline and not ended_managers(site, violations):
@@ -78,6 +79,7 @@ def storm(site, faults, dice, kills, mean_pause_s, violations):
             site.start_manager()
         time.sleep(dice.expovariate(1 / mean_pause_s))
         faults.strike()
+        team.act(violations)
         faults.repair()
         site.reap()
 
@@ -102,9 +104,11 @@ def run(engine, seed, options, folder, weights):
     plan, dice, violations, began = draw_plan(seed, options.jobs), random.Random(seed), [], time.monotonic()
     with site_on(engine, folder, plan) as site:
         faults = (SlurmFaults if engine == "slurm" else LocalFaults)(site, dice)
-        storm(site, faults, dice, options.kills, _MEAN_PAUSE_S[engine], violations)
+        team = Team(site, dice)
+        storm(site, faults, team, dice, options.kills, _MEAN_PAUSE_S[engine], violations)
         faults.repair(everything=True)
         calm(site, violations)
+        team.collect(violations, wait=True)
         events = site.events()
         violations += check(plan, events, site.results(), expected_results(plan) | {TRAINING: weights})
 
@@ -114,6 +118,7 @@ def run(engine, seed, options, folder, weights):
     print(f"{engine}, seed {seed}: {len(plan)} jobs, {n_tasks} tasks, {time.monotonic() - began:.0f} s")
     print(f"  {count_runs(events)} runs, {trainings} of them of the training")
     print(f"  {kills.total()} kills: {'; '.join(f'{count} {kind}' for kind, count in kills.most_common())}")
+    print(f"  two users: {'; '.join(f'{count} {kind}' for kind, count in sorted(team.counts.items()))}")
     print(f"  {len(violations)} violations", *(f"  {kind}: {detail}" for kind, detail in violations), sep="\n")
     return not violations
 
@@ -125,6 +130,8 @@ def main():
     parser.add_argument("--jobs", type=int, default=300)
     parser.add_argument("--kills", type=int, default=150, help="the most in one run")
     options = parser.parse_args()
+    if os.geteuid() != 0:
+        sys.exit("It acts as two ordinary users, and so needs root.")
     sys.stdout.reconfigure(line_buffering=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # if a shell has it ignored, managers would inherit that
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))

@@ -6,6 +6,7 @@ All processes append to one file, so its order is the order of events. The lines
 - finished: a manager has called a job finished.
 - kill: a fault, with the tasks or the host that it struck.
 - struck: further tasks that the last such fault may have cost a run.
+- input lost: a running job of a side experiment has found its input gone or changed.
 """
 
 from collections import Counter, defaultdict
@@ -30,6 +31,7 @@ def check(plan, events, results, expected):
     # The manager that marked a job may have been killed before it could say so.
     events = [*events, *({"event": "finished", "job": name} for name in results)]
     found = [*_overlaps(events), *_needless_runs(events), *_premature(plan, events)]
+    found += [Violation("input lost", event["job"]) for event in events if event["event"] == "input lost"]
     if missing := [name for name in plan if name not in results]:
         found.append(Violation("not finished", f"{len(missing)} jobs have no result, such as {missing[0]}"))
     for name, result in results.items():
@@ -86,7 +88,7 @@ def _premature(plan, events):
     for event in events:
         if event["event"] == "end":
             ended[event["task"], event["run"]] += 1
-        elif event["event"] == "finished":
+        elif event["event"] == "finished" and event["job"] in plan:
             for task in unfinished(event["job"]):
                 yield Violation("finished without its tasks", f"{event['job']} was called finished before {task} ended")
         elif event["event"] == "start":

@@ -6,16 +6,14 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from ordinary_users import COLLEAGUE, OWNER, share, sis_as
 
 from chaos.setup.evidence import testify
-
-SIS = str(Path(sys.executable).with_name("sis"))
 
 _LOCAL_OUTPUT = re.compile(r"(.+)/engine/(\w+\.\d+)\.local( \(deleted\))?")
 
@@ -26,19 +24,9 @@ class Worker(NamedTuple):
 
 
 class Manager:
-    def __init__(self, site, log):
-        self.log = log
+    def __init__(self, process, log):
+        self.process, self.log = process, log
         self.signalled_at = None
-        with log.open("wb") as output:
-            self.process = subprocess.Popen(
-                [*site.on_head, SIS, "manager", "-r", "config.py"],
-                cwd=site.folder,
-                env={key: value for key, value in os.environ.items() if not key.startswith("SIS_")},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
 
     def signal(self, number):
         self.signalled_at = time.monotonic()
@@ -46,22 +34,43 @@ class Manager:
 
 
 class Site:
+    users = (OWNER, COLLEAGUE)
+
     def __init__(self, folder, records, plan, on_head=(), **settings):
         """`records` is a folder that no host caches. `on_head` is put in front of a manager's command."""
         self.folder, self.records, self.plan, self.on_head = folder, records, plan, on_head
         self.managers = []
         self._n_started = 0
+        self._own = set()
         self._evidence = records / "evidence.jsonl"
         records.mkdir(parents=True, exist_ok=True)
         self._evidence.touch()
+        self._evidence.chmod(0o666)
         shutil.copytree(Path(__file__).parent / "setup", folder)
         (folder / "plan.json").write_text(json.dumps(plan))
         own = "".join(f"{key} = {value!r}\n" for key, value in {"EVIDENCE": str(self._evidence), **settings}.items())
         (folder / "settings.py").write_text(own + (folder / "settings.py").read_text())
+        share(folder)
+
+    def start(self, user, words, log):
+        with log.open("wb") as output:
+            process = subprocess.Popen(
+                [*self.on_head, *sis_as(user, with_torch=True), *words],
+                cwd=self.folder,
+                env={key: value for key, value in os.environ.items() if not key.startswith("SIS_")},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        self._own.add(process.pid)
+        return process
 
     def start_manager(self):
+        """The users take turns."""
         self._n_started += 1
-        self.managers.append(Manager(self, self.records / f"manager.{self._n_started}.log"))
+        user, log = self.users[self._n_started % 2], self.records / f"manager.{self._n_started}.log"
+        self.managers.append(Manager(self.start(user, ["manager", "-r", "config.py"], log), log))
         return self.managers[-1]
 
     def note(self, event, **facts):
@@ -103,9 +112,8 @@ class Site:
 
     def reap(self):
         """Orphans come to this process."""
-        own = {manager.process.pid for manager in self.managers}
         for child in psutil.Process().children():
-            if child.pid not in own:
+            if child.pid not in self._own:
                 with contextlib.suppress(ChildProcessError):
                     os.waitpid(child.pid, os.WNOHANG)
 

@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import evidence
@@ -43,6 +44,35 @@ class Work(Job):
         if writes:
             Path(self.out).write_text(result.hexdigest())
         evidence.testify(gs.EVIDENCE, event="end", **run)
+
+
+class Source(Job):
+    def __init__(self, number):
+        self.out = self.output_path("data")
+        self.add_alias(f"source-{number}")
+
+    def run(self):
+        Path(self.out).write_text(os.urandom(8).hex())
+
+
+class Reader(Job):
+    """Testifies if its input goes or changes while it runs."""
+
+    def __init__(self, number, source):
+        self.number, self.source, self.out = number, source, self.output_path("done")
+
+    def run(self):
+        found = set()
+        for _ in range(80):
+            try:
+                found.add(Path(self.source).read_text())
+            except OSError:
+                found.add("")
+            if len(found) > 1 or "" in found:
+                evidence.testify(gs.EVIDENCE, event="input lost", job=f"reader-{self.number}")
+                break
+            time.sleep(0.05)
+        Path(self.out).touch()
 
 
 def _run_id():
