@@ -3,7 +3,7 @@ SEEDS ?= 1-10000
 BIN := .venv/bin
 PEERS := build/benchmarks/peers
 
-.PHONY: demo test test-cluster simulate chaos bench bytecode lint install clean
+.PHONY: demo test test-as-user test-cluster simulate chaos bench bytecode lint install clean
 
 demo: install
 	$(BIN)/sis manager config.py </dev/null
@@ -13,6 +13,10 @@ demo: install
 test: bytecode
 	$(BIN)/pytest -n 3 --dist worksteal $(PYTEST_ARGS)
 
+# Needs root. It runs `make test` as an ordinary user, in a copy of the checkout.
+test-as-user:
+	tests/as-user $(PYTEST_ARGS)
+
 # Needs root on Debian 12: see tests/testbed/README.md.
 test-cluster: bytecode
 	tests/cluster/run $(PYTEST_ARGS)
@@ -20,7 +24,7 @@ test-cluster: bytecode
 simulate: bytecode
 	cd tests && ../$(BIN)/python -m simulation $(SEEDS) $(SIMULATION_ARGS)
 
-# Its second half needs the test bed too. CHAOS_ARGS=--help lists the options.
+# Needs root, and its second half the test bed. CHAOS_ARGS=--help lists the options.
 chaos: bytecode
 	cd tests && ../$(BIN)/python -m chaos $(CHAOS_ARGS)
 
