@@ -8,7 +8,13 @@ from typing import Any
 class AsyncConfigs:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
+        self._loop.set_exception_handler(self._note_lost_task)
         self._unfinished: list[asyncio.Future[Any]] = []
+        self.has_lost_a_task = False  # one that a config started, and whose exception nobody saw
+
+    def _note_lost_task(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        self.has_lost_a_task = True
+        loop.default_exception_handler(context)
 
     def start(self, config: Awaitable[Any]) -> None:
         self._unfinished.append(asyncio.ensure_future(config, loop=self._loop))
@@ -28,6 +34,11 @@ class AsyncConfigs:
     @property
     def unfinished(self) -> bool:
         return bool(self._unfinished)
+
+    @property
+    def has_tasks(self) -> bool:
+        """Also those that a config has started, and not waited for."""
+        return bool(asyncio.all_tasks(self._loop))
 
     @property
     def sleeping(self) -> bool:

@@ -3,6 +3,7 @@
 import errno
 import functools
 import os
+import shlex
 import stat
 import sys
 import traceback
@@ -100,9 +101,16 @@ def describe_denial(error: PermissionError) -> str:
     if error.errno == errno.EPERM and error.filename2 and not status.st_mode & stat.S_ISVTX:
         return f"{fault} {_OTHER_FILESYSTEM}."
     subject = "It" if obstacle == os.path.realpath(path) else obstacle
-    owner = user_name(status.st_uid)
-    remedy = "Change that with chmod" if status.st_uid == os.getuid() else f"Ask {owner} to open it to your group"
-    return f"{fault} {subject} belongs to {owner}, with the mode {stat.filemode(status.st_mode)}. {remedy}."
+    return f"{fault} {subject} {describe_owner(obstacle)}."
+
+
+def describe_owner(path: str) -> str:
+    """To follow its name in a sentence."""
+    status = os.lstat(path)
+    owner, quoted = user_name(status.st_uid), shlex.quote(path)
+    is_own = status.st_uid == os.getuid()
+    remedy = f"Run `chmod -R u+rwX {quoted}`" if is_own else f"Ask {owner} to run `chmod -R g+rwX {quoted}`"
+    return f"belongs to {owner}, with the mode {stat.filemode(status.st_mode)}. {remedy}"
 
 
 def describe_exception(error: BaseException) -> str:

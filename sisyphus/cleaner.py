@@ -49,7 +49,7 @@ _Filter = Sequence[str] | None
 def cleanup_jobs() -> None:
     """Deletes the work/ folders of the graph's finished jobs, and packs their logs."""
     jobs = graph.jobs()
-    roots = [_used(map(Job._sis_path, jobs)), _roots.named_roots(jobs), _roots.live_roots()]
+    roots = [_used(map(Job._sis_path, jobs)), _roots.named_roots(jobs), _roots.live_roots(_roots.job_folders())]
     for job in jobs:
         folder = job._sis_folder()
         try:
@@ -128,7 +128,7 @@ def extract_keep_values_from_graph() -> dict[str, int]:
 def _all_jobs() -> list[Job]:
     _roots.check_configs_are_loaded()
     _reach_ready_targets()
-    if config_manager._has_unfinished() and config_manager.current_config is None:
+    if config_manager._async is not None and config_manager._async.has_tasks and config_manager.current_config is None:
         raise UserError(
             "An async config is still waiting for results, so the jobs that it has yet to add are unknown. "
             "Let a manager run it to its end first."

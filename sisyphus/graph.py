@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from sisyphus import _link_names, _notices
 from sisyphus import global_settings as gs
-from sisyphus._errors import UserTypeError, user_line
+from sisyphus._errors import UserError, UserTypeError, user_line
 from sisyphus._object_state import Unhashable
 from sisyphus._path_search import find_paths
 from sisyphus.hash import short_hash
@@ -86,7 +87,9 @@ class OutputCall(OutputTarget):
 
     def _reached(self) -> None:
         function, args, kwargs = self._call
-        function(*args, **kwargs)
+        if inspect.iscoroutine(result := function(*args, **kwargs)):
+            result.close()
+            raise UserError(f"{self._origin}: the {self.name} is async, and so never runs. Define it with a plain def.")
 
 
 class OutputReport(OutputTarget):

@@ -6,7 +6,7 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Generator, Iterable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -46,6 +46,11 @@ class _ConfigManager:
         block.set_root_block(config_name)
         try:
             result = _call(_import(name, config_name), name)
+            if isinstance(result, Generator):
+                _notices.warn(
+                    "generator", "its function has a `yield`, so its body has not run. Remove that.", config_name
+                )
+                return result
             if isinstance(result, Awaitable):
                 self._async_configs().start(self._to_its_end(result, config_name))
             self._incomplete.remove(config_name)

@@ -35,8 +35,13 @@ class Reader(Job):
         write(self.out, repr([first, self.look()]))
 
     def look(self):
-        file = os.path.join(gs.BASE_DIR, str(self.source) + self.inside)
+        source = min(self.source.weights) if isinstance(self.source, Options) else self.source
+        file = os.path.join(gs.BASE_DIR, str(source) + self.inside)
         return (read(file), os.stat(file).st_mtime_ns) if os.path.exists(file) else None
+
+class Options:
+    def __init__(self, file):
+        self.weights = {file: 0.5}
 
 def reader(name, job, spelling="output"):
     def named(path, inside=""):
@@ -55,7 +60,8 @@ def reader(name, job, spelling="output"):
         "job folder": lambda: named(folder, "/output/out"),
         "link": lambda: named(f"links/{name}/job/output/out"),
         "folder of links": lambda: named(f"links/{name}/deep", "/out"),
-        "text": lambda: Reader(name, f"{real}/output/out"),
+        "text": lambda: Reader(name, f"{real}/output", "/out"),
+        "text in an object": lambda: Reader(name, Options(f"{real}/output/out")),
     }[spelling]()
     tk.register_output(name, found.out)
     return found
@@ -76,7 +82,17 @@ class Last(Job):
         write(self.out)
 """
 
-SPELLINGS = ["output", "real path", "detour", "output folder", "job folder", "link", "folder of links", "text"]
+SPELLINGS = [
+    "output",
+    "real path",
+    "detour",
+    "output folder",
+    "job folder",
+    "link",
+    "folder of links",
+    "text",
+    "text in an object",
+]
 YES = "y\ny\n"
 
 # The command stops before the file operation that PAUSE counts or names.

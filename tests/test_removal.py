@@ -145,6 +145,60 @@ def test_readers_keep_their_inputs_however_they_spell_them(setup):
     assert stored(setup) == {}
 
 
+@pytest.mark.parametrize("how", ["set_env('MODEL', real)", "extra = tk.Path(real)", "extra = 'alias/a'"])
+def test_what_a_job_is_given_after_its_construction_counts_too(lab, other, how):
+    body = f"real = os.path.realpath(Stored('a').out); job = Reader('r', 'none'); job.{how}; keep(job)"
+    lab.sis("gc", "--yes", config(lab, "reads.py", body))
+    assert "a" in stored(lab)
+    manager = lab.start_manager("reads.py")
+    wait_until(lab.runs)
+    other.sis("gc", "--yes", config(other, "other.py", "keep(Stored('other'))"))  # which has no such alias
+    assert "a" in stored(lab)
+    lab.write("go")
+    manager.wait()
+
+
+@pytest.mark.parametrize("command", ["keep value", "descendants", "fresh"])
+def test_a_job_stays_if_the_finished_output_of_another_config_is_a_link_into_it(lab, command):
+    lab.manager(config(lab, "two.py", "keep(Stored('picked', 'a'))"))
+    assert "stays, and leads into it" in lab.sis(*COMMANDS[command], answers=YES, status=None)
+    assert (lab / "output/picked").read_text() == "a"
+
+
+def test_copies_of_a_job_that_were_made_by_hand_stay(lab):
+    folder = stored(lab)["a"]
+    copies = [lab / "work/backup" / folder.name, lab / "work/anna/work/lab" / folder.name, lab / f"{folder}.bak"]
+    for copy in copies:
+        shutil.copytree(folder, copy, symlinks=True)
+    (copies[0] / ".uphill/arguments.json").unlink()  # as in a job of the original
+    log = lab.write("work/logs.202612290200/log.train.1", "mine")
+    assert lab.sis(*COMMANDS["gc"]).count("someone has copied or renamed it") == len(copies)
+    assert not folder.exists() and all(path.exists() for path in (*copies, log))
+
+
+def test_a_pattern_selects_no_job_by_the_letters_of_its_hash(lab):
+    hashed = stored(lab)["a"].name.partition(".")[2]
+    lab.sis("retry", "--fresh", f"nothing|{hashed[3:8]}", status=1)
+    assert "a" in stored(lab)
+    lab.sis("retry", "--fresh", f"nothing|{hashed}")
+    assert stored(lab) == {}
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "async def py(): keep(Stored('b')); asyncio.ensure_future(part('x')); await asyncio.sleep(0)",
+        "def py(): keep(Stored('b')); tk.register_callback(part, 0)",
+        "keep(Stored('b'))\ndef py(): yield keep(Stored('a'))",
+    ],
+    ids=["a task that fails", "an async callback", "a generator"],
+)
+def test_nothing_goes_if_a_part_of_a_config_has_not_run(lab, rest):
+    lab.write("short.py", f"import asyncio\nfrom lab import *\nasync def part(n): keep(Stored('a' * n))\n{rest}\n")
+    assert "did not load to its end" in lab.sis("gc", "--yes", "short.py", status=1)
+    assert "a" in stored(lab)
+
+
 def test_an_input_that_holds_the_whole_setup_keeps_no_job_but_the_work_directory_keeps_all(lab):
     for path, left in [("work", {"a"}), (".", set())]:
         config(lab, "reads.py", f"tk.register_output('r', Reader('r', tk.Path({path!r})).out)")

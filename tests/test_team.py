@@ -113,7 +113,7 @@ class TestOtherManagers(Locally):
         wait_until(lambda: "ready" in site.runs() and (site / "work/.uphill/inbox").exists())
         manager.kill()
         colleague = {"command": sis_as(COLLEAGUE, umask="022")}
-        assert f"belongs to {OWNER}, and you may not write" in site.sis("stop", "a", status=1, **colleague)
+        assert f"Ask {OWNER} to run `chmod -R g+rwX " in site.sis("stop", "a", status=1, **colleague)
         watching = site.start_manager(**colleague)
         wait_until(lambda: "learns of ended tasks late" in watching.output)
         site.write("go")

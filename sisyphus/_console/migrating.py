@@ -15,7 +15,7 @@ from sisyphus._errors import UserError
 from sisyphus.graph import OutputPath, graph
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
-from sisyphus.manager._roots import live_roots
+from sisyphus.manager._roots import job_folders, live_roots
 from sisyphus.store import _work_directory
 from sisyphus.store._job_folder import JobFolder, work_dir_path
 from sisyphus.store._reach import Reach
@@ -155,7 +155,7 @@ def migrate_graph(
             entries = _parsed(file)
     top = _existing(work_dir_path() if work_source is None else work_source)
     in_use = {job._sis_folder().path for job in graph.jobs()}
-    live = live_roots() if mode in ("move", "move_and_link") else Reach()
+    live = live_roots(job_folders()) if mode in ("move", "move_and_link") else Reach()
     outputs, count = _outputs(), 0
     for old_id, route in entries:
         job, source = _follow(outputs, route), os.path.join(top, old_id)

@@ -74,11 +74,12 @@ def _jobs_meant(subject: Any, known: list[Job]) -> list[Job]:
     return [job for job in known if name in map(absolute, names_of(job))]
 
 
-def refuse_if_kept(result: Result, remedy: str = "Wait for queued and running jobs, or stop them.") -> None:
+def refuse_if_kept(result: Result) -> None:
     """For jobs that go together: sparing only some would leave results whose inputs are gone."""
     if obstacles := result.kept | result.failed:
         opening = "Not all could go" if result.gone else "Nothing was changed"
         lines = (f"  {shown(folder)} must stay: {reason}." for folder, reason in obstacles.items())
+        remedy = "Wait for a job that is queued or running, or stop it. Remove any other that is in the way first."
         raise UserError("\n".join([f"{opening}, because:", *lines, remedy]))
 
 

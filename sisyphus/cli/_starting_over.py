@@ -11,7 +11,7 @@ from sisyphus.cli._text import some
 from sisyphus.job import Job
 from sisyphus.manager import _removal
 from sisyphus.manager._liveness import is_live
-from sisyphus.manager._roots import live_roots
+from sisyphus.manager._roots import job_folders, live_roots
 from sisyphus.store import _reopening
 
 
@@ -66,7 +66,7 @@ def reopen(context: Context, job: Job) -> Retried:
     if absent := [path.rel_path() for path in sorted(job._sis_inputs) if not overview.is_available(path)]:
         raise UserError(f"{name} cannot run again without {some(absent)}. Compute that first, as an output.")
     _check_none_is_live(context, overview.users(job))
-    if reason := live_roots().why(folder.path):
+    if reason := live_roots(job_folders()).why(folder.path):
         refuse_if_kept(_removal.Result({}, {folder.path: reason}, {}))
     tasks = job._sis_tasks()
     _reopening.unpack(folder)

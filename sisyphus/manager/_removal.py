@@ -1,17 +1,18 @@
 """The one rule for which job folders may be deleted or moved, and the one way in which they go."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from sisyphus.graph import graph
 from sisyphus.job import Job
-from sisyphus.manager._roots import check_configs_are_loaded, live_roots, named_roots, shown
+from sisyphus.manager._roots import check_configs_are_loaded, job_folders, live_roots, named_roots, shown
 from sisyphus.store import _files, _removals, _work_directory
 from sisyphus.store._job_folder import JobFolder
-from sisyphus.store._reach import Reach
+from sisyphus.store._reach import Reach, place
 
 _NOT_A_JOB = "it is not a job's folder"
+_OUT_OF_PLACE = "it is not where its id would put it, so someone has copied or renamed it"
 _LAUNCHED = "`sis launch` started it, and no config tells whether you still need it"
 _HAS_NEW_READER = "a job that reads from it has just been submitted"
 
@@ -31,10 +32,11 @@ class Removal:
     has left out what its configs use, and each folder must prove that it is a job's.
     """
 
-    def __init__(self, new_name: Callable[[str], str] | None = None, picked: Iterable[Job] | None = None) -> None:
+    def __init__(self, new_name: Callable[[str], str] | None = None, picked: Collection[Job] | None = None) -> None:
         check_configs_are_loaded()
         self._new_name = new_name
         self._needs_proof = picked is None
+        self._picked = [job._sis_path() for job in picked or ()]
         self._named = Reach()
         if picked is not None:
             staying = set(graph.jobs(update_graph=False)).difference(picked)
@@ -44,7 +46,7 @@ class Removal:
 
     def reasons_to_keep(self, folders: Sequence[str]) -> dict[str, str]:
         """As things stand now."""
-        return _with_readers(folders, self._own_reasons(folders))
+        return self._with_readers(folders, self._own_reasons(folders))
 
     def carry_out(self, folders: Sequence[str], together: bool = False) -> Result:
         """`together` is for jobs that depend on each other, users first: none goes if one must stay."""
@@ -53,7 +55,7 @@ class Removal:
         to_delete = {folder: folder for folder in free if _removals.is_bin(folder)}  # an earlier removal left these
         bins = _make_bins([folder for folder in free if folder not in to_delete], result)
         with _removals.announced(bins):
-            result.kept.update(_with_readers(folders, result.kept))
+            result.kept.update(self._with_readers(folders, result.kept))
             for folder, its_bin in bins.items():
                 if together and (result.kept or result.failed):
                     break
@@ -82,10 +84,25 @@ class Removal:
             return _NOT_A_JOB if self._new_name else _work_directory.obstacle_to_deleting(folder)
         if self._needs_proof and not _work_directory.is_provably_a_job(folder):
             return _NOT_A_JOB
+        if self._needs_proof and _work_directory.is_out_of_place(folder):
+            return _OUT_OF_PLACE
         if self._needs_proof and _work_directory.is_launched_run(folder):
             return _LAUNCHED
         obstacle_to = _work_directory.obstacle_to_moving if self._new_name else _work_directory.obstacle_to_deleting
         return self._named.why(folder) or obstacle_to(folder)
+
+    def _with_readers(self, folders: Sequence[str], reasons: dict[str, str]) -> dict[str, str]:
+        """Adds what queued and running jobs read, and what the outputs of the jobs that stay lead into."""
+        if not folders:
+            return {}
+        everything = job_folders()
+        reach = live_roots({*everything, *folders})
+        if any(JobFolder(folder).is_finished() for folder in folders if folder not in reasons):  # so -co stays quick
+            leaving = set(map(place, (*folders, *self._picked)))
+            for folder in everything:
+                if place(folder) not in leaving and not _work_directory.is_set_aside(folder):
+                    reach.add_job(folder, f"{shown(folder)} stays, and leads into it")
+        return reach.keeps(folders, reasons)
 
     def _take(self, folder: str, its_bin: str, result: Result) -> bool:
         try:
@@ -100,10 +117,6 @@ class Removal:
             return False
         _removals.withdraw_inputs(folder)
         return True
-
-
-def _with_readers(folders: Sequence[str], reasons: dict[str, str]) -> dict[str, str]:
-    return live_roots(folders).keeps(folders, reasons) if folders else {}
 
 
 def _make_bins(folders: Sequence[str], result: Result) -> dict[str, str]:
@@ -137,17 +150,17 @@ def _delete(folder: str, its_bin: str, result: Result) -> None:
 
 def clear(jobs: Sequence[Job], together: bool = False) -> Result:
     """Moves their folders aside, so that they start over. The result is by the folders that the jobs name."""
-    places = {_place_to_clear(job._sis_folder()): job._sis_folder().path for job in jobs}
-    gone, kept, failed = Removal(_work_directory.cleared_name, jobs).carry_out(list(places), together)
-    for place, aside in gone.items():
-        if aside is not None and place != places[place]:
-            os.makedirs(place, exist_ok=True)
-            gone[place] = link = _work_directory.cleared_name(places[place])
+    named = {_place_to_clear(job._sis_folder()): job._sis_folder().path for job in jobs}
+    gone, kept, failed = Removal(_work_directory.cleared_name, jobs).carry_out(list(named), together)
+    for folder, aside in gone.items():
+        if aside is not None and folder != named[folder]:
+            os.makedirs(folder, exist_ok=True)
+            gone[folder] = link = _work_directory.cleared_name(named[folder])
             os.symlink(aside, link)
     return Result(
-        {places[place]: aside for place, aside in gone.items()},
-        {places[place]: why for place, why in kept.items()},
-        {places[place]: why for place, why in failed.items()},
+        {named[folder]: aside for folder, aside in gone.items()},
+        {named[folder]: why for folder, why in kept.items()},
+        {named[folder]: why for folder, why in failed.items()},
     )
 
 

@@ -1,13 +1,16 @@
 """The roots that keep job folders: what queued and running jobs read, and what the loaded configs name."""
 
 import contextlib
+import io
 import os
+import pickle
 import time
 from collections.abc import Collection, Iterable
+from pathlib import PurePath
+from types import FunctionType, ModuleType
 
 from sisyphus import global_settings as gs
 from sisyphus._errors import UserError
-from sisyphus._path_search import PathSearch
 from sisyphus._process import ProcessId
 from sisyphus._progress import Progress
 from sisyphus.graph import graph
@@ -24,11 +27,8 @@ from sisyphus.store._task_files import FINISHED, History
 IS_LIVE = "one of its tasks is queued or running"
 
 
-def live_roots(further: Iterable[str] = ()) -> Reach:
-    """Of all jobs in the work directory, whoever made them, and of `further` ones that may lie elsewhere."""
-    work = os.path.normpath(work_dir_path())
-    _files.refresh(work)
-    folders = dict.fromkeys([*_work_directory.job_folders(work, enter=_entered_afresh), *further])
+def live_roots(folders: Collection[str]) -> Reach:
+    """Those of them that are queued or running, and what they read."""
     live, looked_at = {}, 0
     progress = Progress(lambda: f"Looking for queued and running jobs: {looked_at:,} of {len(folders):,} folders")
     published = dict(_removals.published_inputs())
@@ -106,17 +106,51 @@ def named_roots(jobs: Collection[Job]) -> Reach:
             if path.creator is None:
                 reach.add(path.get_path(), f"{origin or 'the config'} reads from it by the name {path.rel_path()}")
     for job in jobs:
-        texts = PathSearch().add(job._sis_kwargs.values()).output_texts
-        lost = [text for text in texts if not any(one._sis_id() in text for one in job._sis_creators())]
-        reach.add_texts(lost, f"{job._sis_origin} names it in an argument")
+        held = _Held(job)
+        for path in held.paths:
+            reach.add(path.get_path(), f"{job._sis_origin} reads from it by the name {path.rel_path()}")
+        known = [one._sis_id() for one in (job, *job._sis_creators())]  # a text may only repeat a real dependency
+        texts = (text for text in held.texts if "/" not in text or not any(one in text for one in known))
+        reach.add_texts(texts, f"{job._sis_origin} names it in a string", [gs.BASE_DIR])
     return reach
+
+
+class _Held(pickle.Pickler):
+    """The strings, and the paths without a creator, that a job's worker would get through pickle."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(io.BytesIO())
+        self.texts: set[str] = set()
+        self.paths: set[AbstractPath] = set()
+        for name, value in vars(job).items():
+            if not name.startswith("_sis_") or name in ("_sis_kwargs", "_sis_dropped_kwargs", "_sis_environment"):
+                with contextlib.suppress(Exception):  # a finished job need not be picklable
+                    self.dump(value)
+
+    def persistent_id(self, value: object) -> int | None:
+        """A result other than None makes pickle pass over the value."""
+        if isinstance(value, AbstractPath):
+            self.paths.update([value] if value.creator is None else [])
+        elif isinstance(value, str | PurePath):
+            self.texts.add(str(value))
+        elif not isinstance(value, Job | FunctionType | ModuleType):
+            return None
+        return 0
+
+
+def job_folders() -> list[str]:
+    """All in the work directory, whoever made them."""
+    work = os.path.normpath(work_dir_path())
+    _files.refresh(work)
+    return list(_work_directory.job_folders(work, enter=_entered_afresh))
 
 
 def check_configs_are_loaded() -> None:
     """A config may itself call the cleaner, once those before it have loaded."""
     named, current = config_manager._loaded, config_manager.current_config
     to_come = named[named.index(current) + 1 :] if current in named else []
-    if missing := [name for name in (*config_manager._incomplete, *to_come) if name != current]:
+    failed = ["an async config"] if config_manager._async is not None and config_manager._async.has_lost_a_task else []
+    if missing := [name for name in (*config_manager._incomplete, *to_come, *failed) if name != current]:
         raise UserError(
             f"Nothing was removed, because {missing[0]} has not loaded to its end, and so its jobs are unknown. "
             "Fix that config, and start again."

@@ -1,6 +1,7 @@
 """The original's files that hold Python literals or pickles: submit logs, usage files, variables, saved jobs."""
 
 import ast
+import contextlib
 import gzip
 import os
 import pickle
@@ -92,6 +93,18 @@ def unpickled(data: bytes, source: str = "A pickle") -> Any:
         return pickle.loads(gzip.decompress(data) if data.startswith(_GZIP_MAGIC) else data)
     except (EOFError, pickle.UnpicklingError, gzip.BadGzipFile, zlib.error) as error:
         raise Damaged(f"{source} is damaged ({error}). {_REMEDY}") from None
+
+
+def strings_in_pickle(data: bytes) -> set[str]:
+    """Without loading it, so that no code runs and no recipe is needed. Of a damaged one, as many as can be read."""
+    import pickletools
+
+    found = set()
+    with contextlib.suppress(ValueError, EOFError, gzip.BadGzipFile, zlib.error):
+        for _, value, _ in pickletools.genops(gzip.decompress(data) if data.startswith(_GZIP_MAGIC) else data):
+            if isinstance(value, str):
+                found.add(value)
+    return found
 
 
 def read_pickle(path: str) -> Any:

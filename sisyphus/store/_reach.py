@@ -1,5 +1,6 @@
 """Which files and folders a set of paths leads through or into, however they are spelled."""
 
+import contextlib
 import os
 import re
 import stat
@@ -11,7 +12,7 @@ from sisyphus import _notices
 from sisyphus import global_constants as names
 from sisyphus import global_settings as gs
 from sisyphus._progress import Progress
-from sisyphus.store import _files
+from sisyphus.store import _files, _literals
 from sisyphus.store._job_folder import work_dir_path
 from sisyphus.store._work_directory import JOB_NAME
 
@@ -27,6 +28,7 @@ class Reach:
     def __init__(self) -> None:
         self._reasons: defaultdict[str, dict[_Inode | None, str]] = defaultdict(dict)  # by name; None for any inode
         self._resolved: dict[str, str | None] = {}
+        self._listings: dict[str, frozenset[str]] = {}
         self._searched: set[str] = set()
         self._progress = Progress(lambda: f"Looking for links that lead into jobs: {len(self._searched):,} folders")
         # An input that holds the whole setup would otherwise keep every job for ever.
@@ -82,14 +84,28 @@ class Reach:
     def add_inputs(self, inputs: "Inputs", reason: str) -> None:
         for path in inputs.paths:
             self.add(path, reason)
-        self.add_texts(inputs.texts, reason)
+        self.add_texts(inputs.texts, reason, inputs.bases)
 
-    def add_texts(self, texts: Iterable[str], reason: str) -> None:
-        """Arguments in which a path may be written out. A text such as "/" is no reason to search a disk."""
-        for text in texts:
-            for word in _WORD.findall(text):
-                if "/" in word and "\0" not in word:
-                    self.add_place(word, reason)
+    def add_texts(self, texts: Iterable[str], reason: str, bases: Iterable[str]) -> None:
+        """They may spell a path, absolute or from one of `bases`. A "/" is no reason to search a disk."""
+        listings = {base: self._listing(base) for base in bases}
+        for word in {word for text in texts if "\0" not in text for word in (text, *_WORD.findall(text))}:
+            first, *rest = word.split("/")
+            if not first:
+                self.add_place(word, reason)
+                continue
+            starts = [base for base, listed in listings.items() if first in listed]
+            for base in starts:
+                self.add_place(f"{base}/{word}", reason)
+            for name in filter(JOB_NAME.fullmatch, () if starts else (first, *rest)):
+                self.add_name(name, reason)
+
+    def _listing(self, folder: str) -> frozenset[str]:
+        if folder not in self._listings:
+            self._listings[folder] = frozenset((".", ".."))
+            with contextlib.suppress(OSError):
+                self._listings[folder] |= _files.listing(folder)
+        return self._listings[folder]
 
     def _resolve(self, path: str, reason: str, links: int = 0) -> str | None:
         """Like realpath, but it notes every step. None for a path that this user on this host cannot follow."""
@@ -142,7 +158,8 @@ class Inputs(NamedTuple):
     """What a job reads."""
 
     paths: list[str]
-    texts: list[str]
+    texts: list[str]  # all its strings, since any may be a path
+    bases: list[str]  # the folders to which those may be relative
 
     @classmethod
     def of(cls, job_folder: str) -> "Inputs":
@@ -152,4 +169,9 @@ class Inputs(NamedTuple):
         paths = [os.path.join(links, creator, names.JOB_OUTPUT) for creator in creators]
         info = os.fsdecode(_files.read_published(f"{job_folder}/{names.JOB_INFO}") or b"").split("\n")
         paths += [line.removeprefix("INPUT: ") for line in info if line.startswith("INPUT: ")]
-        return cls(paths, [line for line in info if "/" in line and not line.startswith("ALIAS: ")])
+        texts = [line for line in info if "/" in line and not line.startswith("ALIAS: ")]
+        texts += _literals.strings_in_pickle(_files.read_published(f"{job_folder}/{names.JOB_SAVE}") or b"")
+        # The paths of its outputs tell which setup has saved it.
+        own = f"/{os.path.normpath(gs.WORK_DIR)}/{os.path.relpath(job_folder, work_dir_path())}/"
+        setups = {text.partition(own)[0] for text in texts if text.startswith("/") and own in text}
+        return cls(paths, texts, [gs.BASE_DIR, *setups, f"{job_folder}/{names.JOB_WORK_DIR}"])

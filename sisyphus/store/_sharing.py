@@ -1,9 +1,8 @@
 """What to say when a colleague's folder keeps this user out."""
 
 import os
-import shlex
 
-from sisyphus._process import user_name
+from sisyphus._errors import describe_owner
 
 
 def why_unwritable(folder: str) -> str:
@@ -16,7 +15,4 @@ def why_unwritable(folder: str) -> str:
         return ""
     if owner == os.getuid() or os.access(folder, os.W_OK):
         return ""
-    return (
-        f"{os.path.relpath(folder)} belongs to {user_name(owner)}, and you may not write to it. "
-        f"To share it, they need `umask 002` and: chmod -R g+w {shlex.quote(folder)}"
-    )
+    return f"{os.path.relpath(folder)} is not writable for you. It {describe_owner(folder)}, and to use `umask 002`."

@@ -8,10 +8,13 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 
 from sisyphus import global_constants as names
-from sisyphus.store import _files, _task_files
-from sisyphus.store._job_folder import LAUNCHED, JobFolder
+from sisyphus import global_settings as gs
+from sisyphus._errors import describe_owner
+from sisyphus.store import _files, _literals, _task_files
+from sisyphus.store._job_folder import LAUNCHED, JobFolder, work_dir_path
 
-JOB_NAME = re.compile(r"\w+\.[0-9A-Za-z]{12}(\..*)?")
+JOB_NAME = re.compile(r"(?P<id>\w+\.[0-9A-Za-z]{12})(?P<suffix>\..*)?")
+_OUR_SUFFIX = re.compile(r".*\.(cleared\.\d+|cleanup|removed)\b")
 _JOB_FILES = (names.JOB_INFO, names.JOB_SAVE, names.JOB_FINISHED_MARKER, names.JOB_FINISHED_ARCHIVE)
 _MARKER = re.compile(r"finished|submit_log\.\w+|(finished|error|log|usage)\.\w+\.\d+")
 _TASK_AND_ID = re.compile(r"(\w+)\.(\d+)")
@@ -36,8 +39,30 @@ def is_provably_a_job(path: str) -> bool:
     is_set_up = names.JOB_SAVE in listed or {names.JOB_FINISHED_ARCHIVE, names.JOB_INFO} <= listed
     if is_set_up and names.JOB_OUTPUT in listed:
         return True
-    has_only_markers = all(_MARKER.fullmatch(one) and os.path.isfile(f"{path}/{one}") for one in listed)
-    return has_only_markers and JOB_NAME.fullmatch(name) is not None
+    if not JOB_NAME.fullmatch(name) or not all(
+        _MARKER.fullmatch(one) and os.path.isfile(f"{path}/{one}") for one in listed
+    ):
+        return False
+    return all(one.startswith(f"{names.ENGINE_SUBMIT}.") or not os.path.getsize(f"{path}/{one}") for one in listed)
+
+
+def is_out_of_place(path: str) -> bool:
+    """Whether it is a job that someone has copied or renamed by hand, or that belongs to another work directory."""
+    name = JOB_NAME.fullmatch(os.path.basename(path))
+    if name is None or os.path.islink(path):
+        return False
+    if not (name["suffix"] is None or _OUR_SUFFIX.match(name["suffix"]) or gs.JOB_USE_TAGS_IN_PATH):
+        return True
+    folder, place = JobFolder(path), os.path.relpath(os.path.join(os.path.dirname(path), name["id"]), work_dir_path())
+    record = folder.arguments()
+    ids = {record.get("id", "")} if record else _literals.strings_in_pickle(folder.read(names.JOB_SAVE) or b"")
+    ids = {one for one in ids if os.path.basename(one) == name["id"] and not os.path.isabs(one)}
+    return bool(ids) and place not in ids and not place.startswith(os.pardir)
+
+
+def is_set_aside(path: str) -> bool:
+    name = JOB_NAME.fullmatch(os.path.basename(path))
+    return name is not None and _OUR_SUFFIX.match(name["suffix"] or "") is not None
 
 
 def leads_into_a_job(link: str) -> bool:
@@ -126,7 +151,7 @@ def disk_usage(path: str) -> int:
 def obstacle_to_moving(path: str) -> str | None:
     """What would make that fail."""
     if not os.path.islink(path) and not os.access(path, os.W_OK):
-        return f"{os.path.relpath(path)} is not writable for you"
+        return _unwritable(path)
     return _obstacle_in(os.path.dirname(path), [os.path.basename(path)])
 
 
@@ -147,6 +172,10 @@ def obstacle_to_deleting(path: str) -> str | None:
     return obstacle_to_moving(path)
 
 
+def _unwritable(folder: str) -> str:
+    return f"{os.path.relpath(folder)} is not writable for you. It {describe_owner(folder)}"
+
+
 def _is_immutable(path: str) -> bool:
     """As by `chattr +i`: its owner cannot write it, although its mode says so."""
     if os.access(path, os.W_OK, follow_symlinks=False):
@@ -157,7 +186,7 @@ def _is_immutable(path: str) -> bool:
 
 def _obstacle_in(folder: str, inside: Iterable[str]) -> str | None:
     if not os.access(folder, os.W_OK | os.X_OK):
-        return f"{os.path.relpath(folder)} is not writable for you"
+        return _unwritable(folder)
     status, user = os.stat(folder), os.geteuid()
     is_sticky = status.st_mode & stat.S_ISVTX and user not in (0, status.st_uid)
     if is_sticky and any(os.lstat(f"{folder}/{name}").st_uid != user for name in inside):

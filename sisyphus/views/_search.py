@@ -15,6 +15,7 @@ from sisyphus.views._naming import Names, aliases
 from sisyphus.views._overview import Overview
 
 _ONLY_IN_A_REGEX = re.compile(r"[|^$+({\\]|\.\*")
+_HASH = re.compile(r"\.[0-9A-Za-z]{12}$")
 
 
 class ConfigFunction(NamedTuple):
@@ -49,9 +50,20 @@ def jobs_matching(overview: Overview, names: Names, pattern: str) -> list[Job]:
 
 def jobs_to_steer(overview: Overview, names: Names, pattern: str) -> list[Job]:
     """Like `jobs_matching`, but a mistyped name or shell pattern is no regular expression: x* would match every job."""
-    if _ONLY_IN_A_REGEX.search(pattern):
-        return jobs_matching(overview, names, pattern)
-    return _jobs_covered(overview, names, pattern)
+    jobs = _jobs_covered(overview, names, pattern)
+    if jobs or not _ONLY_IN_A_REGEX.search(pattern):
+        return jobs
+    try:
+        regex = re.compile(pattern)
+    except re.error:
+        return []
+    # Nor must a few letters that happen to be in a hash select a job.
+    return jobs_named(overview, names, lambda name: regex.search(_HASH.sub("", name)) or _spells_a_hash(regex, name))
+
+
+def _spells_a_hash(regex: re.Pattern[str], name: str) -> bool:
+    found = _HASH.search(name)
+    return found is not None and found[0][1:] in regex.pattern and regex.search(name) is not None
 
 
 def _jobs_covered(overview: Overview, names: Names, pattern: str) -> list[Job]:
