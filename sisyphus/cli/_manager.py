@@ -61,7 +61,8 @@ def load_configs(options: argparse.Namespace) -> None:
         message = f"The config {config_manager._incomplete[-1]} called sys.exit(), so its jobs are unknown."
         if not end.code:
             raise UserError(f"{message} To leave its function early, use return.") from None
-        logging.error("%s", message)
+        if isinstance(end.code, int):  # a text says more by itself
+            logging.error("%s", message)
         raise
     finally:
         gc.freeze()
