@@ -242,7 +242,7 @@ def test_an_output_released_early_is_used_while_its_job_runs(setup):
         def __init__(self):
             self.early, self.out = self.output_path("early"), self.output_path("out")
         def path_available(self, path):
-            return super().path_available(path) or os.path.exists(path.get_path())
+            return super().path_available(path) or (path == self.early and os.path.exists(path.get_path()))
         def run(self):
             write("draft", "epoch")
             os.rename("draft", self.early)
