@@ -5,7 +5,6 @@ import functools
 import os
 import shutil
 import subprocess
-import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -27,7 +26,7 @@ def public_sis(with_torch=False):
     (packages,) = home.glob("lib/python3*/site-packages")
     if with_torch:
         unwanted = shutil.ignore_patterns("__editable__*", "ray")
-        shutil.copytree(sysconfig.get_path("purelib"), packages, ignore=unwanted, dirs_exist_ok=True)
+        shutil.copytree(Path(psutil.__file__).parents[1], packages, ignore=unwanted, dirs_exist_ok=True)
     for package in (sisyphus, psutil):
         folder = Path(package.__file__).parent
         shutil.copytree(
