@@ -63,7 +63,7 @@ class Reader(Job):
 
     def run(self):
         found = set()
-        for _ in range(80):
+        for _ in range(200):
             try:
                 found.add(Path(self.source).read_text())
             except OSError:
