@@ -173,7 +173,7 @@ def test_n9_a_worker_that_fails_before_it_registers_stops_the_others(site):
             return ["sh", "-c", '[ "$(hostname)" = node2 ] && exit 3; exec "$@"', "sh", *call]
     """)
     one_step(site, "pass", rqmt={"nodes": 2})
-    assert re.search("node2.* status 3", site.manager(status=1))
+    assert re.search("node2.* status 3|status 3 on node2", site.manager(status=1))
     assert site.runs() == []
 
 
