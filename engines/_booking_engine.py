@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from sisyphus import _units
+from sisyphus import _gpus, _units
 from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue, UserError
 from sisyphus._process import ProcessId, umask
@@ -30,7 +30,7 @@ from sisyphus.task import Task
 
 # What a worker needs to find the same code and settings as the manager.
 _ALWAYS_EXPORTED = ("SIS_*", "UPHILL_*", "PYTHON*", "PATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX")
-_OF_THE_HOST = {"CUDA_VISIBLE_DEVICES", "HOME", "PWD", "SGE_STDERR_PATH", "SGE_TASK_ID", "TMP", "TMPDIR", "USER"}
+_OF_THE_HOST = {"HOME", "PWD", "SGE_STDERR_PATH", "SGE_TASK_ID", "TMP", "TMPDIR", "USER"}
 _SHORTEST_PAUSE_S = 0.1
 _SCAN_DUTY = 20
 
@@ -116,8 +116,7 @@ class BookingEngine(EngineBase):
         return _Allocation(f"{self._sis_kind}-{own['id']}", own["hosts"], node_name=own["node_name"]) if own else None
 
     def _sis_environment(self, rqmt: Rqmt) -> Mapping[str, str]:
-        gpus = os.environ.get("CUDA_VISIBLE_DEVICES")  # also for sites that do not keep it through the clean-up
-        return self._env if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus, **self._env}
+        return self._env
 
     # For subclasses
 
@@ -167,7 +166,8 @@ class BookingEngine(EngineBase):
 
     def _exported(self) -> dict[str, str]:
         patterns = [*_ALWAYS_EXPORTED, *self._export, *(set(gs.DEFAULT_ENVIRONMENT_KEEP) - _OF_THE_HOST)]
-        return {key: os.environ[key] for pattern in patterns for key in fnmatch.filter(os.environ, pattern)}
+        names = [name for name in os.environ if name not in _gpus.VARIABLES]  # those name the manager's GPUs
+        return {name: os.environ[name] for pattern in patterns for name in fnmatch.filter(names, pattern)}
 
     def _scan_if_due(self) -> None:
         began = time.monotonic()

@@ -3,7 +3,7 @@
 import os
 import socket
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from sisyphus import global_settings as gs
@@ -48,14 +48,18 @@ class Launcher:
             self._channel = Channel(ours)
         return self._channel
 
-    def start(self, requests: Mapping[int, Request]) -> None:
-        """In one message, so that a manager's death cannot start only some nodes of a task."""
-        message = {"workers": [self._describe(key, request) for key, request in requests.items()]}
+    def start(self, requests: Mapping[int, Request], descriptors: Sequence[int] = ()) -> None:
+        """In one message, so that a manager's death cannot start only some nodes of a task.
+
+        The workers keep `descriptors` open for as long as they live.
+        """
+        message: Message = {"workers": [self._describe(key, request) for key, request in requests.items()]}
+        message["descriptors"] = len(descriptors)
         try:
-            self.prepare().send_while_listening(message)
+            self.prepare().send_while_listening(message, descriptors)
         except ConnectionError:
             self._read()
-            self.prepare().send_while_listening(message)
+            self.prepare().send_while_listening(message, descriptors)
         self._processes |= dict.fromkeys(requests)
 
     def _describe(self, key: int, request: Request) -> Message:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import logging
 import os
+import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sisyphus import _role, _units
+from sisyphus import _gpus, _role, _task_context, _units
 from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue
 from sisyphus._process import host_name
 from sisyphus.engine import EngineBase, _Call, _Preview, _Refused, _Submitted, _Worker
+from sisyphus.engines import _gpu_locks
 from sisyphus.engines._launcher import Launcher, Request
 from sisyphus.engines._local_workers import output_file
 from sisyphus.engines._slots import Demand, Slots
@@ -22,6 +25,7 @@ from sisyphus.task import Task
 from sisyphus.worker._descendants import terminate_worker
 
 _PARAMETERS = {"cpu": "cpus", "gpu": "gpus"}
+_LOCK_POLL_S = 0.25
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,6 +42,7 @@ class _Run:
     spares: int = 0  # that are left
     gpus: list[str] = dataclasses.field(default_factory=list)
     workers: set[int] = dataclasses.field(default_factory=set)
+    was_locked_out: bool = False
 
 
 class LocalEngine(EngineBase):
@@ -57,6 +62,7 @@ class LocalEngine(EngineBase):
         available_gpus: str = "",
         *,
         env: Mapping[str, Any] | None = None,
+        lock_gpus: bool = False,
         **kwargs: Any,
     ) -> None:
         limits = _units.normalised({"cpu": cpus, "gpu": gpus, **kwargs})
@@ -64,7 +70,17 @@ class LocalEngine(EngineBase):
             if not isinstance(limit, int | float):
                 raise BadValue(f"LocalEngine got {key}={limit!r}, but its further keywords are limits. Give a number.")
         limits.pop("time", None)  # hours are not something that running tasks use up
-        self._slots = Slots(limits, _gpu_ids(int(limits["gpu"]), available_gpus))
+        gpu_ids = _gpu_ids(int(limits["gpu"]), available_gpus)
+        if not isinstance(lock_gpus, bool):
+            raise BadValue(f"LocalEngine got lock_gpus={lock_gpus!r}. Give True or False.")
+        if lock_gpus and len(set(gpu_ids)) < len(gpu_ids):
+            raise BadValue(
+                f"LocalEngine has the GPUs {','.join(gpu_ids)}, but lock_gpus=True gives each to one task at a time. "
+                "Name each once, or do without lock_gpus."
+            )
+        self._slots = Slots(limits, gpu_ids)
+        self._locks_gpus = lock_gpus and _task_context.current() is None  # a task would wait for its own locks
+        self._try_locks_at: float | None = None  # while a task waits for one
         self._env = {key: str(value) for key, value in (env or {}).items()}
         self.default_rqmt: Rqmt = {"cpu": 1, "mem": 1, "time": 1}
         self._launcher = Launcher()
@@ -128,13 +144,17 @@ class LocalEngine(EngineBase):
             rqmt = rqmt | {key: limits[key] / nodes}
         return rqmt
 
+    def _sis_room_for(self, rqmt: Rqmt, task_ids: list[int]) -> list[int]:
+        if self._locks_gpus and _units.amount(rqmt, "gpu"):
+            _gpu_locks.check(self._slots.free_gpus())
+        return task_ids
+
     def _sis_preview(self, call: _Call, task_ids: Sequence[int], rqmt: Rqmt) -> _Preview:
         run = _Run(call.name, task_ids[0], self._demand(rqmt), nodes=1, order=0, call=call.argv)
         return _Preview("", self._env, self._render(run)[0].argv)
 
     def _sis_environment(self, rqmt: Rqmt) -> Mapping[str, str]:
-        gpus = os.environ.get("CUDA_VISIBLE_DEVICES")  # also for sites that do not keep it through the clean-up
-        return self._env if not gpus else {"CUDA_VISIBLE_DEVICES": gpus, **self._env}
+        return self._env
 
     def _sis_why_unseen(self, submitted: _Submitted) -> str:
         return ""  # what waits in another manager is known by that manager's heartbeat
@@ -187,7 +207,7 @@ class LocalEngine(EngineBase):
                 run.spares -= 1
             elif status != 0:  # it may never have registered, and the others would wait
                 self._terminate(run)
-        if ended:
+        if ended or (self._try_locks_at is not None and time.monotonic() >= self._try_locks_at):
             self._start_what_fits()
 
     def _forget(self, run: _Run) -> None:
@@ -201,12 +221,34 @@ class LocalEngine(EngineBase):
                 terminate_worker(process.pid)
 
     def _start_what_fits(self) -> None:
-        while queues := [q for demand, q in self._waiting.items() if q and self._slots.has_room_for(demand)]:
-            run = min(queues, key=lambda queue: queue[0].order).popleft()
-            run.gpus = self._slots.free_gpus(int(dict(run.demand)["gpu"]))
-            self._slots.take(run.demand, run.gpus)
-            self._launcher.start({self._new_worker(run): request for request in self._render(run)})
-            self._changed.append((run.name, run.task_id))
+        locked_out: set[Demand] = set()
+        while queues := [
+            queue
+            for demand, queue in self._waiting.items()
+            if queue and demand not in locked_out and self._slots.has_room_for(demand)
+        ]:
+            run = min(queues, key=lambda queue: queue[0].order)[0]
+            count, free = int(dict(run.demand)["gpu"]), self._slots.free_gpus()
+            if not (self._locks_gpus and count):
+                self._start(run, free[:count], [])
+            elif locks := _gpu_locks.acquire(free, count):
+                try:
+                    self._start(run, list(locks), list(locks.values()))
+                finally:
+                    _gpu_locks.close(locks.values())
+            else:
+                locked_out.add(run.demand)
+                if not run.was_locked_out:
+                    run.was_locked_out = True
+                    logging.info("%s waits for GPUs that other tasks on this host have locked.", run.name)
+        self._try_locks_at = time.monotonic() + _LOCK_POLL_S if locked_out else None
+
+    def _start(self, run: _Run, gpus: list[str], locks: Sequence[int]) -> None:
+        self._waiting[run.demand].popleft()
+        run.gpus = gpus
+        self._slots.take(run.demand, gpus)
+        self._launcher.start({self._new_worker(run): request for request in self._render(run)}, locks)
+        self._changed.append((run.name, run.task_id))
 
     def _new_worker(self, run: _Run) -> int:
         key = next(self._counter)
@@ -222,15 +264,16 @@ class LocalEngine(EngineBase):
             argv += ["--allocation", f"local-{os.urandom(8).hex()}"]
         share = len(run.gpus) // run.nodes
         return [
-            Request(argv, {"CUDA_VISIBLE_DEVICES": ",".join(run.gpus[node * share : (node + 1) * share])}, run.output)
+            Request(argv, _gpus.showing(run.gpus[node * share : (node + 1) * share], os.environ), run.output)
             for node in range(run.nodes)
         ]
 
 
 def _gpu_ids(count: int, available_gpus: str) -> list[str]:
-    named = available_gpus or os.environ.get("CUDA_VISIBLE_DEVICES", "")
-    ids = [gpu.strip() for gpu in named.split(",") if gpu.strip()] or [str(index) for index in range(count)]
+    named = _gpus.split(available_gpus) if available_gpus else _gpus.visible(os.environ)
+    ids = named or [str(index) for index in range(count)]
     if len(ids) < count and not _role.in_worker():
-        source = "available_gpus" if available_gpus else "CUDA_VISIBLE_DEVICES"
-        raise BadValue(f"LocalEngine has gpus={count}, but {source}={named!r} names only {len(ids)}. Make them agree.")
+        sources = {"available_gpus": available_gpus} if available_gpus else _gpus.share(os.environ)
+        source = " with ".join(f"{name}={value!r}" for name, value in sources.items())
+        raise BadValue(f"LocalEngine has gpus={count}, but {source} names only {len(ids)}. Make them agree.")
     return ids

@@ -28,8 +28,8 @@ class Slots:
     def has_room_for(self, demand: Demand) -> bool:
         return all(not amount or self._used[key] + amount <= self.limits[key] + _TOLERANCE for key, amount in demand)
 
-    def free_gpus(self, count: int) -> list[str]:
-        return list((Counter(self._gpu_ids) - self._gpus_taken).elements())[:count]
+    def free_gpus(self) -> list[str]:
+        return list((Counter(self._gpu_ids) - self._gpus_taken).elements())
 
     def take(self, demand: Demand, gpus: Iterable[str]) -> None:
         for key, amount in demand:

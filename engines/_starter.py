@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 import psutil
 
-from sisyphus import _settings
+from sisyphus import _gpus, _settings
 from sisyphus._process import host_name
 from sisyphus.engines._ledger import Followed
 from sisyphus.rendezvous._lease import beat_interval_s
@@ -163,9 +163,10 @@ class _Starter:
         env = {key: value for key, value in os.environ.items() if not key.startswith(_OF_MPIRUN)}
         env |= self._call.env | {"PWD": self._call.cwd}
         if not self._call.has_gpus:
-            env["CUDA_VISIBLE_DEVICES"] = ""
+            env |= _gpus.showing([], env)
         elif booking.places:
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, booking.places[self._index].slots))
+            env.pop(_gpus.ROCR, None)  # slots count all GPUs of the host
+            env |= _gpus.showing([str(slot) for slot in booking.places[self._index].slots], env)
         allocation = {
             "id": self._files.id,
             "task_id": booking.task_id,

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from sisyphus import _gpus, runtime
 from sisyphus import global_settings as gs
-from sisyphus import runtime
 from sisyphus._errors import UserError
 from sisyphus.jobs._gang_placement import CONTROLLER, Groups, Layout, Worker
 from sisyphus.jobs._recoverable import awaited, own_context
@@ -36,7 +36,7 @@ def variables(groups: Groups, workers: Sequence[Worker]) -> list[dict[str, str]]
     address = _own_address()
     masters = _masters(workers, address)
     interfaces = {name: value for name, value in runtime.rendezvous().env.items() if name.endswith("_SOCKET_IFNAME")}
-    gpus = iter(_gpus(sum(groups[worker.group].gpu for worker in workers)))
+    gpus = iter(_own_gpus(sum(groups[worker.group].gpu for worker in workers)))
     return [
         {
             **interfaces,
@@ -47,7 +47,7 @@ def variables(groups: Groups, workers: Sequence[Worker]) -> list[dict[str, str]]
             "UPHILL_ADDRESS": address,
             "LOCAL_RANK": "0",
             "LOCAL_WORLD_SIZE": "1",
-            "CUDA_VISIBLE_DEVICES": ",".join(next(gpus) for _ in range(groups[name].gpu)),
+            **_gpus.showing([next(gpus) for _ in range(groups[name].gpu)], os.environ),
         }
         for name, number in workers
     ]
@@ -83,12 +83,14 @@ def _keep_open(holders: Sequence[socket.socket]) -> None:
         holder.close()
 
 
-def _gpus(needed: int) -> list[str]:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = list(map(str, range(needed))) if visible is None else [gpu for gpu in visible.split(",") if gpu]
+def _own_gpus(needed: int) -> list[str]:
+    gpus = _gpus.visible(os.environ)
+    if gpus is None:
+        return [str(index) for index in range(needed)]
     if len(gpus) < needed:
+        share = " and ".join(f"{name}={value!r}" for name, value in _gpus.share(os.environ).items())
         raise UserError(
-            f"The workers on {runtime.cur_node_id()} need {needed} GPUs, but it has CUDA_VISIBLE_DEVICES={visible!r}. "
+            f"The workers on {runtime.cur_node_id()} need {needed} GPUs, but it has {share}. "
             "See that neither settings.py nor the job changes that variable, or lowers the task's requirements."
         )
     return gpus

@@ -5,6 +5,7 @@ import string
 from collections.abc import Mapping
 from typing import Any
 
+from sisyphus import _gpus
 from sisyphus import global_settings as gs
 from sisyphus._errors import UserError
 
@@ -39,13 +40,17 @@ class EnvironmentModifier:
         return {*self._set_by_job, *self.set_vars_verbatim}
 
     def applied_to(self, inherited: Mapping[str, str], engine_env: Mapping[str, str]) -> dict[str, str]:
-        """Weakest first: the cleaned base, the engine's variables, the job's."""
+        """Weakest first: the cleaned base, the worker's share of the GPUs, the engine's variables, the job's."""
         env = {key: value for key, value in inherited.items() if not self.cleanup_env or key in self.keep_vars}
         expanded = {key: _expand(key, value, inherited) for key, value in self.set_vars.items()}
         env |= expanded
-        env |= engine_env
-        env |= {key: expanded[key] for key in self._set_by_job}
-        return env | {key: str(value) for key, value in self.set_vars_verbatim.items()}
+        if share := _gpus.share(inherited):
+            env = {key: value for key, value in env.items() if key not in _gpus.VARIABLES} | share
+        chosen = {**engine_env, **{key: expanded[key] for key in self._set_by_job}}
+        chosen |= {key: str(value) for key, value in self.set_vars_verbatim.items()}
+        if _gpus.CUDA in chosen and _gpus.HIP in share:  # which would outrank that choice
+            env[_gpus.HIP] = chosen[_gpus.CUDA]
+        return env | chosen
 
 
 def _expand(key: str, value: Any, inherited: Mapping[str, str]) -> str:

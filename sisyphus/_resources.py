@@ -1,6 +1,7 @@
 """Measures the memory and CPU that a process and its descendants use, and the load on their GPUs."""
 
 import contextlib
+import functools
 import time
 from typing import Any
 
@@ -25,6 +26,20 @@ def measure(root: Any) -> dict[str, float]:
     _last_reading[root.pid] = (now, cpu_s)
     cpu = 100 * max(cpu_s - cpu_s_then, 0) / max(now - then, 0.01)
     return {"rss": rss / GIGABYTE, "vms": vms / GIGABYTE, "cpu": round(cpu, 1)}
+
+
+@functools.cache
+def gpu_uuid(gpu: str) -> str:
+    """The id itself where NVML does not know it."""
+    if not gpu.isdecimal():
+        return gpu
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        return str(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(int(gpu))))
+    except pynvml.NVMLError:
+        return gpu
 
 
 class Gpus:
