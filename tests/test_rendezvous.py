@@ -5,9 +5,12 @@ import errno
 import fcntl
 import os
 import socket
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import psutil
 import pytest
 from harness import wait_until
 
@@ -93,6 +96,39 @@ def test_n1_n4_of_the_addresses_that_answer_the_master_publishes_the_best(own, o
 def test_n4_an_address_that_does_not_answer_is_passed_over_however_near_it_looks():
     other = (["192.168.1.2/24", "10.0.9.2/24"], ["10.0.0.1"])
     assert master_address(["192.168.1.1/24", "10.0.0.1/24"], [other]) == "10.0.0.1"
+
+
+@pytest.mark.root
+def test_infiniband_outranks_a_management_network_that_comes_first_but_only_if_it_answers(setup):
+    """In a network namespace of its own."""
+    links = """
+        ip link set lo up
+        for link in eth0:10.0.0.1 ib0:10.1.0.1; do
+            ip link add ${link%:*} up type veth
+            ip address add ${link#*:}/24 dev ${link%:*}
+        done
+        ip link set veth0 up; ip link set veth1 up
+        exec "$@"
+    """
+    code = """if True:
+        from sisyphus.rendezvous._addresses import *
+        for reached in (["10.0.0.1", "10.1.0.1"], ["10.0.0.1"]):
+            print(interface_towards(master_address(own_addresses(), [(["10.0.0.2/24", "10.1.0.2/24"], reached)])))
+    """
+    command = ["unshare", "--net", "sh", "-ec", links, "sh", sys.executable]
+    assert setup.sis("-c", code, command=command).split() == ["ib0", "eth0"]
+
+
+def test_of_two_ethernets_the_faster_is_chosen(monkeypatch):
+    links = {"eno1": ("10.0.0.1", 1000), "ens5": ("10.1.0.1", 100_000)}
+    addresses = {
+        name: [SimpleNamespace(family=socket.AF_INET, address=address, netmask="255.255.255.0")]
+        for name, (address, _) in links.items()
+    }
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: addresses)
+    monkeypatch.setattr(psutil, "net_if_stats", lambda: {n: SimpleNamespace(speed=s) for n, (_, s) in links.items()})
+    other = (["10.0.0.2/24", "10.1.0.2/24"], ["10.0.0.1", "10.1.0.1"])
+    assert master_address(["10.0.0.1/24", "10.1.0.1/24"], [other]) == "10.1.0.1"
 
 
 @pytest.mark.parametrize(("expected_master", "reached"), [("this", ["127.0.0.1"]), ("that", [])])

@@ -27,6 +27,12 @@ def _interfaces() -> list[tuple[str, ipaddress.IPv4Interface]]:
     ]
 
 
+def _speeds() -> dict[ipaddress.IPv4Interface, tuple[bool, int]]:
+    """InfiniBand first, known by its name as NCCL knows it. Then megabits a second, or 0 if the driver tells none."""
+    megabits = {name: status.speed for name, status in psutil.net_if_stats().items()}
+    return {address: (name.startswith("ib"), megabits.get(name, 0)) for name, address in _interfaces()}
+
+
 def own_addresses() -> list[str]:
     """This host's addresses with their prefix lengths, without loopback and interfaces that are down."""
     down = {name for name, status in psutil.net_if_stats().items() if not status.isup}
@@ -44,14 +50,18 @@ def candidates(master: Sequence[str], own: Sequence[str]) -> list[str]:
 
 
 def master_address(own: Sequence[str], others: Sequence[tuple[Sequence[str], Sequence[str]]]) -> str:
-    """The master's address that the most others have reached. They are given by their addresses and by those."""
+    """The master's address that the most others have reached. They are given by their addresses and by those.
+
+    Its network will carry the training's traffic, so of equals the fastest wins.
+    """
+    speeds = _speeds()
     hosts = [[ipaddress.IPv4Interface(address).ip for address in addresses] for addresses, _ in others]
 
-    def merit(mine: ipaddress.IPv4Interface) -> tuple[int, bool, bool, int]:
+    def merit(mine: ipaddress.IPv4Interface) -> tuple[int, bool, bool, int, tuple[bool, int]]:
         reached_by = sum(str(mine.ip) in reached for _, reached in others)
         neighbours = sum(any(address in mine.network for address in host) for host in hosts)
         # Link-local addresses all seem to share a network, but usually lead only to the host's service processor.
-        return reached_by, mine.is_loopback, not mine.is_link_local, neighbours
+        return reached_by, mine.is_loopback, not mine.is_link_local, neighbours, speeds.get(mine, (False, 0))
 
     return str(max(map(ipaddress.IPv4Interface, [LOOPBACK, *own]), key=merit).ip)
 
