@@ -7,18 +7,24 @@ import random
 import resource
 import signal
 import time
+import types
 
 import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from sisyphus import training
 from sisyphus._errors import UserError
+from sisyphus.training import _agreement, _devices
+
+try:
+    from torch.distributed.fsdp import fully_shard
+except ImportError:  # before torch 2.6
+    from torch.distributed._composable.fsdp import fully_shard
 
 torch.set_num_threads(1)
 torch.cuda.is_available = lambda: False
@@ -96,15 +102,19 @@ def signal_all_of_mine(number):
     os.system(f"kill -{int(number)} {' '.join(map(str, pids))}")
 
 
-def train_sharded(total):
-    world = training.init()
+def train_sharded(total, timeout=None):
+    world = training.init(timeout=timeout)
     torch.manual_seed(0)
     model = fully_shard(nn.Sequential(nn.Linear(4, 7), nn.Linear(7, 1)), mesh=world.mesh["data"])
     optimizer = torch.optim.Adam(model.parameters(), 0.1)
     checkpoints = training.Checkpoints({"model": model, "optimizer": optimizer})
     for step in range(checkpoints.load().next_step.global_step, total + 1):
         optimizer.zero_grad()
-        model(torch.ones(2, 4)).square().mean().backward()
+        if torch.__version__ >= "2.6":
+            model(torch.ones(2, 4)).square().mean().backward()
+        else:  # its fully_shard computes only on GPUs
+            for one in model.parameters():
+                one.grad = one.detach().square()
         optimizer.step()
         checkpoints.save(step)
     moments = [optimizer.state[one]["exp_avg"].full_tensor().tolist() for one in model.parameters()]
@@ -116,8 +126,8 @@ def evaluate_sharded(path):
     return training.load_checkpoint(path, model=model).last_step.global_step, as_lists(model)
 
 
-def groups(parallel=None):
-    world = training.init(parallel)
+def groups(parallel=None, timeout=None):
+    world = training.init(parallel, timeout=timeout)
     members = {name: dist.get_process_group_ranks(world.mesh.get_group(name)) for name in ("pipe", "data", "model")}
     backends = {name: dist.get_backend(world.mesh.get_group(name)) for name in members}
     _, share = next(training.Sampler(8, 4, shuffle=False).steps())
@@ -260,3 +270,88 @@ def load_fixture(save=False):
         checkpoints.after_step(step)
     draws = [random.getrandbits(16), int(np.random.randint(2**16)), int(torch.randint(2**16, ()))]
     return {"step": tuple(step), "weight": model.weight.tolist(), "notes": notes, "draws": draws}
+
+
+def load_another_shape(width):
+    training.Checkpoints({"model": nn.Linear(4, 4, bias=False)}).save(1)
+    model = nn.Linear(width, width, bias=False)
+    before = as_lists(model)
+    try:
+        training.load_checkpoint("checkpoints/step-1", model=model)
+    except UserError as error:
+        return str(error), as_lists(model) == before
+
+
+def timeouts(**arguments):
+    """Of the groups as they were made, in seconds. To wait for a short one would also cut a slow start short."""
+    world = training.init(**arguments)
+    groups = [dist.group.WORLD, _agreement.group(), *map(world.mesh.get_group, ("pipe", "data", "model"))]
+    return [group._get_backend(world.device).options._timeout.total_seconds() for group in groups]
+
+
+def pretend_gpus(count, uuid):
+    torch.cuda.is_available = lambda: True
+    torch.cuda.device_count = lambda: count
+    torch.cuda.get_device_properties = lambda device: types.SimpleNamespace(**({"uuid": uuid} if uuid else {}))
+
+
+def join_on_pretended_gpus(count, backend=None):
+    """Returns the refusal, or the GPU with which the rank would have made its process group."""
+    pretend_gpus(count, uuid=os.environ.get("UUID"))
+    chosen = []
+    torch.cuda.set_device = chosen.append
+
+    def instead(_, *, store, **options):
+        store.set(f"came/{options['rank']}", "")
+        if options["rank"] == 0:
+            store.wait([f"came/{rank}" for rank in range(options["world_size"])])
+        raise InterruptedError
+
+    dist.init_process_group = instead
+    try:
+        training.init(backend=backend)
+    except UserError as error:
+        return str(error)
+    except InterruptedError:
+        return str(*chosen)
+
+
+class Average:
+    """A custom role."""
+
+    state = None
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def save_as_from_a_gpu(device="cuda:0"):
+    """torch writes a storage's device as a tag. Those of three floats get a GPU's, and the counter stays on the CPU."""
+    torch.serialization.register_package(0, lambda storage: device if storage.nbytes() == 12 else None, lambda *_: None)
+    average = Average()
+    average.state = {"shadow": [torch.full((3,), 2.0)]}
+    training.Checkpoints({"ema": {"weight": torch.ones(3), "count": torch.tensor(7)}, "average": average}).save(1)
+
+
+def load_from_a_gpu(gpus=0):
+    """Returns the values, and the GPUs to which torch was told to restore them."""
+    world, restored_to = training.init(), []
+
+    def restore(storage, location):
+        if gpus and location.startswith("cuda"):
+            restored_to.append(location)
+            return storage
+
+    torch.serialization.register_package(0, lambda _: None, restore)
+    ema, average = {}, Average()
+    checkpoints = training.Checkpoints({"ema": ema, "average": average})
+    if gpus:
+        cuda = types.SimpleNamespace(
+            is_available=lambda: True, device_count=lambda: gpus, current_device=lambda: world.rank
+        )
+        _devices.torch = types.SimpleNamespace(**vars(torch) | {"cuda": cuda})  # Gloo must not believe it
+    checkpoints.load()
+    return [ema["weight"].tolist(), ema["count"].item(), average.state["shadow"][0].tolist()], restored_to

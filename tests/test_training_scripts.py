@@ -88,7 +88,7 @@ def test_init_from_continues_at_another_world_size_and_writes_nothing_there(tmp_
 
 def test_a_sharded_model_and_its_optimizer_load_at_other_world_sizes(tmp_path):
     saved = ranks.run(tmp_path, 2, "train_sharded", total=3)[0].result
-    assert ranks.run(tmp_path, 3, "train_sharded", total=3)[2].result == saved
+    assert ranks.run(tmp_path, 3, "train_sharded", total=3, timeout=300)[2].result == saved
     assert ranks.run(tmp_path, 1, "evaluate_sharded", path="checkpoints/step-3")[0].result == (3, saved[0])
     resumed = ranks.run(tmp_path, 2, "train_sharded", total=5)[0].result
     assert resumed == ranks.run(tmp_path / "unbroken", 2, "train_sharded", total=5)[0].result

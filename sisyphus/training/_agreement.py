@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +11,8 @@ import torch.distributed as dist
 from sisyphus._errors import UserError
 
 _Value = TypeVar("_Value")
+
+_timeout: timedelta | None = None
 
 
 def rank() -> int:
@@ -20,14 +23,19 @@ def size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def set_timeout(timeout: timedelta | None) -> None:
+    global _timeout
+    _timeout = timeout
+
+
 def group() -> Any:
     """None is the default group. The first call is collective."""
-    return _gloo_beside(dist.group.WORLD) if dist.is_initialized() and dist.get_backend() != "gloo" else None
+    return _gloo_beside(dist.group.WORLD, _timeout) if dist.is_initialized() and dist.get_backend() != "gloo" else None
 
 
 @functools.cache
-def _gloo_beside(_default_group: Any) -> Any:
-    return dist.new_group(backend="gloo")
+def _gloo_beside(_default_group: Any, timeout: timedelta | None) -> Any:
+    return dist.new_group(backend="gloo", timeout=timeout)
 
 
 def on_any_rank(*conditions: bool) -> list[bool]:

@@ -1,6 +1,7 @@
-"""Lets the ranks of a bare srun or mpirun find rank 0, through a file in their common working directory.
+"""Brings the ranks to rank 0's store.
 
-Neither launcher names a master. A host name may not resolve, and a port derived from the job's id may be taken.
+A bare srun or mpirun names no master, so their ranks find it through a file in their common working directory. A host
+name may not resolve, and a port derived from the job's id may be taken.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from torch.distributed import TCPStore  # type: ignore[attr-defined]
+from torch.distributed import HashStore, PrefixStore, TCPStore, rendezvous  # type: ignore[attr-defined]
 
 from sisyphus._errors import UserError
 from sisyphus.rendezvous import _addresses
@@ -27,7 +28,20 @@ _REMEDY = "Set MASTER_ADDR and MASTER_PORT to rank 0's address and a free port, 
 
 
 @contextlib.contextmanager
-def store_of_launch(place: Place, timeout: datetime.timedelta) -> Iterator[TCPStore]:
+def store(place: Place, timeout: datetime.timedelta) -> Iterator[Any]:
+    if place.world_size == 1:
+        yield HashStore()
+    elif os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"):
+        named, _, _ = next(rendezvous("env://", place.rank, place.world_size, timeout=timeout))
+        named.set_timeout(timeout)
+        yield PrefixStore("default_pg", named)  # as torch does, since the store may be torchrun's
+    else:
+        with _store_of_launch(place, timeout) as found:
+            yield found
+
+
+@contextlib.contextmanager
+def _store_of_launch(place: Place, timeout: datetime.timedelta) -> Iterator[TCPStore]:
     stem = os.path.abspath(f".uphill-meeting.{_launch_id(place)}")
     own = _addresses.own_addresses()
     entries = [f"{stem}.{rank}" for rank in range(1, place.world_size)]

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader, FileSystemWriter
-from torch.distributed.checkpoint.planner import SavePlan
+from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.checkpoint.state_dict_loader import load as load_into
 from torch.distributed.checkpoint.state_dict_saver import save as save_from
@@ -24,7 +24,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 from sisyphus._errors import BadValue, UserError, UserTypeError
 from sisyphus.store import _checksums
-from sisyphus.training import _agreement
+from sisyphus.training import _agreement, _devices
 
 _PLAIN = "uphill_plain"  # the key of the one value; in a tuple, which the library does not take apart
 _INDEX = ".metadata"
@@ -70,6 +70,25 @@ class _Writer(FileSystemWriter):
         return plan
 
 
+class _LoadPlanner(DefaultLoadPlanner):
+    def create_local_plan(self) -> LoadPlan:
+        """Old releases of torch would fill what overlaps."""
+        assert self.metadata is not None
+        for key, value in self.state_dict.items():
+            saved = getattr(self.metadata.state_dict_metadata.get(key), "size", None)
+            if saved is not None and torch.is_tensor(value) and saved != value.size():
+                raise BadValue(f"Size mismatch for {key}: {list(saved)} was saved, but it is {list(value.size())}")
+        return super().create_local_plan()
+
+    def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
+        """The library would put tensors inside a value on the device of the rank that saved them."""
+        *path, last = self.mappings[read_item.dest_index.fqn]
+        container: Any = self.original_state_dict
+        for key in path:
+            container = container[key]
+        container[last] = torch.load(value, map_location=_devices.restore, weights_only=False)
+
+
 def check(name: Any, role: Any) -> None:
     if not (isinstance(name, str) and name.isidentifier()):
         raise BadValue(f"{name!r} cannot name a role of a checkpoint. Use letters, digits and underscores.")
@@ -108,7 +127,7 @@ def load(folder: str, role: Any) -> None:
     with _explained(f"{folder} could not be loaded", "Build what was saved, or move the checkpoint away."):
         reader = FileSystemReader(folder)
         state = _template(role, reader.read_metadata().state_dict_metadata)
-        load_into(state, storage_reader=reader, process_group=_agreement.group())
+        load_into(state, storage_reader=reader, planner=_LoadPlanner(), process_group=_agreement.group())
     if isinstance(role, nn.Module):
         set_model_state_dict(role, state)
     elif isinstance(role, torch.optim.Optimizer):

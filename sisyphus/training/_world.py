@@ -3,11 +3,12 @@
 import atexit
 import contextlib
 import dataclasses
-import datetime
 import logging
 import os
 import signal
 import time
+from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 
 import psutil
@@ -19,9 +20,9 @@ from sisyphus import _parallel, _task_context, runtime
 from sisyphus._errors import UserError, UserTypeError
 from sisyphus._parallel import Parallel
 from sisyphus._process import host_name
-from sisyphus.training import _agreement, _launch, _meeting, _stopping
+from sisyphus.training import _agreement, _devices, _launch, _meeting, _stopping
 
-_DEFAULT_TIMEOUT_S = 1800
+_DEFAULT_TIMEOUT = timedelta(minutes=30)
 _GLOO_PATIENCE_S = 10
 
 
@@ -62,11 +63,13 @@ def init(parallel: Parallel | None = None, *, backend: str | None = None, timeou
     place = _launch.place()
     _stopping.take_note_of(signal.SIGUSR1)
     atexit.register(_wait_for_gloo)
-    device = _choose_device(place.local_rank)
+    device = _devices.choose(place.local_rank)
+    limit = None if timeout is None else timedelta(seconds=float(timeout))
     if not dist.is_initialized():
-        _join(place, device, backend, None if timeout is None else float(timeout))
+        _join(place, device, backend, limit)
+    _agreement.set_timeout(limit)
     _log_by_rank(dist.get_rank())
-    mesh = _mesh(parallel or Parallel(), device)
+    mesh = _mesh(parallel or Parallel(), device, limit)
     _agreement.gathered(None)  # rank 0 hosts the store, so it must not end while others still make their groups
     _world = World(dist.get_rank(), dist.get_world_size(), place.local_rank, device, mesh)
     return _world
@@ -79,34 +82,19 @@ def current() -> World:
     return init()
 
 
-def _choose_device(local_rank: int) -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    if dist.is_initialized():  # the script has set itself up
-        return torch.device("cuda", torch.cuda.current_device())
-    device = torch.device("cuda", local_rank % torch.cuda.device_count())  # srun may show each rank only its own
-    torch.cuda.set_device(device)
-    return device
-
-
-def _join(place: _launch.Place, device: torch.device, backend: str | None, timeout_s: float | None) -> None:
+def _join(place: _launch.Place, device: torch.device, backend: str | None, timeout: timedelta | None) -> None:
     backend = backend or ("nccl" if device.type == "cuda" else "gloo")
-    options: dict[str, Any] = {"rank": place.rank, "world_size": place.world_size}
-    if timeout_s is not None:
-        options["timeout"] = datetime.timedelta(seconds=timeout_s)
+    options: dict[str, Any] = {"rank": place.rank, "world_size": place.world_size, "timeout": timeout}
     if backend == "nccl":
         options["device_id"] = device
     context = _task_context.current()
     if context is not None and len(context.hosts) > 1 and "MASTER_ADDR" not in os.environ:
         env = runtime.rendezvous().env
         os.environ.update({name: value for name, value in env.items() if "MASTER" in name or "IFNAME" in name})
-    if place.world_size == 1:
-        dist.init_process_group(backend, store=dist.HashStore(), **options)  # type: ignore[attr-defined]
-    elif os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"):
-        dist.init_process_group(backend, **options)
-    else:
-        with _meeting.store_of_launch(place, datetime.timedelta(seconds=timeout_s or _DEFAULT_TIMEOUT_S)) as store:
-            dist.init_process_group(backend, store=store, **options)
+    with _meeting.store(place, timeout or _DEFAULT_TIMEOUT) as store:
+        if device.type == "cuda" and "nccl" in backend:
+            _devices.refuse_sharing(store, place, device)
+        dist.init_process_group(backend, store=store, **options)
     if backend == "gloo":  # its threads may abort a Python that is shutting down; NCCL would wait for a lost peer
         atexit.register(_leave)
 
@@ -143,14 +131,25 @@ def _log_by_rank(rank: int) -> None:
     logging.basicConfig(level=level, format=f"%(asctime)s [rank {rank}] %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
 
 
-def _mesh(parallel: Parallel, device: torch.device) -> DeviceMesh:
+def _mesh(parallel: Parallel, device: torch.device, timeout: timedelta | None) -> DeviceMesh:
     # Rank 0's view counts, so that unequal nodes still agree.
     hosts = _agreement.gathered(host_name())
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE") or hosts.count(hosts[0]))
     sizes = _agreement.by_first_rank(lambda: parallel._resolve(len(hosts), per_node, _gigabytes(device, per_node)))
     shape = tuple(getattr(sizes, name) for name in _parallel.GROUPS)
-    options: dict[str, Any] = {"backend_override": dict(sizes.backends)} if sizes.backends else {}
-    return init_device_mesh(device.type, shape, mesh_dim_names=_parallel.GROUPS, **options)
+    if timeout is None and not sizes.backends:
+        return init_device_mesh(device.type, shape, mesh_dim_names=_parallel.GROUPS)
+    # That is quicker with NCCL, but takes no timeout, and in old releases of torch no backends.
+    ranks = torch.arange(len(hosts), dtype=torch.int, device="cpu").view(shape)
+    groups = [_own_group(ranks, name, sizes.backends, timeout) for name in _parallel.GROUPS]
+    return DeviceMesh.from_group(groups, device.type, ranks, mesh_dim_names=_parallel.GROUPS)
+
+
+def _own_group(ranks: torch.Tensor, name: str, backends: Mapping[str, str], timeout: timedelta | None) -> Any:
+    dimension = _parallel.GROUPS.index(name)
+    members = ranks.movedim(dimension, -1).reshape(-1, ranks.size(dimension)).tolist()
+    own, _ = dist.new_subgroups_by_enumeration(members, timeout, backends.get(name))  # type: ignore[no-untyped-call]
+    return own
 
 
 def _gigabytes(device: torch.device, per_node: int) -> float:
