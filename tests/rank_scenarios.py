@@ -1,6 +1,7 @@
 """What the ranks of test_training_scripts.py do. Each function is a small training script."""
 
 import builtins
+import copy
 import errno
 import os
 import random
@@ -14,6 +15,7 @@ import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint import FileSystemWriter
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
@@ -280,6 +282,12 @@ def load_another_shape(width):
         training.load_checkpoint("checkpoints/step-1", model=model)
     except UserError as error:
         return str(error), as_lists(model) == before
+
+
+def count_up_as_torch_2_10_would(total):
+    finish = FileSystemWriter.finish
+    FileSystemWriter.finish = lambda self, metadata, results: finish(self, copy.copy(metadata), results)
+    return count_up(total)
 
 
 def timeouts(**arguments):

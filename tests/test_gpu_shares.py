@@ -17,7 +17,7 @@ from sisyphus import _gpus, _resources
 from sisyphus._environment import EnvironmentModifier
 from sisyphus._errors import UserError
 from sisyphus._gpus import CUDA, HIP, ROCR
-from sisyphus.engines import LocalEngine, _gpu_locks
+from sisyphus.engines import LocalEngine, RayEngine, _gpu_locks
 
 __all__ = ["lab_fixture"]
 
@@ -79,6 +79,13 @@ def test_local_tasks_divide_the_managers_gpus_whatever_the_settings(setup, manag
 
 def test_the_share_that_ray_gives_on_amd_survives_the_clean_up():
     assert EnvironmentModifier(True, set(), {}).applied_to({HIP: "3", "OTHER": "x"}, {}) == {HIP: "3"}
+
+
+def test_the_managers_gpus_are_never_exported_over_rays(monkeypatch):
+    for name in (*_gpus.VARIABLES, "CUDA_HOME"):
+        monkeypatch.setenv(name, "0")
+    exported = RayEngine("127.0.0.1:1", export=["CUDA_*", "HIP_*", "ROCR_*"])._exported()
+    assert (exported["CUDA_HOME"], _gpus.share(exported)) == ("0", {})
 
 
 def test_a_job_that_chooses_its_gpus_is_obeyed_on_amd_too():

@@ -39,6 +39,11 @@ def test_a_checkpoint_of_another_shape_is_refused_and_changes_nothing(tmp_path, 
     assert is_unchanged
 
 
+def test_saving_does_not_rely_on_the_index_that_torch_returns(tmp_path):
+    ranks.run(tmp_path, 2, "count_up_as_torch_2_10_would", total=1)
+    assert results(tmp_path, 1, "evaluate_count", path="checkpoints/step-1") == [[1]]
+
+
 def join(folder, size, own=None, **arguments):
     """`own` names a variable that differs between the ranks."""
     with reserve_port() as holder:

@@ -5,10 +5,13 @@ old one, so only tensors that may be sharded go through a template, and all else
 """
 
 import contextlib
+import copyreg
 import io
 import os
+import sys
 import warnings
 from collections.abc import Generator, Iterator, Mapping
+from traceback import FrameSummary
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +19,12 @@ from torch import nn
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader, FileSystemWriter
+from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.checkpoint.state_dict_loader import load as load_into
 from torch.distributed.checkpoint.state_dict_saver import save as save_from
+from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from sisyphus._errors import BadValue, UserError, UserTypeError
@@ -28,6 +33,10 @@ from sisyphus.training import _agreement, _devices
 
 _PLAIN = "uphill_plain"  # the key of the one value; in a tuple, which the library does not take apart
 _INDEX = ".metadata"
+
+if sys.version_info >= (3, 13):
+    # The ranks exchange their failures, with frames that now hold code. Some releases of torch fail to pickle those.
+    copyreg.pickle(FrameSummary, lambda frame: (FrameSummary, (frame.filename, frame.lineno, frame.name)))
 
 
 class Saved(NamedTuple):
@@ -68,6 +77,11 @@ class _Writer(FileSystemWriter):
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         """The folder is there and empty. Looking for an index in it would make this host remember "not found"."""
         return plan
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        """On rank 0. Some releases of torch leave these out of the index that they return."""
+        super().finish(metadata, results)
+        self.pieces = [result.storage_data for of_one_rank in results for result in of_one_rank]
 
 
 class _LoadPlanner(DefaultLoadPlanner):
@@ -112,12 +126,12 @@ def save(folder: str, role: Any) -> Saved:
     # Where replicas differ, as in the statistics of a batch norm, DistributedDataParallel goes on with rank 0's.
     planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True)
     with _explained(f"{folder} could not be saved", "Earlier checkpoints are untouched; check the disk and quota."):
-        index = save_from(_state(role), storage_writer=writer, planner=planner, process_group=_agreement.group())
+        save_from(_state(role), storage_writer=writer, planner=planner, process_group=_agreement.group())
     checksums = {name: hasher.checksums() for name, hasher in files.hashers.items()}
     if _agreement.rank() != 0:
         return Saved({}, checksums)
     sizes = {_INDEX: os.path.getsize(f"{folder}/{_INDEX}")}
-    for piece in index.storage_data.values():
+    for piece in writer.pieces:
         sizes[piece.relative_path] = max(sizes.get(piece.relative_path, 0), piece.offset + piece.length)
     return Saved(sizes, checksums)
 
