@@ -3,7 +3,7 @@ SEEDS ?= 1-10000
 BIN := .venv/bin
 PEERS := build/benchmarks/peers
 
-.PHONY: demo test test-as-user test-cluster simulate chaos bench bytecode lint install clean
+.PHONY: demo test test-as-user test-cluster test-gpu simulate chaos bench bytecode lint install clean
 
 demo: install
 	$(BIN)/sis manager config.py </dev/null
@@ -20,6 +20,10 @@ test-as-user:
 # Needs root on Debian 12: see tests/testbed/README.md.
 test-cluster: bytecode
 	tests/cluster/run $(PYTEST_ARGS)
+
+# Needs an NVIDIA GPU, and a torch that can use it.
+test-gpu: bytecode
+	$(BIN)/pytest tests/gpu $(PYTEST_ARGS)
 
 simulate: bytecode
 	cd tests && ../$(BIN)/python -m simulation $(SEEDS) $(SIMULATION_ARGS)

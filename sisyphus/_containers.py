@@ -12,6 +12,7 @@ import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from sisyphus import _gpus
 from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue, UserError
 from sisyphus._process import host_name
@@ -136,7 +137,7 @@ def _in_slurm_step(
     options = ["--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={allocation.node_name}", "--export=ALL"]
     options += [*slurm_options(image, _binds(job)), f"--container-workdir={os.getcwd()}"]
     # The image's own variables would win. The values travel under other names, since a command is logged.
-    kept = {f"UPHILL_KEPT_{n}": key for n, key in enumerate(sorted({*chosen, "CUDA_VISIBLE_DEVICES"} & env.keys()))}
+    kept = {f"UPHILL_KEPT_{n}": key for n, key in enumerate(sorted({*chosen, *_gpus.VARIABLES} & env.keys()))}
     restore = " ".join(["exec env", *(f'{shlex.quote(key)}="${carrier}"' for carrier, key in kept.items()), '"$@"'])
     carried = {carrier: env[key] for carrier, key in kept.items()}
     return [srun, *options, "sh", "-c", restore, "sh", *argv], {**env, **carried, **engine._sis_launcher_environment()}

@@ -11,6 +11,7 @@ import time
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
+from sisyphus import _gpus, _units
 from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue, UserError
 from sisyphus.engine import _NEVER_LISTED, DeferSubmission, EngineBase, _Call, _Preview, _Submitted
@@ -327,7 +328,8 @@ class _BatchEngine(EngineBase, abc.ABC):
         return was_awaited or (now.element == before.element and now.number > before.number)
 
     def _sis_environment(self, rqmt: Rqmt) -> Mapping[str, str]:
-        gpus = {key: os.environ[key] for key in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES") if key in os.environ}
+        has_none = not (_gpus.share(os.environ) or _units.amount(rqmt, "gpu"))  # left unset, it would see them all
+        gpus = {_gpus.CUDA: ""} if has_none else {}
         variables = (PARTITION_VARIABLE, self._scheduler.partition_variable)
         return gpus | self._environment_in(next(filter(None, map(os.environ.get, variables)), ""))
 

@@ -7,7 +7,7 @@ import os
 import re
 from typing import Any
 
-from sisyphus import _job_setup, _settings, _units
+from sisyphus import _gpus, _job_setup, _settings, _units
 from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue, UserError
 from sisyphus._hashed_file import hashed_path
@@ -45,8 +45,8 @@ def chosen_engine(options: argparse.Namespace) -> EngineBase:
 
 
 def _local_gpu_count() -> int:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return len(glob.glob("/dev/nvidia[0-9]*") if visible is None else re.findall(r"(?:^|,)\s*\w", visible))
+    visible = _gpus.visible(os.environ)
+    return len(glob.glob("/dev/nvidia[0-9]*") if visible is None else [gpu for gpu in visible if gpu != "-1"])
 
 
 def training_job(options: argparse.Namespace, engine: EngineBase) -> TrainingJob:

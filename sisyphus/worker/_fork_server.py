@@ -32,7 +32,7 @@ def serve(descriptor: int) -> int:
         while manager.is_open:
             signals.wait(None, [manager.fileno()])
             for message in manager.receive():
-                started = {}
+                started, inherited = {}, manager.take_descriptors(message.get("descriptors", 0))
                 for request in message["workers"]:  # all before any answer, which fails if the manager is gone
                     pid = os.fork()
                     if pid == 0:
@@ -40,6 +40,8 @@ def serve(descriptor: int) -> int:
                         signals.restore()
                         _become_worker(request, parser)
                     started[pid] = request["key"]
+                for number in inherited:
+                    os.close(number)
                 keys |= started
                 for pid, key in started.items():
                     manager.send({"key": key, "started": ProcessId.of(pid)})
