@@ -84,12 +84,23 @@ class _Submitted(NamedTuple):
             return cls(name, files.task_id, files.last_submitter() if history.submissions else None)
         if files.copied_from(intent) is not None:
             return cls(name, files.task_id)
-        return cls(name, files.task_id, intent.submitter.uid, intent.engine, intent.cluster, intent.work_dir)
+        cluster = _cluster_of(intent, history)
+        return cls(name, files.task_id, intent.submitter.uid, intent.engine, cluster, intent.work_dir)
 
     @property
     def colleague(self) -> str | None:
         """The submitter's name, unless that is this user."""
         return None if self.uid is None or self.uid == os.getuid() else user_name(self.uid)
+
+
+def _cluster_of(intent: Intent, history: History) -> str | None:
+    """Where it was meant to go, unless Slurm's reply to the same request named another cluster, as in "123;gpu"."""
+    entry = history.submissions[-1] if history.submissions and intent.engine == "slurm" else {}
+    is_same = all(entry.get(key) == intent.rqmt.get(key) for key in ("partition", "sbatch_args"))
+    match entry.get("engine_info"):
+        case [[_, str(job)], *_] if is_same and ";" in job:
+            return job.partition(";")[2]
+    return intent.cluster
 
 
 class EngineBase:
@@ -163,6 +174,7 @@ class EngineBase:
 
     _sis_capabilities = frozenset({"multi_node_slots"})  # which a site's own engine may well know
     _sis_queue_dies_with_manager = False
+    _sis_submits_in_thread = False  # `submit_call` may hang, and is safe beside the manager's other calls
     _sis_cancel_kills = False  # `_sis_cancel` leaves a running task no time to save
 
     @property
@@ -186,7 +198,7 @@ class EngineBase:
             return member
         # A setup that shares work/ may give its engines other names.
         of_its_kind = (one for one in (member, *members.values()) if one._sis_kind == intent.engine)
-        return next((one._sis_on(intent.cluster) for one in of_its_kind), member)
+        return next((one._sis_on(_cluster_of(intent, history)) for one in of_its_kind), member)
 
     def _sis_cluster_for(self, rqmt: Rqmt) -> str | None:
         """The name of the cluster to which a request goes that has been through `_sis_fit`."""

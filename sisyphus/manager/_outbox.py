@@ -1,6 +1,8 @@
 """Holds announced submissions until their engine has room, and bundles those that it wants bundled."""
 
+import itertools
 import os
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -13,6 +15,9 @@ from sisyphus.task import Task
 from sisyphus.worker._verdicts import cancel_unclaimed
 
 _FIRST_PAUSE_S = 0.1
+_PATIENCE_S = 0.05  # for a prompt answer, which then costs no turn of the manager's loop
+_HANGING_S = 3  # from then on a call no longer keeps its engine's next one waiting
+_MOST_CALLS = 4  # to one engine; if so many hang, so would the next
 
 
 class Held(Exception):
@@ -56,10 +61,45 @@ class _Line:
         self.pause_s = _FIRST_PAUSE_S
 
 
+class _HandOver:
+    """One call of an engine. If that may hang, it has a thread of its own."""
+
+    def __init__(self, line: _Line, parcel: Parcel) -> None:
+        self.line, self.parcel = line, parcel
+        self.began = time.monotonic()
+        self.is_over = False
+        self.receipts: list[Any] = [None] * len(parcel)
+        self.error: BaseException | None = None
+
+    def start(self, patience_s: float | None) -> None:
+        members = [(batch.call, list(task_ids)) for batch, task_ids in self.parcel]
+        if patience_s is None or not self.line.engine._sis_submits_in_thread:
+            self._run(members)
+            return
+        thread = threading.Thread(target=self._run, args=(members,), name="submit", daemon=True)
+        thread.start()
+        thread.join(patience_s)
+
+    def _run(self, members: list[tuple[_Call, list[int]]]) -> None:
+        engine, rqmt = self.line.engine, dict(self.line.rqmt)
+        try:
+            if len(members) > 1:
+                self.receipts = engine._sis_submit_bundle([(call, task_ids[0]) for call, task_ids in members], rqmt)
+            else:
+                call, task_ids = members[0]
+                self.receipts = [engine.submit_call(call.argv, call.logpath, rqmt, call.name, call.task_name, task_ids)]
+        except BaseException as error:  # such as a hook's sys.exit(), which the manager's thread must raise
+            self.error = error
+        self.is_over = True
+
+
 class Outbox:
-    def __init__(self) -> None:
+    def __init__(self, patience_s: float | None = _PATIENCE_S) -> None:
+        """With a patience of None, `send` waits for every answer."""
         self.waiting: set[tuple[str, int]] = set()  # task names and ids
+        self._patience_s = patience_s
         self._lines: dict[tuple[int, str], _Line] = {}
+        self._calls: list[_HandOver] = []  # whose answer is yet to be recorded
 
     def add(self, batch: Batch) -> None:
         self._lines.setdefault((id(batch.engine), repr(batch.rqmt)), _Line(batch.engine, batch.rqmt)).batches.append(
@@ -69,9 +109,11 @@ class Outbox:
 
     def send(self, more_to_come: bool) -> Iterator[Sent]:
         """One submission from each line whose engine will take one. A bundle waits to be filled if it may be."""
+        yield from self._collect()
         for key, line in list(self._lines.items()):
-            if time.monotonic() >= line.retry_at:
+            if line.batches and time.monotonic() >= line.retry_at and self._may_call(line.engine):
                 yield from self._send_next(line, more_to_come)
+                self._lines[key] = self._lines.pop(key)  # the other lines of its engine come first next time
             line.has_waited = True
             if not line.batches:
                 del self._lines[key]
@@ -81,24 +123,49 @@ class Outbox:
             for batch in line.batches:
                 withdraw(batch, list(batch.attempts), why)
 
+    def _may_call(self, engine: EngineBase) -> bool:
+        began = [call.began for call in self._calls if call.line.engine is engine]
+        return not began or (len(began) < _MOST_CALLS and time.monotonic() - max(began) > _HANGING_S)
+
     def _send_next(self, line: _Line, more_to_come: bool) -> Iterator[Sent]:
-        parcel, error = [(line.batches[0], list(line.batches[0].attempts))], None
+        parcel = list(itertools.islice(self._unsent(line), 1))
+        if not parcel:
+            return
         try:
-            parcel = _next_parcel(line, more_to_come)
+            parcel = _next_parcel(line, self._unsent(line), more_to_come)
             if held := [entry for entry in parcel if entry[0].task._job._sis_folder().is_held()]:
                 parcel = held
                 raise Held("its job is on hold")
-            if line.has_waited and (taken := _overtaken(parcel)):
-                parcel, receipts = taken, [None] * len(taken)
-            else:
-                receipts = _hand_over(line, parcel) if parcel else []
-        except DeferSubmission:
+            taken = _overtaken(parcel) if line.has_waited else []
+            if parcel and not taken:
+                call = _HandOver(line, parcel)
+                call.start(self._patience_s)
+                self._calls.append(call)
+        except Exception as error:
+            yield from self._conclude(line, parcel, [None] * len(parcel), error)
+        else:
+            yield from self._conclude(line, taken, [None] * len(taken), None)
+            yield from self._collect()
+
+    def _unsent(self, line: _Line) -> Iterator[tuple[Batch, list[int]]]:
+        under_way = {(id(batch), n) for call in self._calls for batch, task_ids in call.parcel for n in task_ids}
+        for batch in line.batches:
+            if task_ids := sorted(n for n in batch.attempts if (id(batch), n) not in under_way):
+                yield batch, task_ids
+
+    def _collect(self) -> Iterator[Sent]:
+        for call in [call for call in self._calls if call.is_over]:
+            self._calls.remove(call)
+            if call.error is not None and not isinstance(call.error, Exception):
+                raise call.error
+            yield from self._conclude(call.line, call.parcel, call.receipts, call.error)
+
+    def _conclude(self, line: _Line, parcel: Parcel, receipts: list[Any], error: Exception | None) -> Iterator[Sent]:
+        if isinstance(error, DeferSubmission):
             line.batches.rotate(-1)  # the engine may object to this task only
             line.retry_at = time.monotonic() + line.pause_s
             line.pause_s = min(2 * line.pause_s, max(gs.WAIT_PERIOD_BETWEEN_CHECKS, _FIRST_PAUSE_S))
             return
-        except Exception as refusal:
-            receipts, error = [None] * len(parcel), refusal
         for (batch, task_ids), receipt in zip(parcel, receipts, strict=True):
             line.pause_s = _FIRST_PAUSE_S
             yield self._settle(batch, task_ids, receipt, error)
@@ -122,15 +189,15 @@ class Outbox:
         return Sent(task, task_ids, error)
 
 
-def _next_parcel(line: _Line, more_to_come: bool) -> Parcel:
-    first = line.batches[0]
-    task_ids = line.engine._sis_room_for(line.rqmt, sorted(first.attempts))
+def _next_parcel(line: _Line, unsent: Iterator[tuple[Batch, list[int]]], more_to_come: bool) -> Parcel:
+    first, ready = next(unsent)
+    task_ids = line.engine._sis_room_for(line.rqmt, list(ready))
     size = line.engine._sis_bundle_size(line.rqmt)
     if size == 1 or not task_ids:
         return [(first, task_ids)] if task_ids else []
     parcel: Parcel = []
-    for batch in line.batches:
-        parcel += [(batch, [task_id]) for task_id in sorted(batch.attempts)[: size - len(parcel)]]
+    for batch, task_ids in itertools.chain([(first, ready)], unsent):
+        parcel += [(batch, [task_id]) for task_id in task_ids[: size - len(parcel)]]
         if len(parcel) == size:
             return parcel
     return [] if more_to_come else parcel
@@ -145,18 +212,6 @@ def _overtaken(parcel: Parcel) -> Parcel:
         return not ours or (ours[0].claim is not None and ours[0].claim.allocation is None)
 
     return [(batch, over) for batch, task_ids in parcel if (over := [n for n in task_ids if is_over(batch, n)])]
-
-
-def _hand_over(line: _Line, parcel: Parcel) -> list[Any]:
-    if len(parcel) > 1:
-        return line.engine._sis_submit_bundle(
-            [(batch.call, task_ids[0]) for batch, task_ids in parcel], dict(line.rqmt)
-        )
-    batch, task_ids = parcel[0]
-    call = batch.call
-    return [
-        line.engine.submit_call(call.argv, call.logpath, dict(line.rqmt), call.name, call.task_name, list(task_ids))
-    ]
 
 
 def withdraw(batch: Batch, task_ids: list[int], why: str) -> None:

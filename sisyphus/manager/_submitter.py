@@ -152,7 +152,7 @@ def _plan(selector: EngineBase, task: Task, task_id: int, history: History) -> P
 def submit_ready_ids(engine: EngineBase, task: Task, set_up: bool = True) -> list[int]:
     """A single submission, outside a manager. Returns the ids that the engine took."""
     statuses = Observer(engine).statuses(task, task.task_ids())
-    outbox = Outbox()
+    outbox = Outbox(patience_s=None)
     for batch in announce(engine, task, [n for n, status in statuses.items() if status.state in TO_SUBMIT], set_up):
         outbox.add(batch)
     taken: list[int] = []
