@@ -27,7 +27,7 @@ from sisyphus.engines._batch._scheduler import (
     Start,
     engine_info,
 )
-from sisyphus.engines._batch._submissions import Submissions
+from sisyphus.engines._batch._submissions import Member, Submissions
 from sisyphus.engines._batch._tags import Tag, key_of
 from sisyphus.engines._partitions import Partition
 from sisyphus.store._job_folder import work_dir_path
@@ -43,6 +43,7 @@ class _BatchEngine(EngineBase, abc.ABC):
     """Submits each task as a job array, and finds it again by its tag."""
 
     _scheduler: ClassVar[Scheduler]
+    _sis_submits_in_thread = True
 
     def __init__(
         self,
@@ -148,7 +149,7 @@ class _BatchEngine(EngineBase, abc.ABC):
             self._keep_script(worker, request)
             members = [(name, task_id) for task_id in ids]
             try:
-                accepted |= self._submissions.submit(request, members, self._account(rqmt), _requests.amounts(rqmt))
+                accepted |= self._submit(request, members, rqmt)
             except UserError:
                 if not rqmt.get("avoid"):
                     raise
@@ -186,7 +187,10 @@ class _BatchEngine(EngineBase, abc.ABC):
 
     def _first_request(self, call: _Call, task_ids: list[int], rqmt: Rqmt) -> tuple[Request, list[int]]:
         offset, ids = self._array_for(task_ids, rqmt)
-        return self._request(call, ids, Tag.new(offset, [key_of(self._work_dir, call.name)]), rqmt), ids
+        return self._request(call, ids, self._submissions.tag(offset, [key_of(self._work_dir, call.name)]), rqmt), ids
+
+    def _submit(self, request: Request, members: Sequence[Member], rqmt: Rqmt) -> dict[Member, Accepted]:
+        return self._submissions.submit(request, members, self._account(rqmt), _requests.amounts(rqmt))
 
     def _sis_preview(self, call: _Call, task_ids: Sequence[int], rqmt: Rqmt) -> _Preview:
         try:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from sisyphus import global_settings as gs
+from sisyphus._errors import UserError
 from sisyphus.engines._batch._tags import Tag
 from sisyphus.store._job_folder import work_dir_path
 
@@ -86,7 +87,7 @@ def _may_share_work_dir(folder: str) -> bool:
 
 class Queue:
     def __init__(self, scheduler: str, read: Callable[[Listing | None], list[Entry]]) -> None:
-        """`read` gets the listing before, and may raise NoAnswer."""
+        """`read` gets the listing before, and raises NoAnswer, or UserError if asking again would not help."""
         self.in_background = False  # in a manager, where a query that hangs must not hold up other work
         self.colleagues: tuple[str, ...] = ()  # whose jobs are asked for too
         self.asked_for: tuple[str, ...] = ()  # those of them that the last listing had in mind
@@ -98,6 +99,7 @@ class Queue:
         self._thread: threading.Thread | None = None
         self._due_at: float | None = None
         self._failures = 0
+        self._refusal: UserError | None = None
         self._reasons_shown: set[str] = set()
 
     @property
@@ -125,6 +127,8 @@ class Queue:
             self._due_at = time.monotonic() + interval_s()
             self._thread.start()
             self._thread.join(None if not self.in_background else _FIRST_ANSWER_S if is_first else 0)
+        if self._refusal is not None and self.in_background:  # a worker must reach its verdict all the same
+            raise UserError(str(self._refusal))
         return self._listing
 
     def renewed(self) -> Listing | None:
@@ -140,13 +144,18 @@ class Queue:
         colleagues = self.colleagues
         try:
             entries = self._read(self._listing)
+        except UserError as refusal:
+            self._refusal = refusal
+            if not self.in_background:
+                logging.warning("%s", refusal)
+            return
         except NoAnswer as trouble:
             self._failures += 1
             pause_s = min(interval_s() * 2 ** min(self._failures - 1, 10), max(_LONGEST_BACKOFF_S, interval_s()))
             self._due_at = time.monotonic() + pause_s
             logging.warning("%s. Tasks keep their last state; asking again in %g s.", trouble, pause_s)
             return
-        self._failures = 0
+        self._failures, self._refusal = 0, None
         listing = Listing(entries, asked_at, asked_at_wall)
         self._note_gone(listing)
         self._listing, self.asked_for = listing, colleagues

@@ -31,6 +31,7 @@ class Accepted(NamedTuple):
     offset: int  # task id less array index
     at: float = 0
     token: str = ""
+    cluster: str = ""  # if the reply named one
 
 
 class Start(NamedTuple):
@@ -77,12 +78,13 @@ class Scheduler(NamedTuple):
         return jobs[max((n for n, job in enumerate(jobs) if self.element(job, task_id) in started), default=0) :]
 
 
-_LOGGED_JOB = re.compile(r"(\d+)(?:\+(\d+))?")
+_LOGGED_JOB = re.compile(r"(\d+)(?:\+(\d+))?(?:;\S+)?")
 
 
 def engine_info(accepted: Mapping[int, Accepted]) -> list[tuple[list[int], str]]:
-    """The original's form for the submit log. A shifted array's id ends in its offset."""
+    """The original's form for the submit log. An id is followed by its array's offset and its cluster, if any."""
     ids: dict[str, list[int]] = {}
     for task_id, job in sorted(accepted.items()):
-        ids.setdefault(f"{job.array_id}+{job.offset}" if job.offset else job.array_id, []).append(task_id)
+        logged = f"{job.array_id}+{job.offset}" if job.offset else job.array_id
+        ids.setdefault(f"{logged};{job.cluster}" if job.cluster else logged, []).append(task_id)
     return [(task_ids, job) for job, task_ids in ids.items()]

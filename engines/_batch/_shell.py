@@ -1,5 +1,6 @@
 """Runs a scheduler's commands, here or on a gateway."""
 
+import atexit
 import contextlib
 import os
 import shlex
@@ -21,8 +22,11 @@ _DROPPED_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SQUEUE_", "SACCT_", "SINFO_"
 _DROPPED = (
     *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "SBATCH_WAIT"),
     *("UPHILL_CONTEXT", "UPHILL_SENDS_WARNING", "UPHILL_EARLIER_JOBS", "UPHILL_END_TIME", "SGE_LONG_QNAMES"),
+    "SBATCH_CPUS_PER_GPU",  # beside our --cpus-per-task, older versions refuse it and newer ones ignore it
 )
 SITE_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_MPI_TYPE", "SLURM_HINT")
+
+_running: set[int] = set()  # process groups
 
 
 class Reply(NamedTuple):
@@ -63,16 +67,33 @@ def run(command: Sequence[str], stdin: str | None, gateway: str | None, timeout_
         )
     except FileNotFoundError:
         return [], [f"{command[0]} is not installed on this machine".encode()], NOT_FOUND
+    _running.add(process.pid)
     with process:
         try:
             out, err = process.communicate(None if stdin is None else os.fsencode(stdin), timeout_s)
         except BaseException as error:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            _kill(process.pid)
             if not isinstance(error, subprocess.TimeoutExpired):
                 raise
             return [], [f"{command[0]} gave no answer within {timeout_s:g} s".encode()], TIMED_OUT
+        finally:
+            _running.discard(process.pid)
     return out.splitlines(), err.splitlines(), process.returncode
+
+
+def _kill(group: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)
+
+
+@atexit.register
+def _kill_running() -> None:
+    """An sbatch that a thread still waits for could queue its job after the next manager has looked for it."""
+    for group in list(_running):
+        _kill(group)
+
+
+os.register_at_fork(after_in_child=_running.clear)
 
 
 def decoded(out: Lines, err: Lines, status: int) -> Reply:

@@ -2,8 +2,10 @@
 
 import logging
 import math
+import re
+import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from sisyphus import global_settings as gs
@@ -27,6 +29,8 @@ class _Unconfirmed(NamedTuple):
 
 
 class Submissions:
+    """A manager submits from other threads than the one that asks. No lock is held while a command runs."""
+
     def __init__(
         self,
         scheduler: Scheduler,
@@ -43,10 +47,17 @@ class Submissions:
         self._max_rate = max_rate
         self._credit = self._burst = max(max_rate or 1, 1)
         self._credit_at = time.monotonic()
-        self._unconfirmed: _Unconfirmed | None = None
+        self._lock = threading.Lock()
+        self._under_way: dict[str, int] = {}  # the number of jobs, by token
+        self._unused: dict[tuple[int | None, tuple[str, ...]], Tag] = {}
+        self._unconfirmed: list[_Unconfirmed] = []
         self._found: dict[Member, Accepted] = {}  # accepted, although the reply did not say so
         self._paused_until: dict[Hashable, float] = {}
         self._most_at_once: dict[Hashable, int] = {}
+
+    def tag(self, offset: int | None, keys: Sequence[str]) -> Tag:
+        """The same again after a refusal, or days at a submit limit would leave a file for each try."""
+        return self._unused.setdefault((offset, tuple(keys)), Tag.new(offset, keys))
 
     def room(self, account: Hashable) -> float:
         """How many jobs one call may add now. `account` is whatever decides which limits apply."""
@@ -64,18 +75,26 @@ class Submissions:
             if listing is None:
                 return 0
             self.forget_listed()
-            unlisted = {self._scheduler.element(one, task_id) for (_, task_id), one in self.accepted.items()}
-            queued = len(listing.ours) + len(unlisted)
+            with self._lock:
+                unlisted = {self._scheduler.element(one, task_id) for (_, task_id), one in self.accepted.items()}
+                queued = len(listing.ours) + len(unlisted) + sum(self._under_way.values())
             room = min(room, max(self._max_queued - queued, 0))
         return room
 
     def forget_listed(self) -> None:
         listing = self._queue.last
-        while listing is not None and self.accepted:
-            member, oldest = next(iter(self.accepted.items()))
-            if oldest.at >= listing.asked_at:
-                return
-            del self.accepted[member]
+        with self._lock:
+            while listing is not None and self.accepted:
+                member, oldest = next(iter(self.accepted.items()))
+                if oldest.at >= listing.asked_at:
+                    return
+                del self.accepted[member]
+
+    def expect(self, accepted: Mapping[Member, Accepted]) -> None:
+        with self._lock:
+            for member, job in accepted.items():
+                self.accepted.pop(member, None)  # keeps the book in order of time
+                self.accepted[member] = job
 
     def found(self, members: Sequence[Member]) -> dict[Member, Accepted]:
         return {member: self._found[member] for member in members if member in self._found}
@@ -91,21 +110,31 @@ class Submissions:
         if not self._settle() or any(member in self._found for member in members):
             raise DeferSubmission
         self._credit -= self._max_rate is not None
-        reply = self._call(request.argv, request.script)
-        job = self._job_id(reply)
-        n_jobs = 1 if request.tag.offset is None else len(members)
-        if job is not None:
-            self._record(self.accepted, request.tag, members, job)
+        tag = request.tag
+        n_jobs = 1 if tag.offset is None else len(members)
+        with self._lock:
+            self._under_way[tag.token] = n_jobs
+        self._unused.pop((tag.offset, tuple(tag.keys)), None)
+        try:
+            reply = self._call(request.argv, request.script)
+            job = self._job_id(reply)
+            accepted = {} if job is None else _accepted(tag, members, job[1], job.groupdict().get("cluster") or "")
+            self.expect(accepted)
+        finally:
+            with self._lock:
+                del self._under_way[tag.token]
+        if accepted:
             if account in self._most_at_once:
                 self._most_at_once[account] = max(self._most_at_once[account], 2 * n_jobs)
-            return {member: self.accepted[member] for member in members}
+            return accepted
         if self._scheduler.limit_reached.search(reply.errors):
+            self._unused[tag.offset, tuple(tag.keys)] = tag
             self._reach_limit(account, n_jobs, reply)
         elif self._is_in_doubt(reply):
             logging.warning(
                 "%s gave no job id (%s). The queue will tell whether it took the job.", request.argv[0], reply.errors
             )
-            self._unconfirmed = _Unconfirmed(request.tag, members, time.monotonic())
+            self._unconfirmed.append(_Unconfirmed(tag, members, time.monotonic()))
         elif reply.status == NOT_FOUND:
             raise UserError(
                 f"{reply.errors}. Run the manager where {self._scheduler.name} is installed, or name a gateway."
@@ -132,11 +161,11 @@ class Submissions:
                     *(first, len(jobs), length, reply.errors),
                 )
                 break
-            jobs.append(job)
+            jobs.append(job[1])
         return jobs[1:]
 
-    def _job_id(self, reply: Reply) -> str | None:
-        return next((match[1] for match in map(self._scheduler.job_id.fullmatch, reversed(reply.lines)) if match), None)
+    def _job_id(self, reply: Reply) -> re.Match[str] | None:
+        return next(filter(None, map(self._scheduler.job_id.fullmatch, reversed(reply.lines))), None)
 
     def _is_in_doubt(self, reply: Reply) -> bool:
         was_cut_off = reply.status in (TIMED_OUT, _SSH_FAILED) or reply.status < 0
@@ -155,22 +184,22 @@ class Submissions:
 
     def _settle(self) -> bool:
         """Whether no submission is in doubt any more. Until then a struggling controller is left in peace."""
-        doubt = self._unconfirmed
-        listing = None if doubt is None else self._queue.listing()
-        if doubt is None or listing is None:
-            return doubt is None
-        entry = listing.by_token.get(doubt.tag.token)
-        if entry is not None:
-            self._record(self._found, doubt.tag, doubt.members, entry.array_id)
-        elif listing.asked_at < doubt.since + min(max(_SETTLING_S, interval_s() / 2), gs.WAIT_PERIOD_SSH_TIMEOUT):
-            return False
-        self._unconfirmed = None
-        return True
+        listing = self._queue.listing() if self._unconfirmed else None
+        settling_s = min(max(_SETTLING_S, interval_s() / 2), gs.WAIT_PERIOD_SSH_TIMEOUT)
+        with self._lock:
+            for doubt in list(self._unconfirmed):
+                entry = None if listing is None else listing.by_token.get(doubt.tag.token)
+                if entry is not None:
+                    self._found |= _accepted(doubt.tag, doubt.members, entry.array_id)
+                elif listing is None or listing.asked_at < doubt.since + settling_s:
+                    continue
+                self._unconfirmed.remove(doubt)
+            return not self._unconfirmed
 
-    @staticmethod
-    def _record(book: dict[Member, Accepted], tag: Tag, members: Sequence[Member], array_id: str) -> None:
-        for name, task_id in members:
-            book.pop((name, task_id), None)  # keeps the book in order of time
-            book[name, task_id] = Accepted(
-                array_id, task_id - 1 if tag.offset is None else tag.offset, time.monotonic(), tag.token
-            )
+
+def _accepted(tag: Tag, members: Sequence[Member], array_id: str, cluster: str = "") -> dict[Member, Accepted]:
+    now = time.monotonic()
+    return {
+        (name, task_id): Accepted(array_id, task_id - 1 if tag.offset is None else tag.offset, now, tag.token, cluster)
+        for name, task_id in members
+    }

@@ -1,4 +1,4 @@
-"""The tag in a job's comment or context, by which any manager recognises our submissions in the queue."""
+"""The tag that a job carries, by which any manager recognises our submissions in the queue."""
 
 import hashlib
 import os
@@ -7,7 +7,7 @@ from base64 import urlsafe_b64encode
 from collections.abc import Sequence
 from typing import NamedTuple
 
-LARGEST_BUNDLE = 100  # Slurm takes comments of up to 1024 characters
+LARGEST_BUNDLE = 100  # its tag names every member, and is part of a path
 
 _KEY_LENGTH = 8
 _TAG = re.compile(r"uphill:([0-9a-f]+):(?:(\d+)|bundle):([\w-]+)")
@@ -30,8 +30,8 @@ class Tag(NamedTuple):
         return cls(os.urandom(6).hex(), offset, keys)
 
     @classmethod
-    def parse(cls, comment: str) -> "Tag | None":
-        match = _TAG.match(comment)
+    def parse(cls, text: str) -> "Tag | None":
+        match = _TAG.match(text)
         if match is None:
             return None
         keys = [match[3][start : start + _KEY_LENGTH] for start in range(0, len(match[3]), _KEY_LENGTH)]

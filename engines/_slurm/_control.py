@@ -13,7 +13,7 @@ SLURM = Scheduler(
     cancel_command="scancel",
     index_separator="_",
     partition_variable="SLURM_JOB_PARTITION",
-    job_id=re.compile(r"\s*(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*"),
+    job_id=re.compile(r"\s*(?:Submitted batch job )?(\d+)(?:(?:;| on cluster )(?P<cluster>\S+))?\s*"),
     limit_reached=re.compile(r"MaxSubmit|SubmitJobs?Limit"),
     no_answer=re.compile(
         r"timed out|Unable to contact|temporarily|Zero Bytes|Connection (refused|reset|closed)|Transport endpoint"

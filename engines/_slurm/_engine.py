@@ -20,8 +20,20 @@ from sisyphus.engines._batch._engine import Partitions, _BatchEngine
 from sisyphus.engines._batch._queue import Entry, Listing
 from sisyphus.engines._batch._scheduler import Accepted, Request, engine_info
 from sisyphus.engines._batch._shell import Reply
+from sisyphus.engines._batch._submissions import Member
 from sisyphus.engines._batch._tags import LARGEST_BUNDLE, Tag, key_of
-from sisyphus.engines._slurm import _accounting, _allocation, _config, _control, _options, _placement, _script, _squeue
+from sisyphus.engines._slurm import (
+    _accounting,
+    _allocation,
+    _config,
+    _control,
+    _options,
+    _placement,
+    _sbatch_args,
+    _script,
+    _squeue,
+    _tag_file,
+)
 from sisyphus.engines._slurm._control import SLURM
 from sisyphus.store import _faulty_hosts, _files
 from sisyphus.store._bundle_logs import bundle_logs, prepare_bundle_logs
@@ -112,16 +124,30 @@ class SlurmEngine(_BatchEngine):
         return self._remote or self._config.cluster()
 
     def _sis_cluster_for(self, rqmt: Rqmt) -> str | None:
-        return _options.cluster(rqmt) or self._cluster()
+        return self._named_cluster(rqmt) or self._cluster()
+
+    def _named_cluster(self, rqmt: Rqmt) -> str | None:
+        option = _sbatch_args.last(_sbatch_args.parse(map(str, self.options(dict(rqmt)))), "clusters")
+        return None if option is None else option.value
+
+    def _submit(self, request: Request, members: Sequence[Member], rqmt: Rqmt) -> dict[Member, Accepted]:
+        """A site's wrapper, or a variable on the gateway, may send the job elsewhere. Only the reply tells."""
+        accepted = super()._submit(request, members, rqmt)
+        there = self._sis_on(accepted[members[0]].cluster or None)
+        if there is self:
+            return {member: job._replace(cluster="") for member, job in accepted.items()}
+        there._submissions.expect(accepted)
+        return accepted
 
     def _sis_on(self, cluster: str | None) -> SlurmEngine:
         if cluster is None or cluster == self._cluster():
             return self
         if cluster not in self._others:
-            other = self._others[cluster] = copy.copy(self)
+            other = copy.copy(self)
             other._remote = cluster
             other._begin()
             other._queue.in_background = self._queue.in_background
+            self._others.setdefault(cluster, other)  # only once it is whole, since another thread may look
         return self._others[cluster]
 
     @property
@@ -157,11 +183,23 @@ class SlurmEngine(_BatchEngine):
                 raise _Refused(
                     f"its image {image} needs srun's --container-image, which this site lacks. Use a .sif image."
                 )
-        rqmt = _placement.place(self._partitions(), task, rqmt, asked, self._site_limits)
-        cluster = _options.cluster(rqmt)
+        # A hook that has changed where the task goes, or options() of a subclass, may have gone by gpu_mem.
+        is_placed_by_site = type(self).options is not SlurmEngine.options or any(
+            rqmt.get(key) != asked.get(key) for key in ("partition", "sbatch_args", "gpu_name", "gpu_type", "qos")
+        )
+        rqmt = _placement.place(self._partitions(), task, rqmt, asked, self._site_limits, self._sbatch_variables())
+        if not is_placed_by_site:
+            _placement.warn_of_unused_gpu_mem(self._partitions(), task, rqmt)
+        cluster = self._named_cluster(rqmt)
         if cluster is not None and ("," in cluster or cluster == "all"):
             raise _Refused(f"with --clusters={cluster} nobody would know where to look for it. Name one cluster.")
         return self._sis_on(cluster)._with_avoidable(rqmt)
+
+    def _sbatch_variables(self) -> Mapping[str, str]:
+        if self.gateway:  # ssh passes none on
+            return {}
+        outranked = "SBATCH_CLUSTERS" if "SLURM_CLUSTERS" in os.environ else None
+        return {key: os.environ[key] for key in os.environ if key.startswith("SBATCH_") and key != outranked}
 
     @functools.cached_property
     def _has_container_plugin(self) -> bool:
@@ -184,19 +222,24 @@ class SlurmEngine(_BatchEngine):
 
     def _request(self, call: _Call, task_ids: Sequence[int], tag: Tag, rqmt: Rqmt) -> Request:
         options = self.options(dict(rqmt))
+        if limit := rqmt.get("array_throttle"):
+            options = [*options, f"--array={_script._ranges([n - (tag.offset or 0) for n in task_ids])}%{limit}"]
         return _script.array_request(call, task_ids, self._job_name(call.name), tag, rqmt, options, self._passed_on())
 
     def _after(self, earlier: list[str]) -> list[str]:
         return [f"--dependency=afterany:{':'.join(earlier)}"]
 
     def _keep_script(self, call: _Call, request: Request) -> None:
-        JobFolder(os.path.dirname(os.path.join(gs.BASE_DIR, call.logpath))).write_batch_script(request.script)
+        logs = os.path.join(gs.BASE_DIR, call.logpath)
+        JobFolder(os.path.dirname(logs)).write_batch_script(request.script)
+        _tag_file.create(logs, request.tag)
 
     def _job_name(self, name: str) -> str:
         return super()._job_name(name if self.job_name_mapping is None else self.job_name_mapping(name))
 
     def _sis_bundle_size(self, rqmt: Rqmt) -> int:
         needs_own_job = _options.worker_count(rqmt) > 1 or _requests.chain_length(rqmt) > 1 or rqmt.get("requeue")
+        needs_own_job = needs_own_job or "array_throttle" in rqmt
         if self._bundle == 1 or needs_own_job or "warning" in rqmt or rqmt.get("time", math.inf) > _LONGEST_BUNDLED_H:
             return 1
         if why := why_unwritable(bundle_logs()):
@@ -213,12 +256,13 @@ class SlurmEngine(_BatchEngine):
         if rest:
             for call, task_id in rest:
                 self._keep_script(call, self._first_request(call, [task_id], rqmt)[0])
-            tag = Tag.new(None, [key_of(self._work_dir, call.name, task_id) for call, task_id in rest])
+            tag = self._submissions.tag(None, [key_of(self._work_dir, call.name, task_id) for call, task_id in rest])
             options = self.options(rqmt | {"time": len(rest) * _options.minutes(rqmt) / 60})
             keys = [(call.name, task_id) for call, task_id in rest]
             prepare_bundle_logs()
+            _tag_file.create(bundle_logs(), tag)
             request = _script.bundle_request(rest, tag, rqmt, options, self._passed_on())
-            accepted |= self._submissions.submit(request, keys, self._account(rqmt))
+            accepted |= self._submit(request, keys, rqmt)
         self._submissions.forget_found(list(accepted))
         return [(self._sis_kind, engine_info({task_id: accepted[call.name, task_id]})) for call, task_id in members]
 

@@ -73,6 +73,12 @@ class SlurmSite(Setup):
         lines = slurm("squeue", "-h", "--array", f"--states={states}", "-o", f"%Z|{fields}").splitlines()
         return sorted(line.partition("|")[2] for line in lines if line.partition("|")[0] == str(self.path))
 
+    def tags(self):
+        """The tag of each of this setup's jobs, after its array index."""
+        lines = slurm("squeue", "-h", "--array", "--states=all", "-O", "WorkDir:0|,ArrayTaskID:0|,StdIn:0").splitlines()
+        rows = (line.split("|") for line in lines)
+        return [(int(index), os.path.basename(file)) for folder, index, file in rows if folder == str(self.path)]
+
     def slurm_id(self, class_name="Step"):
         return f"{self.submissions(class_name)[-1]['engine_info'][0][1]}_1"
 

@@ -108,10 +108,11 @@ def test_requirements_become_options_and_text_stays_text(site):
         assert fact in shown
     assert "Deadline=N/A" not in shown
     wait_until(lambda: site.queue("%r") == ["BeginTime"])
-    assert re.search(rf"Comment=uphill:\S+ {re.escape(comment)}", shown)
+    assert site.queue("%k") == [comment]
 
     by_hand = slurm("sbatch", "--parsable", "--hold", site.job("Step") / "sbatch.sh")
-    assert slurm("squeue", "-h", "-j", by_hand, "-o", "%k") == site.queue("%k")[0]
+    assert slurm("squeue", "-h", "-j", by_hand, "-o", "%k") == comment
+    assert len(set(site.tags())) == 1
     slurm("scontrol", "update", f"job={job}", "starttime=now")
     manager.wait()
     assert len(noted(site)[0][1].split(",")) == 2

@@ -150,7 +150,7 @@ def test_s6_an_array_of_2500_is_queued_once_in_three_parts(site):
     second = site.start_manager()
     queries = site.calls("squeue")
     wait_until(lambda: "queue(1)" in second.output and site.calls("squeue") > queries + 1)
-    task_ids = [int(index) + int(tag.split(":")[2]) for index, tag in map(str.split, site.queue("%K %k"))]
+    task_ids = [index + int(tag.split(":")[2]) for index, tag in site.tags()]
     assert sorted(task_ids) == list(range(1, 2501))
     assert site.calls("sbatch") == 3
 
@@ -202,7 +202,7 @@ def test_m6_after_ctrl_c_in_a_command_that_hangs_the_job_is_picked_up_and_not_su
     hang = 'touch "$FLAGS/hanging"; exec sleep 999'
     site.stage("sbatch", f'"$REAL" "$@"; {hang}')
     steps(site, 'tk.register_output("a", Step("a", action="wait_for(\'go\')").out)')
-    for _ in ("sbatch, in the main thread", "squeue, in the background"):
+    for _ in ("sbatch", "squeue"):
         manager = site.start_manager()
         wait_until(site.flag("hanging").exists)
         os.killpg(manager.pid, signal.SIGINT)

@@ -76,7 +76,7 @@ class Cluster:
     def _squeue(self, *_):
         since = self._kernel.now - self._listed_for_s
         return [
-            "\x1f".join([*item.id.split("_"), item.state, "None", item.name, ROOT, item.options["comment"]])
+            "\x1f".join([*item.id.split("_"), item.state, "None", item.name, ROOT, item.options.get("input", ""), ""])
             for item in self.items.values()
             if item.ended_at is None or item.ended_at > since
         ]

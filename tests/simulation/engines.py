@@ -49,7 +49,7 @@ class SitesOwn(EngineBase):
 
     def submit_call(self, call, logpath, rqmt, name, task_name, task_ids):
         array, output = ",".join(map(str, task_ids)), f"{ROOT}/{logpath}/{task_name}.%A.%a"
-        command = ["sbatch", f"--job-name={name}", f"--array={array}", f"--output={output}", "--comment="]
+        command = ["sbatch", f"--job-name={name}", f"--array={array}", f"--output={output}"]
         return "own", self._ask(command, f"srun \\\n {shlex.join([*call, '--redirect_output'])}")[0]
 
     def _ask(self, command, script=None):
