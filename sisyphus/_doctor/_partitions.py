@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 
 from sisyphus import _units
 from sisyphus._doctor._findings import Finding, error, ok, warning
-from sisyphus.engines import Partition
+from sisyphus.engines import Partition, SlurmEngine
 from sisyphus.engines._batch import _requests
 from sisyphus.engines._batch._engine import _BatchEngine
+from sisyphus.engines._slurm import _placement
 
 
 def against_limits(declared: Partition, real: Mapping[str, float]) -> Iterator[Finding]:
@@ -28,7 +29,12 @@ def try_submitting(engine: _BatchEngine, partition: Partition | None, dry_run: l
         rqmt[own_args] = _requests.words(rqmt[own_args], own_args)
     if partition is not None:
         rqmt |= {key: min(rqmt[key], partition._limit(key)) for key in ("time", "mem") if key in rqmt}
-        rqmt = _requests.with_partitions(rqmt | {"gpu": int(partition._has_gpus)}, [partition], own_args)
+        rqmt["gpu"] = int(partition._has_gpus)
+    chosen = [] if partition is None else [partition]
+    if isinstance(engine, SlurmEngine):
+        rqmt = _placement.with_partitions(rqmt, chosen)
+    else:
+        rqmt = _requests.with_partitions(rqmt, chosen, own_args)
     reply = engine._ask([*dry_run, *engine.options(rqmt)], "#!/bin/sh\ntrue\n")  # type: ignore[attr-defined]
     if reply.status != 0:
         where = "" if partition is None else f" in partition {partition.name}"

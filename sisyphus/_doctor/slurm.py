@@ -1,39 +1,26 @@
 """Compares a SlurmEngine's partitions with what Slurm itself says."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from sisyphus._doctor._findings import Finding, error, ok, warning
 from sisyphus._doctor._partitions import against_limits, silence, try_submitting, unknown
+from sisyphus._errors import UserError
 from sisyphus.engines import Partition, SlurmEngine
-from sisyphus.engines._slurm import _accounting
+from sisyphus.engines._batch._queue import NoAnswer
+from sisyphus.engines._slurm import _sinfo, _squeue
 
 _DRY_RUN = ["sbatch", "--test-only"]
-_GPUS = re.compile(r"\bgpu:(?:[^:,(]+:)?(\d+)")
-_OUT_OF_SERVICE = re.compile(r"down|drain|fail|inval|maint|unk|\*$")
-
-
-class _Nodes(NamedTuple):
-    """Nodes of one kind and state in a partition."""
-
-    is_open: bool
-    hours: float
-    number: int
-    gigabytes: float
-    cpus: int
-    gpus: int
-    in_service: bool
 
 
 def check(engine: SlurmEngine) -> Iterator[Finding]:
-    reply = engine._ask(["sinfo", "--noheader", "--exact", "--all", "--format=%R|%a|%l|%D|%m|%c|%G|%t"])
+    reply = engine._ask([*_sinfo.COMMAND, "--all"])
     if reply.status != 0:
         yield silence(engine, reply.errors)
         return
-    real = _parse(reply.lines)
+    real = _sinfo.parse(reply.lines)
     yield ok(f"Slurm answers, and has the partitions {', '.join(real)}.")
+    yield from _check_commands(engine)
     for partition in engine._partitions():
         if partition.name not in real:
             yield unknown(partition)
@@ -49,31 +36,21 @@ def check(engine: SlurmEngine) -> Iterator[Finding]:
         )
 
 
-def _parse(lines: list[str]) -> dict[str, list[_Nodes]]:
-    found = defaultdict(list)
-    for fields in (line.strip().split("|") for line in lines):
-        if len(fields) == 8:  # not a site's banner
-            name, availability, limit, count, megabytes, cpus, resources, state = fields
-            found[name].append(
-                _Nodes(
-                    is_open=availability == "up",
-                    hours=_accounting._hours(limit),
-                    number=_number(count),
-                    gigabytes=_number(megabytes) / 1024,
-                    cpus=_number(cpus),
-                    gpus=sum(map(int, _GPUS.findall(resources))),
-                    in_service=not _OUT_OF_SERVICE.search(state),
-                )
-            )
-    return found
+def _check_commands(engine: SlurmEngine) -> Iterator[Finding]:
+    version = re.search(r"\b\d\d\.\d\d\b", " ".join(engine._ask(["sinfo", "--version"]).lines))
+    if version and version[0] < _squeue.OLDEST_SLURM:
+        yield error(f"This is Slurm {version[0]}, and Uphill needs {_squeue.OLDEST_SLURM}.", "Ask for an upgrade.")
+    try:
+        engine._read_queue(None)
+    except NoAnswer as trouble:
+        yield silence(engine, str(trouble))
+    except UserError as refusal:
+        text, _, remedy = str(refusal).rpartition("\n")
+        yield error(text, remedy)
 
 
-def _number(text: str) -> int:
-    return int(match[0]) if (match := re.match(r"\d+", text)) else 0
-
-
-def _compare(declared: Partition, nodes: list[_Nodes]) -> Iterator[Finding]:
-    name, hours, gpus = declared.name, nodes[0].hours, max(one.gpus for one in nodes)
+def _compare(declared: Partition, nodes: list[_sinfo.Nodes]) -> Iterator[Finding]:
+    name, hours, gpus = declared.name, nodes[0].hours, max(one.gpus.total() for one in nodes)
     if not nodes[0].is_open or not any(one.in_service for one in nodes):
         yield warning(f"Partition {name} is closed, or none of its nodes is in service.", "Tasks will wait. See: sinfo")
     most = {

@@ -12,15 +12,33 @@ _SETTINGS = '''\
 """Where and how jobs run. Nothing here changes a job's id."""
 
 import os
+import sys
+
+from sisyphus import gs
 
 AUTO_START = True  # `sis manager` starts without asking
 
+# Tasks start in a cleaned environment. These let them use the Python, programs and libraries of your modules, conda
+# or venv. `sis doctor` names further variables that may matter.
+if os.path.dirname(sys.executable) not in os.get_exec_path():
+    os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+gs.DEFAULT_ENVIRONMENT_SET.pop("PATH", None)
+gs.DEFAULT_ENVIRONMENT_KEEP |= {
+    *("PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE"),
+    *("PYTHONNOUSERSITE", "VIRTUAL_ENV", "CONDA_PREFIX", "EBPYTHONPREFIXES", "CUDA_HOME", "ROCM_PATH", "KRB5CCNAME"),
+    *("SLINGSHOT_VNIS", "SLINGSHOT_DEVICES", "SLINGSHOT_SVC_IDS", "SLINGSHOT_TCS"),  # which Slurm sets for each job
+    *(name for name in os.environ if name.startswith(("HF_", "EBROOT", "NCCL_", "FI_", "UCX_", "SLINGSHOT_"))),
+}
 
+
+'''
+
+_LOCAL_ENGINE = """\
 def engine():
     from sisyphus.engines import LocalEngine
 
     return LocalEngine(cpus=max(2, os.cpu_count() or 1))
-'''
+"""
 
 _CONFIG = '''\
 """What to compute. `sis manager config.py` calls py()."""
@@ -70,7 +88,7 @@ class CountWords(Job):
 '''
 
 _FILES = {
-    "settings.py": _SETTINGS,
+    "settings.py": _SETTINGS + _LOCAL_ENGINE,
     "config.py": _CONFIG,
     "recipe/__init__.py": "",
     "recipe/words.py": _RECIPE,
@@ -82,6 +100,7 @@ _KEPT_IF_PRESENT = (".gitignore", "recipe/__init__.py")
 def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser("init", help="write a minimal working setup", epilog="Example: sis init my-setup")
     parser.add_argument("directory", nargs="?", default=".", metavar="DIR", help="made if need be; default: here")
+    parser.add_argument("--slurm", action="store_true", help="run on this Slurm cluster, with the partitions of sinfo")
     parser.set_defaults(command=run)
 
 
@@ -93,16 +112,24 @@ def run(options: argparse.Namespace) -> int:
         raise UserError(
             f"{options.directory} already has {', '.join(in_the_way)}, so nothing was written. Name a new folder."
         )
+    files = dict(_FILES)
+    if options.slurm:
+        from sisyphus.cli._init_slurm import engine_source
+
+        files["settings.py"] = _SETTINGS + engine_source()
     try:
         for name in paths.keys() - present:
             os.makedirs(os.path.dirname(paths[name]), exist_ok=True)
             with open(paths[name], "x", encoding="utf-8") as file:
-                file.write(_FILES[name])
+                file.write(files[name])
     except OSError as error:
         raise UserError(
             f"{error.filename} cannot be written: {error.strerror}. Name a folder that you can write."
         ) from None
-    print(f"Wrote a setup to {options.directory}. Run it with:\n")
+    print(f"Wrote a setup to {options.directory}.", end=" ")
+    if options.slurm:
+        print("Its settings.py marks with TODO what Slurm does not tell, and `sis doctor` checks it.", end=" ")
+    print("Run it with:\n")
     folder = f"./{options.directory}" if options.directory.startswith("-") else options.directory or "."
     print(f"  cd {shlex.quote(folder)} && sis manager config.py && cat output/words.txt")
     return 0
