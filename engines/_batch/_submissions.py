@@ -122,7 +122,7 @@ class Submissions:
             self.expect(accepted)
         finally:
             with self._lock:
-                del self._under_way[tag.token]
+                self._under_way.pop(tag.token, None)
         if accepted:
             if account in self._most_at_once:
                 self._most_at_once[account] = max(self._most_at_once[account], 2 * n_jobs)

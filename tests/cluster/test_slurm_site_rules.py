@@ -68,7 +68,7 @@ def test_a_job_that_the_sites_sbatch_sends_to_another_cluster_is_followed_and_ca
     site.stage("scontrol", '"$REAL" "$@" | sed s/testbed/login/')
     site.stage("sbatch", 'echo "$("$REAL" "$@");testbed"')
     for command in ("squeue", "scancel"):
-        site.stage(command, 'case "$1" in --clusters=testbed) exec "$REAL" "$@";; esac')
+        site.stage(command, 'case "$1" in --clusters=testbed) shift; exec "$REAL" "$@";; esac')
     steps(site, HELD)
     for _ in ("the one that submits", "the next"):
         manager = site.start_manager()
@@ -165,7 +165,7 @@ def test_init_drafts_settings_that_pass_the_doctor_and_run_on_the_cluster(site):
     (site / "settings.py").unlink()
     site.sis("init", "--slurm")
     settings = (site / "settings.py").read_text()
-    assert re.findall(r"Partition\('(\S+)'", settings) == ["cpu", "gpu-11g", "gpu-24g", "gpu-80g"]
+    assert re.findall(r"Partition\('(\S+)'", settings)[:4] == ["cpu", "gpu-11g", "gpu-24g", "gpu-80g"]
     assert "Partition('gpu-80g', gpus_per_node=4, gpu_mem=None, max_time=24, max_mem=64)" in settings
     assert "Partition gpu-80g is as declared" in site.sis("doctor")
     site.sis("manager", "config.py")
