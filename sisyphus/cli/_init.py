@@ -37,7 +37,7 @@ _LOCAL_ENGINE = """\
 def engine():
     from sisyphus.engines import LocalEngine
 
-    return LocalEngine(cpus=max(2, os.cpu_count() or 1))
+    return LocalEngine(cpus=max(2, os.cpu_count() or 1), lock_gpus=True)
 """
 
 _CONFIG = '''\

@@ -18,7 +18,7 @@ def engine():
 {rows}
     ]
     cluster = SlurmEngine(default_rqmt={{"cpu": 1, "mem": 1, "time": 1}}, partitions=partitions)
-    return EngineSelector({{"short": LocalEngine(cpus=2), "long": cluster}}, default_engine="long")
+    return EngineSelector({{"short": LocalEngine(cpus=2, lock_gpus=True), "long": cluster}}, default_engine="long")
 """
 
 
