@@ -11,7 +11,7 @@ from sisyphus.engine import _Call
 from sisyphus.engines._batch._requests import cpu_count
 from sisyphus.engines._batch._scheduler import END_VARIABLE, PARTITION_VARIABLE, WARNING_VARIABLE, Request
 from sisyphus.engines._batch._tags import Tag
-from sisyphus.engines._slurm import _options
+from sisyphus.engines._slurm import _options, _tag_file
 from sisyphus.store._bundle_logs import bundle_logs
 from sisyphus.store._records import Rqmt
 
@@ -40,7 +40,7 @@ def array_request(
         body.append(f"exec {_srun(call, rqmt)}{_own_output(call, task_id) if offset else ''}")
     array = _ranges([task_id - offset for task_id in task_ids])
     output = output_file(_as_pattern(call.logpath), call.task_name, "%A", "%a", offset)
-    return _request(name, array, output, tag, rqmt, options, body)
+    return _request(name, array, output, tag, options, body)
 
 
 def bundle_request(
@@ -54,7 +54,7 @@ def bundle_request(
             f"{OFFSET_VARIABLE}={task_id - 1} {END_VARIABLE}={_from_now(rqmt)} {srun}{_own_output(call, task_id)}"
         )
     output = f"{_as_pattern(bundle_logs())}/%A"
-    return _request(f"uphill.bundle-of-{len(members)}", "1", output, tag, rqmt, options, body)
+    return _request(f"uphill.bundle-of-{len(members)}", "1", output, tag, options, body)
 
 
 def output_file(logpath: str, task_name: str, array_id: str, index: int | str, offset: int) -> str:
@@ -67,11 +67,10 @@ def _as_pattern(folder: str) -> str:
     return os.path.join(gs.BASE_DIR, folder).replace("%", "%%")
 
 
-def _request(name: str, array: str, output: str, tag: Tag, rqmt: Rqmt, options: list[str], body: list[str]) -> Request:
+def _request(name: str, array: str, output: str, tag: Tag, options: list[str], body: list[str]) -> Request:
     """The options are in the script too, but there a user's SBATCH_* variables would override them."""
-    comment = " ".join(filter(None, [str(tag), str(rqmt.get("comment") or "")]))
     ours = [f"--job-name={name}", f"--array={array}", f"--chdir={gs.BASE_DIR}", f"--output={output}"]
-    options = [*ours, "--open-mode=append", *options, f"--comment={comment}"]
+    options = [*ours, f"--input={_tag_file.path(os.path.dirname(output), tag)}", "--open-mode=append", *options]
     lines = ["#!/bin/sh", _BY_HAND, *_directives(options), "", *body, ""]
     return Request(["sbatch", "--parsable", *options], "\n".join(lines), tag)
 
@@ -119,8 +118,10 @@ def _srun(call: _Call, rqmt: Rqmt, *more: str, nodes: int | None = None, shell_w
     if _containers.MOUNTS in rqmt:
         options += _containers.slurm_options(rqmt["image"], rqmt[_containers.MOUNTS])
         options.append(f"--container-workdir={gs.BASE_DIR}")
-    cpus = f'--cpus-per-task="${{SLURM_CPUS_PER_TASK:-{cpu_count(rqmt)}}}"'
-    return f"srun {cpus} {shell_words}{shlex.join(options)} \\\n    {shlex.join(call.argv)}"
+    srun = f'srun --cpus-per-task="${{SLURM_CPUS_PER_TASK:-{cpu_count(rqmt)}}}"'
+    if rqmt.get("exclusive") is True:  # a step that names no number of CPUs has all of the job's
+        srun = "env -u SLURM_CPUS_PER_TASK -u SLURM_CPUS_PER_GPU -u SLURM_TRES_PER_TASK srun --cpu-bind=none"
+    return f"{srun} {shell_words}{shlex.join(options)} \\\n    {shlex.join(call.argv)}"
 
 
 def _own_output(call: _Call, task_id: int | str) -> str:

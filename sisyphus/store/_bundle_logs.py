@@ -25,4 +25,4 @@ def _remove_old(folder: str) -> None:
     for name in _files.listing(folder):
         if _files.age_s(f"{folder}/{name}") > _KEPT_FOR_S:
             with contextlib.suppress(OSError):
-                _files.remove(f"{folder}/{name}")
+                _files.remove_tree(f"{folder}/{name}")
