@@ -1,4 +1,5 @@
 PYTHON ?= python3
+BED ?= bookworm
 SEEDS ?= 1-10000
 BIN := .venv/bin
 PEERS := build/benchmarks/peers
@@ -17,9 +18,9 @@ test: bytecode
 test-as-user:
 	tests/as-user $(PYTEST_ARGS)
 
-# Needs root on Debian 12: see tests/testbed/README.md.
+# Needs root on Debian 12. BED=trixie has newer versions: see tests/testbed/README.md.
 test-cluster: bytecode
-	tests/cluster/run $(PYTEST_ARGS)
+	TESTBED_SYSTEM=$(BED) tests/cluster/run $(PYTEST_ARGS)
 
 # Needs an NVIDIA GPU, and a torch that can use it.
 test-gpu: bytecode

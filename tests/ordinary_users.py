@@ -40,18 +40,28 @@ def public_sis(with_torch=False):
     return str(sis)
 
 
-def sis_as(user, umask="002", with_torch=False):
-    """For the `command` of Setup.sis() and its like. Only root can start it."""
+def as_user(user, umask="002"):
+    """What goes in front of a command. Only root can start it."""
     switch = ["setpriv", "--reuid", user, "--regid", GROUP, "--clear-groups"]
     login = ["env", "HOME=/nonexistent", f"USER={user}", f"LOGNAME={user}"]
-    return [*switch, *login, "sh", "-c", f'umask {umask} && exec "$@"', "sh", public_sis(with_torch)]
+    return [*switch, *login, "sh", "-c", f'umask {umask} && exec "$@"', "sh"]
+
+
+def sis_as(user, umask="002", with_torch=False):
+    """For the `command` of Setup.sis() and its like."""
+    return [*as_user(user, umask), public_sis(with_torch)]
+
+
+def open_above(*folders):
+    """Lets everyone pass through the folders above these in /tmp."""
+    for parent in {parent for folder in folders for parent in folder.parents}:
+        if parent.is_relative_to("/tmp") and parent != Path("/tmp"):
+            parent.chmod(parent.stat().st_mode | 0o011)
 
 
 def share(folder):
-    """Gives a setup to the group, as a team would. The folders above it in /tmp are opened for passing through."""
-    for parent in folder.parents:
-        if parent.is_relative_to("/tmp") and parent != Path("/tmp"):
-            parent.chmod(parent.stat().st_mode | 0o011)
+    """Gives a setup to the group, as a team would."""
+    open_above(folder)
     for path in (folder, *folder.rglob("*")):
         if not path.is_symlink():
             shutil.chown(path, OWNER, GROUP)

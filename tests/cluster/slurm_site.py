@@ -7,9 +7,11 @@ import subprocess
 import textwrap
 from pathlib import Path
 
-from harness import ROOT, Setup
+from harness import ROOT, SIS, Setup
+from ordinary_users import GROUP, OWNER, as_user, open_above
 
 SHARED = Path(os.environ.get("TESTBED_DIR", "/tmp/testbed")) / "shared"
+IS_TRIXIE = os.environ.get("TESTBED_SYSTEM") == "trixie"
 
 SETTINGS = """
 from sisyphus.engines import Partition, SlurmEngine
@@ -43,6 +45,8 @@ class SlurmSite(Setup):
         """`private` is a folder outside the shared one."""
         super().__init__(path)
         self._private = private
+        if IS_TRIXIE:
+            self.sis_command = [*as_user(OWNER), SIS]
         (private / "bin").mkdir()
         self.env["PATH"] = f"{private / 'bin'}:{os.environ['PATH']}"
         for command in ("sbatch", "squeue", "sacct", "scontrol", "sinfo"):
@@ -50,6 +54,17 @@ class SlurmSite(Setup):
 
     def settings(self, text=""):
         self.write("settings.py", SETTINGS + textwrap.dedent(text))
+
+    def start(self, *arguments, command=None, **options):
+        if IS_TRIXIE and command is None:
+            self._hand_over()
+        return super().start(*arguments, command=command, **options)
+
+    def _hand_over(self):
+        """What the test has written becomes the user's. Files may vanish meanwhile, so the status says nothing."""
+        open_above(self.path, self._private)
+        chown = ["-exec", "chown", "--no-dereference", f"{OWNER}:{GROUP}", "{}", "+"]
+        subprocess.run(["find", self.path.parent, self._private, "-user", "root", *chown], stderr=subprocess.DEVNULL)
 
     def stage(self, command, script='exec "$REAL" "$@"'):
         """Puts a fault in front of a real command. `first_time NAME` is true once; $FLAGS is a folder for flags."""
