@@ -74,11 +74,14 @@ class Runner:
             [] if any(word.lstrip("-").startswith("bind-to") for word in self._arguments) else ["--bind-to", "none"]
         )
         options = [*unbound, *self._arguments, "--host", host.name, "-np", "1"]
-        return Command(["mpirun", *options, *argv], _appended("OMPI_MCA_plm_rsh_args", ssh))
+        # Open MPI 4 reads the first and 5 the second, where a user may still have set only the first.
+        old, new = "OMPI_MCA_plm_rsh_args", "PRTE_MCA_plm_ssh_args"
+        env = _appended(old, ssh) | _appended(new, ssh, default=os.environ.get(old, ""))
+        return Command(["mpirun", *options, *argv], env)
 
 
-def _appended(variable: str, words: Sequence[str]) -> dict[str, str]:
-    return {variable: " ".join([os.environ.get(variable, ""), *words]).strip()}
+def _appended(variable: str, words: Sequence[str], default: str = "") -> dict[str, str]:
+    return {variable: " ".join([os.environ.get(variable, default), *words]).strip()}
 
 
 class _Request(NamedTuple):

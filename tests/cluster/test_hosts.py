@@ -67,6 +67,16 @@ def test_n10_n11_three_hosts_reduce_and_get_the_chosen_variables_unchanged(oddly
     wait_until(lambda: not site.bookings() and not site.processes())
 
 
+def test_mpirun_gives_ssh_the_hosts_user_our_time_out_and_the_users_own_options(site):
+    site.write("hosts", "root@node2\n")
+    site.settings(f"ENGINE_ARGUMENTS = {RUNNERS['mpirun']}\nWAIT_PERIOD_SSH_TIMEOUT = 41")
+    site.stage("ssh", 'echo "$@" >>"$FLAGS/calls"; exec "$REAL" "$@"')
+    one_step(site, WHERE)
+    site.manager(env={"OMPI_MCA_plm_rsh_args": "-o LogLevel=ERROR"})
+    call = (site.private / "calls").read_text()
+    assert "-o LogLevel=ERROR -o BatchMode=yes -o ConnectTimeout=41 -l root" in call
+
+
 def test_n10_the_users_options_for_pdsh_stay(site):
     site.settings("ENGINE_ARGUMENTS = {'runner': 'pdsh'}")
     site.stage("ssh", 'echo "$@" >>"$FLAGS/calls"; exec "$REAL" "$@"')
