@@ -16,6 +16,9 @@ from sisyphus.worker._processes import LAUNCHER, ProcessSpec
 
 _PATIENCE_S = 2  # a launcher fails when a rank does, and the rank says more
 _WOULD_MISLEAD_MPIRUN = ("SLURM_", "SGE_", "PE_HOSTFILE", "PBS_", "LSB_")
+_GPU_LISTS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+_BINDS_GPUS = ("--gpu-bind", "--tres-bind", "--gpus-per-task", "--tres-per-task", "--ntasks-per-gpu")
+_SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
 
 class Launch(NamedTuple):
@@ -57,43 +60,34 @@ def _torchrun(launch: Launch) -> list[ProcessSpec]:
 
 def _srun(launch: Launch) -> list[ProcessSpec]:
     context, per_node = own_context(), len(launch.ranks)
-    # Slurm sets it for each task.
-    ranks = [spec._replace(env=_without(spec.env, ("CUDA_VISIBLE_DEVICES", "SLURM_"))) for spec in launch.ranks]
+    # Unless the user asks, a rank keeps all GPUs of its node: NCCL fails if a binding hides its peers' from it.
+    is_bound = any(word.startswith(_BINDS_GPUS) for word in launch.args)
+    left_to_slurm = ("SLURM_", *_GPU_LISTS) if is_bound else ("SLURM_",)
+    ranks = [spec._replace(env=_without(spec.env, left_to_slurm)) for spec in launch.ranks]
     if context.node_rank != 0:
         return ranks
     argv = [
-        *(_program("srun", "Slurm's client"), "--overlap", "--export=ALL", "--input=none"),
+        *(_program("srun", "Slurm's client", launch), "--overlap", "--export=ALL", "--input=none"),
         *("--kill-on-bad-exit=0", "--wait=0"),  # stopping the other ranks is ours
         f"--ntasks={len(context.hosts) * per_node}",
         f"--cpus-per-task={max(1, int(context.cpus // per_node))}",
         "--distribution=arbitrary",  # the roster's order, and not Slurm's
         f"--nodelist={','.join(name for name in context.node_names for _ in range(per_node))}",
-        *([f"--gpu-bind=per_task:{launch.gpus // per_node}"] if launch.gpus >= per_node else []),
+        *(["--gpu-bind=none"] if launch.gpus and not is_bound else []),
         *launch.args,
         *_shim("SLURM_PROCID", launch),
     ]
-    env = _without(launch.env, ("SLURM_",)) | dict(gs.active_engine._sis_launcher_environment())
+    env = _without(launch.env, ("SLURM_", *_GPU_LISTS)) | dict(gs.active_engine._sis_launcher_environment())
     return [*ranks, _launcher("srun", argv, env)]
 
 
 def _mpirun(launch: Launch) -> list[ProcessSpec]:
     """Open MPI's. Its daemons are started by the supervisors, so it needs neither ssh nor the scheduler."""
-    context, mpirun = own_context(), _program("mpirun", "Open MPI")
+    context, mpirun = own_context(), _program("mpirun", "Open MPI", launch)
     hosts = ["localhost" if host == context.hosts[0] else f"node-{context.hosts.index(host)}" for host in context.hosts]
     interfaces = _mpi_interfaces(launch)
     ranks = [spec._replace(env={"PYTHONPATH": "", **interfaces, **spec.env}) for spec in launch.ranks]
-    parameters = {
-        "hwloc_base_binding_policy": "none",
-        "rmaps_base_oversubscribe": "1",
-        "plm": "rsh",
-        "plm_rsh_agent": f"{os.path.basename(sys.executable)} -m {_mpi_agent.__name__}",
-        "plm_rsh_no_tree_spawn": "1",
-        "plm_rsh_pass_environ_mca_params": "0",  # each node has its own interface
-        "if_base_do_not_resolve": "1",
-        "odls_base_sigkill_timeout": "0",
-    }
-    env = {f"OMPI_MCA_{name}": value for name, value in parameters.items()} | interfaces
-    env |= _without(launch.env, _WOULD_MISLEAD_MPIRUN)
+    env = _mpi_parameters() | interfaces | _without(launch.env, _WOULD_MISLEAD_MPIRUN)
     env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.path.dirname(mpirun), env.get("PATH", "")])
     env["PYTHONPATH"] = os.path.dirname(os.path.dirname(gs.__file__))  # for the agent
     if context.node_rank == 0:
@@ -107,8 +101,30 @@ def _mpirun(launch: Launch) -> list[ProcessSpec]:
     return [*ranks, _launcher(f"mpirun {context.node_rank}", ["sh", "-c", command], env)]
 
 
+def _mpi_parameters() -> dict[str, str]:
+    """Open MPI 4 reads the first kind. Open MPI 5 leaves starting to PRRTE, which reads the second."""
+    of_agent = {
+        "agent": f"{os.path.basename(sys.executable)} -m {_mpi_agent.__name__}",
+        "no_tree_spawn": "1",
+        "pass_environ_mca_params": "0",  # each node has its own interface
+    }
+    return {
+        "OMPI_MCA_plm": "rsh",
+        **{f"OMPI_MCA_plm_rsh_{name}": value for name, value in of_agent.items()},
+        "OMPI_MCA_hwloc_base_binding_policy": "none",
+        "OMPI_MCA_rmaps_base_oversubscribe": "1",
+        "OMPI_MCA_if_base_do_not_resolve": "1",
+        "OMPI_MCA_odls_base_sigkill_timeout": "0",
+        "PRTE_MCA_plm": "ssh",
+        **{f"PRTE_MCA_plm_ssh_{name}": value for name, value in of_agent.items()},
+        "PRTE_MCA_hwloc_default_binding_policy": "none",
+        "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    }
+
+
 def _mpi_interfaces(launch: Launch) -> dict[str, str]:
     interface, chosen = interface_towards(own_context().master_addr), " ".join([*launch.args, *launch.env])
+    chosen = chosen.replace("prte_if_", "oob_tcp_if_")  # Open MPI 5 takes either name, but not two values
     layers = (layer for layer in ("oob_tcp_if", "btl_tcp_if") if layer not in chosen)
     return {} if interface is None else {f"OMPI_MCA_{layer}_include": interface for layer in layers}
 
@@ -122,8 +138,13 @@ def _launcher(name: str, argv: list[str], env: dict[str, str]) -> ProcessSpec:
     return ProcessSpec(name, argv, env, os.getcwd(), LAUNCHER, patience_s=_PATIENCE_S)
 
 
-def _program(name: str, package: str) -> str:
-    folders = [os.environ.get("PATH", ""), os.path.dirname(sys.executable), _processes.workers_path()]
+def _program(name: str, package: str, launch: Launch) -> str:
+    """One from a module or conda outranks the system's, which the cleaned PATH of every task has."""
+    of_task = [*launch.env.get("PATH", "").split(os.pathsep), *map(os.path.dirname, (launch.python, sys.executable))]
+    own = [folder for folder in of_task if folder not in _SYSTEM_FOLDERS]
+    folders = [folder for folder in (*own, *_processes.workers_path().split(os.pathsep), *of_task) if folder]
+    if name == "mpirun":  # MPICH and Intel MPI have one too, which takes other options
+        folders.sort(key=lambda folder: folder not in _SYSTEM_FOLDERS and os.path.exists(f"{folder}/mpiexec.hydra"))
     found = shutil.which(name, path=os.pathsep.join(folders))
     if found is None:
         host = own_context().hosts[own_context().node_rank]

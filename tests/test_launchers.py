@@ -213,3 +213,14 @@ def test_n11_mpirun_gives_one_mpi_world(setup):
 def test_srun_is_refused_where_there_is_no_slurm(setup):
     prepare(setup, "launcher='srun'", "tell()")
     assert "LocalEngine cannot start ranks with srun" in setup.manager(status=1)
+
+
+@needs_mpi
+@pytest.mark.parametrize("is_mpich", [False, True])
+def test_the_open_mpi_of_a_module_outranks_the_systems(setup, is_mpich):
+    setup.write("module/mpirun", f'#!/bin/sh\nWHOSE=module exec {shutil.which("mpirun")} "$@"\n').chmod(0o755)
+    if is_mpich:
+        setup.write("module/mpiexec.hydra")
+    prepare(setup, "launcher='mpirun'", "tell()")
+    setup.manager(env={"PATH": f"{setup / 'module'}:{os.environ['PATH']}"})
+    assert told(setup, "0.0").get("WHOSE") == (None if is_mpich else "module")
