@@ -12,10 +12,11 @@ import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from sisyphus import _gpus
+from sisyphus import _gpus, _task_context
 from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue, UserError
 from sisyphus._process import host_name
+from sisyphus.store import _files
 from sisyphus.store._job_folder import work_dir_path
 from sisyphus.store._records import Rqmt
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 OWN_CONTAINERS = "own_containers"  # in `task._needs`: the job wraps its commands itself, and its worker stays outside
 MOUNTS = "container_mounts"  # in a request: the engine is to start the worker in rqmt["image"], with these folders
+PID_FILE_VARIABLE = "UPHILL_PID_FILE"  # where a command in a step of its own tells the supervisor its pid
 
 _INSIDE = "UPHILL_IMAGE"
 _SEARCH_PATH = os.environ.get("PATH", os.defpath)  # from before a task's environment is cleaned
@@ -139,8 +141,16 @@ def _in_slurm_step(
     # The image's own variables would win. The values travel under other names, since a command is logged.
     kept = {f"UPHILL_KEPT_{n}": key for n, key in enumerate(sorted({*chosen, *_gpus.VARIABLES} & env.keys()))}
     restore = " ".join(["exec env", *(f'{shlex.quote(key)}="${carrier}"' for carrier, key in kept.items()), '"$@"'])
-    carried = {carrier: env[key] for carrier, key in kept.items()}
-    return [srun, *options, "sh", "-c", restore, "sh", *argv], {**env, **carried, **engine._sis_launcher_environment()}
+    carried = {carrier: env[key] for carrier, key in kept.items()} | {PID_FILE_VARIABLE: _new_pid_file()}
+    script = f'echo $$ >"${PID_FILE_VARIABLE}"; {restore}'
+    return [srun, *options, "sh", "-c", script, "sh", *argv], {**env, **carried, **engine._sis_launcher_environment()}
+
+
+def _new_pid_file() -> str:
+    context = _task_context.current()
+    assert context is not None
+    _files.make_folder(context.board)
+    return os.path.join(context.board, f"pid.{os.urandom(8).hex()}")
 
 
 def _apptainer(command: list[str], image: str, gpus: bool, job: Job | None) -> tuple[list[str], str]:

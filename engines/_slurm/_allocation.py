@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from sisyphus.engine import _Allocation
-from sisyphus.engines._batch._scheduler import END_VARIABLE, WARNING_VARIABLE, Start
+from sisyphus.engines._batch._scheduler import END_VARIABLE, Start
 from sisyphus.engines._batch._shell import SITE_SETTINGS
 from sisyphus.engines._slurm._control import SLURM
 from sisyphus.engines._slurm._script import OFFSET_VARIABLE
@@ -23,7 +23,6 @@ def allocation_from(env: Mapping[str, str]) -> _Allocation | None:
         hosts_from(env),
         float(end) if end else None,
         env.get("SLURMD_NODENAME"),
-        sends_warning=WARNING_VARIABLE in env,
     )
 
 

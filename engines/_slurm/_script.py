@@ -9,7 +9,7 @@ from sisyphus import _containers, _units
 from sisyphus import global_settings as gs
 from sisyphus.engine import _Call
 from sisyphus.engines._batch._requests import cpu_count
-from sisyphus.engines._batch._scheduler import END_VARIABLE, PARTITION_VARIABLE, WARNING_VARIABLE, Request
+from sisyphus.engines._batch._scheduler import END_VARIABLE, PARTITION_VARIABLE, Request
 from sisyphus.engines._batch._tags import Tag
 from sisyphus.engines._slurm import _options, _tag_file
 from sisyphus.store._bundle_logs import bundle_logs
@@ -31,8 +31,6 @@ def array_request(
     if "time" in rqmt:
         body.append(f"export {END_VARIABLE}=${{SLURM_JOB_END_TIME:-{_from_now(rqmt)}}}")
     body.append(f"export {OFFSET_VARIABLE}={offset}  # task id less array index")
-    if rqmt.get("warning"):
-        body.append(f"export {WARNING_VARIABLE}=1")
     task_id = f"$((SLURM_ARRAY_TASK_ID + {offset}))"
     if _units.spare_count(rqmt):
         body += _step_on_each_node(call, rqmt, task_id)

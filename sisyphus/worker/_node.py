@@ -15,6 +15,7 @@ from sisyphus.worker._failures import Failures, outcome_of_status
 from sisyphus.worker._launched import LaunchedRanks
 from sisyphus.worker._logs import banner, note
 from sisyphus.worker._processes import LAUNCHER, OPTIONAL, RANK, WORKER, ProcessSpec
+from sisyphus.worker._steps import ContainerSteps, is_srun
 from sisyphus.worker._task_process import Assignment
 from sisyphus.worker._teardown import Rank, Teardown
 
@@ -37,6 +38,7 @@ class Node:
         """Starts the task. Without a log, it keeps this process's terminal. `run` names this one in banners."""
         self.outputs: list[str] | None = None
         self.has_launcher = False
+        self.lacks_step = False  # an srun has failed before its step began
         self.is_stopping = False  # then nothing more is started
         self._children = children
         self._files, self._context = assignment.files, assignment.context
@@ -48,6 +50,7 @@ class Node:
         self._own: dict[int, _Process] = {}  # by pid
         self._foreign: dict[int, _Process] = {}  # by the launcher's number
         self._launched: LaunchedRanks | None = None
+        self._steps = ContainerSteps()
         self._failures = Failures()
         self._grave_failures = Failures()  # the same without those of workers
         self.ran_ranks = self._is_task_waiting = self._has_reported = False
@@ -78,10 +81,24 @@ class Node:
         """Its ranks have succeeded, and the task is doing the rest."""
         return self._task_pid is not None and self.ran_ranks and not self._is_task_waiting
 
+    @property
+    def holds_step(self) -> bool:
+        """An srun of this node is running, and ending it would kill ranks, perhaps on other nodes."""
+        return any(is_srun(process.spec) and self._has_step_begun(process.spec) for _, process in self._running())
+
     def user_pids(self) -> set[int]:
         """The ranks and workers that are running."""
-        own = {pid for pid, process in self._own.items() if process.spec.role != LAUNCHER}
-        return own if self._launched is None else own | set(self._launched.pids().values())
+        pids = (self._steps.command_of(one.spec, pid) for pid, one in self._running() if one.spec.role != LAUNCHER)
+        return {pid for pid in pids if pid is not None}
+
+    def _running(self) -> list[tuple[int, _Process]]:
+        pids = {} if self._launched is None else self._launched.pids()
+        return [*self._own.items(), *((pids[rank], one) for rank, one in self._foreign.items() if rank in pids)]
+
+    def _has_step_begun(self, spec: ProcessSpec) -> bool:
+        if spec.role == LAUNCHER:
+            return self._launched is not None and not self._launched.unstarted
+        return self._steps.has_started(spec)
 
     def advance(self, now: float) -> Outcome | None:
         """This node's result, once there is one. A failure of a worker or a launcher may still follow a success."""
@@ -127,7 +144,8 @@ class Node:
         return [rank for rank in ranks if rank.subject not in self._teardown.given_up]
 
     def _as_rank(self, process: _Process, pid: int | None = None) -> Rank:
-        return Rank(f"{process.spec.name}{self._place}", process.spec.env, process.log, pid)
+        command = None if pid is None else self._steps.command_of(process.spec, pid)
+        return Rank(f"{process.spec.name}{self._place}", process.spec.env, process.log, command)
 
     def _result(self, now: float) -> Outcome | None:
         better_may_come = self._place or self._awaited_ranks() or self._is_patient
@@ -205,6 +223,7 @@ class Node:
                     Board(self._context.board).set(_CONTROLLER_IS_DONE, True)
             return
         if spec.role != OPTIONAL:
+            self.lacks_step |= is_srun(spec) and not self._has_step_begun(spec)
             self._has_rank_failed |= spec.role == RANK
             self._note_failure(outcome, process.log, now + self._patience_s(spec), has_peers=True, role=spec.role)
         elif not self.is_stopping:

@@ -59,6 +59,10 @@ class Run:
             # Scripts exit in many ways once they have saved. A true failure will show again in the next attempt.
             detail = f"it stopped after the warning of its time limit ({outcome.detail})"
             self._gang.report_failure(Outcome(Cause.INTERRUPTED, detail, outcome.log, planned=True))
+        elif self.node.lacks_step and self._gang.has_lost_nodes:
+            # With enable_stepmgr, steps are managed on the batch host. So a restart here would fail too.
+            detail = f"Slurm starts no more steps in this job, which has lost a node ({outcome.detail})"
+            self._gang.give_up(Outcome(Cause.INTERRUPTED, detail, outcome.log))
         else:
             outcome = self._blamed(outcome)
             self._gang.report_failure(outcome, is_unfit=outcome.faulty_host is not None)

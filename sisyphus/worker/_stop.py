@@ -41,6 +41,8 @@ class Stop:
         self._term_after_s = 0 if has_ranks else term_after_s
         if node.has_launcher and end.cause is Cause.SUCCEEDED:
             self._term_after_s = _LAUNCHER_EXIT_S
+        # After a success nobody is saving, and after a loss srun would wait for the lost node.
+        self._spares_steps = end.cause not in (Cause.SUCCEEDED, Cause.LOST)
         node.is_stopping = True
 
     def advance(self) -> bool:
@@ -51,6 +53,8 @@ class Stop:
             if not self._ranks.advance() or (self._node.is_finishing and now < self._deadline):
                 return False
             self._node.let_go()
+            if self._spares_steps and self._node.holds_step and now < self._deadline:
+                return False
             left_s = max(self._deadline - now - self._term_after_s, min(self._grace_s, _LAST_GRACE_S))
             if self._node.has_launcher:  # it may wait for ranks on other nodes, which their own supervisors see to
                 left_s = min(left_s, _LAST_GRACE_S)

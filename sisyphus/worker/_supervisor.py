@@ -129,8 +129,9 @@ class Supervisor:
         return self._signals.is_warned or self._users_signal == "USR1" or time.time() >= self._warn_at()
 
     def _warn_at(self) -> float:
+        """Also where the scheduler sends a warning, since a wrapper or a container may swallow that."""
         rules, allocation = self._policy.recovery, self._allocation
-        if rules is None or not rules.warning or allocation.sends_warning or allocation.end_time is None:
+        if rules is None or not rules.warning or allocation.end_time is None:
             return math.inf
         return max(allocation.end_time - rules.warning, (self._ticket.claim.time + allocation.end_time) / 2)
 

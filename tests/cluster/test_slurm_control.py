@@ -53,7 +53,7 @@ note(json.dumps([allocation.node_name == os.uname().nodename, allocation.hosts, 
 
 def test_r1_a_task_with_recovery_asks_for_a_harmless_warning_and_may_be_requeued(site):
     site.recipe(RECIPE + WITH_RULES)
-    action = "note(gs.active_engine._sis_allocation().sends_warning)"
+    action = "note(gs.active_engine._sis_allocation().end_time > time.time())"  # by which the worker warns too
     site.config(f'tk.register_output("a", Recovering("a", action={action!r}, resume="run").out)')
     site.manager()
     script = (site.job("Recovering") / "sbatch.sh").read_text()
