@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 
 from sisyphus import global_settings as gs
-from sisyphus._doctor import engines, environment, filesystem, rendezvous, settings
+from sisyphus._doctor import engines, environment, filesystem, rendezvous, settings, wrapper
 from sisyphus._doctor._findings import Finding, error, ok
 from sisyphus._errors import describe_exception
 from sisyphus.cli._context import Context
@@ -35,6 +35,8 @@ def _checks(context: Context) -> Iterator[tuple[str, Callable[[], Iterable[Findi
     engine = _engine_if_any()
     yield "Filesystem", lambda: filesystem.check(engine is not None and engines.leaves_this_machine(engine))
     yield "Environment", lambda: environment.check(engine)
+    if engine is not None:
+        yield "Signals", lambda: wrapper.check(engine)
     if engine is not None and (options.rendezvous or options.partition):
         yield "Rendezvous", lambda: rendezvous.check(engine, options.partition)
 

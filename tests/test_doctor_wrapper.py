@@ -1,0 +1,48 @@
+"""`sis doctor` tries whether SIGTERM gets through worker_wrapper."""
+
+import json
+
+import pytest
+
+SLURM = """
+def engine():
+    from sisyphus.engines import SlurmEngine
+    return SlurmEngine({"cpu": 1, "mem": 1, "time": 1})
+"""
+
+
+def findings(setup, wrapped, engine=SLURM):
+    setup.settings(f"{engine}\ndef worker_wrapper(job, task_name, call):\n    return {wrapped}")
+    for command in ("sinfo", "sbatch", "sacct"):  # the engine's own check is not the subject
+        setup.write(f"bin/{command}", "#!/bin/sh\n").chmod(0o755)
+    output = setup.sis("doctor", "--json", status=None, env={"PATH": f"{setup / 'bin'}:/usr/bin:/bin"})
+    checks = json.loads(output[output.index("{") :])["checks"]
+    return [(check["level"], check["text"]) for check in checks if check["area"] == "Signals"]
+
+
+def shell(script):
+    return f"['sh', '-c', {script!r}, 'sh', *call]"
+
+
+@pytest.mark.parametrize(
+    ("wrapped", "level", "text"),
+    [
+        (shell('exec "$@"'), "ok", "passes SIGTERM on"),
+        (shell('trap "kill \\$!" TERM; "$@" & wait; wait'), "ok", "passes SIGTERM on"),
+        (shell('"$@"; echo done'), "warning", "does not pass SIGTERM on"),
+        (shell('trap "kill \\$!" TERM; "$@" & wait'), "warning", "ends without waiting"),
+        (shell("echo no such module; exit 1"), "warning", "could not be tried on this machine: no such module"),
+        ("['/no/runtime', *call]", "warning", "could not be tried on this machine: /no/runtime"),
+        ("[job.image, *call]", "warning", "could not be tried on this machine: it raised AttributeError"),
+    ],
+    ids=["exec", "forwards", "swallows", "leaves", "fails", "missing", "raises"],
+)
+def test_a_wrapper_is_judged_by_what_it_does_with_term_and_nothing_is_left(setup, wrapped, level, text):
+    ((found_level, found_text),) = findings(setup, wrapped)
+    assert found_level == level and text in found_text
+    assert not setup.processes() and not list(setup.path.glob(".uphill-probe*"))
+
+
+def test_nothing_is_tried_without_a_wrapper_or_without_slurm(setup):
+    assert findings(setup, "call") == []
+    assert findings(setup, shell('"$@"; echo done'), engine="") == []
