@@ -8,6 +8,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from ordinary_users import open_above
+
 # What wheels such as torch's and numpy's take for granted.
 EXPECTED_BY_WHEELS = ("libstdc++.so.6", "libgcc_s.so.1", "libdl.so.2", "libpthread.so.0", "librt.so.1", "libutil.so.1")
 
@@ -39,4 +41,5 @@ def build_image(folder, name):
         (root / file).chmod(0o755)
     quick = "--mksquashfs-args=-noI -noD -noF -processors 1"
     subprocess.run(["apptainer", "--silent", "build", quick, folder / f"{name}.sif", root], check=True)
+    open_above(folder / f"{name}.sif")
     return folder / f"{name}.sif"

@@ -51,6 +51,8 @@ class SlurmSite(Setup):
         self.env["PATH"] = f"{private / 'bin'}:{os.environ['PATH']}"
         for command in ("sbatch", "squeue", "sacct", "scontrol", "sinfo"):
             self.stage(command)
+        if IS_TRIXIE and shutil.which("apptainer"):  # the machine may keep /dev/fuse for root
+            self.stage("apptainer", 'APPTAINER_UNSQUASH=1 PATH=${REAL%/*}:$PATH exec "$REAL" "$@"')
 
     def settings(self, text=""):
         self.write("settings.py", SETTINGS + textwrap.dedent(text))
