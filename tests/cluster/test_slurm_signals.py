@@ -5,7 +5,7 @@ import sys
 import pytest
 from harness import wait_until
 from slurm_site import IS_TRIXIE, cluster, slurm
-from test_cluster_recovery import LIVE, OTHERS_WAIT_FOR_MASTER, SAVES_WHEN_TOLD, has, restore, start_without_manager
+from test_cluster_recovery import LIVE, OTHERS_WAIT_FOR_MASTER, SAVES_WHEN_TOLD, has, start_without_manager
 from test_containers import PYXIS
 from training_lab import log, prepare, runs, submissions, told, workers
 
@@ -99,7 +99,7 @@ def test_when_no_step_starts_without_the_batch_host_the_task_is_submitted_again(
     try:
         wait_until(lambda: not site.queue(states="RUNNING"))
     finally:
-        restore("kill-node", "node1")
+        cluster("revive-node", "node1")
     manager.wait()
     assert "Slurm starts no more steps" in log(site)
     assert len(submissions(site)) == 2
