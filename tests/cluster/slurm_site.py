@@ -33,6 +33,8 @@ def engine():
 
 
 def slurm(*command, **options):
+    if IS_TRIXIE and command[0] == "sbatch":  # for the same user as `sis`
+        command = (*as_user(OWNER), *command)
     return subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE, **options).stdout.strip()
 
 

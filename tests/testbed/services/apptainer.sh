@@ -3,6 +3,8 @@
 
 APPTAINER_PREFIX=${TESTBED_APPTAINER:-/opt/uphill-testbed/apptainer}
 
+apptainer_packages() { echo tzdata; } # it binds /etc/localtime
+
 apptainer_install() {
     [[ ! -x $APPTAINER_PREFIX/bin/apptainer ]] || return 0
     local conda
