@@ -93,7 +93,7 @@ def _task_and_id(files):
 
 
 class Node:
-    has_launcher = ran_ranks = is_finishing = False
+    has_launcher = ran_ranks = is_finishing = holds_step = lacks_step = False
     pause_s = math.inf
 
     def __init__(self, children, assignment, *_):
