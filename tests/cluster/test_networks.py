@@ -67,7 +67,7 @@ def test_n5_two_trainings_on_the_same_hosts_never_meet(hosts):
 def test_srun_gives_each_rank_a_slurm_task_and_if_asked_its_own_gpu(site):
     arguments = ["--job-name", "my $step", "--gpu-bind=per_task:1"]
     job = f"nodes=2, procs_per_node=2, rqmt=dict(gpu=2), launcher='srun', launcher_args={arguments}"
-    prepare(site, job, "tell(step=subprocess.getoutput('squeue -hs -o %j')); wait_for('0.0')")
+    prepare(site, job, "tell(step=subprocess.getoutput('scontrol show step $SLURM_JOB_ID')); wait_for('0.0')")
     site.manager()
     ranks = [told(site, f"0.{rank}") for rank in range(4)]
     assert [rank["SLURM_PROCID"] for rank in ranks] == ["0", "1", "2", "3"]

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from engine_contract import steps
 from harness import ROOT, wait_until
-from slurm_site import slurm
+from slurm_site import IS_TRIXIE, slurm
 
 LADDER = """
 def check_engine_limits(rqmt, task):
@@ -65,7 +65,8 @@ def test_with_a_list_the_variables_follow_the_partition_where_the_job_starts(sit
 
 def test_a_deadline_that_cannot_be_met_fails_at_once(site):
     steps(site, 'tk.register_output("a", Step("a", rqmt={"begin": "now+3", "deadline": "now+10minutes"}).out)')
-    assert "ended as DEADLINE" in site.manager(status=1)
+    # Newer versions see it at submission.
+    assert ("Requested time limit is invalid" if IS_TRIXIE else "ended as DEADLINE") in site.manager(status=1)
     assert site.calls("sbatch") == 1
 
 
