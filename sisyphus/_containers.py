@@ -12,11 +12,10 @@ import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from sisyphus import _gpus, _task_context
+from sisyphus import _gpus
 from sisyphus import global_settings as gs
 from sisyphus._errors import BadValue, UserError
 from sisyphus._process import host_name
-from sisyphus.store import _files
 from sisyphus.store._job_folder import work_dir_path
 from sisyphus.store._records import Rqmt
 
@@ -141,16 +140,10 @@ def _in_slurm_step(
     # The image's own variables would win. The values travel under other names, since a command is logged.
     kept = {f"UPHILL_KEPT_{n}": key for n, key in enumerate(sorted({*chosen, *_gpus.VARIABLES} & env.keys()))}
     restore = " ".join(["exec env", *(f'{shlex.quote(key)}="${carrier}"' for carrier, key in kept.items()), '"$@"'])
-    carried = {carrier: env[key] for carrier, key in kept.items()} | {PID_FILE_VARIABLE: _new_pid_file()}
+    carried = {carrier: env[key] for carrier, key in kept.items()}
+    carried[PID_FILE_VARIABLE] = os.devnull  # until run_processes names one
     script = f'echo $$ >"${PID_FILE_VARIABLE}"; {restore}'
     return [srun, *options, "sh", "-c", script, "sh", *argv], {**env, **carried, **engine._sis_launcher_environment()}
-
-
-def _new_pid_file() -> str:
-    context = _task_context.current()
-    assert context is not None
-    _files.make_folder(context.board)
-    return os.path.join(context.board, f"pid.{os.urandom(8).hex()}")
 
 
 def _apptainer(command: list[str], image: str, gpus: bool, job: Job | None) -> tuple[list[str], str]:

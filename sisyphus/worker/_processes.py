@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from sisyphus import _task_context, runtime
-from sisyphus.store import _board
+from sisyphus._containers import PID_FILE_VARIABLE
+from sisyphus.store import _board, _files
 from sisyphus.worker import _done_file
 from sisyphus.worker._channel import Channel
 from sisyphus.worker._exit import flush_output
@@ -61,7 +62,7 @@ def run_processes(
     _done_file.note_earlier(board, done_file)
     # A scheduler signals every process. This one must see the ranks through saving, and maybe finishing.
     before = {number: signal.signal(number, lambda *_: board.raise_flag(_board.ALERTED)) for number in _FOR_THE_RANKS}
-    _supervisor.send({"start": [spec._asdict() for spec in specs]})
+    _supervisor.send({"start": [_with_pid_file(spec, context.board)._asdict() for spec in specs]})
     while while_waiting is not None and not select.select([_supervisor], [], [], _CHORE_INTERVAL_S)[0]:
         while_waiting()
     if not _supervisor.receive(block=True):
@@ -72,6 +73,13 @@ def run_processes(
     if _board.DONE not in flags and (_board.ALERTED in flags or done_file is not None):
         board.raise_flag(_board.CUT_SHORT)
         raise CutShort
+
+
+def _with_pid_file(spec: ProcessSpec, folder: str) -> ProcessSpec:
+    if PID_FILE_VARIABLE not in spec.env:
+        return spec
+    _files.make_folder(folder)
+    return spec._replace(env=spec.env | {PID_FILE_VARIABLE: f"{folder}/pid.{os.urandom(8).hex()}"})
 
 
 def torchrun_defaults() -> dict[str, str]:
