@@ -39,7 +39,6 @@ class _Allocation(NamedTuple):
     hosts: Sequence[str] = ()
     end_time: float | None = None
     node_name: str | None = None  # this host's, as the scheduler knows it
-    sends_warning: bool = False  # SIGURG comes before end_time; otherwise the worker keeps the time itself
 
 
 class _Call(NamedTuple):

@@ -11,7 +11,6 @@ from sisyphus.store._task_files import History
 # What a batch script tells its workers.
 END_VARIABLE = "UPHILL_END_TIME"
 PARTITION_VARIABLE = "UPHILL_PARTITION"
-WARNING_VARIABLE = "UPHILL_SENDS_WARNING"
 EARLIER_VARIABLE = "UPHILL_EARLIER_JOBS"  # of its chain, separated by colons
 
 
