@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from sisyphus import _gpus
 from sisyphus import global_settings as gs
 from sisyphus._errors import UserError
 from sisyphus.jobs._recoverable import awaited, own_context
@@ -16,7 +17,7 @@ from sisyphus.worker._processes import LAUNCHER, ProcessSpec
 
 _PATIENCE_S = 2  # a launcher fails when a rank does, and the rank says more
 _WOULD_MISLEAD_MPIRUN = ("SLURM_", "SGE_", "PE_HOSTFILE", "PBS_", "LSB_")
-_GPU_LISTS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+_GPU_LISTS = (*_gpus.VARIABLES, "GPU_DEVICE_ORDINAL")
 _BINDS_GPUS = ("--gpu-bind", "--tres-bind", "--gpus-per-task", "--tres-per-task", "--ntasks-per-gpu")
 _SYSTEM_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin")
 
