@@ -299,3 +299,15 @@ def test_a_worker_whose_settings_fail_says_so_and_leaves_no_process(lab):
     assert "The settings could not be loaded" in output
     assert output.count("ZeroDivisionError") == 1
     assert not lab.processes()
+
+
+@once
+def test_a_forked_child_ends_with_the_status_that_it_asks_for(lab):
+    lab.prepare("""
+    def body(job):
+        for code in (None, 3, "a text"):
+            pid = os.fork() or sys.exit(code)
+            note(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    """)
+    lab.manager()
+    assert lab.runs() == ["0", "3", "1"]

@@ -89,6 +89,8 @@ def main(supervisor: Channel, options: argparse.Namespace) -> NoReturn:
     except _processes.CutShort:
         outcome = Outcome(Cause.SUCCEEDED)  # the master knows better, and the other nodes may go on saving
     except BaseException as error:
+        if isinstance(error, SystemExit) and os.getpid() != own_pid:  # a child that the task forked ends as it asks
+            exit_promptly(_status_of(error))
         outcome = _outcome_of(error)
     flush_output()
     succeeded = outcome.cause is Cause.SUCCEEDED
@@ -99,6 +101,13 @@ def main(supervisor: Channel, options: argparse.Namespace) -> NoReturn:
     if succeeded:
         end.after_success()
     exit_promptly(1)
+
+
+def _status_of(end: SystemExit) -> int:
+    if end.code is None or isinstance(end.code, int):
+        return end.code or 0
+    print(end.code, file=sys.stderr)
+    return 1
 
 
 def _load_engine(options: argparse.Namespace) -> EngineBase:
