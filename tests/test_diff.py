@@ -76,7 +76,8 @@ def test_what_does_not_enter_the_id_is_told_apart(setup):
 def test_the_originals_jobs_are_followed_into_a_cleaned_one(setup, saved_jobs_load):
     shutil.copytree(DATA / "old-setup", setup.path, dirs_exist_ok=True)
     with tarfile.open(setup / "work.tar.gz") as tar:
-        tar.extractall(setup.path, filter="fully_trusted")
+        tar.extraction_filter = getattr(tarfile, "fully_trusted_filter", None)  # Python 3.11.4 added it
+        tar.extractall(setup.path)
     for file in [] if saved_jobs_load else (setup / "work").rglob("job.save"):
         file.write_bytes(b"cgone\nJob\n.")
     config = setup / "config/__init__.py"

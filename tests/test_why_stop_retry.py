@@ -242,7 +242,8 @@ def test_reopen_continues_a_cleaned_job_with_its_outputs_and_logs(setup):
 def test_the_originals_failed_and_interrupted_jobs_are_explained_and_retried(setup):
     shutil.copytree(DATA / "old-setup", setup.path, dirs_exist_ok=True)
     with tarfile.open(setup / "work.tar.gz") as tar:
-        tar.extractall(setup.path, filter="fully_trusted")
+        tar.extraction_filter = getattr(tarfile, "fully_trusted_filter", None)  # Python 3.11.4 added it
+        tar.extractall(setup.path)
     causes = {cause["job"]["name"]: cause for cause in data(setup, "why", "final")["causes"]}
     assert "Return-Code: 1" in "".join(causes["jobs/error"]["log_tail"])
     assert {one["name"] for one in data(setup, "retry", "final")["retried"]} == {"jobs/error", "jobs/stuck"}
