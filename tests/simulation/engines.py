@@ -65,7 +65,7 @@ class Launcher:
     def __init__(self):
         self._processes, self._watched, self._ended = {}, set(), []
 
-    def start(self, requests):
+    def start(self, requests, descriptors=()):
         world = system.world
         manager = world.kernel.process
         world.kernel.sleep(0.001)
