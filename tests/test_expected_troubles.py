@@ -152,7 +152,7 @@ def test_the_owner_of_a_private_folder_is_named(setup):
     lab(setup, "output(Step('a'))")
     share(setup.path)
     setup.manager(command=sis_as(COLLEAGUE, umask="077"))
-    assert f"Ask {COLLEAGUE} to open it" in setup.manager(command=sis_as(OWNER), status=1)
+    assert f"Ask {COLLEAGUE} to run `chmod -R g+rwX " in setup.manager(command=sis_as(OWNER), status=1)
 
 
 def test_a_filesystem_without_hard_links_is_named(setup):
