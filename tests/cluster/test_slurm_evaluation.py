@@ -30,7 +30,7 @@ def test_m8_c4_a_requeued_training_keeps_its_code_and_its_checkpoints_for_the_ne
     wait_until(lambda: "verdict.1" in os.listdir(folder / ".uphill/run.1"))
     site.write("go")
     wait_until(lambda: f"{job} PENDING" in site.queue("%i %T"))
-    slurm("scontrol", "update", f"JobId={job}", "StartTime=now")
+    slurm("scontrol", "update", f"JobId={job}", "StartTime=now+3")  # Slurm refuses a start in the second of the requeue
     wait_until(lambda: "finished.run.1" in os.listdir(folder), 150)
     assert "as frozen in snapshot" in (folder / "log.run.1").read_text()
 
