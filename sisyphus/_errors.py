@@ -101,10 +101,14 @@ def describe_denial(error: PermissionError) -> str:
     if error.errno == errno.EPERM and error.filename2 and not status.st_mode & stat.S_ISVTX:
         return f"{fault} {_OTHER_FILESYSTEM}."
     subject = "It" if obstacle == os.path.realpath(path) else obstacle
-    return f"{fault} {subject} {describe_owner(obstacle)}."
+    return f"{fault} {subject} {_describe_owner(obstacle)}."
 
 
-def describe_owner(path: str) -> str:
+def describe_unwritable(folder: str) -> str:
+    return f"{os.path.relpath(folder)} is not writable for you. It {_describe_owner(folder)}"
+
+
+def _describe_owner(path: str) -> str:
     """To follow its name in a sentence."""
     status = os.lstat(path)
     owner, quoted = user_name(status.st_uid), shlex.quote(path)

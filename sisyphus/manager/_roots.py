@@ -24,8 +24,6 @@ from sisyphus.store._reach import Inputs, Reach
 from sisyphus.store._records import Cause, Step
 from sisyphus.store._task_files import FINISHED, History
 
-IS_LIVE = "one of its tasks is queued or running"
-
 
 def live_roots(folders: Collection[str]) -> Reach:
     """Those of them that are queued or running, and what they read."""
@@ -41,7 +39,7 @@ def live_roots(folders: Collection[str]) -> Reach:
             published.pop(folder, None)
     reach = Reach()
     for folder in live:
-        reach.add_place(folder, IS_LIVE)
+        reach.add_place(folder, "one of its tasks is queued or running")
     for folder, inputs in live.items():
         reach.add_inputs(inputs, f"a queued or running job reads from it, {shown(folder)}")
     for folder, names in published.items():
@@ -99,16 +97,19 @@ def _is_between_attempts(histories: list[History]) -> bool:
 def named_roots(jobs: Collection[Job]) -> Reach:
     """What these jobs and the graph's targets read by name, and not as the output of a job."""
     reach = Reach()
-    readers: list[tuple[str, Iterable[AbstractPath]]] = [(job._sis_origin, job._sis_inputs) for job in jobs]
-    readers += [(target._origin, target.required_full_list) for target in graph.targets]
-    for origin, paths in readers:
+
+    def add_named(origin: str, paths: Iterable[AbstractPath]) -> None:
         for path in paths:
             if path.creator is None:
                 reach.add(path.get_path(), f"{origin or 'the config'} reads from it by the name {path.rel_path()}")
+
+    for job in jobs:
+        add_named(job._sis_origin, job._sis_inputs)
+    for target in graph.targets:
+        add_named(target._origin, target.required_full_list)
     for job in jobs:
         held = _Held(job)
-        for path in held.paths:
-            reach.add(path.get_path(), f"{job._sis_origin} reads from it by the name {path.rel_path()}")
+        add_named(job._sis_origin, held.paths)
         known = [one._sis_id() for one in (job, *job._sis_creators())]  # a text may only repeat a real dependency
         texts = (text for text in held.texts if "/" not in text or not any(one in text for one in known))
         reach.add_texts(texts, f"{job._sis_origin} names it in a string", [gs.BASE_DIR])
@@ -116,7 +117,7 @@ def named_roots(jobs: Collection[Job]) -> Reach:
 
 
 class _Held(pickle.Pickler):
-    """The strings, and the paths without a creator, that a job's worker would get through pickle."""
+    """The strings and paths that a job's worker would get through pickle."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(io.BytesIO())
@@ -130,7 +131,7 @@ class _Held(pickle.Pickler):
     def persistent_id(self, value: object) -> int | None:
         """A result other than None makes pickle pass over the value."""
         if isinstance(value, AbstractPath):
-            self.paths.update([value] if value.creator is None else [])
+            self.paths.add(value)
         elif isinstance(value, str | PurePath):
             self.texts.add(str(value))
         elif not isinstance(value, Job | FunctionType | ModuleType):

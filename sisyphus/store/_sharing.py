@@ -2,7 +2,7 @@
 
 import os
 
-from sisyphus._errors import describe_owner
+from sisyphus._errors import describe_unwritable
 
 
 def why_unwritable(folder: str) -> str:
@@ -15,4 +15,4 @@ def why_unwritable(folder: str) -> str:
         return ""
     if owner == os.getuid() or os.access(folder, os.W_OK):
         return ""
-    return f"{os.path.relpath(folder)} is not writable for you. It {describe_owner(folder)}, and to use `umask 002`."
+    return f"{describe_unwritable(folder)}, and to use `umask 002`."

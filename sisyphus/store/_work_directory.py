@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from sisyphus import global_constants as names
 from sisyphus import global_settings as gs
-from sisyphus._errors import describe_owner
+from sisyphus._errors import describe_unwritable
 from sisyphus.store import _files, _literals, _task_files
 from sisyphus.store._job_folder import LAUNCHED, JobFolder, work_dir_path
 
@@ -151,7 +151,7 @@ def disk_usage(path: str) -> int:
 def obstacle_to_moving(path: str) -> str | None:
     """What would make that fail."""
     if not os.path.islink(path) and not os.access(path, os.W_OK):
-        return _unwritable(path)
+        return describe_unwritable(path)
     return _obstacle_in(os.path.dirname(path), [os.path.basename(path)])
 
 
@@ -172,10 +172,6 @@ def obstacle_to_deleting(path: str) -> str | None:
     return obstacle_to_moving(path)
 
 
-def _unwritable(folder: str) -> str:
-    return f"{os.path.relpath(folder)} is not writable for you. It {describe_owner(folder)}"
-
-
 def _is_immutable(path: str) -> bool:
     """As by `chattr +i`: its owner cannot write it, although its mode says so."""
     if os.access(path, os.W_OK, follow_symlinks=False):
@@ -186,7 +182,7 @@ def _is_immutable(path: str) -> bool:
 
 def _obstacle_in(folder: str, inside: Iterable[str]) -> str | None:
     if not os.access(folder, os.W_OK | os.X_OK):
-        return _unwritable(folder)
+        return describe_unwritable(folder)
     status, user = os.stat(folder), os.geteuid()
     is_sticky = status.st_mode & stat.S_ISVTX and user not in (0, status.st_uid)
     if is_sticky and any(os.lstat(f"{folder}/{name}").st_uid != user for name in inside):
