@@ -8,20 +8,20 @@ from sisyphus.engine import EngineSelector
 __all__ = ["EngineSelector", "HostsEngine", "LocalEngine", "Partition", "RayEngine", "SlurmEngine", "SonOfGridEngine"]
 
 if TYPE_CHECKING:
-    from sisyphus.engines._hosts._engine import HostsEngine
-    from sisyphus.engines._local import LocalEngine
-    from sisyphus.engines._partitions import Partition
-    from sisyphus.engines._ray._engine import RayEngine
-    from sisyphus.engines._sge._engine import SonOfGridEngine
-    from sisyphus.engines._slurm._engine import SlurmEngine
+    from sisyphus.engines.hosts.engine import HostsEngine
+    from sisyphus.engines.local.engine import LocalEngine
+    from sisyphus.engines.partitions import Partition
+    from sisyphus.engines.ray.engine import RayEngine
+    from sisyphus.engines.sge.engine import SonOfGridEngine
+    from sisyphus.engines.slurm.engine import SlurmEngine
 else:
     _MODULES = {
-        "HostsEngine": "_hosts._engine",
-        "LocalEngine": "_local",
-        "Partition": "_partitions",
-        "RayEngine": "_ray._engine",
-        "SlurmEngine": "_slurm._engine",
-        "SonOfGridEngine": "_sge._engine",
+        "HostsEngine": "hosts.engine",
+        "LocalEngine": "local.engine",
+        "Partition": "partitions",
+        "RayEngine": "ray.engine",
+        "SlurmEngine": "slurm.engine",
+        "SonOfGridEngine": "sge.engine",
     }
 
     def __getattr__(name: str) -> Any:

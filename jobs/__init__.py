@@ -1,13 +1,12 @@
 """The job library. Installed as sisyphus.jobs."""
 
-from sisyphus._parallel import Parallel
-from sisyphus.jobs._arguments import Unhashed
-from sisyphus.jobs._checkpoint_pattern import CheckpointPattern
-from sisyphus.jobs._gang import GangJob
-from sisyphus.jobs._gang_group import WorkerGroup
-from sisyphus.jobs._recovery import Recovery
-from sisyphus.jobs._select_best import SelectBestJob
-from sisyphus.jobs._training import TrainingJob
+from sisyphus.jobs.gang.job import GangJob
+from sisyphus.jobs.gang.placement import WorkerGroup
+from sisyphus.jobs.recovery import CheckpointPattern, Recovery
+from sisyphus.jobs.script_arguments import Unhashed
+from sisyphus.jobs.selection.select_best import SelectBestJob
+from sisyphus.jobs.training.job import TrainingJob
+from sisyphus.model.parallel import Parallel
 
 __all__ = [
     "CheckpointPattern",

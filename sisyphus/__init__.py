@@ -3,11 +3,11 @@
 import importlib as _importlib
 import typing as _t
 
-from sisyphus import _recipe_finder, _settings
 from sisyphus import global_settings as gs
-from sisyphus._version import VERSION as __version__  # noqa: F401
+from sisyphus.base import old_names, recipe_finder, settings_files
 
 __all__ = ["Job", "Path", "Task", "gs", "setup_path", "tk"]
+__version__ = "0.1.0"
 
 # The job model is imported at its first use, which a rank's script or `sis --help` never makes.
 _HOMES = {"Job": "job", "Path": "job_path", "Task": "task", "setup_path": "toolkit"}
@@ -35,5 +35,6 @@ else:
         return sorted({*globals(), *__all__, *_MODULES})
 
 
-_recipe_finder.install()
-_settings.load_at_import()  # last, because a settings file may import any of the names above
+old_names.install()
+recipe_finder.install()
+settings_files.load_at_import()  # last, because a settings file may import any of the names above

@@ -9,7 +9,7 @@ __all__ = ["main"]
 
 def main() -> None:
     try:
-        from sisyphus.cli._main import run
+        from sisyphus.cli.main import run
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     sys.exit(run(sys.argv[1:]))

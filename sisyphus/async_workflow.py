@@ -27,11 +27,11 @@ class _Awaited(OutputTarget):
 @contextlib.contextmanager
 def async_context() -> Iterator[None]:
     """Put it around an `await`, during which other configs open blocks of their own."""
-    blocks, config = block._open, config_manager.current_config
+    blocks, config = block.open_blocks, config_manager.current_config
     try:
         yield
     finally:
-        block._open, config_manager.current_config = blocks, config
+        block.open_blocks, config_manager.current_config = blocks, config
 
 
 async def async_run(obj: Any) -> None:

@@ -6,11 +6,11 @@ import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from sisyphus._hidden_state import whole_hash
+from sisyphus.identity.hidden_state import whole_hash
 
 __all__ = ["Block", "block", "set_root_block", "sub_block"]
 
-_open: tuple[Block, ...] = ()  # the innermost block of each open nesting
+open_blocks: tuple[Block, ...] = ()  # the innermost block of each open nesting
 
 
 class Block:
@@ -22,13 +22,13 @@ class Block:
         self._outer: list[tuple[Block, ...]] = []
 
     def __enter__(self) -> None:
-        global _open
-        self._outer.append(_open)
-        _open = (self,)
+        global open_blocks
+        self._outer.append(open_blocks)
+        open_blocks = (self,)
 
     def __exit__(self, *exception: object) -> None:
-        global _open
-        _open = self._outer.pop()
+        global open_blocks
+        open_blocks = self._outer.pop()
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.children)
@@ -46,16 +46,16 @@ class Block:
 def sub_block(name: str) -> Block:
     """A new block inside the open one."""
     child = Block(name)
-    for parent in _open:
+    for parent in open_blocks:
         parent.children.append(child)
     return child
 
 
 def set_root_block(name: str) -> Block:
     """Closes all blocks and opens a new outermost one."""
-    global _open
+    global open_blocks
     root = Block(name)
-    _open = (root,)
+    open_blocks = (root,)
     return root
 
 

@@ -9,17 +9,18 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 
 from sisyphus import global_settings as gs
-from sisyphus._console.removing import absolute as _absolute
-from sisyphus._console.removing import matches as _matches
-from sisyphus._console.removing import remove_folders as _remove_folders
-from sisyphus._errors import UserError
-from sisyphus.graph import OutputCall, OutputTarget, graph
+from sisyphus.base.errors import UserError
+from sisyphus.graph import OutputCall, OutputTarget, added_targets, graph, reach
 from sisyphus.job import Job
-from sisyphus.loader import config_manager
-from sisyphus.manager import _roots
-from sisyphus.store import _removals, _work_directory
-from sisyphus.store._reach import Reach
-from sisyphus.store._reach import place as _place
+from sisyphus.loader import config_manager, loading
+from sisyphus.manager.roots import check_configs_are_loaded, job_folders, live_roots, named_roots
+from sisyphus.model.job_parts import creators_of, folder_of
+from sisyphus.store import removals, work_directory
+from sisyphus.store.reach import Reach
+from sisyphus.store.reach import place as _place
+from sisyphus.ui.console.removing import absolute as _absolute
+from sisyphus.ui.console.removing import matches as _matches
+from sisyphus.ui.console.removing import remove_folders as _remove_folders
 
 __all__ = [
     "cleanup_jobs",
@@ -49,9 +50,9 @@ _Filter = Sequence[str] | None
 def cleanup_jobs() -> None:
     """Deletes the work/ folders of the graph's finished jobs, and packs their logs."""
     jobs = graph.jobs()
-    roots = [_used(map(Job._sis_path, jobs)), _roots.named_roots(jobs), _roots.live_roots(_roots.job_folders())]
+    roots = [_used(map(Job._sis_path, jobs)), named_roots(jobs), live_roots(job_folders())]
     for job in jobs:
-        folder = job._sis_folder()
+        folder = folder_of(job)
         try:
             if job._sis_finished() and not folder.is_finished() and not os.path.islink(folder.path):
                 folder.mark_finished()
@@ -64,9 +65,9 @@ def cleanup_jobs() -> None:
 
 
 def _reasons_not_to_clean(job: Job, roots: list[Reach]) -> list[str]:
-    from sisyphus.store import _archive
+    from sisyphus.store import archive
 
-    places = _archive.removed_by_clean_up(job._sis_folder().path) if job._sis_cleanable() else []
+    places = archive.removed_by_clean_up(folder_of(job).path) if job._sis_cleanable() else []
     return [why for path in places for reach in roots if (why := reach.why(path))]
 
 
@@ -115,7 +116,7 @@ def extract_keep_values_from_graph() -> dict[str, int]:
     jobs = _all_jobs()
     unfinished = {job for job in jobs if not job._sis_finished()}
     needed = {path.creator for target in graph.targets for path in target.required_full_list}
-    needed.update(creator for job in unfinished for creator in job._sis_creators())
+    needed.update(creator for job in unfinished for creator in creators_of(job))
 
     def code(job: Job) -> int:
         value = _NO_VALUE if job._sis_keep_value is None else job._sis_keep_value
@@ -126,9 +127,9 @@ def extract_keep_values_from_graph() -> dict[str, int]:
 
 
 def _all_jobs() -> list[Job]:
-    _roots.check_configs_are_loaded()
+    check_configs_are_loaded()
     _reach_ready_targets()
-    if config_manager._async is not None and config_manager._async.has_tasks and config_manager.current_config is None:
+    if loading.async_configs is not None and loading.async_configs.has_tasks and config_manager.current_config is None:
         raise UserError(
             "An async config is still waiting for results, so the jobs that it has yet to add are unknown. "
             "Let a manager run it to its end first."
@@ -141,11 +142,11 @@ def _all_jobs() -> list[Job]:
 def _reach_ready_targets() -> None:
     """Calls callbacks, as each run of the manager does. Nothing else tells which jobs they add."""
     graph.update_nodes()
-    while ready := [one for one in graph._additions if _is_ready_callback(one)]:
+    while ready := [one for one in added_targets(graph) if _is_ready_callback(one)]:
         for callback in ready:
             graph.targets.remove(callback)
             graph.add_target(OutputTarget(callback.name, callback.required_full_list))
-            callback._reached()
+            reach(callback)
         graph.update_nodes()
 
 
@@ -155,8 +156,8 @@ def _is_ready_callback(target: OutputTarget) -> bool:
 
 def _folders_read_by_name(jobs: list[Job]) -> list[str]:
     """Job folders that paths without a creator lead into."""
-    reach = _roots.named_roots(jobs)
-    folders = _work_directory.job_folders(_absolute(gs.WORK_DIR), enter=lambda folder: True)
+    reach = named_roots(jobs)
+    folders = work_directory.job_folders(_absolute(gs.WORK_DIR), enter=lambda folder: True)
     return [_named_like(gs.WORK_DIR, folder) for folder in folders if reach.why(folder)]
 
 
@@ -219,7 +220,7 @@ def search_for_unused(
         return _place(folder) not in listed and (_place(folder) in parents or not os.path.islink(folder))
 
     top = gs.WORK_DIR if current is None else current
-    found = [one for one in _work_directory.job_folders(_absolute(top), enter, _removals.is_left_over) if _is_ours(one)]
+    found = [one for one in work_directory.job_folders(_absolute(top), enter, removals.is_left_over) if _is_ours(one)]
     kept = used.keeps(found)
     unused = [folder for folder in found if folder not in kept and _place(folder) not in parents]
     if verbose:
@@ -230,7 +231,7 @@ def search_for_unused(
 
 def _is_ours(folder: str) -> bool:
     try:
-        return _removals.is_bin(folder) or _work_directory.is_provably_a_job(folder)
+        return removals.is_bin(folder) or work_directory.is_provably_a_job(folder)
     except OSError:
         return True  # whoever is to remove it will name it with the cause
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from sisyphus import hash as _hash
-from sisyphus._errors import BadValue, UserTypeError
-from sisyphus._numbers import from_numpy
+from sisyphus.base.errors import BadValue, UserTypeError
+from sisyphus.base.units import from_numpy
 
 __all__ = [
     "Delayed",

@@ -6,12 +6,14 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sisyphus import _notices, _requirements, _resources, _units
 from sisyphus import global_settings as gs
-from sisyphus._errors import BadValue, UserError
-from sisyphus._process import ProcessId, user_name
-from sisyphus.store._records import Claim, Intent, Outcome, Rqmt
-from sisyphus.store._task_files import History, TaskFiles
+from sisyphus.backend import requirements
+from sisyphus.base import measuring, notices, units
+from sisyphus.base.errors import BadValue, UserError
+from sisyphus.base.process import ProcessId, user_name
+from sisyphus.store.records import Claim, Intent, Outcome, Rqmt
+from sisyphus.store.task_files import History, TaskFiles
+from sisyphus.task import files_of, origin_of, typed_rqmt
 
 if TYPE_CHECKING:
     from sisyphus.task import Task
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 __all__ = ["DeferSubmission", "EngineBase", "EngineSelector"]
 
 _LISTING_LAG_S = 5
-_NEVER_LISTED = "never listed"  # it has ended long ago, or it lives where this engine does not know to look
+NEVER_LISTED = "never listed"  # it has ended long ago, or it lives where this engine does not know to look
 
 _engine: EngineBase | None = None
 
@@ -28,11 +30,11 @@ class DeferSubmission(Exception):
     """Raised by `submit_call` to be asked again later, without using up a retry."""
 
 
-class _Refused(UserError):
+class Refused(UserError):
     """The engine can never run this task."""
 
 
-class _Allocation(NamedTuple):
+class Allocation(NamedTuple):
     """The resources in which a worker finds itself."""
 
     id: str  # equal on all its nodes, and different after a requeue
@@ -41,7 +43,7 @@ class _Allocation(NamedTuple):
     node_name: str | None = None  # this host's, as the scheduler knows it
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     """A worker command, with what `submit_call` is told about it."""
 
     argv: list[str]
@@ -50,7 +52,7 @@ class _Call(NamedTuple):
     task_name: str
 
 
-class _Preview(NamedTuple):
+class Preview(NamedTuple):
     """What a submission would be."""
 
     place: str  # the partition, queue or hosts; empty if the engine has no such choice
@@ -59,14 +61,14 @@ class _Preview(NamedTuple):
     script: str = ""  # and send to its stdin
 
 
-class _Worker(NamedTuple):
+class FoundWorker(NamedTuple):
     """A worker that some other manager started."""
 
     process: ProcessId
     gpus: str
 
 
-class _Submitted(NamedTuple):
+class Submitted(NamedTuple):
     """By whom a task id was last submitted, and where to. What the records do not say is None."""
 
     name: str | None  # a worker does not know its task's
@@ -77,7 +79,7 @@ class _Submitted(NamedTuple):
     work_dir: str | None = None
 
     @classmethod
-    def of(cls, name: str | None, files: TaskFiles, history: History) -> _Submitted:
+    def of(cls, name: str | None, files: TaskFiles, history: History) -> Submitted:
         intent = history.last_intent
         if intent is None:
             return cls(name, files.task_id, files.last_submitter() if history.submissions else None)
@@ -140,7 +142,7 @@ class EngineBase:
         return {}
 
     def get_job_used_resources(self, current_process: Any) -> dict[str, float]:
-        return _resources.measure(current_process)
+        return measuring.measure(current_process)
 
     def get_job_node_hostnames(self) -> list[str]:
         from sisyphus import runtime
@@ -161,11 +163,11 @@ class EngineBase:
 
     def get_rqmt(self, task: Task, task_id: int, update: bool = True) -> Rqmt:
         """The requirements with which this id would be submitted now."""
-        return _requirements.requirements(self, task, task_id, task._files(task_id).history(), update).final
+        return requirements.requirements(self, task, task_id, files_of(task, task_id).history(), update).final
 
     def submit(self, task: Task) -> None:
         """Submits the ids of `task` that are ready to run."""
-        from sisyphus.manager._submitter import submit_ready_ids
+        from sisyphus.manager.submitter import submit_ready_ids
 
         submit_ready_ids(self, task)
 
@@ -192,7 +194,7 @@ class EngineBase:
         intent = history.last_intent
         key = intent.engine_key if intent else history.submissions[-1].get("engine") if history.submissions else None
         members = self._sis_members()
-        member = members.get(key) or self._sis_route(task._rqmt)[1]
+        member = members.get(key) or self._sis_route(typed_rqmt(task))[1]
         if intent is None:
             return member
         # A setup that shares work/ may give its engines other names.
@@ -208,26 +210,26 @@ class EngineBase:
         return self
 
     def _sis_node_count(self, rqmt: Rqmt) -> int:
-        return _units.node_count(rqmt)
+        return units.node_count(rqmt)
 
     def _sis_worker_count(self, rqmt: Rqmt) -> int:
         """How many workers to start: one for each node and one for each spare."""
-        return self._sis_node_count(rqmt) + _units.spare_count(rqmt)
+        return self._sis_node_count(rqmt) + units.spare_count(rqmt)
 
     def _sis_fit(self, task: Task, rqmt: Rqmt, asked: Rqmt) -> Rqmt:
-        """Returns the request to submit, or raises _Refused. What exceeds `asked` was raised and may be capped."""
+        """Returns the request to submit, or raises Refused. What exceeds `asked` was raised and may be capped."""
         if (slots := int(rqmt.get("multi_node_slots") or 1)) > 1:
             message = (
                 f"task {task.name()!r} has multi_node_slots={slots}, but on {type(self).__name__} only one worker runs "
                 "it, and any others leave. Let the task start its processes on the other hosts itself, "
                 "or derive the engine from SlurmEngine, which runs one worker on each."
             )
-            _notices.warn("one worker", message, task._origin)
+            notices.warn("one worker", message, origin_of(task))
         return rqmt
 
-    def _sis_preview(self, call: _Call, task_ids: Sequence[int], rqmt: Rqmt) -> _Preview:
+    def _sis_preview(self, call: Call, task_ids: Sequence[int], rqmt: Rqmt) -> Preview:
         """For a request that has been through `_sis_fit`. It writes and submits nothing."""
-        return _Preview("", {}, call.argv)
+        return Preview("", {}, call.argv)
 
     def _sis_room_for(self, rqmt: Rqmt, task_ids: list[int]) -> list[int]:
         """The ids that one `submit_call` may have right now."""
@@ -237,14 +239,14 @@ class EngineBase:
         """How many task ids with these requirements should share an allocation."""
         return 1
 
-    def _sis_submit_bundle(self, members: Sequence[tuple[_Call, int]], rqmt: Rqmt) -> list[tuple[str, Any]]:
+    def _sis_submit_bundle(self, members: Sequence[tuple[Call, int]], rqmt: Rqmt) -> list[tuple[str, Any]]:
         """What `submit_call` would return, for each member."""
         return [self.submit_call(c.argv, c.logpath, rqmt, c.name, c.task_name, [task_id]) for c, task_id in members]
 
-    def _sis_look_for(self, submitted: _Submitted) -> None:
+    def _sis_look_for(self, submitted: Submitted) -> None:
         """Comes before questions about a task id, so that the engine can ask beyond this user's own jobs."""
 
-    def _sis_why_unseen(self, submitted: _Submitted) -> str:
+    def _sis_why_unseen(self, submitted: Submitted) -> str:
         """Why the submission may be alive although `task_state` does not know it. Empty if it cannot be."""
         if submitted.colleague is not None:  # an engine written for the original lists its caller's jobs
             return f"it was submitted by {submitted.colleague}, whose jobs {type(self).__name__} may not list"
@@ -256,8 +258,8 @@ class EngineBase:
             self.reset_cache()
         return unlisted_s >= _LISTING_LAG_S
 
-    def _sis_state_of(self, claim: Claim, submitted: _Submitted) -> str | None:
-        """That of the claim's allocation: unknown if it has ended, _NEVER_LISTED, or None for "cannot tell"."""
+    def _sis_state_of(self, claim: Claim, submitted: Submitted) -> str | None:
+        """That of the claim's allocation: unknown if it has ended, NEVER_LISTED, or None for "cannot tell"."""
         return None
 
     def _sis_expect_end(self, submit_info: Rqmt, task_id: int) -> None:
@@ -278,7 +280,7 @@ class EngineBase:
     def _sis_why_waiting(self, task: Task, task_id: int) -> str:
         return ""
 
-    def _sis_adopt(self, name: str, task_id: int, rqmt: Rqmt, workers: Sequence[_Worker]) -> None:
+    def _sis_adopt(self, name: str, task_id: int, rqmt: Rqmt, workers: Sequence[FoundWorker]) -> None:
         """Takes note of a task that was found running."""
 
     def _sis_cancel(self, name: str, task_ids: Sequence[int]) -> None:
@@ -296,7 +298,7 @@ class EngineBase:
         """The task names and ids whose state has changed. It must not block."""
         return []
 
-    def _sis_allocation(self) -> _Allocation | None:
+    def _sis_allocation(self) -> Allocation | None:
         """In a worker: read from the scheduler's variables."""
         return None
 
@@ -355,19 +357,19 @@ class EngineSelector(EngineBase):
             engine.reset_cache()
 
     def get_default_rqmt(self, task: Task) -> Rqmt:
-        return self.get_used_engine_by_rqmt(task._rqmt).get_default_rqmt(task)
+        return self.get_used_engine_by_rqmt(typed_rqmt(task)).get_default_rqmt(task)
 
     def get_task_id(self, task_id: int | None) -> int:
         return self.get_used_engine(self.default_engine).get_task_id(task_id)
 
     def task_state(self, task: Task, task_id: int) -> str:
-        return self._sis_last_used(task, task._files(task_id).history()).task_state(task, task_id)
+        return self._sis_last_used(task, files_of(task, task_id).history()).task_state(task, task_id)
 
     def submit_call(
         self, call: list[str], logpath: str, rqmt: Rqmt, name: str, task_name: str, task_ids: list[int]
     ) -> tuple[str, Any]:
         key, engine = self._sis_route(rqmt)
-        return engine.submit_call(_with_engine_key(call, key), logpath, rqmt, name, task_name, task_ids)
+        return engine.submit_call(with_engine_key(call, key), logpath, rqmt, name, task_name, task_ids)
 
     def gpus_per_node(self, nodes: int = 1) -> int:
         return self.get_used_engine(self.default_engine).gpus_per_node(nodes)
@@ -392,14 +394,14 @@ def _nested_key(key: str, inner_key: str | None) -> str:
     return key if inner_key is None else f"{key}/{inner_key}"
 
 
-def _with_engine_key(call: list[str], key: str | None) -> list[str]:
+def with_engine_key(call: list[str], key: str | None) -> list[str]:
     if key is None or gs.CMD_WORKER not in call:
         return call
     behind = call.index(gs.CMD_WORKER) + 1
     return [*call[:behind], "--engine", key, *call[behind:]]
 
 
-def _process_engine() -> EngineBase:
+def process_engine() -> EngineBase:
     global _engine
     if _engine is None:
         engine = gs.engine()

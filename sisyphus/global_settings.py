@@ -8,7 +8,7 @@ import os
 import sys  # noqa: F401
 import typing as _t
 
-from sisyphus._command import default_command as _default_command
+from sisyphus.base.invocation import default_command as _default_command
 from sisyphus.global_constants import *  # noqa: F403
 from sisyphus.hash import short_hash as _short_hash
 

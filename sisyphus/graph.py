@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from sisyphus import _link_names, _notices
 from sisyphus import global_settings as gs
-from sisyphus._errors import UserError, UserTypeError, user_line
-from sisyphus._object_state import Unhashable
-from sisyphus._path_search import find_paths
+from sisyphus.base import notices
+from sisyphus.base.errors import UserError, UserTypeError, user_line
 from sisyphus.hash import short_hash
+from sisyphus.identity.object_state import Unhashable
+from sisyphus.identity.path_search import find_paths
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
+from sisyphus.model.job_parts import creators_of
 
 __all__ = ["OutputCall", "OutputPath", "OutputReport", "OutputTarget", "SISGraph", "graph"]
 
@@ -61,11 +62,6 @@ class OutputPath(OutputTarget):
 
     def _key(self) -> Any:
         return self.name, self._sis_path
-
-    def _links(self) -> list[str]:
-        creator = self._sis_path.creator
-        subfolders = [""] if creator is None else sorted(creator._sis_alias_prefixes)
-        return [_link_names.place(gs.OUTPUT_DIR, subfolder, self.name, self._origin) for subfolder in subfolders]
 
 
 class OutputCall(OutputTarget):
@@ -121,21 +117,11 @@ class OutputReport(OutputTarget):
         if registered:
             graph._additions.append(self)
 
-    def _text(self) -> str:
-        with _notices.silenced():
-            if self._template is not None:
-                return self._template.format(**self._values)
-            if callable(self._values):
-                return str(self._values())
-            import pprint
-
-            return pprint.pformat(self._values, width=140) + "\n"
-
 
 class SISGraph:
     def __init__(self) -> None:
         self._targets: set[OutputTarget] = set()
-        self._additions: list[OutputTarget] = []  # only grows, so a manager can take up what is new
+        self._additions: list[OutputTarget] = []
         self._by_key: dict[Any, OutputTarget] = {}
         self._outputs_by_link: dict[str, OutputPath] = {}
 
@@ -166,10 +152,10 @@ class SISGraph:
             self._check_name(first)
 
     def _check_name(self, output: OutputPath) -> None:
-        link = os.path.normpath(os.path.join(output._subfolder, output.name))
+        link = os.path.normpath(name_below_output(output))
         other = self._outputs_by_link.setdefault(link, output)
         if other._sis_path != output._sis_path:
-            _notices.warn(
+            notices.warn(
                 "output name",
                 f"the output {link!r} is registered for {output._sis_path.rel_path()}, but {other._origin} "
                 f"registered it for {other._sis_path.rel_path()}. Both are computed; only the first is linked. "
@@ -178,17 +164,17 @@ class SISGraph:
 
     def jobs(self, *, update_graph: bool = True) -> list[Job]:
         """All jobs that some target needs. `update_graph` lets dynamic jobs add their inputs first."""
-        return list(self._walk(update=update_graph))
+        return list(walk(self, update=update_graph))
 
     def jobs_sorted(self, *, update_graph: bool = True) -> Iterator[Job]:
         """All jobs, each after its inputs."""
-        return _inputs_first(sorted(self.jobs(update_graph=update_graph)))
+        return inputs_first(sorted(self.jobs(update_graph=update_graph)))
 
     def update_nodes(self) -> None:
         self.jobs()
 
     def job_by_id(self, sis_id: str) -> Job | None:
-        return next((job for job in self._walk() if job._sis_id() == sis_id), None)
+        return next((job for job in walk(self) if job._sis_id() == sis_id), None)
 
     def find(self, pattern: str, mode: str = "all") -> list[Any]:
         """Jobs by a part of their folder, alias or display name (mode "job"), and input paths ("path")."""
@@ -210,42 +196,43 @@ class SISGraph:
     ) -> set[str]:
         """Calls `f` once per job and returns their ids. Top-down, a false result other than None skips the inputs."""
         if bottom_up:
-            jobs = list(_inputs_first(self._walk(nodes, update_graph)))
+            jobs = list(inputs_first(walk(self, nodes, update_graph)))
             for job in jobs:
                 f(job)
         else:
-            jobs = list(self._walk(nodes, update_graph, enter=lambda job: (result := f(job)) is None or bool(result)))
+            jobs = list(walk(self, nodes, update_graph, enter=lambda job: (result := f(job)) is None or bool(result)))
         return {job._sis_id() for job in jobs}
 
     def get_jobs_by_status(
         self, nodes: Iterable[Job] | None = None, engine: Any = None, skip_finished: bool = False
     ) -> dict[str, set[Any]]:
-        from sisyphus.views._states import jobs_by_state
+        from sisyphus.views.states import jobs_by_state
 
         return jobs_by_state(self, nodes, engine, skip_finished)
 
-    def _walk(
-        self, roots: Iterable[Job] | None = None, update: bool = True, enter: Callable[[Job], bool] | None = None
-    ) -> Iterator[Job]:
-        """Each job once, top-down, including those behind targets that an update() registers meanwhile."""
-        seen: set[Job] = set()
-        stack = _creators(list(self._targets)) if roots is None else list(roots)
-        known_targets = len(self._additions)
-        while stack:
-            job = stack.pop()
-            if job in seen:
-                continue
-            seen.add(job)
-            if update and job._sis_update_possible():
-                job._sis_runnable()
-            if update:
-                job._sis_grow()
-            yield job
-            if enter is None or enter(job):
-                stack += job._sis_creators()
-            if roots is None and known_targets < len(self._additions):
-                stack += _creators(self._additions[known_targets:])
-                known_targets = len(self._additions)
+
+def walk(
+    graph: SISGraph, roots: Iterable[Job] | None = None, update: bool = True, enter: Callable[[Job], bool] | None = None
+) -> Iterator[Job]:
+    """Each job once, top-down, including those behind targets that an update() registers meanwhile."""
+    seen: set[Job] = set()
+    stack = _creators(list(graph._targets)) if roots is None else list(roots)
+    known_targets = len(graph._additions)
+    while stack:
+        job = stack.pop()
+        if job in seen:
+            continue
+        seen.add(job)
+        if update and job._sis_update_possible():
+            job._sis_runnable()
+        if update:
+            job._sis_grow()
+        yield job
+        if enter is None or enter(job):
+            stack += creators_of(job)
+        if roots is None and known_targets < len(graph._additions):
+            stack += _creators(graph._additions[known_targets:])
+            known_targets = len(graph._additions)
 
 
 def _creators(targets: list[OutputTarget]) -> list[Job]:
@@ -256,7 +243,7 @@ def _names(job: Job) -> list[str]:
     return [job._sis_path(), job.get_vis_name() or "", *(job.get_aliases() or ())]
 
 
-def _inputs_first(jobs: Iterable[Job]) -> Iterator[Job]:
+def inputs_first(jobs: Iterable[Job]) -> Iterator[Job]:
     seen = set()
     stack = [(job, False) for job in reversed(list(jobs))]
     while stack:
@@ -266,7 +253,70 @@ def _inputs_first(jobs: Iterable[Job]) -> Iterator[Job]:
         elif job not in seen:
             seen.add(job)
             stack.append((job, True))
-            stack += [(creator, False) for creator in sorted(job._sis_creators(), reverse=True)]
+            stack += [(creator, False) for creator in sorted(creators_of(job), reverse=True)]
 
 
 graph = SISGraph()
+
+
+def place(top: str, subfolder: str, name: str, origin: str) -> str:
+    """Below `top`, a leading slash and a surplus `..` are dropped. Either comes of joining with an empty prefix."""
+    inner = os.path.normpath(os.path.join(subfolder, name))
+    if inner.startswith(("/", "..")):
+        asked = os.path.join(top, inner)
+        inner = os.path.relpath(asked, top)
+        if inner.partition("/")[0] == "..":
+            inner = os.path.normpath(f"/{subfolder}/{os.fspath(name)}").lstrip("/")
+            message = f"{asked!r} lies outside {top}/, so it becomes {os.path.join(top, inner)!r}. Change the name."
+            notices.warn("name that leads out", message, origin)
+    return os.path.join(top, "" if inner == "." else inner)
+
+
+# What the core needs of graphs and targets, beyond their public members.
+
+
+def added_targets(graph: SISGraph) -> Sequence[OutputTarget]:
+    """In order. It only grows, so a manager can take up what is new."""
+    return graph._additions
+
+
+def line_of(target: OutputTarget) -> str:
+    """The file and line that registered it."""
+    return target._origin
+
+
+def reach(target: OutputTarget) -> None:
+    target._reached()
+
+
+def paths_completed_by(target: OutputTarget) -> Iterable[AbstractPath]:
+    return target._completed_paths()
+
+
+def name_below_output(output: OutputPath) -> str:
+    return os.path.join(output._subfolder, output.name)
+
+
+def is_written_by_function(report: OutputReport) -> bool:
+    return report._template is None and callable(report._values)
+
+
+def update_frequency_of(report: OutputReport) -> float:
+    return report._update_frequency
+
+
+def links_of(output: OutputPath) -> list[str]:
+    creator = output._sis_path.creator
+    subfolders = [""] if creator is None else sorted(creator._sis_alias_prefixes)
+    return [place(gs.OUTPUT_DIR, subfolder, output.name, output._origin) for subfolder in subfolders]
+
+
+def text_of(report: OutputReport) -> str:
+    with notices.silenced():
+        if report._template is not None:
+            return report._template.format(**report._values)
+        if callable(report._values):
+            return str(report._values())
+        import pprint
+
+        return pprint.pformat(report._values, width=140) + "\n"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from sisyphus._object_state import Unhashable, hides_state, public_name, remedy_for, state_of
+from sisyphus.identity.object_state import Unhashable, hides_state, public_name, remedy_for, state_of
 
 __all__ = ["get_object_state", "int_hash", "md5", "short_hash", "sis_hash_helper"]
 
@@ -23,13 +23,13 @@ _SHORT_INTEGER = 10**100
 _MOST_KEYS_KEPT = 10_000
 _SCALARS = frozenset(_BasicTypes)
 _CONSTANTS = {None: "(NoneType)", True: "(bool, True)", False: "(bool, False)"}
-_self_encoding: set[type] = set()  # classes that are known to come under the rule for _sis_hash()
+self_encoding: set[type] = set()  # classes that are known to come under the rule for _sis_hash()
 
 # While a job's id is computed: the values met of which the encoding cannot see everything.
-_partly_seen: list[Any] | None = None
+partly_seen: list[Any] | None = None
 # An object is tagged with the name of its class, but not with the module.
 _module_by_tag: dict[str, str] = {}
-_ambiguous_tags: set[str] = set()
+ambiguous_tags: set[str] = set()
 _wholly_seen: set[type] = set()  # classes whose plain objects need no further look
 
 
@@ -77,14 +77,14 @@ def _by_definition(obj: Any, encode: Callable[[Any], bytes]) -> bytes:
 
 
 def _note(obj: Any) -> None:
-    if _partly_seen is not None:
+    if partly_seen is not None:
         kind = type(obj)
         tag = kind.__qualname__
-        if _module_by_tag.setdefault(tag, kind.__module__) != kind.__module__ and tag not in _ambiguous_tags:
-            _ambiguous_tags.add(tag)
+        if _module_by_tag.setdefault(tag, kind.__module__) != kind.__module__ and tag not in ambiguous_tags:
+            ambiguous_tags.add(tag)
             _wholly_seen.clear()
-        if tag in _ambiguous_tags or hides_state(obj):
-            _partly_seen.append(obj)
+        if tag in ambiguous_tags or hides_state(obj):
+            partly_seen.append(obj)
         else:
             _wholly_seen.add(kind)
 
@@ -140,7 +140,7 @@ def _quickly(obj: Any, around: set[int]) -> str:
         text = f"({', '.join(fields)})"
         if len(text) > _LONGEST_RECORD:
             text = _fold_text(text)
-    elif kind in _self_encoding:
+    elif kind in self_encoding:
         text = _own_encoding(obj).decode("latin-1")
     else:
         text = _by_definition(obj, lambda part: _quickly(part, around).encode("latin-1")).decode("latin-1")

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeVar
 
-from sisyphus import _code, _job_creation, _job_progress, _job_setup, _notices, block, tools
+from sisyphus import block, tools
 from sisyphus import global_settings as gs
-from sisyphus._environment import EnvironmentModifier
-from sisyphus._errors import BadValue
-from sisyphus._job_creation import created_jobs
-from sisyphus._numbers import from_numpy
-from sisyphus.job_path import AbstractPath, Path, Variable
-from sisyphus.store._job_folder import JobFolder
-from sisyphus.store._records import Rqmt
+from sisyphus.base import notices
+from sisyphus.base.errors import BadValue
+from sisyphus.base.units import from_numpy
+from sisyphus.job_path import AbstractPath, Path, Variable, add_user
+from sisyphus.model import frozen_code, job_creation, job_progress, job_setup
+from sisyphus.model.environment import EnvironmentModifier
+from sisyphus.model.job_creation import created_jobs
+from sisyphus.model.job_parts import folder_of
+from sisyphus.model.job_progress import tasks_of
+from sisyphus.store.job_folder import JobFolder
+from sisyphus.store.records import Rqmt
 from sisyphus.task import Task
 
 __all__ = ["Job", "JobSingleton", "created_jobs", "job_finished"]
@@ -45,9 +49,9 @@ class JobSingleton(type):
     """Makes calling a job class return the one object that has the resulting id."""
 
     def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
-        job = _job_creation.get_or_create(cls, args, kwargs)  # type: ignore[arg-type]
+        job = job_creation.get_or_create(cls, args, kwargs)  # type: ignore[arg-type]
         job._sis_alias_prefixes.add(gs.ALIAS_AND_OUTPUT_SUBDIR)
-        for group in block._open:
+        for group in block.open_blocks:
             group.children.append(job)
         return job
 
@@ -78,7 +82,7 @@ class Job(metaclass=JobSingleton):
     _sis_stacktrace: Sequence[Any] = ()
     _sis_worker_wrapper: Callable[..., Any] | None = None
     _sis_dropped_kwargs: Mapping[str, Any] = MappingProxyType({})  # those that hash() deleted
-    _sis_hidden_state: Mapping[str, tuple[str, str, str]] = MappingProxyType({})  # see _hidden_state.py
+    _sis_hidden_state: Mapping[str, tuple[str, str, str]] = MappingProxyType({})  # see identity/hidden_state.py
     _sis_origin = ""  # the file and line of the first construction
     _sis_is_finished = False
     _sis_is_set_up = False
@@ -122,10 +126,10 @@ class Job(metaclass=JobSingleton):
         path = Path(filename, self, cached)
         first = self._sis_outputs.setdefault(path.get_path(), path)
         if first is not path:
-            _notices.warn("repeated output", f"{type(self).__name__} declares the output {filename!r} twice.")
+            notices.warn("repeated output", f"{type(self).__name__} declares the output {filename!r} twice.")
         if "../.." in filename and os.path.normpath(filename).startswith("../.."):
             message = f"the output {filename!r} lies outside the job's folder, where other jobs may overwrite it."
-            _notices.warn("output outside", f"{type(self).__name__}: {message}")
+            notices.warn("output outside", f"{type(self).__name__}: {message}")
         if directory:
             vars(self).setdefault("_sis_output_dirs", set()).add(first)
         return first  # type: ignore[return-value]
@@ -140,7 +144,7 @@ class Job(metaclass=JobSingleton):
         if not isinstance(path, AbstractPath):
             raise BadValue(f"add_input takes a Path or Variable, not {type(path).__qualname__}.")
         self._sis_inputs.add(path)
-        path._add_user(self)
+        add_user(path, self)
         return path
 
     # Names
@@ -217,7 +221,7 @@ class Job(metaclass=JobSingleton):
             if name == "self":
                 continue
             if hasattr(self, name):
-                _notices.warn("set_attrs", f"set_attrs leaves the existing {type(self).__name__}.{name} as it is.")
+                notices.warn("set_attrs", f"set_attrs leaves the existing {type(self).__name__}.{name} as it is.")
             else:
                 setattr(self, name, value)
 
@@ -258,7 +262,7 @@ class Job(metaclass=JobSingleton):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in _NOT_SAVED}
-        return _job_setup.expected_by_the_original() | state
+        return job_setup.expected_by_the_original() | state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_sis_inputs" in vars(self):
@@ -277,7 +281,7 @@ class Job(metaclass=JobSingleton):
 
     @classmethod
     def _sis_hash_static(cls, parsed_args: dict[str, Any]) -> str:
-        return _job_creation.checked_hash(cls, cls.hash(parsed_args))
+        return job_creation.checked_hash(cls, cls.hash(parsed_args))
 
     def _sis_path(self, path_type: str | None = None, task_id: int | None = None, abspath: bool = False) -> str:
         path = _as_prefix(gs.WORK_DIR) + self._sis_id_cache
@@ -290,7 +294,7 @@ class Job(metaclass=JobSingleton):
         return os.path.join(gs.BASE_DIR, path) if abspath else path
 
     def _sis_finished(self) -> bool:
-        return self._sis_is_finished or _job_progress.is_finished(self)
+        return self._sis_is_finished or job_progress.is_finished(self)
 
     def _sis_all_path_available(self) -> bool:
         return all(path.available() for path in list(self._sis_inputs))
@@ -313,33 +317,30 @@ class Job(metaclass=JobSingleton):
         return type(self).update is not Job.update
 
     def _sis_setup(self) -> bool:
-        return self._sis_folder().exists()
+        return folder_of(self).exists()
 
     def _sis_setup_directory(self, force: bool = False) -> None:
         if force or not self._sis_is_set_up or not self._sis_setup():
-            _job_setup.set_up(self)
+            job_setup.set_up(self)
             self._sis_is_set_up = True
 
     def _sis_tasks(self) -> list[Task]:
         if self._sis_task_cache is None and not self._sis_runnable():
             raise BadValue(f"The tasks of {self} cannot be listed before all of its inputs exist.")
-        return self._sis_list_tasks()
+        return tasks_of(self)
 
     def _sis_cleanable(self) -> bool:
-        from sisyphus.store._archive import is_cleanable
+        from sisyphus.store.archive import is_cleanable
 
-        return is_cleanable(self._sis_folder().path)
+        return is_cleanable(folder_of(self).path)
 
     def _sis_cleanup(self) -> None:
-        from sisyphus.store._archive import clean_up
+        from sisyphus.store.archive import clean_up
 
         if self._sis_cleanable():
-            clean_up(self._sis_folder().path)
+            clean_up(folder_of(self).path)
 
     # Private to us alone
-
-    def _sis_folder(self) -> JobFolder:
-        return JobFolder(self._sis_path(abspath=True))
 
     def _sis_record(self) -> dict[str, Any]:
         return {"type": "Job", "id": self._sis_id()}
@@ -354,19 +355,10 @@ class Job(metaclass=JobSingleton):
     def _sis_scripts(self) -> list[str]:
         """The programs that it runs, by absolute path. STAGE_CODE freezes those that no job makes."""
         paths = [path for path in list(self._sis_inputs) if path.creator is None]
-        return sorted(path.get_path() for path in paths if path.path.endswith(_code.SCRIPT_SUFFIXES))
+        return sorted(path.get_path() for path in paths if path.path.endswith(frozen_code.SCRIPT_SUFFIXES))
 
     def _sis_grow(self) -> None:
         """Adds the targets that follow from what the job has written so far."""
 
     def _sis_tend(self) -> None:
         """For a job with early paths: called when a manager has told those paths of everyone who needs them."""
-
-    def _sis_list_tasks(self) -> list[Task]:
-        """For callers that know the inputs exist."""
-        if self._sis_task_cache is None:
-            self._sis_task_cache = _job_progress.bound_tasks(self)
-        return self._sis_task_cache
-
-    def _sis_creators(self) -> Iterable[Job]:
-        return (path.creator for path in self._sis_inputs if path.creator is not None)

@@ -8,12 +8,13 @@ import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from sisyphus import _code, _notices, _role
 from sisyphus import global_settings as gs
-from sisyphus._errors import BadValue, UserError
+from sisyphus.base import invocation, notices
+from sisyphus.base.errors import BadValue, UserError
 from sisyphus.delayed_ops import DelayedBase
-from sisyphus.hash import _self_encoding, sis_hash_helper
-from sisyphus.store import _literals
+from sisyphus.hash import self_encoding, sis_hash_helper
+from sisyphus.model import frozen_code
+from sisyphus.store import literals
 
 if TYPE_CHECKING:
     from sisyphus.job import Job
@@ -52,7 +53,7 @@ class AbstractPath(DelayedBase):
         if not isinstance(path, str):
             raise BadValue(f"A path is given as a str, not as {type(path).__qualname__}. Wrap the value in str().")
         if gs.WARNING_ABSPATH and creator is None and hash_overwrite is None and path.startswith(gs.BASE_DIR + "/"):
-            _notices.warn(
+            notices.warn(
                 "absolute path",
                 f"{path} is hashed by its absolute name, so ids change when the setup moves. "
                 "Give it relative to the setup, or pass hash_overwrite.",
@@ -97,12 +98,6 @@ class AbstractPath(DelayedBase):
     def users(self, jobs: set[Job]) -> None:
         vars(self)["users"] = jobs
 
-    def _add_user(self, job: Job) -> None:
-        if "users" in vars(self):
-            self.users.add(job)
-        else:
-            vars(self)["users"] = (job,)  # most never get a second, and a set is four times the size
-
     def keep_value(self, value: int) -> None:
         if self.creator is not None:
             self.creator.keep_value(value)
@@ -115,7 +110,7 @@ class AbstractPath(DelayedBase):
     def get_path(self) -> str:
         path = self.rel_path()
         path = path if path.startswith("/") else f"{gs.BASE_DIR}/{path}"
-        return _code.scripts.get(path, path)
+        return frozen_code.scripts.get(path, path)
 
     def get_cached_path(self) -> str:
         path = self.get_path()
@@ -136,7 +131,7 @@ class AbstractPath(DelayedBase):
         return self.get_path()
 
     def _check_reader(self) -> None:
-        if gs.DELAYED_CHECK_FOR_WORKER and not _role.in_worker():
+        if gs.DELAYED_CHECK_FOR_WORKER and not invocation.in_worker():
             raise BadValue(f"{self.rel_path()} is read outside a task, which DELAYED_CHECK_FOR_WORKER forbids.")
 
     # Identity
@@ -165,14 +160,11 @@ class AbstractPath(DelayedBase):
     def __hash__(self) -> int:
         return hash((self.creator, self.path))
 
-    def _sort_key(self) -> str:
-        return f"{None if self.creator is None else self.creator._sis_id()} {self.path}"
-
     def __lt__(self, other: AbstractPath) -> bool:
-        return self._sort_key() < _comparable(other)._sort_key()
+        return sort_key(self) < sort_key(_comparable(other))
 
     def __gt__(self, other: AbstractPath) -> bool:
-        return self._sort_key() > _comparable(other)._sort_key()
+        return sort_key(self) > sort_key(_comparable(other))
 
     # Copies
 
@@ -206,6 +198,22 @@ class AbstractPath(DelayedBase):
                 state[name] = copy.deepcopy(value, memo)
         vars(twin).update(state)
         return twin
+
+
+def add_user(path: AbstractPath, job: Job) -> None:
+    if "users" in vars(path):
+        path.users.add(job)
+    else:
+        vars(path)["users"] = (job,)  # most never get a second, and a set is four times the size
+
+
+def availability_hook(path: AbstractPath) -> Callable[[Any], bool] | None:
+    """What the user gave as `available`."""
+    return path._available
+
+
+def sort_key(path: AbstractPath) -> str:
+    return f"{None if path.creator is None else path.creator._sis_id()} {path.path}"
 
 
 def _comparable(other: Any) -> AbstractPath:
@@ -248,7 +256,7 @@ class Path(AbstractPath):
         return os.path.getsize(self.get_path())
 
     def is_zipped(self) -> bool | None:
-        return _literals.is_zipped(self.get_path()) if self.available() else None
+        return literals.is_zipped(self.get_path()) if self.available() else None
 
     def lines(self) -> int:
         with (gzip.open if self.is_zipped() else open)(self.get_path(), "rb") as file:
@@ -272,18 +280,18 @@ class Variable(AbstractPath):
         return os.path.isfile(self.get_path())
 
     def set(self, value: Any) -> None:
-        _literals.write_variable(self.get_path(), value, self.pickle, delayed=DelayedBase)
+        literals.write_variable(self.get_path(), value, self.pickle, delayed=DelayedBase)
 
     def get(self) -> Any:
         self._check_reader()
         if self.is_set():
-            return _literals.read_variable(self.get_path(), self.pickle)
+            return literals.read_variable(self.get_path(), self.pickle)
         cause = "its file does not exist" if self.creator is None else f"{self.creator._sis_id()} has not set it yet"
         remedy = "Pass the variable itself to a job, or read it in update() or a callback."
         if self.backup is not NoBackup:
-            if not _role.in_worker():
+            if not invocation.in_worker():
                 message = f"Variable {self.path!r} gives its backup {self.backup!r}, because {cause}. {remedy}"
-                _notices.warn("unset variable", message)
+                notices.warn("unset variable", message)
             return self.backup
         if gs.RAISE_VARIABLE_NOT_SET_EXCEPTION:
             raise VariableNotSet(f"Variable {self.path!r} has no value, because {cause}. {remedy}")
@@ -292,8 +300,8 @@ class Variable(AbstractPath):
     def __repr__(self) -> str:
         if gs.LEGACY_VARIABLE_CONVERSION:
             return repr(self.get())
-        value = f" {_literals.read_variable(self.get_path(), self.pickle)}" if self.is_set() else ""
+        value = f" {literals.read_variable(self.get_path(), self.pickle)}" if self.is_set() else ""
         return f"<Variable {self.rel_path()}{value}>"
 
 
-_self_encoding.update((Path, Variable))
+self_encoding.update((Path, Variable))

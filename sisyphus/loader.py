@@ -10,72 +10,82 @@ from collections.abc import Awaitable, Generator, Iterable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from sisyphus import _notices, block
+from sisyphus import block
 from sisyphus import global_settings as gs
-from sisyphus._config_names import FORMS, ConfigName, defines, origin, parse
-from sisyphus._errors import UserError
+from sisyphus.base import notices
+from sisyphus.base.errors import UserError
+from sisyphus.model.config_names import FORMS, ConfigName, defines, origin, parse
 
 if TYPE_CHECKING:
-    from sisyphus._async_configs import AsyncConfigs
+    from sisyphus.model.async_configs import AsyncConfigs
 
 __all__ = ["config_manager"]
 
 _DISPLACED = "_config_"  # begins the module name of a file whose own is taken
 
 
+class _Loading:
+    """How far the configs have come."""
+
+    def __init__(self) -> None:
+        self.named: list[str] = []  # by the user
+        self.incomplete: list[str] = []  # their loading began, and has not reached its end
+        self.async_configs: AsyncConfigs | None = None
+
+    def start_async(self, config: Awaitable[Any], config_name: str) -> None:
+        if self.async_configs is None:
+            from sisyphus.model.async_configs import AsyncConfigs  # asyncio is slow to import
+
+            self.async_configs = AsyncConfigs()
+        self.async_configs.start(self._to_its_end(config, config_name))
+
+    async def _to_its_end(self, config: Awaitable[Any], config_name: str) -> None:
+        """One that merely waits is not incomplete: `has_unfinished` tells of that."""
+        try:
+            await config
+        except BaseException:
+            self.incomplete.append(config_name)
+            raise
+
+    def has_unfinished(self) -> bool:
+        return self.async_configs is not None and self.async_configs.unfinished
+
+
+loading = _Loading()
+
+
 class _ConfigManager:
     def __init__(self) -> None:
         self.current_config: str | None = None
-        self._loaded: list[str] = []  # the names that the user gave
-        self._incomplete: list[str] = []  # the configs whose loading began, and has not reached its end
-        self._async: AsyncConfigs | None = None
 
     def load_configs(self, filenames: str | Iterable[str] | None = None) -> None:
         """Loads the named configs, in order, into the one graph. With no name, the setup's default."""
         names = [filenames] if isinstance(filenames, str) else list(filenames or ())
         if self.current_config is None:  # or a config loads them, and will again
-            self._loaded += names
-        with _notices.folded():
+            loading.named += names
+        with notices.folded():
             for name in names or [_default_name()]:
                 self.load_config_file(name)
 
     def load_config_file(self, config_name: str) -> Any:
-        self._incomplete.append(config_name)
+        loading.incomplete.append(config_name)
         name = parse(config_name)
         self.current_config = config_name
         block.set_root_block(config_name)
         try:
             result = _call(_import(name, config_name), name)
             if isinstance(result, Generator):
-                _notices.warn(
+                notices.warn(
                     "generator", "its function has a `yield`, so its body has not run. Remove that.", config_name
                 )
                 return result
             if isinstance(result, Awaitable):
-                self._async_configs().start(self._to_its_end(result, config_name))
-            self._incomplete.remove(config_name)
+                loading.start_async(result, config_name)
+            loading.incomplete.remove(config_name)
             return result
         finally:
             self.current_config = None
-            block._open = ()
-
-    async def _to_its_end(self, config: Awaitable[Any], config_name: str) -> None:
-        """One that merely waits is not incomplete: `_has_unfinished` tells of that."""
-        try:
-            await config
-        except BaseException:
-            self._incomplete.append(config_name)
-            raise
-
-    def _has_unfinished(self) -> bool:
-        return self._async is not None and self._async.unfinished
-
-    def _async_configs(self) -> AsyncConfigs:
-        if self._async is None:
-            from sisyphus._async_configs import AsyncConfigs  # asyncio is slow to import
-
-            self._async = AsyncConfigs()
-        return self._async
+            block.open_blocks = ()
 
 
 def _default_name() -> str:
@@ -103,7 +113,7 @@ def _import(name: ConfigName, config_name: str) -> ModuleType:
         return _run_displaced_file(name.file, name.module, importable)
     if is_in_file:
         remedy = f"For the latter, write ./{config_name}, or rename it."
-        _notices.warn("two configs", f"it is taken from {importable}, and not from {name.file}. {remedy}", config_name)
+        notices.warn("two configs", f"it is taken from {importable}, and not from {name.file}. {remedy}", config_name)
     return importlib.import_module(name.module)
 
 
@@ -114,7 +124,7 @@ def _import_by_module_name(name: ConfigName, config_name: str, importable: str |
     if name.is_path and name.function == "py" and importable is not None:
         if not importable or (name.module in sys.stdlib_module_names and not defines(importable, "py")):
             raise absent
-        _notices.warn("no config file", f"there is no such file, so {importable} is loaded.", config_name)
+        notices.warn("no config file", f"there is no such file, so {importable} is loaded.", config_name)
     try:
         return importlib.import_module(name.module)
     except ModuleNotFoundError as error:
@@ -163,7 +173,7 @@ def _call(module: ModuleType, name: ConfigName) -> Any:
     if name.function != "py" or name.args:
         raise UserError(f"The config {name.module} has no function {name.function}.{hint}")
     if gs.WARNING_NO_FUNCTION_CALLED:
-        _notices.warn("no function", f"it has no function py(), so it was only imported.{hint}", name.module)
+        notices.warn("no function", f"it has no function py(), so it was only imported.{hint}", name.module)
     return None
 
 

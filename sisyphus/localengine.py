@@ -1,5 +1,5 @@
 """The original's import path of the local engine."""
 
-from sisyphus.engines._local import LocalEngine
+from sisyphus.engines.local.engine import LocalEngine
 
 __all__ = ["LocalEngine"]

@@ -33,10 +33,10 @@ class _StderrHandler(logging.Handler):
 
 def add_coloring_to_logging() -> None:
     """Colours warnings and errors by level, if they go to a terminal."""
-    _log_to_stderr(logging.getLogger().level)
+    log_to_stderr(logging.getLogger().level)
 
 
-def _log_to_stderr(level: int) -> None:
+def log_to_stderr(level: int) -> None:
     root = logging.getLogger()
     for old in list(root.handlers):  # a site's own handlers, such as a log file, stay
         if isinstance(old, _StderrHandler) or getattr(old, "stream", old) in (sys.stderr, sys.__stderr__):

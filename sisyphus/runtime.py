@@ -13,10 +13,10 @@ import os
 import time
 from typing import Any
 
-from sisyphus import _task_context
-from sisyphus._errors import UserError, UserTypeError
-from sisyphus._process import host_name
-from sisyphus.store import _board, _files, _records
+from sisyphus.base.errors import UserError, UserTypeError
+from sisyphus.base.process import host_name
+from sisyphus.model import task_context
+from sisyphus.store import board, filesystem, records
 
 __all__ = [
     "Rendezvous",
@@ -33,7 +33,7 @@ __all__ = [
     "task_id",
 ]
 
-_CONTROLLER = "controller"  # the group that speaks for a gang
+CONTROLLER = "controller"  # the group that speaks for a gang
 _PROGRESS_INTERVAL_S = 0.5
 _progress_written_at = -math.inf
 
@@ -52,7 +52,7 @@ class Rendezvous:
 
 def job_nodes() -> list[str]:
     """Host names by node rank. The master is first."""
-    context = _task_context.current()
+    context = task_context.current()
     return [host_name()] if context is None else list(context.hosts)
 
 
@@ -61,7 +61,7 @@ def n_job_nodes() -> int:
 
 
 def node_rank() -> int:
-    context = _task_context.current()
+    context = task_context.current()
     return 0 if context is None else context.node_rank
 
 
@@ -72,19 +72,19 @@ def cur_node_id() -> str:
 
 def task_id() -> int:
     """Counted from 1."""
-    context = _task_context.current()
+    context = task_context.current()
     return 1 if context is None else context.task_id
 
 
 def n_tasks() -> int:
-    context = _task_context.current()
+    context = task_context.current()
     return 1 if context is None else context.n_tasks
 
 
 def rendezvous() -> Rendezvous:
-    from sisyphus.rendezvous._addresses import interface_towards
+    from sisyphus.rendezvous.addresses import interface_towards
 
-    context = _task_context.current()
+    context = task_context.current()
     if context is None:
         raise UserError("runtime.rendezvous() needs a running task. Start this code through `sis manager`.")
     rank, size = str(context.node_rank), str(len(context.hosts))
@@ -104,43 +104,43 @@ def rendezvous() -> Rendezvous:
 
 def remaining_time() -> float:
     """Seconds until the engine ends this attempt; infinity where it enforces no limit."""
-    context = _task_context.current()
+    context = task_context.current()
     return math.inf if context is None or context.end_time is None else max(0.0, context.end_time - time.time())
 
 
 def stop_requested() -> bool:
     """Whether the task should save and stop: it was warned of its time limit, or is being sent SIGTERM."""
-    context = _task_context.current()
+    context = task_context.current()
     if context is None or not os.path.exists(context.stop_flag):
         return False
-    _raise_flag(_board.ALERTED)
+    raise_flag(board.ALERTED)
     return True
 
 
 @functools.cache
-def _raise_flag(flag: str) -> None:
-    context = _task_context.current()
-    if context is not None and context.board and (flag != _board.DONE or _speaks_for_the_task()):
-        _board.Board(context.board).raise_flag(flag)
+def raise_flag(flag: str) -> None:
+    context = task_context.current()
+    if context is not None and context.board and (flag != board.DONE or _speaks_for_the_task()):
+        board.Board(context.board).raise_flag(flag)
 
 
 def _speaks_for_the_task() -> bool:
-    return os.environ.get("UPHILL_GROUP", _CONTROLLER) == _CONTROLLER
+    return os.environ.get("UPHILL_GROUP", CONTROLLER) == CONTROLLER
 
 
 def report_progress(step: float, total: float | None = None) -> None:
     """Feeds the manager's view. Cheap enough for every step on every rank."""
     global _progress_written_at
-    context = _task_context.current()
+    context = task_context.current()
     is_first_rank = os.environ.get("LOCAL_RANK", "0") == "0" and _speaks_for_the_task()
     if context is None or context.node_rank != 0 or not is_first_rank:
         return
     now = time.monotonic()
     if step == total or now - _progress_written_at >= _PROGRESS_INTERVAL_S:
         _progress_written_at = now
-        progress = _records.Progress(float(step), None if total is None else float(total))
+        progress = records.Progress(float(step), None if total is None else float(total))
         with contextlib.suppress(OSError):  # a full disk is no reason to lose a training here
-            _files.write_atomically(context.progress_file, _records.encode(progress))
+            filesystem.write_atomically(context.progress_file, records.encode(progress))
 
 
 def _as_number(value: Any) -> int | float:
@@ -173,14 +173,14 @@ class _Names:
                 f"runtime.names cannot hold the value of {name!r}: {error}. Give strings, numbers, lists and dicts."
             ) from None
         if folder:
-            _board.Board(folder).set(key, json.loads(text))
+            board.Board(folder).set(key, json.loads(text))
         else:
             self._in_this_process[key] = text
 
     def get(self, name: str, default: Any = None) -> Any:
         key, folder = self._key(name), self._folder()
         if folder:
-            return _board.Board(folder).get(key, default)
+            return board.Board(folder).get(key, default)
         return json.loads(self._in_this_process[key]) if key in self._in_this_process else default
 
     def wait(self, name: str, timeout: float | None = 600) -> Any:
@@ -197,12 +197,12 @@ class _Names:
             time.sleep(pause_s)
             pause_s = min(pause_s * 1.2, self._LONGEST_PAUSE_S)
             if pause_s == self._LONGEST_PAUSE_S and (folder := self._folder()):
-                _files.refresh(folder)
+                filesystem.refresh(folder)
         return value
 
     @staticmethod
     def _folder() -> str | None:
-        context = _task_context.current()
+        context = task_context.current()
         return os.environ.get("UPHILL_NAMES_DIR") if context is None else context.board
 
     @staticmethod

@@ -7,13 +7,14 @@ import os
 from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
-from sisyphus import _notices, _units
 from sisyphus import global_settings as gs
-from sisyphus._errors import BadValue, UserAttributeError, user_line
-from sisyphus._limits import MOST_TASK_IDS
-from sisyphus._numbers import from_numpy
-from sisyphus.store._records import Policy, Rqmt
-from sisyphus.store._task_files import TaskFiles
+from sisyphus.base import notices, units
+from sisyphus.base.errors import BadValue, UserAttributeError, user_line
+from sisyphus.base.limits import MOST_TASK_IDS
+from sisyphus.base.units import from_numpy
+from sisyphus.model.job_parts import folder_of
+from sisyphus.store.records import Policy, Rqmt
+from sisyphus.store.task_files import TaskFiles
 
 if TYPE_CHECKING:
     from sisyphus.job import Job
@@ -85,45 +86,9 @@ class Task:
     def rqmt(self) -> Rqmt:
         """The task's own requirements, with `mem` in gigabytes and `time` in hours."""
         try:
-            return _units.normalised(self._rqmt)
+            return units.normalised(self._rqmt)
         except BadValue as error:
             raise BadValue(f"{self._origin}: task {self._start!r}: {error}") from None
-
-    def _bind(self, job: Job) -> None:
-        for method in (self._start, self._resume):
-            if method is not None and not (isinstance(method, str) and hasattr(job, method)):
-                raise UserAttributeError(
-                    f"{self._origin}: a task names the method {method!r}, which {type(job).__name__} does not have. "
-                    "Define it, or give the name of an existing method as a string."
-                )
-        if self._resume not in (None, self._start):
-            _notices.warn(
-                "resume method",
-                f"resume={self._resume!r} is never called: an interrupted task runs {self._start!r} again. "
-                f"Make {self._start!r} continue where it stopped, and write resume={self._start!r}.",
-                self._origin,
-            )
-        self._job = job
-        overwrite = job._sis_task_rqmt_overwrite.get(self._start)
-        if overwrite is not None:
-            rqmt, replace = overwrite
-            self._rqmt = dict(rqmt) if replace else self._rqmt | rqmt
-
-    def _calls_of(self, task_id: int) -> list[list[Any]]:
-        """The argument lists of one id: a consecutive slice, the first ids taking one more."""
-        size, surplus = divmod(len(self._args), self._parallel)
-        first = (task_id - 1) * size + min(task_id - 1, surplus)
-        mine = self._args[first : first + size + (task_id <= surplus)]
-        return [list(args) if isinstance(args, list | tuple) else [args] for args in mine]
-
-    def _policy(self) -> Policy:
-        resubmissions = from_numpy(gs.MAX_SUBMIT_RETRIES)
-        if self._own_policy is not None:
-            return self._own_policy._replace(max_resubmissions=resubmissions)
-        return Policy(self.resumeable(), from_numpy(self.tries), resubmissions, from_numpy(self.continuable))
-
-    def _files(self, task_id: int) -> TaskFiles:
-        return self._job._sis_folder().task(self._start, task_id)
 
     # The rest needs a task that is bound to its job.
 
@@ -136,13 +101,13 @@ class Task:
         return self._job._sis_path(f"{path_type}.{self._start}", task_id)
 
     def get_process_logging_path(self, task_id: int) -> str:
-        return self._files(task_id).path(gs.PLOGGING_FILE)
+        return files_of(self, task_id).path(gs.PLOGGING_FILE)
 
     def _has_file(self, kind: str, task_id: int | Iterable[int] | None) -> list[bool]:
         task_id = from_numpy(task_id)
         task_ids = self.task_ids() if task_id is None else [task_id] if isinstance(task_id, int) else task_id
-        listed = self._job._sis_folder().names()
-        return [self._files(one).name(kind) in listed for one in task_ids]
+        listed = folder_of(self._job).names()
+        return [files_of(self, one).name(kind) in listed for one in task_ids]
 
     def finished(self, task_id: int | Iterable[int] | None = None) -> bool:
         """Whether the id, or every id, is finished."""
@@ -156,13 +121,13 @@ class Task:
         return any(self._has_file(gs.JOB_LOG, task_id))
 
     def state(self, engine: Any, task_id: int | None = None) -> str:
-        from sisyphus.views._states import task_state
+        from sisyphus.views.states import task_state
 
         return task_state(self, engine, task_id)
 
     def get_worker_call(self, task_id: int | None = None) -> list[str]:
         command = gs.SIS_COMMAND.split() if isinstance(gs.SIS_COMMAND, str) else list(gs.SIS_COMMAND)
-        call = [*command, gs.CMD_WORKER, os.path.relpath(self._job._sis_folder().path, gs.BASE_DIR), self._start]
+        call = [*command, gs.CMD_WORKER, os.path.relpath(folder_of(self._job).path, gs.BASE_DIR), self._start]
         if task_id is not None:
             call.append(str(task_id))
         wrapper = self._job._sis_worker_wrapper or gs.worker_wrapper
@@ -170,3 +135,86 @@ class Task:
         if not isinstance(wrapped, list | tuple):
             raise BadValue(f"worker_wrapper returned {wrapped!r}. It must return the command as a list of strings.")
         return [str(word) for word in wrapped]
+
+
+# What the core needs of a task. Its attributes keep the original's names, which saved jobs and ids hold.
+
+
+def bind(task: Task, job: Job) -> None:
+    if getattr(job.tasks, "__module__", "").startswith("sisyphus."):
+        task._origin = job._sis_origin  # the user's line is the one that constructed the job
+    for method in (task._start, task._resume):
+        if method is not None and not (isinstance(method, str) and hasattr(job, method)):
+            raise UserAttributeError(
+                f"{task._origin}: a task names the method {method!r}, which {type(job).__name__} does not have. "
+                "Define it, or give the name of an existing method as a string."
+            )
+    if task._resume not in (None, task._start):
+        notices.warn(
+            "resume method",
+            f"resume={task._resume!r} is never called: an interrupted task runs {task._start!r} again. "
+            f"Make {task._start!r} continue where it stopped, and write resume={task._start!r}.",
+            task._origin,
+        )
+    task._job = job
+    overwrite = job._sis_task_rqmt_overwrite.get(task._start)
+    if overwrite is not None:
+        rqmt, replace = overwrite
+        task._rqmt = dict(rqmt) if replace else task._rqmt | rqmt
+
+
+def calls_of(task: Task, task_id: int) -> list[list[Any]]:
+    """The argument lists of one id: a consecutive slice, the first ids taking one more."""
+    size, surplus = divmod(len(task._args), task._parallel)
+    first = (task_id - 1) * size + min(task_id - 1, surplus)
+    mine = task._args[first : first + size + (task_id <= surplus)]
+    return [list(args) if isinstance(args, list | tuple) else [args] for args in mine]
+
+
+def policy_of(task: Task) -> Policy:
+    resubmissions = from_numpy(gs.MAX_SUBMIT_RETRIES)
+    if task._own_policy is not None:
+        return task._own_policy._replace(max_resubmissions=resubmissions)
+    return Policy(task.resumeable(), from_numpy(task.tries), resubmissions, from_numpy(task.continuable))
+
+
+def files_of(task: Task, task_id: int) -> TaskFiles:
+    return folder_of(task._job).task(task._start, task_id)
+
+
+def job_of(task: Task) -> Job:
+    return task._job
+
+
+def origin_of(task: Task) -> str:
+    """The file and line that made it."""
+    return task._origin
+
+
+def typed_rqmt(task: Task) -> Rqmt:
+    """Its own requirements, in the units that the user wrote."""
+    return task._rqmt
+
+
+def rqmt_hook_of(task: Task) -> Callable[..., Rqmt]:
+    return task._update_rqmt or gs.update_engine_rqmt
+
+
+def needs_of(task: Task) -> Collection[str]:
+    """The capabilities that its engine must have."""
+    return task._needs
+
+
+def with_policy(task: Task, policy: Policy | None, needs: Collection[str]) -> Task:
+    """For library jobs, which decide more about their tasks than the constructor takes."""
+    task._needs, task._own_policy = needs, policy
+    return task
+
+
+def recorded_task(job: Job, name: str, task_id: int) -> Task:
+    """One that is known only from its job's folder. Unless an intent tells, it may well be submitted again."""
+    task = Task(name, resume=name)
+    task._job = job
+    intent = files_of(task, task_id).history().last_intent
+    task._own_policy = None if intent is None else intent.policy
+    return task

@@ -9,21 +9,22 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from sisyphus import _link_names, _role, graph
 from sisyphus import global_settings as gs
-from sisyphus._errors import UserError, UserTypeError, user_line
+from sisyphus import graph
 from sisyphus.async_workflow import async_context, async_gather, async_run
+from sisyphus.base import invocation
+from sisyphus.base.errors import UserError, UserTypeError, user_line
 from sisyphus.block import block, set_root_block, sub_block
 from sisyphus.delayed_ops import Delayed
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, Path, Variable
 from sisyphus.loader import config_manager
-from sisyphus.store import _files, _literals
-from sisyphus.store._job_folder import JobFolder
+from sisyphus.store import filesystem, literals
+from sisyphus.store.job_folder import JobFolder
 from sisyphus.tools import extract_paths, sh
 
 _ON_FIRST_USE = {
-    "sisyphus._console.running": (
+    "sisyphus.ui.console.running": (
         "debug",
         "run",
         "run_job",
@@ -32,14 +33,13 @@ _ON_FIRST_USE = {
         "start_manager",
         "submit_next_task",
     ),
-    "sisyphus._console.inspecting": ("find_job", "find_path", "job_info", "print_graph"),
-    "sisyphus._console.querying": ("find_jobs", "get_job", "inputs_of", "read_log", "users_of", "variables"),
-    "sisyphus._console.showing": ("show",),
-    "sisyphus._console.migrating": ("export_graph", "import_work_directory", "migrate_graph"),
-    "sisyphus._console.reloading": ("reload_module", "reload_recipes"),
-    "sisyphus._console.removing": ("remove_job_and_descendants",),
-    "sisyphus._console.rewriting": ("compare_graph", "replace_graph_objects"),
-    "sisyphus.web._serving": ("show_jobs_in_webserver",),
+    "sisyphus.ui.console.inspecting": ("find_job", "find_path", "job_info", "print_graph"),
+    "sisyphus.ui.console.querying": ("find_jobs", "get_job", "inputs_of", "read_log", "users_of", "variables"),
+    "sisyphus.ui.console.showing": ("show",),
+    "sisyphus.ui.console.migrating": ("export_graph", "import_work_directory", "migrate_graph"),
+    "sisyphus.ui.console.removing": ("remove_job_and_descendants",),
+    "sisyphus.ui.console.rewriting": ("compare_graph", "reload_module", "reload_recipes", "replace_graph_objects"),
+    "sisyphus.ui.web.serving": ("show_jobs_in_webserver",),
 }
 
 __all__ = [
@@ -124,7 +124,7 @@ def register_output(name: str, value: AbstractPath, export_graph: bool = False) 
         )
     sis_graph.add_target(graph.OutputPath(name, value))
     if export_graph:
-        dump(value, _link_names.place(gs.OUTPUT_DIR, gs.ALIAS_AND_OUTPUT_SUBDIR, f".{name}.sis", user_line()))
+        dump(value, graph.place(gs.OUTPUT_DIR, gs.ALIAS_AND_OUTPUT_SUBDIR, f".{name}.sis", user_line()))
 
 
 def register_report(
@@ -170,7 +170,7 @@ def setup_path(package: str) -> RelPath:
 
 def hashed_file(path: str | os.PathLike[str]) -> Path:
     """A file that is hashed by its content: editing it reruns the jobs that use it, and moving it does not."""
-    from sisyphus._hashed_file import hashed_path
+    from sisyphus.identity.hashed_file import hashed_path
 
     return hashed_path(path)
 
@@ -191,7 +191,7 @@ def input_path(path: str | Path) -> Path:
 
 
 def zipped(filename: str | os.PathLike[str]) -> bool:
-    return _literals.is_zipped(uncached_path(filename))
+    return literals.is_zipped(uncached_path(filename))
 
 
 def bundle_to_str(bundle: Iterable[Any]) -> str:
@@ -205,17 +205,17 @@ def mktemp() -> Iterator[str]:
     try:
         yield name
     finally:
-        _files.remove_tree(name)
+        filesystem.remove_tree(name)
 
 
 def dump(obj: Any, filename: str | os.PathLike[str]) -> None:
     path = os.path.abspath(filename)
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    _files.write_atomically(path, _literals.pickled(obj))
+    filesystem.write_atomically(path, literals.pickled(obj))
 
 
 def load_file(path: str | os.PathLike[str]) -> Any:
-    return _literals.read_pickle(os.fspath(path))
+    return literals.read_pickle(os.fspath(path))
 
 
 def load_job(path: str | os.PathLike[str]) -> Job:
@@ -232,15 +232,15 @@ def load_job(path: str | os.PathLike[str]) -> Job:
 
 
 def running_in_worker() -> bool:
-    return _role.in_worker()
+    return invocation.in_worker()
 
 
 def running_in_manager() -> bool:
-    return _role.in_manager()
+    return invocation.in_manager()
 
 
 def cached_engine() -> Any:
     """The one engine of this process, as settings.py builds it."""
-    from sisyphus.engine import _process_engine
+    from sisyphus.engine import process_engine
 
-    return _process_engine()
+    return process_engine()

@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-from sisyphus import _units
 from sisyphus import global_settings as gs
-from sisyphus._environment import EnvironmentModifier as EnvironmentModifier  # saved jobs name it here
-from sisyphus._path_search import find_paths
+from sisyphus.base import units
 from sisyphus.delayed_ops import DelayedBase
+from sisyphus.identity.path_search import find_paths
+from sisyphus.model.environment import EnvironmentModifier as EnvironmentModifier  # saved jobs name it here
 
 __all__ = [
     "cache_result",
@@ -73,11 +73,11 @@ def try_get(v: Any) -> Any:
 
 
 def str_to_GB(m: Any) -> float:
-    return _units.gigabytes(m)
+    return units.gigabytes(m)
 
 
 def str_to_hours(t: Any) -> float:
-    return _units.hours(t)
+    return units.hours(t)
 
 
 @contextlib.contextmanager

@@ -1,1 +1,1 @@
-"""Private. The `sis` command."""
+"""The `sis` command."""

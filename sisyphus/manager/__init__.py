@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from sisyphus.job import Job
-from sisyphus.manager._links import Links as _Links
-from sisyphus.manager._manager import Manager
+from sisyphus.manager.links import Links as _Links
+from sisyphus.manager.manager import Manager
 
 __all__ = ["Manager", "create_aliases"]
 

@@ -1,1 +1,1 @@
-"""Private. How the nodes of one task find each other, and notice when one is gone."""
+"""How the nodes of one task find each other, and notice when one is gone."""

@@ -1,1 +1,1 @@
-"""Private. The only code that knows the names and formats of files in the work directory."""
+"""The only code that knows the names and formats of files in the work directory."""

@@ -3,10 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from sisyphus._parallel import Parallel
-from sisyphus.training._recover_info import RecoverInfo
-from sisyphus.training._reports import done, log_metrics, read_metrics
-from sisyphus.training._steps import StepInfo
+from sisyphus.model.parallel import Parallel
+from sisyphus.training.launch import done, log_metrics, read_metrics
+from sisyphus.training.progress import RecoverInfo, StepInfo
 
 __all__ = [
     "Checkpoints",
@@ -27,22 +26,22 @@ __all__ = [
 
 # Imported on first use, so that the names above also serve a script, or a recipe, that has no torch.
 _NEEDING_TORCH = {
-    "Checkpoints": "_checkpoints",
-    "load_checkpoint": "_checkpoints",
-    "Sampler": "_sampler",
-    "shield_worker": "_stopping",
-    "should_stop": "_stopping",
-    "Timer": "_timer",
-    "World": "_world",
-    "init": "_world",
+    "Checkpoints": "checkpoints",
+    "load_checkpoint": "checkpoints",
+    "Sampler": "sampler",
+    "shield_worker": "stopping",
+    "should_stop": "stopping",
+    "Timer": "timer",
+    "World": "world",
+    "init": "world",
 }
 
 if TYPE_CHECKING:
-    from sisyphus.training._checkpoints import Checkpoints, load_checkpoint
-    from sisyphus.training._sampler import Sampler
-    from sisyphus.training._stopping import shield_worker, should_stop
-    from sisyphus.training._timer import Timer
-    from sisyphus.training._world import World, init
+    from sisyphus.training.checkpoints import Checkpoints, load_checkpoint
+    from sisyphus.training.sampler import Sampler
+    from sisyphus.training.stopping import shield_worker, should_stop
+    from sisyphus.training.timer import Timer
+    from sisyphus.training.world import World, init
 else:
 
     def __getattr__(name: str) -> Any:

@@ -1,1 +1,1 @@
-"""Private. Read-only queries behind the console and the commands."""
+"""Read-only queries behind the console and the commands."""

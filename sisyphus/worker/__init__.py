@@ -1,1 +1,1 @@
-"""Private. One attempt on one node: its claim, its processes and its verdict."""
+"""One attempt on one node: its claim, its processes and its verdict."""

@@ -1,1 +1,0 @@
-"""Private. The Slurm engine and its parts."""

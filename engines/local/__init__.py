@@ -1,0 +1,1 @@
+"""Runs tasks on the manager's machine."""

@@ -1,0 +1,134 @@
+"""The manager's side of the fork server, which starts workers on this machine."""
+
+import os
+import socket
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from sisyphus import global_settings as gs
+from sisyphus.base.errors import UserError
+from sisyphus.base.invocation import default_command
+from sisyphus.base.process import ProcessId
+from sisyphus.worker.channel import Channel, Message
+
+
+class Request(NamedTuple):
+    argv: list[str]
+    env: dict[str, str]  # on top of the manager's
+    output: str
+
+
+class Launcher:
+    """Knows workers by the key given to `start`."""
+
+    def __init__(self) -> None:
+        self._command = default_command()
+        self._server: subprocess.Popen[bytes] | None = None
+        self._channel: Channel | None = None
+        self._processes: dict[int, ProcessId | None] = {}  # None until the server has answered
+        self._unwatched: set[int] = set()  # no server will report their end
+        self._ended: list[tuple[int, int | None]] = []
+        self._has_answered = False
+        self._server_env = dict(os.environ)
+
+    def prepare(self) -> Channel:
+        if self._channel is None:
+            ours, theirs = socket.socketpair()
+            self._server = subprocess.Popen(
+                [*self._command, gs.CMD_WORKER, "--fork-server", str(theirs.fileno())],
+                cwd=gs.BASE_DIR,
+                env=self._server_env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+            theirs.close()
+            self._channel = Channel(ours)
+        return self._channel
+
+    def start(self, requests: Mapping[int, Request], descriptors: Sequence[int] = ()) -> None:
+        """In one message, so that a manager's death cannot start only some nodes of a task.
+
+        The workers keep `descriptors` open for as long as they live.
+        """
+        message: Message = {"workers": [self._describe(key, request) for key, request in requests.items()]}
+        message["descriptors"] = len(descriptors)
+        try:
+            self.prepare().send_while_listening(message, descriptors)
+        except ConnectionError:
+            self._read()
+            self.prepare().send_while_listening(message, descriptors)
+        self._processes |= dict.fromkeys(requests)
+
+    def _describe(self, key: int, request: Request) -> Message:
+        prefix = [*self._command, gs.CMD_WORKER]
+        can_fork = request.argv[: len(prefix)] == prefix
+        env = dict.fromkeys(self._server_env) | dict(os.environ) | request.env
+        return {
+            "key": key,
+            "argv": request.argv,
+            "arguments": request.argv[len(prefix) :] if can_fork else None,
+            "env": {key: value for key, value in env.items() if value != self._server_env.get(key)},
+            "cwd": gs.BASE_DIR,
+            "output": request.output,
+        }
+
+    def watch(self, key: int, process: ProcessId) -> None:
+        self._processes[key] = process
+        self._unwatched.add(key)
+
+    def process(self, key: int) -> ProcessId | None:
+        while self._processes.get(key, ...) is None and self._channel is not None:
+            self._read(block=True)
+        return self._processes.get(key)
+
+    def reports(self, key: int) -> bool:
+        return key not in self._unwatched
+
+    def sources(self) -> list[int]:
+        return [] if self._channel is None else [self._channel.fileno()]
+
+    def ended(self) -> list[tuple[int, int | None]]:
+        """The workers that have ended since the last call, each with its exit status if that is known."""
+        self._read()
+        for key in list(self._unwatched):
+            process = self._processes[key]
+            if process is None or not process.is_alive():
+                self._forget(key, None)
+        ended, self._ended = self._ended, []
+        return ended
+
+    def close(self) -> None:
+        """Workers live on."""
+        if self._channel is not None and self._server is not None:
+            self._channel.close()
+            if None not in self._processes.values():  # or it may be between two nodes of a task
+                self._server.kill()
+            self._server.wait()
+        self._channel = self._server = None
+        self._unwatched = set(self._processes)
+
+    def _read(self, block: bool = False) -> None:
+        if self._channel is None:
+            return
+        for message in self._channel.receive(block):
+            self._has_answered = True
+            if "started" in message:
+                self._processes[message["key"]] = ProcessId(*message["started"])
+            else:
+                self._forget(message["key"], message["status"])
+        if not self._channel.is_open:
+            status = self._server.wait() if self._server is not None else 0
+            self.close()
+            if status > 0 and not self._has_answered:
+                raise UserError(
+                    f"No local worker can start: `{' '.join(self._command)}` exited with status {status}. "
+                    "Its message is above. Repair the installation of Uphill for this Python."
+                )
+
+    def _forget(self, key: int, status: int | None) -> None:
+        del self._processes[key]
+        self._unwatched.discard(key)
+        self._ended.append((key, status))

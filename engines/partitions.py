@@ -1,0 +1,150 @@
+"""A cluster's partitions, and the choice of one for a task."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from sisyphus.base import units
+from sisyphus.base.errors import BadValue
+from sisyphus.engine import Refused
+from sisyphus.store.records import Rqmt
+
+_LIMITS = {"time": "max_time", "mem": "max_mem"}  # what is raised after a task ran out, and may be capped instead
+
+
+@dataclasses.dataclass(frozen=True)
+class Partition:
+    """What a partition offers, and what its tasks need. A limit that is left out does not apply."""
+
+    __module__ = "sisyphus.engines"
+
+    name: str
+    _: dataclasses.KW_ONLY
+    gpus_per_node: int | None = None
+    gpu_mem: float | str | None = None  # gigabytes on each GPU
+    gpu_type: str | None = None
+    cpus_per_gpu: int | None = None  # a task gets at least this many
+    max_time: float | str | None = None  # hours
+    max_mem: float | str | None = None  # gigabytes on each node
+    max_nodes: int | None = None
+    exclusive: bool = False
+    account: str | None = None
+    qos: str | None = None
+    env: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    sbatch_args: Sequence[str] | str = ()
+    qsub_args: Sequence[str] | str = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or len(self.name.replace(",", " ").split()) != 1:
+            raise BadValue(f"{self.name!r} is not the name of one partition. Declare each partition by itself.")
+        for field, convert in (
+            ("gpu_mem", units.gigabytes),
+            ("max_mem", units.gigabytes),
+            ("max_time", _hours),
+        ):
+            if getattr(self, field) is not None:
+                try:
+                    object.__setattr__(self, field, convert(getattr(self, field)))
+                except BadValue as error:
+                    raise BadValue(f"Partition {self.name!r}, {field}: {error}") from None
+        for fields, kinds, wanted in (
+            (("gpus_per_node", "cpus_per_gpu", "max_nodes"), (int, type(None)), "a whole number"),
+            (("gpu_type", "account", "qos"), (str, type(None)), "a string"),
+            (("exclusive",), (bool,), "true or false"),
+            (("env",), (dict,), "a table of variables"),
+            (("sbatch_args", "qsub_args"), (list, tuple, str), "a list of strings"),
+        ):
+            for field in fields:
+                value = getattr(self, field)
+                if type(value) not in kinds and not (field == "env" and isinstance(value, Mapping)):
+                    raise BadValue(f"Partition {self.name!r} has {field}={value!r}. Give {wanted}.")
+
+        self._check_values()
+
+    def _check_values(self) -> None:
+        for field in ("gpus_per_node", "gpu_mem", "cpus_per_gpu", "max_time", "max_mem", "max_nodes"):
+            value = getattr(self, field)
+            if value is not None and (value < 0 or (value == 0 and field.startswith("max_"))):
+                raise BadValue(f"Partition {self.name!r} has {field}={value:g}. Give more than 0, or leave it out.")
+        for key, value in self.env.items():
+            if not isinstance(key, str) or not key or "=" in key or isinstance(value, Mapping | list):
+                raise BadValue(f"Partition {self.name!r} has {key!r}: {value!r} in env. Give names with plain values.")
+
+    @property
+    def _has_gpus(self) -> bool:
+        return self.gpus_per_node != 0 and bool(self.gpus_per_node or self.gpu_mem or self.gpu_type)
+
+    def _limit(self, key: str) -> float:
+        return float(getattr(self, _LIMITS[key]) or math.inf)
+
+
+def _hours(time: Any) -> float:
+    """Also as Slurm prints it: 7-00:00:00."""
+    match = re.fullmatch(r"(\d{1,9})-(\d+:\d+:\d+)", time) if isinstance(time, str) else None
+    return units.hours(time) if match is None else 24 * int(match[1]) + units.hours(match[2])
+
+
+def choose(
+    table: Sequence[Partition], names: Sequence[str], rqmt: Rqmt, nodes: int, may_cap: Mapping[str, float]
+) -> tuple[list[Partition], Rqmt]:
+    """The partitions to submit to, and the request as they can take it.
+
+    `names` are the user's choice, if any. `may_cap` has, for keys that may be lowered to fit, the least they may be.
+    """
+    declared = {partition.name: partition for partition in table}
+    wants_gpus = bool(rqmt.get("gpu"))
+    if names:
+        candidates = [declared.get(name) or Partition(name) for name in names]
+    else:
+        candidates = [partition for partition in table if wants_gpus or not partition._has_gpus] or list(table)
+
+    def objections(partition: Partition, request: Rqmt) -> list[str]:
+        if partition.name not in declared:
+            return []
+        return list(_objections(partition, request, nodes, any(one.gpu_type for one in table)))
+
+    fitting = [partition for partition in candidates if not objections(partition, rqmt)]
+    if fitting:
+        return fitting if names else fitting[:1], rqmt
+    least = rqmt | {key: min(value, rqmt[key]) for key, value in may_cap.items() if key in rqmt}
+    nearly = [partition for partition in candidates if not objections(partition, least)]
+    if nearly:
+        best = max(nearly, key=lambda one: [min(one._limit(key), rqmt.get(key, 0)) for key in _LIMITS])
+        return [best], rqmt | {key: min(rqmt[key], best._limit(key)) for key in _LIMITS if key in rqmt}
+    reasons = {partition.name: objections(partition, rqmt) for partition in candidates}
+    lines = [f"  {p.name}: {'; '.join(reasons.get(p.name) or ['it is kept for tasks with GPUs'])}" for p in table]
+    lines = [line for line, partition in zip(lines, table, strict=True) if not names or partition.name in names]
+    only_time = any(not objections(partition, rqmt | {"time": 0}) for partition in candidates)
+    remedy = (
+        "Ask for less time, or let the task resume." if only_time else "Ask for less, or declare a partition that fits."
+    )
+    raise Refused("\n".join(["no partition fits.", *lines, remedy]))
+
+
+def _objections(partition: Partition, rqmt: Rqmt, nodes: int, types_declared: bool) -> Iterator[str]:
+    gpus = rqmt.get("gpu") or 0
+    if gpus and not partition._has_gpus:
+        yield "it has no GPUs"
+    elif gpus:
+        if partition.gpus_per_node is not None and gpus > partition.gpus_per_node:
+            yield f"gpu={gpus} is more than its {partition.gpus_per_node} per node"
+        gpu_mem = _gpu_mem(rqmt)
+        if partition.gpu_mem is not None and gpu_mem > float(partition.gpu_mem):
+            yield f"gpu_mem={gpu_mem:g} is more than its {partition.gpu_mem:g} GB"
+        wanted = rqmt.get("gpu_type")
+        if wanted and types_declared and str(wanted).lower() != (partition.gpu_type or "").lower():
+            yield f"gpu_type={wanted!r} is not its {partition.gpu_type!r}"
+    if partition.max_nodes is not None and nodes > partition.max_nodes:
+        yield f"nodes={nodes} is more than its {partition.max_nodes}"
+    for key, unit in (("time", "h"), ("mem", "GB")):
+        if rqmt.get(key, 0) > partition._limit(key):
+            yield f"{key}={rqmt[key]:g} is more than its {_LIMITS[key]} of {partition._limit(key):g} {unit}"
+
+
+def _gpu_mem(rqmt: Rqmt) -> float:
+    try:
+        return units.gigabytes(rqmt.get("gpu_mem") or 0)
+    except BadValue as error:
+        raise Refused(f"gpu_{error}") from None

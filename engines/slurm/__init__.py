@@ -1,0 +1,1 @@
+"""The Slurm engine and its parts."""

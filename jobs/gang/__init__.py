@@ -1,0 +1,1 @@
+"""GangJob and its groups of workers."""

@@ -1,0 +1,1 @@
+"""Evaluating checkpoints while they appear, and picking the best."""

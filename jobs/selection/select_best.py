@@ -1,0 +1,129 @@
+"""Picks the best checkpoint by the scores that on_checkpoint has collected."""
+
+import math
+import numbers
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from sisyphus.base.errors import BadValue, UserError, UserTypeError
+from sisyphus.delayed_ops import DelayedBase
+from sisyphus.identity.path_search import find_paths
+from sisyphus.job import Job
+from sisyphus.job_path import Path
+from sisyphus.jobs.selection.results import CheckpointResults
+from sisyphus.store import filesystem
+from sisyphus.task import Task
+
+_Collections = CheckpointResults | Sequence[CheckpointResults] | Mapping[str, CheckpointResults]
+_LONGEST_NUMBER = 100
+
+
+class _Row(NamedTuple):
+    name: str
+    step: int
+    score: float
+    checkpoint: str
+
+
+class SelectBestJob(Job):
+    """The checkpoint with the lowest score, or with mode="max" the highest. Of equals the earliest; never a NaN."""
+
+    __module__ = "sisyphus.jobs"  # part of the id, wherever this file is
+
+    def __init__(self, results: _Collections, mode: str = "min", *, key: str | None = None) -> None:
+        self.results = _named(results)
+        self.mode = mode
+        self.key = key
+
+        self.out_checkpoint = self.output_path("checkpoint")
+        self.out_step = self.output_var("step")
+        self.out_score = self.output_var("score")
+        self.out_table = self.output_path("table.txt")
+
+    @classmethod
+    def hash(cls, parsed_args: dict[str, Any]) -> str:
+        if cls.__init__ is not SelectBestJob.__init__:
+            return super().hash(parsed_args)
+        mode, key = parsed_args["mode"], parsed_args["key"]
+        if mode not in ("min", "max"):
+            raise BadValue(f'SelectBestJob has no mode {mode!r}. Give "min" for a loss, or "max" for an accuracy.')
+        hashed = {"results": list(_named(parsed_args["results"]).items()), "mode": mode}
+        return super().hash(hashed if key is None else {**hashed, "key": key})
+
+    def update(self) -> None:
+        """Makes the evaluations its inputs, so that removing one of them with its descendants removes this too."""
+        for path in find_paths([collection.get() for collection in self.results.values()]):
+            self.add_input(path)
+
+    def tasks(self) -> Iterator[Task]:
+        yield Task("run", resume="run", mini_task=True)
+
+    def run(self) -> None:
+        rows = [
+            _Row(name, step, self._score(result, step), collection.checkpoint(step).get_path())
+            for name, collection in self.results.items()
+            for step, result in collection.get().items()
+        ]
+        choose = min if self.mode == "min" else max
+        best = choose((row for row in rows if not math.isnan(row.score)), key=lambda row: row.score, default=None)
+        table = self._table(rows, best)
+        filesystem.write_atomically(self.out_table.get_path(), table.encode())
+        print(table, end="")
+        if not rows:
+            raise UserError("There is nothing to select from: no checkpoint has a score. The function must return one.")
+        if best is None:
+            raise UserError("No checkpoint can be selected, because every score is NaN. Look at the training's loss.")
+        if not filesystem.is_visible(best.checkpoint):
+            raise UserError(
+                f"The best checkpoint, step {best.step}, was pruned before this selection was added. "
+                "To select among the others, let the function return None for it."
+            )
+        filesystem.remove_tree(self.out_checkpoint.get_path())
+        filesystem.link_tree(best.checkpoint, self.out_checkpoint.get_path())
+        self.out_step.set(best.step)
+        self.out_score.set(best.score)
+
+    def _score(self, result: Any, step: int) -> float:
+        value = _resolved(result)
+        if self.key is not None:
+            if not isinstance(value, Mapping) or self.key not in value:
+                raise UserError(f"The result for step {step} has no key {self.key!r}: it is {value!r:.200}.")
+            value = _resolved(value[self.key])
+        if value is None:
+            return math.nan
+        if isinstance(value, numbers.Real | str):
+            try:
+                return float(value)
+            except ValueError:
+                pass
+        remedy = "Pick one entry with key=." if isinstance(value, Mapping) else "Return a Variable that holds one."
+        raise UserError(f"The score for step {step} is {value!r:.200}, which is not a number. {remedy}")
+
+    def _table(self, rows: list[_Row], best: _Row | None) -> str:
+        lines = [("results", "step", self.key or "score", "")]
+        lines += [(row.name, str(row.step), f"{row.score:.6g}", "best" * (row is best)) for row in rows]
+        name, step, score = (max(len(line[column]) for line in lines) for column in range(3))
+        names = [f"{line[0]:<{name}}  " * (len(self.results) > 1) for line in lines]
+        cells = (f"{line[1]:>{step}}  {line[2]:>{score}}  {line[3]}".rstrip() for line in lines)
+        return "".join(f"{first}{rest}\n" for first, rest in zip(names, cells, strict=True))
+
+
+def _named(results: Any) -> dict[str, CheckpointResults]:
+    """Collections without a name are numbered from 1."""
+    named = results
+    if not isinstance(results, Mapping):
+        named = dict(enumerate(results if isinstance(results, list | tuple) else [results], 1))
+    if not named or not all(isinstance(one, CheckpointResults) for one in named.values()):
+        raise UserTypeError(
+            "SelectBestJob takes what on_checkpoint returns, or a list of those, or a dict of them by name, "
+            "as in SelectBestJob(training.on_checkpoint(evaluate))."
+        )
+    return {str(name): collection for name, collection in named.items()}
+
+
+def _resolved(value: Any) -> Any:
+    if isinstance(value, Path) and os.path.isfile(value):
+        with open(value, errors="replace") as file:
+            return file.read(_LONGEST_NUMBER).strip()
+    return value.get() if isinstance(value, DelayedBase) else value

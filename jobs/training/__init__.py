@@ -1,0 +1,1 @@
+"""TrainingJob and its launchers."""

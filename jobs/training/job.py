@@ -1,0 +1,253 @@
+"""A PyTorch training on any number of nodes."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from sisyphus import global_settings as gs
+from sisyphus import runtime
+from sisyphus.backend import containers
+from sisyphus.base import recipe_finder, units
+from sisyphus.base.errors import BadValue
+from sisyphus.base.limits import MOST_IN_A_COUNT
+from sisyphus.delayed_ops import DelayedBase
+from sisyphus.job_path import Path
+from sisyphus.jobs import script_arguments
+from sisyphus.jobs.recoverable import RecoverableJob, own_context, thread_variables
+from sisyphus.jobs.recovery import CheckpointPattern, Recovery
+from sisyphus.jobs.script_arguments import Placeholder, Unhashed, check_variables, plain_number
+from sisyphus.model import frozen_code
+from sisyphus.model.parallel import PARALLEL_VARIABLE, Parallel
+from sisyphus.store.records import CheckpointLayout
+from sisyphus.task import Task
+
+LAUNCHERS = ("direct", "torchrun", "srun", "mpirun")
+
+_RANK_VARIABLES = (
+    "RANK",
+    "LOCAL_RANK",
+    "GROUP_RANK",
+    "NODE_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "GROUP_WORLD_SIZE",
+)
+
+
+def check(given: Mapping[str, Any]) -> None:
+    _check_program(given["script"], given["module"])
+    for name in ("nodes", "procs_per_node"):
+        if type(plain_number(given[name])) is not int or not 1 <= given[name] <= MOST_IN_A_COUNT:
+            raise BadValue(
+                f"TrainingJob got {name}={given[name]!r}. Give a whole number from 1 up to {MOST_IN_A_COUNT}."
+            )
+    nodes, rqmt, launcher = given["nodes"], given["rqmt"] or {}, given["launcher"]
+    if rqmt.get("nodes", nodes) != nodes:
+        raise BadValue(f'TrainingJob got rqmt["nodes"]={rqmt["nodes"]!r} but nodes={nodes}. Set only nodes=.')
+    if launcher not in LAUNCHERS:
+        raise BadValue(f"TrainingJob has no launcher {launcher!r}. Choose from: {', '.join(LAUNCHERS)}.")
+    if given["launcher_args"] and launcher == "direct":
+        raise BadValue('TrainingJob got launcher_args, but launcher="direct" takes none. Choose another launcher.')
+    if not isinstance(given["parallel"], Parallel | None):
+        raise BadValue(f"TrainingJob got parallel={given['parallel']!r}. Write it as in Parallel(model=2).")
+    if not isinstance(given["init_from"], DelayedBase | str | os.PathLike | None):
+        raise BadValue(
+            f"TrainingJob got a {type(given['init_from']).__name__} as init_from. "
+            "Give a checkpoint, as in old.last_checkpoint or old.checkpoint(1000)."
+        )
+    for argument in ("env", "hashed_env"):
+        check_variables(argument, given[argument], "TrainingJob", _RANK_VARIABLES)
+    if twice := sorted({*(given["env"] or {})} & {*(given["hashed_env"] or {})}):
+        raise BadValue(f"TrainingJob got {twice[0]} in both env and hashed_env. Keep one.")
+
+
+def _check_program(script: Any, module: Any) -> None:
+    if (script is None) == (module is None):
+        raise BadValue('TrainingJob needs either a script or a module, as in module="pkg.train", and not both.')
+    if not isinstance(script, DelayedBase | str | os.PathLike | None):
+        raise BadValue(
+            f"TrainingJob got a {type(script).__name__} as its script. Give a path, as in tk.hashed_file(...)."
+        )
+    if not isinstance(module, str | None):
+        raise BadValue(f'TrainingJob got {module!r} as its module. Give its name as a string, as in "pkg.train".')
+
+
+_UNHASHED = (
+    *("rqmt", "launcher", "launcher_args", "python", "env", "debug"),
+    *("spare_nodes", "recover", "checkpoints", "resume_args", "done_file", "chain"),
+)
+
+
+class TrainingJob(RecoverableJob):
+    """Runs a script, or a module, once per rank with torchrun's variables set. docs/training.md has the details.
+
+    The id depends on the script, `args` and the number of ranks, and on `hashed_env`, `init_from` and `parallel`
+    where they are set.
+    """
+
+    __module__ = "sisyphus.jobs"  # part of the id, wherever this file is
+
+    OUT_DIR = Placeholder("OUT_DIR")
+    NODES = Placeholder("NODES")
+    PROCS_PER_NODE = Placeholder("PROCS_PER_NODE")
+    LAST_CHECKPOINT = Placeholder("LAST_CHECKPOINT")
+
+    # Jobs that were saved before these existed have none of their own.
+    launcher_args: Sequence[Any] = ()
+    resume_args: Sequence[Any] = ()
+    init_from: Any = None
+    parallel: Parallel | None = None
+    _cwd: str | None = None  # of the ranks; by default the job's work/
+
+    def __init__(
+        self,
+        script: Path | str | None = None,
+        args: Sequence[Any] = (),
+        *,
+        module: str | None = None,
+        nodes: int = 1,
+        procs_per_node: int = 1,
+        rqmt: Mapping[str, Any] | None = None,
+        launcher: str = "direct",
+        python: Path | str | None = None,
+        env: Mapping[str, Any] | None = None,
+        hashed_env: Mapping[str, Any] | None = None,
+        launcher_args: Sequence[Any] = (),
+        spare_nodes: int = 0,
+        recover: Recovery | None = None,
+        checkpoints: CheckpointPattern | None = None,
+        resume_args: Sequence[Any] = (),
+        done_file: str | None = None,
+        chain: int = 1,
+        init_from: Path | str | None = None,
+        parallel: Parallel | None = None,
+        debug: bool = False,
+    ) -> None:
+        check(locals())
+        self.script = _as_path(script)
+        self.module = module
+        self.args = script_arguments.normalised(args)
+        self.nodes = int(nodes)
+        self.procs_per_node = int(procs_per_node)
+        self.rqmt = {"cpu": self.procs_per_node, **(rqmt or {})}
+        self.launcher = launcher
+        self.python = python
+        self.env = {**(env or {}), **(hashed_env or {})}
+        self.launcher_args = script_arguments.normalised(launcher_args, "launcher_args")
+        self.resume_args = script_arguments.normalised(resume_args, "resume_args")
+        self.init_from = _as_path(init_from)
+        self.parallel = parallel
+        self._set_up_recovery(recover, checkpoints, done_file, spare_nodes, chain, debug)
+        if parallel is not None and parallel.mode != "heuristic":  # that needs rqmt, which may still be edited
+            self._sizes()
+
+    @classmethod
+    def hash(cls, parsed_args: dict[str, Any]) -> str:
+        if cls.__init__ is not TrainingJob.__init__:
+            return super().hash(parsed_args)  # a subclass with parameters of its own is hashed by those
+        script, module, nodes, procs = (parsed_args[name] for name in ("script", "module", "nodes", "procs_per_node"))
+        check(parsed_args)
+        args = [arg for arg in script_arguments.normalised(parsed_args["args"]) if not isinstance(arg, Unhashed)]
+        program = {"script": _as_path(script)} if module is None else {"module": module}
+        parallel = parsed_args["parallel"]
+        if_set = {
+            "hashed_env": _as_text(parsed_args["hashed_env"]) or None,
+            "init_from": _as_path(parsed_args["init_from"]),
+            "parallel": (parallel and parallel._hashed()) or None,
+        }
+        later = {name: value for name, value in if_set.items() if value is not None}
+        return super().hash({**program, "args": args, "world_size": int(nodes) * int(procs), **later})
+
+    def _sis_unhashed_names(self) -> Collection[str]:
+        is_plain = type(self).__init__ is TrainingJob.__init__
+        return _UNHASHED if is_plain else super()._sis_unhashed_names()
+
+    def _sis_constructed_again(self, arguments: dict[str, Any]) -> None:
+        if type(self).__init__ is TrainingJob.__init__:
+            script_arguments.refuse_difference(self, _unhashed(self._sis_kwargs), _unhashed(arguments))
+
+    def tasks(self) -> Iterator[Task]:
+        self._sizes()
+        yield self._task({**self.rqmt, "nodes": self.nodes}, needs=["srun"] if self.launcher == "srun" else [])
+
+    def run(self) -> None:
+        from sisyphus.jobs.training.launchers import Launch, processes
+        from sisyphus.worker.processes import ProcessSpec
+
+        context, image, gpus = own_context(), self.rqmt.get("image"), int(self.rqmt.get("gpu") or 0)
+        resume_point = self._resume_point(has_other_start=self.init_from is not None)
+        start = resume_point or ("" if self.init_from is None else str(self.init_from))
+        with script_arguments.placeholders(
+            OUT_DIR=self.out_dir.get_path(), NODES=self.nodes, PROCS_PER_NODE=self.procs_per_node, LAST_CHECKPOINT=start
+        ):
+            program = [frozen_code.staged(str(self.script))] if self.module is None else ["-m", self.module]
+            args = script_arguments.texts([*self.args, *(self.resume_args if start else ())])
+            launcher_args = script_arguments.texts(self.launcher_args)
+            env = self._node_environment(resume_point)
+        python = self._interpreter(default="python3" if image else sys.executable)
+        argv = [python, "-u", *program, *args]
+        chosen = [*context.chosen_variables, *self.env]
+        ranks = []
+        for local in range(self.procs_per_node):
+            rank = context.node_rank * self.procs_per_node + local
+            own = env | {"RANK": str(rank), "LOCAL_RANK": str(local)}
+            command = containers.in_container(argv, own, image, gpus > 0, job=self, chosen=chosen)
+            ranks.append(ProcessSpec(f"rank {rank}", *command, self._cwd or os.getcwd()))
+        grace_s = gs.STOP_GRACE_PERIOD if self.recover is None else self.recover.grace
+        launch = Launch(ranks, env, launcher_args, sys.executable if image else python, gpus, grace_s)
+        self._run_processes(processes(self.launcher, launch))
+
+    def _sis_scripts(self) -> list[str]:
+        is_outside = isinstance(self.script, Path) and self.script.creator is None
+        return sorted({*super()._sis_scripts(), *([self.script.get_path()] if is_outside else [])})  # of any suffix
+
+    def _checkpoint_layout(self) -> CheckpointLayout:
+        world_size = self.nodes * self.procs_per_node
+        return CheckpointLayout() if self.checkpoints is None else self.checkpoints._layout(world_size)
+
+    def _sizes(self) -> Parallel | None:
+        gpu_mem = self.rqmt.get("gpu_mem") if self.parallel else None
+        world_size, gigabytes = self.nodes * self.procs_per_node, gpu_mem and units.gigabytes(gpu_mem)
+        return self.parallel and self.parallel._resolve(world_size, self.procs_per_node, gigabytes)
+
+    def _interpreter(self, default: str) -> str:
+        """A relative path starts from the setup's folder, like the script's. A bare name is looked up in PATH."""
+        name = default if self.python is None else str(self.python)
+        return os.path.join(gs.BASE_DIR, name) if os.sep in name else name
+
+    def _node_environment(self, resume_point: str) -> dict[str, str]:
+        env = self._base_environment({**runtime.rendezvous().env, **self.env}, resume_point)
+        env |= thread_variables(self.env, float(own_context().cpus) / self.procs_per_node)
+        env |= {"WORLD_SIZE": str(self.nodes * self.procs_per_node), "LOCAL_WORLD_SIZE": str(self.procs_per_node)}
+        if self.module is not None and (folder := _recipe_folder(self.module)):
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), folder]))
+        if self.init_from is not None:
+            env["UPHILL_INIT_FROM"] = str(self.init_from)
+        if (sizes := self._sizes()) is not None:
+            env[PARALLEL_VARIABLE] = sizes._encode()
+        return env
+
+
+def _as_path(script: Any) -> Any:
+    return script if script is None or isinstance(script, DelayedBase) else Path(os.fspath(script))
+
+
+def _as_text(env: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {key: value if isinstance(value, DelayedBase) else str(value) for key, value in (env or {}).items()}
+
+
+def _unhashed(arguments: dict[str, Any]) -> dict[str, Any]:
+    args = script_arguments.unhashed_parts(script_arguments.normalised(arguments["args"]))
+    return {"env": _as_text(arguments["env"]), "Unhashed arguments": args}
+
+
+def _recipe_folder(module: str) -> str | None:
+    """Where a rank must look for a module that only IMPORT_PATHS makes importable."""
+    top = module.partition(".")[0]
+    spec = importlib.util.find_spec(top)
+    places = [] if spec is None else [*(spec.submodule_search_locations or ()), spec.origin or ""]
+    return next((f for f in recipe_finder.folders_for(top) if f in map(os.path.dirname, places)), None)

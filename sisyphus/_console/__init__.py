@@ -1,1 +1,0 @@
-"""Private. The functions of `tk` that are loaded on first use."""

@@ -1,1 +1,0 @@
-"""Private. The checks of `sis doctor`."""

@@ -1,0 +1,1 @@
+"""The attempt protocol: intent, claim and verdict, and what follows from them."""

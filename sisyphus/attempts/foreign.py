@@ -1,0 +1,60 @@
+"""Recognises tasks that a worker of the original runs. Those have no claim, only a usage file."""
+
+import os
+from typing import Any
+
+import psutil
+
+from sisyphus import global_settings as gs
+from sisyphus.base.process import ProcessId, host_name
+from sisyphus.store import copies, filesystem
+from sisyphus.store.records import Origin
+from sisyphus.store.task_files import TaskFiles
+
+OWN_USAGE_KEY = "attempt"  # only our usage files have it
+
+
+def original_usage(files: TaskFiles) -> dict[str, Any]:
+    usage = files.usage()
+    return {} if OWN_USAGE_KEY in usage else usage
+
+
+def original_worker(files: TaskFiles) -> ProcessId | None:
+    """The live process on this host that the usage file names. Its command rules out a reused pid."""
+    usage = original_usage(files)
+    if usage.get("host") != host_name() or not isinstance(usage.get("pid"), int):
+        return None
+    try:
+        command = psutil.Process(usage["pid"]).cmdline()
+    except (psutil.Error, OverflowError, ValueError):
+        return None
+    job = os.path.basename(files.job_folder)
+    named = [word for word in command if word.rstrip("/").endswith(job)]
+    process = ProcessId.of(usage["pid"])
+    return process if named and not _works_elsewhere(process, named[0], files.job_folder) else None
+
+
+def _works_elsewhere(process: ProcessId, named: str, job_folder: str) -> bool:
+    """As when this folder is a copy. Such a worker starts in its setup, and then moves into the job's folder."""
+    job, cwd = os.path.basename(job_folder), process.cwd() or ""
+    above, inside, _ = f"{cwd}/".rpartition(f"/{job}/")
+    theirs = f"{above}/{job}" if inside else os.path.join(cwd, named)
+    return os.path.isabs(theirs) and copies.is_copy(job_folder, Origin(os.path.normpath(theirs), None, ""))
+
+
+def visible_gpus(process: ProcessId) -> str:
+    try:
+        return psutil.Process(process.pid).environ().get("CUDA_VISIBLE_DEVICES", "")
+    except psutil.Error:
+        return ""
+
+
+def original_was_recently_alive(files: TaskFiles, ran_locally: bool) -> bool:
+    """The original's own rule, for a worker that neither this host nor the engine can see."""
+    usage = files.usage()
+    if OWN_USAGE_KEY in usage or not os.path.exists(files.path("usage")):
+        return False
+    if ran_locally and usage.get("host") == host_name() and not psutil.pid_exists(usage.get("pid", 0)):
+        return False
+    window_s = gs.WAIT_PERIOD_JOB_FS_SYNC + gs.PLOGGING_UPDATE_FILE_PERIOD + gs.WAIT_PERIOD_JOB_CLEANUP
+    return min(filesystem.age_s(files.path("usage")), filesystem.age_s(files.log)) < window_s

@@ -1,0 +1,64 @@
+"""The logs of an attempt. They are only ever appended to."""
+
+import contextlib
+import io
+import os
+import shlex
+import sys
+import time
+from collections.abc import Sequence
+
+from sisyphus import __version__
+from sisyphus.base.process import host_name
+from sisyphus.store import filesystem
+
+BANNER_MARK = "==== "
+
+
+def run_name(attempt: int, restarts: int = 0) -> str:
+    return f"attempt {attempt}, restart {restarts}" if restarts else f"attempt {attempt}"
+
+
+def banner(log: str, run: str, subject: str, command: Sequence[str] = ()) -> None:
+    repeated = "RETRY OR CONTINUE TASK: " if run != run_name(1) and filesystem.tail(log, 1) else ""
+    line = f"{BANNER_MARK}{repeated}{subject}, {run}, host {host_name()}, {_now()}, Uphill {__version__}"
+    filesystem.append_line(log, f"{line}\n$ {shlex.join(command)}" if command else line)
+
+
+def note(log: str, text: str) -> None:
+    with contextlib.suppress(OSError):
+        filesystem.append_line(log, f"[{_now()}] {text}")
+
+
+def _now() -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S")
+
+
+def redirect_output(log: str | None) -> None:
+    redirect_descriptors(log)
+    if log is not None and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+
+
+def redirect_descriptors(log: str | None) -> None:
+    if log is None:
+        return
+    descriptor = filesystem.open_for_append(log)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    os.close(descriptor)
+
+
+class Echo:
+    """Copies what is appended to a log to our own output, for engines and users that read it there."""
+
+    def __init__(self, log: str) -> None:
+        self._file = open(log, "rb")
+        self._file.seek(0, os.SEEK_END)
+        self._is_own_output = os.path.sameopenfile(self._file.fileno(), 1)
+
+    def advance(self) -> None:
+        with contextlib.suppress(OSError):
+            while not self._is_own_output and (data := self._file.read(1 << 16)):
+                sys.stdout.buffer.write(data)
+                sys.stdout.buffer.flush()

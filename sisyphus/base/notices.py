@@ -1,0 +1,114 @@
+"""What is said on the side: warnings about probable mistakes, with repeats folded, and how far a long step has come."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from sisyphus.base.errors import user_line
+
+log = logging.getLogger("sisyphus")
+
+_MOST_LINES_OF_A_KIND = 5
+
+_shown: set[tuple[str, str]] = set()
+_held_back: dict[str, dict[str, tuple[str, int]]] | None = None
+_silent = False
+
+
+def warn(kind: str, message: str, where: str | None = None) -> None:
+    """Warns once per kind and place. The place defaults to the user's line that led here."""
+    where = user_line() if where is None else where
+    if _silent or (kind, where) in _shown:
+        return
+    line = f"{where}: {message}" if where else message
+    if _held_back is None:
+        _shown.add((kind, where))
+        log.warning("%s", line)
+        return
+    places = _held_back.setdefault(kind, {})
+    if where not in places and len(places) == _MOST_LINES_OF_A_KIND:
+        where = next(reversed(places))
+    first, count = places.get(where, (line, 0))
+    places[where] = (first, count + 1)
+
+
+def is_new(subject: str) -> bool:
+    """True the first time only."""
+    new = (subject, "") not in _shown
+    _shown.add((subject, ""))
+    return new
+
+
+@contextmanager
+def folded() -> Iterator[None]:
+    """Holds warnings back until the end, so that each line can say how often it applied."""
+    global _held_back
+    if _held_back is not None:
+        yield
+        return
+    held = _held_back = {}
+    try:
+        yield
+    finally:
+        _held_back = None
+        for kind, places in held.items():
+            for where, (line, count) in places.items():
+                _shown.add((kind, where))
+                log.warning("%s%s", line, f" (and {count - 1} more like it)" if count > 1 else "")
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For code that reads unfinished results on purpose, such as a report."""
+    global _silent
+    before, _silent = _silent, True
+    try:
+        yield
+    finally:
+        _silent = before
+
+
+_FIRST_AFTER_S = 2
+_LONGEST_PAUSE_S = 15
+
+
+class Progress:
+    """Plain lines, further and further apart, so that they mix well with what a config prints."""
+
+    def __init__(self, describe: Callable[[], str]) -> None:
+        self._describe = describe
+        self._began = time.monotonic()
+        self._pause_s: float = _FIRST_AFTER_S
+        self.due_at = self._began + self._pause_s
+        self._last = ""
+
+    def tell_if_due(self) -> None:
+        now = time.monotonic()
+        if now < self.due_at:
+            return
+        self._pause_s = min(1.5 * self._pause_s, _LONGEST_PAUSE_S)
+        self.due_at = now + self._pause_s
+        if (text := self._describe()) != self._last:  # or it would keep interrupting a debugger
+            self._last = text
+            logging.info("%s after %.0f s", text, now - self._began)
+
+
+@contextlib.contextmanager
+def watched(describe: Callable[[], str]) -> Iterator[None]:
+    """For a step that cannot stop to tell."""
+    progress, over = Progress(describe), threading.Event()
+
+    def watch() -> None:
+        while not over.wait(progress.due_at - time.monotonic()):
+            progress.tell_if_due()
+
+    thread = threading.Thread(target=watch, name="progress", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()

@@ -1,0 +1,110 @@
+"""Applies settings files and SIS_* variables to `gs`."""
+
+import contextlib
+import functools
+import os
+import sys
+from types import CodeType
+from typing import Any, NamedTuple
+
+from sisyphus import global_settings as gs
+from sisyphus.base.errors import UserError, describe_exception
+from sisyphus.base.invocation import started_as_sis, started_as_worker
+from sisyphus.base.old_names import current_file
+from sisyphus.base.units import from_numpy
+
+FILES_VARIABLE = "SIS_GLOBAL_SETTINGS_FILE"
+_DEFAULT_FILE = "settings.py"
+DEFAULT_LIMITS_HOOK = gs.check_engine_limits  # taken before any settings file has run
+
+missing_files: list[str] = []  # reported by the commands only, so that a mere import stays quiet
+sources: dict[str, bytes] = {}  # of the files, as they were when they ran
+
+
+class Start(NamedTuple):
+    """How a process stands before its settings run. They may change any of it, and must not do so twice."""
+
+    cwd: str
+    env: dict[str, str]
+    path: list[str]
+    argv: list[str]
+
+    @classmethod
+    def now(cls) -> "Start":
+        return cls(os.getcwd(), dict(os.environ), list(sys.path), list(sys.argv))
+
+    def restore(self) -> None:
+        os.chdir(self.cwd)
+        os.environ.clear()
+        os.environ.update(self.env)
+        sys.path[:], sys.argv[:] = self.path, self.argv
+
+
+start: Start | None = None  # until the settings are loaded
+
+
+def load_at_import() -> None:
+    if started_as_worker():
+        return  # it first forks the process for its task
+    try:
+        load()
+    except Exception as error:
+        if not started_as_sis():
+            raise
+        sys.exit(str(failure(error)))
+
+
+def failure(error: Exception) -> UserError:
+    return UserError(f"The settings could not be loaded:\n{describe_exception(error)}")
+
+
+def load() -> None:
+    global start
+    start = Start.now()
+    vars(gs)["sisyphus"] = sys.modules["sisyphus"]  # settings files may use the name without importing it
+    for name in filter(None, os.environ.get(FILES_VARIABLE, _DEFAULT_FILE).split(":")):
+        _apply_file(current_file(name))
+    for key in os.environ:
+        if key.startswith("SIS_"):
+            _apply_variable(key.removeprefix("SIS_"), os.environ[key])
+
+
+def compile_ahead() -> None:
+    """Without running it. A file that is edited later is compiled again."""
+    with contextlib.suppress(OSError, SyntaxError, ValueError), open(_DEFAULT_FILE, "rb") as file:
+        _compiled(file.read(), os.path.abspath(_DEFAULT_FILE))
+
+
+@functools.cache
+def _compiled(source: bytes, path: str) -> CodeType:
+    return compile(source, path, "exec", dont_inherit=True)
+
+
+def _apply_file(name: str) -> None:
+    if name not in sources:
+        try:
+            with open(name, "rb") as file:
+                sources[name] = file.read()
+        except FileNotFoundError:
+            missing_files.append(name)
+            return
+    source = sources[name]
+    exec(_compiled(source, os.path.abspath(name)), vars(gs))
+    vars(gs).update({key: from_numpy(value) for key, value in vars(gs).items() if key.isupper()})
+    gs.GLOBAL_SETTINGS_FILE_CONTENT += f"##### Settings file: {name} #####\n{source.decode(errors='replace')}\n"
+
+
+def _apply_variable(name: str, text: str) -> None:
+    value = text.split(":") if name == "IMPORT_PATHS" else literal_or_text(text)
+    setattr(gs, name, value)
+    gs.ENVIRONMENT_SETTINGS[f"SIS_{name}"] = text
+    gs.GLOBAL_SETTINGS_FILE_CONTENT += f"{name} = {value!r}\n"
+
+
+def literal_or_text(text: str) -> Any:
+    import ast
+
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError):
+        return text

@@ -1,0 +1,92 @@
+"""Numbers as users give them: NumPy's, and the gigabytes and hours of requirements."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from sisyphus.base.errors import BadValue
+from sisyphus.base.limits import MOST_IN_A_COUNT
+
+
+def is_numpy_scalar(value: Any) -> bool:
+    return any(base.__name__ == "generic" and base.__module__ == "numpy" for base in type(value).__mro__)
+
+
+def from_numpy(value: Any) -> Any:
+    """The Python number for one of NumPy's, so that it can be recorded. Any other value as it is."""
+    if type(value).__module__ != "numpy" or not is_numpy_scalar(value):
+        return value
+    if value.dtype.kind == "b":
+        return bool(value)
+    if value.dtype.kind == "m":  # a timedelta64 counts as Integral, but has a unit
+        return value
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value)
+    return complex(value) if isinstance(value, numbers.Complex) else value
+
+
+_GIGABYTES = {"K": 1024**-2, "M": 1024**-1, "G": 1, "T": 1024}
+_LARGEST_AMOUNT = 1e15  # in bytes or seconds, it is still a finite number
+
+
+def gigabytes(mem: Any) -> float:
+    factor = _GIGABYTES.get(mem[-1:]) if isinstance(mem, str) else None
+    number = number_in(mem if factor is None else mem[:-1])
+    if number is None:
+        raise BadValue(f'mem={mem!r} is not an amount of memory. Give gigabytes, as in 4, "4G" or "512M".')
+    return number * (factor or 1)
+
+
+def hours(time: Any) -> float:
+    parts = time.split(":") if isinstance(time, str) else [time]
+    numbers = [number for number in map(number_in, parts) if number is not None]
+    total = float(sum(number / 60**place for place, number in enumerate(numbers[:3])))
+    if len(parts) not in (1, 3) or len(numbers) != len(parts) or math.isnan(total):
+        raise BadValue(f'time={time!r} is not a duration. Give hours, as in 1.5, or "H:M:S", as in "1:30:00".')
+    return total
+
+
+def number_in(value: Any) -> float | None:
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return None if math.isnan(number) else number
+
+
+def normalised(rqmt: dict[str, Any]) -> dict[str, Any]:
+    """Converts `mem` and `time` in place, and NumPy's numbers to Python's."""
+    rqmt.update({key: from_numpy(value) for key, value in rqmt.items()})
+    for key, convert in (("mem", gigabytes), ("time", hours)):
+        if key in rqmt:
+            rqmt[key] = convert(rqmt[key])
+    return rqmt
+
+
+def node_count(rqmt: dict[str, Any]) -> int:
+    return count(rqmt, "nodes", "nodes", least=1)
+
+
+def spare_count(rqmt: dict[str, Any]) -> int:
+    return count(rqmt, "spare_nodes", "nodes", least=0)
+
+
+def count(rqmt: dict[str, Any], key: str, unit: str, least: int) -> int:
+    number = from_numpy(rqmt.get(key))
+    if number is None:
+        return least
+    if isinstance(number, bool) or not isinstance(number, int | float) or number < least or number % 1:
+        raise BadValue(f"{key}={number!r} is not a number of {unit}. Give a whole number from {least} up.")
+    if number > MOST_IN_A_COUNT:
+        raise BadValue(f"{key}={number!r} is more than the limit of {MOST_IN_A_COUNT} {unit}. Ask for fewer.")
+    return int(number)
+
+
+def amount(rqmt: Mapping[str, Any], key: str) -> float:
+    number = number_in(rqmt.get(key) or 0)
+    if number is None or not 0 <= number < _LARGEST_AMOUNT or (key == "gpu" and number % 1):
+        raise BadValue(f"{key}={rqmt[key]!r} is not an amount. Give a {'whole ' * (key == 'gpu')}number from 0 up.")
+    return number

@@ -1,0 +1,1 @@
+"""A training's checkpoints as files. Nothing here imports torch."""

@@ -1,0 +1,189 @@
+"""Hard-linked copies of a training's checkpoints, which outlive the script's pruning for as long as they are pinned.
+
+The training's node 0 and any manager may work here at once, so each change is one rename or link.
+"""
+
+import contextlib
+import errno
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sisyphus import global_constants as names
+from sisyphus.checkpoints import finding
+from sisyphus.store import filesystem, pins, records
+from sisyphus.store.filesystem import link_tree
+from sisyphus.store.records import CheckpointLayout
+
+LAST = "last_checkpoint"  # under output/
+
+_KEPT = f"{finding.CHECKPOINTS}.kept"
+_SERIES = "series.json"
+
+
+class Survey(NamedTuple):
+    """Sets of steps."""
+
+    seen: set[int]  # were whole at some time
+    kept: set[int]
+    named: set[int]  # the script has something of that name, whole or not
+
+
+def name_of(step: int) -> str:
+    """Under output/, whatever the script's own layout."""
+    return finding.step_path(finding.CHECKPOINTS, step)
+
+
+def series_of(job_folder: str) -> str | None:
+    """Tells this training's checkpoints from those that it had before it was cleared or started afresh."""
+    path = f"{job_folder}/{names.JOB_OUTPUT}/{_KEPT}/{_SERIES}"
+    return records.read(path, lambda record: str(record["id"])) if filesystem.is_visible(path) else None
+
+
+class Kept:
+    def __init__(self, job_folder: str, layout: CheckpointLayout) -> None:
+        self._job_folder = job_folder
+        self._layout = layout
+        self._output = f"{job_folder}/{names.JOB_OUTPUT}"
+        self._folder = f"{self._output}/{_KEPT}"
+
+    # Reading
+
+    def survey(self) -> Survey:
+        listed = [name.partition("-") for name in filesystem.listing(self._folder)]
+        seen, kept = (
+            {int(n) for kind, _, n in listed if kind == wanted and n.isdigit()} for wanted in ("seen", "step")
+        )
+        own = finding.candidates(finding.folder_of(self._job_folder, self._layout), self._layout)
+        return Survey(seen | kept, kept, {step for step, _ in own})
+
+    def has(self, step: int) -> bool:
+        return filesystem.is_visible(self._copy(step)) or self._original(step) is not None
+
+    def newest(self) -> int | None:
+        found = finding.newest_whole(self._job_folder, self._layout)
+        return None if found is None else found.step
+
+    def ever_whole(self) -> set[int]:
+        found = self.survey()
+        return found.seen | {step for step in found.named - found.seen if self._original(step)}
+
+    def flaw_of(self, step: int) -> str:
+        found = finding.checkpoints(self._job_folder, self._layout)
+        return next((one.flaw for one in found if one.step == step), "")
+
+    def location(self, step: int, finished: bool) -> str:
+        """Where to read it. That is its usual name, unless a script that knows no pins may yet delete it there."""
+        usual = self._usual(step)
+        if filesystem.is_visible(usual) and (finished or self._layout.pattern is not None or finding.is_ours(usual)):
+            return usual
+        return self._copy(step) if filesystem.is_visible(self._copy(step)) else self._original(step) or usual
+
+    def _usual(self, step: int) -> str:
+        return f"{self._output}/{name_of(step)}"
+
+    def _copy(self, step: int) -> str:
+        return finding.step_path(self._folder, step)
+
+    def _original(self, step: int) -> str | None:
+        found = finding.whole_at(self._job_folder, self._layout, step)
+        return None if found is None else found.path
+
+    # Writing
+
+    def catch_up(self) -> None:
+        """Keeps what is pinned, and notes all that is whole."""
+        found = self.survey()
+        for step in sorted(pins.pinned(self._job_folder, found.named - found.kept)):
+            self.keep(step)
+        for step in found.named - found.seen:
+            if self._original(step):
+                self._begin_series()
+                filesystem.touch(f"{self._folder}/seen-{step}")
+
+    def keep(self, step: int) -> None:
+        """Does nothing unless the checkpoint is whole from the first link to the last."""
+        source = None if filesystem.is_visible(self._copy(step)) else self._original(step)
+        if source is None:
+            return
+        self._begin_series()
+        draft = filesystem.draft_name(self._copy(step))
+        try:
+            with contextlib.suppress(FileNotFoundError):  # it is being pruned
+                link_tree(source, draft)
+                if finding.files_in(draft) == finding.files_in(source) and self._original(step) == source:
+                    filesystem.touch(f"{self._folder}/seen-{step}")
+                    self._publish(draft, step)
+        finally:
+            filesystem.remove_tree(draft)
+
+    def _publish(self, draft: str, step: int) -> None:
+        try:
+            os.rename(draft, self._copy(step))
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # else another was faster
+                raise
+        if self._layout.pattern is not None:
+            _point(self._usual(step), self._copy(step))
+
+    def release(self) -> None:
+        """Deletes the copies that the script has pruned and that nobody needs any longer."""
+        found = self.survey()
+        pruned = found.kept - found.named
+        for step in pruned - pins.pinned(self._job_folder, pruned) if pruned else ():
+            if os.path.islink(self._usual(step)):
+                filesystem.remove(self._usual(step))
+            with contextlib.suppress(FileNotFoundError):
+                os.rename(self._copy(step), draft := filesystem.draft_name(self._copy(step)))  # never half a checkpoint
+                filesystem.remove_tree(draft)
+
+    def finish(self) -> None:
+        """Nothing is pruned any more, so a link is enough to give the rest their usual names."""
+        found = self.survey()
+        for step in found.named - found.kept if self._layout.pattern is not None else ():
+            if original := self._original(step):
+                _point(self._usual(step), original)
+        if (newest := self.newest()) is not None:
+            _point(f"{self._output}/{LAST}", self.location(newest, finished=True))
+
+    def set_aside(self) -> tuple[int, str]:
+        """Moves all checkpoints and copies. Returns how many steps that were, and where to ("" for nowhere)."""
+        found = self.survey()
+        aside = finding.set_aside(self._job_folder, self._layout)[1]
+        if found.seen:
+            aside = aside or finding.move_aside(finding.folder_of(self._job_folder, self._layout), ())
+            os.rename(self._folder, f"{aside}/{_KEPT}")
+        for link in (f"{self._output}/{LAST}", *map(self._usual, found.seen | found.named)):
+            if os.path.islink(link):
+                filesystem.remove(link)
+        self._begin_series()
+        return len(found.named | found.kept), aside
+
+    def withdraw(self, checkpoints: Sequence[tuple[int, str]]) -> str:
+        """Moves these steps and paths aside, as if they were yet to be saved. Returns where to.
+
+        Their copies go too: they are the same files, and would pass for the step when it is saved again.
+        """
+        folder = finding.folder_of(self._job_folder, self._layout)
+        self._begin_series()
+        aside = finding.move_aside(folder, [path for _, path in checkpoints])
+        for step, _ in checkpoints:
+            if os.path.islink(self._usual(step)):
+                filesystem.remove(self._usual(step))
+            if filesystem.is_visible(self._copy(step)):
+                os.renames(self._copy(step), finding.step_path(f"{aside}/{_KEPT}", step))
+            filesystem.remove(f"{self._folder}/seen-{step}")
+        return aside
+
+    def refresh(self) -> None:
+        filesystem.refresh(self._folder)
+
+    def _begin_series(self) -> None:
+        if _SERIES not in filesystem.listing(self._folder):
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(self._folder)  # never the job's folder: it was removed
+            filesystem.publish(f"{self._folder}/{_SERIES}", records.encode({"id": os.urandom(8).hex()}))
+
+
+def _point(link: str, target: str) -> None:
+    filesystem.point_link(link, os.path.relpath(target, os.path.dirname(link)))

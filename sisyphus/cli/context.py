@@ -1,0 +1,124 @@
+"""What a running command has at hand: its options, the graph, and its output."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import json
+import logging
+import math
+import os
+from collections.abc import Iterable
+from typing import Any, TextIO
+
+from sisyphus.base.errors import UserError
+from sisyphus.cli.manager import load_configs
+from sisyphus.cli.text import coloured, one_line, some
+from sisyphus.engine import process_engine
+from sisyphus.graph import graph
+from sisyphus.job import Job
+from sisyphus.model.config_names import FORMS, is_config
+from sisyphus.ui.terminal.text import printable, sis_command
+from sisyphus.views.naming import Names, job_on_disk
+from sisyphus.views.overview import Overview
+
+
+class Context:
+    def __init__(self, options: argparse.Namespace, out: TextIO) -> None:
+        self.options = options
+        self._out = out
+        self._colours = out.isatty() and os.environ.get("TERM") != "dumb" and not os.environ.get("NO_COLOR")
+        self._taken_for_configs: list[str] = []  # where a job's name may stand too
+
+    # The graph
+
+    @property
+    def configs(self) -> list[str]:
+        return [*self.options.config, *self.options.configs]
+
+    @functools.cached_property
+    def overview(self) -> Overview:
+        """Loads the configs."""
+        load_configs(self.options)
+        return Overview(graph, process_engine())
+
+    @property
+    def is_loaded(self) -> bool:
+        return "overview" in vars(self)
+
+    @functools.cached_property
+    def names(self) -> Names:
+        names = Names(self.overview)
+        for word in filter(names.is_known, self._taken_for_configs):
+            logging.warning("%s is taken for a config. For the job of that name, put alias/ or output/ in front.", word)
+        return names
+
+    def job_with_folder(self, name: str) -> Job:
+        """For commands that need only the folder. A path or a whole id works even while the config is broken."""
+        return job_on_disk(name) or self.names.job(name, also_on_disk=True)
+
+    def note_unloaded_configs(self) -> None:
+        """For when the jobs have been found. A word too many must not pass for a config that was not needed."""
+        if self.is_loaded or not self.configs:
+            return
+        if wrong := [name for name in self.options.configs if not is_config(name)]:
+            raise UserError(f"There is no config {some(wrong)}, and no other argument is expected. {FORMS}")
+        logging.warning("%s is not loaded, because a path or a whole id needs no config.", some(self.configs))
+
+    def job_names(self, argument: str = "job") -> list[str]:
+        """Tells jobs from configs, which argparse cannot: a config is what exists as one. Call it before loading."""
+        given = getattr(self.options, argument)
+        words = [*([given] if isinstance(given, str) else given or []), *self.options.configs]
+        self._taken_for_configs = [word for word in words if is_config(word) and not job_on_disk(word)]
+        self.options.configs = list(self._taken_for_configs)
+        return [word for word in words if word not in self._taken_for_configs]
+
+    def optional_name(self, argument: str) -> str | None:
+        names = self.job_names(argument)
+        if len(names) > 1:
+            raise UserError(f"There is no config {names[1]}, and no further job is expected after {names[0]}. {FORMS}")
+        return next(iter(names), None)
+
+    def command(self, *words: str | Job) -> str:
+        """A command line to suggest, with this one's configs."""
+        return sis_command(*map(self._pasteable, words), configs=self.configs)
+
+    def _pasteable(self, word: str | Job) -> str:
+        """An alias gives way to the id if it would not be printed as it is, or would be taken for something else."""
+        if isinstance(word, Job):
+            if not self.is_loaded or word not in self.overview:
+                return word._sis_path()
+            word = self.names.short(word)
+        if self.is_loaded and self.names.is_known(word) and (word != one_line(word) or is_config(word)):
+            return self.names.job(word)._sis_id()
+        return word
+
+    # Output
+
+    def answer(self, data: Any, lines: Iterable[str]) -> None:
+        """`data`, made of records, with --json; otherwise `lines`."""
+        if self.options.json:
+            self.write(json.dumps(_plain(data), default=str) + "\n")
+        else:
+            self.print(lines)
+
+    def print(self, lines: Iterable[str], colours: bool = True) -> None:
+        """Nothing in them can steer the terminal."""
+        for line in map(printable, lines):
+            self._out.write((coloured(line) if colours and self._colours else line) + "\n")
+        self._out.flush()
+
+    def write(self, text: str) -> None:
+        """As it is."""
+        self._out.write(text)
+        self._out.flush()
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)  # JSON has no such numbers
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value

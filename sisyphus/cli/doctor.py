@@ -1,0 +1,72 @@
+"""`sis doctor`."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+
+from sisyphus import global_settings as gs
+from sisyphus.base.errors import describe_exception
+from sisyphus.cli.context import Context
+from sisyphus.cli.text import counted
+from sisyphus.doctor import engine_checks, setup_checks, test_tasks
+from sisyphus.doctor.findings import Finding, error, ok
+from sisyphus.engine import EngineBase, process_engine
+
+_INDENT = " " * len("  warning  ")
+
+
+def run(context: Context) -> int:
+    """Each area is printed when it is done, because the last may wait in a queue."""
+    found: list[dict[str, str]] = []
+    for area, check in _checks(context):
+        findings = list(_guarded(check))
+        found += [{"area": area, **finding._asdict()} for finding in findings]
+        if findings and not context.options.json:
+            context.print([area, *(line for finding in findings for line in _lines(finding))])
+    errors, warnings = (sum(one["level"] == level for one in found) for level in ("error", "warning"))
+    context.answer({"checks": found}, [f"{counted(errors, 'error')}, {counted(warnings, 'warning')}."])
+    return int(errors > 0)
+
+
+def _checks(context: Context) -> Iterator[tuple[str, Callable[[], Iterable[Finding]]]]:
+    options = context.options
+    yield "Settings", setup_checks.check_settings
+    yield "Config", lambda: _config(context)  # before the rest, because it may change settings
+    yield "Engine", lambda: engine_checks.check(process_engine())
+    engine = _engine_if_any()
+    yield (
+        "Filesystem",
+        lambda: setup_checks.check_filesystem(engine is not None and engine_checks.leaves_this_machine(engine)),
+    )
+    yield "Environment", lambda: setup_checks.check_environment(engine)
+    if engine is not None:
+        yield "Signals", lambda: test_tasks.check_wrapper(engine)
+    if engine is not None and (options.rendezvous or options.partition):
+        yield "Rendezvous", lambda: test_tasks.check_rendezvous(engine, options.partition)
+
+
+def _engine_if_any() -> EngineBase | None:
+    try:
+        return process_engine()
+    except Exception:  # its own check has said why
+        return None
+
+
+def _config(context: Context) -> Iterator[Finding]:
+    has_default = os.path.isfile(gs.CONFIG_FILE_DEFAULT)
+    if (has_default or context.configs) and _engine_if_any() is not None:
+        overview = context.overview
+        yield ok(f"It loads, with {counted(len(overview.jobs), 'job')} for {counted(len(overview.targets), 'target')}.")
+
+
+def _guarded(check: Callable[[], Iterable[Finding]]) -> Iterator[Finding]:
+    """One broken part must not hide what is wrong with the others."""
+    try:
+        yield from check()
+    except Exception as failure:
+        yield error(describe_exception(failure), "")
+
+
+def _lines(finding: Finding) -> Iterator[str]:
+    first, *rest = [*finding.text.splitlines(), *finding.remedy.splitlines()]
+    yield f"  {finding.level:7}  {first}"
+    yield from (_INDENT + line for line in rest)

@@ -1,0 +1,40 @@
+"""`sis find`."""
+
+import logging
+from collections.abc import Iterator
+
+from sisyphus.base.errors import UserError
+from sisyphus.cli.context import Context
+from sisyphus.cli.text import columns, some
+from sisyphus.views.search import ConfigFunction, compiled, config_functions, jobs_named
+from sisyphus.views.status import JobRow, OutputRow, job_row, output_rows
+
+
+def run(context: Context) -> int:
+    regex, configs = compiled(context.options.regex), context.configs
+    functions = [function for function in config_functions(configs) if regex.search(function.name)]
+    jobs: list[JobRow] = []
+    outputs: list[OutputRow] = []
+    try:
+        overview, names = context.overview, context.names
+    except UserError as error:
+        if configs or not functions:
+            raise
+        logging.warning("Only config functions were searched. %s", error)  # many setups have no default config
+    else:
+        jobs = [job_row(overview, names, job) for job in jobs_named(overview, names, regex.search)]
+        outputs = output_rows(overview, regex.search)
+    context.answer({"jobs": jobs, "outputs": outputs, "functions": functions}, _lines(jobs, outputs, functions))
+    return 0
+
+
+def _lines(jobs: list[JobRow], outputs: list[OutputRow], functions: list[ConfigFunction]) -> Iterator[str]:
+    sections: dict[str, list[tuple[str | None, ...]]] = {
+        "Jobs": [(job.state, job.folder, some(job.aliases)) for job in jobs],
+        "Outputs": [(output.state, output.name, output.job) for output in outputs],
+        "Config functions": [(function.name, f"{function.file}:{function.line}") for function in functions],
+    }
+    for title, rows in sections.items():
+        yield from (title, *columns(rows, "  ")) if rows else ()
+    if not any(sections.values()):
+        yield "No job, output or config function matches."

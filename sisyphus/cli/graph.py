@@ -1,0 +1,90 @@
+"""`sis graph`."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sisyphus import global_constants as s
+from sisyphus.cli.context import Context
+from sisyphus.cli.text import one_line, some
+from sisyphus.views.folding import Group, fold
+from sisyphus.views.status import urgency
+
+_FILLS = {s.STATE_FINISHED: "#c8e6c9", s.STATE_RUNNING: "#b3e5fc", s.STATE_QUEUE: "#fff3c4", s.STATE_HOLD: "#e1d5f0"}
+_FAILED_FILL, _OTHER_FILL = "#ffcdd2", "#f0f0f0"
+
+
+class Node(NamedTuple):
+    """The fields are keys of the JSON."""
+
+    label: str
+    state: str
+    counts: dict[str, int]
+    jobs: list[str]
+    outputs: list[str]
+    inputs: list[int]
+
+
+def run(context: Context) -> int:
+    name = context.optional_name("job")
+    overview = context.overview
+    jobs = overview.jobs if name is None else overview.reachable([context.names.job(name)], overview.creators)
+    nodes = [_node(context, group) for group in fold(overview, jobs, context.options.max_nodes)]
+    draw = {"tree": _tree, "dot": _dot, "mermaid": _mermaid}[context.options.format]
+    context.answer({"nodes": nodes}, draw(nodes))
+    return 0
+
+
+def _node(context: Context, group: Group) -> Node:
+    label = f"{len(group.jobs)} x {group.kind}" if group.jobs[1:] else context.names.short(group.jobs[0])
+    outputs = sorted(output for job in group.jobs for output in context.names.outputs(job))
+    return Node(label, group.state, group.counts, [job._sis_id() for job in group.jobs], outputs, group.inputs)
+
+
+def _states(node: Node) -> str:
+    return " ".join(f"{state}({count})" for state, count in node.counts.items()) if node.jobs[1:] else node.state
+
+
+def _tree(nodes: list[Node]) -> Iterator[str]:
+    """From the results down to what they are made of."""
+    used = {number for node in nodes for number in node.inputs}
+    shown: set[int] = set()
+    for root in sorted(
+        range(len(nodes)), key=lambda number: (number in used, number if number not in used else -number)
+    ):
+        stack = [] if root in shown else [(root, "", "")]
+        while stack:
+            number, branch, indent = stack.pop()
+            node = nodes[number]
+            line = f"{branch}{one_line(node.label)}  {_states(node)}"
+            if number in shown:
+                yield line + "  (see above)" * bool(node.inputs)
+                continue
+            shown.add(number)
+            yield line + (f"  -> {one_line(some(node.outputs))}" if node.outputs else "")
+            for position, below in enumerate(reversed(node.inputs)):
+                stack.append((below, indent + ("├─ " if position else "└─ "), indent + ("│  " if position else "   ")))
+
+
+def _fill(state: str) -> str:
+    return _FAILED_FILL if urgency(state) < urgency(s.STATE_HOLD) else _FILLS.get(state, _OTHER_FILL)
+
+
+def _dot(nodes: list[Node]) -> Iterator[str]:
+    yield "digraph jobs {"
+    yield '  node [shape=box, style="rounded,filled", fontname=Helvetica];'
+    for number, node in enumerate(nodes):
+        label = re.sub(r'["\\]', r"\\\g<0>", one_line(node.label).replace("&", "&amp;"))
+        yield f'  n{number} [label="{label}\\n{_states(node)}", fillcolor="{_fill(node.state)}"];'
+        yield from (f"  n{source} -> n{number};" for source in node.inputs)
+    yield "}"
+
+
+def _mermaid(nodes: list[Node]) -> Iterator[str]:
+    yield "flowchart TD"
+    for number, node in enumerate(nodes):
+        label = re.sub(r"[^\w ./-]", lambda found: f"#{ord(found[0])};", one_line(node.label))
+        yield f'  n{number}["{label}<br>{_states(node)}"]:::{node.state}'
+        yield from (f"  n{source} --> n{number}" for source in node.inputs)
+    for state in sorted({node.state for node in nodes}):
+        yield f"  classDef {state} fill:{_fill(state)},color:#000"

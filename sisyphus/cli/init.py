@@ -1,0 +1,135 @@
+"""`sis init`: writes a minimal working setup."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+
+from sisyphus.base.errors import UserError
+
+_SETTINGS = '''\
+"""Where and how jobs run. Nothing here changes a job's id."""
+
+import os
+import sys
+
+from sisyphus import gs
+
+AUTO_START = True  # `sis manager` starts without asking
+
+# Tasks start in a cleaned environment. These let them use the Python, programs and libraries of your modules, conda
+# or venv. `sis doctor` names further variables that may matter.
+if os.path.dirname(sys.executable) not in os.get_exec_path():
+    os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+gs.DEFAULT_ENVIRONMENT_SET.pop("PATH", None)
+gs.DEFAULT_ENVIRONMENT_KEEP |= {
+    *("PATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE"),
+    *("PYTHONNOUSERSITE", "VIRTUAL_ENV", "CONDA_PREFIX", "EBPYTHONPREFIXES", "CUDA_HOME", "ROCM_PATH", "KRB5CCNAME"),
+    *("SLINGSHOT_VNIS", "SLINGSHOT_DEVICES", "SLINGSHOT_SVC_IDS", "SLINGSHOT_TCS"),  # which Slurm sets for each job
+    *(name for name in os.environ if name.startswith(("HF_", "EBROOT", "NCCL_", "FI_", "UCX_", "SLINGSHOT_"))),
+}
+
+
+'''
+
+_LOCAL_ENGINE = """\
+def engine():
+    from sisyphus.engines import LocalEngine
+
+    return LocalEngine(cpus=max(2, os.cpu_count() or 1), lock_gpus=True)
+"""
+
+_CONFIG = '''\
+"""What to compute. `sis manager config.py` calls py()."""
+
+from recipe.words import CountWords, WriteText
+
+from sisyphus import tk
+
+
+def py():
+    text = WriteText("one must imagine Sisyphus happy")
+    count = CountWords(text.out)
+    count.add_alias("count")
+    tk.register_output("words.txt", count.out)
+'''
+
+_RECIPE = '''\
+"""Jobs: how things are computed."""
+
+from sisyphus import Job, Task
+
+
+class WriteText(Job):
+    def __init__(self, text):
+        self.text = text
+        self.out = self.output_path("text.txt")
+
+    def tasks(self):
+        yield Task("run", mini_task=True)
+
+    def run(self):
+        with open(self.out, "w", encoding="utf-8") as file:
+            file.write(self.text)
+
+
+class CountWords(Job):
+    def __init__(self, text):
+        self.text = text  # a path among the arguments makes this job wait for the one that writes it
+        self.out = self.output_var("count")
+
+    def tasks(self):
+        yield Task("run", rqmt={"cpu": 1, "mem": 1, "time": 1})
+
+    def run(self):
+        with open(self.text, encoding="utf-8") as file:
+            self.out.set(len(file.read().split()))
+'''
+
+_FILES = {
+    "settings.py": _SETTINGS + _LOCAL_ENGINE,
+    "config.py": _CONFIG,
+    "recipe/__init__.py": "",
+    "recipe/words.py": _RECIPE,
+    ".gitignore": "/work\n/alias\n/output\n/log\n__pycache__/\n",
+}
+_KEPT_IF_PRESENT = (".gitignore", "recipe/__init__.py")
+
+
+def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser("init", help="write a minimal working setup", epilog="Example: sis init my-setup")
+    parser.add_argument("directory", nargs="?", default=".", metavar="DIR", help="made if need be; default: here")
+    parser.add_argument("--slurm", action="store_true", help="run on this Slurm cluster, with the partitions of sinfo")
+    parser.set_defaults(command=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    paths = {name: os.path.join(options.directory, name) for name in _FILES}
+    present = [name for name, path in paths.items() if os.path.lexists(path)]
+    in_the_way = [name for name in present if name not in _KEPT_IF_PRESENT]
+    if in_the_way:
+        raise UserError(
+            f"{options.directory} already has {', '.join(in_the_way)}, so nothing was written. Name a new folder."
+        )
+    files = dict(_FILES)
+    if options.slurm:
+        from sisyphus.cli.init_slurm import engine_source
+
+        files["settings.py"] = _SETTINGS + engine_source()
+    try:
+        for name in paths.keys() - present:
+            os.makedirs(os.path.dirname(paths[name]), exist_ok=True)
+            with open(paths[name], "x", encoding="utf-8") as file:
+                file.write(files[name])
+    except OSError as error:
+        raise UserError(
+            f"{error.filename} cannot be written: {error.strerror}. Name a folder that you can write."
+        ) from None
+    print(f"Wrote a setup to {options.directory}.", end=" ")
+    if options.slurm:
+        print("Its settings.py marks with TODO what Slurm does not tell, and `sis doctor` checks it.", end=" ")
+    print("Run it with:\n")
+    folder = f"./{options.directory}" if options.directory.startswith("-") else options.directory or "."
+    print(f"  cd {shlex.quote(folder)} && sis manager config.py && cat output/words.txt")
+    return 0

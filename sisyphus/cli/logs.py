@@ -1,0 +1,77 @@
+"""`sis logs`."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+
+from sisyphus.base.errors import UserError
+from sisyphus.base.limits import LONGEST_LOG_TAIL
+from sisyphus.cli.context import Context
+from sisyphus.cli.text import columns
+from sisyphus.job import Job
+from sisyphus.manager.liveness import is_live, live_ids
+from sisyphus.model.job_parts import folder_of
+from sisyphus.store.job_records import JobRecords, LogFile
+from sisyphus.views import job_logs
+
+_PAUSE_S = 0.2
+_LOOK_UP_EVERY_S = 1
+
+
+def run(context: Context) -> int:
+    options = context.options
+    job = context.job_with_folder(options.job)
+    context.note_unloaded_configs()
+    records = JobRecords(folder_of(job).path)
+    if options.list:
+        logs = records.logs()
+        context.answer({"job": job._sis_id(), "logs": logs}, columns((log.name, f"{log.size} bytes") for log in logs))
+        return 0
+    records, log = _chosen(context, job)
+    packed = "" if records.is_on_disk(log.name) else ", from the archive"
+    logging.info("%s%s", os.path.join(job._sis_path(), log.name), packed)
+    offset = 0 if options.lines is None else job_logs.tail_offset(records, log, options.lines)
+    if options.json and not options.follow and log.size - offset > LONGEST_LOG_TAIL:
+        logging.warning("The JSON holds only the last %d MiB. Without --json, all is shown.", LONGEST_LOG_TAIL >> 20)
+        offset = log.size - LONGEST_LOG_TAIL
+    lines = job_logs.lines(_followed(records, log, offset) if options.follow else job_logs.read(records, log, offset))
+    if not options.follow:
+        shown = list(lines) if options.json else []
+        context.answer({"job": job._sis_id(), "log": log.name, "lines": shown}, lines)
+        return 0
+    for line in lines:
+        context.answer({"job": job._sis_id(), "log": log.name, "lines": [line]}, [line])
+    return 0
+
+
+def _chosen(context: Context, job: Job) -> tuple[JobRecords, LogFile]:
+    options, folder = context.options, folder_of(job).path
+    while True:
+        will_come = options.follow and is_live(folder)
+        records = JobRecords(folder)
+        try:
+            return records, job_logs.choose(
+                records, options.task, options.task_id, options.rank, options.node, options.name, settled=not will_come
+            )
+        except job_logs.NoSuchLog as error:
+            if not will_come:
+                raise UserError(f"{job._sis_id()} {error}.") from None
+        time.sleep(_LOOK_UP_EVERY_S)
+
+
+def _followed(records: JobRecords, log: LogFile, offset: int) -> Iterator[bytes]:
+    """Opens the log anew each time, which is what makes NFS show new data."""
+    goes_on, look_at = True, 0.0
+    while goes_on:
+        if time.monotonic() >= look_at:  # before reading, so that the last lines are not missed
+            live = {(task.name(), task_id) for task, task_id, _ in live_ids(records.folder)}
+            goes_on = (log.task, log.task_id) in live or (log.task is None and bool(live))
+            look_at = time.monotonic() + _LOOK_UP_EVERY_S
+        records = JobRecords(records.folder)
+        size = records.present_size(log)
+        offset = 0 if size < offset else offset  # a new try has set the old log aside
+        for block in job_logs.read(records, log, offset) if size > offset else ():
+            offset += len(block)
+            yield block
+        time.sleep(_PAUSE_S * goes_on)

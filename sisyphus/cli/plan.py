@@ -1,0 +1,96 @@
+"""`sis plan`."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from sisyphus.cli.context import Context
+from sisyphus.cli.text import columns, counted, one_line, some
+from sisyphus.views.plan import Plan, Submission, plan
+
+_MOST_SHOWN = 20
+_SIZES = ("cpu", "gpu", "gpu_mem", "mem", "time")
+
+
+def run(context: Context) -> int:
+    overview, options = context.overview, context.options
+    jobs = list(filter(overview.is_needed, overview.jobs))
+    brief = len(jobs) > _MOST_SHOWN and not (options.all or options.json)
+    found = plan(overview, context.names, jobs, brief)
+    detailed = found.submissions
+    if brief:
+        shown = {one.job for one in _costliest(detailed, _MOST_SHOWN)}
+        detailed = plan(overview, context.names, [job for job in jobs if job._sis_id() in shown]).submissions
+    context.answer(found, _lines(found, detailed, options.all))
+    return 1 if found.refused else 0
+
+
+def _costliest(submissions: list[Submission], limit: int | None) -> list[Submission]:
+    """In their own order."""
+    chosen = set(map(id, sorted(submissions, key=lambda one: -one.gpu_hours)[:limit]))
+    return [one for one in submissions if id(one) in chosen]
+
+
+def _lines(found: Plan, detailed: list[Submission], everything: bool) -> Iterator[str]:
+    limit = None if everything else _MOST_SHOWN
+    shown = _costliest(detailed, limit)
+    for submission in shown:
+        yield from (*_described(submission, everything), "")
+    if rest := len(found.submissions) - len(shown):
+        yield from (f"And {rest} more, which --all shows.", "")
+    for problem in found.refused[:limit]:
+        yield from (
+            f"{one_line(problem.name)} would be refused:",
+            *(f"  {line}" for line in problem.reason.splitlines()),
+            "",
+        )
+    by_place = defaultdict(list)
+    for submission in found.submissions:
+        by_place[_place(submission)].append(submission)
+    yield from columns(
+        (place, counted(sum(len(one.task_ids) for one in group), "task"), _cost(sum(one.gpu_hours for one in group)))
+        for place, group in by_place.items()
+    )
+    jobs = len({submission.job for submission in found.submissions})
+    yield (
+        f"{counted(jobs, 'job')} would run, and ask for {_cost(found.gpu_hours)}."
+        if jobs
+        else "Nothing would be submitted."
+    )
+    if found.refused:
+        yield f"{counted(len(found.refused), 'job')} would be refused."
+    if found.unknown:
+        names = some([problem.name for problem in found.unknown], 10)
+        yield f"Not counted, as their tasks cannot be listed before their inputs exist: {names}"
+
+
+def _place(submission: Submission) -> str:
+    return submission.engine + (f" {submission.partition}" if submission.partition else "")
+
+
+def _cost(gpu_hours: float) -> str:
+    return f"{round(gpu_hours, 2):.10g} GPU-hours"
+
+
+def _described(one: Submission, with_script: bool) -> Iterator[str]:
+    ids = f", {len(one.task_ids)} ids" if one.task_ids[1:] else ""
+    yield f"{one_line(one.name)}: task {one.task}{ids}, on {_place(one)}" + ", once its inputs exist" * one.provisional
+    sizes = [
+        f"{key}={one.rqmt[key]:g}" for key in _SIZES if isinstance(one.rqmt.get(key), int | float) and one.rqmt[key]
+    ]
+    nodes = [f"nodes={one.nodes}"] if one.nodes > 1 else []
+    yield f"  rqmt     {' '.join(nodes + sizes)}" + (f": {_cost(one.gpu_hours)}" if one.gpu_hours else "")
+    if one.env:
+        yield f"  env      {' '.join(_assignments(one.env))}"
+    if one.program is not None:
+        yield f"  program  {shlex.join(one.program)}"
+    for group in one.groups:
+        each = f"cpu={group.cpu:g} gpu={group.gpu} mem={group.mem:g}" + f" image={group.image}" * bool(group.image)
+        yield f"  group    {group.name}: {group.workers} x {each}"
+        yield f"           {' '.join([*_assignments(group.env), shlex.join(group.command)])}"
+    yield f"  command  {shlex.join(one.command)}"
+    yield from (f"  | {line}" for line in (one.script or "").splitlines()) if with_script else ()
+
+
+def _assignments(env: Mapping[str, str]) -> list[str]:
+    return [f"{name}={shlex.quote(value)}" for name, value in env.items()]

@@ -1,0 +1,47 @@
+"""`sis report`."""
+
+from collections.abc import Iterator
+
+from sisyphus.cli.context import Context
+from sisyphus.cli.text import columns, counted, duration
+from sisyphus.views.report import TaskReport, report
+
+
+def run(context: Context) -> int:
+    tasks = report(context.overview.jobs)
+    context.answer({"tasks": tasks}, _lines(tasks) if tasks else ["No job of this config has run yet."])
+    return 0
+
+
+def _lines(tasks: list[TaskReport]) -> Iterator[str]:
+    rows = [{"task": f"{one.job_class.rpartition('/')[2]}.{one.task}", **_cells(one)} for one in tasks]
+    titles = [title for title in rows[0] if any(row[title] for row in rows)]
+    yield "The most that one task used / requested, on its first node:"
+    yield from columns([titles, *([row[title] for title in titles] for row in rows)])
+    yield ""
+    yield f"In all: {duration(sum(one.hours for one in tasks))}, {sum(one.gpu_hours for one in tasks):.2f} GPU-hours."
+    if restarts := sum(one.restarts for one in tasks):
+        yield (
+            f"Lost to {counted(restarts, 'restart')}: {duration(sum(one.lost_hours for one in tasks))} of work "
+            f"({sum(one.lost_gpu_hours for one in tasks):.2f} GPU-hours), "
+            f"and {duration(sum(one.waited_hours for one in tasks))} of waiting."
+        )
+
+
+def _cells(task: TaskReport) -> dict[str, str]:
+    used, asked = task.used, task.requested
+
+    def pair(key: str, unit: str = "") -> str:
+        return f"{used[key]:.1f}" + (f" / {asked[key]:g}" if key in asked else "") + unit if key in used else ""
+
+    return {
+        "jobs": str(task.jobs),
+        "time": duration(used["time"]) + (f" / {asked['time']:.3g} h" if "time" in asked else ""),
+        "mem": pair("mem", " GB"),
+        "cpu": pair("cpu"),
+        "GPU load": f"{used['gpu_load']:.0f}%" if "gpu_load" in used else "",
+        "GPU mem": pair("gpu_mem", " GB"),
+        "GPU-hours": f"{task.gpu_hours:.2f}" if task.gpu_hours else "",
+        "lost": f"{duration(task.lost_hours)} in {counted(task.restarts, 'restart')}" if task.restarts else "",
+        "suggested rqmt": " ".join(f"{key}={value:g}" for key, value in task.suggested.items()),
+    }

@@ -1,0 +1,163 @@
+"""`sis retry`."""
+
+import logging
+from collections.abc import Iterator
+
+from sisyphus import global_constants as s
+from sisyphus.base.errors import UserError, describe_denial, describe_exception
+from sisyphus.cli.choosing import Choice, choose
+from sisyphus.cli.context import Context
+from sisyphus.cli.starting_over import Retried, clear, reopen
+from sisyphus.cli.text import one_line, some
+from sisyphus.job import Job
+from sisyphus.manager.scheduler import FAILED, WITH_ENGINE
+from sisyphus.model.job_parts import folder_of
+from sisyphus.provenance.staging import describe_frozen
+from sisyphus.store import reopening, snapshots, work_directory
+from sisyphus.views.access import why_inaccessible
+from sisyphus.views.naming import job_on_disk
+
+
+def run(context: Context) -> int:
+    options, words = context.options, context.job_names()
+    if bool(words) == options.all:
+        raise UserError("Name one job or several, or give --all for all that have failed or were stopped.")
+    if stopped := _stopped_outside_the_config(context, words):
+        return _take_back_stops(context, stopped)
+    overview, troubles = context.overview, list[str]()
+    chosen = choose(context, words, context.names.job)
+    named = [one.job for one in chosen]
+    if options.fresh:
+        _check_access(context, overview.reachable(named, overview.users), to_write=False)  # it only renames
+        retried = clear(context, named)
+    else:
+        _check_none_is_finished(context, chosen)
+        _check_access(context, [one.job for one in chosen if not one.by_pattern], to_write=True)
+        retried = _each(context, _concerned(context, named), troubles)
+    for trouble in troubles:
+        logging.error("%s", trouble)
+    context.answer({"retried": retried}, _lines(context, chosen, retried) if retried or not troubles else [])
+    return 1 if troubles else 0
+
+
+def _stopped_outside_the_config(context: Context, words: list[str]) -> list[Job]:
+    """`sis stop` needs no config for a job's folder, so taking that back must need none either."""
+    jobs = [job for word in words if (job := job_on_disk(word)) is not None and _was_stopped(job)]
+    if not jobs or len(jobs) < len(words) or context.options.fresh or context.options.reopen:
+        return []
+    try:
+        overview = context.overview
+    except Exception as error:
+        logging.warning("Only the stop is taken back, since no config is loaded: %s", describe_exception(error))
+        return jobs
+    is_built = (job in overview or context.names.is_known(word) for word, job in zip(words, jobs, strict=True))
+    return [] if all(is_built) else jobs
+
+
+def _was_stopped(job: Job) -> bool:
+    folder = folder_of(job)
+    return bool(reopening.stopped_ids(folder)) and not work_directory.is_launched_run(folder.path)
+
+
+def _take_back_stops(context: Context, jobs: list[Job]) -> int:
+    for job in jobs:
+        for task_name, task_id in sorted(reopening.stopped_ids(folder_of(job))):
+            folder_of(job).task(task_name, task_id).reopen()
+    retried = [Retried(job._sis_id(), job._sis_path()) for job in jobs]
+    lines = [f"{one.name} continues in place, once a manager runs its config." for one in retried]
+    context.answer({"retried": retried}, lines)
+    return 0
+
+
+def _check_none_is_finished(context: Context, chosen: list[Choice]) -> None:
+    for one in chosen:
+        if not (one.by_pattern or context.options.reopen) and context.overview.is_finished(one.job):
+            raise UserError(
+                f"{one.name} is finished. Add --reopen to continue it in place, or --fresh to start it over."
+            )
+
+
+def _check_access(context: Context, jobs: list[Job], to_write: bool) -> None:
+    for job in jobs:
+        if why := why_inaccessible(job, to_write):
+            raise UserError(f"Nothing was changed, because this concerns {context.names.short(job)}. {why}")
+
+
+def _concerned(context: Context, named: list[Job]) -> list[Job]:
+    overview = context.overview
+    if context.options.all:
+        return [job for job in overview.jobs if overview.is_needed(job) and not overview.is_finished(job)]
+    jobs = overview.reachable(named, overview.awaited)
+    return [job for job in jobs if context.options.reopen or not overview.is_finished(job)]
+
+
+def _each(context: Context, jobs: list[Job], troubles: list[str]) -> list[Retried]:
+    """One that is refused does not hide what was done to the others."""
+    retried = []
+    for job in jobs:
+        try:
+            if context.overview.is_finished(job):
+                retried.append(reopen(context, job))
+            elif _continue(context, job):
+                retried.append(Retried(job._sis_id(), context.names.short(job)))
+        except UserError as error:
+            troubles.append(str(error))
+        except PermissionError as error:
+            troubles.append(f"{context.names.short(job)} is not retried: {describe_denial(error)}")
+    return retried
+
+
+def _continue(context: Context, job: Job) -> bool:
+    status = context.overview.status(job)
+    folder = folder_of(job)
+    stopped = set() if status.state == s.STATE_FINISHED else reopening.stopped_ids(folder)
+    failed = {(status.task.name(), task_id) for task_id in status.ids_in(*FAILED)} if status.task else set()
+    if failed - stopped and not status.ids_in(*WITH_ENGINE):  # the fix is in the present code
+        reopening.release_code(folder)
+    for task_name, task_id in sorted(failed | stopped):
+        folder.task(task_name, task_id).reopen()
+    if (failed or stopped) and (frozen := snapshots.frozen_for(folder.path)) is not None:
+        logging.info("%s: %s", job._sis_path(), describe_frozen(frozen))
+    return bool(failed or stopped)
+
+
+def _waiting_users(context: Context, retried: list[Retried]) -> list[str]:
+    """By the states from before the change, which a running manager still believes."""
+    overview, ids = context.overview, {one.job for one in retried}
+    reopened = [job for job in overview.jobs if job._sis_id() in ids and overview.is_finished(job)]
+    users = {user for job in reopened for user in overview.users(job) if user._sis_id() not in ids}
+    return sorted(context.names.short(user) for user in users if not overview.is_finished(user))
+
+
+def _lines(context: Context, chosen: list[Choice], retried: list[Retried]) -> Iterator[str]:
+    overview, manager = context.overview, context.command("manager", "-r")
+    for one in retried:
+        name = one_line(one.name)
+        yield (
+            f"Cleared {name}. Its old folder is now {one.moved_to}." if one.moved_to else f"{name} continues in place."
+        )
+    ids = {one.job for one in retried}
+    affected = overview.reachable([job for job in overview.jobs if job._sis_id() in ids], overview.users)
+    untouched = [one.job for one in chosen if not one.by_pattern and one.job not in affected]
+    for job in untouched:
+        name = context.names.short(job)
+        yield f"Nothing to retry: the state of {name} is {overview.state(job)}. See: {context.command('why', job)}"
+    taken_back = [job for job in affected if job._sis_id() in ids and overview.is_finished(job)]
+    if not retried:
+        yield from [] if untouched else ["Nothing to retry."]
+    elif context.options.fresh or taken_back:
+        yield from [] if context.options.fresh else _notes_on_reopened(context, taken_back)
+        yield f"Start a manager, or restart the one that is running: {manager}"
+        if waiting := _waiting_users(context, retried):
+            yield f"Until then it does not start {some(waiting)}."
+    else:
+        yield f"Unless a manager is running: {manager}"
+
+
+def _notes_on_reopened(context: Context, jobs: list[Job]) -> Iterator[str]:
+    overview, short = context.overview, context.names.short
+    for job in jobs:
+        if users := [short(user) for user in overview.users(job) if overview.is_finished(user) and user not in jobs]:
+            yield f"The finished users of {short(job)} keep their results: {some(users)}."
+        if not overview.is_needed(job):
+            yield f"No manager will run {short(job)} until it is registered as an output, or a waiting job needs it."

@@ -1,0 +1,69 @@
+"""`sis stop`."""
+
+import logging
+from collections.abc import Iterator
+
+from sisyphus.base.errors import UserError
+from sisyphus.cli.choosing import Choice, choose
+from sisyphus.cli.context import Context
+from sisyphus.cli.stopper import Stopped, Stopper
+from sisyphus.cli.text import counted, one_line, some
+from sisyphus.job import Job
+from sisyphus.manager.liveness import is_live
+from sisyphus.model.job_parts import folder_of
+from sisyphus.store import work_directory
+from sisyphus.views.access import why_inaccessible
+
+
+def run(context: Context) -> int:
+    options, words = context.options, context.job_names()
+    if words and options.all:
+        raise UserError(f"Name jobs or give --all, not both. {some(words)} is no config, so it was taken for a job.")
+    chosen = choose(context, words, context.job_with_folder) if words else _unfinished(context)
+    if not words and not options.all:
+        live = some([one.name for one in chosen if not why_inaccessible(one.job) and _is_live(one.job)], 10)
+        raise UserError(f"Name the job to stop, or give --all. Queued or running: {live or 'none'}.")
+    context.note_unloaded_configs()
+    jobs, refused = {}, {}
+    for job, name, _ in chosen:
+        if (why := why_inaccessible(job, to_write=True)) is None:
+            jobs[name] = job
+        elif why_inaccessible(job) or _is_live(job):  # or there is nothing to stop
+            refused[name] = why
+    stopper = Stopper(options.signal)
+    stopped = stopper.stop(jobs)
+    troubles = [f"{name} is not stopped: {why}" for name, why in refused.items()]
+    troubles += dict.fromkeys([*stopper.troubles, *stopper.passed_over.values()])
+    for trouble in troubles:
+        logging.error("%s", trouble)
+    judged = [one for one in chosen if one.name not in refused and one.job._sis_id() not in stopper.passed_over]
+    context.answer({"stopped": stopped}, _lines(context, judged, stopped, has_troubles=bool(troubles)))
+    return 1 if troubles else 0
+
+
+def _unfinished(context: Context) -> list[Choice]:
+    jobs = (job for job in context.overview.jobs if not context.overview.is_finished(job))
+    return [Choice(job, context.names.short(job), by_pattern=True) for job in jobs]
+
+
+def _is_live(job: Job) -> bool:
+    return is_live(folder_of(job).path)
+
+
+def _lines(context: Context, chosen: list[Choice], stopped: list[Stopped], has_troubles: bool) -> Iterator[str]:
+    for one in stopped:
+        count = sum(map(len, one.task_ids.values()))
+        subject = one_line(one.name) + (f" ({counted(count, 'id')})" if count > 1 else "")
+        yield f"Stopped {subject}." if one.ended else f"Told {subject} to stop."
+    names = {one.name for one in stopped}
+    idle = [one.name for one in chosen if not one.by_pattern and one.name not in names]
+    for name in idle:
+        yield f"{name} is neither queued nor running. To keep it from starting, call its hold() in the config."
+    if not (stopped or idle or has_troubles):
+        yield f"No job {'of this config' if context.options.all else 'that matches'} is queued or running."
+    jobs = [one.job for one in chosen if one.name in names]
+    in_configs = [job for job in jobs if not work_directory.is_launched_run(folder_of(job).path)]
+    if in_configs:
+        yield f"To continue: {context.command('retry', *(['--all'] if context.options.all else in_configs))}"
+    if len(in_configs) < len(jobs):
+        yield "To continue a launched run, launch it again."

@@ -1,0 +1,159 @@
+"""Turns paths into what the scheduler waits for, and watches those that no job's end announces."""
+
+import logging
+from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
+
+from sisyphus import global_constants as s
+from sisyphus import global_settings as gs
+from sisyphus.base import notices
+from sisyphus.base.errors import describe_exception, is_denial
+from sisyphus.job import Job, created_jobs
+from sisyphus.job_path import AbstractPath, availability_hook
+from sisyphus.manager.events import Need
+from sisyphus.model.early_path import EarlyPath
+from sisyphus.model.job_parts import folder_of
+from sisyphus.model.job_progress import follows_creator
+from sisyphus.store import filesystem
+
+
+class Watch(NamedTuple):
+    path: AbstractPath
+    user: Job | None  # the first job found waiting for it
+    unwritten: bool = False  # its creator is finished, but the file is not there
+    why_missing: str | None = None  # what an early path says, once it is sure not to come
+
+
+class Needs:
+    def __init__(self) -> None:
+        self.jobs: dict[str, Job] = {}
+        self.watched: dict[Hashable, Watch] = {}
+        self._by_creator: dict[str, list[Hashable]] = {}
+        self._known: set[Hashable] = set()
+        self._new: list[Hashable] = []
+
+    def of(self, paths: Iterable[AbstractPath], user: Job | None) -> list[Need]:
+        return [self._need(path, user) for path in paths]
+
+    def _need(self, path: AbstractPath, user: Job | None) -> Need:
+        creator = None
+        if path.creator is not None:
+            creator = path.creator._sis_id()
+            # Recipes make stand-ins with a real job's id. If the real one exists, it is the one to run.
+            self.jobs.setdefault(creator, created_jobs.get(creator, path.creator))
+            if follows_creator(path):
+                return Need(creator, creator)
+        return Need(self._watch(_key_of(path), Watch(path, user)), creator)
+
+    def _watch(self, key: Hashable, watch: Watch) -> Hashable:
+        if key not in self._known:
+            self._known.add(key)
+            self._new.append(key)
+            self.watched[key] = watch
+            if watch.path.creator is not None:
+                self._by_creator.setdefault(watch.path.creator._sis_id(), []).append(key)
+        return key
+
+    def unwritten_inputs(self, job: Job, were_just_seen: bool = False) -> list[Need]:
+        """Inputs whose creator finished without writing them. The job would only fail on those."""
+        unseen = () if were_just_seen else job._sis_inputs
+        paths = [path for path in unseen if must_be_on_disk(path) and was_never_written(path)]
+        paths += [path for path in job._sis_inputs if isinstance(path, EarlyPath) and why_missing(path)]  # gone again
+        if paths and not gs.TASK_INPUTS_MUST_BE_AVAILABLE:
+            notices.warn(
+                "unwritten", f"{job} takes {paths[0].rel_path()}, which its creator never wrote.", job._sis_origin
+            )
+            return []
+        keys = [("file", path.get_path()) for path in paths]
+        return [
+            Need(self._watch(key, Watch(path, job, unwritten=True)), None)
+            for key, path in zip(keys, paths, strict=True)
+        ]
+
+    def check_new(self) -> Iterator[Hashable]:
+        new, self._new = self._new, []
+        return self._check(new)
+
+    def check_outputs_of(self, job_id: str) -> Iterator[Hashable]:
+        return self._check(self._by_creator.pop(job_id, []))
+
+    def check(self, paths: Iterable[AbstractPath]) -> Iterator[Hashable]:
+        return self._check([_key_of(path) for path in paths])
+
+    def check_all(self) -> Iterator[Hashable]:
+        return self._check(list(self.watched))
+
+    def _check(self, keys: list[Hashable]) -> Iterator[Hashable]:
+        for key in keys:
+            if (watch := self.watched.get(key)) is None:
+                continue
+            if _is_available(watch):
+                del self.watched[key]
+                yield key
+            elif isinstance(watch.path, EarlyPath):
+                self.watched[key] = watch._replace(why_missing=why_missing(watch.path))
+
+    def missing(self) -> list[Watch]:
+        """The watched paths that no job is going to make."""
+        return [watch for watch in self.watched.values() if _is_missing(watch)]
+
+
+def state_after(error: BaseException) -> str:
+    """Of a job that could not be looked at or submitted. A folder that is closed to us says nothing about its job."""
+    return s.STATE_INACCESSIBLE if is_denial(error) else s.STATE_ERROR
+
+
+def _key_of(path: AbstractPath) -> Hashable:
+    creator = None if path.creator is None else path.creator._sis_id()
+    return creator, path.path, id(type(path)), id(availability_hook(path))  # a user's callable need not be hashable
+
+
+def _is_missing(watch: Watch) -> bool:
+    if watch.path.creator is None:
+        return True
+    return watch.why_missing is not None if isinstance(watch.path, EarlyPath) else watch.path.creator._sis_is_finished
+
+
+def why_missing(path: EarlyPath) -> str | None:
+    try:
+        return path.why_missing()
+    except Exception as error:  # as did its test of availability, which has said so
+        return (
+            f"{path.rel_path()} cannot be examined: {error}."
+            if path.creator and path.creator._sis_is_finished
+            else None
+        )
+
+
+def must_be_on_disk(path: AbstractPath) -> bool:
+    """A worker asks no creator, but it does ask a path that has a test of its own."""
+    return availability_hook(path) is None and type(path).available is AbstractPath.available
+
+
+def was_never_written(path: AbstractPath) -> bool:
+    """Raises PermissionError if there is no telling."""
+    if path.creator is None or not path.creator._sis_is_finished or filesystem.exists(path.get_path()):
+        return False
+    folder = folder_of(path.creator)
+    return not folder.output_may_still_appear(path.path, gs.WAIT_PERIOD_FOR_INPUTS_AVAILABLE)
+
+
+def describe_absence(creator: Job, output: str) -> str:
+    """Completes "the job is finished, but"."""
+    record = folder_of(creator).output_sizes()
+    if record is None or output not in record.sizes:
+        return "never wrote it, or it was deleted"
+    return "never wrote it" if record.sizes[output] is None else "the file has since been deleted"
+
+
+def _is_available(watch: Watch) -> bool:
+    if watch.unwritten:
+        return filesystem.is_visible(watch.path.get_path())
+    try:
+        return watch.path.available()
+    except Exception as error:
+        if notices.is_new(f"availability of {watch.path.rel_path()}"):
+            logging.error(
+                "Testing whether %s is available failed:\n%s", watch.path.rel_path(), describe_exception(error)
+            )
+        return False

@@ -1,0 +1,117 @@
+"""Follows submitted tasks: by an engine's events, by workers' notes, and by slow polling as the safety net."""
+
+import time
+from collections.abc import Iterable
+
+from sisyphus import global_settings as gs
+from sisyphus.attempts.lease import beat_interval_s
+from sisyphus.manager.driver import Driver
+from sisyphus.manager.scheduler import WITH_ENGINE
+from sisyphus.store.inbox import Inbox, subject_of
+
+SHORTEST_POLL_S = 0.25
+
+_POLL_DUTY = 200  # polling takes at most this fraction's inverse of the time, however slow the filesystem
+_INBOX_POLL_S = 0.2
+
+
+def next_poll_at(began: float) -> float:
+    now = time.monotonic()
+    return now + min(max(SHORTEST_POLL_S, _POLL_DUTY * (now - began)), max(gs.WAIT_PERIOD_BETWEEN_CHECKS, 0.05))
+
+
+class TaskWatch:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._engines = list({id(engine): engine for engine in driver.engine._sis_members().values()}.values())
+        self._inbox: Inbox | None = None
+        self._has_unannounced = False
+        self._poll_at = self._inbox_at = 0.0
+        self._round_at = time.monotonic() + gs.WAIT_PERIOD_BETWEEN_CHECKS
+        self._beat_at = time.monotonic() + beat_interval_s(gs.HEARTBEAT_TIMEOUT)
+
+    def sources(self) -> list[int]:
+        return [source for engine in self._engines for source in engine._sis_event_sources()]
+
+    @property
+    def wake_at(self) -> float:
+        if not self._driver.in_flight:
+            return float("inf")
+        return min(self._poll_at, self._beat_at, self._inbox_at if self._expects_notes else float("inf"))
+
+    @property
+    def _expects_notes(self) -> bool:
+        return self._has_unannounced or self._driver.awaits_remote_workers
+
+    def turn(self) -> None:
+        self.hear_engines()
+        now = time.monotonic()
+        if self._driver.in_flight and self._expects_notes and now >= self._inbox_at:
+            self._inbox_at = now + _INBOX_POLL_S
+            self._read_inbox()
+        if now >= self._beat_at and (self._driver.in_flight or self._driver.outbox.waiting):
+            self._beat(now)
+        if now >= self._poll_at:
+            self.poll()
+
+    def hear_engines(self) -> bool:
+        changed: dict[str, list[int]] = {}
+        for engine in self._engines:
+            for name, task_id in engine._sis_changes():
+                changed.setdefault(name, []).append(task_id)
+        for name, task_ids in changed.items():
+            self._observe(name, task_ids)
+        return bool(changed)
+
+    def poll(self) -> None:
+        driver, began = self._driver, time.monotonic()
+        if began >= self._round_at:
+            self._round_at = began + gs.WAIT_PERIOD_BETWEEN_CHECKS
+            if driver.in_flight:
+                driver.call_hook("The engine's reset_cache()", driver.engine.reset_cache)
+        self._has_unannounced = driver.awaits_remote_workers = False
+        for name in list(driver.in_flight):
+            task_ids = self._active_ids(name)
+            if not task_ids:
+                del driver.in_flight[name]
+            unannounced = [n for n in task_ids if not any(one._sis_reports_end_of(name, n) for one in self._engines)]
+            self._has_unannounced |= bool(unannounced)
+            self._observe(name, unannounced)
+        self._poll_at = next_poll_at(began)
+
+    def close(self) -> None:
+        if self._inbox is not None:
+            self._inbox.close()
+
+    def _beat(self, now: float) -> None:
+        """Tells managers on other hosts that the tasks which wait inside this one are still in hand."""
+        self._beat_at = now + beat_interval_s(gs.HEARTBEAT_TIMEOUT)
+        if self._inbox is not None:
+            self._inbox.keep_open()
+        self._read_inbox()
+
+    def _read_inbox(self) -> None:
+        if self._inbox is None:
+            self._inbox = Inbox()
+            self._inbox.keep_open()
+            self._poll_at = 0  # for what ended before there was an inbox
+        notes = self._inbox.take_notes()
+        for name, (job_id, _) in list(self._driver.in_flight.items()) if notes else ():
+            task_name = name.removeprefix(f"{job_id}.")
+            noted = notes.get(subject_of(self._driver.job(job_id)._sis_path(), task_name))
+            if noted:
+                self._observe(name, set(noted).intersection(self._active_ids(name)))
+
+    def _active_ids(self, name: str) -> list[int]:
+        job_id, step = self._driver.in_flight[name]
+        steps = self._driver.scheduler.jobs[job_id].steps
+        statuses = steps.statuses if steps is not None and steps.current == step else {}
+        return [task_id for task_id, status in statuses.items() if status.state in WITH_ENGINE]
+
+    def _observe(self, name: str, task_ids: Iterable[int]) -> None:
+        driver = self._driver
+        if task_ids and name in driver.in_flight:
+            job_id, step = driver.in_flight[name]
+            steps = driver.scheduler.jobs[job_id].steps
+            if steps is not None and steps.current == step:
+                driver.guarded(job_id, lambda: driver.observe(job_id, step, sorted(set(task_ids))))

@@ -1,0 +1,1 @@
+"""What Job, Task, Path and the loader delegate to."""

@@ -1,0 +1,80 @@
+"""The environment variables that a job's tasks run with."""
+
+import copy
+import string
+from collections.abc import Mapping
+from typing import Any
+
+from sisyphus import global_settings as gs
+from sisyphus.base import visible_gpus
+from sisyphus.base.errors import UserError
+
+
+class EnvironmentModifier:
+    """Its name and public attributes are those in the original's saved jobs."""
+
+    __module__ = "sisyphus.tools"
+
+    _set_by_job: frozenset[str] = frozenset()  # the names in set_vars that are not defaults
+
+    def __init__(self, cleanup_env: bool, keep_vars: set[str], set_vars: dict[str, Any]) -> None:
+        self.cleanup_env = cleanup_env
+        self.keep_vars = keep_vars
+        self.set_vars = set_vars
+        self.set_vars_verbatim: dict[str, Any] = {}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"cleanup_env": True, "set_vars_verbatim": {}}, **state)
+
+    def with_variable(self, key: str, value: Any, verbatim: bool) -> "EnvironmentModifier":
+        """A copy, because jobs share one object until they differ."""
+        changed = copy.copy(self)
+        if verbatim:
+            changed.set_vars_verbatim = {**self.set_vars_verbatim, key: value}
+        else:
+            changed.set_vars = {**self.set_vars, key: value}
+            changed._set_by_job = self._set_by_job | {key}
+        return changed
+
+    def names_set_by_job(self) -> set[str]:
+        return {*self._set_by_job, *self.set_vars_verbatim}
+
+    def applied_to(self, inherited: Mapping[str, str], engine_env: Mapping[str, str]) -> dict[str, str]:
+        """Weakest first: the cleaned base, the worker's share of the GPUs, the engine's variables, the job's."""
+        env = {key: value for key, value in inherited.items() if not self.cleanup_env or key in self.keep_vars}
+        expanded = {key: _expand(key, value, inherited) for key, value in self.set_vars.items()}
+        env |= expanded
+        if share := visible_gpus.share(inherited):
+            env = {key: value for key, value in env.items() if key not in visible_gpus.VARIABLES} | share
+        chosen = {**engine_env, **{key: expanded[key] for key in self._set_by_job}}
+        chosen |= {key: str(value) for key, value in self.set_vars_verbatim.items()}
+        if visible_gpus.CUDA in chosen and visible_gpus.HIP in share:  # which would outrank that choice
+            env[visible_gpus.HIP] = chosen[visible_gpus.CUDA]
+        return env | chosen
+
+
+def _expand(key: str, value: Any, inherited: Mapping[str, str]) -> str:
+    if not isinstance(value, str):
+        return str(value)
+    try:
+        return string.Template(value).substitute(inherited)
+    except KeyError as missing:
+        raise UserError(
+            f"The variable {key}={value!r} refers to ${missing.args[0]}, which is not set where the task runs. "
+            "Set it there, or write $$ for a plain dollar sign."
+        ) from None
+    except ValueError:
+        raise UserError(f"The variable {key}={value!r} has a stray $. Write $$ for a plain dollar sign.") from None
+
+
+_shared = EnvironmentModifier(False, set(), {})
+
+
+def from_settings() -> EnvironmentModifier:
+    """The environment settings as they are now."""
+    global _shared
+    clean = bool(gs.CLEANUP_ENVIRONMENT)
+    keep, values = (gs.DEFAULT_ENVIRONMENT_KEEP, gs.DEFAULT_ENVIRONMENT_SET) if clean else (set(), {})
+    if (clean, keep, values) != (_shared.cleanup_env, _shared.keep_vars, _shared.set_vars):
+        _shared = EnvironmentModifier(clean, set(keep), dict(values))
+    return _shared

@@ -1,0 +1,1 @@
+"""What a result was made from, and whether that has changed."""

@@ -1,0 +1,106 @@
+"""Addresses, interfaces and ports, found without DNS."""
+
+import contextlib
+import ipaddress
+import random
+import socket
+from collections.abc import Sequence
+
+import psutil
+
+from sisyphus.base.errors import BadValue
+from sisyphus.base.process import host_name
+
+LOOPBACK = "127.0.0.1"
+
+
+class NoFreePort(Exception):
+    pass
+
+
+def _interfaces() -> list[tuple[str, ipaddress.IPv4Interface]]:
+    return [
+        (name, ipaddress.IPv4Interface(f"{address.address}/{address.netmask or 32}"))
+        for name, addresses in psutil.net_if_addrs().items()
+        for address in addresses
+        if address.family == socket.AF_INET
+    ]
+
+
+def _speeds() -> dict[ipaddress.IPv4Interface, tuple[bool, int]]:
+    """InfiniBand first, known by its name as NCCL knows it. Then megabits a second, or 0 if the driver tells none."""
+    megabits = {name: status.speed for name, status in psutil.net_if_stats().items()}
+    return {address: (name.startswith("ib"), megabits.get(name, 0)) for name, address in _interfaces()}
+
+
+def own_addresses() -> list[str]:
+    """This host's addresses with their prefix lengths, without loopback and interfaces that are down."""
+    down = {name for name, status in psutil.net_if_stats().items() if not status.isup}
+    return [str(address) for name, address in _interfaces() if name not in down and not address.is_loopback]
+
+
+def candidates(master: Sequence[str], own: Sequence[str]) -> list[str]:
+    """The addresses at which this host may find the master."""
+    theirs = [str(ipaddress.IPv4Interface(address).ip) for address in master]
+    if set(master) == set(own):  # probably this machine, though a container may give it another name
+        return [LOOPBACK, *theirs]
+    # An address that this host has too belongs to a private bridge, such as Docker's.
+    taken = {str(ipaddress.IPv4Interface(address).ip) for address in own}
+    return [address for address in theirs if address not in taken]
+
+
+def master_address(own: Sequence[str], others: Sequence[tuple[Sequence[str], Sequence[str]]]) -> str:
+    """The master's address that the most others have reached. They are given by their addresses and by those.
+
+    Its network will carry the training's traffic, so of equals the fastest wins.
+    """
+    speeds = _speeds()
+    hosts = [[ipaddress.IPv4Interface(address).ip for address in addresses] for addresses, _ in others]
+
+    def merit(mine: ipaddress.IPv4Interface) -> tuple[int, bool, bool, int, tuple[bool, int]]:
+        reached_by = sum(str(mine.ip) in reached for _, reached in others)
+        neighbours = sum(any(address in mine.network for address in host) for host in hosts)
+        # Link-local addresses all seem to share a network, but usually lead only to the host's service processor.
+        return reached_by, mine.is_loopback, not mine.is_link_local, neighbours, speeds.get(mine, (False, 0))
+
+    return str(max(map(ipaddress.IPv4Interface, [LOOPBACK, *own]), key=merit).ip)
+
+
+def interface_towards(address: str) -> str | None:
+    """The name of the interface through which this host reaches `address`."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((address, 9))  # only looks up the route; nothing is sent
+        except OSError:
+            return None
+        source = probe.getsockname()[0]
+    return next((name for name, own in _interfaces() if str(own.ip) == source), None)
+
+
+def reserve_port(allowed: range | None = None) -> socket.socket:
+    """While this socket is open, rank 0 can listen on its port, and the kernel hands that port to nobody else."""
+    ports = [0] if allowed is None else random.SystemRandom().sample(allowed, len(allowed))
+    holder = socket.socket(socket.AF_INET, socket.SOCK_STREAM)
+    for port in ports:
+        with contextlib.suppress(OSError):
+            holder.bind(("", port))
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # only now, or two masters could share a port
+            return holder
+    holder.close()
+    raise NoFreePort(f"no port of MASTER_PORT_RANGE is free on {host_name()}. Widen that range in settings.py")
+
+
+def port_range(setting: object) -> range | None:
+    if setting is None:
+        return None
+    ends = setting.split("-") if isinstance(setting, str) else setting
+    if isinstance(setting, range):
+        ends = [setting.start, setting.stop - 1]
+    if isinstance(ends, list | tuple) and len(ends) == 2 and all(str(end).strip().isdecimal() for end in ends):
+        first, last = map(int, ends)
+        if 0 < first <= last - 2 and last < 65536:
+            return range(first, last + 1)
+    raise BadValue(
+        f"MASTER_PORT_RANGE = {setting!r} is not a range of at least 3 ports. "
+        "Give the first and the last, as in (29500, 29599)."
+    )

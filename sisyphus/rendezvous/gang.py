@@ -1,0 +1,124 @@
+"""What a supervisor knows of the nodes of its attempt, and the gang of one."""
+
+import os
+from typing import NamedTuple, Protocol
+
+from sisyphus.base.process import host_name
+from sisyphus.rendezvous import addresses
+from sisyphus.store.records import Cause, Outcome
+from sisyphus.store.registry_files import Roster
+
+
+class Generation(NamedTuple):
+    """One that has got a roster. Numbers are skipped where a loss came first."""
+
+    number: int
+    roster: Roster
+    node_rank: int | None  # None on a spare
+    restarts: int  # how many such came before
+    end: Outcome | None = None
+
+
+class Settlement(NamedTuple):
+    """For the master: no process of the attempt is left on any node."""
+
+    outcome: Outcome | None  # of the latest generation, if there was one
+    all_succeeded: bool = False  # if only after it had ended
+
+
+class Gang(Protocol):
+    """One node's view. Nothing here blocks or reads a clock: the supervisor calls `advance` again and again."""
+
+    latest: Generation | None
+    settlement: Settlement | None
+    obstacle: Outcome | None  # why no further generation can start
+    is_dropped: bool
+    is_presumed_dead: bool  # so its successors may be running already
+    has_lost_nodes: bool
+
+    @property
+    def pause_s(self) -> float:
+        """How long `advance` may wait, unless one of `sources` becomes readable."""
+
+    def sources(self) -> list[int]: ...
+
+    def advance(self, now: float) -> None: ...
+
+    def report_success(self) -> None: ...
+
+    def report_failure(self, outcome: Outcome, is_unfit: bool = False) -> None:
+        """The first ends the generation. An unfit node takes no part in the next."""
+
+    def give_up(self, outcome: Outcome) -> None:
+        """Ends the generation, and rules out any other."""
+
+    def confirm_stop(self) -> None:
+        """No process of the latest generation is left on this node."""
+
+    def allow_restart(self) -> None:
+        """The master's answer to a settlement, unless that is a verdict."""
+
+    def leave(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class SoloGang:
+    """It needs no files."""
+
+    pause_s = float("inf")
+    is_dropped = is_presumed_dead = has_lost_nodes = False
+
+    def __init__(self, node_name: str) -> None:
+        self.settlement: Settlement | None = None
+        self.obstacle: Outcome | None = None
+        self._name = node_name
+        self._succeeded = False
+        self._port = addresses.reserve_port()
+        self.latest: Generation | None = self._generation(0)
+
+    def _generation(self, number: int) -> Generation:
+        port = self._port.getsockname()[1]
+        return Generation(
+            number, Roster([os.urandom(8).hex()], [host_name()], addresses.LOOPBACK, port, [self._name]), 0, number
+        )
+
+    def sources(self) -> list[int]:
+        return []
+
+    def advance(self, now: float) -> None:
+        pass
+
+    def report_success(self) -> None:
+        self._succeeded = True
+        self._end(Outcome(Cause.SUCCEEDED))
+
+    def report_failure(self, outcome: Outcome, is_unfit: bool = False) -> None:
+        self._end(outcome)
+        if is_unfit:
+            self.give_up(outcome)
+
+    def give_up(self, outcome: Outcome) -> None:
+        self._end(outcome)
+        self.obstacle = self.obstacle or outcome
+
+    def _end(self, outcome: Outcome) -> None:
+        assert self.latest is not None
+        self.latest = self.latest._replace(end=self.latest.end or outcome)
+
+    def confirm_stop(self) -> None:
+        assert self.latest is not None
+        self.settlement = Settlement(self.latest.end, self._succeeded)
+
+    def allow_restart(self) -> None:
+        assert self.latest is not None
+        before, self._port = self._port, addresses.reserve_port()
+        before.close()
+        self.settlement, self._succeeded = None, False
+        self.latest = self._generation(self.latest.number + 1)
+
+    def leave(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self._port.close()

@@ -1,0 +1,93 @@
+"""Clean-up: packs a finished job's logs and markers into finished.tar.gz."""
+
+import contextlib
+import gzip
+import os
+import tarfile
+import zlib
+
+from sisyphus import global_constants as names
+from sisyphus import global_settings as gs
+from sisyphus.store import filesystem, pins
+from sisyphus.store.task_files import PRIVATE
+
+_ABANDONED_AFTER_S = 3600  # until then a draft may be another manager's archive in the making
+DAMAGE_ERRORS = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile)
+
+
+def is_cleanable(folder: str) -> bool:
+    """Finished, ours to change, and not yet cleaned to the end. A link leads to someone else's job."""
+    listed = filesystem.listing(folder)
+    return names.JOB_FINISHED_MARKER in listed and not os.path.islink(folder) and os.access(folder, os.W_OK)
+
+
+def clean_up(folder: str) -> None:
+    """Can be interrupted at any point and repeated: nothing is deleted before the archive is whole."""
+    archive = f"{folder}/{names.JOB_FINISHED_ARCHIVE}"
+    if not gs.JOB_CLEANUP_KEEP_WORK:
+        filesystem.remove_tree(f"{folder}/{names.JOB_WORK_DIR}")
+    for name in filter(filesystem.is_draft, filesystem.listing(folder)):
+        if filesystem.age_s(f"{folder}/{name}") > _ABANDONED_AFTER_S:
+            filesystem.remove(f"{folder}/{name}")
+    members = _members(folder)
+    packed = _packed_names(archive)
+    if not packed:
+        _pack(folder, members, archive)
+        packed = _packed_names(archive)
+    for name in members:
+        if name in packed:
+            filesystem.remove_tree(f"{folder}/{name}")
+    filesystem.remove(f"{folder}/{names.JOB_FINISHED_MARKER}")  # last: beside the archive it means "not done yet"
+
+
+def removed_by_clean_up(folder: str) -> list[str]:
+    work = [] if gs.JOB_CLEANUP_KEEP_WORK else [names.JOB_WORK_DIR]
+    return [f"{folder}/{name}" for name in (*work, *_members(folder))]
+
+
+def _members(folder: str) -> list[str]:
+    kept = {names.JOB_OUTPUT, names.JOB_INFO, names.JOB_WORK_DIR, PRIVATE}
+    kept |= {names.JOB_FINISHED_ARCHIVE, names.JOB_FINISHED_MARKER}
+    if gs.JOB_CLEANUP_KEEP_INPUT:
+        kept.add(names.JOB_INPUT)
+    visible = [name for name in filesystem.listing(folder) if name not in kept and not filesystem.is_draft(name)]
+    if os.path.islink(f"{folder}/{PRIVATE}"):  # what lies behind it is not ours to delete
+        return sorted(visible)
+    private = filesystem.listing(f"{folder}/{PRIVATE}") - {pins.FOLDER}  # evaluations may outlast their training
+    attempts = [f"{PRIVATE}/{name}" for name in private if not name.endswith(".json")]
+    return sorted(visible + attempts)
+
+
+def _packed_names(archive: str) -> set[str]:
+    try:
+        with tarfile.open(archive) as tar:
+            return set(tar.getnames())
+    except FileNotFoundError:
+        return set()
+    except DAMAGE_ERRORS:
+        os.unlink(archive)  # the original was interrupted while writing it, so the files themselves are still here
+        return set()
+
+
+def _pack(folder: str, members: list[str], archive: str) -> None:
+    draft = filesystem.draft_name(archive)
+    try:
+        with open(draft, "xb") as file:
+            with tarfile.open(fileobj=file, mode="w:gz", compresslevel=6) as tar:
+                for name in [*members, names.JOB_FINISHED_MARKER]:
+                    tar.add(f"{folder}/{name}", name)
+            file.flush()
+            os.fsync(file.fileno())
+        with contextlib.suppress(FileExistsError):
+            os.link(draft, archive)  # not a rename, which could replace the archive of a faster manager
+    finally:
+        filesystem.remove(draft)
+
+
+def read_archived(folder: str, name: str) -> bytes | None:
+    try:
+        with tarfile.open(f"{folder}/{names.JOB_FINISHED_ARCHIVE}") as tar:
+            file = tar.extractfile(name)
+            return None if file is None else file.read()
+    except (KeyError, *DAMAGE_ERRORS):
+        return None

@@ -1,0 +1,278 @@
+"""File operations that are safe on a shared filesystem: no locks, no half-written files, no trust in caches."""
+
+import contextlib
+import errno
+import os
+import time
+from collections.abc import Iterator
+
+from sisyphus.base.limits import LONGEST_LOG_TAIL
+
+NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)  # what link() then says of a file of our own
+
+_VISIBILITY_TIMEOUT_S = 75  # NFS may remember "not found" for a minute
+_LONGEST_TAIL = 256 * 1024
+_AT_FDCWD, _AT_STATX_FORCE_SYNC, _STATX_SIZE = -100, 0x2000, 0x200
+
+
+def draft_name(path: str) -> str:
+    """A hidden name beside `path`, because a rename cannot cross filesystems."""
+    return os.path.join(os.path.dirname(path), f".draft.{os.urandom(8).hex()}")
+
+
+def is_draft(name: str) -> bool:
+    return name.startswith(".draft.")
+
+
+@contextlib.contextmanager
+def _drafted(path: str, data: bytes, durable: bool) -> Iterator[str]:
+    draft = draft_name(path)
+    try:
+        with open(draft, "xb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        yield draft
+    except BaseException as error:
+        _discard(draft)
+        if isinstance(error, OSError) and error.filename in (None, draft):
+            error.filename, error.filename2 = path, None
+        raise
+
+
+def _discard(draft: str) -> None:
+    with contextlib.suppress(OSError):  # the error that left it behind says more
+        os.unlink(draft)
+
+
+def write_atomically(path: str, data: bytes, *, durable: bool = False) -> None:
+    """Readers see the old content or the new, never a part. `durable` extends that to a power cut."""
+    with _drafted(path, data, durable) as draft:
+        os.replace(draft, path)
+
+
+def publish(path: str, data: bytes, *, durable: bool = False) -> bool:
+    """Creates `path` whole unless it exists. Of all who try, on any host, exactly one gets True.
+
+    `data` must be unique to the caller if it matters who that is.
+    """
+    with _drafted(path, data, durable) as draft:
+        try:
+            os.link(draft, path)
+            won = True
+        except FileExistsError:
+            won = read_published(path) == data  # NFS may have repeated our own call
+        except OSError as error:
+            if error.errno not in NO_HARD_LINKS:
+                raise
+            raise OSError(errno.EOPNOTSUPP, "Its filesystem has no hard links", path) from None
+        os.unlink(draft)
+    return won
+
+
+def read_published(path: str) -> bytes | None:
+    """Reads a file that a listing showed or link() found. None if it is really gone."""
+    folder, name = os.path.split(path)
+    deadline = time.monotonic() + _VISIBILITY_TIMEOUT_S
+    pause = 0.001
+    while True:
+        try:
+            with open(path, "rb") as file:
+                return file.read()
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESTALE):
+                raise
+            if name not in listing(folder) or os.path.islink(path):
+                return None
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(pause)
+        pause = min(pause * 2, 0.25)
+
+
+def listing(folder: str) -> frozenset[str]:
+    """The names in a folder, none if it is absent. Unlike a look-up, this leaves no "not found" in a cache."""
+    try:
+        return frozenset(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return frozenset()
+
+
+def exists(path: str) -> bool:
+    """Unlike os.path.exists, it does not take what is closed to us for absent."""
+    try:
+        os.stat(path)
+    except PermissionError:
+        raise
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def is_visible(path: str) -> bool:
+    """Whether `path` exists, found out without teaching this host's cache that it does not."""
+    folder, name = os.path.split(path.rstrip("/"))
+    try:
+        if name not in ("", ".", "..") and name not in listing(folder or "."):
+            return False
+    except PermissionError:
+        pass  # a folder that may be entered but not listed
+    return os.path.exists(path)
+
+
+def refresh(folder: str) -> None:
+    """Changes the folder, which makes this host drop its cached listing."""
+    can_write(folder)
+
+
+def forget_size(path: str) -> None:
+    """A shared filesystem may end a read where the file ended some seconds ago."""
+    import ctypes
+
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "statx"):
+        libc.statx(_AT_FDCWD, os.fsencode(path), _AT_STATX_FORCE_SYNC, _STATX_SIZE, ctypes.create_string_buffer(256))
+
+
+def can_write(folder: str) -> bool:
+    try:
+        with _drafted(os.path.join(folder, ""), b"\n", durable=False) as draft:
+            os.unlink(draft)
+    except OSError:
+        return False
+    return True
+
+
+def open_for_append(path: str) -> int:
+    """Creates the file if need be. That fails for as long as this host remembers one that another has deleted."""
+    deadline = time.monotonic() + _VISIBILITY_TIMEOUT_S
+    while True:
+        try:
+            return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        except OSError as error:
+            is_stale = error.errno in (errno.ENOENT, errno.ESTALE) and link_target(path) is None
+            if not is_stale or time.monotonic() > deadline or not can_write(os.path.dirname(path)):
+                raise
+        time.sleep(0.1)
+
+
+def touch(path: str) -> None:
+    os.close(open_for_append(path))
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def remove_tree(path: str) -> None:
+    """Removes a file or a whole folder. Of a link it removes only the link."""
+    if os.path.isdir(path) and not os.path.islink(path):
+        import shutil
+
+        shutil.rmtree(path)
+    else:
+        remove(path)
+
+
+def make_folder(path: str) -> None:
+    """Like makedirs, but one call where the parent exists."""
+    try:
+        os.mkdir(path)
+    except FileExistsError:
+        pass
+    except FileNotFoundError:
+        os.makedirs(path, exist_ok=True)
+
+
+def append_line(path: str, line: str) -> None:
+    try:
+        with open(open_for_append(path), "a", encoding="utf-8", errors="replace") as file:
+            file.write(line + "\n")
+    except OSError as error:
+        error.filename = path  # a failed write names none
+        raise
+
+
+def link_target(link: str) -> str | None:
+    try:
+        return os.readlink(link)
+    except OSError:
+        return None
+
+
+def point_link(link: str, target: str) -> str | None:
+    """Makes `link` lead to `target` and returns where it led before. A correct link is left alone."""
+    try:
+        before = os.readlink(link)
+    except FileNotFoundError:
+        before = None
+        os.makedirs(os.path.dirname(link) or ".", exist_ok=True)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        raise FileExistsError(errno.EEXIST, "A file or folder is in the link's place", link) from None
+    if before != target:
+        draft = draft_name(link)
+        try:
+            os.symlink(target, draft)
+            os.replace(draft, link)
+        except BaseException:
+            _discard(draft)
+            raise
+    return before
+
+
+def written_at(path: str) -> float:
+    try:
+        return os.stat(path).st_mtime
+    except OSError:
+        return 0
+
+
+def age_s(path: str) -> float:
+    try:
+        return time.time() - os.stat(path).st_mtime
+    except OSError:
+        return float("inf")
+
+
+def tail(path: str, lines: int) -> str:
+    """The last lines of a file of any size; for 0, as many as the limit allows."""
+    try:
+        with open(path, "rb") as file:
+            most = _LONGEST_TAIL if lines else LONGEST_LOG_TAIL
+            file.seek(max(0, file.seek(0, os.SEEK_END) - most))
+            text = file.read(2 * most).decode(errors="replace")
+    except OSError:
+        return ""
+    return "\n".join(text.splitlines()[-lines:])
+
+
+_CANNOT_LINK = (errno.EXDEV, errno.EMLINK, *NO_HARD_LINKS)
+
+
+def link_tree(source: str, target: str) -> None:
+    """Copies a file or folder without using space, where the filesystem allows that."""
+    source = os.path.realpath(source)
+    if not os.path.isdir(source):
+        return link_file(source, target)
+    os.mkdir(target)
+    for name in os.listdir(source):
+        path = f"{source}/{name}"
+        if os.path.islink(path) and not os.path.isfile(path):  # of a linked file we take the content: it may be pruned
+            os.symlink(os.readlink(path), f"{target}/{name}")
+        else:
+            link_tree(path, f"{target}/{name}")
+
+
+def link_file(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError as error:
+        if error.errno not in _CANNOT_LINK:
+            raise
+        import shutil
+
+        shutil.copy2(source, target)

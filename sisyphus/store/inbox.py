@@ -1,0 +1,81 @@
+"""Notes from workers to managers on other hosts, and each manager's heartbeat.
+
+A note only means "look now", and may be lost.
+"""
+
+import contextlib
+import hashlib
+import os
+
+from sisyphus.base import notices
+from sisyphus.base.errors import why_unwritable
+from sisyphus.base.process import ProcessId
+from sisyphus.store import filesystem
+from sisyphus.store.job_folder import work_dir_path
+from sisyphus.store.task_files import PRIVATE, TaskFiles
+
+_ABANDONED_AFTER_S = 24 * 3600
+_SIGN_OF_LIFE = ".alive"
+
+
+def _inboxes() -> str:
+    return os.path.join(work_dir_path(), PRIVATE, "inbox")
+
+
+def _inbox_of(manager: ProcessId) -> str:
+    return f"{_inboxes()}/{hashlib.sha256(repr(tuple(manager)).encode()).hexdigest()[:16]}"
+
+
+def subject_of(job_folder: str, task_name: str) -> str:
+    return f"{os.path.basename(job_folder)[-120:]}.{task_name[-100:]}"
+
+
+def notify_managers(files: TaskFiles) -> None:
+    # Always a new name: this host may still believe in an earlier note that a manager has removed.
+    note = f"{subject_of(files.job_folder, files.task_name)}.{files.task_id}.{os.urandom(4).hex()}"
+    with contextlib.suppress(OSError):
+        for manager in filesystem.listing(_inboxes()):
+            with contextlib.suppress(OSError):
+                filesystem.touch(f"{_inboxes()}/{manager}/{note}")
+
+
+def heartbeat_of(manager: ProcessId) -> str:
+    """It changes for as long as that manager has tasks under way."""
+    inbox = _inbox_of(manager)
+    with contextlib.suppress(OSError):
+        if os.path.basename(inbox) in filesystem.listing(_inboxes()):
+            return filesystem.tail(f"{inbox}/{_SIGN_OF_LIFE}", 1)
+    return ""
+
+
+class Inbox:
+    def __init__(self) -> None:
+        self._folder = _inbox_of(ProcessId.own())
+        with contextlib.suppress(OSError):  # those of managers that were killed
+            for name in filesystem.listing(_inboxes()):
+                if _ABANDONED_AFTER_S < filesystem.age_s(f"{_inboxes()}/{name}/{_SIGN_OF_LIFE}") < float("inf"):
+                    filesystem.remove_tree(f"{_inboxes()}/{name}")
+
+    def keep_open(self) -> None:
+        """To be called at each heartbeat."""
+        try:
+            filesystem.make_folder(self._folder)
+            filesystem.write_atomically(f"{self._folder}/{_SIGN_OF_LIFE}", os.urandom(6).hex().encode())
+        except OSError:
+            if why := why_unwritable(_inboxes()):
+                notices.warn("inbox", f"This manager learns of ended tasks late, by polling: {why}", where="")
+
+    def take_notes(self) -> dict[str, list[int]]:
+        """Task ids by subject."""
+        notes: dict[str, list[int]] = {}
+        with contextlib.suppress(OSError):
+            for name in filesystem.listing(self._folder):
+                subject, _, task_id = name.rpartition(".")[0].rpartition(".")
+                if task_id.isdigit():
+                    notes.setdefault(subject, []).append(int(task_id))
+                    filesystem.remove(f"{self._folder}/{name}")
+        return notes
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            filesystem.remove_tree(self._folder)

@@ -1,0 +1,185 @@
+"""All that a job's folder tells about its runs, the same before and after clean-up. It only reads."""
+
+import contextlib
+import errno
+import functools
+import os
+import re
+import tarfile
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
+
+from sisyphus import global_constants as names
+from sisyphus.base import notices
+from sisyphus.store import filesystem, literals
+from sisyphus.store.archive import DAMAGE_ERRORS
+from sisyphus.store.records import Claim, Intent, Restart, Verdict, decode, passing_over_newer
+from sisyphus.store.task_files import ERROR, FINISHED, PRIVATE, Attempt
+
+_LOG = re.compile(rf"{names.JOB_LOG}\.(\w+)\.(\d+)(?:\.(.+))?")
+_TASK_ID = re.compile(rf"(?:{PRIVATE}/|{names.JOB_LOG}\.|{names.PLOGGING_FILE}\.)(\w+)\.(\d+)(?:[./].*)?")
+_ATTEMPT_RECORD = re.compile(r"(?:intent|claim|verdict)\.(\d+)")
+_RANK = re.compile(r"rank(\d+)")
+_READ_AT_ONCE = (f"{PRIVATE}/", f"{names.PLOGGING_FILE}.")  # small, and an archive is slow to open again
+
+
+class LogFile(NamedTuple):
+    name: str  # in the job's folder
+    task: str | None  # None for what an engine wrote
+    task_id: int | None
+    part: str | None  # None for the task's own log; else a node's number, "rank3", "error.01" or a worker's name
+    size: int
+
+    @property
+    def node(self) -> int | None:
+        return int(self.part) if self.part is not None and self.part.isdecimal() else None
+
+    @property
+    def rank(self) -> int | None:
+        match = _RANK.fullmatch(self.part or "")
+        return None if match is None else int(match[1])
+
+
+class _Packed(NamedTuple):
+    size: int
+    mtime: float
+    data: bytes | None
+
+
+class JobRecords:
+    """Lists the folder once. Make a new one to see new files."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self._listed = filesystem.listing(folder)
+
+    @functools.cached_property
+    def _packed(self) -> dict[str, _Packed]:
+        found: dict[str, _Packed] = {}
+        if names.JOB_FINISHED_ARCHIVE in self._listed:
+            try:
+                with tarfile.open(self._archive) as tar:
+                    for member in filter(tarfile.TarInfo.isfile, tar):
+                        file = tar.extractfile(member) if member.name.startswith(_READ_AT_ONCE) else None
+                        found[member.name] = _Packed(member.size, member.mtime, None if file is None else file.read())
+            except (OSError, *DAMAGE_ERRORS) as error:
+                fault = getattr(error, "strerror", None) or "it is damaged"
+                message = f"its logs cannot be read: {fault}. The job stays finished, with its outputs."
+                notices.warn("damaged archive", message, self._archive)
+        return found
+
+    @property
+    def _archive(self) -> str:
+        return f"{self.folder}/{names.JOB_FINISHED_ARCHIVE}"
+
+    @functools.cached_property
+    def _by_folder(self) -> dict[str, set[str]]:
+        """The names in the job's folder (""), in engine/ and in each task id's records."""
+        private = [f"{PRIVATE}/{name}" for name in filesystem.listing(f"{self.folder}/{PRIVATE}")]
+        inner = [names.JOB_LOG_ENGINE, *filter(_TASK_ID.fullmatch, private)]
+        found = {"": set(self._listed), **{name: set(filesystem.listing(f"{self.folder}/{name}")) for name in inner}}
+        for folder, name in map(os.path.split, self._packed):
+            found.setdefault(folder, set()).add(name)
+        return found
+
+    def _has(self, name: str) -> bool:
+        folder, last = os.path.split(name)
+        return last in self._by_folder.get(folder, ())
+
+    def _read(self, name: str) -> bytes | None:
+        if not self._has(name):
+            return None
+        data = filesystem.read_published(f"{self.folder}/{name}") if self.is_on_disk(name) else None
+        return self._packed[name].data if data is None and name in self._packed else data
+
+    def _size_and_mtime(self, name: str) -> tuple[int, float]:
+        try:
+            status = os.stat(f"{self.folder}/{name}")
+        except OSError:
+            return self._packed.get(name, _Packed(0, 0, None))[:2]
+        return status.st_size, status.st_mtime
+
+    def is_on_disk(self, name: str) -> bool:
+        return name not in self._packed or os.path.exists(f"{self.folder}/{name}")
+
+    def check_access(self, to_write: bool) -> None:
+        """Raises PermissionError unless we may list the job's folder and its records, or also change them."""
+        for name in self._by_folder:
+            path = os.path.normpath(f"{self.folder}/{name}")
+            is_written = to_write and name != names.JOB_LOG_ENGINE and os.path.isdir(path)
+            if is_written and not os.access(path, os.W_OK):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
+
+    def task_ids(self) -> list[tuple[str, int]]:
+        """The task names and ids that were submitted or started."""
+        matches = map(_TASK_ID.fullmatch, (*self._by_folder, *self._by_folder[""]))
+        return sorted({(match[1], int(match[2])) for match in matches if match})
+
+    def attempts(self, task: str, task_id: int) -> list[Attempt]:
+        folder = f"{PRIVATE}/{task}.{task_id}"
+        numbers = {int(found[1]) for found in map(_ATTEMPT_RECORD.fullmatch, self._by_folder.get(folder, ())) if found}
+
+        def read(kind: Any, number: int | str) -> Any:
+            name = f"{folder}/{kind.__name__.lower()}.{number}"
+            return decode(self._read(name), kind.parse, f"{self.folder}/{name}")
+
+        def restarts(number: int) -> list[Restart]:
+            mine = (name for name in self._by_folder[folder] if name.startswith(f"restart.{number}."))
+            records = (read(Restart, name.removeprefix("restart.")) for name in mine)
+            return sorted(filter(None, records), key=lambda restart: restart.generation)
+
+        found = []
+        for n in sorted(numbers):
+            with passing_over_newer():
+                found.append(Attempt(n, read(Intent, n), read(Claim, n), read(Verdict, n), restarts=restarts(n)))
+        return found
+
+    def last_heartbeat(self, task: str, task_id: int, number: int) -> float:
+        """As a time by the file server's clock; 0 if there was none."""
+        name = f"{PRIVATE}/{task}.{task_id}/heartbeat.{number}"
+        return self._size_and_mtime(name)[1] if self._has(name) else 0
+
+    def has_finished(self, task: str, task_id: int) -> bool:
+        return self._has(f"{FINISHED}.{task}.{task_id}")
+
+    def usage(self, task: str, task_id: int) -> dict[str, Any]:
+        """Of the last attempt, on its first node."""
+        usage = literals.parse_literal(
+            (self._read(f"{names.PLOGGING_FILE}.{task}.{task_id}") or b"").decode(errors="replace")
+        )
+        return usage if isinstance(usage, dict) else {}
+
+    def logs(self) -> list[LogFile]:
+        """Those of the tasks, then what engines wrote."""
+        matches = filter(None, map(_LOG.fullmatch, self._by_folder[""]))
+        own = [LogFile(match[0], match[1], int(match[2]), match[3], 0) for match in matches]
+        own.sort(key=lambda log: (log.task, log.task_id, len(log.part or ""), log.part))
+        folder = names.JOB_LOG_ENGINE
+        engines = [LogFile(f"{folder}/{name}", None, None, None, 0) for name in sorted(self._by_folder[folder])]
+        return [log._replace(size=self.size(log)) for log in own + engines]
+
+    def size(self, log: LogFile) -> int:
+        return self._size_and_mtime(log.name)[0]
+
+    def present_size(self, log: LogFile) -> int:
+        """Asks the file server, where `size` may be what this host remembers."""
+        filesystem.forget_size(f"{self.folder}/{log.name}")
+        return self.size(log)
+
+    def has_failed(self, log: LogFile) -> bool:
+        """Whether its task id has the marker."""
+        return f"{ERROR}.{log.task}.{log.task_id}" in self._listed
+
+    def written_at(self, log: LogFile) -> float:
+        return self._size_and_mtime(log.name)[1]
+
+    @contextlib.contextmanager
+    def open(self, log: LogFile) -> Iterator[IO[bytes]]:
+        if self.is_on_disk(log.name):
+            with open(f"{self.folder}/{log.name}", "rb") as plain:
+                yield plain
+        else:
+            with tarfile.open(self._archive) as tar:
+                packed = tar.extractfile(log.name)
+                assert packed is not None  # only files are listed
+                yield packed

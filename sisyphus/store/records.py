@@ -1,0 +1,267 @@
+"""Our own files in a job folder: versioned JSON. docs/work-directory.md specifies them."""
+
+import contextlib
+import enum
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from sisyphus.base import notices
+from sisyphus.base.errors import UserError
+from sisyphus.base.process import ProcessId
+from sisyphus.base.units import from_numpy
+from sisyphus.store.filesystem import forget_size, read_published
+
+FORMAT = 1
+
+Rqmt = dict[str, Any]
+_Record = TypeVar("_Record")
+
+
+class NewerFormat(UserError):
+    pass
+
+
+@contextlib.contextmanager
+def passing_over_newer() -> Iterator[None]:
+    """Around the reading of a record that only informs, so that it stops nothing."""
+    try:
+        yield
+    except NewerFormat as error:
+        notices.warn("newer format", str(error), "")
+
+
+class Cause(str, enum.Enum):
+    """Why an attempt ended."""
+
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    INTERRUPTED = "interrupted"  # by a signal, a memory kill or sys.exit
+    LOST = "lost"  # its worker or one of its nodes vanished
+    NEVER_STARTED = "never_started"  # the engine was done with it before any worker wrote a log
+    NOT_RUN = "not_run"  # its worker started, but had to give up before calling the task
+    WITHDRAWN = "withdrawn"  # it was still waiting inside a manager that ended
+
+    @property
+    def is_false_start(self) -> bool:
+        return self in (Cause.NEVER_STARTED, Cause.NOT_RUN)
+
+    @property
+    def ran(self) -> bool:
+        return not self.is_false_start and self is not Cause.WITHDRAWN
+
+
+class Step(str, enum.Enum):
+    """What follows an attempt."""
+
+    DONE = "done"
+    SUBMIT = "submit"
+    FAIL = "fail"
+
+
+class CheckpointLayout(NamedTuple):
+    """How a training names its checkpoints. Without a pattern they are output/checkpoints/step-N."""
+
+    pattern: str | None = None
+    complete: Sequence[str] = ()  # what a checkpoint holds once it is whole
+    world_size: int = 1
+
+
+class RecoveryRules(NamedTuple):
+    """What a user's Recovery asks of the supervisor. Times are in seconds."""
+
+    retries: int = 0  # of failures, since the last new checkpoint
+    after: float = 0
+    hang_timeout: float | None = None
+    startup_timeout: float | None = None
+    warning: float = 60
+    grace: float | None = None
+    node_faults: Sequence[str] = ()
+    avoid_for: float = 3600
+
+
+class Policy(NamedTuple):
+    """How often a task may run again."""
+
+    resumable: bool = False
+    tries: int = 1
+    max_resubmissions: int = 3
+    continuable: bool = False
+    checkpoints: CheckpointLayout | None = None  # where progress shows
+    recovery: RecoveryRules | None = None
+    done_file: str | None = None  # in the job's folder
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Policy":
+        kinds = {"checkpoints": CheckpointLayout, "recovery": RecoveryRules}
+        return build(cls, data | {name: build(kind, data[name]) for name, kind in kinds.items() if data.get(name)})
+
+
+class Origin(NamedTuple):
+    """The folder for which a record was written, as its writer saw it."""
+
+    path: str
+    inode: int | None
+    host: str
+
+    @classmethod
+    def within(cls, data: dict[str, Any]) -> "Origin | None":
+        return build(cls, data["origin"]) if data.get("origin") else None
+
+
+class Intent(NamedTuple):
+    """Written before the engine is called, so that no submission is unknown to the next manager."""
+
+    submitter: ProcessId
+    engine: str  # its kind, such as "local"
+    engine_key: str | None  # its name in an EngineSelector
+    asked: Rqmt  # by the recipe
+    raised: Rqmt  # after earlier attempts ran out
+    rqmt: Rqmt  # as submitted
+    policy: Policy
+    completed_fraction: float | None
+    time: float
+    origin: Origin | None = None
+    cluster: str | None = None  # to which it goes, if the engine knows a name
+    work_dir: str | None = None  # its real path on the submitter's host, from which a scheduler's tag is made
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Intent":
+        parts = {"submitter": ProcessId(**data["submitter"]), "policy": Policy.parse(data["policy"])}
+        return build(cls, data | parts | {"origin": Origin.within(data)})
+
+
+class Claim(NamedTuple):
+    """Whoever publishes it owns the attempt. Without an allocation it only keeps workers out."""
+
+    allocation: str | None
+    engine: str
+    process: ProcessId
+    nodes: int
+    gpus: str
+    time: float
+    spares: int = 0
+    origin: Origin | None = None
+
+    @property
+    def workers(self) -> int:
+        return self.nodes + self.spares
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Claim":
+        return build(cls, data | {"process": ProcessId(**data["process"]), "origin": Origin.within(data)})
+
+
+class Outcome(NamedTuple):
+    cause: Cause
+    detail: str = ""
+    log: str | None = None  # the file in the job folder that shows it best
+    out_of_memory: bool = False
+    planned: bool = False  # it stopped because it was warned of its time limit
+    hung: bool = False
+    faulty_host: str | None = None  # by one of the user's rules
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Outcome":
+        return build(cls, data | {"cause": Cause(data["cause"])})
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    marker: str | None  # the original's marker that it calls for: "finished" or "error"
+    step: Step
+    time: float
+    checkpoint: int | None = None  # the step of the newest whole one
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Verdict":
+        return build(cls, data | {"outcome": Outcome.parse(data["outcome"]), "step": Step(data["step"])})
+
+
+class Restart(NamedTuple):
+    """How a generation ended that another followed in the same allocation."""
+
+    outcome: Outcome
+    checkpoint: int | None
+    time: float
+    generation: int = 0
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Restart":
+        return build(cls, data | {"outcome": Outcome.parse(data["outcome"])})
+
+
+class Heartbeat(NamedTuple):
+    beat: int
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Heartbeat":
+        return build(cls, data)
+
+
+class Progress(NamedTuple):
+    step: float
+    total: float | None
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Progress":
+        return build(cls, data)
+
+
+class OutputSizes(NamedTuple):
+    """What a finished task left, by name under output/: bytes, -1 for a folder, None if it wrote nothing."""
+
+    host: str
+    sizes: dict[str, int | None]
+    time: float
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "OutputSizes":
+        return build(cls, data)
+
+
+def build(kind: type[_Record], data: dict[str, Any]) -> _Record:
+    """Ignores unknown fields, so that a later release can add some within one format."""
+    fields: tuple[str, ...] = kind._fields  # type: ignore[attr-defined]
+    return kind(**{name: data[name] for name in fields if name in data})
+
+
+def plain(value: Any) -> Any:
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    return [plain(item) for item in value] if isinstance(value, list | tuple) else from_numpy(value)
+
+
+def encode(record: Any) -> bytes:
+    return json.dumps({"format": FORMAT, **plain(record)}, default=str).encode() + b"\n"
+
+
+def decode(data: bytes | None, parse: Callable[[dict[str, Any]], _Record], source: str) -> _Record | None:
+    """None for a record that is gone or damaged, as a power cut may leave it."""
+    try:
+        fields = json.loads(data or b"")
+        if fields["format"] > FORMAT:
+            raise NewerFormat(
+                f"{source} has format {fields['format']}, but this release of Uphill knows only format {FORMAT}. "
+                "Upgrade Uphill to continue this job."
+            )
+        return parse(fields)
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+        return None
+
+
+def read(path: str, parse: Callable[[dict[str, Any]], _Record]) -> _Record | None:
+    data = read_published(path)
+    record = decode(data, parse, path)
+    if record is None and data is not None:
+        forget_size(path)  # it may just have been replaced with a longer one
+        record = decode(data := read_published(path), parse, path)
+    if record is None and data is not None:
+        warn_of_damage(path)
+    return record
+
+
+def warn_of_damage(path: str) -> None:
+    notices.warn("damaged", "this record is damaged, as a power cut may leave it, and is ignored.", path)

@@ -1,0 +1,122 @@
+"""Frozen copies of code under work/.uphill/code/. Equal trees are one folder, and equal files one inode."""
+
+import contextlib
+import errno
+import hashlib
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from sisyphus import global_settings as gs
+from sisyphus.store import filesystem, records
+from sisyphus.store.task_files import PRIVATE
+
+RECORD = f"{PRIVATE}/code.json"  # in a job's folder
+
+_SETUP, _OUTSIDE, _FILES = "setup", "outside", "files"
+_EXECUTABLE = ".x"
+
+
+class EditedMeanwhile(Exception):
+    pass
+
+
+class Frozen(NamedTuple):
+    """The code that a job's tasks run."""
+
+    snapshot: str  # its folder; a relative name starts from the setup
+    scripts: dict[str, str]  # from the name that the job has to the name in the snapshot
+    commit: str | None
+    time: float
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Frozen":
+        return records.build(cls, data)
+
+    @property
+    def folder(self) -> str:
+        return os.path.join(gs.BASE_DIR, self.snapshot)
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.snapshot)
+
+
+def frozen_for(job_folder: str) -> Frozen | None:
+    path = f"{job_folder}/{RECORD}"
+    return records.read(path, Frozen.parse) if filesystem.is_visible(path) else None
+
+
+def assign(job_folder: str, frozen: Frozen) -> None:
+    """Of two managers the first wins."""
+    filesystem.make_folder(f"{job_folder}/{PRIVATE}")
+    path, record = f"{job_folder}/{RECORD}", records.encode(frozen)
+    if not filesystem.publish(path, record, durable=True) and frozen_for(job_folder) is None:
+        filesystem.write_atomically(path, record, durable=True)  # over a damaged one
+
+
+def name_inside(path: str) -> str:
+    """Where a snapshot has the copy of an absolute path."""
+    path = os.path.normpath(path)
+    if f"{path}/".startswith(f"{gs.BASE_DIR}/"):
+        return _SETUP + path.removeprefix(gs.BASE_DIR)
+    return _OUTSIDE + path
+
+
+def original_of(copy: str, snapshot: str) -> str:
+    """Any other path is returned as it is."""
+    for part, root in ((_SETUP, gs.BASE_DIR), (_OUTSIDE, "")):
+        if copy.startswith(prefix := f"{snapshot}/{part}/"):
+            return f"{root}/{copy.removeprefix(prefix)}"
+    return copy
+
+
+def content_name(data: bytes, executable: bool) -> str:
+    return hashlib.sha256(data).hexdigest() + _EXECUTABLE * executable
+
+
+def take(files: Mapping[str, str]) -> str:
+    """`files` maps absolute paths to their content names. The snapshot appears whole or not at all."""
+    manifest = repr(sorted((name_inside(path), content) for path, content in files.items()))
+    snapshot = os.path.join(gs.WORK_DIR, PRIVATE, "code", hashlib.sha256(manifest.encode()).hexdigest()[:16])
+    folder = os.path.join(gs.BASE_DIR, snapshot)
+    if filesystem.is_visible(folder):
+        return snapshot
+    contents, draft = f"{os.path.dirname(folder)}/{_FILES}", filesystem.draft_name(folder)
+    try:
+        copies = {path: f"{draft}/{name_inside(path)}" for path in files}
+        for parent in {contents, f"{draft}/{_SETUP}", *map(os.path.dirname, copies.values())}:
+            os.makedirs(parent, exist_ok=True)
+        known = filesystem.listing(contents)
+        for path, content in files.items():
+            if content not in known:
+                _store(path, f"{contents}/{content}")
+            filesystem.link_file(f"{contents}/{content}", copies[path])
+        try:
+            os.rename(draft, folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # else another manager was faster
+                raise
+    finally:
+        filesystem.remove_tree(draft)
+    return snapshot
+
+
+def _store(path: str, target: str) -> None:
+    executable = target.endswith(_EXECUTABLE)
+    try:
+        with open(path, "rb") as file:
+            data = file.read()
+    except FileNotFoundError:
+        raise EditedMeanwhile(path) from None
+    if content_name(data, executable) != os.path.basename(target):
+        raise EditedMeanwhile(path)
+    filesystem.write_atomically(target, data)
+    readable = os.stat(target).st_mode & 0o444
+    os.chmod(target, readable | (readable >> 2) * executable)  # an edit would reach every snapshot that has it
+
+
+def refer_to(snapshot: str, path: str) -> None:
+    """Lets frozen code find what lies beside it and was left out. These links are no part of a snapshot's identity."""
+    with contextlib.suppress(FileExistsError, FileNotFoundError, PermissionError):
+        os.symlink(path, f"{os.path.join(gs.BASE_DIR, snapshot)}/{name_inside(path)}")

@@ -1,0 +1,247 @@
+"""Saves all that a training needs to go on as if it had never stopped, and finds it again."""
+
+import functools
+import itertools
+import os
+import signal
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from sisyphus.base.errors import UserError, UserTypeError
+from sisyphus.checkpoints import finding, wholeness, writing
+from sisyphus.checkpoints.finding import Checkpoint
+from sisyphus.checkpoints.kept_copies import Kept
+from sisyphus.checkpoints.wholeness import Block
+from sisyphus.model import task_context
+from sisyphus.store import filesystem, metrics_file
+from sisyphus.store.records import CheckpointLayout
+from sisyphus.training import agreement, launch, role_files, stopping
+from sisyphus.training.launch import log
+from sisyphus.training.progress import RecoverInfo, StepInfo, as_step, unusable, whole_number
+from sisyphus.training.sampler import Sampler
+from sisyphus.training.timer import Timer
+from sisyphus.training.world import current_world
+
+
+def damage(path: str, roles: list[str]) -> str:
+    """In these roles or the recover info; nothing if they are sound, or have no checksums. All ranks call it."""
+    rank, parts = agreement.rank(), [*roles, finding.RECOVER_INFO]
+    # In an evaluation, each pipeline stage may ask for roles of its own.
+    peers = [one for one, wanted in enumerate(agreement.gathered((path, parts))) if wanted == (path, parts)]
+    blocks = agreement.by_every_rank(lambda: finding.blocks_of(path, parts) if rank == peers[0] else [])[peers[0]]
+    findings = agreement.by_every_rank(lambda: wholeness.damage(path, _share(blocks, peers.index(rank), len(peers))))
+    return next((findings[one] for one in peers if findings[one]), "")
+
+
+def _share(blocks: list[Block], index: int, count: int) -> list[Block]:
+    """Of each role a stretch. Of a sharded one that is about what this rank loads next, and then finds in the cache."""
+    share = []
+    for _, group in itertools.groupby(blocks, lambda block: block.file.partition("/")[0]):
+        role = list(group)
+        share += role[len(role) * index // count : len(role) * (index + 1) // count]
+    return share
+
+
+_EVERY = "uphill.every"  # among the timers
+_LAYOUT = CheckpointLayout()
+
+
+class Checkpoints:
+    """One folder per step, with one folder per role. All ranks make the same calls.
+
+    `every` says when `after_step` saves, and `keep` how many stay; None keeps all.
+    """
+
+    def __init__(
+        self,
+        roles: Mapping[str, Any],
+        *,
+        every: Timer | None = None,
+        keep: int | None = 2,
+        sampler: Sampler | None = None,
+        timers: Mapping[str, Timer] | None = None,
+        folder: "str | os.PathLike[str] | None" = None,
+    ) -> None:
+        if not isinstance(roles, Mapping):
+            raise UserTypeError('Checkpoints needs its roles by name, as in {"model": model, "optimizer": optimizer}.')
+        for name, role in roles.items():
+            role_files.check(name, role)
+        self._timers = dict(timers or {}) | ({} if every is None else {_EVERY: every})
+        for timer in self._timers.values():
+            if not isinstance(timer, Timer):
+                raise UserTypeError(f"Checkpoints got {timer!r} as a timer. Give a Timer, as in Timer(steps=1000).")
+        self._keep = None if keep is None else whole_number("Checkpoints' keep", keep, least=1)
+        self._sampler = sampler
+        self._folder = os.path.abspath(folder or os.environ.get("UPHILL_CHECKPOINT_DIR") or "checkpoints")
+        world = current_world()
+        self._device = world.device
+        self._generators = {name: role for name, role in roles.items() if isinstance(role, torch.Generator)}
+        # Stages hold different things under the same names.
+        stage = f"-stage{world.mesh.get_local_rank('pipe')}" if world.mesh.size(0) > 1 else ""
+        self._roles = {name + stage: role for name, role in roles.items() if name not in self._generators}
+        self._all_roles = sorted(set().union(*agreement.gathered(list(self._roles))))
+        self._saved_step: int | None = None
+        self._resumed_step = -1
+        stopping.take_note_of(*stopping.SIGNALS)  # until now there was nothing to save
+
+    def load(self) -> RecoverInfo:
+        """Restores the newest sound checkpoint, else the job's `init_from`, if any. Call it just before the loop."""
+        path, info = self._choose()
+        if path is None:
+            return info
+        _require_roles(path, info, self._all_roles)
+        for name in self._all_roles:
+            role_files.load(f"{path}/{name}", self._roles.get(name))
+        for name in self._timers.keys() & info.timers.keys():
+            self._timers[name]._restore(info.timers[name])
+        if self._sampler is not None and not self._sampler._restore(info):
+            log.warning("The data or its seed is not that of %s, so a new epoch begins.", path)
+        if agreement.rank() < len(info.random_states):  # a rank that is new keeps its own seed
+            role_files.restore(info.random_states[agreement.rank()], self._device, self._generators)
+        if os.path.dirname(path) == self._folder:
+            self._saved_step = self._resumed_step = info.next_step.global_step - 1
+        return info
+
+    def save(self, step: StepInfo | int, *, permanent: bool = False) -> str:
+        """Saves the state after `step`, unless that is done, and returns its folder. Pruning spares a permanent one."""
+        step = as_step(step)
+        path = finding.step_path(self._folder, step.global_step)
+        if step.global_step != self._saved_step:
+            self._write(step, permanent)
+            self._saved_step = step.global_step
+        elif permanent:
+            agreement.by_first_rank(lambda: writing.make_permanent(path))
+        return path
+
+    def after_step(self, step: StepInfo | int) -> None:
+        """The last call of each step. Saves when it is time; if the job is to stop, saves and ends the process."""
+        step, every = as_step(step), self._timers.get(_EVERY)
+        if step.global_step <= self._resumed_step:
+            raise UserError(
+                f"The loop is at step {step.global_step}, but load() restored the state after step "
+                f"{self._resumed_step}. Give Checkpoints the loop's sampler, or start from load().next_step."
+            )
+        is_stopping, by_clock = stopping.agree(every is not None and every._has_run_out())
+        is_due = every is not None and every._is_due(step, by_clock)
+        if (is_due or is_stopping) and launch.flag("UPHILL_SAVE_RECOVER_STATE"):
+            self.save(step)
+        if is_stopping:
+            log.info("Stopping after step %d, as requested.", step.global_step)
+            # Our supervisor knows that this is no completion. Any other caller must learn it from the status.
+            raise SystemExit(128 + signal.SIGTERM if task_context.current() is None else 0)
+
+    def _write(self, step: StepInfo, permanent: bool) -> None:
+        numbers, random_states = zip(
+            *agreement.gathered((step.global_step, role_files.capture(self._device, self._generators))), strict=True
+        )
+        if len(set(numbers)) > 1:
+            raise UserError(f"The ranks are saving different steps: {numbers}. All must call save() at the same one.")
+        path = agreement.by_first_rank(lambda: writing.begin(self._folder, step.global_step, self._all_roles))
+        filesystem.refresh(self._folder)  # this host may remember an earlier folder of that name
+        sizes: dict[str, int] = {}
+        checksums: dict[str, list[str]] = {}
+        for name in self._all_roles:
+            saved = role_files.save(f"{path}/{name}", self._roles.get(name))
+            sizes |= {f"{name}/{file}": size for file, size in saved.sizes.items()}
+            checksums |= {f"{name}/{file}": values for file, values in saved.checksums.items()}
+        everyones = {file: values for ones in agreement.gathered(checksums) for file, values in ones.items()}
+        written = role_files.Saved(sizes, {file: everyones[file] for file in sizes})
+        info = RecoverInfo(
+            last_step=step,
+            next_step=step._following(),
+            timers={name: timer._state() for name, timer in self._timers.items()},
+            data_position=None if self._sampler is None else self._sampler._position(),
+            skipped_samples=() if self._sampler is None else sorted(self._sampler._skipped),
+            random_states=random_states,
+            roles=self._all_roles,
+        )
+        agreement.by_first_rank(lambda: self._finish(path, info, written, permanent))
+
+    def _finish(self, path: str, info: RecoverInfo, written: role_files.Saved, permanent: bool) -> None:
+        if permanent:
+            writing.make_permanent(path)
+        writing.finish(path, info, written.sizes, written.checksums)
+        log.info("Saved %s.", path)
+        if self._keep is not None:
+            try:
+                writing.prune(self._folder, info.next_step.global_step - 1, self._keep)
+            except OSError as error:  # as when NFS holds on to a file that someone is reading
+                log.warning("An old checkpoint could not be deleted: %s", error)
+
+    def _choose(self) -> tuple[str | None, RecoverInfo]:
+        path = self._newest_sound()
+        if path is None and (path := os.environ.get("UPHILL_INIT_FROM") or None):
+            _require_sound(path, self._all_roles)
+        return path, agreement.by_first_rank(lambda: _begin_at(path))
+
+    def _newest_sound(self) -> str | None:
+        """Damaged ones move aside only once there is a sound one, or the next restart would start over."""
+        skipped: list[Checkpoint] = []
+        for step, path in agreement.by_first_rank(self._candidates):
+            flaw = agreement.by_first_rank(functools.partial(_flaw_of, path))
+            flaw = flaw or damage(path, self._all_roles)
+            if not flaw:
+                agreement.by_first_rank(lambda: self._set_damaged_aside(skipped))
+                return path
+            skipped.append(Checkpoint(step, path, flaw))
+            if agreement.rank() == 0:
+                log.warning("Skipping %s: %s.", path, flaw)
+        agreement.by_first_rank(lambda: finding.refuse_to_start_over(skipped))
+        return None
+
+    def _candidates(self) -> list[tuple[int, str]]:
+        found = finding.candidates(self._folder, _LAYOUT)
+        if found and not launch.flag("UPHILL_RESUME"):  # or one of them would outrank ours at the next restart
+            aside = finding.move_aside(self._folder, [path for _, path in found])
+            log.warning("Moved %d old checkpoints to %s.", len(found), aside)
+            return []
+        return found
+
+    def _set_damaged_aside(self, skipped: list[Checkpoint]) -> None:
+        damaged = {one.step: one.path for one in skipped if finding.was_finished(one.path)}
+        if not damaged:
+            return
+        if (job_folder := finding.job_folder_of(self._folder)) is not None:
+            aside = Kept(job_folder, _LAYOUT).withdraw(list(damaged.items()))
+        else:
+            aside = finding.move_aside(self._folder, damaged.values())
+        log.warning("Moved the damaged %s to %s.", ", ".join(map(os.path.basename, damaged.values())), aside)
+
+
+def load_checkpoint(checkpoint: "str | os.PathLike[str]", /, **roles: Any) -> RecoverInfo:
+    """Fills just these roles, as for an evaluation. One process may load what many have saved."""
+    path, info = os.fspath(checkpoint), RecoverInfo.read(checkpoint)
+    _require_roles(path, info, list(roles))
+    _require_sound(path, list(roles))
+    for name, role in roles.items():
+        role_files.load(f"{path}/{name}", role)
+    return info
+
+
+def _flaw_of(path: str) -> str:
+    flaw = finding.flaw_of(path, _LAYOUT)
+    return flaw or ("" if finding.is_ours(path) else "training.Checkpoints did not write it")
+
+
+def _require_sound(path: str, roles: list[str]) -> None:
+    """For a checkpoint that was asked for by name. It may be another job's, so it stays where it is."""
+    if flaw := damage(path, roles):
+        raise unusable(path, flaw)
+
+
+def _begin_at(path: str | None) -> RecoverInfo:
+    info = RecoverInfo() if path is None else RecoverInfo.read(path)
+    log.info("Starting afresh." if path is None else f"Continuing from {path}.")
+    if (job_folder := launch.job_folder()) is not None:
+        metrics_file.rewind(metrics_file.file_of(job_folder), info.next_step.global_step - 1)
+    return info
+
+
+def _require_roles(path: str, info: RecoverInfo, wanted: list[str]) -> None:
+    if missing := [name for name in wanted if name not in info.roles]:
+        raise UserError(
+            f"The checkpoint {path} has no role {', '.join(missing)}, only {', '.join(info.roles)}. "
+            "Use those names, and as many pipeline stages as it was saved with."
+        )

@@ -1,0 +1,1 @@
+"""What users see: the terminal, the web page and the console."""

@@ -1,0 +1,1 @@
+"""The functions of `tk` that are loaded on first use."""

@@ -1,0 +1,1 @@
+"""What a manager writes to the terminal, and asks there."""

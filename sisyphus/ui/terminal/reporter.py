@@ -1,0 +1,278 @@
+"""Tells the user what happens, in plain lines."""
+
+import contextlib
+import logging
+import os
+import time
+from collections import Counter
+from collections.abc import Collection, Iterable
+
+from sisyphus import global_constants as s
+from sisyphus import global_settings as gs
+from sisyphus.attempts.policy import STOPPED_BY_USER
+from sisyphus.base import notices
+from sisyphus.job import Job
+from sisyphus.job_path import AbstractPath, availability_hook
+from sisyphus.manager import events as e
+from sisyphus.manager.driver import Driver
+from sisyphus.manager.needs import Watch, describe_absence
+from sisyphus.manager.scheduler import FAILED
+from sisyphus.model.job_parts import creators_of
+from sisyphus.store import filesystem
+from sisyphus.store.records import Cause
+from sisyphus.store.snapshots import frozen_for
+from sisyphus.store.task_files import TaskFiles
+from sisyphus.task import files_of
+from sisyphus.ui.terminal.explain import why_new
+from sisyphus.ui.terminal.restarts import Restarts
+from sisyphus.ui.terminal.text import printable, sis_command
+
+_MOST_LISTED = 100
+_MOST_EXPLAINED = 5
+_MOST_TARGETS = 3
+_COUNTS_INTERVAL_S = 1
+_STOPPED = "stopped"
+
+
+class Reporter:
+    def __init__(self, driver: Driver, declined: Collection[str] = ()) -> None:
+        """`declined`: the jobs that the user has refused to submit, which the scheduler takes for held."""
+        self.announce_progress = True  # off while the live view shows it
+        self._driver = driver
+        self._declined = declined
+        self._restarts = Restarts(driver)
+        self._missing_shown: set[AbstractPath] = set()
+        self._turn_at = 0.0
+        self._counts_shown = ""
+        self._counts_shown_at = 0.0
+        self._targets: dict[Job, list[str]] | None = None
+
+    def counts(self) -> str:
+        counts = self._driver.scheduler.counts + Counter({s.STATE_INPUT_MISSING: len(self._driver.needs.missing())})
+        return " ".join(f"{state}({count})" for state, count in sorted(counts.items()))
+
+    def jobs_in(self, *states: str) -> list[str]:
+        return sorted(job_id for job_id, job in self._driver.scheduler.jobs.items() if job.state in states)
+
+    def is_stopped(self, job_id: str) -> bool:
+        """By the user. Such a job has the state of one that cannot resume, although it can."""
+        return any(one.why == STOPPED_BY_USER for _, one in self._ids_in(job_id, s.STATE_INTERRUPTED_NOT_RESUMABLE))
+
+    def overview(self, verbose: bool = False) -> None:
+        self._targets = None
+        quiet = () if verbose else (s.STATE_FINISHED, s.STATE_WAITING, *([] if gs.PRINT_HOLD else [s.STATE_HOLD]))
+        explained = 0
+        for state in sorted(
+            state for state, count in self._driver.scheduler.counts.items() if count and state not in quiet
+        ):
+            job_ids = self.jobs_in(state)
+            shown = job_ids if verbose else job_ids[:_MOST_LISTED]
+            for job_id in shown:
+                self._show(job_id, state, with_targets=True)
+                if state == s.STATE_RUNNABLE and explained < _MOST_EXPLAINED:
+                    explained += 1
+                    self._explain(self._driver.job(job_id))
+            if len(shown) < len(job_ids):
+                logging.info("%s: and %d more", state, len(job_ids) - len(shown))
+        self._missing_shown.clear()
+        self._show_missing()
+        self._show_counts(time.monotonic())
+
+    def note(self, change: e.Announce) -> None:
+        self._restarts.note(change.job, change.state)
+        if not self._driver.scheduler.started:
+            return
+        ran = change.state == s.STATE_FINISHED and change.before is not None
+        held = change.state == s.STATE_HOLD and gs.PRINT_HOLD and change.job not in self._declined
+        runs = change.state == s.STATE_RUNNING and self.announce_progress
+        if ran or held or runs or change.state in (*FAILED, s.STATE_QUEUE_ERROR, s.STATE_INACCESSIBLE):
+            self._show(change.job, change.state)
+
+    def turn(self, now: float) -> float:
+        """Tells what has changed apart from single jobs, and returns when to look again."""
+        if now >= self._turn_at:
+            self._turn_at = now + _COUNTS_INTERVAL_S
+            self._show_missing()
+            self._restarts.turn(now)
+            if self.announce_progress:
+                self._repeat_counts(now)
+        return self._turn_at
+
+    def _repeat_counts(self, now: float) -> None:
+        stale_s = gs.PRINT_STALE_STATE_OVERVIEW_PERIOD
+        if stale_s is not None and now - self._counts_shown_at >= stale_s:
+            self.overview()
+        elif now - self._counts_shown_at >= _COUNTS_INTERVAL_S and self.counts() != self._counts_shown:
+            self._show_counts(now)
+
+    def conclusion(self) -> int:
+        """Prints how the run ended, and returns the exit status."""
+        driver, scheduler = self._driver, self._driver.scheduler
+        unmet = [*(driver.targets[number] for number in scheduler.open_targets), *driver.links.failed_reports]
+        if not unmet and not driver.failed_hooks:
+            if scheduler.active_ids:
+                logging.info("No output needs the %d tasks that are still under way.", scheduler.active_ids)
+            logging.info("All output calculated")
+            return 0
+        self._missing_shown.clear()  # they may have scrolled away hours ago
+        self._show_missing()
+        for state in (*FAILED, s.STATE_QUEUE_ERROR, s.STATE_INACCESSIBLE, s.STATE_HOLD):
+            job_ids = self.jobs_in(state)
+            for job_id in job_ids[:_MOST_LISTED]:
+                line = f"{self._label(job_id, state)}: {driver.job(job_id)}. {self._remedy(job_id, state)}"
+                logging.error("%s", printable(line))
+        if unmet:
+            logging.error("Not computed: %s", printable(_some(sorted({target.name for target in unmet}), 10)))
+        if driver.failed_hooks:
+            logging.error("A callback or an async config failed. Its traceback is above.")
+        logging.error("%s: There is nothing I can do, good bye!", self.counts() or "No jobs")
+        return 1
+
+    def _show_counts(self, now: float) -> None:
+        self._counts_shown, self._counts_shown_at = self.counts(), now
+        if self._counts_shown:
+            logging.info("%s", self._counts_shown)
+
+    def _label(self, job_id: str, state: str) -> str:
+        return _STOPPED if state == s.STATE_INTERRUPTED_NOT_RESUMABLE and self.is_stopped(job_id) else state
+
+    def _show(self, job_id: str, state: str, with_targets: bool = False) -> None:
+        job = self._driver.job(job_id)
+        label = self._label(job_id, state)
+        line = f"{label}: {job}"
+        if gs.SHOW_VIS_NAME_IN_MANAGER and job.get_vis_name() is not None:
+            line += f" [{job.get_vis_name()}]"
+        if with_targets and gs.SHOW_JOB_TARGETS and (names := self._targets_of(job)):
+            line += f" <target: {_some(names, _target_limit())}>"
+        if state == s.STATE_RUNNING:
+            line += "".join(f" {{{text}}}" for text in (job_info(job), self._log_age(job_id)) if text)
+        if label == _STOPPED:
+            logging.warning("%s", printable(f"{line} ({STOPPED_BY_USER})"))
+        elif state == s.STATE_INACCESSIBLE:
+            logging.warning("%s", printable(f"{line}\n{self._driver.scheduler.jobs[job_id].broken}"))
+        elif state in FAILED:
+            logging.error("%s", printable("\n".join([line, *self._failure(job_id, state)])))
+        else:
+            reasons = {status.why for _, status in self._ids_in(job_id, state) if status.why}
+            level = logging.WARNING if state == s.STATE_QUEUE_ERROR else logging.INFO
+            logging.log(level, "%s", printable(line + "".join(f" ({why})" for why in sorted(reasons)[:1])))
+
+    def _ids_in(self, job_id: str, state: str) -> list[tuple[TaskFiles, e.Status]]:
+        steps = self._driver.scheduler.jobs[job_id].steps
+        if steps is None or not steps.statuses:
+            return []
+        task = self._driver.task(job_id, steps.current)
+        return [(files_of(task, n), status) for n, status in sorted(steps.statuses.items()) if status.state == state]
+
+    def _failure(self, job_id: str, state: str) -> Iterable[str]:
+        broken = self._driver.scheduler.jobs[job_id].broken
+        if broken:
+            yield broken
+        for files, status in self._ids_in(job_id, state)[: max(gs.PRINT_ERROR_TASKS, 1)]:
+            yield f"Task {files.task_name}.{files.task_id}: {status.why or 'it failed'}"
+            log = _telling_log(files)
+            if gs.PRINT_ERROR and gs.PRINT_ERROR_TASKS and log is not None:
+                yield f"The end of {os.path.relpath(log)}:"
+                yield from (f"  | {line}" for line in filesystem.tail(log, gs.PRINT_ERROR_LINES).splitlines())
+
+    def _remedy(self, job_id: str, state: str) -> str:
+        job = self._driver.job(job_id)
+        if self._driver.scheduler.jobs[job_id].broken:
+            return "Fix the cause shown above, then start the manager again."
+        if state == s.STATE_HOLD and job._sis_hold_job:
+            return "Remove job.hold() from the config."
+        if state == s.STATE_HOLD and job_id in self._declined:
+            return "You declined to submit it. The next manager asks again."
+        if state == s.STATE_HOLD:
+            return "Delete the file `hold` in its folder."
+        files = next((files for files, _ in self._ids_in(job_id, state)), None)
+        if files is None or state == s.STATE_QUEUE_ERROR:
+            return "Look at it with the scheduler's own tools."
+        if self._label(job_id, state) == _STOPPED:
+            return f"It is never restarted by itself. To continue it: `{sis_command('retry', job)}`."
+        remedy = f"See `{sis_command('why', job)}`. Continue it in place with `{sis_command('retry', job)}`"
+        if state == s.STATE_RETRY_ERROR:
+            remedy += f", or delete submit_log.{files.task_name} in its folder, or raise MAX_SUBMIT_RETRIES."
+        else:
+            command = sis_command("manager", "-co" if state == s.STATE_ERROR else "-cio")
+            remedy += f", or start it over with `{command}`."
+        return remedy + " Its code was frozen; either command takes the present code." * bool(
+            frozen_for(files.job_folder)
+        )
+
+    def _explain(self, job: Job) -> None:
+        with contextlib.suppress(PermissionError):  # the others of its class are not ours to read
+            if not job._sis_setup() and (reason := why_new(job)) is not None:
+                logging.info("  its id is new; %s", printable(reason))
+
+    def _log_age(self, job_id: str) -> str | None:
+        if gs.PRINT_OLD_LOG_FILE_RUNNING is None:
+            return None
+        age_s = max((filesystem.age_s(files.log) for files, _ in self._ids_in(job_id, s.STATE_RUNNING)), default=0)
+        return f"log unchanged for {age_s:.0f} s" if gs.PRINT_OLD_LOG_FILE_RUNNING < age_s < float("inf") else None
+
+    def _targets_of(self, job: Job) -> list[str]:
+        """A job takes no more names than are shown, which keeps this linear in the size of the graph."""
+        if self._targets is None:
+            self._targets = {}
+            for number in self._driver.scheduler.open_targets:
+                target = self._driver.targets[number]
+                stack = [path.creator for path in target.required_full_list if path.creator is not None]
+                while stack:
+                    current = stack.pop()
+                    names = self._targets.setdefault(current, [])
+                    if not current._sis_is_finished and len(names) <= _target_limit() and target.name not in names:
+                        names.append(target.name)
+                        stack += creators_of(current)
+        return self._targets.get(job, [])
+
+    def _show_missing(self) -> None:
+        new = [watch for watch in self._driver.needs.missing() if watch.path not in self._missing_shown]
+        self._missing_shown.update(watch.path for watch in new)
+        for index, watch in enumerate(new[:_MOST_LISTED]):
+            logging.error("%s: %s", s.STATE_INPUT_MISSING, printable(_describe_missing(watch)))
+            if watch.user is not None and index < _MOST_EXPLAINED:  # a renamed output looks like this
+                self._explain(watch.user)
+        if len(new) > _MOST_LISTED:
+            logging.error("%s: and %d more", s.STATE_INPUT_MISSING, len(new) - _MOST_LISTED)
+
+
+def job_info(job: Job) -> str | None:
+    try:
+        with notices.silenced():
+            info = job.info()
+            return None if info is None else str(info)
+    except Exception as error:
+        return f"info() failed: {error}"
+
+
+def _describe_missing(watch: Watch) -> str:
+    path, user = watch.path, watch.user
+    needed_by = "An output needs it" if user is None else f"{user}, constructed at {user._sis_origin}, needs it"
+    if watch.why_missing is not None:
+        return watch.why_missing if user is None else f"{watch.why_missing} {needed_by}."
+    if availability_hook(path) is not None:
+        return f"{path.get_path()} is not available, says its `available` function. {needed_by}."
+    if path.creator is None:
+        return f"{path.get_path()} does not exist. {needed_by}. Create it, or correct the path."
+    fault = describe_absence(path.creator, path.path) if watch.unwritten else "does not report it as available"
+    return (
+        f"{path.get_path()}: {path.creator} is finished, but {fault}. {needed_by}. "
+        "To run that job again, remove its folder."
+    )
+
+
+def _telling_log(files: TaskFiles) -> str | None:
+    outcome = files.history().last_outcome
+    if outcome is not None and outcome.cause is Cause.NEVER_STARTED:
+        return files.engine_output()
+    log = files.log if outcome is None or outcome.log is None else f"{files.job_folder}/{outcome.log}"
+    return log if filesystem.is_visible(log) else files.engine_output()
+
+
+def _target_limit() -> int:
+    return _MOST_TARGETS if gs.SHOW_JOB_TARGETS is True else int(gs.SHOW_JOB_TARGETS)
+
+
+def _some(names: list[str], limit: int) -> str:
+    return ", ".join(names[:limit] + ["..."] * (len(names) > limit))

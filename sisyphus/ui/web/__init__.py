@@ -1,0 +1,1 @@
+"""The live page of `sis web` and `sis manager --http`."""

@@ -1,0 +1,181 @@
+"""What all views share: links, the bar at the top, and small parts."""
+
+import itertools
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from urllib.parse import quote, urlencode
+
+from sisyphus import global_settings as gs
+from sisyphus.ui.terminal.text import sis_command
+from sisyphus.ui.web.html import Content, Html, join, tag
+from sisyphus.ui.web.search import FILTERS
+from sisyphus.ui.web.server import Request
+from sisyphus.ui.web.snapshot import TONES, Node, Snapshot, urgency
+
+OVERVIEW, GRAPH, JOBS, TIMELINE, JOB = "/", "/vis/", "/all", "/timeline", "/info/"
+
+_UNITS = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
+_MENU = {OVERVIEW: "Overview", GRAPH: "Graph", JOBS: "Jobs", TIMELINE: "Timeline"}
+
+
+class Page:
+    """One request, with the snapshot that answers it."""
+
+    def __init__(self, request: Request, snapshot: Snapshot, configs: Sequence[str]) -> None:
+        self.path, self.query, self._token = request
+        self.snapshot = snapshot
+        self._configs = configs
+        self.filters = {key: value for key, value in self.query.items() if key in FILTERS}
+
+    def number(self, key: str, default: int) -> int:
+        text = self.query.get(key, "")
+        return int(text) if text.isdecimal() and len(text) < 10 else default
+
+    def url(self, path: str, query: Mapping[str, object] | None = None) -> str:
+        given = {key: value for key, value in (query or {}).items() if value is not None}
+        return f"{quote(path)}?{urlencode({'token': self._token, **given}, errors='replace')}"
+
+    def here(self, **changes: object) -> str:
+        """This address with other parameters. None drops one."""
+        return self.url(self.path, {**self.query, **changes})
+
+    def link(self, node: Node) -> Html:
+        return tag("a.job", node.name, href=self.url(JOB + node.id), title=node.id)
+
+    def command(self, name: str, node: Node) -> Html:
+        return tag("code", sis_command(*name.split(), node.job, configs=self._configs))
+
+    def tabs(self, key: str, choices: Iterable[tuple[str | None, Content]], chosen: str | None) -> Html:
+        def tab(value: str | None, label: Content) -> Html:
+            return tag("a.chosen" if value == chosen else "a", label, href=self.here(**{key: value, "page": None}))
+
+        return tag("nav.tabs", (tab(*choice) for choice in choices))
+
+    def active_filters(self) -> Html:
+        """Those that the search field does not show, each with a way out."""
+        labels = {"state": "state", "class": "class", "group": "group", "job": "around"}
+        return join(
+            tag("a.filter", f"{labels[key]} {value.rpartition('/')[2]} ✕", href=self.here(**{key: None, "page": None}))
+            for key, value in self.filters.items()
+            if key in labels
+        )
+
+    def paged(self, nodes: list[Node], size: int) -> tuple[list[Node], Html]:
+        last = max(1, -(-len(nodes) // size))
+        number = min(max(self.number("page", 1), 1), last)
+        start = (number - 1) * size
+        pager = tag(
+            "nav.pager",
+            tag("a", "Previous", href=self.here(page=number - 1) if number > 1 else None),
+            f"{start + 1:,} to {min(start + size, len(nodes)):,} of {len(nodes):,}",
+            tag("a", "Next", href=self.here(page=number + 1) if number < last else None),
+        )
+        return nodes[start : start + size], pager if last > 1 else Html()
+
+    def document(self, title: str, *content: Content) -> Html:
+        setup = os.path.basename(gs.BASE_DIR)
+        head = tag(
+            "head",
+            tag("meta", charset="utf-8"),
+            tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+            tag("title", f"{title} · {setup}"),
+            tag("link", rel="icon", href=self.url("/static/icon.svg")),
+            tag("link", rel="stylesheet", href=self.url("/static/page.css")),
+            tag("script", src=self.url("/static/page.js"), defer=""),
+        )
+        bar = tag(
+            "header",
+            tag("a.brand", tag("img", src=self.url("/static/icon.svg"), alt=""), setup, href=self.url(OVERVIEW)),
+            self._search_form(),
+            tag("span.live", "live", id="pulse"),
+        )
+        return Html("<!DOCTYPE html>" + tag("html", head, tag("body", bar, tag("main", content)), lang="en"))
+
+    def _search_form(self) -> Html:
+        """It narrows the graph and the timeline. From the other views it leads to the list."""
+        target = self.path if self.path in (GRAPH, TIMELINE) else JOBS
+        kept = {key: value for key, value in self.query.items() if key not in ("q", "page", "open")}
+        hidden = {"token": self._token} | (kept if target == self.path else {})
+        menu = (
+            tag("a.chosen" if path == self.path else "a", name, href=self.url(path, {"q": self.query.get("q")}))
+            for path, name in _MENU.items()
+        )
+        fields = (tag("input", type="hidden", name=key, value=value) for key, value in hidden.items())
+        field = tag(
+            "input",
+            type="search",
+            name="q",
+            value=self.query.get("q", ""),
+            placeholder="Search jobs, or lr=0.001",
+            aria_label="Search",
+            autocomplete="off",
+        )
+        return tag("form", tag("nav", menu, fields, id="search-state"), field, id="search", action=target)
+
+
+def tone(state: str) -> str:
+    return f"tone-{TONES.get(state, 'failed')}"
+
+
+def badge(state: str) -> Html:
+    return tag(f"span.badge.{tone(state)}", state)
+
+
+def state_counts(nodes: Iterable[Node]) -> dict[str, int]:
+    """The most urgent state first."""
+    return dict(sorted(Counter(node.state for node in nodes).items(), key=lambda entry: urgency(entry[0])))
+
+
+def counts_text(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in counts.items())
+
+
+def in_order_of_progress(counts: Mapping[str, int]) -> list[tuple[str, int]]:
+    return sorted(counts.items(), key=lambda entry: TONES.get(entry[0]) != "finished")
+
+
+def states_bar(counts: Mapping[str, int]) -> Html:
+    parts = (tag(f"i.{tone(state)}", style=f"flex:{count}") for state, count in in_order_of_progress(counts))
+    return tag("span.bar", parts, title=counts_text(counts))
+
+
+def meter(fraction: float, colour: str = "running") -> Html:
+    return tag("span.bar.meter", tag(f"i.tone-{colour}", style=f"width:{min(max(fraction, 0), 1):.1%}"))
+
+
+def card(title: Content, *content: Content, aside: Content = None) -> Html:
+    return tag("section.card", tag("div.heading", tag("h2", title), aside), content)
+
+
+def table(heads: Sequence[str], rows: Iterable[Iterable[Content]], kind: str = "") -> Html:
+    head = tag("thead", tag("tr", (tag("th", name) for name in heads))) if heads else None
+    body = tag("tbody", (tag("tr", (tag("td", cell) for cell in row)) for row in rows))
+    return tag("div.scroll", tag(f"table.{kind}", head, body))
+
+
+def dim(*content: Content) -> Html:
+    return tag("span.dim", content)
+
+
+def nothing(text: str) -> Html:
+    return tag("p.nothing", text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.5:
+        return f"{max(seconds, 0):.1f} s" if seconds < 9.95 else f"{seconds:.0f} s"
+    (large, large_unit), (small, small_unit) = next(
+        pair for pair in itertools.pairwise(_UNITS) if round(seconds) >= pair[0][0]
+    )
+    whole, rest = divmod(round(seconds), large)
+    return f"{whole} {large_unit}" + f" {rest // small} {small_unit}" * (rest >= small)
+
+
+def moment(at: float) -> str:
+    return time.strftime("%b %d %H:%M:%S", time.localtime(at))

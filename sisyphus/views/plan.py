@@ -1,0 +1,210 @@
+"""What a manager would submit, worked out as it would, but without writing anything."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from sisyphus import global_constants as s
+from sisyphus.backend import containers
+from sisyphus.base import notices
+from sisyphus.base.errors import describe_exception
+from sisyphus.engine import EngineBase, with_engine_key
+from sisyphus.identity.path_search import find_paths
+from sisyphus.job import Job
+from sisyphus.job_path import Variable
+from sisyphus.jobs import GangJob, TrainingJob, script_arguments
+from sisyphus.manager.outbox import Batch
+from sisyphus.manager.scheduler import TO_SUBMIT
+from sisyphus.manager.submitter import Planned, plan_submission
+from sisyphus.model.job_parts import folder_of
+from sisyphus.model.job_progress import bound_tasks, is_held, tasks_of
+from sisyphus.store.records import Rqmt
+from sisyphus.store.task_files import History
+from sisyphus.task import Task, job_of
+from sisyphus.views.attempts import amount
+from sisyphus.views.naming import Names
+from sisyphus.views.overview import Overview
+
+_Places = dict[Hashable, str | None]
+
+
+class Group(NamedTuple):
+    """Of a gang. The amounts are for each worker."""
+
+    name: str
+    workers: int
+    cpu: float
+    gpu: int
+    mem: float
+    image: str | None
+    env: dict[str, str]
+    command: list[str]
+
+
+class Submission(NamedTuple):
+    """Ids of one task with equal requirements. The fields are keys of `sis plan --json`."""
+
+    job: str
+    name: str
+    task: str
+    task_ids: list[int]
+    provisional: bool  # the job's inputs do not exist yet, and its tasks may depend on them
+    engine: str
+    partition: str | None
+    nodes: int  # spares included
+    rqmt: Rqmt
+    gpu_hours: float
+    env: Mapping[str, str] = MappingProxyType({})
+    command: Sequence[str] = ()
+    script: str | None = None
+    program: list[str] | None = None
+    groups: Sequence[Group] = ()
+
+
+class Problem(NamedTuple):
+    job: str
+    name: str
+    reason: str
+
+
+class Plan(NamedTuple):
+    submissions: list[Submission]
+    gpu_hours: float
+    refused: list[Problem]
+    unknown: list[Problem]  # these cannot list their tasks before their inputs exist
+
+
+def plan(overview: Overview, names: Names, jobs: Sequence[Job], brief: bool = False) -> Plan:
+    """Leaves out what is with an engine, failed or held, but not what waits for that.
+
+    With `brief`, of submissions that ask an engine for the same only the first has its variables and commands.
+    """
+    places: _Places = {}
+    submissions: list[Submission] = []
+    refused: list[Problem] = []
+    unknown: list[Problem] = []
+    for job in jobs:
+        status = overview.status(job)
+        if status.broken:
+            refused.append(Problem(job._sis_id(), names.short(job), status.broken))
+        if status.broken or status.state == s.STATE_FINISHED or is_held(job):
+            continue
+        is_waiting, tasks = status.state == s.STATE_WAITING, None
+        try:
+            with notices.silenced() if is_waiting else contextlib.nullcontext():
+                tasks = bound_tasks(job) if is_waiting else tasks_of(job)
+            for task in tasks:
+                task_ids = status.ids_in(*TO_SUBMIT) if task is status.task else task.task_ids()
+                submissions += _submissions(
+                    overview.engine, task, task_ids, names.short(job), is_waiting, places if brief else {}
+                )
+        except Exception as error:
+            problems = unknown if is_waiting and tasks is None else refused
+            problems.append(Problem(job._sis_id(), names.short(job), describe_exception(error)))
+    return Plan(submissions, sum(one.gpu_hours for one in submissions), refused, unknown)
+
+
+def _submissions(
+    engine: EngineBase, task: Task, task_ids: list[int], name: str, provisional: bool, places: _Places
+) -> Iterator[Submission]:
+    job = job_of(task)
+    for planned, ids in _by_requirements(engine, task, task_ids):
+        key, member, rqmt = planned.key, planned.engine, planned.final
+        nodes, kind = member._sis_worker_count(rqmt), (key, repr(rqmt), len(ids))
+        gpu_hours = len(ids) * nodes * amount(rqmt, "gpu") * amount(rqmt, "time")
+        brief = Submission(
+            job._sis_id(),
+            name,
+            task.name(),
+            ids,
+            provisional,
+            member._sis_kind,
+            places.get(kind),
+            nodes,
+            rqmt,
+            gpu_hours,
+        )
+        if kind in places:
+            yield brief
+            continue
+        argv = containers.worker_call(with_engine_key(task.get_worker_call(), key), task, rqmt)
+        preview = member._sis_preview(Batch(task, member, argv, rqmt, None, {}).call, ids, rqmt)
+        places[kind] = preview.place or (str(rqmt["partition"]) if rqmt.get("partition") else None)
+        yield brief._replace(
+            partition=places[kind],
+            env=_chosen_variables(job, preview.env),
+            command=list(preview.command),
+            script=preview.script or None,
+            program=_program(job),
+            groups=_groups(job),
+        )
+
+
+def _by_requirements(engine: EngineBase, task: Task, task_ids: list[int]) -> list[tuple[Planned, list[int]]]:
+    folder = folder_of(job_of(task))
+    histories = folder.histories(task.name(), task_ids) if folder.exists() else dict.fromkeys(task_ids, History())
+    groups: dict[str, tuple[Planned, list[int]]] = {}
+    fresh = None  # ids without a past all get the same
+    for task_id, history in histories.items():
+        if not history.finished:
+            is_fresh = history == History()
+            planned: Planned = (
+                fresh if is_fresh and fresh is not None else plan_submission(engine, task, task_id, history)
+            )
+            fresh = planned if is_fresh else fresh
+            groups.setdefault(repr(planned.final), (planned, []))[1].append(task_id)
+    return list(groups.values())
+
+
+class _Unexpanded(dict[str, str]):
+    """A variable that refers to another is expanded only where the task runs."""
+
+    def __missing__(self, name: str) -> str:
+        return f"${{{name}}}"
+
+
+def _chosen_variables(job: Job, engine_env: Mapping[str, str]) -> dict[str, str]:
+    """Those that the engine, the partition or the job sets. What is merely inherited may be secret."""
+    environment = job._sis_environment
+    values = environment.applied_to(_Unexpanded(), engine_env)
+    chosen = {name: values[name] for name in sorted({*engine_env, *environment.names_set_by_job()})}
+    if isinstance(job, TrainingJob):
+        chosen |= {name: _foreseen(_known_to(job), value) for name, value in job.env.items()}
+    return chosen
+
+
+def _program(job: Job) -> list[str] | None:
+    """What the ranks of a training run, after the interpreter."""
+    if not isinstance(job, TrainingJob):
+        return None
+    start = [job.script] if job.module is None else ["-m", job.module]
+    return [_foreseen(_known_to(job), word) for word in (*start, *script_arguments.flattened(job.args))]
+
+
+def _groups(job: Job) -> list[Group]:
+    if not isinstance(job, GangJob):
+        return []
+    groups = []
+    for name, group in job._all_groups.items():
+        image = group.image or job.rqmt.get("image")
+        known = {"PYTHON": "python3" if image else sys.executable, "OUT_DIR": job.out_dir.get_path()}
+        variables = {**(group.env or {}), **(group.hashed_env or {})}
+        env = {variable: _foreseen(known, value) for variable, value in variables.items()}
+        command = [_foreseen(known, word) for word in script_arguments.flattened(group.command)]
+        amounts = group.cpu, group.gpu, float(group.mem)
+        groups.append(Group(name, group.count, *amounts, os.fspath(image) if image else None, env, command))
+    return groups
+
+
+def _known_to(job: TrainingJob) -> dict[str, Any]:
+    return {"OUT_DIR": job.out_dir.get_path(), "NODES": job.nodes, "PROCS_PER_NODE": job.procs_per_node}
+
+
+def _foreseen(known: dict[str, Any], value: Any) -> str:
+    with contextlib.suppress(Exception), script_arguments.placeholders(**known):
+        if all(path.is_set() for path in find_paths(value) if isinstance(path, Variable)):
+            return str(value)
+    return "<known when it runs>"

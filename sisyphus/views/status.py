@@ -1,0 +1,167 @@
+"""What is going on, by job and by output. The fields of these records are the keys of `sis status --json`."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from sisyphus import global_constants as s
+from sisyphus import global_settings as gs
+from sisyphus.attempts.foreign import OWN_USAGE_KEY
+from sisyphus.base.errors import describe_denial
+from sisyphus.job import Job
+from sisyphus.job_path import AbstractPath
+from sisyphus.manager.observer import workers_of
+from sisyphus.manager.scheduler import FAILED
+from sisyphus.model.job_parts import folder_of
+from sisyphus.store import metrics_file
+from sisyphus.store.task_files import TaskFiles
+from sisyphus.task import files_of
+from sisyphus.ui.terminal.live import completed_fraction_of
+from sisyphus.ui.terminal.reporter import job_info
+from sisyphus.views.attempts import amount
+from sisyphus.views.naming import Names, aliases, is_output, output_name
+from sisyphus.views.overview import JobStatus, Overview, creators_of
+
+# What needs the user comes first, then what is under way.
+BY_URGENCY = (
+    *FAILED,
+    s.STATE_QUEUE_ERROR,
+    s.STATE_INACCESSIBLE,
+    s.STATE_INPUT_MISSING,
+    s.STATE_HOLD,
+    s.STATE_RUNNING,
+    s.STATE_QUEUE,
+    s.STATE_INTERRUPTED_RESUMABLE,
+    s.STATE_RUNNABLE,
+    s.STATE_WAITING,
+    s.STATE_FINISHED,
+)
+_MOST_IDS_READ = 200
+_IDLE_HOURS_TOLERATED = 5 / 60
+
+
+class JobRow(NamedTuple):
+    id: str
+    name: str
+    state: str
+    aliases: list[str]
+    outputs: list[str]
+    folder: str
+    task: str | None = None
+    task_ids: dict[str, int] | None = None  # how many are in each state
+    reason: str | None = None
+    hosts: Sequence[str] = ()
+    started: float | None = None
+    progress: float | None = None
+    step: float | None = None
+    total_steps: float | None = None
+    info: str | None = None
+    gpus_idle_hours: float | None = None  # only if that is long enough to be suspect
+    metrics: dict[str, float] | None = None  # the latest
+    stale: Sequence[str] = ()
+
+
+class OutputRow(NamedTuple):
+    name: str
+    state: str  # of the most urgent thing that it waits for
+    job: str | None
+    waits_for: str | None  # that thing: a job's id, or a missing input's path
+
+
+class Summary(NamedTuple):
+    counts: dict[str, int]
+    jobs: list[JobRow]
+    outputs: list[OutputRow]
+    missing_inputs: list[str]
+
+
+def urgency(state: str) -> int:
+    return BY_URGENCY.index(state)
+
+
+def summary(overview: Overview, names: Names) -> Summary:
+    """Leaves out the unfinished jobs that only finished ones use."""
+    jobs = [job for job in overview.jobs if overview.is_finished(job) or overview.is_needed(job)]
+    rows = sorted((job_row(overview, names, job) for job in jobs), key=lambda row: urgency(row.state))
+    open_paths = [path for job in jobs for path in overview.status(job).open_inputs]
+    open_paths += [p for target in overview.targets for p in target.required_full_list if not overview.is_available(p)]
+    missing = sorted({path.get_path() for path in open_paths if overview.is_missing(path)})
+    counts = Counter(row.state for row in rows) + Counter({s.STATE_INPUT_MISSING: len(missing)})
+    by_urgency = {state: counts[state] for state in BY_URGENCY if counts[state]}
+    return Summary(by_urgency, rows, output_rows(overview), missing)
+
+
+def job_row(overview: Overview, names: Names, job: Job) -> JobRow:
+    status = overview.status(job)
+    row = JobRow(job._sis_id(), names.short(job), status.state, aliases(job), names.outputs(job), job._sis_path())
+    if status.task is None:
+        return row._replace(reason=status.broken.rpartition("\n")[2] or None, stale=overview.why_stale(job))
+    reasons = (status.ids[task_id].why for task_id in status.ids_in(status.state))
+    row = row._replace(
+        task=status.task.name(),
+        task_ids=dict(Counter(one.state for one in status.ids.values())),
+        reason=next(filter(None, reasons), None),
+    )
+    running = [files_of(status.task, task_id) for task_id in status.ids_in(s.STATE_RUNNING)[:_MOST_IDS_READ]]
+    try:
+        return _with_progress(row, job, status, running) if running else row
+    except PermissionError as error:
+        return row._replace(reason=describe_denial(error))
+
+
+def _with_progress(row: JobRow, job: Job, status: JobStatus, running: list[TaskFiles]) -> JobRow:
+    for files in running:
+        row = with_running_id(row, files)
+    metrics = {
+        name: point.value for name, point in metrics_file.latest(metrics_file.file_of(folder_of(job).path)).items()
+    }
+    return row._replace(progress=_fraction(job, status, row), info=job_info(job), metrics=metrics or None)
+
+
+def with_running_id(row: JobRow, files: TaskFiles) -> JobRow:
+    attempt = next(reversed(files.attempts()), None)
+    if attempt is None or attempt.claim is None or attempt.verdict is not None:  # the original's worker, or none yet
+        host = None if attempt else files.usage().get("host")
+        return row if host is None else row._replace(hosts=sorted({*row.hosts, str(host)}))
+    hosts = {worker.process.host for worker in workers_of(files, attempt.number, attempt.claim)}
+    row = row._replace(hosts=sorted({*row.hosts, *hosts}), started=min(row.started or math.inf, attempt.claim.time))
+    if gs.HEARTBEAT_TIMEOUT < (silent_s := files.silent_s(attempt.number)) < math.inf:
+        row = row._replace(reason=row.reason or f"its worker has given no sign of life for {silent_s:.0f} s")
+    usage = files.usage()
+    if usage.get(OWN_USAGE_KEY) == attempt.number and amount(usage, "gpu_idle_time") >= _IDLE_HOURS_TOLERATED:
+        row = row._replace(gpus_idle_hours=max(row.gpus_idle_hours or 0, amount(usage, "gpu_idle_time")))
+    progress = files.progress(attempt.number) if sum((row.task_ids or {}).values()) == 1 else None
+    return row if progress is None else row._replace(step=progress.step, total_steps=progress.total)
+
+
+def _fraction(job: Job, status: JobStatus, row: JobRow) -> float | None:
+    if len(status.ids) > 1:
+        return len(status.ids_in(s.STATE_FINISHED)) / len(status.ids)
+    fraction = row.step / row.total_steps if row.step is not None and row.total_steps else completed_fraction_of(job)
+    return None if fraction is None else min(1, max(0, fraction))
+
+
+def output_rows(overview: Overview, wanted: Callable[[str], object] = lambda name: True) -> list[OutputRow]:
+    obstacles: dict[str, tuple[int, str]] = {}  # by job: the most urgent thing upstream, so each edge costs once
+
+    def obstacle(path: AbstractPath) -> tuple[int, str]:
+        if path.creator is None or overview.is_missing(path):
+            return urgency(s.STATE_INPUT_MISSING), path.get_path()
+        return obstacles.get(path.creator._sis_id(), (urgency(s.STATE_WAITING), path.creator._sis_id()))
+
+    targets = [target for target in overview.targets if is_output(target) and wanted(output_name(target))]
+    roots = creators_of(path for target in targets for path in target.required_full_list)
+    for job in overview.reachable(roots, overview.awaited):
+        status = overview.status(job)
+        own = (urgency(status.state), job._sis_id())
+        obstacles[job._sis_id()] = min(map(obstacle, status.open_inputs), default=own)
+    rows = []
+    for target in targets:
+        paths = target.required_full_list
+        open_paths = [path for path in paths if not overview.is_available(path)]
+        rank, subject = min(map(obstacle, open_paths), default=(urgency(s.STATE_FINISHED), ""))
+        creator = paths[0].creator if len(paths) == 1 else None
+        job_id = None if creator is None else creator._sis_id()
+        rows.append(OutputRow(output_name(target), BY_URGENCY[rank], job_id, subject or None))
+    return sorted(rows, key=lambda row: (urgency(row.state), row.name))

@@ -1,1 +1,0 @@
-"""Private. The live page of `sis web` and `sis manager --http`."""

@@ -1,0 +1,117 @@
+"""Starts, reaps and finds the processes below a supervisor."""
+
+import contextlib
+import os
+import signal
+import sys
+
+import psutil
+
+from sisyphus.attempts.logs import redirect_descriptors
+from sisyphus.base import descendants, settings_files
+from sisyphus.worker.channel import Channel, Message
+from sisyphus.worker.processes import ProcessSpec
+from sisyphus.worker.signals import STOP_SIGNALS, Signals
+from sisyphus.worker.standby import take_standby
+
+SUPERVISOR_VARIABLE = "UPHILL_SUPERVISOR"  # the descriptor of a channel, which makes `sis worker` a task's process
+
+
+def _resource_tracker_pid() -> int | None:
+    """multiprocessing starts it if settings.py makes a queue or lock. It ignores SIGTERM, and ends when we do."""
+    tracker = getattr(sys.modules.get("multiprocessing.resource_tracker"), "_resource_tracker", None)
+    return getattr(tracker, "_pid", None)
+
+
+class Children:
+    def __init__(self, allocation_id: str, signals: Signals, grace_s: float) -> None:
+        self.label = descendants.node_label(allocation_id)
+        self.peak_rss_kb = 0
+        self.cpu_s = 0.0
+        self.keeper: descendants.Keeper | None = None
+        self._signals = signals
+        self._grace_s = grace_s
+        self._has_any = False
+        self._ended: dict[int, int] = {}
+
+    def start_task(self, order: Message, log: str | None) -> tuple[int, Channel]:
+        """In the standby, or else in a new Python with this worker's command. Never in a fork: settings.py has run."""
+        descendants.inherit_orphans()
+        order = order | {"supervisor": os.getpid(), "label": self.label, "log": log}
+        if standby := take_standby(order):
+            return standby
+        ours, theirs = Channel.pair()
+        os.set_inheritable(theirs.fileno(), True)
+        start = settings_files.start
+        assert start is not None
+        env = start.env | {SUPERVISOR_VARIABLE: str(theirs.fileno())}
+        pid = self.execute(ProcessSpec("the task", [sys.executable, *sys.orig_argv[1:]], env, start.cwd), log)
+        theirs.close()
+        with contextlib.suppress(ConnectionError):  # its exit status will tell
+            ours.send(order)
+        return pid, ours
+
+    def execute(self, spec: ProcessSpec, log: str | None) -> int:
+        supervisor = os.getpid()
+        # Until the child has its own handlers, a signal meant for it would only leave a note in its copy of ours.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        pid = os.fork()
+        if pid:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            return pid
+        try:  # without sys.stdout, sys.stderr and logging, whose locks a thread of settings.py may have held
+            self._signals.restore()
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on
+                signal.signal(number, signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            descendants.bind_to_supervisor(supervisor, self.label)
+            redirect_descriptors(log)
+            os.chdir(spec.cwd)
+            try:
+                os.execvpe(spec.argv[0], spec.argv, spec.env)
+            except OSError as error:
+                raise OSError(f"{spec.argv[0]}: {error.strerror}") from None
+        except BaseException as error:
+            os.write(2, os.fsencode(f"Could not start {spec.name}: {error}\n"))
+        finally:
+            os._exit(127)
+
+    def hire_keeper(self) -> None:
+        self.keeper = self.keeper or descendants.Keeper(self.label, self._grace_s)
+
+    def dismiss_keeper(self) -> None:
+        if self.keeper is not None:
+            self.keeper.dismiss()
+        self.keeper = None
+
+    def ended(self) -> dict[int, int]:
+        """Statuses by pid, since the last call. Adopted orphans are among them."""
+        self._reap()
+        ended, self._ended = self._ended, {}
+        return ended
+
+    def remaining(self, has_neighbours: bool) -> set[int]:
+        """With what a launcher has started for this node, and what dead nodes of the attempt have left on this host."""
+        self._reap()
+        if not self._has_any and not has_neighbours:
+            return set()
+        pids = descendants.own_and_abandoned(self.label)
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if child.status() != psutil.STATUS_ZOMBIE:
+                    pids.add(child.pid)
+        return pids - {self.keeper and self.keeper.pid, _resource_tracker_pid()}
+
+    def _reap(self) -> None:
+        while True:
+            try:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                self._has_any = False
+                return
+            self._has_any = True
+            if pid == 0:
+                return
+            self.peak_rss_kb = max(self.peak_rss_kb, usage.ru_maxrss // (1024 if sys.platform == "darwin" else 1))
+            self.cpu_s += usage.ru_utime + usage.ru_stime
+            self._ended[pid] = os.waitstatus_to_exitcode(status)

@@ -1,0 +1,49 @@
+"""Picks, among the failures on a node, the one that caused the others."""
+
+import os
+import re
+import signal
+
+from sisyphus.attempts.logs import BANNER_MARK
+from sisyphus.store import filesystem
+from sisyphus.store.records import Cause, Outcome
+from sisyphus.worker.signals import STOP_SIGNALS
+from sisyphus.worker.task_process import KILLED
+
+# How torch reports that some other rank has died. That one is the failure worth showing, and it may exit later.
+_ECHO = re.compile(r"Connection (closed|reset) by peer|Broken pipe|ncclRemoteError|remote process exited|DistNetworkE")
+_ECHO_PATIENCE_S = 10
+_LAST_LINES = 60  # NCCL adds its C++ stack below the message
+
+
+class Failures:
+    def __init__(self) -> None:
+        self._due: list[tuple[float, Outcome]] = []  # with the time from which each may be announced
+
+    def __bool__(self) -> bool:
+        return bool(self._due)
+
+    def add(self, outcome: Outcome, log: str | None, at: float, has_peers: bool) -> None:
+        is_echo = has_peers and log is not None and _ECHO.search(last_words(log)) is not None
+        self._due.append((at + _ECHO_PATIENCE_S * is_echo, outcome._replace(log=log and os.path.basename(log))))
+
+    def first(self, now: float) -> Outcome | None:
+        """None while it is held back."""
+        due, outcome = min(self._due, key=lambda entry: entry[0], default=(now, None))
+        return outcome if due <= now else None
+
+
+def last_words(log: str) -> str:
+    """The end of what the latest process wrote there."""
+    return f"\n{filesystem.tail(log, _LAST_LINES)}".rpartition(f"\n{BANNER_MARK}")[2]
+
+
+def outcome_of_status(subject: str, status: int) -> Outcome:
+    if status in KILLED:
+        return Outcome(Cause.INTERRUPTED, f"{subject} was killed, perhaps for using too much memory", None, True)
+    if status == 0:  # like sys.exit(), and as in the original
+        return Outcome(Cause.INTERRUPTED, f"{subject} exited with status 0 before its method had returned")
+    if status > 0:
+        return Outcome(Cause.FAILED, f"{subject} exited with status {status}")
+    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+    return Outcome(Cause.INTERRUPTED if -status in STOP_SIGNALS else Cause.FAILED, f"{subject} was ended by {name}")

@@ -1,0 +1,92 @@
+"""`sis worker`: claims one attempt of one task id and supervises it."""
+
+import argparse
+import logging
+import os
+import signal
+import time
+
+from sisyphus import global_settings as gs
+from sisyphus.attempts.claims import ON_ITS_OWN, Terms, TurnedAway, admit, await_predecessor
+from sisyphus.base import settings_files
+from sisyphus.base.errors import UserError
+from sisyphus.engine import Allocation
+from sisyphus.store.job_folder import JobFolder
+from sisyphus.store.records import Cause, Policy
+from sisyphus.store.task_files import TaskFiles
+from sisyphus.worker import standby, start_up, task_process
+from sisyphus.worker.channel import Channel
+from sisyphus.worker.children import SUPERVISOR_VARIABLE, Children
+from sisyphus.worker.signals import STOP_SIGNALS, Signals
+from sisyphus.worker.supervisor import Output, Supervisor
+
+
+def run(options: argparse.Namespace) -> int:
+    """Returns 0 whenever the files tell what happened, as the original does. Only by hand is a failure 1."""
+    if descriptor := os.environ.pop(SUPERVISOR_VARIABLE, None):
+        task_process.main(Channel.inherited(int(descriptor)), options)
+    try:
+        if settings_files.start is None:  # else a site's own command has loaded them, and it is too late to fork
+            standby.fork(lambda supervisor: task_process.main(supervisor, options))
+            start_up.load_settings()
+            for name in settings_files.missing_files:
+                logging.warning("The settings file %s does not exist, so the defaults apply.", name)
+        return _supervise(options)
+    finally:
+        standby.dismiss()
+
+
+def _supervise(options: argparse.Namespace) -> int:
+    engine = start_up.activate_engine(options.engine)
+    folder = JobFolder(os.path.abspath(options.jobdir))
+    scheduled = engine._sis_allocation() if options.task_id is None else None
+    if not _appears(folder, gs.WAIT_PERIOD_FOR_INPUTS_AVAILABLE if scheduled else 0):
+        raise UserError(
+            f"There is no job folder {options.jobdir} in {os.getcwd()}. Start workers in the setup's folder."
+        )
+    files = folder.task(options.task_name, int(engine.get_task_id(options.task_id)))
+    allocation = Allocation(options.allocation) if options.allocation else scheduled
+    allocation = allocation or Allocation(ON_ITS_OWN + os.urandom(8).hex())
+    to_log_only = options.redirect_output or scheduled is not None
+    by_hand = not to_log_only and os.isatty(0) and os.isatty(1)
+
+    try:
+        ticket = admit(files, engine, allocation, lambda: _ask_job(files), options.force_resume or by_hand)
+    except TurnedAway as reason:
+        logging.info("Not running %s.%s of %s: %s.", files.task_name, files.task_id, options.jobdir, reason)
+        return 0
+    await_predecessor(files, ticket)
+    signals = Signals(STOP_SIGNALS)
+    signals.note_warning()
+    for number in (signal.SIGUSR1, signal.SIGUSR2):  # meant for the task, but often sent to its whole group
+        signals.ignore(number)
+    output = Output.LOG if to_log_only else Output.TERMINAL if by_hand else Output.LOG_AND_ECHO
+    outcome = Supervisor(files, engine, allocation, ticket, signals, output).run()
+    return int(by_hand and (outcome is None or outcome.cause is not Cause.SUCCEEDED))
+
+
+def _appears(folder: JobFolder, patience_s: float) -> bool:
+    """A node may still remember that the folder did not exist."""
+    deadline = time.monotonic() + patience_s
+    while not folder.exists():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.2)
+    return True
+
+
+def _ask_job(files: TaskFiles) -> Terms:
+    """In a child, so that the supervisor never imports a recipe."""
+    signals = Signals()
+    try:
+        pid, channel = Children(ON_ITS_OWN, signals, grace_s=0).start_task(task_process.question(files), log=None)
+        answers = channel.receive(block=True)
+        channel.close()
+        os.waitpid(pid, 0)
+    finally:
+        signals.restore()
+    if not answers:  # it cannot be loaded; the attempt will say why, in its log
+        return Terms(Policy(), {})
+    if "error" in answers[0]:
+        raise UserError(answers[0]["error"])
+    return Terms(Policy.parse(answers[0]["policy"]), answers[0]["rqmt"])

@@ -1,0 +1,97 @@
+"""How a library job, in the task's process, has the supervisor start its ranks or workers."""
+
+import os
+import select
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from sisyphus import runtime
+from sisyphus.backend.containers import PID_FILE_VARIABLE
+from sisyphus.model import task_context
+from sisyphus.store import filesystem
+from sisyphus.store.board import ALERTED, CUT_SHORT, DONE, Board
+from sisyphus.worker.channel import Channel
+from sisyphus.worker.done_file import note_earlier, settled_flags
+from sisyphus.worker.exit import flush_output
+
+# Roles
+RANK = "rank"  # it must exit with 0
+WORKER = "worker"  # it must not fail, but nobody waits for it
+OPTIONAL = "optional"  # it may fail
+LAUNCHER = "launcher"  # it starts others, here or elsewhere, and gets no signal that is meant for them
+
+_CHORE_INTERVAL_S = 0.2
+_FOR_THE_RANKS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+_supervisor: Channel | None = None
+_workers_path = ""
+
+
+class CutShort(BaseException):
+    """The ranks have exited with 0 before their work was complete. The rest of the task must not run."""
+
+
+class ProcessSpec(NamedTuple):
+    name: str  # such as "rank 3"; without the space it ends the name of the log
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+    role: str = RANK
+    launched_as: int | None = None  # the number under which a launcher starts it; else the supervisor does
+    patience_s: float = 0  # for which its failure is held back, in case the task succeeds meanwhile
+
+
+def connect(supervisor: Channel) -> None:
+    global _supervisor, _workers_path
+    _supervisor, _workers_path = supervisor, os.environ.get("PATH", "")
+
+
+def workers_path() -> str:
+    """PATH as it was before the environment was cleaned."""
+    return _workers_path
+
+
+def run_processes(
+    specs: Sequence[ProcessSpec], while_waiting: Callable[[], None] | None = None, done_file: str | None = None
+) -> None:
+    """Returns when all ranks on this node have completed their work. If one fails, the supervisor ends the task."""
+    context = task_context.current()
+    assert _supervisor is not None and context is not None
+    board = Board(context.board)
+    flush_output()
+    note_earlier(board, done_file)
+    # A scheduler signals every process. This one must see the ranks through saving, and maybe finishing.
+    before = {number: signal.signal(number, lambda *_: board.raise_flag(ALERTED)) for number in _FOR_THE_RANKS}
+    _supervisor.send({"start": [_with_pid_file(spec, context.board)._asdict() for spec in specs]})
+    while while_waiting is not None and not select.select([_supervisor], [], [], _CHORE_INTERVAL_S)[0]:
+        while_waiting()
+    if not _supervisor.receive(block=True):
+        sys.exit("The supervisor is gone.")
+    for number, handler in before.items():
+        signal.signal(number, handler)
+    flags = settled_flags(board, done_file)
+    if DONE not in flags and (ALERTED in flags or done_file is not None):
+        board.raise_flag(CUT_SHORT)
+        raise CutShort
+
+
+def _with_pid_file(spec: ProcessSpec, folder: str) -> ProcessSpec:
+    if PID_FILE_VARIABLE not in spec.env:
+        return spec
+    filesystem.make_folder(folder)
+    return spec._replace(env=spec.env | {PID_FILE_VARIABLE: f"{folder}/pid.{os.urandom(8).hex()}"})
+
+
+def torchrun_defaults() -> dict[str, str]:
+    """With these, a torchrun that is given no address and no rank finds its peers."""
+    meeting = runtime.rendezvous()
+    interfaces = {name: value for name, value in meeting.env.items() if name.endswith("_SOCKET_IFNAME")}
+    return interfaces | {
+        "PET_MASTER_ADDR": meeting.master_addr,
+        "PET_MASTER_PORT": str(meeting.master_port),
+        "PET_NODE_RANK": str(meeting.node_rank),
+        "PET_NNODES": str(meeting.n_nodes),
+        **({"PET_LOCAL_ADDR": meeting.master_addr} if meeting.node_rank == 0 else {}),
+    }

@@ -1,0 +1,207 @@
+"""The supervisor's child that loads the settings and the job, and calls the task's method.
+
+It inherits no user code from a parent, so the threads and locks of that code are its own, as in any program.
+"""
+
+import argparse
+import contextlib
+import faulthandler
+import logging
+import os
+import signal
+import subprocess
+import sys
+from typing import Any, NamedTuple, NoReturn
+
+from sisyphus import global_settings as gs
+from sisyphus.attempts.logs import redirect_output
+from sisyphus.backend import containers
+from sisyphus.base import descendants, settings_files, units
+from sisyphus.base.errors import UserError, describe_exception
+from sisyphus.engine import EngineBase
+from sisyphus.identity.hashed_file import FileEdited
+from sisyphus.job import Job
+from sisyphus.job_path import Path
+from sisyphus.model import task_context
+from sisyphus.model.job_progress import tasks_of
+from sisyphus.model.task_context import TaskContext
+from sisyphus.provenance import code_version
+from sisyphus.provenance.input_wait import await_inputs
+from sisyphus.store.job_folder import JobFolder
+from sisyphus.store.records import Cause, Outcome, Rqmt, build, plain
+from sisyphus.store.task_files import TaskFiles
+from sisyphus.task import Task, calls_of, policy_of, typed_rqmt
+from sisyphus.worker import debugger, processes, spawned, start_up
+from sisyphus.worker.channel import Channel, Message
+from sisyphus.worker.exit import Exit, exit_promptly, flush_output, prepare_for_failure
+
+KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # as Python and as a shell report it
+
+
+class Assignment(NamedTuple):
+    files: TaskFiles
+    rqmt: Rqmt
+    context: TaskContext
+    submitted_elsewhere: bool
+
+    def order(self) -> Message:
+        """What makes `main` run the task."""
+        run = {"rqmt": self.rqmt, "context": self.context._asdict(), "submitted_elsewhere": self.submitted_elsewhere}
+        return question(self.files) | run
+
+
+def question(files: TaskFiles) -> Message:
+    """What makes `main` only tell the task's policy and requirements."""
+    return {"job_folder": files.job_folder, "task_name": files.task_name, "task_id": files.task_id}
+
+
+def _load_job(files: TaskFiles) -> Job:
+    code_version.use_snapshot(files.job_folder)
+    job: Job = JobFolder(files.job_folder).load_job()
+    job._sis_inputs = set(list(job._sis_inputs))  # noqa: C414  # old pickles hash members before they are complete
+    return job
+
+
+def _named_task(job: Job, files: TaskFiles) -> Task:
+    task = next((task for task in tasks_of(job) if task.name() == files.task_name), None)
+    if task is None or files.task_id not in task.task_ids():
+        known = ", ".join(f"{task.name()} (ids 1 to {len(task.task_ids())})" for task in tasks_of(job))
+        raise UserError(f"{job._sis_id()} has no task {files.task_name!r} with id {files.task_id}. It has: {known}.")
+    return task
+
+
+def main(supervisor: Channel, options: argparse.Namespace) -> NoReturn:
+    """Waits for the supervisor's order. `options` are the worker's."""
+    orders = supervisor.receive(block=True)
+    if not orders:
+        os._exit(1)
+    (order,) = orders
+    descendants.bind_to_supervisor(order["supervisor"], order["label"])
+    redirect_output(order["log"])
+    files = JobFolder(order["job_folder"]).task(order["task_name"], order["task_id"])
+    if "context" not in order:
+        _answer(supervisor, files, options)
+    assignment = Assignment(files, order["rqmt"], build(TaskContext, order["context"]), order["submitted_elsewhere"])
+    own_pid, end = os.getpid(), Exit()
+    _log_the_line_of_a_segfault()
+    outputs = None
+    try:
+        engine = _load_engine(options)
+        processes.connect(supervisor)
+        outputs = _run(assignment, engine, options.engine, order["log"])
+        outcome = Outcome(Cause.SUCCEEDED)
+    except processes.CutShort:
+        outcome = Outcome(Cause.SUCCEEDED)  # the master knows better, and the other nodes may go on saving
+    except BaseException as error:
+        if isinstance(error, SystemExit) and os.getpid() != own_pid:  # a child that the task forked ends as it asks
+            exit_promptly(_status_of(error))
+        outcome = _outcome_of(error)
+    flush_output()
+    succeeded = outcome.cause is Cause.SUCCEEDED
+    if not succeeded:
+        prepare_for_failure()
+    if os.getpid() == own_pid:  # not in a child that the task forked and let return
+        supervisor.send({"outcome": outcome._asdict(), "outputs": outputs})
+    if succeeded:
+        end.after_success()
+    exit_promptly(1)
+
+
+def _status_of(end: SystemExit) -> int:
+    if end.code is None or isinstance(end.code, int):
+        return end.code or 0
+    print(end.code, file=sys.stderr)
+    return 1
+
+
+def _load_engine(options: argparse.Namespace) -> EngineBase:
+    if settings_files.start is None:
+        start_up.load_settings()
+    engine = start_up.activate_engine(options.engine)
+    engine.get_task_id(options.task_id)  # a site's engine may keep the answer for its init_worker
+    return engine
+
+
+def _answer(supervisor: Channel, files: TaskFiles, options: argparse.Namespace) -> NoReturn:
+    try:
+        supervisor.send(_describe(files, _load_engine(options)))
+    finally:
+        exit_promptly(0)
+
+
+def _describe(files: TaskFiles, engine: EngineBase) -> Message:
+    try:
+        task = _named_task(_load_job(files), files)
+    except UserError as error:
+        return {"error": describe_exception(error).splitlines()[-1]}
+    try:
+        rqmt = engine.get_rqmt(task, files.task_id, update=False)
+    except Exception:  # a site's check_engine_limits may work only where the manager runs
+        rqmt = units.normalised(typed_rqmt(task))
+    return {"policy": plain(policy_of(task)), "rqmt": rqmt}
+
+
+def _log_the_line_of_a_segfault() -> None:
+    if sys.version_info >= (3, 14):
+        faulthandler.enable(2, c_stack=False)  # which would push it out of the lines that the manager shows
+    else:
+        faulthandler.enable(2)
+
+
+def _run(assignment: Assignment, engine: EngineBase, engine_name: str, log: str | None) -> list[str] | None:
+    """Returns the names of the job's outputs, if this id alone can vouch for them."""
+    files = assignment.files
+    job = _load_job(files)
+    spawned.prepare_for(job, engine_name)
+    await_inputs(job, assignment.submitted_elsewhere)
+    while job._sis_update_inputs():
+        pass
+    task = _named_task(job, files)
+    if type(engine).init_worker is not EngineBase.init_worker:
+        engine.init_worker(task)
+        redirect_output(log)  # engines written for the original put a link to their own log in its place
+    if assignment.context.node_rank == 0:
+        code_version.record_sources(job, files)
+
+    if gs.check_engine_limits is not settings_files.DEFAULT_LIMITS_HOOK:
+        with contextlib.suppress(Exception):  # it may call set_env, but it may also work only where the manager runs
+            engine.get_rqmt(task, files.task_id, update=False)
+    engine_env = {**containers.image_variables(os.environ), **engine._sis_environment(assignment.rqmt)}
+    call = debugger.caller()
+    environment = job._sis_environment.applied_to(os.environ, engine_env)
+    os.environ.clear()
+    os.environ.update(environment)
+    chosen = [*engine_env, *job._sis_environment.names_set_by_job()]
+    task_context.enter(assignment.context._replace(n_tasks=len(task.task_ids()), chosen_variables=chosen))
+    if int(assignment.rqmt.get("multi_node_slots") or 1) > 1:
+        os.environ.update(processes.torchrun_defaults() | dict(os.environ))
+    for output in job._sis_outputs.values():
+        output.cached = False
+    Path.cacheing_enabled = True
+    outputs = [file.rpartition(f"{job._sis_id()}/{gs.JOB_OUTPUT}/")[2] for file in job._sis_outputs]
+
+    work = JobFolder(files.job_folder).work
+    os.makedirs(work, exist_ok=True)
+    os.chdir(work)
+    for args in calls_of(task, files.task_id):
+        call(getattr(job, files.task_name), *args)
+    return outputs if len(task.task_ids()) == 1 else None
+
+
+def _outcome_of(error: BaseException) -> Outcome:
+    if isinstance(error, SystemExit):
+        logging.error("The task called sys.exit(%r). A task is finished only when its method returns.", error.code)
+        return Outcome(Cause.INTERRUPTED, f"it called sys.exit({error.code!r})")
+    if isinstance(error, debugger.Quit):
+        return Outcome(Cause.INTERRUPTED, "the user quit its debugger")
+    print(describe_exception(error), file=sys.stderr)
+    if isinstance(error, KeyboardInterrupt):
+        return Outcome(Cause.INTERRUPTED, "it received SIGINT")
+    if isinstance(error, subprocess.CalledProcessError) and error.returncode in KILLED:
+        return Outcome(Cause.INTERRUPTED, "a command was killed, probably for using too much memory", None, True)
+    return Outcome(Cause.NOT_RUN if isinstance(error, FileEdited) else Cause.FAILED, _headline(error))
+
+
+def _headline(error: Any) -> str:
+    text = str(error).strip().partition("\n")[0][:300]
+    return text if isinstance(error, UserError) else f"{type(error).__name__}: {text}".removesuffix(": ")
