@@ -90,8 +90,9 @@ def warn_of_unused_gpu_mem(table: Sequence[Partition], task: Task, rqmt: Rqmt) -
     if rqmt.get("gpu") and rqmt.get("gpu_mem") and not any(one.gpu_mem for one in table if one.name in names):
         cause = f"partition {names[0]} is declared without it" if table else "SlurmEngine has no table of partitions"
         message = (
-            f"gpu_mem={rqmt['gpu_mem']} of {job_of(task)} has no effect, nor that of any task like it: {cause}, and Slurm "
-            "does not know how large a GPU is. Give each Partition its gpu_mem; `sis init --slurm` drafts the table."
+            f"gpu_mem={rqmt['gpu_mem']} of {job_of(task)} has no effect, nor that of any task like it: {cause}, "
+            "and Slurm does not know how large a GPU is. Give each Partition its gpu_mem; "
+            "`sis init --slurm` drafts the table."
         )
         notices.warn("unused gpu_mem", message, where="")
 
