@@ -4,7 +4,7 @@ SEEDS ?= 1-10000
 BIN := .venv/bin
 PEERS := build/benchmarks/peers
 
-.PHONY: demo test test-as-user test-cluster test-gpu simulate chaos bench bytecode lint install clean
+.PHONY: demo test test-unit test-as-user test-cluster test-gpu simulate chaos bench bytecode lint install clean
 
 demo: install
 	$(BIN)/sis manager config.py </dev/null
@@ -13,6 +13,10 @@ demo: install
 
 test: bytecode
 	$(BIN)/pytest -n 3 --dist worksteal $(PYTEST_ARGS)
+
+# The tests that need neither a `sis` process nor torch.
+test-unit: .venv/.dev
+	$(BIN)/pytest tests/unit $(PYTEST_ARGS)
 
 # Needs root. It runs `make test` as an ordinary user, in a copy of the checkout.
 test-as-user:

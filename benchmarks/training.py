@@ -103,7 +103,7 @@ def local() -> bool:
         print(f"new ranks run {seconds:.2f} s after a death, with {shape} (target: under {RESTART_TARGET_S} s)")
     print(f"with torchrun --max-restarts on one node: {torchrun_restart_s():.2f} s")
     sys.path.append(str(Path(__file__).parent.parent / "tests"))
-    from registry_simulation import cost_of_meeting
+    from simulation.registry import cost_of_meeting
 
     for nodes in (8, 64, 256, 1024):
         print(f"file operations for {nodes} simulated nodes to meet: {cost_of_meeting(nodes)[0]}")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
-from ordinary_users import COLLEAGUE, OWNER, share, sis_as
+from support.ordinary_users import COLLEAGUE, OWNER, share, sis_as
 
 from chaos.setup.evidence import testify
 

@@ -3,8 +3,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from sge_site import SgeSite
-from slurm_site import SHARED, SlurmSite
+from support.sge_site import SgeSite
+from support.slurm_site import SHARED, SlurmSite
 
 
 def _on_the_shared_folder(kind, private):

@@ -23,7 +23,7 @@ LAUNCHERS = {
 }
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize("launcher", ["srun", pytest.param("mpirun", marks=pytest.mark.slow)])
 def test_the_ranks_meet_and_share_a_checkpoint(site, launcher):
     site.write("train.py", SCRIPT)
     output = site.sis(sys.executable, "train.py", command=LAUNCHERS[launcher])

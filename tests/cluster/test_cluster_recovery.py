@@ -3,28 +3,12 @@
 import subprocess
 
 import pytest
-from harness import wait_until
-from hosts_site import HostsSite
-from recovery_contract import RecoveryContract
-from slurm_site import cluster, slurm
-from training_lab import log, prepare, release, runs, submissions, told, workers
-
-SAVES_WHEN_TOLD = """
-def save_and_exit(number, frame):
-    tell(f"signal.{RUN}.{RANK}x", signal=signal.Signals(number).name)
-    save(STEP + 1)
-    sys.exit(0)
-signal.signal(signal.SIGUSR1, save_and_exit)
-signal.signal(signal.SIGTERM, save_and_exit)
-meet()
-RUN or forever()
-"""
-OTHERS_WAIT_FOR_MASTER = """
-import glob, os, time
-while os.uname().nodename not in ("head", {master!r}) and not glob.glob("work/*/*/*/.uphill/run.1/registry.1.0/mast*"):
-    time.sleep(0.1)
-"""
-LIVE = "PENDING,RUNNING,SUSPENDED,CONFIGURING"
+from contracts.recovery_contract import RecoveryContract
+from support.harness import wait_until
+from support.hosts_site import HostsSite
+from support.signal_lab import LIVE, OTHERS_WAIT_FOR_MASTER, SAVES_WHEN_TOLD, has, start_without_manager
+from support.slurm_site import cluster, slurm
+from support.training_lab import log, prepare, release, runs, submissions, told, workers
 
 
 @pytest.fixture
@@ -36,26 +20,23 @@ class TestSlurmEngine(RecoveryContract):
     pass
 
 
+@pytest.mark.slow
 class TestHostsEngine(RecoveryContract):
     @pytest.fixture
     def site(self, hosts):
         return hosts
 
 
-def has(site, marker):
-    return any(path.name == f"{marker}.run.1" for path in site.job("TrainingJob").iterdir())
-
-
-def start_without_manager(site, ranks):
-    manager = site.start_manager()
-    seen = [told(site, f"0.{rank}") for rank in range(ranks)]
-    wait_until((site.job("TrainingJob") / "submit_log.run").exists)
-    manager.kill()
-    return seen
-
-
-@pytest.mark.parametrize("launcher", ["direct", "torchrun", "srun", "mpirun"])
-def test_r1_r4_slurms_warning_reaches_every_rank_and_the_job_requeues_itself(site, launcher):
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        pytest.param("direct", marks=pytest.mark.essential),
+        pytest.param("torchrun", marks=pytest.mark.slow),
+        "srun",
+        pytest.param("mpirun", marks=pytest.mark.slow),
+    ],
+)
+def test_slurms_warning_reaches_every_rank_and_the_job_requeues_itself(site, launcher):
     prepare(site, f"nodes=2, launcher={launcher!r}, recover=Recovery()", SAVES_WHEN_TOLD)
     start_without_manager(site, 2)
     slurm("scancel", "--signal=URG", site.slurm_id("TrainingJob"))
@@ -65,7 +46,7 @@ def test_r1_r4_slurms_warning_reaches_every_rank_and_the_job_requeues_itself(sit
     assert (runs(site), len(submissions(site))) == (2, 1)
 
 
-def test_r1_a_job_too_short_for_slurms_warning_is_warned_by_its_worker_and_requeues(site):
+def test_a_job_too_short_for_slurms_warning_is_warned_by_its_worker_and_requeues(site):
     prepare(site, "rqmt={'time': '0:01:00'}, recover=Recovery(warning=50)", SAVES_WHEN_TOLD)
     start_without_manager(site, 1)
     wait_until(lambda: has(site, "finished"), 200)
@@ -73,8 +54,16 @@ def test_r1_a_job_too_short_for_slurms_warning_is_warned_by_its_worker_and_reque
     assert (told(site, "signal.0.0x")["signal"], runs(site), len(submissions(site))) == ("SIGUSR1", 2, 1)
 
 
-@pytest.mark.parametrize("launcher", ["direct", "torchrun", "srun", "mpirun"])
-def test_r2_term_reaches_every_rank_and_a_cancelled_job_counts_as_stopped(site, launcher):
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "direct",
+        pytest.param("torchrun", marks=pytest.mark.slow),
+        "srun",
+        pytest.param("mpirun", marks=pytest.mark.slow),
+    ],
+)
+def test_term_reaches_every_rank_and_a_cancelled_job_counts_as_stopped(site, launcher):
     prepare(site, f"nodes=2, launcher={launcher!r}, recover=Recovery(after=0)", SAVES_WHEN_TOLD)
     manager = site.start_manager()
     for rank in (0, 1):
@@ -103,7 +92,7 @@ def test_under_srun_a_crash_after_done_spares_the_rank_that_is_writing_on_anothe
     assert runs(site) == 1
 
 
-def test_r2_a_job_that_slurm_requeues_is_not_stopped(site):
+def test_a_job_that_slurm_requeues_is_not_stopped(site):
     prepare(site, "recover=Recovery(after=0)", SAVES_WHEN_TOLD)
     manager = site.start_manager()
     told(site, "0.0")
@@ -123,7 +112,7 @@ def test_a_chain_goes_on_without_a_manager_and_what_is_left_of_it_is_cancelled(s
     assert (runs(site), len(submissions(site)), len(site.queue(states="CANCELLED"))) == (2, 1, 2)
 
 
-def test_r5_a_checkpoint_that_the_master_saw_half_written_is_resumed_from(site):
+def test_a_checkpoint_that_the_master_saw_half_written_is_resumed_from(site):
     script = """
     meet()
     if RUN == 0 and RANK == 1:
@@ -154,9 +143,21 @@ def restore(fault, host):
 
 @pytest.mark.disruptive
 @pytest.mark.bad_network
-@pytest.mark.parametrize("fault", ["kill-node", "cut"])
-@pytest.mark.parametrize("victim", [0, 1], ids=["master", "other"])
-@pytest.mark.parametrize("engine", ["site", "hosts"], ids=["slurm", "hosts"])
+@pytest.mark.parametrize(
+    ("engine", "victim", "fault"),
+    [
+        pytest.param("site", 0, "kill-node", id="slurm-master-kill-node"),
+        pytest.param("site", 0, "cut", id="slurm-master-cut", marks=pytest.mark.slow),
+        pytest.param(
+            "site", 1, "kill-node", id="slurm-other-kill-node", marks=[pytest.mark.slow, pytest.mark.essential]
+        ),
+        pytest.param("site", 1, "cut", id="slurm-other-cut", marks=pytest.mark.slow),
+        pytest.param("hosts", 0, "kill-node", id="hosts-master-kill-node", marks=pytest.mark.slow),
+        pytest.param("hosts", 0, "cut", id="hosts-master-cut", marks=pytest.mark.slow),
+        pytest.param("hosts", 1, "kill-node", id="hosts-other-kill-node", marks=pytest.mark.slow),
+        pytest.param("hosts", 1, "cut", id="hosts-other-cut"),
+    ],
+)
 def test_a_spare_replaces_a_lost_node_within_the_allocation(request, engine, victim, fault):
     site = request.getfixturevalue(engine)
     # node1 runs Slurm's batch script, which makes it the hardest to lose. If it is healed, Slurm may end the job.

@@ -6,21 +6,13 @@ import shutil
 import sys
 
 import pytest
-from engine_contract import steps
-from harness import LOCAL_SETTINGS
-from images import build_image
-from slurm_site import slurm
-from training_lab import prepare, told
+from contracts.engine_contract import steps
+from support.harness import LOCAL_SETTINGS
+from support.images import PYXIS, build_image
+from support.slurm_site import slurm
+from support.training_lab import prepare, told
 
 WHICH = "subprocess.check_output('which-image', text=True).strip()"
-PYXIS = """
-[ "$1" != --help ] || { echo "  --container-image=[USER@][REGISTRY#]IMAGE[:TAG]|PATH"; exit; }
-for word; do
-    shift
-    case $word in --container-*) echo "$word" >>"$FLAGS/options" ;; *) set -- "$@" "$word" ;; esac
-done
-exec "$REAL" "$@"
-"""
 
 
 @pytest.fixture(scope="session")
@@ -56,8 +48,8 @@ def test_a_task_runs_inside_its_image_on_every_node(site, image, engine):
     assert all(row[5].isdigit() for row in seen)
 
 
-@pytest.mark.parametrize("launcher", ["direct", "srun"])
-def test_r1_the_ranks_of_a_training_run_inside_and_only_those_with_a_handler_get_the_warning(site, image, launcher):
+@pytest.mark.parametrize("launcher", ["direct", pytest.param("srun", marks=pytest.mark.slow)])
+def test_the_ranks_of_a_training_run_inside_and_only_those_with_a_handler_get_the_warning(site, image, launcher):
     script = """
     import torch, torch.distributed as dist
 

@@ -4,10 +4,10 @@ import re
 import signal
 
 import pytest
-from harness import wait_until
-from hosts_site import HostsSite
-from ray_site import RaySite
-from test_doctor import findings, has
+from support.doctor_lab import findings, has
+from support.harness import wait_until
+from support.hosts_site import HostsSite
+from support.ray_site import RaySite
 
 
 @pytest.fixture

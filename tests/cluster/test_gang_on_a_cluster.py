@@ -3,10 +3,10 @@
 import shutil
 
 import pytest
-from gang_lab import GangContract, prepare
-from images import build_image
-from ray_site import RaySite
-from training_lab import told
+from support.gang_lab import GangContract, prepare
+from support.images import build_image
+from support.ray_site import RaySite
+from support.training_lab import told
 
 
 class OnACluster(GangContract):
@@ -15,6 +15,11 @@ class OnACluster(GangContract):
         prepare(site, f"group(), {groups}", "meet('a0', 'a1', 'b0')")
         site.manager()
         assert [told(site, f"0.{name}")["host"] for name in ("a0", "a1", "b0")] == ["node3", "node3", "node2"]
+
+    @pytest.mark.slow
+    @pytest.mark.timeout(900)
+    def test_the_actor_learner_recipe_learns_although_a_generator_is_killed(self, site):
+        super().test_the_actor_learner_recipe_learns_although_a_generator_is_killed(site)
 
 
 class TestSlurm(OnACluster):

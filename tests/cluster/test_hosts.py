@@ -8,10 +8,10 @@ import subprocess
 
 import psutil
 import pytest
-from engine_contract import steps
-from harness import wait_until
-from hosts_site import RUNNERS, HostsSite
-from slurm_site import cluster
+from contracts.engine_contract import steps
+from support.harness import wait_until
+from support.hosts_site import RUNNERS, HostsSite
+from support.slurm_site import cluster
 
 from sisyphus.cli._log_stream import LogStream
 
@@ -47,8 +47,10 @@ def one_step(site, action, **task):
     steps(site, f'tk.register_output("a", Step("a", action={action!r}, **{task!r}).out)')
 
 
-@each_runner
-def test_n10_n11_three_hosts_reduce_and_get_the_chosen_variables_unchanged(oddly_named_site, runner):
+@pytest.mark.parametrize(
+    "runner", [pytest.param("ssh", marks=pytest.mark.slow), pytest.param("pdsh", marks=pytest.mark.slow), "mpirun"]
+)
+def test_three_hosts_reduce_and_get_the_chosen_variables_unchanged(oddly_named_site, runner):
     site, text = oddly_named_site, 'it\'s "$(odd)" `text`\n%h *'
     site.write("hosts", "node1\nroot@node2\nnode3\n")
     site.settings(f"ENGINE_ARGUMENTS = {RUNNERS[runner]} | {{'export': ['CHOSEN_*']}}\nCLEANUP_ENVIRONMENT = False")
@@ -67,6 +69,7 @@ def test_n10_n11_three_hosts_reduce_and_get_the_chosen_variables_unchanged(oddly
     wait_until(lambda: not site.bookings() and not site.processes())
 
 
+@pytest.mark.essential
 def test_mpirun_gives_ssh_the_hosts_user_our_time_out_and_the_users_own_options(site):
     site.write("hosts", "root@node2\n")
     site.settings(f"ENGINE_ARGUMENTS = {RUNNERS['mpirun']}\nWAIT_PERIOD_SSH_TIMEOUT = 41")
@@ -77,7 +80,7 @@ def test_mpirun_gives_ssh_the_hosts_user_our_time_out_and_the_users_own_options(
     assert "-o LogLevel=ERROR -o BatchMode=yes -o ConnectTimeout=41 -l root" in call
 
 
-def test_n10_the_users_options_for_pdsh_stay(site):
+def test_the_users_options_for_pdsh_stay(site):
     site.settings("ENGINE_ARGUMENTS = {'runner': 'pdsh'}")
     site.stage("ssh", 'echo "$@" >>"$FLAGS/calls"; exec "$REAL" "$@"')
     one_step(site, "pass")
@@ -105,7 +108,7 @@ def test_a_task_waits_for_a_host_that_is_down_while_other_work_goes_on(site):
     assert site.runs() == ["1", "2"]
 
 
-def test_m3_a_host_without_the_interpreter_is_passed_over_or_fails_the_task(site):
+def test_a_host_without_the_interpreter_is_passed_over_or_fails_the_task(site):
     site.stage("ssh", 'case "$*" in *" node1 "*) set -- node1 /no/python;; esac; exec "$REAL" "$@"')
     site.settings("MAX_SUBMIT_RETRIES = 1")
     steps(
@@ -134,7 +137,7 @@ def test_a_task_outlives_a_dropped_connection(site):
     assert site.runs() == ["a"]
 
 
-def test_m6_a_manager_that_is_interrupted_while_ssh_hangs_leaves_at_once_and_loses_nothing(site):
+def test_a_manager_that_is_interrupted_while_ssh_hangs_leaves_at_once_and_loses_nothing(site):
     site.stage("ssh", 'case "$*" in *" node2 "*) mkdir "$FLAGS/hung" && exec sleep 600;; esac; exec "$REAL" "$@"')
     one_step(site, "pass", rqmt={"nodes": 2})
     first = site.start_manager()
@@ -145,7 +148,7 @@ def test_m6_a_manager_that_is_interrupted_while_ssh_hangs_leaves_at_once_and_los
     assert site.runs() == ["a", "a"]
 
 
-def test_m4_managers_share_the_slots_also_with_one_that_was_killed(site):
+def test_managers_share_the_slots_also_with_one_that_was_killed(site):
     site.write("hosts", "node1 slots=4\n")
     steps(
         site,
@@ -175,7 +178,7 @@ def test_a_task_keeps_to_its_nodelist_and_off_what_it_excludes_or_avoids(site):
     assert places(site) == ["a on node3 with ", "b on node2 with "]
 
 
-def test_n9_a_worker_that_fails_before_it_registers_stops_the_others(site):
+def test_a_worker_that_fails_before_it_registers_stops_the_others(site):
     site.settings("""
         MAX_SUBMIT_RETRIES = 0
 
@@ -206,7 +209,7 @@ def test_an_option_that_ssh_refuses_is_not_taken_for_a_host_that_is_down(site):
     assert "Bad configuration option: prot). Check runner_args" in site.manager(status=1)
 
 
-def test_w6_nothing_survives_a_killed_worker(site):
+def test_nothing_survives_a_killed_worker(site):
     stray = "subprocess.Popen(['setsid', 'env', '-i', 'sh', '-c', 'trap \"\" TERM; sleep 600'])"
     site.settings("STOP_GRACE_PERIOD = 0.5")
     one_step(site, f"{stray}; os.kill(os.getppid(), 9); time.sleep(600)")
@@ -224,7 +227,7 @@ def test_sis_launch_runs_on_the_hosts_given_whatever_the_setups_engine(site):
     wait_until(lambda: not site.bookings() and not site.processes())
 
 
-def test_f1_sis_launch_shows_what_another_host_wrote_a_moment_ago(site, capfd):
+def test_sis_launch_shows_what_another_host_wrote_a_moment_ago(site, capfd):
     stream, log = LogStream(str(site.path), all_ranks=False, earlier_lines=0), site / "log.run.1.rank0"
     command = ["ssh", "node1", f"while read -r word; do echo $word >>{log}; echo; done"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as writer:
@@ -236,6 +239,7 @@ def test_f1_sis_launch_shows_what_another_host_wrote_a_moment_ago(site, capfd):
     assert capfd.readouterr().out == "first\nlast\n"
 
 
+@pytest.mark.slow
 def test_the_main_recipe_runs_on_two_hosts(site):
     assert len({re.search(r"host (node\d)", log)[1] for log in site.run_main_recipe()}) == 2
 

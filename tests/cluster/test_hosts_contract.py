@@ -1,8 +1,9 @@
 import pytest
-from engine_contract import EngineContract
-from hosts_site import HostsSite
+from contracts.engine_contract import EngineContract
+from support.hosts_site import HostsSite
 
 
+@pytest.mark.slow
 class TestHostsEngine(EngineContract):
     @pytest.fixture
     def site(self, tmp_path):

@@ -3,9 +3,9 @@
 import json
 
 import pytest
-from hosts_site import RUNNERS, HostsSite
-from slurm_site import cluster
-from training_lab import CONFIG, HEADER, log, prepare, told
+from support.hosts_site import RUNNERS, HostsSite
+from support.slurm_site import cluster
+from support.training_lab import CONFIG, HEADER, log, prepare, told
 
 ALL_REDUCE = """
 import torch, torch.distributed as dist
@@ -41,19 +41,34 @@ def check_all_reduce(site, launcher):
 
 
 @pytest.mark.bad_network
-@pytest.mark.parametrize("launcher", ["direct", "torchrun", "srun", "mpirun"])
-def test_n1_n2_n3_n4_three_nodes_add_up_under_slurm(site, launcher):
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "direct",
+        pytest.param("torchrun", marks=pytest.mark.slow),
+        pytest.param("srun", marks=pytest.mark.slow),
+        pytest.param("mpirun", marks=pytest.mark.slow),
+    ],
+)
+def test_three_nodes_add_up_under_slurm(site, launcher):
     check_all_reduce(site, launcher)
 
 
 @pytest.mark.bad_network
-@pytest.mark.parametrize(("runner", "launcher"), [("ssh", "mpirun"), ("pdsh", "torchrun"), ("mpirun", "direct")])
-def test_n1_n2_n3_n4_three_nodes_add_up_on_plain_hosts(hosts, runner, launcher):
+@pytest.mark.parametrize(
+    ("runner", "launcher"),
+    [
+        ("ssh", "mpirun"),
+        pytest.param("pdsh", "torchrun", marks=pytest.mark.slow),
+        pytest.param("mpirun", "direct", marks=pytest.mark.slow),
+    ],
+)
+def test_three_nodes_add_up_on_plain_hosts(hosts, runner, launcher):
     hosts.settings(f"ENGINE_ARGUMENTS = {RUNNERS[runner]}")
     check_all_reduce(hosts, launcher)
 
 
-def test_n5_two_trainings_on_the_same_hosts_never_meet(hosts):
+def test_two_trainings_on_the_same_hosts_never_meet(hosts):
     hosts.settings("MASTER_PORT_RANGE = (21000, 21005)")
     hosts.write("hosts", "node[1-2] slots=2\n")
     both_run = 'tell(f"up.{sys.argv[1]}.{RANK}")\nfor job in (1, 100): wait_for(f"up.{job}.0")\n'

@@ -5,10 +5,10 @@ import re
 
 import psutil
 import pytest
-from engine_contract import steps
-from harness import wait_until
-from ray_site import RaySite
-from slurm_site import cluster
+from contracts.engine_contract import steps
+from support.harness import wait_until
+from support.ray_site import RaySite
+from support.slurm_site import cluster
 
 WHERE = "note(f'{self.name} on {os.uname().nodename}')"
 
@@ -22,7 +22,7 @@ def places(site):
     return sorted(line for line in site.runs() if " on " in line)
 
 
-def test_n12_two_tasks_on_the_same_nodes_have_their_own_gpus_and_ports(site):
+def test_two_tasks_on_the_same_nodes_have_their_own_gpus_and_ports(site):
     action = (
         "note(json.dumps([os.uname().nodename, os.environ['CUDA_VISIBLE_DEVICES'], runtime.rendezvous().master_port]));"
         "wait_for('go')"
@@ -39,7 +39,7 @@ def test_n12_two_tasks_on_the_same_nodes_have_their_own_gpus_and_ports(site):
     site.await_release()
 
 
-def test_m6_a_task_waits_in_rays_queue_and_runs_with_no_manager(site):
+def test_a_task_waits_in_rays_queue_and_runs_with_no_manager(site):
     rqmt = {"gpu": 2, "nodelist": ["node1"]}
     action = f"{WHERE}; wait_for('go')"
     steps(site, f"for n in 'ab': tk.register_output(n, Step(n, action={action!r}, rqmt={rqmt}).out)")
@@ -79,7 +79,7 @@ def test_a_manager_that_loses_its_connection_to_ray_makes_a_new_one(site):
     assert site.runs() == ["a", "b"]
 
 
-def test_m3_a_node_without_the_managers_python_fails_the_task_and_says_so(site):
+def test_a_node_without_the_managers_python_fails_the_task_and_says_so(site):
     site.settings("MAX_SUBMIT_RETRIES = 0")
     steps(
         site,
@@ -93,7 +93,7 @@ def test_m3_a_node_without_the_managers_python_fails_the_task_and_says_so(site):
     site.await_release()
 
 
-def test_n12_a_wrong_address_ends_the_task_at_once_although_another_cluster_is_at_hand(site):
+def test_a_wrong_address_ends_the_task_at_once_although_another_cluster_is_at_hand(site):
     site.settings("ENGINE_ARGUMENTS['address'] = '127.0.0.1:1'")
     steps(site, 'tk.register_output("a", Step("a").out)')
     output = site.manager(status=1, env={"RAY_ADDRESS": "10.77.0.100:6379"})
@@ -101,6 +101,7 @@ def test_n12_a_wrong_address_ends_the_task_at_once_although_another_cluster_is_a
     assert site.groups() == []
 
 
+@pytest.mark.slow
 def test_the_main_recipe_runs_on_two_nodes(site):
     assert len({re.search(r"host (node\d)", log)[1] for log in site.run_main_recipe()}) == 2
 

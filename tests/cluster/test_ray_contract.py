@@ -1,8 +1,9 @@
 import pytest
-from engine_contract import EngineContract
-from ray_site import RaySite
+from contracts.engine_contract import EngineContract
+from support.ray_site import RaySite
 
 
+@pytest.mark.slow
 class TestRayEngine(EngineContract):
     @pytest.fixture
     def site(self, tmp_path):

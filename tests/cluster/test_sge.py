@@ -6,11 +6,11 @@ import re
 import shutil
 
 import pytest
-from engine_contract import steps
-from harness import ROOT, SIS, wait_until
-from sge_site import grid_engine
-from slurm_site import cluster
-from training_lab import prepare, submissions, told
+from contracts.engine_contract import steps
+from support.harness import ROOT, SIS, wait_until
+from support.sge_site import grid_engine
+from support.slurm_site import cluster
+from support.training_lab import prepare, submissions, told
 
 HELD = {"qsub_args": "-h"}
 
@@ -90,7 +90,7 @@ def test_multi_node_slots_give_one_worker_the_hosts_of_its_slots(site):
 
 
 @pytest.mark.parametrize("accepted", [True, False], ids=["accepted", "not-accepted"])
-def test_s1_a_lost_reply_leaves_exactly_one_job(site, accepted):
+def test_a_lost_reply_leaves_exactly_one_job(site, accepted):
     fault = '"$REAL" "$@" >/dev/null; ' * accepted + 'echo "failed receiving gdi request response" >&2; exit 1'
     site.stage("qsub", f'if first_time fault; then {fault}; fi; exec "$REAL" "$@"')
     one_job(site, rqmt=HELD)
@@ -100,7 +100,7 @@ def test_s1_a_lost_reply_leaves_exactly_one_job(site, accepted):
     assert list(site.shown()) == [job] and site.calls("qsub") == 2 - accepted
 
 
-def test_s2_s6_banners_hide_no_job_id_and_scattered_ids_run_once_in_arrays_that_fit(site):
+def test_banners_hide_no_job_id_and_scattered_ids_run_once_in_arrays_that_fit(site):
     site.stage("qsub", 'echo "Welcome! 42 nodes are up"; echo "warning: 7" >&2; exec "$REAL" "$@"')
     site.stage("qconf", '"$REAL" "$@" | sed "s/^max_aj_tasks.*/max_aj_tasks 3/"')
     one_job(site, args=range(1, 11))
@@ -112,7 +112,7 @@ def test_s2_s6_banners_hide_no_job_id_and_scattered_ids_run_once_in_arrays_that_
     assert [ids for entry in site.submissions("Step") for ids, _ in entry["engine_info"]] == [[1, 3, 5], [7, 9], [10]]
 
 
-def test_s3_while_qstat_fails_nothing_is_resubmitted(site):
+def test_while_qstat_fails_nothing_is_resubmitted(site):
     site.stage("qstat", '[ ! -e "$FLAGS/down" ] || { echo "commlib error" >&2; exit 1; }; exec "$REAL" "$@"')
     one_job(site, "wait_for('go')", resume="run")
     manager = site.start_manager()
@@ -124,7 +124,7 @@ def test_s3_while_qstat_fails_nothing_is_resubmitted(site):
     assert site.runs() == ["a"] and site.calls("qsub") == 1
 
 
-def test_s4_tasks_that_ended_together_share_their_accounting_query(site):
+def test_tasks_that_ended_together_share_their_accounting_query(site):
     action = "if starts == 1: wait_for('never')"
     steps(site, f'for n in range(4): tk.register_output(str(n), Step(str(n), action={action!r}, resume="run").out)')
     first = site.start_manager()
@@ -138,7 +138,7 @@ def test_s4_tasks_that_ended_together_share_their_accounting_query(site):
 
 
 @pytest.mark.disruptive
-def test_s5_a_limit_on_jobs_means_waiting_and_uses_no_retry(site, tmp_path):
+def test_a_limit_on_jobs_means_waiting_and_uses_no_retry(site, tmp_path):
     def allow(jobs):
         configuration = re.sub(r"max_u_jobs.*", f"max_u_jobs {jobs}", grid_engine("qconf", "-sconf"))
         (tmp_path / "global").write_text(configuration.partition("\n")[2] + "\n")
@@ -157,14 +157,14 @@ def test_s5_a_limit_on_jobs_means_waiting_and_uses_no_retry(site, tmp_path):
     assert sorted(site.runs()) == ["0", "1", "2"]
 
 
-def test_s5_an_unknown_queue_fails_at_once_with_grid_engines_message(site):
+def test_an_unknown_queue_fails_at_once_with_grid_engines_message(site):
     one_job(site, rqmt={"qsub_args": ["-q", "nowhere"]})
     output = site.manager(status=1)
     assert 'unknown queue "nowhere"' in output and "It asked for cpu=1, mem=1" in output
     assert site.calls("qsub") == 1
 
 
-def test_s13_a_time_out_raises_the_time_although_the_worker_was_killed_outright(site):
+def test_a_time_out_raises_the_time_although_the_worker_was_killed_outright(site):
     site.settings("""
         PARTITIONS = []
 
@@ -177,7 +177,7 @@ def test_s13_a_time_out_raises_the_time_although_the_worker_was_killed_outright(
     assert [round(entry["time"] * 3600) for entry in site.submissions("Step")] == [8, 24 * 3600]  # the queue's h_rt
 
 
-def test_s13_the_reason_for_waiting_is_shown(site):
+def test_the_reason_for_waiting_is_shown(site):
     one_job(site, rqmt={"qsub_args": "-l arch=none"})
     manager = site.start_manager()
     wait_until(lambda: re.search("Grid Engine keeps .* waiting: .*arch=none", manager.output))
@@ -279,7 +279,7 @@ def test_a_spare_takes_the_place_of_a_dead_node_in_the_same_job(site):
     wait_until(lambda: not site.shown())
 
 
-def test_r9_hosts_are_avoided_as_far_as_the_job_can_still_run(site):
+def test_hosts_are_avoided_as_far_as_the_job_can_still_run(site):
     one_job(site, rqmt={"avoid": ["node1", "gone", "node3.example"], "nodes": 2} | HELD)
     assert "hostname=!(node3)" in queued_job(site)[1]["hard resource_list"].split(",")
 
@@ -299,6 +299,7 @@ def test_a_job_on_a_dead_host_is_submitted_again_although_it_stays_listed(site):
     assert site.runs().count("a") == 2 and site.runs()[3] != node
 
 
+@pytest.mark.slow
 def test_the_main_recipe_runs_on_two_hosts_with_only_its_settings_changed(site):
     shutil.copytree(ROOT / "recipes", site / "recipes")
     shutil.copy(ROOT / "config.py", site.path)

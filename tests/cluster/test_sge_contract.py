@@ -1,6 +1,6 @@
 import pytest
-from engine_contract import EngineContract
-from recovery_contract import RecoveryContract
+from contracts.engine_contract import EngineContract
+from contracts.recovery_contract import RecoveryContract
 
 
 @pytest.fixture
@@ -8,5 +8,6 @@ def site(sge_site):
     return sge_site
 
 
+@pytest.mark.slow
 class TestSonOfGridEngine(EngineContract, RecoveryContract):
     pass

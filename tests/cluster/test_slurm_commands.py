@@ -1,8 +1,8 @@
 """The inspecting commands against real Slurm."""
 
-import training_lab
-from harness import wait_until
-from inspect_lab import RECIPE, data, jobs, snapshot, states, stdout
+from support import training_lab
+from support.harness import wait_until
+from support.inspect_lab import RECIPE, data, jobs, snapshot, states, stdout
 
 
 def test_a_job_is_planned_watched_stopped_and_continued(site):

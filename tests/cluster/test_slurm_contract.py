@@ -1,4 +1,4 @@
-from engine_contract import EngineContract
+from contracts.engine_contract import EngineContract
 
 
 class TestSlurmEngine(EngineContract):

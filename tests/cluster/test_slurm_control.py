@@ -4,9 +4,9 @@ import json
 import re
 
 import pytest
-from engine_contract import RECIPE, steps
-from harness import wait_until
-from slurm_site import slurm
+from contracts.engine_contract import RECIPE, steps
+from support.harness import wait_until
+from support.slurm_site import slurm
 
 WITH_RULES = """
 from sisyphus.store._records import Policy, RecoveryRules
@@ -35,7 +35,7 @@ def submit_and_leave(site, class_name="Step"):
     manager.kill()
 
 
-def test_w2_s7_with_spares_each_node_has_a_step_from_which_others_can_be_started(site):
+def test_with_spares_each_node_has_a_step_from_which_others_can_be_started(site):
     action = """
 engine = gs.active_engine
 allocation, env = engine._sis_allocation(), {**os.environ, **engine._sis_launcher_environment()}
@@ -51,7 +51,7 @@ note(json.dumps([allocation.node_name == os.uname().nodename, allocation.hosts, 
     assert outputs == [f"run.{site.slurm_id().replace('_', '.')}.{host}" for host in hosts]
 
 
-def test_r1_a_task_with_recovery_asks_for_a_harmless_warning_and_may_be_requeued(site):
+def test_a_task_with_recovery_asks_for_a_harmless_warning_and_may_be_requeued(site):
     site.recipe(RECIPE + WITH_RULES)
     action = "note(gs.active_engine._sis_allocation().end_time > time.time())"  # by which the worker warns too
     site.config(f'tk.register_output("a", Recovering("a", action={action!r}, resume="run").out)')
@@ -61,7 +61,7 @@ def test_r1_a_task_with_recovery_asks_for_a_harmless_warning_and_may_be_requeued
     assert site.runs() == ["a", "True"]
 
 
-def test_r4_an_item_of_an_array_requeues_only_itself_and_only_once(site):
+def test_an_item_of_an_array_requeues_only_itself_and_only_once(site):
     action = """
 if args == (2,) and not exists("asked"):  # the last item has the id of the whole array
     wait_for("go")
@@ -85,7 +85,7 @@ wait_for("never")
     assert re.search(rf"Restarts=1 .* ExcNodeList={host} ", slurm("scontrol", "show", "job", "-o", second))
 
 
-def test_r9_a_requeue_stops_avoiding_a_host_whose_time_is_up(site):
+def test_a_requeue_stops_avoiding_a_host_whose_time_is_up(site):
     action = """
 from sisyphus.store._faulty_hosts import blame
 blame("node1", -1, "a log")
@@ -103,7 +103,7 @@ wait_for("never")
     assert site.queue("%x") == ["node3"]
 
 
-def test_r4_if_the_requeue_fails_the_manager_submits_again(site):
+def test_if_the_requeue_fails_the_manager_submits_again(site):
     site.stage("scontrol", '[ "$1" != requeue ] || { echo "Operation disabled" >&2; exit 1; }; exec "$REAL" "$@"')
     action = f"""
 if starts == 1:
@@ -117,7 +117,7 @@ if starts == 1:
     assert site.calls("sbatch") == 2
 
 
-def test_s11_the_next_job_of_a_chain_takes_over_and_gets_no_second_copy(site):
+def test_the_next_job_of_a_chain_takes_over_and_gets_no_second_copy(site):
     one_job(site, "starts == 2 or (os.kill(os.getppid(), 9), time.sleep(600))", rqmt={"chain": 3})
     site.manager()
     assert site.runs() == ["a", "a"] and site.calls("sbatch") == 3
@@ -184,7 +184,7 @@ note(gs.active_engine._sis_was_cancelled(files, files.history()))
         ({"avoid": ["node1"], "nodelist": "node1", "sbatch_args": ["-H"]}, ""),
     ],
 )
-def test_r9_hosts_are_avoided_as_far_as_the_job_can_still_run(site, rqmt, excluded):
+def test_hosts_are_avoided_as_far_as_the_job_can_still_run(site, rqmt, excluded):
     one_job(site, rqmt=rqmt)
     submit_and_leave(site)
     assert site.queue("%x") == [excluded]

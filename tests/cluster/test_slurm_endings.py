@@ -4,9 +4,9 @@ import os
 import sys
 
 import pytest
-from engine_contract import steps
-from harness import wait_until
-from slurm_site import cluster, slurm
+from contracts.engine_contract import steps
+from support.harness import wait_until
+from support.slurm_site import cluster, slurm
 
 HOG = "if starts == 1: hoard = b'x' * (1200 << 20); time.sleep(600)"
 FIRST_RUN_WAITS = "note(os.uname().nodename); starts > runtime.n_job_nodes() or time.sleep(600)"
@@ -16,7 +16,7 @@ def one_job(site, action, **task):
     steps(site, f'tk.register_output("a", Step("a", action={action!r}, **{task!r}).out)')
 
 
-def test_s13_after_a_time_out_the_task_moves_to_a_partition_that_allows_more(site):
+def test_after_a_time_out_the_task_moves_to_a_partition_that_allows_more(site):
     site.settings('PARTITIONS = [Partition("cpu", max_time="0:01:00"), Partition("gpu-80g", max_time="0:01:30")]')
     action = "note(0 < runtime.remaining_time() <= 60); starts == 2 or time.sleep(600)"
     one_job(site, action, resume="run", rqmt={"time": "0:01:00"})
@@ -27,7 +27,7 @@ def test_s13_after_a_time_out_the_task_moves_to_a_partition_that_allows_more(sit
     assert site.runs() == ["a", "True", "a", "True"]
 
 
-def test_s13_without_a_table_a_raised_time_is_capped_at_slurms_own_limit(site):
+def test_without_a_table_a_raised_time_is_capped_at_slurms_own_limit(site):
     site.settings("""
         PARTITIONS = []
 
@@ -42,7 +42,7 @@ def test_s13_without_a_table_a_raised_time_is_capped_at_slurms_own_limit(site):
 @pytest.mark.parametrize(
     "sacct", ['exec "$REAL" "$@"', "exit 0", "echo disabled >&2; exit 1"], ids=["on", "empty", "off"]
 )
-def test_s12_a_memory_kill_raises_the_memory_whatever_accounting_says(site, sacct):
+def test_a_memory_kill_raises_the_memory_whatever_accounting_says(site, sacct):
     site.settings("PLOGGING_INTERVAL = 3600")
     site.stage("sacct", sacct)
     one_job(site, f"time.sleep(1)\n{HOG}", resume="run")
@@ -50,7 +50,7 @@ def test_s12_a_memory_kill_raises_the_memory_whatever_accounting_says(site, sacc
     assert [(entry["mem"], entry["time"]) for entry in site.submissions("Step")] == [(1, 1), (2, 1)]
 
 
-def test_s12_out_of_memory_in_accounting_outranks_a_low_usage_sample(site):
+def test_out_of_memory_in_accounting_outranks_a_low_usage_sample(site):
     # Without cgroups the test bed cannot produce this state itself.
     behind = 'until "$REAL" "$@" | grep -qF ".0|"; do sleep 0.2; done; '
     site.stage("sacct", behind + '"$REAL" "$@" | sed "/\\.0|/s/|.*/|OUT_OF_MEMORY/"')
@@ -59,7 +59,7 @@ def test_s12_out_of_memory_in_accounting_outranks_a_low_usage_sample(site):
     assert [entry["mem"] for entry in site.submissions("Step")] == [1, 2]
 
 
-def test_w4_a_kill_that_slurm_records_as_cancelled_raises_nothing(site):
+def test_a_kill_that_slurm_records_as_cancelled_raises_nothing(site):
     site.settings("CLEANUP_ENVIRONMENT = False")
     kill = "subprocess.run('scancel $SLURM_JOB_ID', shell=True); os.kill(os.getpid(), 9)"
     one_job(site, f"if starts == 1: signal.signal(15, signal.SIG_IGN); {kill}", resume="run")
@@ -68,7 +68,7 @@ def test_w4_a_kill_that_slurm_records_as_cancelled_raises_nothing(site):
 
 
 @pytest.mark.parametrize("with_manager", [True, False], ids=["manager", "no-manager"])
-def test_s10_s11_n6_a_requeued_job_is_a_new_attempt_and_gets_no_second_copy(site, with_manager):
+def test_a_requeued_job_is_a_new_attempt_and_gets_no_second_copy(site, with_manager):
     one_job(site, FIRST_RUN_WAITS, resume="run", rqmt={"nodes": 2})
     manager = site.start_manager()
     wait_until(lambda: len(site.runs()) == 4)
@@ -83,7 +83,7 @@ def test_s10_s11_n6_a_requeued_job_is_a_new_attempt_and_gets_no_second_copy(site
     assert f"{site.slurm_id()}.0 on" in log and f"{site.slurm_id()}.1 on" in log
 
 
-def test_s11_a_suspended_job_is_alive(site):
+def test_a_suspended_job_is_alive(site):
     site.settings("HEARTBEAT_TIMEOUT = 1")
     one_job(site, "wait_for('go')", resume="run")
     manager = site.start_manager()
@@ -97,7 +97,7 @@ def test_s11_a_suspended_job_is_alive(site):
     assert site.runs() == ["a"] and site.calls("sbatch") == 1
 
 
-def test_f1_f5_a_consumer_waits_for_an_input_that_its_node_remembers_as_missing(site):
+def test_a_consumer_waits_for_an_input_that_its_node_remembers_as_missing(site):
     site.recipe("""
         class Produce(Job):
             def __init__(self):
@@ -132,7 +132,7 @@ def test_f1_f5_a_consumer_waits_for_an_input_that_its_node_remembers_as_missing(
     assert (site / "output/a").read_text() == "43\n"
 
 
-def test_f1_a_worker_creates_a_log_that_its_node_remembers_from_before_it_was_deleted(site):
+def test_a_worker_creates_a_log_that_its_node_remembers_from_before_it_was_deleted(site):
     log = site.write("log")
     code = f"""
 import os
@@ -147,7 +147,7 @@ append_line({str(log)!r}, "new")
 
 
 @pytest.mark.disruptive
-def test_s11_a_job_whose_node_dies_is_requeued_by_slurm_and_finishes(site):
+def test_a_job_whose_node_dies_is_requeued_by_slurm_and_finishes(site):
     one_job(site, FIRST_RUN_WAITS, resume="run")
     manager = site.start_manager()
     wait_until(lambda: len(site.runs()) == 2)

@@ -2,9 +2,9 @@
 
 import os
 
-from evaluation_lab import RECIPE, SCRIPT
-from harness import wait_until
-from slurm_site import slurm
+from support.evaluation_lab import RECIPE, SCRIPT
+from support.harness import wait_until
+from support.slurm_site import slurm
 
 # Its second run goes on after the first checkpoint.
 RESUMING = SCRIPT.replace(
@@ -12,7 +12,7 @@ RESUMING = SCRIPT.replace(
 )
 
 
-def test_m8_c4_a_requeued_training_keeps_its_code_and_its_checkpoints_for_the_next_manager(site):
+def test_a_requeued_training_keeps_its_code_and_its_checkpoints_for_the_next_manager(site):
     site.settings("STAGE_CODE = True")
     site.write("train.py", RESUMING)
     site.recipe(RECIPE)

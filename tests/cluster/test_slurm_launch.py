@@ -2,7 +2,7 @@
 
 import signal
 
-from harness import wait_until
+from support.harness import wait_until
 
 SCRIPT = "import os; print('sees', repr(os.environ.get('CUDA_VISIBLE_DEVICES', '')))"
 

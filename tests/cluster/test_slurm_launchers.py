@@ -1,7 +1,7 @@
 """What ranks see under each launcher on Slurm."""
 
 import pytest
-from training_lab import prepare, told
+from support.training_lab import prepare, told
 
 GPU_LISTS = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 TWO_BY_TWO = "nodes=2, procs_per_node=2, rqmt={'gpu': 2, 'cpu': 2, 'gpu_mem': 11}"
@@ -13,7 +13,15 @@ def ranks(site, arguments, script="meet()"):
     return [told(site, f"0.{rank}") for rank in range(4)]
 
 
-@pytest.mark.parametrize("launcher", ["direct", "torchrun", "srun", "mpirun"])
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        pytest.param("direct", marks=pytest.mark.slow),
+        pytest.param("torchrun", marks=[pytest.mark.slow, pytest.mark.essential]),
+        pytest.param("srun", marks=pytest.mark.essential),
+        pytest.param("mpirun", marks=pytest.mark.slow),
+    ],
+)
 def test_each_rank_sees_all_gpus_of_its_node_as_the_task_does(site, launcher):
     site.settings("ENGINE_ENV = {'HIP_VISIBLE_DEVICES': '1,0'}")
     script = """
@@ -41,6 +49,7 @@ def test_a_binding_in_launcher_args_decides_every_list_of_gpus(site):
     assert not any("HIP_VISIBLE_DEVICES" in rank for rank in seen)
 
 
+@pytest.mark.essential
 def test_mpirun_gives_one_mpi_world_across_hosts_without_ssh(site):
     site.stage("ssh", "exit 1")
     script = "from mpi4py import MPI; tell(mpi=[MPI.COMM_WORLD.rank, MPI.COMM_WORLD.allreduce(RANK + 1)])"

@@ -6,9 +6,9 @@ import shutil
 import subprocess
 
 import pytest
-from engine_contract import steps
-from harness import ROOT, wait_until
-from slurm_site import IS_TRIXIE, slurm
+from contracts.engine_contract import steps
+from support.harness import ROOT, wait_until
+from support.slurm_site import IS_TRIXIE, slurm
 
 LADDER = """
 def check_engine_limits(rqmt, task):
@@ -55,7 +55,7 @@ def test_with_a_list_the_variables_follow_the_partition_where_the_job_starts(sit
         steps(site, f'tk.register_output("a", Step("a", action={noting("NCCL_NET")!r}, rqmt={rqmt}).out)')
         manager = site.start_manager()
         wait_until(lambda: site.queue("%P") == ["closed,gpu-24g"])
-        wait_until(lambda: "waiting: JobHeld" in manager.output)  # S13: the reason is shown
+        wait_until(lambda: "waiting: JobHeld" in manager.output)  # the reason is shown
         slurm("scontrol", "release", site.queue()[0])
         manager.wait()
     finally:
@@ -127,7 +127,7 @@ def test_a_setup_under_an_odd_path_runs(site):
     assert sorted(site.runs()) == ["a 1", "a 2"]
 
 
-def test_s7_s8_s9_an_outer_allocation_does_not_leak_and_one_worker_has_all_cpus(site):
+def test_an_outer_allocation_does_not_leak_and_one_worker_has_all_cpus(site):
     site.settings(KEEP_SLURM_VARIABLES)
     action = noting("SLURM_CPUS_PER_TASK", "SLURM_STEP_NUM_TASKS", "SLURM_MEM_PER_CPU")
     site.stage("sbatch", 'echo "$SLURM_CONF" >"$FLAGS/conf"; exec "$REAL" "$@"')
@@ -173,6 +173,8 @@ def test_multi_node_slots_start_one_worker_on_each_host(site):
     assert noted(site) == [[host, hosts] for host in hosts]
 
 
+@pytest.mark.essential
+@pytest.mark.slow
 def test_the_main_recipe_runs_on_two_hosts_with_the_same_ids(site):
     shutil.copytree(ROOT / "recipes", site / "recipes")
     shutil.copy(ROOT / "config.py", site.path)

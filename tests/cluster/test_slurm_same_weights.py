@@ -1,12 +1,13 @@
 """The main recipe ends with the same weights after Slurm's warning."""
 
-import faults
 import pytest
-from harness import Setup, wait_until
-from recipe_lab import prepare, results
-from slurm_site import slurm
+from support import faults
+from support.harness import Setup, wait_until
+from support.recipe_lab import prepare, results
+from support.slurm_site import slurm
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_warning_and_a_requeue_without_a_manager_change_no_bit(site, tmp_path):
     site.settings(faults.arm(site, ("await_warning", 1, 27)))

@@ -3,11 +3,11 @@
 import sys
 
 import pytest
-from harness import wait_until
-from slurm_site import IS_TRIXIE, cluster, slurm
-from test_cluster_recovery import LIVE, OTHERS_WAIT_FOR_MASTER, SAVES_WHEN_TOLD, has, start_without_manager
-from test_containers import PYXIS
-from training_lab import log, prepare, runs, submissions, told, workers
+from support.harness import wait_until
+from support.images import PYXIS
+from support.signal_lab import LIVE, OTHERS_WAIT_FOR_MASTER, SAVES_WHEN_TOLD, has, start_without_manager
+from support.slurm_site import IS_TRIXIE, cluster, slurm
+from support.training_lab import log, prepare, runs, submissions, told, workers
 
 # On Debian 12 Slurm signals every process, srun too, and has neither preemption nor a step manager.
 on_trixie = pytest.mark.skipif(not IS_TRIXIE, reason="needs BED=trixie")
@@ -35,6 +35,7 @@ def saved(site):
     return [told(site, f"saved{rank}")["signal"] for rank in (0, 1) if (site / f"told.saved{rank}").exists()]
 
 
+@pytest.mark.slow
 def test_a_worker_that_slurms_warning_does_not_reach_keeps_the_time_and_requeues(site):
     site.settings(SHELL_WRAPPER)
     site.stage("sbatch", 'exec "$REAL" "$@" --signal=CONT@1')  # so that no version of Slurm warns
@@ -47,6 +48,7 @@ def test_a_worker_that_slurms_warning_does_not_reach_keeps_the_time_and_requeues
     assert (told(site, "signal.0.0x")["signal"], len(submissions(site))) == ("SIGUSR1", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arguments", ["launcher='srun'", IN_PYXIS], ids=["srun", "pyxis"])
 def test_a_slow_rank_in_a_step_of_its_own_finishes_saving_when_its_task_is_stopped(site, arguments):
     site.settings("HEARTBEAT_TIMEOUT = 20")
@@ -69,7 +71,16 @@ def test_the_warning_reaches_a_rank_in_a_container_of_slurms(site):
 
 @on_trixie
 @pytest.mark.disruptive
-@pytest.mark.parametrize("how", ["direct", "torchrun", "srun", "mpirun", "pyxis"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        "direct",
+        "torchrun",
+        pytest.param("srun", marks=pytest.mark.essential),
+        "mpirun",
+        pytest.param("pyxis", marks=pytest.mark.essential),
+    ],
+)
 def test_a_preempted_training_saves_in_its_grace_time_and_goes_on(site, how):
     site.stage("srun", PYXIS)
     site.settings("PARTITIONS = []")

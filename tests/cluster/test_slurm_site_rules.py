@@ -6,9 +6,9 @@ import signal
 from pathlib import Path
 
 import pytest
-from engine_contract import steps
-from harness import wait_until
-from slurm_site import slurm
+from contracts.engine_contract import steps
+from support.harness import wait_until
+from support.slurm_site import slurm
 
 HELD = 'tk.register_output("a", Step("a", rqmt={"sbatch_args": ["--hold"]}).out)'
 LOST_REPLY = 'echo "Socket timed out on send/recv operation" >&2; exit 1'

@@ -7,9 +7,9 @@ import shutil
 import signal
 
 import pytest
-from engine_contract import steps
-from harness import SIS, wait_until
-from slurm_site import slurm
+from contracts.engine_contract import steps
+from support.harness import SIS, wait_until
+from support.slurm_site import slurm
 
 ONE_JOB = 'tk.register_output("a", Step("a").out)'
 SOCKET_TIMEOUT = (
@@ -22,7 +22,7 @@ SOCKET_TIMEOUT = (
     [f'"$REAL" "$@" >/dev/null; {SOCKET_TIMEOUT}', '"$REAL" "$@" >/dev/null; sleep 600', SOCKET_TIMEOUT],
     ids=["accepted-but-failed", "accepted-but-hung", "not-accepted"],
 )
-def test_s1_a_lost_reply_leaves_exactly_one_job(site, fault):
+def test_a_lost_reply_leaves_exactly_one_job(site, fault):
     site.settings('ENGINE_ARGUMENTS = {"command_timeout": 10}')
     site.stage("sbatch", f'if first_time fault; then {fault}; fi; exec "$REAL" "$@"')
     steps(site, ONE_JOB)
@@ -31,7 +31,7 @@ def test_s1_a_lost_reply_leaves_exactly_one_job(site, fault):
     assert len(site.submissions("Step")) == 1 and site.runs() == ["a"]
 
 
-def test_s2_a_banner_and_a_cluster_name_do_not_hide_the_job_id(site):
+def test_a_banner_and_a_cluster_name_do_not_hide_the_job_id(site):
     site.stage("sbatch", 'echo "sbatch: error: Slurm temporarily unable to accept job, retrying" >&2; '
                'echo "Welcome! 42 nodes are up"; echo "$("$REAL" "$@");testbed"')  # fmt: skip
     steps(site, ONE_JOB)
@@ -39,7 +39,7 @@ def test_s2_a_banner_and_a_cluster_name_do_not_hide_the_job_id(site):
     assert site.queue() == [site.slurm_id()]
 
 
-def test_s3_while_squeue_fails_nothing_is_resubmitted_and_local_work_goes_on(site):
+def test_while_squeue_fails_nothing_is_resubmitted_and_local_work_goes_on(site):
     site.settings("""
         from sisyphus.engines import EngineSelector, LocalEngine
         slurm_engine = engine
@@ -95,7 +95,7 @@ def test_an_squeue_that_lacks_the_option_for_ones_own_jobs_is_asked_by_name(site
     assert "squeue failed" not in manager.output
 
 
-def test_s4_tasks_that_ended_together_cost_one_accounting_query(site):
+def test_tasks_that_ended_together_cost_one_accounting_query(site):
     action = "if starts == 1: wait_for('never')"
     steps(site, f'for n in range(6): tk.register_output(str(n), Step(str(n), action={action!r}, resume="run").out)')
     first = site.start_manager()
@@ -110,7 +110,7 @@ def test_s4_tasks_that_ended_together_cost_one_accounting_query(site):
     assert (site.calls("squeue") - queries, site.calls("sacct")) == (1, 1)
 
 
-def test_s5_a_submit_limit_means_waiting_and_uses_no_retry(site):
+def test_a_submit_limit_means_waiting_and_uses_no_retry(site):
     site.settings("MAX_SUBMIT_RETRIES = 0")
     steps(site, 'tk.register_output("a", Step("a", args=range(5), rqmt={"qos": "limited"}).out)')
     output = site.manager()
@@ -119,13 +119,13 @@ def test_s5_a_submit_limit_means_waiting_and_uses_no_retry(site):
     assert len(site.queue()) == 5
 
 
-def test_s5_an_unknown_partition_fails_at_once_with_slurms_message(site):
+def test_an_unknown_partition_fails_at_once_with_slurms_message(site):
     steps(site, 'tk.register_output("a", Step("a", rqmt={"partition": "nowhere"}).out)')
     assert "invalid partition specified: nowhere" in site.manager(status=1)
     assert site.calls("sbatch") == 1
 
 
-def test_s6_ids_beyond_the_largest_index_run_exactly_once(site):
+def test_ids_beyond_the_largest_index_run_exactly_once(site):
     steps(site, 'tk.register_output("a", Step("a", args=range(1, 2501)).out)')
     wanted = {2, 1000, 1001, 2000, 2001, 2500}
     site.python(f"""
@@ -142,7 +142,7 @@ def test_s6_ids_beyond_the_largest_index_run_exactly_once(site):
 
 
 @pytest.mark.disruptive
-def test_s6_an_array_of_2500_is_queued_once_in_three_parts(site):
+def test_an_array_of_2500_is_queued_once_in_three_parts(site):
     steps(site, 'tk.register_output("a", Step("a", args=range(2500), rqmt={"sbatch_args": ["--hold"]}).out)')
     first = site.start_manager()
     wait_until(lambda: len(site.queue()) == 2500)
@@ -198,7 +198,7 @@ def test_a_manager_killed_while_submitting_never_runs_a_task_twice(site, moment)
     assert sorted(site.runs()) == ["a 1", "a 2"]
 
 
-def test_m6_after_ctrl_c_in_a_command_that_hangs_the_job_is_picked_up_and_not_submitted_again(site):
+def test_after_ctrl_c_in_a_command_that_hangs_the_job_is_picked_up_and_not_submitted_again(site):
     hang = 'touch "$FLAGS/hanging"; exec sleep 999'
     site.stage("sbatch", f'"$REAL" "$@"; {hang}')
     steps(site, 'tk.register_output("a", Step("a", action="wait_for(\'go\')").out)')
@@ -274,7 +274,7 @@ def test_a_bundle_starts_although_its_first_members_folder_is_gone(site):
     assert len(site.runs()) == 1
 
 
-def test_s4_surplus_workers_of_a_running_array_leave_without_a_query(site):
+def test_surplus_workers_of_a_running_array_leave_without_a_query(site):
     steps(site, 'tk.register_output("a", Step("a", args=[1, 2], action="wait_for(\'go\')").out)')
     manager = site.start_manager()
     wait_until(lambda: len(site.runs()) == 2)

@@ -4,13 +4,7 @@ import importlib.util
 from pathlib import Path
 
 import pytest
-from harness import wait_until
-from hosts_site import HostsSite
-from ordinary_users import COLLEAGUE, OWNER, public_sis, sis_as
-from ray_site import RaySite
-from sge_site import grid_engine
-from slurm_site import slurm
-from team_contract import (
+from contracts.team_contract import (
     LOOKS_IN_A_TIMEOUT,
     ColleagueContract,
     CopyContract,
@@ -21,6 +15,12 @@ from team_contract import (
     state,
     watches,
 )
+from support.harness import wait_until
+from support.hosts_site import HostsSite
+from support.ordinary_users import COLLEAGUE, OWNER, public_sis, sis_as
+from support.ray_site import RaySite
+from support.sge_site import grid_engine
+from support.slurm_site import slurm
 
 
 class OnSlurm(Team):
@@ -155,10 +155,12 @@ class TestATeamOnGridEngine(OnGridEngine, ColleagueContract, TakeOverContract):
     pass
 
 
+@pytest.mark.slow
 class TestSonOfGridEngine(OnGridEngine, CopyContract):
     pass
 
 
+@pytest.mark.slow
 class TestHostsEngine(ColleagueContract, CopyContract):
     owner = "root"  # nobody else can log in to the test bed's hosts
 
@@ -184,6 +186,7 @@ class TestHostsEngine(ColleagueContract, CopyContract):
         (site.private / "up").touch()
 
 
+@pytest.mark.slow
 class TestRayEngine(ColleagueContract, CopyContract):
     blocker = None
     owner = "root"

@@ -6,8 +6,8 @@ import shutil
 from pydoc_data.topics import topics
 
 import pytest
-from harness import ROOT
-from training_lab import log, prepare, told
+from support.harness import ROOT
+from support.training_lab import log, prepare, told
 
 from sisyphus import _gpus, _resources
 

@@ -47,7 +47,7 @@ class Record:
     def reason_to_give_up(self):
         causes, step = list(self.causes().values()), self.step
         ran = [cause for cause in causes if cause.ran]
-        if step.recovers and max(len(ran), len(self.meetings)) > 1:  # tests/test_policy.py has its finer rules
+        if step.recovers and max(len(ran), len(self.meetings)) > 1:  # test_policy.py has its finer rules
             return "failed again after recovery"
         if not step.recovers and causes.count(Cause.FAILED) >= step.tries:
             return "failed with no try left"

@@ -178,7 +178,7 @@ class UsageRecorder:
 
 
 class Network:
-    """Every node reaches every other. tests/registry_simulation.py cuts them."""
+    """Every node reaches every other. tests/simulation/registry.py cuts them."""
 
     def __init__(self, allowed_ports):
         self.addresses, self._probed = [f"10.0.0.{os.getpid() % 250 + 1}/16"], []

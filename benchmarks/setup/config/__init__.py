@@ -33,7 +33,7 @@ def _layers(source=None):
 
 
 def layered():
-    """W1 and W2: the layered graph."""
+    """The layered graph."""
     wall, cpu = time.perf_counter(), time.process_time()
     layers = _layers()
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
@@ -42,7 +42,7 @@ def layered():
 
 
 def seed_finished():
-    """Prepares W2: writes every job of the layered graph as finished and cleaned up an hour ago."""
+    """Writes every job of the layered graph as finished and cleaned up an hour ago."""
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w:gz") as tar:
         tar.addfile(tarfile.TarInfo("finished"))
@@ -61,14 +61,14 @@ def seed_finished():
 
 
 def one_new():
-    """W2: the layered graph and one more job at its end. Each value of BENCH_NEW is a new job."""
+    """The layered graph and one more job at its end. Each value of BENCH_NEW is a new job."""
     last = _layers()[-1]
     job = Trivial("new-" + os.environ.get("BENCH_NEW", "0"), [last[0].out, last[1].out])
     tk.register_output("new.txt", job.out)
 
 
 def chain():
-    """W3: each job waits for the one before."""
+    """Each job waits for the one before."""
     inputs = []
     for index in range(_size(20)):
         inputs = [Trivial(f"chain-{index}", inputs).out]
@@ -76,11 +76,11 @@ def chain():
 
 
 def fan_out():
-    """W4: independent jobs and one join."""
+    """Independent jobs and one join."""
     outputs = [Trivial(f"fan-{index}").out for index in range(_size(1000))]
     tk.register_output("join.txt", Trivial("join", outputs).out)
 
 
 def idle():
-    """W5: the layered graph waits for one sleeping job."""
+    """The layered graph waits for one sleeping job."""
     _layers(Sleep(float(os.environ.get("BENCH_SLEEP", "180"))).out)

@@ -1,0 +1,210 @@
+"""What every engine must do. A subclass supplies the fixture `site`: a Setup whose engine is the one under test.
+
+Its settings define ENGINE_ENV, which the engine is to give to its tasks, before engine() is called.
+"""
+
+import itertools
+import json
+import subprocess
+
+import pytest
+from support.harness import wait_until
+
+RECIPE = """
+import json
+
+class Step(Job):
+    def __init__(self, name, after=None, action="pass", rqmt=None, **task):
+        self.name, self.after, self.action, self.rqmt, self.task = name, after, action, rqmt, task
+        self.out = self.output_path("out")
+
+    def tasks(self):
+        yield Task("run", rqmt=self.rqmt, **self.task)
+
+    def run(self, *args):
+        note(" ".join(map(str, [self.name, *args])))
+        with open("starts", "a") as file:
+            file.write("x")
+        starts = len(read("starts"))
+        result = "done" if self.after is None else read(self.after) + "+"
+        scope = {**globals(), **locals()}
+        exec(self.action, scope)
+        if runtime.node_rank() == 0:
+            write(self.out, scope["result"])
+"""
+
+# Counts from the job's saved file on. Every change that a manager makes begins or ends with one of these calls.
+KILL_BEFORE_NTH_CHANGE = """
+def count_changes(event, arguments, seen=[]):
+    from sisyphus import tk
+
+    is_change = event in ("os.link", "os.rename", "os.remove", "os.mkdir", "subprocess.Popen")
+    if is_change and tk.running_in_manager() and (seen or str(arguments[1]).endswith("job.save")):
+        seen.append(event)
+        if len(seen) == int(os.environ["KILL_AT"]):
+            os.kill(os.getpid(), 9)
+
+if "KILL_AT" in os.environ:
+    sys.addaudithook(count_changes)
+"""
+
+
+def steps(site, body):
+    site.recipe(RECIPE)
+    site.config(body)
+
+
+class EngineContract:
+    def test_a_chain_runs_in_order_and_only_once(self, site):
+        steps(site, 'tk.register_output("c", Step("c", Step("b", Step("a").out).out).out)')
+        site.manager()
+        site.manager()
+        assert site.runs() == ["a", "b", "c"]
+        assert (site / "output/c").read_text() == "done++"
+
+    @pytest.mark.every_engine
+    def test_each_id_of_an_array_runs_its_own_arguments(self, site):
+        action = "note(f'id {runtime.task_id()}/{runtime.n_tasks()} has {args[0]}')"
+        steps(site, f'tk.register_output("a", Step("a", action={action!r}, args="wxyz", parallel=3).out)')
+        site.manager()
+        seen = sorted(line for line in site.runs() if line.startswith("id"))
+        assert seen == ["id 1/3 has w", "id 1/3 has x", "id 2/3 has y", "id 3/3 has z"]
+
+    def test_a_failure_shows_its_log_and_stops_only_its_users(self, site):
+        steps(
+            site,
+            """
+            tk.register_output("bad", Step("user", Step("bad", action="print('last words'); 1 / 0").out).out)
+            tk.register_output("good", Step("good").out)
+            """,
+        )
+        output = site.manager(status=1)
+        assert "last words" in output and "ZeroDivisionError" in output
+        assert sorted(site.runs()) == ["bad", "good"]
+
+    def test_a_failed_try_is_repeated(self, site):
+        steps(site, 'tk.register_output("a", Step("a", action="assert starts == 2", tries=2).out)')
+        site.manager()
+        assert site.runs() == ["a", "a"]
+        assert "AssertionError" in (site.job("Step") / "log.run.1.error.01").read_text()
+
+    def test_sigint_to_the_group_is_an_interruption_and_is_resumed(self, site):
+        action = "if starts == 1: os.killpg(0, signal.SIGINT); time.sleep(600)"
+        steps(site, f'tk.register_output("a", Step("a", action={action!r}, resume="run").out)')
+        site.manager()
+        assert site.runs() == ["a", "a"]
+        assert not list(site.job("Step").glob("error.*"))
+
+    @pytest.mark.every_engine
+    def test_a_killed_worker_whose_task_cannot_resume_ends_the_manager(self, site):
+        action = "os.kill(os.getppid(), signal.SIGKILL); time.sleep(600)"
+        steps(site, f'tk.register_output("a", Step("a", action={action!r}).out)')
+        output = site.manager(status=1)
+        assert f"interrupted_not_resumable: Job<work/lab/{site.job('Step').name}>" in output
+        assert site.runs() == ["a"]
+
+    @pytest.mark.every_engine
+    def test_a_worker_that_cannot_start_is_retried_within_the_limit(self, site):
+        with (site / "settings.py").open("a") as settings:
+            settings.write("MAX_SUBMIT_RETRIES = 1\nSIS_COMMAND = ['/no/such/python', 'sis']\n")
+        steps(site, 'tk.register_output("a", Step("a").out)')
+        output = site.manager(status=1)
+        assert "/no/such/python" in output and "No such file" in output
+        assert len((site.job("Step") / "submit_log.run").read_text().splitlines()) == 2
+
+    @pytest.mark.every_engine
+    def test_a_task_outlives_its_manager_and_is_adopted(self, site):
+        steps(site, 'tk.register_output("b", Step("b", Step("a", action="wait_for(\'go\')").out).out)')
+        first = site.start_manager()
+        wait_until(site.runs)
+        first.kill()
+        second = site.start_manager()
+        wait_until(lambda: "running" in second.output)
+        site.write("go")
+        second.wait()
+        assert site.runs() == ["a", "b"]
+
+    def test_a_manager_killed_at_any_point_of_a_submission_never_runs_a_task_twice(self, site):
+        with (site / "settings.py").open("a") as settings:
+            settings.write(KILL_BEFORE_NTH_CHANGE)
+        steps(site, 'tk.register_output(os.environ["NAME"], Step(os.environ["NAME"]).out)')
+        for point in itertools.count(1):
+            site.manager(env={"NAME": str(point), "KILL_AT": str(point)}, status=-9)
+            (folder,) = {*site.jobs("Step")} - {link.resolve().parents[1] for link in site.path.glob("output/*")}
+            was_on_record = (folder / "submit_log.run").exists()
+            site.manager(env={"NAME": str(point)})
+            if was_on_record:
+                break
+        assert point > 5
+        assert site.runs() == [str(n) for n in range(1, point + 1)]
+
+    def test_two_managers_run_each_task_once(self, site):
+        steps(site, 'for n in range(4): tk.register_output(f"{n}", Step(f"b{n}", Step(f"a{n}").out).out)')
+        for manager in [site.start_manager(), site.start_manager()]:
+            manager.wait()
+        assert sorted(site.runs()) == [f"{letter}{n}" for letter in "ab" for n in range(4)]
+
+    @pytest.mark.every_engine
+    def test_variables_reach_every_node_through_the_clean_up_and_no_secret_reaches_a_file(self, site):
+        with (site / "settings.py").open("a") as settings:
+            settings.write(
+                "ENGINE_ENV = {'FROM_ENGINE': 'e', 'CONTESTED': 'engine'}\n"
+                "DEFAULT_ENVIRONMENT_KEEP.add('KEPT_TOKEN')\n"
+                "def check_engine_limits(rqmt, task):\n"
+                "    task._job.set_env('FROM_HOOK', 'h')\n"
+                "    return rqmt\n"
+            )
+        text = 'it\'s "$(odd)" `text` %j'
+        action = "note(json.dumps([runtime.node_rank(), runtime.n_job_nodes(), dict(os.environ)]))"
+        steps(
+            site,
+            f"""
+            job = Step("a", action={action!r}, rqmt={{"nodes": 2}})
+            job.set_env("CONTESTED", {text!r})
+            tk.register_output("a", job.out)
+            """,
+        )
+        assert "hunter2" not in site.manager(env={"ONLY_IN_THE_SHELL": "hunter2", "KEPT_TOKEN": "hunter2"})
+        assert subprocess.run(["grep", "-rls", "hunter2", site.job("Step")], capture_output=True).stdout == b""
+        nodes = sorted(json.loads(line) for line in site.runs() if line != "a")
+        assert [node[:2] for node in nodes] == [[0, 2], [1, 2]]
+        for _, _, env in nodes:
+            assert (env["FROM_ENGINE"], env["FROM_HOOK"], env["CONTESTED"]) == ("e", "h", text)
+            assert not [key for key in env if key.startswith(("SLURM_", "ONLY_IN"))]
+
+    @pytest.mark.every_engine
+    def test_one_failing_node_stops_the_other_and_fails_the_task(self, site):
+        action = "os._exit(3) if runtime.node_rank() == 1 else time.sleep(600)"
+        steps(site, f'tk.register_output("a", Step("a", action={action!r}, rqmt={{"nodes": 2}}).out)')
+        output = site.manager(status=1)
+        assert "node 1" in output and "status 3" in output
+        names = {path.name for path in site.job("Step").iterdir()}
+        assert {"error.run.1", "log.run.1.0", "log.run.1.1"} <= names and "finished.run.1" not in names
+
+    @pytest.mark.every_engine
+    def test_a_request_that_can_never_fit_is_refused_before_submission(self, site):
+        steps(site, 'tk.register_output("a", Step("a", rqmt={"gpu": 64}).out)')
+        assert "gpu=64" in site.manager(status=1)
+        assert not (site.job("Step") / "submit_log.run").exists()
+
+    @pytest.mark.every_engine
+    def test_a_running_task_can_be_cancelled(self, site):
+        steps(site, 'tk.register_output("a", Step("a", action="time.sleep(600)").out)')
+        manager = site.start_manager()
+        wait_until(site.runs)
+        site.python("""
+            from sisyphus import tk
+            from sisyphus.manager._observer import Observer
+
+            tk.config_manager.load_configs()
+            (task,) = tk.sis_graph.jobs()[0]._sis_tasks()
+            assert Observer(tk.cached_engine()).statuses(task, [1])[1].state == "running"
+            tk.cached_engine()._sis_cancel(task.task_name(), [1])
+        """)
+        assert "interrupted_not_resumable" in manager.wait(status=1)
+
+    def test_a_memory_kill_doubles_the_request(self, site):
+        action = "if starts == 1: subprocess.run('kill -9 $$', shell=True, check=True)"
+        steps(site, f'tk.register_output("a", Step("a", action={action!r}, rqmt={{"mem": 1}}, resume="run").out)')
+        site.manager()
+        assert [entry["mem"] for entry in site.submissions("Step")] == [1, 2]

@@ -1,0 +1,1 @@
+"""What tests share: the harness, recipes, and setups on the test bed."""

@@ -1,0 +1,44 @@
+"""A setup on the test bed's shared folder whose engine is the test bed's Ray."""
+
+import re
+import sys
+import textwrap
+
+from support.hosts_site import HostsSite
+
+SETTINGS = """
+from sisyphus.engines import RayEngine
+
+JOB_AUTO_CLEANUP = False
+WAIT_PERIOD_BETWEEN_CHECKS = 1
+ENGINE_ENV = {}
+ENGINE_ARGUMENTS = {"address": "10.77.0.100:6379"}
+
+def engine():
+    return RayEngine(env=ENGINE_ENV, **ENGINE_ARGUMENTS)
+"""
+
+AWAIT_RELEASE = """
+import sys, time, ray
+
+ray.init(address="10.77.0.100:6379", logging_level="error")
+while True:
+    removed = {group["name"] for group in ray.util.placement_group_table().values() if group["state"] == "REMOVED"}
+    if removed.issuperset(sys.argv[1:]):
+        break
+    time.sleep(0.1)
+"""
+
+
+class RaySite(HostsSite):
+    def settings(self, text=""):
+        self.write("settings.py", SETTINGS + textwrap.dedent(text))
+
+    def groups(self):
+        """The names of the placement groups that were ever asked for."""
+        return [name for log in self.submit_logs() for name in re.findall(r"uphill-\w+", log.read_text())]
+
+    def await_release(self):
+        """Until Ray has removed each of them. The output says nothing: Ray prints news of dead nodes at any time."""
+        assert self.groups()
+        self.sis("-c", AWAIT_RELEASE, *self.groups(), command=[sys.executable])
