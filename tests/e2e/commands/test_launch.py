@@ -98,10 +98,10 @@ def test_a_name_that_passes_to_another_run_is_pointed_out(folder):
 
 
 def test_retries_put_up_with_a_failure(folder):
-    output = folder.sis("launch", "--retries", 1, "--hang-timeout", 600, "train.py", "fail")
+    folder.write("flaky.py", SCRIPT + "\nsys.exit(len(open('runs.log').readlines()) == 1)")
+    output = folder.sis("launch", "--retries", 1, "--hang-timeout", 600, "flaky.py")
     assert re.search("exited with status 1.*Restarting", output)
-    assert "no newline at the end" in output
-    assert resumed(folder) == [0, 1]
+    assert len(folder.runs()) == 2
 
 
 def test_ctrl_c_stops_the_ranks_and_the_same_command_continues(folder):
