@@ -25,7 +25,7 @@ def py():
 
 STOPWATCH = """
 import time
-from sisyphus.worker._arrival import Arrival
+from sisyphus.worker.arrival import Arrival
 
 def timed(name, real):
     def call(*args):

@@ -9,7 +9,7 @@ from support.harness import wait_until
 from support.slurm_site import slurm
 
 WITH_RULES = """
-from sisyphus.store._records import Policy, RecoveryRules
+from sisyphus.store.records import Policy, RecoveryRules
 
 class Recovering(Step):
     def tasks(self):
@@ -87,7 +87,7 @@ wait_for("never")
 
 def test_a_requeue_stops_avoiding_a_host_whose_time_is_up(site):
     action = """
-from sisyphus.store._faulty_hosts import blame
+from sisyphus.store.faulty_hosts import blame
 blame("node1", -1, "a log")
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 note(gs.active_engine._sis_requeue(self._sis_tasks()[0]._files(1).history().last_intent.rqmt))
@@ -96,7 +96,7 @@ wait_for("never")
     site.recipe(RECIPE + WITH_RULES)
     rqmt = {"sbatch_args": ["-x", "node3"]}
     site.config(f'tk.register_output("a", Recovering("a", action={action!r}, resume="run", rqmt={rqmt}).out)')
-    site.python("from sisyphus.store._faulty_hosts import blame; blame('node1', 3600, 'a log')")
+    site.python("from sisyphus.store.faulty_hosts import blame; blame('node1', 3600, 'a log')")
     submit_and_leave(site, "Recovering")
     assert "--exclude=node3,node1" in (site.job("Recovering") / "sbatch.sh").read_text()
     wait_until(lambda: len(site.runs()) >= 2)

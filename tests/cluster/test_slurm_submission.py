@@ -290,9 +290,9 @@ def test_a_submission_that_waited_is_dropped_if_another_manager_took_it_over(sit
     manager = site.start_manager()
     wait_until(site.runs)
     site.python(f"""
-        from sisyphus.store._job_folder import JobFolder
-        from sisyphus.store._records import Policy
-        from sisyphus.worker._verdicts import WITHDRAWN, cancel_unclaimed
+        from sisyphus.store.job_folder import JobFolder
+        from sisyphus.store.records import Policy
+        from sisyphus.attempts.verdicts import WITHDRAWN, cancel_unclaimed
 
         files = JobFolder({str(site.job("Step"))!r}).task("run", 2)
         assert cancel_unclaimed(files, 1, Policy(), files.history(), WITHDRAWN)

@@ -10,7 +10,7 @@ import pytest
 from support import public_api
 from support.harness import DATA
 
-from sisyphus.store._job_folder import JobFolder
+from sisyphus.store.job_folder import JobFolder
 
 
 def test_nothing_public_has_gone_or_changed():

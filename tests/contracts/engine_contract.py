@@ -194,7 +194,7 @@ class EngineContract:
         wait_until(site.runs)
         site.python("""
             from sisyphus import tk
-            from sisyphus.manager._observer import Observer
+            from sisyphus.manager.observer import Observer
 
             tk.config_manager.load_configs()
             (task,) = tk.sis_graph.jobs()[0]._sis_tasks()

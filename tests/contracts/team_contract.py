@@ -48,7 +48,7 @@ def records(site, kind):
 
 
 def is_live(site, user):
-    code = f"from sisyphus.manager._liveness import is_live; print(is_live({str(site.job('Step'))!r}))"
+    code = f"from sisyphus.manager.liveness import is_live; print(is_live({str(site.job('Step'))!r}))"
     *prefix, sis = sis_as(user)
     return site.sis("-c", code, command=[*prefix, f"{os.path.dirname(sis)}/python"]).endswith("True\n")
 

@@ -13,7 +13,7 @@ import pytest
 from support.harness import ROOT, SIS
 
 import sisyphus
-from sisyphus.cli._main import build_parser
+from sisyphus.cli.main import build_parser
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from sisyphus import _gpus
+from sisyphus.base import visible_gpus
 
 
 def pytest_addoption(parser):
@@ -23,7 +23,7 @@ def gpus(request):
 
 @pytest.fixture
 def site(setup, gpus):
-    setup.env = _gpus.share(os.environ) if gpus else {_gpus.CUDA: ""}
+    setup.env = visible_gpus.share(os.environ) if gpus else {visible_gpus.CUDA: ""}
     setup.settings(f"""
         DEFAULT_ENVIRONMENT_KEEP.add("LD_LIBRARY_PATH")  # where some hosts have the driver
 

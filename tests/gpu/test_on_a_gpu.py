@@ -9,7 +9,7 @@ import pytest
 from support.harness import ROOT
 from support.training_lab import log, prepare, told
 
-from sisyphus import _gpus, _resources
+from sisyphus.base import measuring, visible_gpus
 
 REDUCE = """
 import torch, torch.distributed as dist
@@ -49,7 +49,7 @@ training.done()
 
 NVML = """
 import os, time, torch
-from sisyphus._resources import Gpus
+from sisyphus.base.measuring import Gpus
 
 def used():
     return Gpus(1, os.environ.get("CUDA_VISIBLE_DEVICES")).measure()
@@ -124,16 +124,16 @@ def test_a_resumed_run_equals_an_unbroken_one_and_loads_on_a_cpu(site, gpus):
         training.load_checkpoint({resumed["path"]!r}, model=model, ema=ema)
         print(ema["2.bias"].device, ema["2.bias"].tolist())
     """
-    output = site.python(code, env=_gpus.showing([], site.env))
+    output = site.python(code, env=visible_gpus.showing([], site.env))
     assert f"cpu {resumed['ema']['2.bias']}" in output.splitlines()
 
 
 def test_nvml_reports_load_and_memory_and_names_the_gpu(site, gpus):
     if not gpus:
         pytest.skip("needs a GPU")
-    first = (_gpus.visible(os.environ) or ["0"])[0]
-    assert _resources.gpu_uuid(first).startswith("GPU-")
-    output = site.python(NVML, env={_gpus.CUDA: first})
+    first = (visible_gpus.visible(os.environ) or ["0"])[0]
+    assert measuring.gpu_uuid(first).startswith("GPU-")
+    output = site.python(NVML, env={visible_gpus.CUDA: first})
     assert "True True" in output.splitlines()
 
 

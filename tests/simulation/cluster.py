@@ -6,7 +6,7 @@ import signal
 
 from simulation import workers
 from simulation.filesystem import ROOT
-from sisyphus.rendezvous._hostlist import expand_hosts
+from sisyphus.base.hostlist import expand_hosts
 
 _KILL_WAIT_S = 30
 _STEP = re.compile(r"^(?:UPHILL_TASK_OFFSET=(\d+) )?.*\\\n +(.*?)(?: >>.*)?$", re.MULTILINE)

@@ -6,9 +6,11 @@ import shlex
 from simulation import system, workers
 from simulation.filesystem import ROOT
 from sisyphus import global_settings as gs
-from sisyphus._process import ProcessId
+from sisyphus.base.process import ProcessId
 from sisyphus.engine import EngineBase
-from sisyphus.engines import LocalEngine, SlurmEngine, _launcher, _local_workers
+from sisyphus.engines import LocalEngine, SlurmEngine
+from sisyphus.engines.local import launcher
+from sisyphus.engines.local.workers import _OUTPUT, LocalWorker, running_here
 
 
 class SchedulerIsSilent(Exception):
@@ -115,10 +117,10 @@ def _running_here():
     kernel = system.world.kernel
     for process in list(kernel.processes.values()):
         if process.host is kernel.process.host and process.output:
-            match = _local_workers._OUTPUT.fullmatch(process.output.removeprefix("work/"))
-            yield _local_workers.LocalWorker(ProcessId.of(process.pid), match[1], match[2], int(match[3]), True)
+            match = _OUTPUT.fullmatch(process.output.removeprefix("work/"))
+            yield LocalWorker(ProcessId.of(process.pid), match[1], match[2], int(match[3]), True)
 
 
 def install():
-    system.replace_everywhere(_launcher.Launcher, Launcher)
-    system.replace_everywhere(_local_workers.running_here, _running_here)
+    system.replace_everywhere(launcher.Launcher, Launcher)
+    system.replace_everywhere(running_here, _running_here)

@@ -6,7 +6,10 @@ import re
 from simulation import recipe
 from simulation.filesystem import ROOT
 from sisyphus import global_settings as gs
-from sisyphus.store._records import Cause
+from sisyphus.model.job_parts import folder_of
+from sisyphus.model.job_progress import tasks_of
+from sisyphus.store.records import Cause
+from sisyphus.task import job_of
 
 NO_OVERLAP = "attempts never overlap"
 ONE_VERDICT = "each attempt has one true verdict"
@@ -27,7 +30,7 @@ class Record:
 
     def __init__(self, plan, step, task, task_id):
         self.plan, self.step, self.task, self.task_id = plan, step, task, task_id
-        self.job_folder = task._job._sis_folder().path
+        self.job_folder = folder_of(job_of(task)).path
         self.intents, self.claims, self.verdicts = {}, {}, {}  # by attempt: the author; for a verdict, its content
         self.meetings = {}  # the runs of each generation
         self.submitted = set()  # the attempts for which an engine was called
@@ -68,9 +71,9 @@ class Judge:
         self.has_seen_success = False
         jobs = recipe.build(world.plans)[1]
         self.records = {
-            (jobs[plan.name]._sis_folder().path, step.name, task_id): Record(plan, step, task, task_id)
+            (folder_of(jobs[plan.name]).path, step.name, task_id): Record(plan, step, task, task_id)
             for plan in world.plans
-            for step, task in zip(plan.steps, jobs[plan.name]._sis_list_tasks(), strict=True)
+            for step, task in zip(plan.steps, tasks_of(jobs[plan.name]), strict=True)
             for task_id in task.task_ids()
         }
         world.files.on_new_name, world.files.on_taken_name = self._name_appears, self._name_is_taken

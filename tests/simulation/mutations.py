@@ -1,10 +1,10 @@
 """Safeguards to take out of the product, to show that the simulation can fail."""
 
 from simulation import judge, system
-from sisyphus.manager import _outbox
-from sisyphus.store._records import Claim, Intent
-from sisyphus.store._task_files import TaskFiles
-from sisyphus.worker import _fencing
+from sisyphus.attempts import claims
+from sisyphus.manager import outbox
+from sisyphus.store.records import Claim, Intent
+from sisyphus.store.task_files import TaskFiles
 
 
 def _no_claim():
@@ -20,7 +20,7 @@ def _no_claim():
 
 def _no_write_ahead_intent():
     """It is written once the engine has answered."""
-    publish, settle, withheld = TaskFiles.publish, _outbox.Outbox._settle, {}
+    publish, settle, withheld = TaskFiles.publish, outbox.Outbox._settle, {}
 
     def withhold(self, number, record):
         if not isinstance(record, Intent):
@@ -33,7 +33,7 @@ def _no_write_ahead_intent():
             publish(files, batch.attempts[files.task_id], withheld.pop((system.world.kernel.process, files.log)))
         return settle(self, batch, task_ids, *args)
 
-    TaskFiles.publish, _outbox.Outbox._settle = withhold, settle_and_publish
+    TaskFiles.publish, outbox.Outbox._settle = withhold, settle_and_publish
 
 
 def _no_fencing():
@@ -43,7 +43,7 @@ def _no_fencing():
 
 def _no_fencing_wait():
     """Its successor gives it no time to."""
-    _fencing.fencing_wait_s = lambda *_: 0
+    claims.fencing_wait_s = lambda *_: 0
 
 
 # With the promise that each must be seen to break.

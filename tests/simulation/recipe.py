@@ -5,7 +5,7 @@ from typing import NamedTuple
 from sisyphus import Job, Task
 from sisyphus.graph import OutputPath, SISGraph
 from sisyphus.job import created_jobs
-from sisyphus.store._records import Policy, RecoveryRules
+from sisyphus.store.records import Policy, RecoveryRules
 
 RAISES, IS_KILLED, RETURNS = "raises", "is killed", "returns"
 

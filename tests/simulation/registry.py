@@ -10,13 +10,13 @@ import random
 from collections import defaultdict
 from unittest import mock
 
-from sisyphus._process import ProcessId
-from sisyphus.rendezvous._master import Rules
-from sisyphus.rendezvous._registry_gang import RegistryGang
-from sisyphus.store import _records, _registry_files
-from sisyphus.store._records import Cause, Outcome
-from sisyphus.store._registry_files import NodeEntry, RegistryFiles
-from sisyphus.store._task_files import TaskFiles
+from sisyphus.base.process import ProcessId
+from sisyphus.rendezvous.master import Rules
+from sisyphus.rendezvous.registry_gang import RegistryGang
+from sisyphus.store import records, registry_files
+from sisyphus.store.records import Cause, Outcome
+from sisyphus.store.registry_files import NodeEntry, RegistryFiles
+from sisyphus.store.task_files import TaskFiles
 
 TIMEOUT_S = 30
 FAULTS_END_S = 300
@@ -164,8 +164,8 @@ class World:
     @contextlib.contextmanager
     def in_place(self):
         with (
-            mock.patch.multiple(_registry_files, _files=self.files, _make_folder=lambda path: None),
-            mock.patch.object(_records, "read_published", self.files.read_published),
+            mock.patch.multiple(registry_files, _files=self.files, _make_folder=lambda path: None),
+            mock.patch.object(records, "read_published", self.files.read_published),
         ):
             yield
 

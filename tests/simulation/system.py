@@ -19,10 +19,11 @@ from greenlet import getcurrent
 import sisyphus.engine
 from simulation.filesystem import ROOT, short
 from simulation.kernel import EPOCH
-from sisyphus import _notices, _process
 from sisyphus import global_settings as gs
-from sisyphus.engines._batch import _queue
-from sisyphus.store import _bundle_logs
+from sisyphus.base import notices
+from sisyphus.base import process as process_module
+from sisyphus.engines.batch import queue
+from sisyphus.store import job_folder
 
 world = None  # the one that is running
 
@@ -41,8 +42,8 @@ def enter(new_world):
     world = new_world
     world.kernel.on_switch = _switch_to
     _open_files.clear()
-    _notices._shown.clear()
-    for remembering in (_queue._may_share_work_dir, _bundle_logs._remove_old):
+    notices._shown.clear()
+    for remembering in (queue.may_share_work_dir, job_folder._remove_old):
         remembering.cache_clear()  # or a seed would depend on those before it
 
 
@@ -262,9 +263,9 @@ def install():
     for name in ("info", "warning", "error"):
         _divert(logging, name, _log)
     logging.disable()
-    replace_everywhere(_process.host_name, lambda: world.kernel.process.host.name)
-    replace_everywhere(_process._pid_space, lambda: "")
-    replace_everywhere(_process._start_time, _start_time)
+    replace_everywhere(process_module.host_name, lambda: world.kernel.process.host.name)
+    replace_everywhere(process_module._pid_space, lambda: "")
+    replace_everywhere(process_module._start_time, _start_time)
 
 
 @contextlib.contextmanager

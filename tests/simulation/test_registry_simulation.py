@@ -7,8 +7,8 @@ import pytest
 
 from simulation import registry
 from simulation.registry import Violation, World, cost_of_meeting
-from sisyphus.rendezvous import _master
-from sisyphus.store._records import Cause
+from sisyphus.rendezvous import master
+from sisyphus.store.records import Cause
 
 _FIRST, _, _LAST = os.environ.get("REGISTRY_SEEDS", "1-60").partition("-")
 SEEDS = range(int(_FIRST), int(_LAST or _FIRST) + 1)
@@ -45,7 +45,7 @@ def test_it_catches_an_election_by_looking_and_then_renaming(monkeypatch):
 
 
 def test_it_catches_a_master_that_does_not_wait_for_the_old_ranks(monkeypatch):
-    monkeypatch.setattr(_master, "_has_stopped", lambda entry, generation: True)
+    monkeypatch.setattr(master, "_has_stopped", lambda entry, generation: True)
     with pytest.raises(Violation, match="alive"):
         list(run(range(60)))
 

@@ -7,25 +7,32 @@ import signal
 from types import SimpleNamespace
 
 from simulation import recipe, system
-from sisyphus.rendezvous import _addresses, _network
-from sisyphus.store import _board
-from sisyphus.store._records import Cause, Outcome
-from sisyphus.worker import _children, _code_version, _descendants, _main, _node, _options, _signals, _usage
-from sisyphus.worker._admission import Terms, TurnedAway
-from sisyphus.worker._failures import outcome_of_status
-from sisyphus.worker._foreign import OWN_USAGE_KEY
+from sisyphus.attempts.claims import Terms, TurnedAway
+from sisyphus.attempts.foreign import OWN_USAGE_KEY
+from sisyphus.base import descendants
+from sisyphus.provenance import code_version
+from sisyphus.rendezvous import network
+from sisyphus.rendezvous.addresses import reserve_port
+from sisyphus.store import board
+from sisyphus.store.records import Cause, Outcome
+from sisyphus.task import policy_of
+from sisyphus.worker import children as children_module
+from sisyphus.worker import command_line, node, usage
+from sisyphus.worker import main as main_module
+from sisyphus.worker import signals as signals_module
+from sisyphus.worker.failures import outcome_of_status
 
 _SHORTEST_WAIT_S = 0.5  # a supervisor would look more often, only to find nothing new
 _KEEPERS_GRACE_S = 10
 
 _parser = argparse.ArgumentParser()
-_options.add_arguments(_parser)
+command_line.add_arguments(_parser)
 
 
 def start(world, host, argv, env):
     def main():
         with world.watching_for_exceptions():
-            return _main.run(_parser.parse_args(argv[argv.index("worker") + 1 :]))
+            return main_module.run(_parser.parse_args(argv[argv.index("worker") + 1 :]))
         return 1
 
     worker = world.kernel.spawn("worker", host, main, env)
@@ -70,7 +77,7 @@ class Run:
             self._world.kernel.after(self._linger_s, lambda: self._end(outcome))
 
     def save_and_stop(self):
-        self._world.files.put(self.worker.host, f"{self.board}/{_board.ALERTED}", b"")
+        self._world.files.put(self.worker.host, f"{self.board}/{board.ALERTED}", b"")
         self._end(Outcome(Cause.FAILED, "it saved and left"))
 
     def orphan(self):
@@ -123,7 +130,7 @@ class Children:
     peak_rss_kb = cpu_s = 0
 
     def __init__(self, allocation_id, *_):
-        self.label = _descendants.attempt_label(allocation_id)
+        self.label = descendants.attempt_label(allocation_id)
 
     def remaining(self, has_neighbours):
         run = system.world.kernel.process.run
@@ -215,7 +222,7 @@ def _send(pids, *signals):
 
 def _ask_job(files):
     task = system.world.judge.record_of(files.job_folder, *_task_and_id(files)).task
-    return Terms(task._policy(), task.rqmt())
+    return Terms(policy_of(task), task.rqmt())
 
 
 def _watching(admit):
@@ -238,17 +245,17 @@ def _watching(admit):
 def install():
     port = SimpleNamespace(getsockname=lambda: ("", 29500), close=lambda: None)
     for real, stand_in in (
-        (_node.Node, Node),
-        (_children.Children, Children),
-        (_signals.Signals, Signals),
-        (_usage.UsageRecorder, UsageRecorder),
-        (_network.Network, Network),
-        (_addresses.reserve_port, lambda *_: port),
-        (_descendants.labelled, _labelled),
-        (_descendants.send, _send),
-        (_descendants.terminate_worker, lambda pid: terminate(system.world, system.world.kernel.processes[pid])),
-        (_code_version.recipes_commit, lambda _: None),
-        (_main._ask_job, _ask_job),
-        (_main.admit, _watching(_main.admit)),
+        (node.Node, Node),
+        (children_module.Children, Children),
+        (signals_module.Signals, Signals),
+        (usage.UsageRecorder, UsageRecorder),
+        (network.Network, Network),
+        (reserve_port, lambda *_: port),
+        (descendants.labelled, _labelled),
+        (descendants.send, _send),
+        (descendants.terminate_worker, lambda pid: terminate(system.world, system.world.kernel.processes[pid])),
+        (code_version.recipes_commit, lambda _: None),
+        (main_module._ask_job, _ask_job),
+        (main_module.admit, _watching(main_module.admit)),
     ):
         system.replace_everywhere(real, stand_in)

@@ -13,10 +13,12 @@ from simulation.faults import Faults
 from simulation.filesystem import ROOT, Filesystem
 from simulation.judge import FINISHES, Judge
 from simulation.kernel import Host, Kernel
-from sisyphus import _errors
 from sisyphus import global_settings as gs
+from sisyphus.base import errors
 from sisyphus.manager import Manager
-from sisyphus.store import _literals, _records
+from sisyphus.store import literals
+from sisyphus.store.records import decode
+from sisyphus.task import files_of
 
 _ENGINES = {"slurm": engines.Slurm, "local": engines.Local, "own": engines.SitesOwn}
 _CALM_S = 130  # after the last fault: all caches, freezes and full disks have run out
@@ -73,7 +75,7 @@ class World:
         process = self.kernel.process
         if isinstance(error, engines.SchedulerIsSilent):
             process.is_harmed = True
-        elif not (isinstance(error, OSError | _errors.UserError) and process.is_harmed):
+        elif not (isinstance(error, OSError | errors.UserError) and process.is_harmed):
             self.kernel.note("".join(traceback.format_exception(error)))
             self.kernel.fail(_NO_EXCEPTION, f"{process} meets {error!r}")
         return repr(error)
@@ -146,7 +148,7 @@ class World:
 
     def _retry(self, records):
         for record in records:
-            record.task._files(record.task_id).reopen()
+            files_of(record.task, record.task_id).reopen()
             record.reopened_after = max(record.verdicts)
 
 
@@ -158,6 +160,6 @@ def install():
     vars(gs).update(BASE_DIR=ROOT, SIS_COMMAND=["sis"], WARNING_STALE_JOBS=False, FINISHED_LOG=None)
     for module in (system, workers, engines):
         module.install()
-    for parser in (_literals._parse, _records.decode):  # they are pure, and managers read the same again and again
+    for parser in (literals._parse, decode):  # they are pure, and managers read the same again and again
         system.replace_everywhere(parser, functools.lru_cache(1000)(parser))
-    system.replace_everywhere(_errors.describe_exception, _describe_exception)
+    system.replace_everywhere(errors.describe_exception, _describe_exception)

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from sisyphus import engines
-from sisyphus._capabilities import CAPABILITIES
+from sisyphus.backend.requirements import CAPABILITIES
 from sisyphus.engine import EngineBase
 
 PAGE = Path(__file__).parents[2] / "docs" / "engines.md"

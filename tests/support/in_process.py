@@ -2,7 +2,8 @@
 
 import pytest
 
-from sisyphus import Job, _notices, block, gs, tk
+from sisyphus import Job, block, gs, tk
+from sisyphus.base import notices
 from sisyphus.job import created_jobs
 
 
@@ -31,7 +32,7 @@ def empty_model(tmp_path, monkeypatch):
     """An empty graph in an empty folder. Whatever a test assigns on `gs` is undone."""
     settings = dict(vars(gs))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_notices, "_shown", set())
+    monkeypatch.setattr(notices, "_shown", set())
     monkeypatch.setattr(block, "_open", ())
     gs.BASE_DIR = str(tmp_path)
     forget_jobs()

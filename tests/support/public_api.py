@@ -7,8 +7,8 @@ import pkgutil
 from pathlib import Path
 
 import sisyphus
-from sisyphus.cli._main import build_parser
-from sisyphus.web import _frame, _site
+from sisyphus.cli.main import build_parser
+from sisyphus.ui.web import frame, site
 
 LISTING = Path(__file__).parents[1] / "data" / "public-api.txt"
 SETTINGS_MODULES = ("sisyphus.global_settings", "sisyphus.global_constants")
@@ -16,7 +16,7 @@ SETTINGS_MODULES = ("sisyphus.global_settings", "sisyphus.global_constants")
 
 def current():
     lines = set(_command_line("sis", build_parser()))
-    lines.update(f"sis web serves {route}" for route in [*_site._VIEWS, f"{_frame.JOB}<id>"])
+    lines.update(f"sis web serves {route}" for route in [*site._VIEWS, f"{frame.JOB}<id>"])
     for name in ["sisyphus", *(module.name for module in pkgutil.iter_modules(sisyphus.__path__, "sisyphus."))]:
         if not name.rpartition(".")[2].startswith("_"):
             module = importlib.import_module(name)

@@ -20,8 +20,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from sisyphus import training
-from sisyphus._errors import UserError
-from sisyphus.training import _agreement, _devices
+from sisyphus.base.errors import UserError
+from sisyphus.training import agreement, devices
 
 try:
     from torch.distributed.fsdp import fully_shard
@@ -293,7 +293,7 @@ def count_up_as_torch_2_10_would(total):
 def timeouts(**arguments):
     """Of the groups as they were made, in seconds. To wait for a short one would also cut a slow start short."""
     world = training.init(**arguments)
-    groups = [dist.group.WORLD, _agreement.group(), *map(world.mesh.get_group, ("pipe", "data", "model"))]
+    groups = [dist.group.WORLD, agreement.group(), *map(world.mesh.get_group, ("pipe", "data", "model"))]
     return [group._get_backend(world.device).options._timeout.total_seconds() for group in groups]
 
 
@@ -360,6 +360,6 @@ def load_from_a_gpu(gpus=0):
         cuda = types.SimpleNamespace(
             is_available=lambda: True, device_count=lambda: gpus, current_device=lambda: world.rank
         )
-        _devices.torch = types.SimpleNamespace(**vars(torch) | {"cuda": cuda})  # Gloo must not believe it
+        devices.torch = types.SimpleNamespace(**vars(torch) | {"cuda": cuda})  # Gloo must not believe it
     checkpoints.load()
     return [ema["weight"].tolist(), ema["count"].item(), average.state["shadow"][0].tolist()], restored_to

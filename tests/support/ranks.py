@@ -6,10 +6,10 @@ import pickle
 import sys
 from typing import NamedTuple
 
-from sisyphus.rendezvous._addresses import reserve_port
+from sisyphus.rendezvous.addresses import reserve_port
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch._dynamo", "sisyphus.training._checkpoints"])
+_CONTEXT.set_forkserver_preload(["torch._dynamo", "sisyphus.training.checkpoints"])
 
 
 class Rank(NamedTuple):

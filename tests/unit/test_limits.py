@@ -10,17 +10,20 @@ import tracemalloc
 import pytest
 from support.in_process import Step, empty_model  # noqa: F401
 
-from sisyphus import Task, _units, tk
-from sisyphus._errors import UserError
-from sisyphus.cli._log_stream import LogStream
+from sisyphus import Task, tk
+from sisyphus.base import units
+from sisyphus.base.errors import UserError
+from sisyphus.base.hostlist import expand_counts, expand_hosts
+from sisyphus.cli.launch.log_stream import LogStream
 from sisyphus.engines import LocalEngine, SlurmEngine
-from sisyphus.engines._cluster_file import read_partitions
-from sisyphus.engines._hosts._hostfile import Host, read_hostfile
+from sisyphus.engines.cluster_file import read_partitions
+from sisyphus.engines.hosts.hostfile import Host, read_hostfile
 from sisyphus.jobs import TrainingJob, WorkerGroup
-from sisyphus.rendezvous._hostlist import expand_counts, expand_hosts
-from sisyphus.store import _archive, _files
-from sisyphus.store._job_records import JobRecords
-from sisyphus.views import _logs
+from sisyphus.model.job_parts import folder_of
+from sisyphus.model.job_progress import tasks_of
+from sisyphus.store import archive, filesystem
+from sisyphus.store.job_records import JobRecords
+from sisyphus.views import job_logs
 
 MIB = 1 << 20
 
@@ -74,15 +77,15 @@ TOO_MUCH = {
     "lines": (lambda: read_hostfile(saved("a\n" + "n[1-100000]\n" * 1000)), "line 2: .* more than 100000 hosts"),
     "slots": (lambda: read_hostfile(saved("a:4096\na")), "line 2: .* more than 4096 slots"),
     "nodelist": (lambda: SlurmEngine()._sis_fit(Task("run"), {"nodelist": "n[0-999999999]"}, {}), "100000 hosts"),
-    "rqmt": (lambda: LocalEngine().get_rqmt(Greedy()._sis_list_tasks()[0], 1), r"rqmt\['odd'\] contains itself"),
+    "rqmt": (lambda: LocalEngine().get_rqmt(tasks_of(Greedy())[0], 1), r"rqmt\['odd'\] contains itself"),
     "host file": (lambda: read_hostfile("/dev/zero"), "larger than 16 MiB"),
     "cluster file": (lambda: read_partitions("/dev/zero"), "larger than 16 MiB"),
     "brackets": (lambda: read_partitions(saved("a = " + "[" * 100_000)), "nested|recursion"),
     "args": (lambda: Task("run", args=itertools.repeat(0)), "more than 1000000 args"),
     "ids": (lambda: Task("run", parallel=10**12), "up to 1000000"),
     "no ids": (lambda: Task("run", parallel=-1), "parallel=-1"),
-    "tasks": (lambda: Endless()._sis_list_tasks(), "more than 100000 tasks"),
-    "nodes": (lambda: _units.node_count({"nodes": 10**9}), "limit of 100000 nodes"),
+    "tasks": (lambda: tasks_of(Endless()), "more than 100000 tasks"),
+    "nodes": (lambda: units.node_count({"nodes": 10**9}), "limit of 100000 nodes"),
     "ranks": (lambda: TrainingJob(tk.Path("/train.py"), procs_per_node=10**9), "up to 100000"),
     "workers": (lambda: WorkerGroup(["true"], 10**9), "up to 100000"),
 }
@@ -99,7 +102,7 @@ def test_too_much_is_refused_in_a_few_words(case):
 def test_the_limits_themselves_are_accepted():
     deep = Step(nested(200))
     deep._sis_setup_directory()
-    assert deep._sis_folder().load_job().x == nested(200)
+    assert folder_of(deep).load_job().x == nested(200)
     assert len(expand_hosts("n[1-100000]")) == 100_000
     assert Task("run", args=range(1_000_000)).task_ids()[-1] == 1_000_000
     assert read_hostfile(saved("a" + " " * MIB + "2")) == [Host("a", 2)]
@@ -131,19 +134,19 @@ def log_of(size, end):
 def test_a_log_of_10_gb_is_tailed_in_constant_memory():
     records, log = log_of(10 * 10**9, b"\nbefore\nlast\n")
     with in_less_memory_than(MIB):
-        assert _logs.tail(records, log, 2) == _files.tail(log.name, 2).split() == ["before", "last"]
+        assert job_logs.tail(records, log, 2) == filesystem.tail(log.name, 2).split() == ["before", "last"]
     with in_less_memory_than(MIB):
-        assert _logs.tail_offset(records, log, 40) == log.size - 40 * MIB
+        assert job_logs.tail_offset(records, log, 40) == log.size - 40 * MIB
     with in_less_memory_than(64 * MIB):
-        assert _logs.tail(records, log, 20_000)[-2:] == ["before", "last"]
+        assert job_logs.tail(records, log, 20_000)[-2:] == ["before", "last"]
     with in_less_memory_than(64 * MIB):
-        assert _files.tail(log.name, 0).endswith("before\nlast")
+        assert filesystem.tail(log.name, 0).endswith("before\nlast")
 
 
 def test_an_overlong_line_is_passed_on_in_pieces_and_nothing_is_lost():
     records, log = log_of(20 * MIB + 100_000, b"\n")
     with in_less_memory_than(8 * MIB):
-        assert [len(line) for line in _logs.lines(_logs.read(records, log))] == [MIB] * 20 + [100_000]
+        assert [len(line) for line in job_logs.lines(job_logs.read(records, log))] == [MIB] * 20 + [100_000]
 
 
 def test_sis_launch_follows_a_burst_of_output_in_constant_memory(monkeypatch):
@@ -161,9 +164,9 @@ def test_a_tail_has_exactly_the_last_lines(is_archived):
     lines = ["x" * chance.choice([0, 0, 1, 80, 40_000]) for _ in range(60)] + ["last"]
     log_of(0, "\n".join(lines).encode() + b"\n" * is_archived)
     if is_archived:
-        _files.touch("finished")
-        _archive.clean_up(os.getcwd())
+        filesystem.touch("finished")
+        archive.clean_up(os.getcwd())
     records = JobRecords(os.getcwd())
     for count in (1, 2, 7, 30, 60, 61, 62):
-        assert _logs.tail(records, records.logs()[0], count) == lines[-count:]
-    assert _logs.tail(records, records.logs()[0], 0) == []
+        assert job_logs.tail(records, records.logs()[0], count) == lines[-count:]
+    assert job_logs.tail(records, records.logs()[0], 0) == []

@@ -12,19 +12,20 @@ from xml.etree import ElementTree
 import pytest
 from support.harness import DATA
 
-from sisyphus import _units
-from sisyphus._errors import UserError
-from sisyphus._limits import MOST_HOSTS
-from sisyphus.engines._batch._shell import Reply
-from sisyphus.engines._batch._tags import Tag
-from sisyphus.engines._cluster_file import read_partitions
-from sisyphus.engines._hosts._hostfile import read_hostfile
-from sisyphus.engines._sge import _accounting as qacct
-from sisyphus.engines._sge import _qstat, _site
-from sisyphus.engines._slurm import _accounting as sacct
-from sisyphus.engines._slurm import _control, _options, _squeue
-from sisyphus.rendezvous._hostlist import expand_counts, expand_hosts
-from sisyphus.store import _literals, _metrics, _records
+from sisyphus.base import units
+from sisyphus.base.errors import UserError
+from sisyphus.base.hostlist import expand_counts, expand_hosts
+from sisyphus.base.limits import MOST_HOSTS
+from sisyphus.engines.batch.shell import Reply
+from sisyphus.engines.batch.tags import Tag
+from sisyphus.engines.cluster_file import read_partitions
+from sisyphus.engines.hosts.hostfile import read_hostfile
+from sisyphus.engines.sge import accounting as qacct
+from sisyphus.engines.sge import qstat
+from sisyphus.engines.sge.site import Site
+from sisyphus.engines.slurm import accounting as sacct
+from sisyphus.engines.slurm import control, sbatch_options, squeue
+from sisyphus.store import literals, metrics_file, records
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "300"))
 PIECES = [
@@ -98,18 +99,18 @@ def test_cluster_files(saved):
 
 def test_mem_and_time():
     def options(**rqmt):
-        return _options.resource_options(_options.checked(_units.normalised(rqmt)), "--mem")
+        return sbatch_options.resource_options(sbatch_options.checked(units.normalised(rqmt)), "--mem")
 
     for words in results(lambda text: options(mem=text), "4", "512M", "1.5G"):
         assert int(dict(word.split("=") for word in words)["--mem"].removesuffix("G")) > 0
     for words in results(lambda text: options(time=text), "1.5", "1:30:00"):
         assert int(dict(word.split("=") for word in words)["--time"]) > 0
-    assert not any(map(math.isnan, results(_units.hours, "inf:-inf:0", "1:2:3")))
+    assert not any(map(math.isnan, results(units.hours, "inf:-inf:0", "1:2:3")))
 
 
 def test_what_slurm_says():
     line = "\x1f".join(["7", "12", "RUNNING", "None", "a.run", "/lab", str(Tag("0f", 1000, ["abcdefgh"]))])
-    entries = results(lambda text: _squeue.parse_entries(text.split("\n"), None), line, refusal=())
+    entries = results(lambda text: squeue.parse_entries(text.split("\n"), None), line, refusal=())
     assert {entry.state for found in entries for entry in found} == {"running"}  # nothing garbled passes for ended
     states = results(lambda text: sacct.Accounting(answering(text)).states("7_1"), "7_1|TIMEOUT|a", refusal=())
     assert {"TIMEOUT"} in states
@@ -117,7 +118,7 @@ def test_what_slurm_says():
     assert all(one["mem"] >= 1 and one["time"] >= 0 for found in limits for one in found.values())
 
     def show(text):
-        return text, _control.show(answering(text), "7_1")
+        return text, control.show(answering(text), "7_1")
 
     shown = results(show, "JobState=RUNNING Restarts=1", refusal=())
     for text, job in shown:
@@ -131,9 +132,9 @@ def test_what_slurm_says():
 def test_what_grid_engine_says():
     job = "<JB_job_number>7</JB_job_number><state>qw</state><tasks>1-9:2,11</tasks>"
     listing = f"<job_info><job_list>{job}</job_list></job_info>"
-    assert all(len(rows) < 10**4 for rows in results(_qstat.parse_rows, listing, refusal=ElementTree.ParseError))
+    assert all(len(rows) < 10**4 for rows in results(qstat.parse_rows, listing, refusal=ElementTree.ParseError))
     details = "job_number: 7\ncwd: /lab\ncontext: uphill=uphill:0f:0:abcdefgh\nerror reason    1: no folder"
-    assert any(results(lambda text: _qstat.parse_details(text.split("\n")), details, refusal=()))
+    assert any(results(lambda text: qstat.parse_details(text.split("\n")), details, refusal=()))
 
     def ending(text):
         return [qacct.termination_info(record, 60) for record in qacct.parse_records(text.split("\n")).values()]
@@ -141,7 +142,7 @@ def test_what_grid_engine_says():
     assert [{"out_of_memory": True}] in results(ending, "=====\njobnumber 7\nfailed 37\nru_wallclock 12s", refusal=())
 
     def site(text):
-        asked = _site.Site(answering(text))
+        asked = Site(answering(text))
         return asked.limits(), asked.resources(), asked.slots_per_host("mpi"), asked.largest_array()
 
     queue = "all.q@n1 BIP 0/0/16 0.1 lx-amd64\n\tqf:h_rt=1:00:00:00\n\tqf:h_vmem=64G"
@@ -154,23 +155,23 @@ def recorded(name):
         return [archive.extractfile(one).read().decode() for one in archive if one.name.endswith(name)][:3]
 
 
-@pytest.mark.parametrize("kind", [_records.Intent, _records.Claim, _records.Verdict], ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("kind", [records.Intent, records.Claim, records.Verdict], ids=lambda kind: kind.__name__)
 def test_records_are_whole_or_absent(kind):
     def decode(text):
-        return _records.decode(text.encode(), kind.parse, "")
+        return records.decode(text.encode(), kind.parse, "")
 
     samples = recorded(f"{kind.__name__.lower()}.1")
-    assert {type(record) for record in results(decode, *samples, refusal=_records.NewerFormat)} == {kind, type(None)}
+    assert {type(record) for record in results(decode, *samples, refusal=records.NewerFormat)} == {kind, type(None)}
     assert not any(decode(samples[0][:length]) for length in range(len(samples[0].rstrip())))
 
 
 @pytest.mark.filterwarnings("ignore:invalid")  # Python's own remarks on a garbled literal
 def test_the_originals_files_and_metrics(saved):
-    for by_id in results(lambda text: _literals.read_submit_log(saved(text)), *recorded("submit_log.run"), refusal=()):
+    for by_id in results(lambda text: literals.read_submit_log(saved(text)), *recorded("submit_log.run"), refusal=()):
         assert all(isinstance(task_id, int) and isinstance(by_id[task_id][0], dict) for task_id in by_id)
-    usages = results(lambda text: _literals.read_usage(saved(text)), *recorded("usage.run.1"), refusal=())
+    usages = results(lambda text: literals.read_usage(saved(text)), *recorded("usage.run.1"), refusal=())
     assert all(isinstance(usage, dict) for usage in usages)
     lines = [{"step": 1, "time": 2.5, "values": {"loss": 0.5}}, {"rewind": 1}]
     sample = "\n".join(json.dumps({"format": 1, **line}) for line in lines)
-    for curves in results(lambda text: _metrics.curves(saved(text)), sample, refusal=_records.NewerFormat):
+    for curves in results(lambda text: metrics_file.curves(saved(text)), sample, refusal=records.NewerFormat):
         assert all(isinstance(point.value, float) for points in curves.values() for point in points)

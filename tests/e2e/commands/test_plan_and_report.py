@@ -9,14 +9,14 @@ import pytest
 from support.harness import wait_until
 from support.inspect_lab import data, jobs, lab, snapshot, stdout
 
-from sisyphus._process import ProcessId
-from sisyphus._resources import Gpus
-from sisyphus.store._job_records import JobRecords
-from sisyphus.store._records import Cause, CheckpointLayout, Claim, Intent, Outcome, Policy, Restart, Step, Verdict
-from sisyphus.store._task_files import TaskFiles
-from sisyphus.views._attempts import attempts
-from sisyphus.views._restarts import losses
-from sisyphus.worker._usage import Course
+from sisyphus.base.measuring import Gpus
+from sisyphus.base.process import ProcessId
+from sisyphus.store.job_records import JobRecords
+from sisyphus.store.records import Cause, CheckpointLayout, Claim, Intent, Outcome, Policy, Restart, Step, Verdict
+from sisyphus.store.task_files import TaskFiles
+from sisyphus.views.attempts import attempts
+from sisyphus.views.restarts import losses
+from sisyphus.worker.usage import Course
 
 GPUS = """
 def engine():

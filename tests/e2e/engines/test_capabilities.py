@@ -3,7 +3,7 @@
 import pytest
 from support.capability_table import ENGINES, PAGE, PLACE, table
 
-from sisyphus._capabilities import CAPABILITIES
+from sisyphus.backend.requirements import CAPABILITIES
 
 # No engine is started, so nothing connects to these.
 ARGUMENTS = {"HostsEngine": "hosts=['localhost']", "RayEngine": "'127.0.0.1:1'"}
@@ -43,8 +43,8 @@ def test_an_engine_refuses_by_name_what_it_lacks(setup, engine):
     setup.recipe(RECIPE)
     output = setup.python(f"""
         from sisyphus import tk
-        from sisyphus._errors import UserError
-        from sisyphus.manager._submitter import announce
+        from sisyphus.base.errors import UserError
+        from sisyphus.manager.submitter import announce
         from lab import Needy
 
         for need in {lacking}:

@@ -13,11 +13,12 @@ from support.harness import Setup, is_alive, wait_until
 from support.training_lab import told
 from support.worker_lab import JOB, lab_fixture, pids, release, several
 
-from sisyphus import _gpus, _resources
-from sisyphus._environment import EnvironmentModifier
-from sisyphus._errors import UserError
-from sisyphus._gpus import CUDA, HIP, ROCR
-from sisyphus.engines import LocalEngine, RayEngine, _gpu_locks
+from sisyphus.base import measuring, visible_gpus
+from sisyphus.base.errors import UserError
+from sisyphus.base.visible_gpus import CUDA, HIP, ROCR
+from sisyphus.engines import LocalEngine, RayEngine
+from sisyphus.engines.local import slots
+from sisyphus.model.environment import EnvironmentModifier
 
 __all__ = ["lab_fixture"]
 
@@ -43,7 +44,7 @@ def prepare(setup, engine, config, settings=""):
 
 def share_of(setup, name):
     pids(setup, name)
-    return _gpus.share(json.loads((setup / f"env.{name}").read_text()))
+    return visible_gpus.share(json.loads((setup / f"env.{name}").read_text()))
 
 
 def on_amd(share):
@@ -82,10 +83,10 @@ def test_the_share_that_ray_gives_on_amd_survives_the_clean_up():
 
 
 def test_the_managers_gpus_are_never_exported_over_rays(monkeypatch):
-    for name in (*_gpus.VARIABLES, "CUDA_HOME"):
+    for name in (*visible_gpus.VARIABLES, "CUDA_HOME"):
         monkeypatch.setenv(name, "0")
     exported = RayEngine("127.0.0.1:1", export=["CUDA_*", "HIP_*", "ROCR_*"])._exported()
-    assert (exported["CUDA_HOME"], _gpus.share(exported)) == ("0", {})
+    assert (exported["CUDA_HOME"], visible_gpus.share(exported)) == ("0", {})
 
 
 def test_a_job_that_chooses_its_gpus_is_obeyed_on_amd_too():
@@ -97,7 +98,7 @@ def test_the_workers_of_a_gang_divide_amds_gpus(setup):
     prepare(setup, "cpus=2, gpus=2", "pass")
     gang_lab.prepare(setup, "group(), {'a': group(2, gpu=1)}", "meet('a0', 'a1')")
     setup.manager(env={ROCR: "4,6"})
-    shares = [_gpus.share(told(setup, f"0.{name}")) for name in ("controller0", "a0", "a1")]
+    shares = [visible_gpus.share(told(setup, f"0.{name}")) for name in ("controller0", "a0", "a1")]
     assert [on_amd(share) for share in shares] == [[], [4], [6]]
     assert [share[HIP] for share in shares] == ["", "0", "1"]  # by which torch counts
 
@@ -110,7 +111,7 @@ def gpus():
     """Two that no other test has."""
     names = [f"GPU-{uuid.uuid4()}" for _ in range(2)]
     yield names
-    for path in filter(os.path.lexists, map(_gpu_locks.lock_file, names)):
+    for path in filter(os.path.lexists, map(slots.lock_file, names)):
         os.remove(path)
 
 
@@ -127,7 +128,7 @@ def locking(gpus):
 
 def is_free(gpu):
     try:
-        with filelock.FileLock(_gpu_locks.lock_file(gpu), blocking=False):
+        with filelock.FileLock(slots.lock_file(gpu), blocking=False):
             return True
     except filelock.Timeout:
         return False
@@ -175,8 +176,8 @@ def test_a_task_keeps_no_lock_but_its_own(setup, gpus):
 
 
 def test_a_task_that_gets_only_some_of_its_gpus_holds_none(gpus):
-    with filelock.FileLock(_gpu_locks.lock_file(gpus[1])):
-        assert _gpu_locks.acquire(gpus, 2) is None
+    with filelock.FileLock(slots.lock_file(gpus[1])):
+        assert slots.acquire(gpus, 2) is None
         assert is_free(gpus[0])
 
 
@@ -186,11 +187,11 @@ def test_a_gpu_has_one_lock_however_it_is_numbered(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", lambda index: index)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetUUID", lambda handle: f"GPU-{handle}")
-    monkeypatch.setattr(_resources, "gpu_uuid", _resources.gpu_uuid.__wrapped__)
-    sixth = _gpu_locks.lock_file("GPU-6")
-    assert _gpu_locks.lock_file("6") == sixth
+    monkeypatch.setattr(measuring, "gpu_uuid", measuring.gpu_uuid.__wrapped__)
+    sixth = slots.lock_file("GPU-6")
+    assert slots.lock_file("6") == sixth
     monkeypatch.setenv(ROCR, "4,6")
-    assert _gpu_locks.lock_file("1") == sixth
+    assert slots.lock_file("1") == sixth
 
 
 @pytest.mark.root
@@ -216,9 +217,9 @@ def test_the_locks_are_shared_between_users_whatever_their_umask(setup, gpus):
 
 
 def test_a_lock_that_cannot_be_opened_is_explained(setup, gpus):
-    os.symlink(setup / "nowhere", _gpu_locks.lock_file(gpus[0]))
+    os.symlink(setup / "nowhere", slots.lock_file(gpus[0]))
     prepare(setup, locking(gpus), several(a={"gpu": 1}))
-    assert f"cannot open the lock {_gpu_locks.lock_file(gpus[0])}" in setup.manager(status=1)
+    assert f"cannot open the lock {slots.lock_file(gpus[0])}" in setup.manager(status=1)
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ def test_a_task_finishes_with_no_manager_and_is_not_run_again(lab):
 def test_hundreds_of_workers_start_at_once_without_a_deadlock(setup):
     code = """
         import os, select
-        from sisyphus.engines._launcher import Launcher, Request
+        from sisyphus.engines.local.launcher import Launcher, Request
         launcher = Launcher()
         for key in range(500):
             launcher.start({key: Request(["true"], {"PADDING": "x" * 4000}, os.devnull)})

@@ -22,9 +22,9 @@ from contracts.team_contract import (
 from support.harness import Setup, is_alive, wait_until
 from support.ordinary_users import COLLEAGUE, OWNER, sis_as
 
-from sisyphus._process import ProcessId
-from sisyphus.engines._ledger import Ledger
-from sisyphus.store._bookings import Booking, BookingFiles, WorkerCall
+from sisyphus.base.process import ProcessId
+from sisyphus.engines.booking.ledger import Ledger
+from sisyphus.store.bookings import Booking, BookingFiles, WorkerCall
 
 # It has no room until the test says otherwise.
 BUSY_ENGINE = """

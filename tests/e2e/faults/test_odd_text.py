@@ -7,12 +7,12 @@ import pytest
 from contracts.engine_contract import steps
 
 from sisyphus import gs
-from sisyphus.engine import _Call
-from sisyphus.engines._batch._tags import Tag
-from sisyphus.engines._hosts._hostfile import Host
-from sisyphus.engines._hosts._runners import Runner
-from sisyphus.engines._sge import _script as sge
-from sisyphus.engines._slurm import _script as slurm
+from sisyphus.engine import Call
+from sisyphus.engines.batch.tags import Tag
+from sisyphus.engines.hosts.hostfile import Host
+from sisyphus.engines.hosts.runners import Runner
+from sisyphus.engines.sge import script as sge
+from sisyphus.engines.slurm import script as slurm
 
 ODD = 'it\'s "a" $(touch HIT) `touch HIT`; \\ * %j {x}\n#SBATCH -x größe \x1b[2J'
 
@@ -145,6 +145,6 @@ def test_a_shell_passes_odd_text_on_unchanged(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(gs, "BASE_DIR", str(base))
     workers, render = SCRIPTS[kind]
     env = {"PATH": f"{tmp_path}/bin:{os.defpath}", "TOLD": told, "PE_HOSTFILE": tmp_path / "hosts"}
-    subprocess.run(["sh", "-c", render(_Call(["worker", ODD, ""], ODD, "a.run", "run"))], cwd=base, env=env, check=True)
+    subprocess.run(["sh", "-c", render(Call(["worker", ODD, ""], ODD, "a.run", "run"))], cwd=base, env=env, check=True)
     assert [file.read_text().split("\0") for file in told.iterdir()] == [[ODD, "", ODD, ""]] * workers
     assert not hits(tmp_path)

@@ -8,8 +8,7 @@ import pytest
 from support.harness import SIS, wait_until
 from support.manager_recipe import prepare, result
 
-from sisyphus.manager._activity import Activity
-from sisyphus.manager._live import count_lines, rows
+from sisyphus.ui.terminal.live import Activity, count_lines, rows
 
 HIDE_CURSOR, SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
 

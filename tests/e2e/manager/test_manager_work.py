@@ -12,8 +12,8 @@ import pytest
 from support.harness import ROOT, SIS, wait_until
 from support.manager_recipe import folder, prepare
 
-from sisyphus import _progress
-from sisyphus.manager._overlap import overlapped
+from sisyphus.base import notices
+from sisyphus.manager.overlap import overlapped
 
 needs_cc = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a C compiler")
 
@@ -121,16 +121,16 @@ def test_reads_overlap_only_if_they_wait_and_a_failed_one_is_left_to_the_caller(
 
 
 def test_a_long_step_tells_how_far_it_has_come_but_never_repeats_itself(monkeypatch, caplog):
-    monkeypatch.setattr(_progress, "_FIRST_AFTER_S", 0.001)
-    monkeypatch.setattr(_progress, "_LONGEST_PAUSE_S", 0.001)
+    monkeypatch.setattr(notices, "_FIRST_AFTER_S", 0.001)
+    monkeypatch.setattr(notices, "_LONGEST_PAUSE_S", 0.001)
     texts = ["1 job", "1 job", "2 jobs", "2 jobs"]
-    with caplog.at_level(logging.INFO), _progress.watched(lambda: texts.pop(0) if texts else "2 jobs"):
+    with caplog.at_level(logging.INFO), notices.watched(lambda: texts.pop(0) if texts else "2 jobs"):
         wait_until(lambda: not texts)
     assert [message.partition(" after ")[0] for message in caplog.messages] == ["1 job", "2 jobs"]
 
 
 def test_the_making_of_links_shows_progress(setup):
-    prepare(setup, 'sys.modules["sisyphus._progress"]._FIRST_AFTER_S = 0\noutput("a")')
+    prepare(setup, 'sys.modules["sisyphus.base.notices"]._FIRST_AFTER_S = 0\noutput("a")')
     assert "Updating aliases and outputs: 1 done after" in setup.manager()
 
 

@@ -8,8 +8,8 @@ import pytest
 from support.harness import wait_until
 
 from sisyphus import gs
-from sisyphus.manager import _code_scan
-from sisyphus.store import _snapshots
+from sisyphus.provenance import staging
+from sisyphus.store.snapshots import EditedMeanwhile, take
 
 ONE_SLOT = "def engine():\n    from sisyphus.engines import LocalEngine\n    return LocalEngine(1)\n"
 
@@ -198,8 +198,8 @@ def test_a_file_edited_while_it_is_copied_leaves_no_snapshot(tmp_path, monkeypat
     monkeypatch.setattr(gs, "BASE_DIR", str(tmp_path))
     for name in ("a.py", "b.py"):
         (tmp_path / name).write_text(name)
-    files = _code_scan.scan(str(tmp_path)).files
+    files = staging.scan(str(tmp_path)).files
     (tmp_path / "b.py").write_text("edited")
-    with pytest.raises(_snapshots.EditedMeanwhile):
-        _snapshots.take(files)
+    with pytest.raises(EditedMeanwhile):
+        take(files)
     assert os.listdir(tmp_path / "work/.uphill/code") == ["files"]

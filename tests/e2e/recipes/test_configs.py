@@ -246,10 +246,10 @@ def test_the_configs_that_did_not_reach_their_end_are_remembered(setup):
     setup.write("raises.py", "import asyncio\nasync def py(): await asyncio.sleep(0); 1 / 0")
     code = """
         import contextlib
-        from sisyphus.loader import config_manager
+        from sisyphus.loader import config_manager, loading
         for name in ("whole.py", "exits.py", "raises.py", "absent.py"):
             with contextlib.suppress(BaseException):
                 config_manager.load_configs(name)
-        print(*sorted(set(config_manager._incomplete)))
+        print(*sorted(set(loading.incomplete)))
     """
     assert setup.python(code) == "absent.py exits.py raises.py\n"

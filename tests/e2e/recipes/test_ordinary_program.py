@@ -85,7 +85,7 @@ def test_threads_of_settings_their_imports_and_the_engine_serve_each_node_in_eac
                 raise RuntimeError("once")
 
         def recovering(task):
-            from sisyphus.store._records import Policy, RecoveryRules
+            from sisyphus.store.records import Policy, RecoveryRules
             return Policy(resumable=True, recovery=RecoveryRules(retries=1))
 
         Task._policy = recovering

@@ -9,10 +9,11 @@ import xxhash
 from support import ranks
 from support.training_lab import prepare, runs
 
-from sisyphus._errors import UserError
-from sisyphus.store import _checksums, _pins
-from sisyphus.store._kept import Kept
-from sisyphus.store._records import CheckpointLayout
+from sisyphus.base.errors import UserError
+from sisyphus.checkpoints import wholeness
+from sisyphus.checkpoints.kept_copies import Kept
+from sisyphus.store import pins
+from sisyphus.store.records import CheckpointLayout
 from sisyphus.training import RecoverInfo
 
 FILES = [
@@ -137,7 +138,7 @@ def test_a_read_error_on_one_rank_stops_all_and_is_no_damage(tmp_path, saved):
 def test_the_kept_copy_of_a_damaged_checkpoint_does_not_pass_for_the_step(tmp_path, saved):
     folder = copy(saved, tmp_path / "output/checkpoints", [1, 2])
     kept, env = Kept(str(tmp_path), CheckpointLayout()), {"UPHILL_CHECKPOINT_DIR": folder}
-    _pins.pin(str(tmp_path), "evaluation", 2)
+    pins.pin(str(tmp_path), "evaluation", 2)
     kept.catch_up()
     spoil(folder / "step-2" / SHARD)
     ranks.run(tmp_path, 1, "count_up", total=0, env=env)
@@ -149,13 +150,13 @@ def test_the_kept_copy_of_a_damaged_checkpoint_does_not_pass_for_the_step(tmp_pa
 
 def test_a_large_file_has_a_checksum_for_each_64_mib_however_it_was_written(tmp_path):
     block, data = 64 * 1024**2, bytearray(os.urandom(1024**2) * 65)
-    hasher = _checksums.Hasher()
+    hasher = wholeness.Hasher()
     for piece in (data[:5], b"", data[5 : block + 3], data[block + 3 :]):
         hasher.update(piece)
     assert hasher.checksums() == [xxhash.xxh3_64_hexdigest(data[:block]), xxhash.xxh3_64_hexdigest(data[block:])]
-    blocks = _checksums.blocks("large", len(data), hasher.checksums())
+    blocks = wholeness.blocks("large", len(data), hasher.checksums())
     (tmp_path / "large").write_bytes(data)
-    assert _checksums.damage(str(tmp_path), blocks) == ""
+    assert wholeness.damage(str(tmp_path), blocks) == ""
     data[-1] ^= 1
     (tmp_path / "large").write_bytes(data)
-    assert _checksums.damage(str(tmp_path), blocks) == "large does not match its checksum"
+    assert wholeness.damage(str(tmp_path), blocks) == "large does not match its checksum"

@@ -8,7 +8,7 @@ from contracts.recovery_contract import AT_ONCE, RecoveryContract
 from support.harness import is_alive, wait_until
 from support.training_lab import log, prepare, runs, submissions, told
 
-from sisyphus._errors import BadValue
+from sisyphus.base.errors import BadValue
 from sisyphus.jobs import Recovery, TrainingJob
 
 FAILS_ONCE = "tell(); save(STEP + 1); sys.exit(RUN == 0)"
@@ -228,7 +228,7 @@ def test_a_rule_blames_the_node_and_later_submissions_avoid_it_for_a_while(setup
     setup.manager()
     assert [entry.get("avoid") for entry in submissions(setup)] == [None, [os.uname().nodename]]
     assert "which the rule 'ECC error' blames on" in log(setup)
-    ask = "from sisyphus.store._faulty_hosts import current; print(current())"
+    ask = "from sisyphus.store.faulty_hosts import current; print(current())"
     assert setup.python(ask) != "[]\n"
     assert setup.python(f"import time; later = time.time() + 3601; time.time = lambda: later; {ask}") == "[]\n"
 

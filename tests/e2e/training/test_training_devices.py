@@ -7,7 +7,7 @@ from support import ranks
 from support.harness import ROOT
 
 from sisyphus.jobs import Parallel
-from sisyphus.rendezvous._addresses import reserve_port
+from sisyphus.rendezvous.addresses import reserve_port
 
 VALUES = [[1, 1, 1], 7, [2, 2, 2]]
 

@@ -6,7 +6,7 @@ from support import ranks
 from support.training_lab import prepare, submissions, told
 
 from sisyphus import runtime
-from sisyphus._errors import BadValue
+from sisyphus.base.errors import BadValue
 from sisyphus.jobs import GangJob, Recovery, TrainingJob, WorkerGroup
 
 

@@ -84,7 +84,7 @@ def test_a_verdict_whose_marker_was_never_written_is_completed_without_a_rerun(l
     lab.settings("""
         import sys
         if "worker" in sys.argv:
-            from sisyphus.store._task_files import TaskFiles
+            from sisyphus.store.task_files import TaskFiles
             TaskFiles.write_marker = lambda *_: os._exit(9)
     """)
     folder = set_up_folder(lab)

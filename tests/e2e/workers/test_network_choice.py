@@ -18,7 +18,7 @@ def test_infiniband_outranks_a_management_network_that_comes_first_but_only_if_i
         exec "$@"
     """
     code = """if True:
-        from sisyphus.rendezvous._addresses import *
+        from sisyphus.rendezvous.addresses import *
         for reached in (["10.0.0.1", "10.1.0.1"], ["10.0.0.1"]):
             print(interface_towards(master_address(own_addresses(), [(["10.0.0.2/24", "10.1.0.2/24"], reached)])))
     """

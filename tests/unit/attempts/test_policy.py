@@ -2,10 +2,10 @@
 
 import pytest
 
-from sisyphus._process import ProcessId
-from sisyphus.store._records import Cause, Intent, Outcome, Policy, Step
-from sisyphus.store._task_files import Attempt, History
-from sisyphus.worker._policy import decide, judge, with_verdict
+from sisyphus.attempts.policy import decide, judge, with_verdict
+from sisyphus.base.process import ProcessId
+from sisyphus.store.records import Cause, Intent, Outcome, Policy, Step
+from sisyphus.store.task_files import Attempt, History
 
 PLAIN = Policy()
 RESUMABLE = Policy(resumable=True)

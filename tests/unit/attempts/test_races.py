@@ -6,17 +6,17 @@ import pytest
 from support.in_process import empty_model  # noqa: F401
 
 from sisyphus import Job, Task, gs, tk
-from sisyphus._process import ProcessId
-from sisyphus.engine import _Allocation
+from sisyphus.attempts.claims import Terms, TurnedAway, admit, fencing_wait_s
+from sisyphus.attempts.verdicts import WITHDRAWN, cancel_unclaimed, give_verdict
+from sisyphus.base.process import ProcessId
+from sisyphus.engine import Allocation
 from sisyphus.engines import LocalEngine
-from sisyphus.manager._driver import Driver
-from sisyphus.manager._submitter import announce
-from sisyphus.store import _files
-from sisyphus.store._records import Cause, Claim, Outcome, Step, Verdict
-from sisyphus.store._task_files import TaskFiles
-from sisyphus.worker._admission import Terms, TurnedAway, admit
-from sisyphus.worker._fencing import fencing_wait_s
-from sisyphus.worker._verdicts import WITHDRAWN, cancel_unclaimed, give_verdict
+from sisyphus.manager.driver import Driver
+from sisyphus.manager.submitter import announce
+from sisyphus.store import filesystem
+from sisyphus.store.records import Cause, Claim, Outcome, Step, Verdict
+from sisyphus.store.task_files import TaskFiles
+from sisyphus.task import files_of, policy_of
 
 FAR_AWAY = ProcessId("far-away", "", 1, 1)
 
@@ -35,24 +35,24 @@ class Work(Job):
 def set_up(job):
     job._sis_setup_directory()
     task = job._sis_tasks()[0]
-    return task, task._files(1)
+    return task, files_of(task, 1)
 
 
 def run_far_away(files, number):
     files.publish(number, Claim(f"far-{number}", "local", FAR_AWAY, 1, "", time.time()))
-    _files.touch(files.log)
+    filesystem.touch(files.log)
 
 
 def arrive(task, files):
     """As a worker that the scheduler has requeued."""
-    return admit(files, LocalEngine(), _Allocation("requeued"), lambda: Terms(task._policy(), {}), force=False)
+    return admit(files, LocalEngine(), Allocation("requeued"), lambda: Terms(policy_of(task), {}), force=False)
 
 
 def cache_listing(monkeypatch, folder):
     """This host keeps the folder's present listing until it writes there."""
-    cached, listing = {folder: _files.listing(folder)}, _files.listing
-    monkeypatch.setattr(_files, "listing", lambda folder: cached.get(folder) or listing(folder))
-    monkeypatch.setattr(_files, "refresh", lambda folder: cached.pop(folder, None))
+    cached, listing = {folder: filesystem.listing(folder)}, filesystem.listing
+    monkeypatch.setattr(filesystem, "listing", lambda folder: cached.get(folder) or listing(folder))
+    monkeypatch.setattr(filesystem, "refresh", lambda folder: cached.pop(folder, None))
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def interrupted_behind_a_cache(monkeypatch):
     task, files = set_up(Work())
     cache_listing(monkeypatch, files.job_folder)
     run_far_away(files, 1)
-    give_verdict(files, 1, task._policy(), files.history(), Outcome(Cause.INTERRUPTED))
+    give_verdict(files, 1, policy_of(task), files.history(), Outcome(Cause.INTERRUPTED))
     assert not files.history().started
     return task, files
 
@@ -74,7 +74,7 @@ def test_a_stale_listing_does_not_make_a_manager_repeat_a_task_that_cannot_resum
 def test_a_stale_listing_does_not_make_a_manager_submit_a_job_that_another_has_cleaned_up(monkeypatch):
     task, files = set_up(Work())
     cache_listing(monkeypatch, files.job_folder)
-    _files.touch(f"{files.job_folder}/finished.tar.gz")
+    filesystem.touch(f"{files.job_folder}/finished.tar.gz")
     assert announce(LocalEngine(), task, [1], set_up=False) == []
     assert files.attempts() == []
 
@@ -100,7 +100,7 @@ def test_a_successor_gives_a_lost_worker_time_to_stop_whatever_the_clocks_say(ca
     run_far_away(files, 1)
     files.publish(1, Verdict(Outcome(cause), None, Step.SUBMIT, time=time.time() - 3600))
     if is_next_withdrawn:
-        cancel_unclaimed(files, 2, task._policy(), files.history(), WITHDRAWN)
+        cancel_unclaimed(files, 2, policy_of(task), files.history(), WITHDRAWN)
     ticket = arrive(task, files)
     assert 500 < fencing_wait_s(files, ticket) <= 1000
 
@@ -111,9 +111,9 @@ def test_the_last_of_too_many_submissions_is_final_even_if_none_reached_the_subm
     for number in (1, 2):
         assert announce(LocalEngine(), task, [1], set_up=False)
         run_far_away(files, number)
-        give_verdict(files, number, task._policy(), files.history(), Outcome(Cause.LOST))
+        give_verdict(files, number, policy_of(task), files.history(), Outcome(Cause.LOST))
     assert announce(LocalEngine(), task, [1], set_up=False) == []
-    _files.remove(f"{files.job_folder}/submit_log.run")
+    filesystem.remove(f"{files.job_folder}/submit_log.run")
     assert announce(LocalEngine(), task, [1], set_up=False)
 
 
@@ -128,7 +128,7 @@ def test_a_requeued_worker_counts_a_predecessor_that_died_before_the_task_as_a_f
 def test_a_stale_listing_of_the_records_does_not_make_a_manager_announce_an_attempt_that_has_begun(monkeypatch):
     task, files = set_up(Work(resume="run"))
     run_far_away(files, 1)
-    give_verdict(files, 1, task._policy(), files.history(), Outcome(Cause.INTERRUPTED))
+    give_verdict(files, 1, policy_of(task), files.history(), Outcome(Cause.INTERRUPTED))
     cache_listing(monkeypatch, files._records)
     run_far_away(files, 2)
     assert announce(LocalEngine(), task, [1], set_up=False) == []
@@ -154,7 +154,7 @@ def test_a_late_worker_does_not_repeat_a_job_that_was_finished_and_cleaned_up_wh
     publish = TaskFiles.publish
 
     def publish_late(self, number, record):
-        _files.touch(f"{files.job_folder}/finished.tar.gz")
+        filesystem.touch(f"{files.job_folder}/finished.tar.gz")
         return publish(self, number, record)
 
     monkeypatch.setattr(TaskFiles, "publish", publish_late)

@@ -7,10 +7,11 @@ import zipfile
 
 import pytest
 
-from sisyphus._errors import UserError
+from sisyphus.base.errors import UserError
+from sisyphus.checkpoints import finding
 from sisyphus.jobs import CheckpointPattern
-from sisyphus.store import _checkpoints, _metrics, _pins
-from sisyphus.store._records import CheckpointLayout
+from sisyphus.store import metrics_file, pins
+from sisyphus.store.records import CheckpointLayout
 
 OURS = CheckpointLayout()
 TRAINER = CheckpointPattern("checkpoint-{step}", complete=["trainer_state.json", "rng_state_{rank}.pth"])._layout(2)
@@ -42,7 +43,7 @@ def write(folder, files):
 
 
 def flaws(job, layout):
-    return [(one.step, one.flaw) for one in _checkpoints.checkpoints(str(job), layout)]
+    return [(one.step, one.flaw) for one in finding.checkpoints(str(job), layout)]
 
 
 def test_a_plain_step_folder_is_whole_by_its_name_and_one_of_ours_only_by_its_marker(tmp_path):
@@ -62,9 +63,9 @@ def test_a_plain_step_folder_is_whole_by_its_name_and_one_of_ours_only_by_its_ma
         (10, ""),
         (9, ""),
     ]
-    assert _checkpoints.newest_whole(str(tmp_path), OURS) == (10, str(folder / "step-10"), "")
-    assert _checkpoints.whole_at(str(tmp_path), OURS, 20) is None
-    assert _checkpoints.whole_at(str(tmp_path), OURS, 9).path == str(folder / "step-9")
+    assert finding.newest_whole(str(tmp_path), OURS) == (10, str(folder / "step-10"), "")
+    assert finding.whole_at(str(tmp_path), OURS, 20) is None
+    assert finding.whole_at(str(tmp_path), OURS, 9).path == str(folder / "step-9")
 
 
 @pytest.mark.parametrize("name", TRAINER_FILES)
@@ -84,17 +85,17 @@ def test_a_users_checkpoint_needs_the_file_of_every_rank(tmp_path):
 def test_broken_files_make_way_for_a_restart_and_all_for_a_fresh_start(tmp_path):
     old, cut = "logs/version_0/epoch=12-step=90.ckpt", "logs/version_1/epoch=13-step=100.ckpt"
     write(tmp_path / "output/out", {old: zipped(), cut: zipped()[:-30], "logs/version_1/last.ckpt": b""})
-    _metrics.append(_metrics.file_of(str(tmp_path)), 1, {"loss": 1})
+    metrics_file.append(metrics_file.file_of(str(tmp_path)), 1, {"loss": 1})
     assert flaws(tmp_path, LIGHTNING) == [(100, "it is cut short"), (90, "")]
 
-    broken, aside = _checkpoints.set_aside_broken(str(tmp_path), LIGHTNING)
+    broken, aside = finding.set_aside_broken(str(tmp_path), LIGHTNING)
     assert ([one.step for one in broken], aside) == ([100], str(tmp_path / "output/out.aside.0001"))
-    assert _checkpoints.set_aside_broken(str(tmp_path), LIGHTNING) == ([], "")
+    assert finding.set_aside_broken(str(tmp_path), LIGHTNING) == ([], "")
 
-    assert _checkpoints.set_aside(str(tmp_path), LIGHTNING) == (1, str(tmp_path / "output/out.aside.0002"))
+    assert finding.set_aside(str(tmp_path), LIGHTNING) == (1, str(tmp_path / "output/out.aside.0002"))
     assert (tmp_path / "output/out.aside.0002" / old).read_bytes() == zipped()
     assert (tmp_path / "output/out.aside.0002/metrics.jsonl").exists()
-    assert _checkpoints.set_aside(str(tmp_path), LIGHTNING) == (0, "")
+    assert finding.set_aside(str(tmp_path), LIGHTNING) == (0, "")
 
 
 @pytest.mark.parametrize(
@@ -118,30 +119,30 @@ def test_an_unusable_pattern_is_refused(arguments, complaint):
 
 def test_a_step_stays_pinned_until_each_holder_has_released_it(tmp_path):
     job, steps = str(tmp_path), [1, 2, 3]
-    _pins.pin(job, "lab/Evaluate.a", 2)
-    assert _pins.pinned(job, steps) == {2}
-    _pins.pin(job, "selection")
-    _pins.unpin(job, "selection", 1)
-    _pins.unpin(job, "selection", 2)
-    assert _pins.pinned(job, steps) == {2, 3}
-    _pins.unpin(job, "lab/Evaluate.a", 2)
-    assert _pins.pinned(job, steps) == {3}
-    _pins.unpin(job, "selection")
-    assert _pins.pinned(job, steps) == set()
+    pins.pin(job, "lab/Evaluate.a", 2)
+    assert pins.pinned(job, steps) == {2}
+    pins.pin(job, "selection")
+    pins.unpin(job, "selection", 1)
+    pins.unpin(job, "selection", 2)
+    assert pins.pinned(job, steps) == {2, 3}
+    pins.unpin(job, "lab/Evaluate.a", 2)
+    assert pins.pinned(job, steps) == {3}
+    pins.unpin(job, "selection")
+    assert pins.pinned(job, steps) == set()
 
 
 def test_metrics_are_those_of_the_run_that_counts_after_restarts_and_a_torn_line(tmp_path):
     path = str(tmp_path / "metrics.jsonl")
-    assert _metrics.curves(path) == _metrics.latest(path) == {}
+    assert metrics_file.curves(path) == metrics_file.latest(path) == {}
     for step in (1, 2, 3, 4):
-        _metrics.append(path, step, {"loss": step, "score": step})
+        metrics_file.append(path, step, {"loss": step, "score": step})
     with open(path, "a") as file:
         file.write('{"format": 1, "step": 5, "ti')
-    _metrics.rewind(path, 3)
-    _metrics.append(path, 2, {"loss": math.inf})
-    curves = {name: [point[:2] for point in points] for name, points in _metrics.curves(path).items()}
+    metrics_file.rewind(path, 3)
+    metrics_file.append(path, 2, {"loss": math.inf})
+    curves = {name: [point[:2] for point in points] for name, points in metrics_file.curves(path).items()}
     assert curves == {"loss": [(1, 1), (2, math.inf)], "score": [(1, 1), (2, 2), (3, 3)]}
-    assert {name: point[:2] for name, point in _metrics.latest(path).items()} == {
+    assert {name: point[:2] for name, point in metrics_file.latest(path).items()} == {
         "loss": (2, math.inf),
         "score": (3, 3),
     }

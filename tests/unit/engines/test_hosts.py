@@ -3,10 +3,10 @@
 import pytest
 
 from sisyphus.engines import HostsEngine
-from sisyphus.engines._hosts._hostfile import Host, read_hostfile
-from sisyphus.engines._hosts._placement import Demand, place
-from sisyphus.engines._hosts._runners import Runner
-from sisyphus.store._bookings import Place
+from sisyphus.engines.hosts.hostfile import Host, read_hostfile
+from sisyphus.engines.hosts.placement import Demand, place
+from sisyphus.engines.hosts.runners import Runner
+from sisyphus.store.bookings import Place
 
 
 def read(tmp_path, content):

@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-from sisyphus._errors import UserError
+from sisyphus.base.errors import UserError
 from sisyphus.engines import Partition, SlurmEngine
 
 TABLE = [
@@ -180,12 +180,12 @@ def test_a_bad_cluster_file_is_named_with_the_cause(tmp_path, text, cause):
 
 
 def test_the_script_passes_the_call_unchanged_to_one_task_per_node(tmp_path):
-    from sisyphus.engine import _Call
-    from sisyphus.engines._batch._tags import Tag
-    from sisyphus.engines._slurm import _script
+    from sisyphus.engine import Call
+    from sisyphus.engines.batch.tags import Tag
+    from sisyphus.engines.slurm import script
 
-    call = _Call(["sis", "it's $(odd)", "a\nb", "`x` *"], "work/a/engine", "a.run", "run")
-    request = _script.array_request(call, [1, 2, 3, 7], "a.run", Tag.new(0, ["k"]), {"cpu": 8, "nodes": 2}, [], {})
+    call = Call(["sis", "it's $(odd)", "a\nb", "`x` *"], "work/a/engine", "a.run", "run")
+    request = script.array_request(call, [1, 2, 3, 7], "a.run", Tag.new(0, ["k"]), {"cpu": 8, "nodes": 2}, [], {})
     (tmp_path / "srun").write_text("#!/bin/sh\nprintf '%s\\0' \"$@\"\n")
     (tmp_path / "srun").chmod(0o755)
     words = subprocess.check_output(["/bin/sh", "-c", request.script], env={"PATH": tmp_path}, text=True).split("\0")

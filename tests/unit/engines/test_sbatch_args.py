@@ -5,9 +5,9 @@ import types
 
 import pytest
 
-from sisyphus import _notices
-from sisyphus._errors import UserError
-from sisyphus.engine import _Call
+from sisyphus.base import notices
+from sisyphus.base.errors import UserError
+from sisyphus.engine import Call
 from sisyphus.engines import Partition, SlurmEngine
 
 TABLE = [
@@ -110,7 +110,7 @@ def test_an_option_that_cannot_be_followed_is_refused_by_name(args):
 def test_a_limit_on_the_array_holds_for_the_ids_that_are_left():
     engine = SlurmEngine()
     rqmt = fitted("-N1 --array=1-3%2", engine)
-    command = engine._sis_preview(_Call(["sis"], "engine", "a.run", "run"), [2, 3], rqmt).command
+    command = engine._sis_preview(Call(["sis"], "engine", "a.run", "run"), [2, 3], rqmt).command
     assert [word for word in command if word.startswith("--array")][-1] == "--array=2-3%2"
 
 
@@ -120,7 +120,7 @@ def test_a_limit_on_the_array_holds_for_the_ids_that_are_left():
     ids=["no-table", "not-declared", "declared", "placed-by-a-hook"],
 )
 def test_a_gpu_mem_that_nothing_goes_by_is_warned_of_once(monkeypatch, caplog, table, asked, warnings):
-    monkeypatch.setattr(_notices, "_shown", set())
+    monkeypatch.setattr(notices, "_shown", set())
     with caplog.at_level(logging.WARNING):
         for gpu_mem in (11, 24):
             fitted((), SlurmEngine(partitions=table), asked=asked, gpu=1, gpu_mem=gpu_mem)

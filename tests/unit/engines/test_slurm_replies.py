@@ -3,13 +3,14 @@
 import pytest
 
 from sisyphus import gs
-from sisyphus._errors import UserError
-from sisyphus.engines._batch._queue import Listing, Queue
-from sisyphus.engines._batch._shell import Reply
-from sisyphus.engines._batch._tags import Tag
-from sisyphus.engines._slurm import _accounting, _allocation
-from sisyphus.engines._slurm._squeue import parse_entries, read
-from sisyphus.rendezvous._hostlist import expand_hosts
+from sisyphus.base.errors import UserError
+from sisyphus.base.hostlist import expand_hosts
+from sisyphus.engines.batch.queue import Listing, Queue
+from sisyphus.engines.batch.shell import Reply
+from sisyphus.engines.batch.tags import Tag
+from sisyphus.engines.slurm import allocation
+from sisyphus.engines.slurm.accounting import Accounting, termination_info
+from sisyphus.engines.slurm.squeue import parse_entries, read
 
 
 def line(state, job="7", index="1", name="lab.A.x.run", folder="/nowhere", comment="(null)"):
@@ -78,7 +79,7 @@ def test_a_failed_query_keeps_the_last_states_and_backs_off(monkeypatch):
 def test_two_hundred_endings_cost_one_accounting_query():
     queries = []
     rows = [row for n in range(200) for row in (f"7_{n}|CANCELLED by 0", f"7_{n}.0|OUT_OF_MEMORY")]
-    accounting = _accounting.Accounting(lambda command: queries.append(command) or Reply(rows, "", 0))
+    accounting = Accounting(lambda command: queries.append(command) or Reply(rows, "", 0))
     for n in range(200):
         accounting.expect(f"7_{n}")
     assert all(accounting.states(f"7_{n}") == {"CANCELLED", "OUT_OF_MEMORY"} for n in range(200))
@@ -101,12 +102,12 @@ def test_two_hundred_endings_cost_one_accounting_query():
     ],
 )
 def test_the_schedulers_record_tells_a_memory_kill_from_another(states, output, info):
-    assert _accounting.termination_info(states, output) == info
+    assert termination_info(states, output) == info
 
 
 def test_hosts_and_counts_are_expanded_without_slurm_commands():
     env = {"SLURM_JOB_NODELIST": "n[08-10],gpu3", "SLURM_TASKS_PER_NODE": "2(x3),1"}
-    assert _allocation.hosts_from(env) == ["n08", "n08", "n09", "n09", "n10", "n10", "gpu3"]
+    assert allocation.hosts_from(env) == ["n08", "n08", "n09", "n09", "n10", "n10", "gpu3"]
     assert expand_hosts("r[2,1]-n[9-10].x") == ["r2-n9.x", "r2-n10.x", "r1-n9.x", "r1-n10.x"]
 
 

@@ -104,7 +104,7 @@ def test_a_wrapper_is_told_from_the_function_whose_name_it_took(caplog):
 
 def test_objects_of_two_classes_with_one_name_are_told_apart(caplog, monkeypatch):
     monkeypatch.setattr(hash, "_module_by_tag", {})
-    monkeypatch.setattr(hash, "_ambiguous_tags", set())
+    monkeypatch.setattr(hash, "ambiguous_tags", set())
     old, new = (type("Model", (), {"__module__": module}) for module in ("old", "new"))
     first = Step([old()])
     assert Step([new()], 1) is Step([new()], 1) and Step([old()]) is first and not alarms(caplog)

@@ -12,13 +12,16 @@ import pytest
 from support.in_process import Step, empty_model, finish  # noqa: F401
 
 from sisyphus import tk
-from sisyphus._errors import UserError
+from sisyphus.base.errors import UserError
+from sisyphus.checkpoints import kept_copies
 from sisyphus.jobs import CheckpointPattern, SelectBestJob, TrainingJob
-from sisyphus.manager._activity import activity_of
-from sisyphus.manager._events import Status
-from sisyphus.manager._scheduler import Steps
-from sisyphus.store import _kept, _metrics, _pins
+from sisyphus.manager.events import Status
+from sisyphus.manager.scheduler import Steps
+from sisyphus.model.job_parts import folder_of
+from sisyphus.model.job_progress import tasks_of
+from sisyphus.store import metrics_file, pins
 from sisyphus.tools import sis_hash
+from sisyphus.ui.terminal.live import activity_of
 
 LIGHTNING = CheckpointPattern("epoch=*-step={step}.ckpt")
 
@@ -135,7 +138,7 @@ def test_a_selection_that_is_impossible_says_why(scores, message):
 
 def test_a_checkpoint_that_is_one_file_is_available_once_whole_and_kept_under_the_usual_name():
     train = started(LIGHTNING)
-    _pins.pin(train._sis_folder().path, "a job", 5)
+    pins.pin(folder_of(train).path, "a job", 5)
     path = train.checkpoint(5)
     file = save(train, 5)
     file.write_text("")
@@ -163,7 +166,7 @@ def test_a_checkpoint_that_is_pruned_while_it_is_linked_is_not_kept_in_part(monk
     train = started()
     file = save(train, 1)
     file.with_name("optimizer").write_text("moments")
-    _pins.pin(train._sis_folder().path, "a job", 1)
+    pins.pin(folder_of(train).path, "a job", 1)
     link = os.link
 
     def link_then_prune(source, target):
@@ -182,7 +185,7 @@ def test_a_checkpoint_that_cannot_be_linked_is_copied_and_a_full_disk_ends_no_tr
 ):
     train = started()
     file = save(train, 1)
-    _pins.pin(train._sis_folder().path, "a job", 1)
+    pins.pin(folder_of(train).path, "a job", 1)
     link = os.link
 
     def refuse(source, target):
@@ -200,35 +203,35 @@ def test_a_checkpoint_that_cannot_be_linked_is_copied_and_a_full_disk_ends_no_tr
 @pytest.mark.parametrize("pattern", [None, LIGHTNING])
 def test_a_fresh_start_moves_checkpoints_and_copies_aside_and_says_how_many(pattern, caplog):
     train = started(pattern)
-    folder = train._sis_folder().path
+    folder = folder_of(train).path
     train._start_afresh()
     assert not caplog.text
-    _pins.pin(folder, "a job")
+    pins.pin(folder, "a job")
     first = save(train, 1)
     save(train, 2)
     train._keep_checkpoints(final=True)
     first.unlink() if pattern else shutil.rmtree(first.parent)
-    series = _kept.series_of(folder)
+    series = kept_copies.series_of(folder)
     train._start_afresh()
     assert "moved 2 old checkpoints to output/" in caplog.text
     assert not train.checkpoint(1).available() and not train.checkpoint(2).available()
-    assert os.listdir(train.checkpoint_dir) == [] and _kept.series_of(folder) not in (series, None)
+    assert os.listdir(train.checkpoint_dir) == [] and kept_copies.series_of(folder) not in (series, None)
     (aside,) = pathlib.Path(folder).glob("output/*.aside.0001")
     assert {file.read_text() for file in aside.rglob("*") if file.is_file()} >= {"weights 1", "weights 2"}
 
 
 def test_clean_up_of_a_finished_training_leaves_its_pins():
     train = started()
-    _pins.pin(train._sis_folder().path, "a job", 1)
+    pins.pin(folder_of(train).path, "a job", 1)
     finish(train)
     train._sis_cleanup()
-    assert train._sis_folder().has_archive() and _pins.pinned(train._sis_folder().path, [1, 2]) == {1}
+    assert folder_of(train).has_archive() and pins.pinned(folder_of(train).path, [1, 2]) == {1}
 
 
 def test_the_live_view_shows_the_latest_metrics():
     train = started()
     for step, loss in ((1, 3.0), (2, 2.34567)):
-        _metrics.append(_metrics.file_of(train._sis_folder().path), step, {"loss": loss, "lr": 0.001})
+        metrics_file.append(metrics_file.file_of(folder_of(train).path), step, {"loss": loss, "lr": 0.001})
     steps = Steps([1])
     steps.set(1, Status("running"))
-    assert activity_of(train._sis_list_tasks()[0], steps).text == "loss 2.346, lr 0.001"
+    assert activity_of(tasks_of(train)[0], steps).text == "loss 2.346, lr 0.001"

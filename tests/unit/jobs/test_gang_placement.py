@@ -5,11 +5,11 @@ import random
 import pytest
 
 from sisyphus import engine, tk
-from sisyphus._errors import UserError
+from sisyphus.base.errors import UserError
 from sisyphus.engines import HostsEngine, Partition, SlurmEngine
 from sisyphus.job import created_jobs
 from sisyphus.jobs import GangJob, Recovery, Unhashed, WorkerGroup
-from sisyphus.jobs._gang_placement import lay_out, least_size, node_counts
+from sisyphus.jobs.gang.placement import lay_out, least_size, node_counts
 
 
 def group(count=1, **more):

@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 
-from sisyphus._errors import UserError
+from sisyphus.base.errors import UserError
 from sisyphus.jobs import Parallel
 
 

@@ -7,7 +7,7 @@ import numpy
 import pytest
 
 from sisyphus import tk
-from sisyphus._errors import UserError
+from sisyphus.base.errors import UserError
 from sisyphus.delayed_ops import DelayedFormat
 from sisyphus.job import created_jobs
 from sisyphus.jobs import TrainingJob, Unhashed

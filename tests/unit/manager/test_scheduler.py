@@ -5,8 +5,8 @@ from collections import Counter, deque
 
 import pytest
 
-from sisyphus.manager import _events as e
-from sisyphus.manager._scheduler import Scheduler, combined_state
+from sisyphus.manager import events as e
+from sisyphus.manager.scheduler import Scheduler, combined_state
 
 
 def typed(actions):

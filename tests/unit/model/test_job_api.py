@@ -12,6 +12,7 @@ import sisyphus
 from sisyphus import Job, Path, Task, gs, tk
 from sisyphus.hash import short_hash
 from sisyphus.job import created_jobs, job_finished
+from sisyphus.task import job_of, typed_rqmt
 
 
 class Sliced(Job):
@@ -220,9 +221,9 @@ def test_tasks_are_listed_late_and_know_their_files():
     job = Sliced()
     job.rqmt["cpu"] = 2
     (task,) = job._sis_tasks()
-    assert task.rqmt() is task._rqmt
+    assert task.rqmt() is typed_rqmt(task)
     assert task.rqmt() == {"mem": 0.5, "time": 1.5, "cpu": 2, "gpu_mem": "24", "engine": "short"}
-    assert (task._job, task.task_name(), task.task_ids()) == (job, f"{job.job_id()}.run", [1, 2, 3])
+    assert (job_of(task), task.task_name(), task.task_ids()) == (job, f"{job.job_id()}.run", [1, 2, 3])
     paths = [task.path(), task.path("work"), task.path("log", 2)]
     assert paths == [job._sis_path(), job.work_path(), job._sis_path("log.run.2")]
     assert (task.started(), task.error(), task.finished()) == (False, False, False)

@@ -14,6 +14,7 @@ from sisyphus.delayed_ops import Delayed, DelayedSlice
 from sisyphus.hash import short_hash
 from sisyphus.job_path import Variable
 from sisyphus.jobs import Parallel
+from sisyphus.task import bind, policy_of
 
 SCALARS = [
     *(np.dtype(code).type(3) for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"]),
@@ -124,8 +125,8 @@ def test_tasks_and_keep_values_take_numpys_numbers():
     job = Step().set_keep_value(np.int64(7))
     gs.MAX_SUBMIT_RETRIES = np.int64(2)
     task = Task("run", args=np.arange(4), parallel=np.int64(2), tries=np.int8(3), continuable=np.False_)
-    task._bind(job)
-    assert json.dumps([job.keep_value(), task.task_ids(), task._policy()[:4]]) == "[7, [1, 2], [false, 3, 2, false]]"
+    bind(task, job)
+    assert json.dumps([job.keep_value(), task.task_ids(), policy_of(task)[:4]]) == "[7, [1, 2], [false, 3, 2, false]]"
     assert not task.finished(np.int64(1))
     with pytest.raises(ValueError, match="parallel=-1"):
         Task("run", parallel=np.int64(-1))

@@ -13,9 +13,10 @@ import psutil
 import pytest
 from support.harness import wait_until
 
-from sisyphus._errors import BadValue
-from sisyphus._process import ProcessId
-from sisyphus.rendezvous._addresses import (
+from sisyphus.attempts.lease import Lease
+from sisyphus.base.errors import BadValue
+from sisyphus.base.process import ProcessId
+from sisyphus.rendezvous.addresses import (
     NoFreePort,
     candidates,
     interface_towards,
@@ -23,13 +24,12 @@ from sisyphus.rendezvous._addresses import (
     port_range,
     reserve_port,
 )
-from sisyphus.rendezvous._lease import Lease
-from sisyphus.rendezvous._master import Rules
-from sisyphus.rendezvous._network import Network
-from sisyphus.rendezvous._registry_gang import RegistryGang
-from sisyphus.store._records import Cause, Outcome
-from sisyphus.store._registry_files import NodeEntry, RegistryFiles
-from sisyphus.store._task_files import TaskFiles
+from sisyphus.rendezvous.master import Rules
+from sisyphus.rendezvous.network import Network
+from sisyphus.rendezvous.registry_gang import RegistryGang
+from sisyphus.store.records import Cause, Outcome
+from sisyphus.store.registry_files import NodeEntry, RegistryFiles
+from sisyphus.store.task_files import TaskFiles
 
 TIMEOUT_S = 30
 SUCCESS = Outcome(Cause.SUCCEEDED)

@@ -8,11 +8,11 @@ import re
 import pytest
 
 from sisyphus import Job
-from sisyphus.web._charts import charts, ticks
-from sisyphus.web._folding import edges_between, fold
-from sisyphus.web._frame import duration
-from sisyphus.web._layout import BOX_HEIGHT, BOX_WIDTH, lay_out
-from sisyphus.web._snapshot import Node, Seen
+from sisyphus.ui.web.charts import charts, ticks
+from sisyphus.ui.web.folding import edges_between, fold
+from sisyphus.ui.web.frame import duration
+from sisyphus.ui.web.layout import BOX_HEIGHT, BOX_WIDTH, lay_out
+from sisyphus.ui.web.snapshot import Node, Seen
 
 
 def graph(size, classes, parents):
