@@ -21,7 +21,8 @@ from simulation.filesystem import ROOT, short
 from simulation.kernel import EPOCH
 from sisyphus import global_settings as gs
 from sisyphus.base import notices
-from sisyphus.base import process as process_module
+from sisyphus.base.process import _pid_space, host_name
+from sisyphus.base.process import _start_time as real_start_time
 from sisyphus.engines.batch import queue
 from sisyphus.store import job_folder
 
@@ -263,9 +264,9 @@ def install():
     for name in ("info", "warning", "error"):
         _divert(logging, name, _log)
     logging.disable()
-    replace_everywhere(process_module.host_name, lambda: world.kernel.process.host.name)
-    replace_everywhere(process_module._pid_space, lambda: "")
-    replace_everywhere(process_module._start_time, _start_time)
+    replace_everywhere(host_name, lambda: world.kernel.process.host.name)
+    replace_everywhere(_pid_space, lambda: "")
+    replace_everywhere(real_start_time, _start_time)
 
 
 @contextlib.contextmanager

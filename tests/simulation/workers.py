@@ -6,6 +6,9 @@ import os
 import signal
 from types import SimpleNamespace
 
+import sisyphus.worker.children
+import sisyphus.worker.main
+import sisyphus.worker.signals
 from simulation import recipe, system
 from sisyphus.attempts.claims import Terms, TurnedAway
 from sisyphus.attempts.foreign import OWN_USAGE_KEY
@@ -16,10 +19,7 @@ from sisyphus.rendezvous.addresses import reserve_port
 from sisyphus.store import board
 from sisyphus.store.records import Cause, Outcome
 from sisyphus.task import policy_of
-from sisyphus.worker import children as children_module
 from sisyphus.worker import command_line, node, usage
-from sisyphus.worker import main as main_module
-from sisyphus.worker import signals as signals_module
 from sisyphus.worker.failures import outcome_of_status
 
 _SHORTEST_WAIT_S = 0.5  # a supervisor would look more often, only to find nothing new
@@ -32,7 +32,7 @@ command_line.add_arguments(_parser)
 def start(world, host, argv, env):
     def main():
         with world.watching_for_exceptions():
-            return main_module.run(_parser.parse_args(argv[argv.index("worker") + 1 :]))
+            return sisyphus.worker.main.run(_parser.parse_args(argv[argv.index("worker") + 1 :]))
         return 1
 
     worker = world.kernel.spawn("worker", host, main, env)
@@ -246,8 +246,8 @@ def install():
     port = SimpleNamespace(getsockname=lambda: ("", 29500), close=lambda: None)
     for real, stand_in in (
         (node.Node, Node),
-        (children_module.Children, Children),
-        (signals_module.Signals, Signals),
+        (sisyphus.worker.children.Children, Children),
+        (sisyphus.worker.signals.Signals, Signals),
         (usage.UsageRecorder, UsageRecorder),
         (network.Network, Network),
         (reserve_port, lambda *_: port),
@@ -255,7 +255,7 @@ def install():
         (descendants.send, _send),
         (descendants.terminate_worker, lambda pid: terminate(system.world, system.world.kernel.processes[pid])),
         (code_version.recipes_commit, lambda _: None),
-        (main_module._ask_job, _ask_job),
-        (main_module.admit, _watching(main_module.admit)),
+        (sisyphus.worker.main._ask_job, _ask_job),
+        (sisyphus.worker.main.admit, _watching(sisyphus.worker.main.admit)),
     ):
         system.replace_everywhere(real, stand_in)

@@ -160,6 +160,6 @@ def install():
     vars(gs).update(BASE_DIR=ROOT, SIS_COMMAND=["sis"], WARNING_STALE_JOBS=False, FINISHED_LOG=None)
     for module in (system, workers, engines):
         module.install()
-    for parser in (literals._parse, decode):  # they are pure, and managers read the same again and again
+    for parser in (literals.parse_literal, decode):  # they are pure, and managers read the same again and again
         system.replace_everywhere(parser, functools.lru_cache(1000)(parser))
     system.replace_everywhere(errors.describe_exception, _describe_exception)

@@ -179,7 +179,7 @@ def test_idle_gpus_reach_the_usage_file_and_are_flagged(setup):
     file = setup / "alias/idle/usage.run.1"
     wait_until(lambda: file.exists() and ast.literal_eval(file.read_text())["gpu_idle_time"] > 0)
     assert jobs(setup)["idle"]["gpus_idle_hours"] is None
-    setup.settings(GPUS + "from sisyphus.views import _status\n_status._IDLE_HOURS_TOLERATED = 1e-9")
+    setup.settings(GPUS + "from sisyphus.views import status\nstatus._IDLE_HOURS_TOLERATED = 1e-9")
     assert "GPUs IDLE" in stdout(setup, "status")
     setup.write("go")
     manager.wait()

@@ -12,13 +12,13 @@ HOSTILE = "<script>alert(1)</script><img src=x onerror=alert(2)>\"'"
 TRAINING = """
 import os, time
 from sisyphus import runtime
-from sisyphus.store import _metrics
+from sisyphus.store import metrics_file
 
 print("this is rank", os.environ["RANK"], flush=True)
 runtime.report_progress(30, 120)
 if os.environ["RANK"] == "0":
     for step, loss in enumerate([4, 3, float("nan"), 2.5], 1):
-        _metrics.append(_metrics.file_of(".."), step * 10, {"loss": loss})
+        metrics_file.append(_metrics.file_of(".."), step * 10, {"loss": loss})
 while not os.path.exists(os.environ["GO"]):
     time.sleep(0.02)
 print(*range(300), "the end", sep="\\n")

@@ -198,19 +198,19 @@ def test_a_gpu_has_one_lock_however_it_is_numbered(monkeypatch):
 def test_the_locks_are_shared_between_users_whatever_their_umask(setup, gpus):
     code = f"""
         import os, filelock
-        from sisyphus.engines import _gpu_locks
+        from sisyphus.engines.local import slots
 
         def acquire_as(user):
             os.seteuid(user)
             try:
-                return _gpu_locks.acquire({gpus}, 1)
+                return slots.acquire({gpus}, 1)
             finally:
                 os.seteuid(0)
 
         os.umask(0o077)
         filelock.lock_descriptor(os.open(".", os.O_RDONLY), blocking=False)  # imports what that needs
         first, second, third = map(acquire_as, (5, 6, 6))
-        _gpu_locks.close(first.values())
+        slots.close(first.values())
         print(*first, *second, third, *acquire_as(6))
     """
     assert setup.python(code).split() == [*gpus, "None", gpus[0]]

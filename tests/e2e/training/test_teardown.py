@@ -19,7 +19,7 @@ def write_model():
         file.write("weights")
 """
 # For the settings. The worker reads them too.
-IMPATIENT = "from sisyphus.worker import _watchdog\n_watchdog._SHORTEST_STARTUP_S = {}"
+IMPATIENT = "from sisyphus.worker import watchdog\nwatchdog._SHORTEST_STARTUP_S = {}"
 
 
 def start(setup, arguments, script):
