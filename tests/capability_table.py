@@ -7,7 +7,7 @@ from sisyphus import engines
 from sisyphus._capabilities import CAPABILITIES
 from sisyphus.engine import EngineBase
 
-PAGE = Path(__file__).parent.parent / "docs" / "engines.md"
+PAGE = Path(__file__).parent.parent / "docs" / "engines" / "engines.md"
 PLACE = re.compile(r"(?<=capability_table.py` -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
 OURS = [getattr(engines, name) for name in engines.__all__ if name.endswith("Engine")]

@@ -16,11 +16,17 @@ import sisyphus
 from sisyphus.cli._main import build_parser
 
 DOCS = ROOT / "docs"
-PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+MANUAL = sorted(DOCS.rglob("*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
+# These may name private things, so naming a thing there neither documents it nor promises it.
+FOR_CONTRIBUTORS = [ROOT / "CONTRIBUTING.md", DOCS / "internals/architecture.md"]
+FOR_USERS = [page for page in PAGES if page not in FOR_CONTRIBUTORS]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 FILE_NAME = re.compile(r"# (\S+\.py)\n")
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+def for_each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 def words_in_code(*pages):
@@ -56,12 +62,14 @@ def type_in(setup, command, shown):
         assert any(re.fullmatch(pattern, line) for line in lines), f"`{command}` did not print {wanted!r}:\n{output}"
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/tutorial.md", "docs/engines.md", "docs/training-scripts.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/start/tutorial.md", "docs/engines/own-engine.md", "docs/training/training-scripts.md"]
+)
 def test_the_examples_run_as_shown(setup, name):
     assert follow(ROOT / name, setup) > 0
 
 
-@each_page
+@for_each(PAGES)
 def test_every_python_example_compiles(page):
     for language, body in BLOCK.findall(page.read_text()):
         if language == "python":
@@ -73,7 +81,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@each_page
+@for_each(PAGES)
 def test_relative_links_lead_somewhere(page):
     broken = []
     for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", BLOCK.sub("", page.read_text())):
@@ -84,16 +92,24 @@ def test_relative_links_lead_somewhere(page):
     assert broken == []
 
 
-def test_the_readme_links_to_every_page():
+def test_the_index_links_to_every_page():
+    index = (DOCS / "index.md").read_text()
+    names = [str(page.relative_to(DOCS)) for page in MANUAL]
+    assert "start/tutorial.md" in names
+    assert [name for name in names if f"({name})" not in index] == ["index.md"]
+
+
+def test_the_readme_links_to_every_group():
     readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in DOCS.glob("*.md") if f"(docs/{page.name})" not in readme] == []
+    groups = {page.parent.name for page in MANUAL if page.parent != DOCS}
+    assert set(re.findall(r"\(docs/index.md#(\w+)\)", readme)) == groups
 
 
 def test_every_setting_is_documented():
     defaults = runpy.run_path(ROOT / "sisyphus" / "global_settings.py")
     settings = {name for name, value in defaults.items() if not name.startswith("_") and not inspect.ismodule(value)}
     assert "WORK_DIR" in settings
-    assert settings - words_in_code(DOCS / "settings.md") == set()
+    assert settings - words_in_code(DOCS / "reference/settings.md") == set()
 
 
 def public_modules():
@@ -103,7 +119,7 @@ def public_modules():
 
 
 def test_every_public_name_is_documented():
-    documented = words_in_code(*(page for page in PAGES if page.name != "architecture.md"))
+    documented = words_in_code(*FOR_USERS)
     public = {(module.__name__, name) for module in public_modules() for name in module.__all__}
     assert ("sisyphus.jobs", "TrainingJob") in public
     assert [f"{module}.{name}" for module, name in sorted(public) if name not in documented] == []
@@ -121,9 +137,9 @@ def commands_and_flags(parser):
 def test_every_command_and_flag_is_documented():
     known = set(commands_and_flags(build_parser()))
     assert {"manager", "-co", "--keep_value"} <= known
-    assert known - words_in_code(DOCS / "commands.md") == set()
+    assert known - words_in_code(DOCS / "reference/commands.md") == set()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "architecture.md"], ids=lambda page: page.name)
+@for_each(FOR_USERS)
 def test_no_private_module_is_named_where_that_would_promise_it(page):
     assert re.findall(r"\bsisyphus(?:[./]\w+)*[./]_[a-z]\w*", page.read_text()) == []

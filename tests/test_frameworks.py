@@ -8,7 +8,8 @@ import faults
 import pytest
 from harness import ROOT, wait_until
 
-EXAMPLES = dict(re.findall(r"^```python\n# (\S+)\n(.*?)^```$", (ROOT / "docs/frameworks.md").read_text(), re.M | re.S))
+PAGE = ROOT / "docs/training/frameworks.md"
+EXAMPLES = dict(re.findall(r"^```python\n# (\S+)\n(.*?)^```$", PAGE.read_text(), re.M | re.S))
 # The file that the kill cuts short, what is moved aside for that, and the final model
 FILES = {
     "hf": ("checkpoint-20/trainer_state.json", "checkpoint-20", "model.safetensors"),

@@ -28,7 +28,7 @@ class TestLocalEngine(GangContract):
 
 
 def test_the_example_in_the_manual_runs_as_shown(setup):
-    assert follow(DOCS / "worker-groups.md", setup) > 0
+    assert follow(DOCS / "training/worker-groups.md", setup) > 0
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
