@@ -21,6 +21,8 @@ PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL]
 # These may name private things, so naming a thing there neither documents it nor promises it.
 FOR_CONTRIBUTORS = [ROOT / "CONTRIBUTING.md", DOCS / "internals/architecture.md"]
 FOR_USERS = [page for page in PAGES if page not in FOR_CONTRIBUTORS]
+RUN_ELSEWHERE = DOCS / "training/worker-groups.md"  # with the tests of GangJob
+RUNNABLE = [page for page in PAGES if "```console" in page.read_text() and page != RUN_ELSEWHERE]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 FILE_NAME = re.compile(r"# (\S+\.py)\n")
 
@@ -62,11 +64,9 @@ def type_in(setup, command, shown):
         assert any(re.fullmatch(pattern, line) for line in lines), f"`{command}` did not print {wanted!r}:\n{output}"
 
 
-@pytest.mark.parametrize(
-    "name", ["README.md", "docs/start/tutorial.md", "docs/engines/own-engine.md", "docs/training/training-scripts.md"]
-)
-def test_the_examples_run_as_shown(setup, name):
-    assert follow(ROOT / name, setup) > 0
+@for_each(RUNNABLE)
+def test_the_examples_run_as_shown(setup, page):
+    assert follow(page, setup) > 0
 
 
 @for_each(PAGES)
