@@ -1,4 +1,4 @@
-"""Measures what checksums add to a save and a load, for docs/training-scripts.md.
+"""Measures what checksums add to a save and a load, for docs/internals/performance.md.
 
 Usage: python benchmarks/checkpoints.py PYTHON [RANKS], where PYTHON has a release of Uphill without checksums.
 """

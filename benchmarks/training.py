@@ -1,4 +1,4 @@
-"""Measures meeting and restarting for docs/performance.md. Usage: python benchmarks/training.py [slurm FOLDER]"""
+"""Measures meeting and restarting for docs/internals/performance.md. Usage: python benchmarks/training.py [slurm FOLDER]"""
 
 import os
 import statistics

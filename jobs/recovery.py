@@ -63,7 +63,7 @@ _MODES = ("auto", "fault", "resume", "disabled")
 
 @dataclasses.dataclass(frozen=True)
 class Recovery:
-    """docs/recovery.md has the details. Times are in seconds."""
+    """docs/reference/recovery.md has the details. Times are in seconds."""
 
     __module__ = "sisyphus.jobs"
 

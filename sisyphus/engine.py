@@ -105,7 +105,7 @@ def _cluster_of(intent: Intent, history: History) -> str | None:
 
 
 class EngineBase:
-    """Decides where tasks run. docs/engines.md shows how to write one."""
+    """Decides where tasks run. docs/engines/own-engine.md shows how to write one."""
 
     # A subclass defines these seven.
 

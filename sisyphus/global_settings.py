@@ -1,4 +1,4 @@
-"""The default settings, known to recipes as `gs`. docs/settings.md explains each.
+"""The default settings, known to recipes as `gs`. docs/reference/settings.md explains each.
 
 A setup's settings.py is executed in this namespace, so always read a setting at the moment it is needed.
 """

@@ -48,7 +48,7 @@ _untraced = sis_hash_helper
 
 
 def _by_definition(obj: Any, encode: Callable[[Any], bytes]) -> bytes:
-    """The rules of docs/hashing.md, with `encode` for the parts of `obj`."""
+    """The rules of docs/reference/hashing.md, with `encode` for the parts of `obj`."""
     kind = type(obj)
     if kind in _SCALARS:
         fields = [repr(obj).encode()]

@@ -41,7 +41,10 @@ class _Submission(NamedTuple):
 
 
 class HostsEngine(BookingEngine):
-    """Starts any waiting task for which enough hosts have free slots. docs/hosts.md explains the arguments."""
+    """Starts any waiting task for which enough hosts have free slots.
+
+    docs/reference/hosts.md explains the arguments.
+    """
 
     __module__ = "sisyphus.engines"
 

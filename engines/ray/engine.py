@@ -28,7 +28,7 @@ _LEAST_CPU = 0.001  # Ray refuses an empty bundle
 
 
 class RayEngine(BookingEngine):
-    """Gives each task id a placement group. docs/ray.md explains the arguments."""
+    """Gives each task id a placement group. docs/reference/ray.md explains the arguments."""
 
     __module__ = "sisyphus.engines"
 

@@ -26,7 +26,7 @@ from sisyphus.task import Task
 
 
 class SonOfGridEngine(BatchEngine):
-    """Submits each task as a job array. docs/grid-engine.md explains the arguments and requirements."""
+    """Submits each task as a job array. docs/reference/grid-engine.md explains the arguments and requirements."""
 
     __module__ = "sisyphus.engines"
 

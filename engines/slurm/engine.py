@@ -47,7 +47,7 @@ _LONGEST_BUNDLED_H = 1
 
 
 class SlurmEngine(BatchEngine):
-    """Submits each task as a job array. docs/slurm.md explains the arguments and requirements."""
+    """Submits each task as a job array. docs/reference/slurm.md explains the arguments and requirements."""
 
     __module__ = "sisyphus.engines"
 

@@ -46,7 +46,7 @@ class _Placeholder(script_arguments.Placeholder):
 
 
 class GangJob(RecoverableJob):
-    """Finished when the controller exits with 0. docs/worker-groups.md has the details.
+    """Finished when the controller exits with 0. docs/reference/gang-job.md has the details.
 
     The id depends on each group's name, command, count and `hashed_env`.
     """

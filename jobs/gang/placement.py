@@ -25,7 +25,7 @@ _SET_BY_THE_GANG = (
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class WorkerGroup:
-    """`count` processes that run `command`. `cpu`, `gpu` and `mem` are for each. See docs/worker-groups.md."""
+    """`count` processes that run `command`. `cpu`, `gpu` and `mem` are for each. See docs/reference/gang-job.md."""
 
     __module__ = "sisyphus.jobs"
 

@@ -83,7 +83,9 @@ _UNHASHED = (
 
 
 class TrainingJob(RecoverableJob):
-    """Runs a script, or a module, once per rank with torchrun's variables set. docs/training.md has the details.
+    """Runs a script, or a module, once per rank with torchrun's variables set.
+
+    docs/reference/training-job.md has the details.
 
     The id depends on the script, `args` and the number of ranks, and on `hashed_env`, `init_from` and `parallel`
     where they are set.

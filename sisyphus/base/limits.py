@@ -1,4 +1,4 @@
-"""How much is accepted. docs/limits.md states these figures."""
+"""How much is accepted. docs/reference/limits.md states these figures."""
 
 MOST_HOSTS = 100_000  # in a list or a file
 LONGEST_HOST_NAME = 255

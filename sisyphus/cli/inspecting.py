@@ -1,4 +1,4 @@
-"""The command lines of the commands that inspect a graph. docs/inspecting.md describes them."""
+"""The command lines of the commands that inspect a graph. docs/reference/inspection-commands.md describes them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""The state of an object: what is hashed, and what is searched for input paths. docs/hashing.md has the rules."""
+"""The state of an object: what is hashed, and what is searched for input paths.
+
+docs/reference/hashing.md has the rules.
+"""
 
 import contextlib
 import copyreg

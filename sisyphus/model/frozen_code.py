@@ -1,4 +1,4 @@
-"""Makes a task's process use the snapshot that was taken for its job. docs/code-snapshots.md has the rules."""
+"""Makes a task's process use the snapshot that was taken for its job. docs/reference/snapshots.md has the rules."""
 
 from __future__ import annotations
 

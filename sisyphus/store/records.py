@@ -1,4 +1,4 @@
-"""Our own files in a job folder: versioned JSON. docs/work-directory.md specifies them."""
+"""Our own files in a job folder: versioned JSON. docs/reference/work-directory.md specifies them."""
 
 import contextlib
 import enum

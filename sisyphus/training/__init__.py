@@ -1,4 +1,4 @@
-"""For use inside a training script. docs/training-scripts.md is the manual."""
+"""For use inside a training script. docs/training/training-scripts.md is the manual."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,1 +1,1 @@
-"""`make chaos`: real work under real kills. docs/reliability.md describes it."""
+"""`make chaos`: real work under real kills. docs/internals/reliability.md describes it."""

@@ -19,8 +19,9 @@ class Recovering(Step):
 """
 AS_MANAGER = """
 from sisyphus import tk
+from sisyphus.task import files_of
 tk.config_manager.load_configs()
-engine, files = tk.cached_engine(), tk.sis_graph.jobs()[0]._sis_tasks()[0]._files(1)
+engine, files = tk.cached_engine(), files_of(tk.sis_graph.jobs()[0]._sis_tasks()[0], 1)
 """
 WAS_CANCELLED = AS_MANAGER + "print(engine._sis_was_cancelled(files, files.history()))"
 
@@ -88,9 +89,10 @@ wait_for("never")
 def test_a_requeue_stops_avoiding_a_host_whose_time_is_up(site):
     action = """
 from sisyphus.store.faulty_hosts import blame
+from sisyphus.task import files_of
 blame("node1", -1, "a log")
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
-note(gs.active_engine._sis_requeue(self._sis_tasks()[0]._files(1).history().last_intent.rqmt))
+note(gs.active_engine._sis_requeue(files_of(self._sis_tasks()[0], 1).history().last_intent.rqmt))
 wait_for("never")
 """
     site.recipe(RECIPE + WITH_RULES)
@@ -162,7 +164,8 @@ def test_only_a_users_scancel_counts_as_cancelled(site, by_user):
 @pytest.mark.parametrize("command", [["scancel"], ["scontrol", "requeuehold"]], ids=["scancel", "requeue"])
 def test_a_worker_can_tell_a_scancel_right_after_its_term(site, command):
     action = """
-files = self._sis_tasks()[0]._files(1)
+from sisyphus.task import files_of
+files = files_of(self._sis_tasks()[0], 1)
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 note("ready")
 signal.sigwait([signal.SIGTERM])

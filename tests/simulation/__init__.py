@@ -1,1 +1,4 @@
-"""Runs the real managers, workers, engines and store on a simulated system. docs/reliability.md describes it."""
+"""Runs the real managers, workers, engines and store on a simulated system.
+
+docs/internals/reliability.md describes it.
+"""

@@ -1,4 +1,4 @@
-"""The promises of docs/reliability.md under seeded faults. `make simulate` runs many more seeds."""
+"""The promises of docs/internals/reliability.md under seeded faults. `make simulate` runs many more seeds."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The table of engines and capabilities in docs/engines.md. Run this file to write it anew."""
+"""The table of engines and capabilities in docs/engines/engines.md. Run this file to write it anew."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ from sisyphus import engines
 from sisyphus.backend.requirements import CAPABILITIES
 from sisyphus.engine import EngineBase
 
-PAGE = Path(__file__).parents[2] / "docs" / "engines.md"
+PAGE = Path(__file__).parents[2] / "docs" / "engines" / "engines.md"
 PLACE = re.compile(r"(?<=capability_table.py` -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
 OURS = [getattr(engines, name) for name in engines.__all__ if name.endswith("Engine")]

@@ -1,4 +1,4 @@
-"""The limit on logs that docs/limits.md states."""
+"""The limit on logs that docs/reference/limits.md states."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""The examples of docs/frameworks.md, on two nodes. Both save after 10, 20, 30 and 40 steps."""
+"""The examples of docs/training/frameworks.md, on two nodes. Both save after 10, 20, 30 and 40 steps."""
 
 import os
 import re
@@ -8,7 +8,8 @@ import pytest
 from support import faults
 from support.harness import ROOT, wait_until
 
-EXAMPLES = dict(re.findall(r"^```python\n# (\S+)\n(.*?)^```$", (ROOT / "docs/frameworks.md").read_text(), re.M | re.S))
+PAGE = ROOT / "docs/training/frameworks.md"
+EXAMPLES = dict(re.findall(r"^```python\n# (\S+)\n(.*?)^```$", PAGE.read_text(), re.M | re.S))
 # The file that the kill cuts short, what is moved aside for that, and the final model
 FILES = {
     "hf": ("checkpoint-20/trainer_state.json", "checkpoint-20", "model.safetensors"),

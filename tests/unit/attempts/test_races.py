@@ -1,4 +1,4 @@
-"""Orders of events that once broke a promise of docs/reliability.md. The simulation found most."""
+"""Orders of events that once broke a promise of docs/internals/reliability.md. The simulation found most."""
 
 import time
 
