@@ -150,6 +150,16 @@ def test_the_worker_of_a_launch_on_hosts_does_not_take_the_setups_engine(setup):
     assert (setup.job("TrainingJob") / "finished.run.1").exists(), output
 
 
+def test_the_command_that_waits_for_a_host_still_starts_its_worker(setup):
+    """It imports a private module by name. The same command may wait for hours in Ray's queue."""
+    restore(setup, "booking")
+    setup.write("go")
+    (booking,) = (setup / "work/.uphill/hosts").iterdir()
+    setup.sis("queue/ssh.sh", command=["sh"])
+    wait_until(lambda: not booking.exists() or (booking / "exit.0").exists())
+    assert (setup.job("TrainingJob") / "finished.run.1").exists()
+
+
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory):
     """No file can hold a living process, so the release itself has to run."""
