@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from harness import DATA, ROOT, wait_until
+from support.harness import DATA, ROOT, wait_until
 
 import sisyphus
 
