@@ -9,10 +9,11 @@ from sisyphus import global_settings as gs
 from sisyphus.attempts.foreign import original_worker
 from sisyphus.attempts.lease import beat_interval_s
 from sisyphus.attempts.policy import STOPPED_BY_USER, as_seen_from_outside, continues_run, decide
-from sisyphus.attempts.verdicts import end_copied, give_verdict, settled_history, stop_if_cancelled
+from sisyphus.attempts.verdicts import end_copied, give_verdict, own_ending, settled_history, stop_if_cancelled
+from sisyphus.backend import Allocation, Backend, QueueState, Resources
+from sisyphus.backend.handles import handle_of
 from sisyphus.base.descendants import sweep_of
 from sisyphus.base.process import ProcessId
-from sisyphus.engine import NEVER_LISTED, Allocation, EngineBase, Submitted
 from sisyphus.store import copies, filesystem, removals
 from sisyphus.store.job_folder import JobFolder
 from sisyphus.store.records import Cause, Claim, Outcome, Policy, Rqmt, Step
@@ -46,10 +47,10 @@ class TurnedAway(Exception):
 
 
 def admit(
-    files: TaskFiles, engine: EngineBase, allocation: Allocation, ask_job: Callable[[], Terms], force: bool
+    files: TaskFiles, backend: Backend, allocation: Allocation, ask_job: Callable[[], Terms], force: bool
 ) -> Ticket:
     """`ask_job` is for a worker that no manager of ours announced. `force` lets it repeat a failed task."""
-    ticket = _claim(files, engine, allocation, ask_job, force)
+    ticket = _claim(files, backend, allocation, ask_job, force)
     filesystem.refresh(files.job_folder)
     if JobFolder(files.job_folder).is_finished():  # clean-up removes the claims that would have kept us out
         raise TurnedAway("it is finished")
@@ -59,7 +60,7 @@ def admit(
 
 
 def _claim(
-    files: TaskFiles, engine: EngineBase, allocation: Allocation, ask_job: Callable[[], Terms], force: bool
+    files: TaskFiles, backend: Backend, allocation: Allocation, ask_job: Callable[[], Terms], force: bool
 ) -> Ticket:
     while True:
         admitted_at, history = time.monotonic(), files.history()
@@ -75,10 +76,10 @@ def _claim(
         if attempt is not None and attempt.claim is not None:
             if attempt.claim.allocation == allocation.id and attempt.claim.workers > 1:
                 return Ticket(attempt.number, _terms(history, ask_job), attempt.claim, history, False, admitted_at)
-            if _has_ended(files, history, attempt.number, attempt.claim, engine):
+            if _has_ended(files, history, attempt.number, attempt.claim, backend):
                 lost = Outcome(Cause.LOST, f"its allocation {attempt.claim.allocation} ended without a verdict")
                 policy = _terms(history, ask_job).policy
-                stop_if_cancelled(files, engine, policy, history)
+                stop_if_cancelled(files, own_ending(backend, files, history), policy, history)
                 history = files.history(fresh=True)
                 give_verdict(files, attempt.number, policy, history, as_seen_from_outside(lost, history))
                 continue
@@ -90,13 +91,14 @@ def _claim(
         if attempt is None:
             _check_unannounced(history, terms.policy, force)
         number = history.next_number if attempt is None else attempt.number
-        nodes, is_on_its_own = engine._sis_node_count(terms.rqmt), allocation.id.startswith(ON_ITS_OWN)
+        resources = Resources(terms.rqmt)
+        nodes, is_on_its_own = backend.node_count(resources), allocation.id.startswith(ON_ITS_OWN)
         if nodes > 1 and is_on_its_own:
             raise TurnedAway(f"it needs {nodes} nodes, which only an engine can start. Run it with `sis manager`")
-        spares = 0 if is_on_its_own else engine._sis_worker_count(terms.rqmt) - nodes
+        spares = 0 if is_on_its_own else resources.spare_nodes
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "")
         origin = copies.origin_of(files.job_folder)
-        claim = Claim(allocation.id, engine._sis_kind, ProcessId.own(), nodes, gpus, time.time(), spares, origin)
+        claim = Claim(allocation.id, backend.kind, ProcessId.own(), nodes, gpus, time.time(), spares, origin)
         if files.publish(number, claim):
             return Ticket(number, terms, claim, history, True, admitted_at)
 
@@ -104,13 +106,14 @@ def _claim(
 ON_ITS_OWN = "own-"  # starts the allocation id of a worker whose engine names none
 
 
-def _has_ended(files: TaskFiles, history: History, number: int, claim: Claim, engine: EngineBase) -> bool:
-    if engine._sis_is_requeue_of(claim):
+def _has_ended(files: TaskFiles, history: History, number: int, claim: Claim, backend: Backend) -> bool:
+    if claim.allocation is not None and backend.node().succeeds(claim.allocation):
         return True
     # Each surplus worker of an array comes this way, so the scheduler is asked only if there is reason to doubt.
     if files.silent_s(number) <= gs.HEARTBEAT_TIMEOUT:
         return False
-    return engine._sis_state_of(claim, Submitted.of(None, files, history)) in (gs.STATE_UNKNOWN, NEVER_LISTED)
+    handle = handle_of(backend.kind, None, files, history, claim)
+    return claim.allocation is not None and backend.poll(handle).state in (QueueState.ENDED, QueueState.UNLISTED)
 
 
 def _terms(history: History, ask_job: Callable[[], Terms]) -> Terms:

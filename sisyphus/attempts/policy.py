@@ -7,6 +7,10 @@ from sisyphus import global_constants as states
 from sisyphus.store.records import Cause, Outcome, Policy, Restart, Step, Verdict
 from sisyphus.store.task_files import ERROR, FINISHED, Attempt, History
 
+ACTIVE = (states.STATE_QUEUE, states.STATE_RUNNING)
+WITH_ENGINE = (*ACTIVE, states.STATE_QUEUE_ERROR)
+TO_SUBMIT = (states.STATE_RUNNABLE, states.STATE_INTERRUPTED_RESUMABLE)
+
 
 class Setbacks(NamedTuple):
     failures: int = 0  # the task's own fault

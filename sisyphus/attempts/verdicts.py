@@ -3,9 +3,10 @@
 import time
 
 from sisyphus.attempts.policy import as_seen_from_outside, judge
+from sisyphus.backend import Backend, Ending
+from sisyphus.backend.handles import handle_of
 from sisyphus.base.process import ProcessId
 from sisyphus.checkpoints import finding
-from sisyphus.engine import EngineBase
 from sisyphus.store import copies
 from sisyphus.store.records import Cause, Claim, Outcome, Policy, Step
 from sisyphus.store.task_files import Attempt, History, TaskFiles
@@ -22,14 +23,19 @@ def give_verdict(files: TaskFiles, number: int, policy: Policy, history: History
     return True
 
 
-def stop_if_cancelled(files: TaskFiles, engine: EngineBase, policy: Policy, history: History) -> bool:
+def own_ending(backend: Backend, files: TaskFiles, history: History) -> Ending:
+    """In a worker."""
+    return backend.ending(handle_of(backend.kind, None, files, history))
+
+
+def stop_if_cancelled(files: TaskFiles, ending: Ending, policy: Policy, history: History) -> bool:
     """A run that recovers from everything must still end when its user cancels it."""
     last = history.last
     if policy.recovery is None or last is None or last.stopped or last.reopened or history.stopped:
         return False
     if files.copied_from(last.latest_record) is not None:
         return False
-    if cancelled := engine._sis_was_cancelled(files, history):
+    if cancelled := ending.was_cancelled():
         files.mark_stopped("Its job was cancelled in the scheduler.")
     return cancelled
 

@@ -1,1 +1,33 @@
-"""The interface between the core and a scheduler."""
+"""The interface between Uphill and a scheduler. docs/engines/own-engine.md shows how to write a backend."""
+
+from sisyphus.backend.interface import Backend, Ending, NodeEnvironment
+from sisyphus.backend.values import (
+    Allocation,
+    Answer,
+    DeferSubmission,
+    Finding,
+    Handle,
+    Preview,
+    QueueState,
+    Refused,
+    Request,
+    Resources,
+    Submission,
+)
+
+__all__ = [
+    "Allocation",
+    "Answer",
+    "Backend",
+    "DeferSubmission",
+    "Ending",
+    "Finding",
+    "Handle",
+    "NodeEnvironment",
+    "Preview",
+    "QueueState",
+    "Refused",
+    "Request",
+    "Resources",
+    "Submission",
+]

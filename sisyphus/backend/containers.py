@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from sisyphus import global_settings as gs
+from sisyphus.backend.adapter import active_node
 from sisyphus.base import visible_gpus
 from sisyphus.base.errors import BadValue, UserError
 from sisyphus.base.invocation import PACKAGE_FOLDER
@@ -23,12 +24,10 @@ from sisyphus.store.records import Rqmt
 from sisyphus.task import job_of, needs_of
 
 if TYPE_CHECKING:
-    from sisyphus.engine import EngineBase
     from sisyphus.job import Job
     from sisyphus.task import Task
 
 OWN_CONTAINERS = "own_containers"  # in `task._needs`: the job wraps its commands itself, and its worker stays outside
-MOUNTS = "container_mounts"  # in a request: the engine is to start the worker in rqmt["image"], with these folders
 PID_FILE_VARIABLE = "UPHILL_PID_FILE"  # where a command in a step of its own tells the supervisor its pid
 
 _INSIDE = "UPHILL_IMAGE"
@@ -40,7 +39,7 @@ _IMAGES_OWN = re.compile(r"/|/usr(/local)?|(/usr(/local)?)?/(s?bin|lib(64)?)(/.*
 _DEFINITION = re.compile(r"^\s*(?:export\s+)?([A-Za-z_]\w*)=", re.MULTILINE)
 
 
-def checked(engine: EngineBase, task: Task, rqmt: Rqmt) -> Rqmt:
+def checked(rqmt: Rqmt, has_gateway: bool) -> Rqmt:
     """Before submission: the request with its images settled. A job with several names the others in `images`."""
     if not rqmt.get("image") and not rqmt.get("images"):
         return rqmt
@@ -53,11 +52,16 @@ def checked(engine: EngineBase, task: Task, rqmt: Rqmt) -> Rqmt:
                 f"its image {image} does not exist. Build it, or correct "
                 f"{'CONTAINER_IMAGE' if gs.CONTAINER_IMAGE else 'its name'}. One in a registry starts with docker://."
             )
-        if not needs_slurm(image) and not getattr(engine, "gateway", None):  # behind one, only the cluster needs it
+        if not needs_slurm(image) and not has_gateway:  # behind one, only the cluster needs it
             _required_runtime(image)
-    if OWN_CONTAINERS not in needs_of(task) and needs_slurm(rqmt.get("image") or ""):
-        rqmt[MOUNTS] = _binds(job_of(task))
     return rqmt
+
+
+def worker_mounts(task: Task, rqmt: Mapping[str, Any]) -> list[str] | None:
+    """None unless the backend itself is to start the worker in the image."""
+    if OWN_CONTAINERS not in needs_of(task) and needs_slurm(rqmt.get("image") or ""):
+        return _binds(job_of(task))
+    return None
 
 
 def resolved(image: Any) -> str:
@@ -70,7 +74,7 @@ def resolved(image: Any) -> str:
     return name if is_remote else os.path.normpath(os.path.join(gs.BASE_DIR, os.path.expanduser(name)))
 
 
-def images_in(rqmt: Rqmt) -> list[str]:
+def images_in(rqmt: Mapping[str, Any]) -> list[str]:
     return [image for image in (rqmt.get("image"), *(rqmt.get("images") or ())) if isinstance(image, str) and image]
 
 
@@ -79,12 +83,12 @@ def needs_slurm(image: str) -> bool:
     return _SLURMS_FORM.fullmatch(image) is not None and not _URI.fullmatch(image)
 
 
-def worker_call(call: list[str], task: Task, rqmt: Rqmt) -> list[str]:
+def worker_call(call: list[str], task: Task, rqmt: Mapping[str, Any]) -> list[str]:
     """The command that starts a worker, for a request that has been `checked`."""
     if not rqmt.get("image") or OWN_CONTAINERS in needs_of(task):
         return call
     marker = f"{_INSIDE}={rqmt['image']}"
-    if MOUNTS in rqmt:
+    if needs_slurm(rqmt["image"]):
         return ["env", marker, *call]
     argv, path = _apptainer(_runtime() or _candidates()[0], rqmt["image"], bool(rqmt.get("gpu")), job_of(task))
     return ["env", f"PATH={path}", marker, *argv, *call]
@@ -133,8 +137,8 @@ def slurm_options(image: str, mounts: Iterable[str]) -> list[str]:
 def _in_slurm_step(
     argv: Sequence[str], env: Mapping[str, str], image: str, job: Job | None, chosen: Collection[str]
 ) -> tuple[list[str], dict[str, str]]:
-    engine: EngineBase = gs.active_engine
-    allocation, srun = engine._sis_allocation(), shutil.which("srun", path=_SEARCH_PATH)
+    node = active_node()
+    allocation, srun = node.allocation(), shutil.which("srun", path=_SEARCH_PATH)
     if allocation is None or allocation.node_name is None or srun is None:
         raise UserError(f"The image {image} needs Slurm's --container-image, but this is no Slurm job. Use a .sif.")
     options = ["--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={allocation.node_name}", "--export=ALL"]
@@ -145,14 +149,14 @@ def _in_slurm_step(
     carried = {carrier: env[key] for carrier, key in kept.items()}
     carried[PID_FILE_VARIABLE] = os.devnull  # until run_processes names one
     script = f'echo $$ >"${PID_FILE_VARIABLE}"; {restore}'
-    return [srun, *options, "sh", "-c", script, "sh", *argv], {**env, **carried, **engine._sis_launcher_environment()}
+    return [srun, *options, "sh", "-c", script, "sh", *argv], {**env, **carried, **node.launcher_variables()}
 
 
 def _apptainer(command: list[str], image: str, gpus: bool, job: Job | None) -> tuple[list[str], str]:
     """The command up to the image, and the PATH on which it finds its helpers. That PATH does not get inside."""
     mounts = (f"--mount=type=bind,{_field('src', path)},{_field('dst', path)}" for path in _binds(job))
     # Without --no-eval a shell would expand what is in variables. --no-privs matters only to root.
-    argv = [*command, "--no-eval", "--no-privs", *["--nv"] * gpus, *mounts, image]
+    argv = [*command, "--no-eval", "--no-privs", *(["--nv"] if gpus else []), *mounts, image]
     return argv, ":".join(filter(None, [os.path.dirname(command[0]), _SYSTEM_PATH]))
 
 

@@ -1,24 +1,118 @@
-"""From what a recipe asks for to what is submitted, and what only some engines can do."""
-
-from __future__ import annotations
+"""From what a recipe asks for, through the user's hooks, to what is submitted."""
 
 import copy
 import json
-from collections.abc import Collection
-from typing import TYPE_CHECKING, Any, NamedTuple
+import os
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.backend import containers
+from sisyphus.backend.adapter import backend_of
+from sisyphus.backend.interface import Backend
+from sisyphus.backend.values import CAPABILITIES, Refused, Request, Resources, Submission
 from sisyphus.base import units
 from sisyphus.base.errors import BadValue, UserError
+from sisyphus.engine import EngineBase, class_name_of, last_used, route, with_engine_key
+from sisyphus.model.job_parts import folder_of
+from sisyphus.store import faulty_hosts
 from sisyphus.store.literals import SUBMISSION_NOTES
 from sisyphus.store.records import Rqmt, plain
 from sisyphus.store.task_files import History
-from sisyphus.task import files_of, origin_of, rqmt_hook_of, typed_rqmt
+from sisyphus.task import Task, files_of, id_count, job_of, needs_of, origin_of, policy_of, rqmt_hook_of, typed_rqmt
 
-if TYPE_CHECKING:
-    from sisyphus.engine import EngineBase
-    from sisyphus.task import Task
+
+class Planned(NamedTuple):
+    """What is to be submitted for one task id, and where."""
+
+    key: str | None  # the engine's name in a selector
+    backend: Backend
+    asked: Rqmt
+    raised: Rqmt
+    resources: Resources
+
+    def submission(
+        self, task: Task, task_ids: Sequence[int], call: list[str], cluster: str | None = None
+    ) -> Submission:
+        argv = containers.worker_call(with_engine_key(call, self.key), task, self.resources)
+        logs = os.path.relpath(folder_of(job_of(task)).engine_logs, gs.BASE_DIR)
+        return Submission(
+            *(task.task_name(), task.name(), task_ids, argv, logs, self.resources),
+            cluster=cluster,
+            warning_s=_warning_s(task),
+            mounts=containers.worker_mounts(task, self.resources),
+        )
+
+
+def plan_submission(selector: EngineBase, task: Task, task_id: int, history: History) -> Planned:
+    """The engine that the recipe names gives the defaults. The one that the hooks name gets the task."""
+    named = route(selector, typed_rqmt(task))[1]
+    asked, raised, final = requirements(selector, task, task_id, history, update=True)
+    if type(named).get_rqmt is not EngineBase.get_rqmt:
+        final = named.get_rqmt(task, task_id)
+    try:
+        key, engine = route(selector, final)
+        backend = backend_of(engine)
+        resources = Resources(containers.checked(final, has_gateway=bool(getattr(engine, "gateway", None))))
+        if policy_of(task).recovery is not None and (faulty := faulty_hosts.current()):
+            resources |= {"avoid": faulty}
+        _check_capabilities(class_name_of(engine), backend.capabilities, resources, needs_of(task))
+        if backend.node_count(resources) + resources.spare_nodes > 1:
+            units.port_range(gs.MASTER_PORT_RANGE)
+        return Planned(key, backend, asked, raised, backend.place(request_of(task, resources, asked, history.started)))
+    except (Refused, BadValue) as refusal:
+        raise UserError(f"{origin_of(task)}: task {task.name()!r} is refused: {refusal}") from None
+
+
+def why_refused(engine: EngineBase, task: Task, rqmt: Mapping[str, Any]) -> str | None:
+    """For a job that tries out what to ask for. `engine` is no selector, and no hook runs."""
+    resources = Resources(rqmt)
+    try:
+        backend_of(engine).place(request_of(task, resources, resources, has_started=False))
+    except Refused as refusal:
+        return str(refusal)
+    return None
+
+
+def request_of(task: Task, resources: Resources, asked: Mapping[str, Any], has_started: bool) -> Request:
+    return Request(
+        resources,
+        own=task.rqmt(),
+        asked=asked,
+        has_started=has_started,
+        is_resumable=task.resumeable(),
+        warning_s=_warning_s(task),
+        id_count=id_count(task),
+        job=str(job_of(task)),
+        task_name=task.name(),
+        origin=origin_of(task),
+    )
+
+
+def _warning_s(task: Task) -> float | None:
+    rules = policy_of(task).recovery
+    return None if rules is None else rules.warning
+
+
+def _check_capabilities(
+    engine_name: str, offered: Collection[str], resources: Resources, needs: Collection[str]
+) -> None:
+    """`needs` is what the task insists on. An engine may pass over other requirements that it does not know."""
+    counted = {
+        "nodes": resources.nodes > 1,
+        "spare_nodes": resources.spare_nodes > 0,
+        "multi_node_slots": int(resources.get("multi_node_slots") or 1) > 1,
+        "container_image": any(map(containers.needs_slurm, containers.images_in(resources))),
+    }
+    for name, ability in CAPABILITIES.items():
+        if name not in offered and (counted.get(name) or name in needs):
+            need = f"{name}={value}" if (value := resources.as_dict().get(name)) else name
+            raise Refused(
+                f"it needs {need}, but {engine_name} cannot {ability}. Send it to an engine that can, or do without."
+            )
+
+
+# The user's hooks, which take and return dicts
 
 
 class Requirements(NamedTuple):
@@ -28,7 +122,7 @@ class Requirements(NamedTuple):
 
 
 def requirements(engine: EngineBase, task: Task, task_id: int, history: History, update: bool) -> Requirements:
-    defaults = engine._sis_route(typed_rqmt(task))[1].get_default_rqmt(task)
+    defaults = route(engine, typed_rqmt(task))[1].get_default_rqmt(task)
     asked = units.normalised(copy.deepcopy({**defaults, **task.rqmt()}))
     _check_recordable(task, asked)
     raised = _after_history(engine, task, task_id, history, asked, update) if history.submissions else asked
@@ -93,37 +187,5 @@ def _last_usage(engine: EngineBase, task: Task, task_id: int, history: History) 
         return {}  # the usage file is older, and its lesson is already in the last request
     if _stopped_as_planned_after_progress(history):
         return {}
-    last_used = engine._sis_last_used(task, history)
-    engine_info = last_used.get_task_termination_info(task, task_id, history.submissions[-1])
+    engine_info = last_used(engine, task, history).get_task_termination_info(task, task_id, history.submissions[-1])
     return files_of(task, task_id).usage() | (engine_info or {})
-
-
-# Each completes "the engine cannot ...".
-CAPABILITIES = {
-    "nodes": "run a task on several nodes",
-    "spare_nodes": "keep spare nodes waiting",
-    "multi_node_slots": "give a task the scheduler's slots on several hosts",
-    "srun": "start ranks with srun",
-    "nodelist": "keep a task to named hosts",
-    "exclude": "keep a task off named hosts",
-    "begin": "hold a task back until a time",
-    "deadline": "give up a task that cannot end by a time",
-    "requeue": "queue a task again while no manager runs",
-    "chain": "queue a chain of dependent jobs",
-    "container_image": "start an image in the form of Slurm's --container-image",
-}
-
-
-def objection(engine_name: str, offered: Collection[str], rqmt: Rqmt, needs: Collection[str]) -> str | None:
-    """`needs` is what the task insists on. An engine may pass over other requirements that it does not know."""
-    counted = {
-        "nodes": units.node_count(rqmt) > 1,
-        "spare_nodes": units.spare_count(rqmt) > 0,
-        "multi_node_slots": int(rqmt.get("multi_node_slots") or 1) > 1,
-        "container_image": any(map(containers.needs_slurm, containers.images_in(rqmt))),
-    }
-    for name, ability in CAPABILITIES.items():
-        if name not in offered and (counted.get(name) or name in needs):
-            need = f"{name}={rqmt[name]}" if rqmt.get(name) else name
-            return f"it needs {need}, but {engine_name} cannot {ability}. Send it to an engine that can, or do without."
-    return None

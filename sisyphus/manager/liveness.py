@@ -6,11 +6,10 @@ import re
 from collections.abc import Iterator
 
 from sisyphus import global_settings as gs
+from sisyphus.attempts.observer import Observer, Status
+from sisyphus.attempts.policy import WITH_ENGINE
 from sisyphus.engine import process_engine
 from sisyphus.job import Job
-from sisyphus.manager.events import Status
-from sisyphus.manager.observer import Observer
-from sisyphus.manager.scheduler import WITH_ENGINE
 from sisyphus.store import records, work_directory
 from sisyphus.store.job_folder import JobFolder, work_dir_path
 from sisyphus.task import Task, recorded_task

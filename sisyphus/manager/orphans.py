@@ -7,10 +7,12 @@ import time
 
 from sisyphus import global_settings as gs
 from sisyphus.attempts.lease import beat_interval_s
+from sisyphus.attempts.observer import workers_of
+from sisyphus.backend import Handle, Resources
+from sisyphus.backend.adapter import backend_of
 from sisyphus.base.errors import UserError
-from sisyphus.engine import EngineBase
+from sisyphus.engine import EngineBase, members
 from sisyphus.engines.local.workers import LocalWorker, running_here
-from sisyphus.manager.observer import workers_of
 from sisyphus.store.job_folder import JobFolder, work_dir_path
 
 _MOST_NAMED = 10
@@ -24,7 +26,8 @@ def adopt_orphans(engine: EngineBase) -> None:
     adopted = []
     for worker in tasks.values():
         with contextlib.suppress(OSError, UserError):  # if the graph has this job, it is reported there
-            adopted += [worker] * _adopt(engine, worker)
+            if _adopt(engine, worker):
+                adopted.append(worker)
     for worker in adopted[:_MOST_NAMED]:
         task = f"{worker.task_name}.{worker.task_id} of {os.path.join(gs.WORK_DIR, worker.job_id)}"
         logging.info("Adopted task %s from an earlier manager. To stop it: kill %d", task, worker.process.pid)
@@ -35,10 +38,12 @@ def _adopt(engine: EngineBase, worker: LocalWorker) -> bool:
     attempt = files.history().open_attempt
     if attempt is None or attempt.intent is None or attempt.claim is None or attempt.intent.submitter.is_alive():
         return False
-    member = engine._sis_members().get(attempt.intent.engine_key)
-    alive = [one for one in workers_of(files, attempt.number, attempt.claim) if one.process.is_alive()]
+    member = members(engine).get(attempt.intent.engine_key)
+    workers = workers_of(files, attempt.number, attempt.claim)
+    alive = {one.process.pid: one.gpus for one in workers if one.process.is_alive()}
     if member is not None:
-        member._sis_adopt(f"{worker.job_id}.{worker.task_name}", worker.task_id, attempt.intent.rqmt, alive)
+        handle = Handle(f"{worker.job_id}.{worker.task_name}", worker.task_id)
+        backend_of(member).adopt(handle, Resources(attempt.intent.rqmt), alive)
     return member is not None and bool(alive)
 
 

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 from sisyphus import global_settings as gs
 from sisyphus.attempts.lease import beat_interval_s
+from sisyphus.attempts.policy import WITH_ENGINE
+from sisyphus.backend.adapter import backends_of
 from sisyphus.manager.driver import Driver
-from sisyphus.manager.scheduler import WITH_ENGINE
 from sisyphus.store.inbox import Inbox, subject_of
 
 SHORTEST_POLL_S = 0.25
@@ -23,7 +24,7 @@ def next_poll_at(began: float) -> float:
 class TaskWatch:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._engines = list({id(engine): engine for engine in driver.engine._sis_members().values()}.values())
+        self._backends = backends_of(driver.engine)
         self._inbox: Inbox | None = None
         self._has_unannounced = False
         self._poll_at = self._inbox_at = 0.0
@@ -31,7 +32,7 @@ class TaskWatch:
         self._beat_at = time.monotonic() + beat_interval_s(gs.HEARTBEAT_TIMEOUT)
 
     def sources(self) -> list[int]:
-        return [source for engine in self._engines for source in engine._sis_event_sources()]
+        return [source for backend in self._backends for source in backend.event_sources()]
 
     @property
     def wake_at(self) -> float:
@@ -56,8 +57,8 @@ class TaskWatch:
 
     def hear_engines(self) -> bool:
         changed: dict[str, list[int]] = {}
-        for engine in self._engines:
-            for name, task_id in engine._sis_changes():
+        for backend in self._backends:
+            for name, task_id in backend.events():
                 changed.setdefault(name, []).append(task_id)
         for name, task_ids in changed.items():
             self._observe(name, task_ids)
@@ -74,7 +75,7 @@ class TaskWatch:
             task_ids = self._active_ids(name)
             if not task_ids:
                 del driver.in_flight[name]
-            unannounced = [n for n in task_ids if not any(one._sis_reports_end_of(name, n) for one in self._engines)]
+            unannounced = [n for n in task_ids if not any(one.reports_end_of(name, n) for one in self._backends)]
             self._has_unannounced |= bool(unannounced)
             self._observe(name, unannounced)
         self._poll_at = next_poll_at(began)

@@ -8,17 +8,15 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from sisyphus import global_constants as s
-from sisyphus.backend import containers
+from sisyphus.attempts.policy import TO_SUBMIT
+from sisyphus.backend.requirements import Planned, plan_submission
 from sisyphus.base import notices
 from sisyphus.base.errors import describe_exception
-from sisyphus.engine import EngineBase, with_engine_key
+from sisyphus.engine import EngineBase
 from sisyphus.identity.path_search import find_paths
 from sisyphus.job import Job
 from sisyphus.job_path import Variable
 from sisyphus.jobs import GangJob, TrainingJob, script_arguments
-from sisyphus.manager.outbox import Batch
-from sisyphus.manager.scheduler import TO_SUBMIT
-from sisyphus.manager.submitter import Planned, plan_submission
 from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_progress import bound_tasks, is_held, tasks_of
 from sisyphus.store.records import Rqmt
@@ -112,8 +110,8 @@ def _submissions(
 ) -> Iterator[Submission]:
     job = job_of(task)
     for planned, ids in _by_requirements(engine, task, task_ids):
-        key, member, rqmt = planned.key, planned.engine, planned.final
-        nodes, kind = member._sis_worker_count(rqmt), (key, repr(rqmt), len(ids))
+        backend, resources, rqmt = planned.backend, planned.resources, planned.resources.as_dict()
+        nodes, kind = backend.node_count(resources) + resources.spare_nodes, (planned.key, repr(rqmt), len(ids))
         gpu_hours = len(ids) * nodes * amount(rqmt, "gpu") * amount(rqmt, "time")
         brief = Submission(
             job._sis_id(),
@@ -121,7 +119,7 @@ def _submissions(
             task.name(),
             ids,
             provisional,
-            member._sis_kind,
+            backend.kind,
             places.get(kind),
             nodes,
             rqmt,
@@ -130,8 +128,7 @@ def _submissions(
         if kind in places:
             yield brief
             continue
-        argv = containers.worker_call(with_engine_key(task.get_worker_call(), key), task, rqmt)
-        preview = member._sis_preview(Batch(task, member, argv, rqmt, None, {}).call, ids, rqmt)
+        preview = backend.render(planned.submission(task, ids, task.get_worker_call()))
         places[kind] = preview.place or (str(rqmt["partition"]) if rqmt.get("partition") else None)
         yield brief._replace(
             partition=places[kind],
@@ -155,7 +152,7 @@ def _by_requirements(engine: EngineBase, task: Task, task_ids: list[int]) -> lis
                 fresh if is_fresh and fresh is not None else plan_submission(engine, task, task_id, history)
             )
             fresh = planned if is_fresh else fresh
-            groups.setdefault(repr(planned.final), (planned, []))[1].append(task_id)
+            groups.setdefault(repr(planned.resources), (planned, []))[1].append(task_id)
     return list(groups.values())
 
 

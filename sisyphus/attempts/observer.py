@@ -1,11 +1,11 @@
 """Finds out the state of task ids, and ends attempts whose worker is gone."""
 
 import dataclasses
-import itertools
 import os
 import shlex
 import time
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
@@ -22,13 +22,14 @@ from sisyphus.attempts.verdicts import (
     settled_history,
     stop_if_cancelled,
 )
+from sisyphus.backend import Answer, Backend, Handle, QueueState, Resources
+from sisyphus.backend.adapter import backend_of, locate
+from sisyphus.backend.handles import TaskHandle
 from sisyphus.base import notices
 from sisyphus.base.descendants import Shutdown, sweep_of
 from sisyphus.base.errors import UserError
 from sisyphus.base.process import ProcessId
-from sisyphus.engine import NEVER_LISTED, EngineBase, FoundWorker, Submitted
-from sisyphus.manager.events import Status
-from sisyphus.manager.scheduler import WITH_ENGINE
+from sisyphus.engine import EngineBase, route
 from sisyphus.model.job_parts import folder_of
 from sisyphus.store.inbox import heartbeat_of
 from sisyphus.store.records import Cause, Claim, Intent, Outcome, Rqmt, Step
@@ -36,13 +37,26 @@ from sisyphus.store.registry_files import RegistryFiles
 from sisyphus.store.task_files import Attempt, History, TaskFiles
 from sisyphus.task import Task, files_of, job_of, policy_of, typed_rqmt
 
+
+class Status(NamedTuple):
+    """Of one task id."""
+
+    state: str
+    why: str = ""
+
+
+class FoundWorker(NamedTuple):
+    process: ProcessId
+    gpus: str
+
+
 _RUNNING = Status(s.STATE_RUNNING)
 _QUEUED = Status(s.STATE_QUEUE)
 _QUEUES_IN_A_MANAGER = ("local", "hosts")
 
 
 @dataclasses.dataclass
-class _Doubt:
+class _Suspicion:
     """What has to be remembered between two looks at an attempt that may be over."""
 
     number: int
@@ -57,16 +71,14 @@ class Observer:
         self.submitted: set[tuple[str, int]] = set()  # by this manager, and not yet over: task name and id
         self._engine = engine
         self._read_only = read_only
-        self._doubts: dict[str, _Doubt] = {}  # by log
+        self._suspicions: dict[str, _Suspicion] = {}  # by log
 
     def statuses(
         self, task: Task, task_ids: Iterable[int], histories: Mapping[int, History] | None = None
     ) -> dict[int, Status]:
         """`histories` are those of all the task's ids, if they have just been read."""
-        name, engine = task.task_name(), self._engine._sis_route(typed_rqmt(task))[1]
-        found = {
-            n: Status(engine.task_state(task, n)) if engine._sis_reports_end_of(name, n) else None for n in task_ids
-        }
+        backend = backend_of(route(self._engine, typed_rqmt(task))[1])
+        found = {task_id: _if_reported(backend, task, task_id) for task_id in task_ids}
         unknown = [task_id for task_id, status in found.items() if status is None]
         if histories is None:
             histories = folder_of(job_of(task)).histories(task.name(), unknown) if unknown else {}
@@ -82,7 +94,7 @@ class Observer:
                 continue
             if attempt is None or history.finished:
                 self.submitted.discard((task.task_name(), files.task_id))
-                self._drop_doubt(files)
+                self._drop_suspicion(files)
                 return self._status_between_attempts(task, files, history)
             source = files.copied_from(attempt.latest_record)
             if source is not None and not self._read_only:
@@ -94,14 +106,14 @@ class Observer:
                 return found
             history = self._end(task, files, attempt, found)
 
-    def _doubt(self, files: TaskFiles, number: int) -> _Doubt:
-        if files.log not in self._doubts or self._doubts[files.log].number != number:
-            self._doubts[files.log] = _Doubt(number)
-        return self._doubts[files.log]
+    def _suspicion(self, files: TaskFiles, number: int) -> _Suspicion:
+        if files.log not in self._suspicions or self._suspicions[files.log].number != number:
+            self._suspicions[files.log] = _Suspicion(number)
+        return self._suspicions[files.log]
 
-    def _drop_doubt(self, files: TaskFiles) -> None:
+    def _drop_suspicion(self, files: TaskFiles) -> None:
         if not self._read_only:  # with no verdict written, the next look would take a lost attempt for alive again
-            self._doubts.pop(files.log, None)
+            self._suspicions.pop(files.log, None)
 
     def _settled(self, files: TaskFiles, history: History) -> History:
         if not self._read_only:
@@ -111,21 +123,15 @@ class Observer:
             with_verdict(history, last.number, last.verdict) if last and last.verdict and not last.marked else history
         )
 
-    def engine_of(self, task: Task, files: TaskFiles, history: History) -> tuple[EngineBase, Submitted]:
-        """The one to ask about this id, and what it has been told to look for."""
-        engine, submitted = self._engine._sis_last_used(task, history), Submitted.of(task.task_name(), files, history)
-        engine._sis_look_for(submitted)
-        return engine, submitted
-
-    def _if_out_of_sight(self, files: TaskFiles, engine: EngineBase, submitted: Submitted) -> Status | None:
-        """What waits in a queue has no heartbeat. So where the engine cannot tell, only the user can."""
-        why = why_unseen(engine, submitted)
+    def _if_out_of_sight(self, files: TaskFiles, handle: TaskHandle, answer: Answer) -> Status | None:
+        """What waits in a queue has no heartbeat. So where the backend cannot tell, only the user can."""
+        why = why_unseen(handle, answer)
         if not why:
             return None
         job = os.path.relpath(files.job_folder)
         why += f". If it is no longer queued, give it up with: sis stop {shlex.quote(job)}"
         if not self._read_only:
-            kind = f"unseen {submitted.uid} {submitted.kind} {submitted.cluster}"
+            kind = f"unseen {handle.colleague} {handle.other_kind} {handle.cluster}"
             notices.warn(kind, f"Task {files.task_name} of {job}, and any like it, counts as queued: {why}", where="")
         return Status(s.STATE_QUEUE, why)
 
@@ -136,109 +142,105 @@ class Observer:
         has_past = is_inherited or history.started or history.submissions
         if not has_past or decision.state in (s.STATE_FINISHED, s.STATE_ERROR):
             return Status(decision.state, decision.why)
-        (engine, submitted), is_due = self.engine_of(task, files, history), decision.step is Step.SUBMIT
+        (backend, handle), is_due = locate(self._engine, task, files, history), decision.step is Step.SUBMIT
         may_be_foreign = not history.attempts or bool(foreign.original_usage(files))
         # After a copy, an engine that goes by names would list the other setup's job.
         is_copy = history.last is not None and files.copied_from(history.last.latest_record) is not None
         may_be_listed = may_be_foreign or (is_due and not is_copy and (is_inherited or _may_be_requeued(history)))
-        if may_be_listed and (state := engine.task_state(task, files.task_id)) in WITH_ENGINE:
-            return Status(state)
+        is_due_to_start = is_due and _is_due_to_start(files, history)
+        answer = backend.poll(handle) if may_be_listed or is_due_to_start else Answer(QueueState.UNLISTED)
+        if may_be_listed and (status := _if_waiting_or_running(answer)):
+            return Status(status.state)
         is_unfinished = may_be_foreign and history.started and not history.error
-        if is_unfinished and self._original_runs(task, files, history, engine):
+        if is_unfinished and self._original_runs(files, history, backend, handle):
             return _RUNNING
-        if is_due and _is_due_to_start(files, history) and (status := self._if_out_of_sight(files, engine, submitted)):
+        if is_due_to_start and (status := self._if_out_of_sight(files, handle, answer)):
             return status
         if is_due and history.submissions:
-            engine._sis_expect_end(history.submissions[-1], files.task_id)
-            if not self._read_only and stop_if_cancelled(files, engine, policy_of(task), history):
+            ending = backend.ending(handle)
+            if not self._read_only and stop_if_cancelled(files, ending, policy_of(task), history):
                 decision = decide(policy_of(task), history._replace(stopped=True))
         return Status(decision.state, decision.why)
 
-    def _original_runs(self, task: Task, files: TaskFiles, history: History, engine: EngineBase) -> bool:
+    def _original_runs(self, files: TaskFiles, history: History, backend: Backend, handle: Handle) -> bool:
         process = foreign.original_worker(files)
         if process is None:
             ran_locally = bool(history.submissions) and history.submissions[-1].get("engine_name") == "local"
             return foreign.original_was_recently_alive(files, ran_locally)
         rqmt = files.usage().get("requested_resources") or {}
-        self._adopt(engine, task, files, rqmt, [FoundWorker(process, foreign.visible_gpus(process))])
+        self._adopt(backend, handle, rqmt, [FoundWorker(process, foreign.visible_gpus(process))])
         return True
 
-    def _adopt(self, engine: EngineBase, task: Task, files: TaskFiles, rqmt: Rqmt, workers: list[FoundWorker]) -> None:
+    def _adopt(self, backend: Backend, handle: Handle, rqmt: Rqmt, workers: list[FoundWorker]) -> None:
         if not self._read_only:
-            engine._sis_adopt(task.task_name(), files.task_id, rqmt, workers)
+            backend.adopt(handle, Resources(rqmt), {worker.process.pid: worker.gpus for worker in workers})
 
     def _look_at(self, task: Task, files: TaskFiles, history: History, attempt: Attempt) -> Status | Outcome:
         """The status of an attempt that goes on, or the outcome of one that is over."""
-        engine, submitted = self.engine_of(task, files, history)
+        backend, handle = locate(self._engine, task, files, history, attempt.claim)
         if attempt.claim is not None:
-            return self._look_at_claimed(task, files, history, attempt.number, attempt.claim, engine, submitted)
-        state = engine.task_state(task, files.task_id)
-        if state in WITH_ENGINE:
-            self._doubts.pop(files.log, None)
-            return Status(state, engine._sis_why_waiting(task, files.task_id))
+            return self._look_at_claimed(files, history, attempt.number, attempt.claim, backend, handle)
+        answer = backend.poll(handle)
+        if status := _if_waiting_or_running(answer):
+            self._suspicions.pop(files.log, None)
+            return status
         if attempt.intent is None:
             return WITHDRAWN
-        found = self._look_at_unlisted(task, files, attempt.number, attempt.intent, engine, submitted)
-        if isinstance(found, Outcome) and found.cause is Cause.NEVER_STARTED and history.submissions:
-            return engine._sis_explain_no_start(history.submissions[-1], files.task_id, found)
-        return found
+        return self._look_at_unlisted(files, attempt.number, attempt.intent, backend, handle, answer)
 
     def _look_at_unlisted(
-        self, task: Task, files: TaskFiles, number: int, intent: Intent, engine: EngineBase, submitted: Submitted
+        self, files: TaskFiles, number: int, intent: Intent, backend: Backend, handle: TaskHandle, answer: Answer
     ) -> Status | Outcome:
-        ours = (task.task_name(), files.task_id) in self.submitted
+        ours = (handle.name, handle.task_id) in self.submitted
         submitter_alive = intent.submitter != ProcessId.own() and intent.submitter.is_alive()
         if submitter_alive:
             return _QUEUED  # it waits in that manager's engine, and is that manager's concern
-        doubt = self._doubt(files, number)
+        suspicion = self._suspicion(files, number)
         beat = heartbeat_of(intent.submitter) if submitter_alive is None else ""
-        if doubt.unlisted_since is None or (beat and beat != doubt.submitters_beat):
-            doubt.unlisted_since, doubt.submitters_beat = time.monotonic(), beat
-        unlisted_s = time.monotonic() - doubt.unlisted_since
-        if not ours and (status := self._if_out_of_sight(files, engine, submitted)):
+        if suspicion.unlisted_since is None or (beat and beat != suspicion.submitters_beat):
+            suspicion.unlisted_since, suspicion.submitters_beat = time.monotonic(), beat
+        unlisted_s = time.monotonic() - suspicion.unlisted_since
+        if not ours and (status := self._if_out_of_sight(files, handle, answer)):
             return status
         if submitter_alive is None and unlisted_s < gs.HEARTBEAT_TIMEOUT:
             return _QUEUED
-        if not engine._sis_would_list(intent, unlisted_s) or engine.task_state(task, files.task_id) in WITH_ENGINE:
+        answer = backend.poll(dataclasses.replace(handle, missing_s=unlisted_s))
+        if _if_waiting_or_running(answer) or answer.state is QueueState.CANNOT_TELL:
             return _QUEUED
-        if not ours and (engine._sis_queue_dies_with_manager or files.engine_output() is None):
+        if not ours and (backend.queues_in_manager or files.engine_output() is None):
             return WITHDRAWN
-        return Outcome(Cause.NEVER_STARTED, "its worker ended before the task had started")
+        cause = Cause.FAILED if answer.state is QueueState.REJECTED else Cause.NEVER_STARTED
+        return Outcome(cause, answer.reason or "its worker ended before the task had started")
 
     def _look_at_claimed(
-        self,
-        task: Task,
-        files: TaskFiles,
-        history: History,
-        number: int,
-        claim: Claim,
-        engine: EngineBase,
-        submitted: Submitted,
+        self, files: TaskFiles, history: History, number: int, claim: Claim, backend: Backend, handle: Handle
     ) -> Status | Outcome:
         if claim.allocation is None:
             return WITHDRAWN
         workers = workers_of(files, number, claim)
-        answers = [worker.process.is_alive() for worker in workers]
-        if any(answers):
-            rqmt = history.last_intent.rqmt if history.last_intent else {}
-            self._adopt(engine, task, files, rqmt, list(itertools.compress(workers, answers)))
+        is_alive = {worker: worker.process.is_alive() for worker in workers}  # None on another host
+        if alive := [worker for worker in workers if is_alive[worker]]:
+            self._adopt(backend, handle, history.last_intent.rqmt if history.last_intent else {}, alive)
             return _RUNNING
-        state = engine._sis_state_of(claim, submitted)
-        if state == NEVER_LISTED:  # two weak signs make a proof
-            state = s.STATE_UNKNOWN if files.silent_s(number) > gs.HEARTBEAT_TIMEOUT else None
-        if state is None and None in answers:
-            alive = self._lease_holds(files, number) or engine.task_state(task, files.task_id) == s.STATE_RUNNING
-            state = s.STATE_RUNNING if alive else None
-        if state in WITH_ENGINE:
-            return Status(state, engine._sis_why_waiting(task, files.task_id) if state == s.STATE_QUEUE else "")
+        answer = backend.poll(handle)
+        if answer.is_listed:
+            return Status(answer.state.value, answer.reason if answer.state is QueueState.QUEUED else "")
+        if answer.state is QueueState.NO_ANSWER:
+            return _RUNNING
+        has_ended = answer.state in (QueueState.ENDED, QueueState.REJECTED)
+        if answer.state is QueueState.UNLISTED:  # two weak signs make a proof
+            has_ended = files.silent_s(number) > gs.HEARTBEAT_TIMEOUT
+        if not has_ended and None in is_alive.values():
+            by_name = dataclasses.replace(handle, allocation=None)
+            if self._lease_holds(files, number) or backend.poll(by_name).state is QueueState.RUNNING:
+                return _RUNNING
         if not self._swept(files, number, claim.allocation, workers):
             return _RUNNING
-        lost = Outcome(Cause.LOST, f"its worker on {claim.process.host} was killed or lost")
-        return engine._sis_explain_loss(claim, lost)
+        return Outcome(Cause.LOST, answer.reason or f"its worker on {claim.process.host} was killed or lost")
 
     def _lease_holds(self, files: TaskFiles, number: int) -> bool:
-        doubt = self._doubt(files, number)
-        lease = doubt.lease = doubt.lease or Lease(gs.HEARTBEAT_TIMEOUT)
+        suspicion = self._suspicion(files, number)
+        lease = suspicion.lease = suspicion.lease or Lease(gs.HEARTBEAT_TIMEOUT)
         can_write = self._read_only or files.can_write() or bool(files.why_unwritable())
         lease.observe(files.heartbeat(number), time.monotonic(), can_write)
         return not lease.expired
@@ -247,12 +249,12 @@ class Observer:
         """What a killed worker left running must be gone before its task may start again."""
         if self._read_only or not any(worker.process.is_local for worker in workers):
             return True
-        doubt = self._doubt(files, number)
-        doubt.sweep = doubt.sweep or sweep_of(allocation, gs.STOP_GRACE_PERIOD)
-        return doubt.sweep.advance()
+        suspicion = self._suspicion(files, number)
+        suspicion.sweep = suspicion.sweep or sweep_of(allocation, gs.STOP_GRACE_PERIOD)
+        return suspicion.sweep.advance()
 
     def _end(self, task: Task, files: TaskFiles, seen: Attempt, outcome: Outcome) -> History:
-        self._drop_doubt(files)
+        self._drop_suspicion(files)
         history = files.history(fresh=not self._read_only)
         if history.open_attempt != seen:
             return history  # it has moved on since we looked
@@ -265,6 +267,21 @@ class Observer:
         if end(files, seen.number, policy_of(task), history, outcome) and history.started:
             note(files.log, f"The manager ended attempt {seen.number}: {outcome.detail}.")
         return files.history()
+
+
+def _if_reported(backend: Backend, task: Task, task_id: int) -> Status | None:
+    """No file need be read about an id whose end its backend will report."""
+    name = task.task_name()
+    if not backend.reports_end_of(name, task_id):
+        return None
+    return _if_waiting_or_running(backend.poll(TaskHandle(name, task_id, task=task)))
+
+
+def _if_waiting_or_running(answer: Answer) -> Status | None:
+    """For an id that no worker has claimed."""
+    if answer.is_listed:
+        return Status(answer.state.value, answer.reason)
+    return _QUEUED if answer.state is QueueState.NO_ANSWER else None
 
 
 def _fails_unexpectedly(task: Task, history: History) -> bool:
@@ -287,13 +304,13 @@ def _is_due_to_start(files: TaskFiles, history: History) -> bool:
     return goes_on and last.verdict is not None and last.verdict.outcome.planned and not last.reopened
 
 
-def why_unseen(engine: EngineBase, submitted: Submitted) -> str:
-    """Empty if a submission that the engine does not list is gone, or waits inside a manager."""
-    if submitted.kind in (None, engine._sis_kind):
-        return engine._sis_why_unseen(submitted)
-    if submitted.kind in _QUEUES_IN_A_MANAGER:
+def why_unseen(handle: TaskHandle, answer: Answer) -> str:
+    """Why a submission may be alive although it is not listed. Empty if it is gone, or waits inside a manager."""
+    if answer.is_listed or answer.state is QueueState.NO_ANSWER or handle.other_kind in _QUEUES_IN_A_MANAGER:
         return ""
-    return f"it was submitted to {submitted.kind}, and settings.py has no such engine"
+    if handle.other_kind is not None:
+        return f"it was submitted to {handle.other_kind}, and settings.py has no such engine"
+    return (answer.reason or "its engine cannot tell") if answer.state is QueueState.CANNOT_TELL else ""
 
 
 def workers_of(files: TaskFiles, number: int, claim: Claim) -> list[FoundWorker]:

@@ -1,41 +1,40 @@
-"""Works out how task ids are to be submitted, and puts that intent on record before any engine hears of it."""
+"""Puts the intent to submit task ids on record, before any backend hears of it."""
 
+import dataclasses
 import logging
 import os
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from sisyphus import global_settings as gs
 from sisyphus.attempts.policy import decide
-from sisyphus.attempts.verdicts import settled_history
-from sisyphus.backend import containers, requirements
-from sisyphus.base.errors import BadValue, UserError
+from sisyphus.attempts.verdicts import cancel_unclaimed, settled_history
+from sisyphus.backend import Backend, Submission
+from sisyphus.backend.requirements import Planned, plan_submission
 from sisyphus.base.process import ProcessId
-from sisyphus.engine import EngineBase, Refused, with_engine_key
+from sisyphus.engine import EngineBase
 from sisyphus.job import Job
-from sisyphus.manager.observer import Observer
-from sisyphus.manager.outbox import Batch, Outbox, withdraw
-from sisyphus.manager.scheduler import TO_SUBMIT
 from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_progress import check_inputs_still_finished
 from sisyphus.provenance.staging import prepare_code
-from sisyphus.rendezvous.addresses import port_range
-from sisyphus.store import copies, faulty_hosts, filesystem, removals
+from sisyphus.store import copies, filesystem, removals
 from sisyphus.store.job_folder import work_dir_path
-from sisyphus.store.records import Intent, Rqmt, Step
+from sisyphus.store.records import Cause, Intent, Outcome, Step
 from sisyphus.store.task_files import History
-from sisyphus.task import Task, files_of, job_of, needs_of, origin_of, policy_of, typed_rqmt
+from sisyphus.task import Task, files_of, job_of, policy_of
 
 
-class Planned(NamedTuple):
-    """What is to be submitted for one task id, and where."""
+class Batch(NamedTuple):
+    """Ids of one task with equal resources, whose intents are written."""
 
-    key: str | None  # the engine's name in a selector
-    engine: EngineBase
-    asked: Rqmt
-    raised: Rqmt
-    final: Rqmt
+    task: Task
+    backend: Backend
+    template: Submission  # without ids
+    completed_fraction: float | None
+    attempts: dict[int, int]  # by task id
+
+    def submission(self, task_ids: Iterable[int]) -> Submission:
+        return dataclasses.replace(self.template, task_ids=list(task_ids))
 
 
 def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bool) -> list[Batch]:
@@ -64,17 +63,19 @@ def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bo
     _tell_what_was_raised(task, plans, histories)
     origin, work_dir = copies.origin_of(folder_of(job).path), os.path.realpath(work_dir_path())
     batches: list[Batch] = []
-    for task_id, (key, member, asked, raised, rqmt) in plans.items():
-        number, cluster = histories[task_id].next_number, member._sis_cluster_for(rqmt)
+    for task_id, plan in plans.items():
+        backend, resources = plan.backend, plan.resources
+        number, cluster = histories[task_id].next_number, backend.cluster_for(resources)
         intent = Intent(
-            ProcessId.own(), member._sis_kind, key, asked, raised, rqmt, policy_of(task), fraction, time.time()
-        )._replace(origin=origin, cluster=cluster, work_dir=work_dir)
+            *(ProcessId.own(), backend.kind, plan.key, plan.asked, plan.raised, resources.as_dict()),
+            *(policy_of(task), fraction, time.time(), origin, cluster, work_dir),
+        )
         if files_of(task, task_id).publish(number, intent):
-            taker = member._sis_on(cluster)
-            batch = next((batch for batch in batches if batch.engine is taker and batch.rqmt == rqmt), None)
+            batch = next(
+                (one for one in batches if one.backend is backend and one.template.resources == resources), None
+            )
             if batch is None:
-                argv = containers.worker_call(with_engine_key(call, key), task, rqmt)
-                batches.append(batch := Batch(task, taker, argv, rqmt, fraction, {}))
+                batches.append(batch := Batch(task, backend, plan.submission(task, (), call, cluster), fraction, {}))
             batch.attempts[task_id] = number
     if sum(len(batch.attempts) for batch in batches) < len(plans):
         folder_of(job).refresh_records()  # or we would lose the same race until this host's cache runs out
@@ -122,47 +123,16 @@ def _unless_finished(task: Task, batches: list[Batch]) -> list[Batch]:
 
 def _tell_what_was_raised(task: Task, plans: dict[int, Planned], histories: dict[int, History]) -> None:
     changes = {
-        f"{key}={plan.final[key]:g} instead of {history.submissions[-1][key]:g}"
+        f"{key}={plan.resources[key]:g} instead of {history.submissions[-1][key]:g}"
         for plan, history in ((plans[task_id], histories[task_id]) for task_id in plans)
         for key in ("mem", "time")
-        if history.submissions and 0 < history.submissions[-1].get(key, 0) < plan.final.get(key, 0)
+        if history.submissions and 0 < history.submissions[-1].get(key, 0) < plan.resources.get(key, 0)
     }
     if changes:
         logging.info("Task %s of %s now asks for %s.", task.name(), job_of(task), ", ".join(sorted(changes)))
 
 
-def plan_submission(selector: EngineBase, task: Task, task_id: int, history: History) -> Planned:
-    """The engine that the recipe names gives the defaults. The one that the hooks name gets the task."""
-    named = selector._sis_route(typed_rqmt(task))[1]
-    plan = requirements.requirements(selector, task, task_id, history, update=True)
-    final = plan.final if type(named).get_rqmt is EngineBase.get_rqmt else named.get_rqmt(task, task_id)
-    if policy_of(task).recovery is not None and (faulty := faulty_hosts.current()):
-        final = final | {"avoid": faulty}
-    try:
-        key, engine = selector._sis_route(final)
-        final = containers.checked(engine, task, final)
-        if objection := requirements.objection(type(engine).__name__, engine._sis_capabilities, final, needs_of(task)):
-            raise Refused(objection)
-        if engine._sis_worker_count(final) > 1:
-            port_range(gs.MASTER_PORT_RANGE)
-        return Planned(key, engine, plan.asked, plan.raised, engine._sis_fit(task, final, plan.asked))
-    except (Refused, BadValue) as refusal:
-        raise UserError(f"{origin_of(task)}: task {task.name()!r} is refused: {refusal}") from None
-
-
-def submit_ready_ids(engine: EngineBase, task: Task, set_up: bool = True) -> list[int]:
-    """A single submission, outside a manager. Returns the ids that the engine took."""
-    statuses = Observer(engine).statuses(task, task.task_ids())
-    outbox = Outbox(patience_s=None)
-    for batch in announce(engine, task, [n for n, status in statuses.items() if status.state in TO_SUBMIT], set_up):
-        outbox.add(batch)
-    taken: list[int] = []
-    try:
-        while sent := list(outbox.send(more_to_come=False)):
-            for _, task_ids, error in sent:
-                if error is not None:
-                    raise error
-                taken += task_ids
-    finally:
-        outbox.withdraw_all("the engine deferred it")
-    return taken
+def withdraw(batch: Batch, task_ids: list[int], why: str) -> None:
+    for task_id in task_ids:
+        files, outcome = files_of(batch.task, task_id), Outcome(Cause.WITHDRAWN, why)
+        cancel_unclaimed(files, batch.attempts[task_id], policy_of(batch.task), files.history(), outcome)
