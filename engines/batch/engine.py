@@ -190,7 +190,8 @@ class BatchEngine(EngineBase, abc.ABC):
         return self._request(call, ids, self._submissions.tag(offset, [key_of(self._work_dir, call.name)]), rqmt), ids
 
     def _submit(self, request: Request, members: Sequence[Member], rqmt: Rqmt) -> dict[Member, Accepted]:
-        return self._submissions.submit(request, members, self._account(rqmt), requests.amounts(rqmt))
+        account, amounts = self._account(rqmt), requests.amounts(rqmt)
+        return self._submissions.submit(request, members, account, amounts, by_ssh=bool(self.gateway))
 
     def _sis_preview(self, call: Call, task_ids: Sequence[int], rqmt: Rqmt) -> Preview:
         try:

@@ -18,7 +18,7 @@ from sisyphus.engines.batch.tags import Tag
 
 Member = tuple[str, int]  # a task's name and one of its ids
 
-_SSH_FAILED = 255
+_SSH_FAILED = 255  # but sbatch, too, ends so after a usage error
 _SETTLING_S = 1  # a controller that was too busy to answer may still be working on the request
 
 
@@ -104,7 +104,7 @@ class Submissions:
             self._found.pop(member, None)
 
     def submit(
-        self, request: Request, members: Sequence[Member], account: Hashable, amounts: str = ""
+        self, request: Request, members: Sequence[Member], account: Hashable, amounts: str, by_ssh: bool
     ) -> dict[Member, Accepted]:
         """Raises DeferSubmission if it is too early to tell, or to try. `amounts` is for the message of a refusal."""
         if not self._settle() or any(member in self._found for member in members):
@@ -130,7 +130,7 @@ class Submissions:
         if self._scheduler.limit_reached.search(reply.errors):
             self._unused[tag.offset, tuple(tag.keys)] = tag
             self._reach_limit(account, n_jobs, reply)
-        elif self._is_in_doubt(reply):
+        elif self._is_in_doubt(reply, request.argv[0], by_ssh):
             logging.warning(
                 "%s gave no job id (%s). The queue will tell whether it took the job.", request.argv[0], reply.errors
             )
@@ -167,8 +167,10 @@ class Submissions:
     def _job_id(self, reply: Reply) -> re.Match[str] | None:
         return next(filter(None, map(self._scheduler.job_id.fullmatch, reversed(reply.lines))), None)
 
-    def _is_in_doubt(self, reply: Reply) -> bool:
-        was_cut_off = reply.status in (TIMED_OUT, _SSH_FAILED) or reply.status < 0
+    def _is_in_doubt(self, reply: Reply, command: str, by_ssh: bool) -> bool:
+        has_spoken = any(re.search(rf"(^|; |/){command}: ", text) for text in (reply.errors, *reply.lines))
+        ssh_failed = by_ssh and reply.status == _SSH_FAILED and not has_spoken
+        was_cut_off = ssh_failed or reply.status == TIMED_OUT or reply.status < 0
         return reply.status == 0 or was_cut_off or self._scheduler.no_answer.search(reply.errors) is not None
 
     def _reach_limit(self, account: Hashable, n_jobs: int, reply: Reply) -> None:

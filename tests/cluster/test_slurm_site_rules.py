@@ -170,3 +170,19 @@ def test_init_drafts_settings_that_pass_the_doctor_and_run_on_the_cluster(site):
     assert "Partition gpu-80g is as declared" in site.sis("doctor")
     site.sis("manager", "config.py")
     assert (site / "output/words.txt").read_text() == "5\n" and site.queue("%P") == ["cpu"]
+
+
+@pytest.mark.parametrize("gateway", [None, "node1"])
+def test_a_usage_error_of_sbatch_refuses_one_task_and_the_others_run(site, gateway):
+    site.settings(f"ENGINE_ARGUMENTS = {{'gateway': {gateway!r}}}")
+    steps(
+        site,
+        """
+        for args in ("--time=1h", "--mem-per-gpus=3G", "--mem=2.5G"):
+            tk.register_output(args, Step(args, rqmt={"sbatch_args": args}).out)
+        tk.register_output("good", Step("good").out)
+        """,
+    )
+    output = site.manager(status=1)
+    assert site.runs() == ["good"] and "gave no job id" not in output
+    assert all(words in output for words in ("Invalid --time", "unrecognized option", "Invalid --mem"))
