@@ -39,7 +39,9 @@ def launcher_environment(env: Mapping[str, str]) -> dict[str, str]:
     """The job's variables without the step's, whose binding and counts would misdirect a new step."""
     if "SLURM_JOB_ID" not in env:
         return {}
-    return {key: env[key] for key in (*_OF_THE_JOB, *SITE_SETTINGS) if key in env} | {"SLURM_OVERLAP": "1"}
+    # Each task of a step would inherit the job's GPUs per task, which are all that a node has.
+    gpus = {"SLURM_GPUS_PER_NODE": env["SLURM_GPUS_PER_TASK"]} if "SLURM_GPUS_PER_TASK" in env else {}
+    return {key: env[key] for key in (*_OF_THE_JOB, *SITE_SETTINGS) if key in env} | gpus | {"SLURM_OVERLAP": "1"}
 
 
 def task_id_from(env: Mapping[str, str]) -> int:

@@ -180,7 +180,8 @@ class TrainingJob(RecoverableJob):
         from sisyphus.jobs.training.launchers import Launch, processes
         from sisyphus.worker.processes import ProcessSpec
 
-        context, image, gpus = own_context(), self.rqmt.get("image"), int(self.rqmt.get("gpu") or 0)
+        context, image = own_context(), self.rqmt.get("image")
+        gpus = int(context.gpus)
         resume_point = self._resume_point(has_other_start=self.init_from is not None)
         start = resume_point or ("" if self.init_from is None else str(self.init_from))
         with script_arguments.placeholders(

@@ -55,3 +55,14 @@ def test_mpirun_gives_one_mpi_world_across_hosts_without_ssh(site):
     script = "from mpi4py import MPI; tell(mpi=[MPI.COMM_WORLD.rank, MPI.COMM_WORLD.allreduce(RANK + 1)])"
     assert [rank["mpi"] for rank in ranks(site, "launcher='mpirun'", script)] == [[rank, 10] for rank in range(4)]
     assert site.calls("ssh") == 0
+
+
+@pytest.mark.parametrize(("launcher_args", "each_sees"), [([], 2), (["--gpus-per-task=1"], 1)])
+def test_srun_starts_its_ranks_in_a_job_that_asked_for_gpus_per_task(site, launcher_args, each_sees):
+    site.stage("srun", 'echo "$*" >>"$FLAGS/steps"; exec "$REAL" "$@"')
+    rqmt = {"sbatch_args": "--gpus-per-task=2"}
+    prepare(site, f"nodes=2, procs_per_node=2, launcher='srun', launcher_args={launcher_args}, rqmt={rqmt}", "meet()")
+    site.manager()
+    seen = [told(site, f"0.{rank}")["CUDA_VISIBLE_DEVICES"].split(",") for rank in range(4)]
+    assert [len(gpus) for gpus in seen] == [each_sees] * 4
+    assert ("--gpu-bind=none" in site.flag("steps").read_text()) == (not launcher_args)
