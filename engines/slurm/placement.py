@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from sisyphus import global_settings as gs
-from sisyphus.base import notices
+from sisyphus.base import notices, units
 from sisyphus.engine import Refused
 from sisyphus.engines.batch import requests
 from sisyphus.engines.partitions import Partition
@@ -38,7 +38,8 @@ def place(
     rqmt = sbatch_options.checked(given)
     pinned = {key: rqmt[key] for key in ("time", "mem") if key in rqmt and rqmt[key] != given.get(key)}
     chosen, rqmt = requests.place(table, task, rqmt, asked | pinned, sbatch_options.worker_count(rqmt), site_limits)
-    rqmt = with_partitions(rqmt, chosen, outranking=sbatch_args.of(given))
+    before, rqmt = rqmt, with_partitions(rqmt, chosen, outranking=sbatch_args.of(given))
+    _warn_of_lowered(task, before, rqmt)
     rqmt = _fitted_to_task(rqmt, task)
     if rqmt.get("gpu_type") and not rqmt.get("gpu_name") and not (chosen and all(one.gpu_type for one in chosen)):
         rqmt["gpu_name"] = rqmt["gpu_type"]  # no partition stands for the type, so Slurm has to pick the GPUs
@@ -55,6 +56,19 @@ def with_partitions(rqmt: Rqmt, chosen: Sequence[Partition], outranking: Sequenc
         for one in chosen
     ]
     return sbatch_options.checked(requests.with_partitions(rqmt, chosen, "sbatch_args"))
+
+
+def _warn_of_lowered(task: Task, before: Rqmt, after: Rqmt) -> None:
+    """A partition's options are meant to override the engine's defaults, but a task's own wish may be a need."""
+    for key in ("cpu", "mem", "gpu", "time"):
+        gets = units.amount(after, key) if key in after else math.inf
+        if key in before and gets < units.amount(before, key) and gets < (own := units.amount(task.rqmt(), key)):
+            partition = requests.partition_names(after)[0]
+            message = (
+                f"{job_of(task)} asks for {key}={own:g}, but the sbatch_args of partition {partition} lower that to "
+                f"{gets:g}, as for any task like it. Remove the option there, or override it in the task's sbatch_args."
+            )
+            notices.warn(f"{key} lowered by {partition}", message, where="")
 
 
 def _fitted_to_task(rqmt: Rqmt, task: Task) -> Rqmt:

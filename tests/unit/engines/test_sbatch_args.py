@@ -23,6 +23,7 @@ def fitted(args=(), engine=None, resumable=False, asked=None, **rqmt):
     task = types.SimpleNamespace(
         resumeable=lambda: resumable,
         started=lambda: False,
+        rqmt=lambda own=rqmt: own,
         task_ids=lambda: [1, 2, 3],
         _origin="",
         _job="Job<a>",
@@ -125,3 +126,23 @@ def test_a_gpu_mem_that_nothing_goes_by_is_warned_of_once(monkeypatch, caplog, t
         for gpu_mem in (11, 24):
             fitted((), SlurmEngine(partitions=table), asked=asked, gpu=1, gpu_mem=gpu_mem)
     assert caplog.text.count("has no effect") == warnings
+
+
+@pytest.mark.parametrize(
+    ("option", "rqmt", "warning"),
+    [
+        ("--mem-per-gpu=4G", {"mem": 40}, "mem=40, but the sbatch_args of partition p lower that to 4,"),
+        ("--mem-per-cpu=2G", {"mem": 40, "cpu": 3}, "mem=40, but the sbatch_args of partition p lower that to 6,"),
+        ("--cpus-per-gpu=2", {"cpu": 8}, "cpu=8, but"),
+        ("-t 30", {"time": 2}, "time=2, but"),
+        ("--mem-per-gpu=50G", {"mem": 40}, None),
+        ("--mem-per-gpu=500M", {}, None),
+        ("--mem-per-gpu=4G", {"mem": 40, "args": "--mem=20G"}, None),
+    ],
+    ids=str,
+)
+def test_a_partition_that_lowers_what_the_task_asked_for_is_warned_of_once(monkeypatch, caplog, option, rqmt, warning):
+    monkeypatch.setattr(notices, "_shown", set())
+    for _ in range(2):
+        fitted(engine=SlurmEngine(partitions=[Partition("p", gpu_mem=9, sbatch_args=option)]), gpu=1, **rqmt)
+    assert [warning in message for message in caplog.messages] == ([True] if warning else [])
