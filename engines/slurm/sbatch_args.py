@@ -31,6 +31,7 @@ _WITH_VALUE = {*_SHORT.values(), *CPU, *MEMORY, *GPU, "comment", "signal", "wrap
 _KNOWN = {*_WITH_VALUE, "exclusive", "requeue", "no-requeue", "test-only"}
 _SHORT_OPTION = re.compile(r"(-[HOQsvW]*)([A-Za-z])(.*)", re.DOTALL)  # behind any that take no value
 _GPUS_IN_GRES = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::[^:,]*?)??(?::(\d{1,9}))?(?=,|$)")
+_GPU_COUNTS = re.compile(r"(?:^|[:,])(\d{1,9})(?=,|$)")
 _GIGABYTES = {"K": 1024**-2, "": 1024**-1, "M": 1024**-1, "G": 1, "T": 1024}
 
 # The options that have a variable, by the requirement whose own option would outrank it.
@@ -118,8 +119,8 @@ def followed(rqmt: Rqmt, nodes: int) -> Rqmt:
         rqmt["exclusive"] = True if option.value in ("", "exclusive") else option.value
     if option := last(options, "requeue", "no-requeue"):
         rqmt["requeue"] = option.name == "requeue"
-    if gpus := max((gpus_in(one, nodes) for name in GPU if (one := last(options, name))), default=0):
-        rqmt["gpu"] = gpus
+    if counts := [n for name in GPU if (one := last(options, name)) and (n := gpus_in(one, nodes)) is not None]:
+        rqmt["gpu"] = max(counts)
     rqmt |= _cpu(effective(options, rqmt), rqmt)
     rqmt |= _mem(effective(options, rqmt), rqmt)
     return rqmt | {"sbatch_args": without(options, taken)}
@@ -132,11 +133,12 @@ def effective(options: list[Option], rqmt: Rqmt) -> list[Option]:
     return [one for one in options if winners.get(one.name, one) is one]
 
 
-def gpus_in(option: Option, nodes: int = 1) -> int:
-    """On each node."""
-    if option.name == "gres":
-        return sum(int(count or 1) for count in _GPUS_IN_GRES.findall(option.value))
-    count = sum(map(int, re.findall(r"(?:^|[:,])(\d{1,9})(?=,|$)", option.value)))
+def gpus_in(option: Option, nodes: int = 1) -> int | None:
+    """On each node. None if it does not say."""
+    counts = (_GPUS_IN_GRES if option.name == "gres" else _GPU_COUNTS).findall(option.value)
+    if not counts:
+        return None
+    count = sum(int(one or 1) for one in counts)
     return math.ceil(count / nodes) if option.name == "gpus" else count
 
 

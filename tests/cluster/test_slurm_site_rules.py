@@ -186,3 +186,10 @@ def test_a_usage_error_of_sbatch_refuses_one_task_and_the_others_run(site, gatew
     output = site.manager(status=1)
     assert site.runs() == ["good"] and "gave no job id" not in output
     assert all(words in output for words in ("Invalid --time", "unrecognized option", "Invalid --mem"))
+
+
+def test_a_task_whose_options_ask_for_no_gpus_gets_none(site):
+    rqmt, action = {"gpu": 1, "sbatch_args": "--gres=gpu:0"}, "note(repr(os.environ['CUDA_VISIBLE_DEVICES']))"
+    steps(site, f'tk.register_output("a", Step("a", action={action!r}, rqmt={rqmt}).out)')
+    site.manager()
+    assert site.runs() == ["a", "''"]

@@ -146,3 +146,9 @@ def test_a_partition_that_lowers_what_the_task_asked_for_is_warned_of_once(monke
     for _ in range(2):
         fitted(engine=SlurmEngine(partitions=[Partition("p", gpu_mem=9, sbatch_args=option)]), gpu=1, **rqmt)
     assert [warning in message for message in caplog.messages] == ([True] if warning else [])
+
+
+@pytest.mark.parametrize("args", ["--gres=gpu:0", "--gres=tmp:5G,gpu:a100:0", "--gpus=0"])
+def test_an_option_for_no_gpus_overrides_the_requirement(args):
+    assert fitted(args, gpu=1)["gpu"] == 0
+    assert [word for word in options(args, gpu=1) if "gpu" in word] == [args]
