@@ -1,7 +1,7 @@
 """What the checks of all batch schedulers share."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from sisyphus.base import units
 from sisyphus.doctor.findings import Finding, error, ok, warning
@@ -20,6 +20,17 @@ def against_limits(declared: Partition, real: Mapping[str, float]) -> Iterator[F
     if declared.max_time is None and math.isfinite(hours := real.get("max_time", math.inf)):
         text = f"Partition {declared.name} allows {hours:g} h, but is declared with no limit."
         yield warning(text, f"Write max_time={hours:g}, so that longer tasks go elsewhere or are split.")
+
+
+def with_dry_run(
+    found: Iterable[Finding], engine: BatchEngine, partition: Partition, dry_run: list[str]
+) -> list[Finding]:
+    """After an error it would only fail for the same cause."""
+    found = list(found)
+    if any(finding.level == "error" for finding in found):
+        return found
+    tried = try_submitting(engine, partition, dry_run)
+    return found if found and tried.level == "ok" else [*found, tried]
 
 
 def try_submitting(engine: BatchEngine, partition: Partition | None, dry_run: list[str]) -> Finding:

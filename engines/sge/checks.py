@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from sisyphus.doctor.findings import Finding, ok, warning
 from sisyphus.engine import Refused
 from sisyphus.engines import SonOfGridEngine
-from sisyphus.engines.batch.checks import against_limits, silence, try_submitting, unknown
+from sisyphus.engines.batch.checks import against_limits, silence, try_submitting, unknown, with_dry_run
 
 _DRY_RUN = ["qsub", "-w", "v"]
 
@@ -22,7 +22,7 @@ def check(engine: SonOfGridEngine) -> Iterator[Finding]:
             yield unknown(partition)
             continue
         real = {f"max_{key}": limit for key, limit in engine._limits().get(partition.name, {}).items()}
-        yield from [*against_limits(partition, real)] or [try_submitting(engine, partition, _DRY_RUN)]
+        yield from with_dry_run(against_limits(partition, real), engine, partition, _DRY_RUN)
     if not engine._partitions():
         yield try_submitting(engine, None, _DRY_RUN)
     try:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from sisyphus.base.errors import UserError
 from sisyphus.doctor.findings import Finding, error, ok, warning
 from sisyphus.engines import Partition, SlurmEngine
-from sisyphus.engines.batch.checks import against_limits, silence, try_submitting, unknown
+from sisyphus.engines.batch.checks import against_limits, silence, try_submitting, unknown, with_dry_run
 from sisyphus.engines.batch.queue import NoAnswer
 from sisyphus.engines.slurm import sinfo, squeue
 
@@ -25,7 +25,7 @@ def check(engine: SlurmEngine) -> Iterator[Finding]:
         if partition.name not in real:
             yield unknown(partition)
         else:
-            yield from [*_compare(partition, real[partition.name])] or [try_submitting(engine, partition, _DRY_RUN)]
+            yield from with_dry_run(_compare(partition, real[partition.name]), engine, partition, _DRY_RUN)
     if not engine._partitions():
         yield try_submitting(engine, None, _DRY_RUN)
     accounting = engine._ask(["sacct", "--noheader", "--format=JobID", "--starttime=now"])

@@ -79,3 +79,10 @@ def test_grid_engines_queues_are_compared_and_tried(sge_site):
 def test_ray_is_asked_and_two_of_its_nodes_meet(ray):
     found = findings(ray, "--rendezvous")
     assert has(found, "Engine ok", "Ray at 10.77.0.100:6379 answers") and has(found, "Rendezvous ok", "met")
+
+
+def test_a_partition_is_tried_despite_a_warning(site):
+    site.settings('PARTITIONS = [Partition("cpu", sbatch_args=["--constraint=absent"])]')
+    found = findings(site, status=1)
+    assert has(found, "Engine warning: Partition cpu", "Write max_time")
+    assert has(found, "Engine error: Slurm would refuse a job in partition cpu", "feature")
