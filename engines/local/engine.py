@@ -272,7 +272,7 @@ class LocalEngine(EngineBase):
 
 def _gpu_ids(count: int, available_gpus: str) -> list[str]:
     named = visible_gpus.split(available_gpus) if available_gpus else visible_gpus.visible(os.environ)
-    ids = named or [str(index) for index in range(count)]
+    ids = [str(index) for index in range(count)] if named is None else named
     if len(ids) < count and not invocation.in_worker():
         sources = {"available_gpus": available_gpus} if available_gpus else visible_gpus.share(os.environ)
         source = " with ".join(f"{name}={value!r}" for name, value in sources.items())

@@ -103,6 +103,14 @@ def test_the_workers_of_a_gang_divide_amds_gpus(setup):
     assert [share[HIP] for share in shares] == ["", "0", "1"]  # by which torch counts
 
 
+@pytest.mark.parametrize("name", visible_gpus.VARIABLES)
+def test_gpus_that_an_empty_variable_hides_are_not_handed_out(monkeypatch, name):
+    monkeypatch.setattr(os, "environ", {name: ""})
+    LocalEngine()
+    with pytest.raises(UserError, match=f"gpus=2, but {name}='' names only 0"):
+        LocalEngine(gpus=2)
+
+
 # Locks
 
 
