@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sisyphus import global_settings as gs
-from sisyphus.base import invocation, units, visible_gpus
+from sisyphus.base import invocation, notices, units, visible_gpus
 from sisyphus.base.descendants import terminate_worker
 from sisyphus.base.errors import BadValue
 from sisyphus.base.process import host_name
@@ -277,4 +277,11 @@ def _gpu_ids(count: int, available_gpus: str) -> list[str]:
         sources = {"available_gpus": available_gpus} if available_gpus else visible_gpus.share(os.environ)
         source = " with ".join(f"{name}={value!r}" for name, value in sources.items())
         raise BadValue(f"LocalEngine has gpus={count}, but {source} names only {len(ids)}. Make them agree.")
+    if (outside := visible_gpus.outside_rocr(ids, os.environ)) and not invocation.in_worker():
+        message = (
+            f"LocalEngine has available_gpus={available_gpus!r}, but ROCm numbers the GPUs in "
+            f"{visible_gpus.ROCR}={os.environ[visible_gpus.ROCR]!r} from 0, so a task that gets {outside[0]} sees none. "
+            "Count from 0, or leave available_gpus out."
+        )
+        notices.warn("GPUs outside ROCR's", message)
     return ids

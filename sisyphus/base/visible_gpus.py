@@ -36,5 +36,13 @@ def on_host(gpu: str, env: Mapping[str, str]) -> str:
     return outer[int(gpu)] if is_renumbered and gpu.isdecimal() and int(gpu) < len(outer) else gpu
 
 
+def outside_rocr(ids: Sequence[str], env: Mapping[str, str]) -> list[str]:
+    """Those that lie beyond ROCR's list once that is numbered anew."""
+    if ROCR not in env:
+        return []
+    count, shown = len(split(env[ROCR])), visible(env) or ()  # on NVIDIA, Slurm's list in CUDA's is what counts
+    return [gpu for gpu in ids if gpu.isdecimal() and int(gpu) >= count and gpu not in shown]
+
+
 def split(ids: str) -> list[str]:
     return [gpu.strip() for gpu in ids.split(",") if gpu.strip()]

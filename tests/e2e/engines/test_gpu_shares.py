@@ -13,7 +13,7 @@ from support.harness import Setup, is_alive, wait_until
 from support.training_lab import told
 from support.worker_lab import JOB, lab_fixture, pids, release, several
 
-from sisyphus.base import measuring, visible_gpus
+from sisyphus.base import measuring, notices, visible_gpus
 from sisyphus.base.errors import UserError
 from sisyphus.base.visible_gpus import CUDA, HIP, ROCR
 from sisyphus.engines import LocalEngine, RayEngine
@@ -109,6 +109,17 @@ def test_gpus_that_an_empty_variable_hides_are_not_handed_out(monkeypatch, name)
     LocalEngine()
     with pytest.raises(UserError, match=f"gpus=2, but {name}='' names only 0"):
         LocalEngine(gpus=2)
+
+
+@pytest.mark.parametrize(
+    ("env", "available", "warnings"),
+    [({ROCR: "2,3"}, "2,3", 1), ({ROCR: "2,3"}, "1,0", 0), ({ROCR: "2,3", CUDA: "2,3"}, "2,3", 0), ({}, "2,3", 0)],
+)
+def test_available_gpus_beyond_those_that_rocm_shows_are_warned_of(monkeypatch, caplog, env, available, warnings):
+    monkeypatch.setattr(os, "environ", dict(env))
+    monkeypatch.setattr(notices, "_shown", set())
+    LocalEngine(gpus=2, available_gpus=available)
+    assert caplog.text.count("a task that gets 2 sees none") == len(caplog.messages) == warnings
 
 
 # Locks
