@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,7 +13,7 @@ from typing import Any
 from sisyphus import global_settings as gs
 from sisyphus import runtime
 from sisyphus.backend import containers
-from sisyphus.base import recipe_finder, units
+from sisyphus.base import invocation, notices, recipe_finder, units
 from sisyphus.base.errors import BadValue
 from sisyphus.base.limits import MOST_IN_A_COUNT
 from sisyphus.delayed_ops import DelayedBase
@@ -174,7 +176,29 @@ class TrainingJob(RecoverableJob):
 
     def tasks(self) -> Iterator[Task]:
         self._sizes()
+        self._warn_of_shared_gpus()
         yield self._task({**self.rqmt, "nodes": self.nodes}, needs=["srun"] if self.launcher == "srun" else [])
+
+    def _warn_of_shared_gpus(self) -> None:
+        gpus = units.number_in(self.rqmt.get("gpu") or 0) or 0
+        if 0 < gpus < self.procs_per_node and not invocation.in_worker() and not self._names_gloo():
+            message = (
+                f"TrainingJob has procs_per_node={self.procs_per_node} but gpu={gpus:g}, so ranks would share a GPU, "
+                "which NCCL cannot do. Ask for a GPU for each rank, or start fewer ranks. "
+                'To share on purpose, use backend="gloo" in the script.'
+            )
+            notices.warn("shared GPU", message, self._sis_origin)
+
+    def _names_gloo(self) -> bool:
+        """The script picks its backend only once it runs, so its text and its arguments must tell."""
+        files = self._sis_scripts()
+        if self.module is not None and (folder := _recipe_folder(self.module)):
+            files.append(os.path.join(folder, *self.module.split(".")) + ".py")
+        texts = [text for text in (*self.args, *self.env.values()) if isinstance(text, str)]
+        for file in files:
+            with contextlib.suppress(OSError), open(file, errors="replace") as source:
+                texts.append(source.read())
+        return any(re.search(r"""(^|["'=])gloo($|["'])""", text) for text in texts)
 
     def run(self) -> None:
         from sisyphus.jobs.training.launchers import Launch, processes

@@ -7,6 +7,7 @@ import numpy
 import pytest
 
 from sisyphus import tk
+from sisyphus.base import notices
 from sisyphus.base.errors import UserError
 from sisyphus.delayed_ops import DelayedFormat
 from sisyphus.job import created_jobs
@@ -96,3 +97,23 @@ def test_a_mistake_is_named_at_construction(change, message):
 def test_a_placeholder_in_an_f_string_is_refused_with_the_remedy():
     with pytest.raises(UserError, match="use DelayedFormat"):
         job_id(args=[f"--out={TrainingJob.OUT_DIR}"])
+
+
+@pytest.mark.parametrize(
+    ("gpus", "code", "args", "is_warned"),
+    [
+        (1, "dist.init_process_group()", [], True),
+        (1, 'training.init(backend="gloo")', [], False),
+        (1, "", ["--backend=gloo"], False),
+        (2, "", [], False),
+        (0, "", [], False),
+    ],
+)
+def test_ranks_that_would_share_a_gpu_are_warned_of(monkeypatch, caplog, tmp_path, gpus, code, args, is_warned):
+    monkeypatch.setattr(notices, "_shown", set())
+    (tmp_path / "train.py").write_text(code)
+    job = TrainingJob(tmp_path / "train.py", args, procs_per_node=2)
+    job.rqmt["gpu"] = gpus
+    list(job.tasks())
+    places = [message.partition(": ")[0] for message in caplog.messages if "would share a GPU" in message]
+    assert places == [job._sis_origin] * is_warned
