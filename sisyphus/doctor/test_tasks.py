@@ -1,4 +1,4 @@
-"""Checks by running real tasks: whether two nodes meet, and whether signals get through `worker_wrapper`."""
+"""Checks by running real tasks: whether two nodes meet, and whether signals get through to a worker."""
 
 import contextlib
 import logging
@@ -18,6 +18,7 @@ import psutil
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus import runtime
+from sisyphus.base import invocation
 from sisyphus.doctor.findings import Finding, error, ok, warning
 from sisyphus.engine import EngineBase
 from sisyphus.engines import SlurmEngine
@@ -129,51 +130,65 @@ signal.signal(signal.SIGTERM, lambda *_: os.write(1, {_HEARD!r} + b"\\n"))
 os.write(1, {_READY!r} + b"\\n")
 time.sleep({2 * _START_S})
 """
-_REMEDY = (
-    "Where Slurm uses cgroups, a task that is preempted or cancelled is then killed before it can save. "
-    "Start the worker with exec, as in: ['bash', '-c', 'source env.sh && exec \"$@\"', 'bash', *call]"
-)
+_EXAMPLES = {
+    "worker_wrapper": "['bash', '-c', 'source env.sh && exec \"$@\"', 'bash', *call]",
+    "SIS_COMMAND": 'exec "$@"',
+}
 
 
 def check_wrapper(engine: EngineBase) -> Iterator[Finding]:
     if not any(isinstance(member, SlurmEngine) for member in engine._sis_members().values()):
         return
-    job = RendezvousProbe({}, "worker_wrapper")
     # In the setup's folder, which any container for a worker must have.
     probe = Path(gs.BASE_DIR, f".uphill-probe.{os.urandom(4).hex()}.py")
+    command = gs.SIS_COMMAND.split() if isinstance(gs.SIS_COMMAND, str) else list(map(str, gs.SIS_COMMAND))
+    if command and command != invocation.default_command():  # any part of it may start sis, so sis runs the probe
+        code = f"exec(open({probe.name!r}).read())"
+        yield _try("SIS_COMMAND", [*command, "console", "--script", "--skip_config", "-c", code], probe)
+    if getattr(getattr(gs.worker_wrapper, "__code__", None), "co_filename", "") != gs.__file__:
+        yield _try_wrapper(probe)
+
+
+def _try_wrapper(probe: Path) -> Finding:
+    job = RendezvousProbe({}, "worker_wrapper")
     call = [sys.executable, str(probe), gs.CMD_WORKER, job._sis_path(), "run"]
     try:
         command = [str(word) for word in gs.worker_wrapper(job, "run", list(call))]
     except Exception as problem:  # it may know only the setup's own jobs
-        yield _untried(f"it raised {problem!r}")
-        return
+        return _untried("worker_wrapper", f"it raised {problem!r}")
     if command == call:
-        return
-    probe.write_text(_PROBE)
-    try:
-        yield _try(command)
-    finally:
-        probe.unlink()
+        return warning(
+            "worker_wrapper was not tried, because it left the command of a test task unchanged.",
+            "Where it wraps other jobs or tasks, see that it passes SIGTERM on to the worker and waits for it. "
+            f"A shell must start the worker with exec, as in: {_EXAMPLES['worker_wrapper']}",
+        )
+    return _try("worker_wrapper", command, probe)
 
 
-def _try(command: list[str]) -> Finding:
-    try:
-        trial = _Trial(command)
-    except OSError as problem:
-        return _untried(f"{command[0]}: {problem.strerror}")
-    with contextlib.closing(trial):
+def _try(setting: str, command: list[str], probe: Path) -> Finding:
+    remedy = (
+        "Where Slurm uses cgroups, a task that is preempted or cancelled is then killed before it can save. "
+        f"Start the worker with exec, as in: {_EXAMPLES[setting]}"
+    )
+    with contextlib.ExitStack() as cleanup:
+        probe.write_text(_PROBE)
+        cleanup.callback(probe.unlink)
+        try:
+            trial = cleanup.enter_context(contextlib.closing(_Trial(command)))
+        except OSError as problem:
+            return _untried(setting, f"{command[0]}: {problem.strerror}")
         if not trial.says(_READY, _START_S):
-            return _untried(trial.last_line or "it started no worker")
+            return _untried(setting, trial.last_line or "it started no worker")
         trial.terminate()
         if not trial.says(_HEARD, _DELIVERY_S):
-            return warning("worker_wrapper does not pass SIGTERM on to the worker.", _REMEDY)
+            return warning(f"{setting} does not pass SIGTERM on to the worker.", remedy)
         if trial.ends_within(_SAVING_S):
-            return warning("On SIGTERM, worker_wrapper ends without waiting for the worker.", _REMEDY)
-    return ok("worker_wrapper passes SIGTERM on to the worker, and waits for it.")
+            return warning(f"On SIGTERM, {setting} ends without waiting for the worker.", remedy)
+    return ok(f"{setting} passes SIGTERM on to the worker, and waits for it.")
 
 
-def _untried(why: str) -> Finding:
-    text = f"worker_wrapper could not be tried on this machine: {why}"
+def _untried(setting: str, why: str) -> Finding:
+    text = f"{setting} could not be tried on this machine: {why}"
     return warning(text, "If it works on the nodes, see that it passes SIGTERM on to the worker and waits for it.")
 
 
