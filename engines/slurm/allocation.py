@@ -1,5 +1,6 @@
 """What a worker can tell from Slurm's variables. It needs no Slurm command, since a container may have none."""
 
+import re
 from collections.abc import Mapping
 
 from sisyphus.base.hostlist import expand_counts, expand_hosts
@@ -39,8 +40,11 @@ def launcher_environment(env: Mapping[str, str]) -> dict[str, str]:
     """The job's variables without the step's, whose binding and counts would misdirect a new step."""
     if "SLURM_JOB_ID" not in env:
         return {}
-    # Each task of a step would inherit the job's GPUs per task, which are all that a node has.
-    gpus = {"SLURM_GPUS_PER_NODE": env["SLURM_GPUS_PER_TASK"]} if "SLURM_GPUS_PER_TASK" in env else {}
+    # Each task of a step would inherit the job's GPUs per task, which are all that a node has. Versions differ in
+    # which variable tells them.
+    in_tres = re.findall(r"gres[:/]gpu[:=]([^,]+)", env.get("SLURM_TRES_PER_TASK", ""))
+    per_task = ",".join(in_tres).replace("=", ":") or env.get("SLURM_GPUS_PER_TASK")
+    gpus = {"SLURM_GPUS_PER_NODE": per_task} if per_task else {}
     return {key: env[key] for key in (*_OF_THE_JOB, *SITE_SETTINGS) if key in env} | gpus | {"SLURM_OVERLAP": "1"}
 
 

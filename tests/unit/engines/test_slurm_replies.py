@@ -115,3 +115,12 @@ def test_hosts_and_counts_are_expanded_without_slurm_commands():
 def test_a_bad_host_list_is_an_error_and_never_localhost(text):
     with pytest.raises(UserError, match="hosts"):
         expand_hosts(text)
+
+
+@pytest.mark.parametrize(
+    ("tres", "per_node"),
+    [("cpu=2,gres/gpu=2", "2"), ("gres/gpu:a100=4,cpu=1", "a100:4"), ("cpu=2,gres/gpumem=9", None)],
+)
+def test_a_new_step_gets_the_jobs_gpus_per_task_once_on_each_node(tres, per_node):
+    env = allocation.launcher_environment({"SLURM_JOB_ID": "7", "SLURM_TRES_PER_TASK": tres})
+    assert env.get("SLURM_GPUS_PER_NODE") == per_node
