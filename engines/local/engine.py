@@ -280,8 +280,8 @@ def _gpu_ids(count: int, available_gpus: str) -> list[str]:
     if (outside := visible_gpus.outside_rocr(ids, os.environ)) and not invocation.in_worker():
         message = (
             f"LocalEngine has available_gpus={available_gpus!r}, but ROCm numbers the GPUs in "
-            f"{visible_gpus.ROCR}={os.environ[visible_gpus.ROCR]!r} from 0, so a task that gets {outside[0]} sees none. "
-            "Count from 0, or leave available_gpus out."
+            f"{visible_gpus.ROCR}={os.environ[visible_gpus.ROCR]!r} from 0, "
+            f"so a task that gets {outside[0]} sees none. Count from 0, or leave available_gpus out."
         )
         notices.warn("GPUs outside ROCR's", message)
     return ids
