@@ -42,7 +42,7 @@ class DeferSubmission(Exception):
 
 
 @dataclass(frozen=True, init=False, eq=False)
-class Resources(Mapping[str, Any]):
+class Resources(Mapping[str, Any]):  # noqa: PLW1641  # no mapping has a hash
     """A task's requirements after the user's hooks. Amounts are for each node.
 
     As a mapping it has what the user wrote, a site's own keys included.

@@ -1,18 +1,11 @@
-"""Checks each engine against the machines behind it."""
+"""Has each engine check the machines behind it."""
 
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-import psutil
-
+from sisyphus.backend.adapter import backends_of
+from sisyphus.backend.values import Finding, error
 from sisyphus.base.errors import UserError
-from sisyphus.doctor.findings import Finding, error, ok, warning
 from sisyphus.engine import EngineBase, EngineSelector
-from sisyphus.engines import HostsEngine, LocalEngine, RayEngine, SlurmEngine, SonOfGridEngine
-from sisyphus.engines.hosts import checks as hosts
-from sisyphus.engines.ray import checks as ray
-from sisyphus.engines.sge import checks as sge
-from sisyphus.engines.slurm import checks as slurm
 
 
 def check(engine: EngineBase) -> Iterator[Finding]:
@@ -20,49 +13,12 @@ def check(engine: EngineBase) -> Iterator[Finding]:
         yield error(
             "The EngineSelector has no engine 'short', which mini tasks need.", "Add a LocalEngine by that name."
         )
-    for member in _members(engine):
+    for backend in backends_of(engine):
         try:
-            yield from _check_one(member)
+            yield from backend.check()
         except UserError as problem:  # the other engines are still worth a look
             yield error(str(problem), "")
 
 
-def _check_one(engine: EngineBase) -> Iterable[Finding]:
-    match engine:
-        case LocalEngine():
-            return _check_local(engine)
-        case SlurmEngine():
-            return slurm.check(engine)
-        case SonOfGridEngine():
-            return sge.check(engine)
-        case HostsEngine():
-            return hosts.check(engine)
-        case RayEngine():
-            return ray.check(engine)
-    text = f"{type(engine).__name__} was built, but there is no check of what lies behind it."
-    return [warning(text, "Try it with a real task: sis doctor --rendezvous")]
-
-
 def leaves_this_machine(engine: EngineBase) -> bool:
-    return not all(isinstance(member, LocalEngine) for member in _members(engine))
-
-
-def _members(engine: EngineBase) -> list[EngineBase]:
-    return list({id(member): member for member in engine._sis_members().values()}.values())
-
-
-def _check_local(engine: LocalEngine) -> Iterator[Finding]:
-    limits = engine._slots.limits
-    there = {"cpu": os.cpu_count() or 1, "mem": psutil.virtual_memory().total / 1024**3, "gpu": _gpu_count()}
-    excess = [key for key, amount in there.items() if limits.get(key, 0) > amount]
-    for key in excess:
-        text = f"The local engine hands out {key}={limits[key]:g}, but this machine has {there[key]:.4g}."
-        yield warning(text, "Lower it in settings.py, unless tasks are meant to share.")
-    if not excess:
-        yield ok(f"The local engine has {limits['cpu']:g} CPUs and {limits['gpu']:g} GPUs, and so has this machine.")
-
-
-def _gpu_count() -> int:
-    nvidia = sum(name.removeprefix("nvidia").isdigit() for name in os.listdir("/dev"))
-    has_amd = os.path.exists("/dev/kfd") and os.path.isdir("/dev/dri")
-    return nvidia or (sum(name.startswith("renderD") for name in os.listdir("/dev/dri")) if has_amd else 0)
+    return any(backend.is_remote for backend in backends_of(engine))
