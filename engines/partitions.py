@@ -1,15 +1,20 @@
-"""A cluster's partitions, and the choice of one for a task."""
+"""A cluster's partitions, the file in which a site shares them, and the choice of one for a task."""
 
 import dataclasses
+import difflib
+import functools
 import math
 import re
+import sys
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from sisyphus.backend import Refused
+from sisyphus.backend.values import Rqmt
 from sisyphus.base import units
-from sisyphus.base.errors import BadValue
-from sisyphus.engine import Refused
-from sisyphus.store.records import Rqmt
+from sisyphus.base.errors import BadValue, UserError
+from sisyphus.engines.text_file import read_text
 
 _LIMITS = {"time": "max_time", "mem": "max_mem"}  # what is raised after a task ran out, and may be capped instead
 
@@ -72,12 +77,14 @@ class Partition:
             if not isinstance(key, str) or not key or "=" in key or isinstance(value, Mapping | list):
                 raise BadValue(f"Partition {self.name!r} has {key!r}: {value!r} in env. Give names with plain values.")
 
-    @property
-    def _has_gpus(self) -> bool:
-        return self.gpus_per_node != 0 and bool(self.gpus_per_node or self.gpu_mem or self.gpu_type)
 
-    def _limit(self, key: str) -> float:
-        return float(getattr(self, _LIMITS[key]) or math.inf)
+def has_gpus(partition: Partition) -> bool:
+    return partition.gpus_per_node != 0 and bool(partition.gpus_per_node or partition.gpu_mem or partition.gpu_type)
+
+
+def limit_of(partition: Partition, key: str) -> float:
+    """The most `time` or `mem` that a task can have there."""
+    return float(getattr(partition, _LIMITS[key]) or math.inf)
 
 
 def _hours(time: Any) -> float:
@@ -98,7 +105,7 @@ def choose(
     if names:
         candidates = [declared.get(name) or Partition(name) for name in names]
     else:
-        candidates = [partition for partition in table if wants_gpus or not partition._has_gpus] or list(table)
+        candidates = [partition for partition in table if wants_gpus or not has_gpus(partition)] or list(table)
 
     def objections(partition: Partition, request: Rqmt) -> list[str]:
         if partition.name not in declared:
@@ -111,8 +118,8 @@ def choose(
     least = rqmt | {key: min(value, rqmt[key]) for key, value in may_cap.items() if key in rqmt}
     nearly = [partition for partition in candidates if not objections(partition, least)]
     if nearly:
-        best = max(nearly, key=lambda one: [min(one._limit(key), rqmt.get(key, 0)) for key in _LIMITS])
-        return [best], rqmt | {key: min(rqmt[key], best._limit(key)) for key in _LIMITS if key in rqmt}
+        best = max(nearly, key=lambda one: [min(limit_of(one, key), rqmt.get(key, 0)) for key in _LIMITS])
+        return [best], rqmt | {key: min(rqmt[key], limit_of(best, key)) for key in _LIMITS if key in rqmt}
     reasons = {partition.name: objections(partition, rqmt) for partition in candidates}
     lines = [f"  {p.name}: {'; '.join(reasons.get(p.name) or ['it is kept for tasks with GPUs'])}" for p in table]
     lines = [line for line, partition in zip(lines, table, strict=True) if not names or partition.name in names]
@@ -125,7 +132,7 @@ def choose(
 
 def _objections(partition: Partition, rqmt: Rqmt, nodes: int, types_declared: bool) -> Iterator[str]:
     gpus = rqmt.get("gpu") or 0
-    if gpus and not partition._has_gpus:
+    if gpus and not has_gpus(partition):
         yield "it has no GPUs"
     elif gpus:
         if partition.gpus_per_node is not None and gpus > partition.gpus_per_node:
@@ -139,8 +146,8 @@ def _objections(partition: Partition, rqmt: Rqmt, nodes: int, types_declared: bo
     if partition.max_nodes is not None and nodes > partition.max_nodes:
         yield f"nodes={nodes} is more than its {partition.max_nodes}"
     for key, unit in (("time", "h"), ("mem", "GB")):
-        if rqmt.get(key, 0) > partition._limit(key):
-            yield f"{key}={rqmt[key]:g} is more than its {_LIMITS[key]} of {partition._limit(key):g} {unit}"
+        if rqmt.get(key, 0) > limit_of(partition, key):
+            yield f"{key}={rqmt[key]:g} is more than its {_LIMITS[key]} of {limit_of(partition, key):g} {unit}"
 
 
 def _gpu_mem(rqmt: Rqmt) -> float:
@@ -148,3 +155,74 @@ def _gpu_mem(rqmt: Rqmt) -> float:
         return units.gigabytes(rqmt.get("gpu_mem") or 0)
     except BadValue as error:
         raise Refused(f"gpu_{error}") from None
+
+
+# The cluster file
+
+VARIABLE = "UPHILL_CLUSTER"
+
+_FORM = 'Write each partition as a [[partition]] table with a name, as in name = "gpu".'
+
+
+@functools.cache
+def read_partitions(path: str) -> tuple[Partition, ...]:
+    try:
+        return tuple(map(_partition, _tables(_parse(path))))
+    except OSError as error:
+        raise UserError(
+            f"The cluster file {path} cannot be read: {error.strerror}. "
+            f"Correct {VARIABLE}, or partitions= in settings.py."
+        ) from None
+    except ValueError as error:
+        raise UserError(f"The cluster file {path} is not valid: {error}") from None
+
+
+def _parse(path: str) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    text = read_text(path)
+    try:
+        document = tomllib.loads(text)
+    except RecursionError:
+        raise BadValue(f"its brackets are nested too deeply. {_FORM}") from None
+    except tomllib.TOMLDecodeError as error:
+        hint = ". It holds non-breaking spaces: replace them with plain ones." if "\xa0" in text else ""
+        raise BadValue(f"{error}{hint}") from None
+    if "\ufffd" in repr(document):
+        raise BadValue("one of its values is not UTF-8. Save the file in that encoding.")
+    return document
+
+
+def _tables(document: dict[str, Any]) -> list[dict[str, Any]]:
+    tables: list[dict[str, Any]] = []
+    if len({key.lower() for key in document}) < len(document):  # TOML keeps no order between them, and that decides
+        raise BadValue(f"its headings differ in case ({', '.join(document)}). {_FORM}")
+    for key, value in document.items():
+        if key.lower() not in ("partition", "partitions"):
+            raise BadValue(f"it has the unknown entry {key!r}. {_FORM}")
+        if isinstance(value, dict):  # [partition.NAME]
+            value = [{"name": name, **table} if isinstance(table, dict) else table for name, table in value.items()]  # noqa: PLW2901
+        if not isinstance(value, list) or not all(isinstance(table, dict) for table in value):
+            raise BadValue(f"{key!r} holds something other than partitions. {_FORM}")
+        tables += value
+    if not tables:
+        raise BadValue(f"it declares no partition. {_FORM}")
+    return tables
+
+
+def _partition(table: dict[str, Any]) -> Partition:
+    keys = [key.lower().replace("-", "_") for key in table]
+    if twice := [key for key, count in Counter(keys).items() if count > 1]:
+        raise BadValue(f"a partition has the key {twice[0]!r} in two spellings. Keep one.")
+    table = dict(zip(keys, table.values(), strict=True))
+    known = [field.name for field in dataclasses.fields(Partition)]
+    if "name" not in table:
+        raise BadValue(f"a partition has no name. {_FORM}")
+    for key in table.keys() - known:
+        near = difflib.get_close_matches(key, known, n=1)
+        hint = f"Did you mean {near[0]}?" if near else f"The keys are: {', '.join(known)}."
+        raise BadValue(f"partition {table['name']!r} has the unknown key {key!r}. {hint}")
+    return Partition(**table)

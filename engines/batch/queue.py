@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError
-from sisyphus.engines.batch.tags import Tag
+from sisyphus.engines.batch.scheduler import Tag
 from sisyphus.store.job_folder import work_dir_path
 
 _LONGEST_BACKOFF_S = 300

@@ -6,28 +6,23 @@ import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from sisyphus.backend import Refused, Request, Resources
+from sisyphus.backend.values import Rqmt
 from sisyphus.base import notices, units
 from sisyphus.base.errors import BadValue
 from sisyphus.base.hostlist import TooLarge, expand_hosts
-from sisyphus.engine import Refused
 from sisyphus.engines.partitions import Partition, choose
-from sisyphus.store.records import Rqmt
-from sisyphus.task import Task, origin_of
 
 SiteLimits = Callable[[], dict[str, dict[str, float]]]  # the most `time` and `mem` by partition; "" is the default
 
 _OPTION_AND_VALUE = re.compile(r"(--?[\w-]+)\s+(.*)")
 
 
-def cpu_count(rqmt: Rqmt) -> int:
+def cpu_count(rqmt: Mapping[str, Any]) -> int:
     return max(1, math.ceil(units.amount(rqmt, "cpu")))
 
 
-def chain_length(rqmt: Rqmt) -> int:
-    return units.count(rqmt, "chain", "jobs", least=1)
-
-
-def amounts(rqmt: Rqmt) -> str:
+def amounts(rqmt: Resources) -> str:
     """Worth telling, since a job such as a gang works them out itself."""
     return ", ".join(f"{key}={rqmt[key]}" for key in ("nodes", "gpu", "cpu", "mem", "time") if rqmt.get(key))
 
@@ -36,7 +31,7 @@ def hosts_in(value: Any) -> list[str]:
     return expand_hosts(joined(value)) if value else []
 
 
-def check_host_counts(rqmt: Rqmt) -> None:
+def check_host_counts(rqmt: Resources) -> None:
     """A list in a form that we cannot read is left to the scheduler."""
     for key in ("nodelist", "exclude"):
         try:
@@ -47,7 +42,7 @@ def check_host_counts(rqmt: Rqmt) -> None:
             continue
 
 
-def partition_names(rqmt: Rqmt) -> list[str]:
+def partition_names(rqmt: Mapping[str, Any]) -> list[str]:
     return [name.strip() for name in joined(rqmt.get("partition") or "").split(",") if name.strip()]
 
 
@@ -71,7 +66,6 @@ def checked(rqmt: Rqmt, command: str, passed_on: Iterable[str]) -> Rqmt:
     """A copy in one form. `passed_on` are the keys whose text reaches the command."""
     for key in ("cpu", "mem", "time"):
         units.amount(rqmt, key)
-    chain_length(rqmt)
     rqmt, own_args = dict(rqmt), f"{command}_args"
     if "gpu" in rqmt:
         rqmt["gpu"] = int(units.amount(rqmt, "gpu"))
@@ -84,22 +78,27 @@ def checked(rqmt: Rqmt, command: str, passed_on: Iterable[str]) -> Rqmt:
 
 
 def place(
-    table: Sequence[Partition], task: Task, rqmt: Rqmt, asked: Rqmt, workers: int, site_limits: SiteLimits
+    table: Sequence[Partition],
+    request: Request,
+    rqmt: Rqmt,
+    asked: Mapping[str, Any],
+    workers: int,
+    site_limits: SiteLimits,
 ) -> tuple[list[Partition], Rqmt]:
     """The partitions to submit to, and the request with the limits that they set."""
     raised = {key: asked[key] for key in ("time", "mem") if rqmt.get(key, 0) > asked.get(key, math.inf)}
-    if raised and not task.started():
+    if raised and not request.has_started:
         raised = {}  # check_engine_limits asked for more, which is not ours to take back
-    if not task.resumeable() or chain_length(rqmt) > 1:
+    if not request.is_resumable or request.resources.chain > 1:
         rqmt = rqmt | {"requeue": False}
     chosen: list[Partition] = []
     if table:
         wanted_time = rqmt.get("time")
-        may_cap = raised | ({"time": 0} if task.resumeable() else {})
+        may_cap = raised | ({"time": 0} if request.is_resumable else {})
         chosen, rqmt = choose(table, partition_names(rqmt), rqmt, workers, may_cap)
         if rqmt.get("time") != wanted_time and "time" not in raised:
             capped = f"time={wanted_time:g} is capped at the {rqmt['time']:g} h of {chosen[0].name}"
-            notices.warn("capped time", f"{capped}; the task can resume.", origin_of(task))
+            notices.warn("capped time", f"{capped}; the task can resume.", request.origin)
     return chosen, _capped(rqmt, raised, [one.name for one in chosen] or partition_names(rqmt), site_limits)
 
 
@@ -126,11 +125,24 @@ def with_partitions(rqmt: Rqmt, chosen: Sequence[Partition], own_args: str) -> R
     return rqmt
 
 
-def avoidable(rqmt: Rqmt, usable: set[str], workers: int) -> list[str]:
-    """As many of the hosts in `avoid` as the job can do without, the last named first."""
-    usable = usable - set(hosts_in(rqmt.get("exclude")))
+def placed(rqmt: Rqmt, request: Request) -> Resources:
+    """With what the request had beside its keys."""
+    return Resources(rqmt | {"chain": request.resources.chain, "avoid": request.resources.avoid})
+
+
+def for_options(resources: Resources) -> Rqmt:
+    """What `options()` gets, to which a host that is avoided is one more to exclude."""
+    rqmt = dict(resources)
+    if resources.avoid:
+        rqmt["exclude"] = [*([joined(rqmt["exclude"])] if rqmt.get("exclude") else []), *resources.avoid]
+    return rqmt
+
+
+def avoidable(resources: Resources, usable: set[str], workers: int) -> list[str]:
+    """As many of the hosts to avoid as the job can do without, the last named first."""
+    usable = usable - set(hosts_in(resources.get("exclude")))
     # A worker may know its host by a longer or shorter name than the scheduler does.
     by_name = {host.partition(".")[0]: host for host in usable} | {host: host for host in usable}
-    named = [by_name.get(host) or by_name.get(host.partition(".")[0]) for host in hosts_in(rqmt.get("avoid"))]
+    named = [by_name.get(host) or by_name.get(host.partition(".")[0]) for host in resources.avoid]
     hosts = [host for host in dict.fromkeys(reversed(named)) if host]
     return sorted(hosts[: max(len(usable) - workers, 0)])

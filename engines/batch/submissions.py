@@ -9,12 +9,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from sisyphus import global_settings as gs
+from sisyphus.backend import DeferSubmission
 from sisyphus.base.errors import UserError
-from sisyphus.engine import DeferSubmission
 from sisyphus.engines.batch.queue import Queue, interval_s
-from sisyphus.engines.batch.scheduler import Accepted, Request, Scheduler
-from sisyphus.engines.batch.shell import NOT_FOUND, TIMED_OUT, Reply
-from sisyphus.engines.batch.tags import Tag
+from sisyphus.engines.batch.scheduler import NOT_FOUND, TIMED_OUT, Accepted, Command, Reply, Scheduler, Tag
 
 Member = tuple[str, int]  # a task's name and one of its ids
 
@@ -63,10 +61,8 @@ class Submissions:
         """How many jobs one call may add now. `account` is whatever decides which limits apply."""
         now = time.monotonic()
         if self._max_rate is not None:
-            self._credit, self._credit_at = (
-                min(self._credit + (now - self._credit_at) * self._max_rate, self._burst),
-                now,
-            )
+            self._credit = min(self._credit + (now - self._credit_at) * self._max_rate, self._burst)
+            self._credit_at = now
         if self._credit < 1 or now < self._paused_until.get(account, 0) or not self._settle():
             return 0
         room = self._most_at_once.get(account, math.inf)
@@ -104,19 +100,19 @@ class Submissions:
             self._found.pop(member, None)
 
     def submit(
-        self, request: Request, members: Sequence[Member], account: Hashable, amounts: str, by_ssh: bool
+        self, command: Command, members: Sequence[Member], account: Hashable, amounts: str, by_ssh: bool
     ) -> dict[Member, Accepted]:
         """Raises DeferSubmission if it is too early to tell, or to try. `amounts` is for the message of a refusal."""
         if not self._settle() or any(member in self._found for member in members):
             raise DeferSubmission
-        self._credit -= self._max_rate is not None
-        tag = request.tag
+        self._spend_credit()
+        tag = command.tag
         n_jobs = 1 if tag.offset is None else len(members)
         with self._lock:
             self._under_way[tag.token] = n_jobs
         self._unused.pop((tag.offset, tuple(tag.keys)), None)
         try:
-            reply = self._call(request.argv, request.script)
+            reply = self._call(command.argv, command.script)
             job = self._job_id(reply)
             accepted = {} if job is None else _accepted(tag, members, job[1], job.groupdict().get("cluster") or "")
             self.expect(accepted)
@@ -130,9 +126,9 @@ class Submissions:
         if self._scheduler.limit_reached.search(reply.errors):
             self._unused[tag.offset, tuple(tag.keys)] = tag
             self._reach_limit(account, n_jobs, reply)
-        elif self._is_in_doubt(reply, request.argv[0], by_ssh):
+        elif self._is_in_doubt(reply, command.argv[0], by_ssh):
             logging.warning(
-                "%s gave no job id (%s). The queue will tell whether it took the job.", request.argv[0], reply.errors
+                "%s gave no job id (%s). The queue will tell whether it took the job.", command.argv[0], reply.errors
             )
             self._unconfirmed.append(_Unconfirmed(tag, members, time.monotonic()))
         elif reply.status == NOT_FOUND:
@@ -147,12 +143,12 @@ class Submissions:
             )
         raise DeferSubmission
 
-    def extend(self, link_behind: Callable[[list[str]], Request], first: str, length: int) -> list[str]:
+    def extend(self, link_behind: Callable[[list[str]], Command], first: str, length: int) -> list[str]:
         """Queues the rest of a chain, as far as it is taken. Where it ends, a manager goes on."""
         jobs = [first]
         while len(jobs) < length:
             link = link_behind(jobs)
-            self._credit -= self._max_rate is not None
+            self._spend_credit()
             reply = self._call(link.argv, link.script)
             job = self._job_id(reply)
             if job is None:
@@ -163,6 +159,10 @@ class Submissions:
                 break
             jobs.append(job[1])
         return jobs[1:]
+
+    def _spend_credit(self) -> None:
+        if self._max_rate is not None:
+            self._credit -= 1
 
     def _job_id(self, reply: Reply) -> re.Match[str] | None:
         return next(filter(None, map(self._scheduler.job_id.fullmatch, reversed(reply.lines))), None)
@@ -189,13 +189,13 @@ class Submissions:
         listing = self._queue.listing() if self._unconfirmed else None
         settling_s = min(max(_SETTLING_S, interval_s() / 2), gs.WAIT_PERIOD_SSH_TIMEOUT)
         with self._lock:
-            for doubt in list(self._unconfirmed):
-                entry = None if listing is None else listing.by_token.get(doubt.tag.token)
+            for sent in list(self._unconfirmed):
+                entry = None if listing is None else listing.by_token.get(sent.tag.token)
                 if entry is not None:
-                    self._found |= _accepted(doubt.tag, doubt.members, entry.array_id)
-                elif listing is None or listing.asked_at < doubt.since + settling_s:
+                    self._found |= _accepted(sent.tag, sent.members, entry.array_id)
+                elif listing is None or listing.asked_at < sent.since + settling_s:
                     continue
-                self._unconfirmed.remove(doubt)
+                self._unconfirmed.remove(sent)
             return not self._unconfirmed
 
 

@@ -7,22 +7,34 @@ import itertools
 import math
 import os
 import re
+import signal
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sisyphus import global_settings as gs
+from sisyphus.backend import (
+    Allocation,
+    Answer,
+    DeferSubmission,
+    Ending,
+    Finding,
+    Handle,
+    Placement,
+    QueueState,
+    Refused,
+    Request,
+    Submission,
+)
+from sisyphus.backend.values import Rqmt, ok, warning
 from sisyphus.base import notices, units
-from sisyphus.engine import NEVER_LISTED, Allocation, Call, DeferSubmission, Refused, Submitted
-from sisyphus.engines.batch import requests
-from sisyphus.engines.batch.engine import BatchEngine, Partitions
+from sisyphus.engines.batch import checks, requests
+from sisyphus.engines.batch.engine import BatchBackend, BatchEngine, BatchNode, Partitions, passed_on
 from sisyphus.engines.batch.queue import Entry, Listing, interval_s
-from sisyphus.engines.batch.scheduler import Request
-from sisyphus.engines.batch.tags import Tag
-from sisyphus.engines.sge import accounting, qstat, qsub_options, script
+from sisyphus.engines.batch.scheduler import Command, Tag
+from sisyphus.engines.partitions import Partition
+from sisyphus.engines.sge import qstat, qsub_options, script
 from sisyphus.engines.sge.site import GRID_ENGINE, Site
-from sisyphus.store.records import Claim, Outcome, Rqmt
-from sisyphus.task import Task
 
 
 class SonOfGridEngine(BatchEngine):
@@ -30,9 +42,7 @@ class SonOfGridEngine(BatchEngine):
 
     __module__ = "sisyphus.engines"
 
-    _scheduler = GRID_ENGINE
-    _sis_capabilities = frozenset({"nodes", "spare_nodes", "multi_node_slots", "nodelist", "exclude", "begin", "chain"})
-    _sis_cancel_kills = True
+    _backend: GridEngineBackend
 
     def __init__(
         self,
@@ -51,55 +61,89 @@ class SonOfGridEngine(BatchEngine):
         max_submit_rate: float | None = 10,
         command_timeout: float = 60,
     ) -> None:
-        super().__init__(default_rqmt, gateway, partitions, env, max_queued, max_submit_rate, command_timeout)
         self.auto_clean_eqw = auto_clean_eqw
         self.ignore_jobs = [ignore_jobs] if isinstance(ignore_jobs, str) else list(map(str, ignore_jobs or ()))
         self.pe_name = pe_name
-        self._nodes_pe = nodes_pe
-        self._cpus_pe = cpus_pe
         self._memory_resources = [memory_resources] if isinstance(memory_resources, str) else list(memory_resources)
-        self._site = Site(self._ask)
-        self._ask_for_master_at = 0.0
-        self._qstat = qstat.Qstat(self._ask, self.ignore_jobs)
-        self._accounting = accounting.Accounting(self._ask)
+        backend = GridEngineBackend(self, partitions, env, max_queued, max_submit_rate)
+        backend.nodes_pe, backend.cpus_pe = nodes_pe, cpus_pe
+        super().__init__(backend, default_rqmt, gateway, command_timeout)
 
     def options(self, rqmt: Rqmt) -> list[str]:
         """The options of qsub for these requirements."""
-        return qsub_options.resource_options(rqmt, self._slots(rqmt), self._site.resources(), self._memory_resources)
-
-    def get_task_id(self, task_id: int | None) -> int:
-        return (script.task_id_from(os.environ) or 1) if task_id is None else task_id
+        backend = self._backend
+        return qsub_options.resource_options(
+            rqmt, backend.slots(rqmt), backend.site.resources(), self._memory_resources
+        )
 
     def get_job_node_hostnames(self) -> list[str]:
-        return script.hosts_of_slots(self._inherited) or super().get_job_node_hostnames()
+        return script.hosts_of_slots(self._backend.inherited) or super().get_job_node_hostnames()
 
-    def get_task_termination_info(self, task: Task, task_id: int, submit_info: Rqmt) -> dict[str, Any]:
-        job = self._last_started(task, task_id, submit_info)
-        if job is None:
-            return {}
-        record = self._accounting.record(GRID_ENGINE.element(job, task_id), submit_info.get("time", 0))
-        return accounting.termination_info(record, submit_info.get("time", math.inf) * 3600)
+
+class GridEngineBackend(BatchBackend):
+    kind = GRID_ENGINE.kind
+    capabilities = frozenset({"nodes", "spare_nodes", "multi_node_slots", "nodelist", "exclude", "begin", "chain"})
+    cancel_signal = signal.SIGKILL
+    scheduler = GRID_ENGINE
+    dry_run = ["qsub", "-w", "v"]
+    nodes_pe: str | None = None
+    cpus_pe: str | None = None
+    engine: SonOfGridEngine
+
+    def _begin(self) -> None:
+        super()._begin()
+        self.site = Site(self.ask)
+        self._ask_for_master_at = 0.0
+        self._qstat = qstat.Qstat(self.ask, self.engine.ignore_jobs)
+        self._accounting = qstat.Accounting(self.ask)
+
+    def _new_node(self) -> BatchNode:
+        return _GridEngineNode(self)
+
+    def check(self) -> Iterable[Finding]:
+        reply = self.ask(["qselect"])
+        if reply.status != 0:
+            yield checks.silence(self, reply.text)
+            return
+        queues = sorted({line.partition("@")[0] for line in reply.lines if "@" in line})
+        yield ok(f"Grid Engine answers, and has the queues {', '.join(queues)}.")
+        for partition in self.partitions():
+            if partition.name not in queues:
+                yield checks.unknown(partition)
+                continue
+            real = {f"max_{key}": limit for key, limit in self._limits().get(partition.name, {}).items()}
+            yield from checks.with_dry_run(checks.against_limits(partition, real), self, partition)
+        if not self.partitions():
+            yield checks.try_submitting(self, None)
+        try:
+            self.slots({"nodes": 2})
+        except Refused as refusal:
+            yield warning("No task can run on several nodes.", f"Tasks on {refusal}")
 
     # Before submission
 
-    def _sis_fit(self, task: Task, rqmt: Rqmt, asked: Rqmt) -> Rqmt:
+    def with_partitions(self, rqmt: Rqmt, chosen: Sequence[Partition]) -> Rqmt:
+        return requests.with_partitions(rqmt, chosen, "qsub_args")
+
+    def place(self, request: Request) -> Placement:
         if expanded := re.search(r"\$(HOME|USER|JOB_ID|JOB_NAME|HOSTNAME|TASK_ID)", gs.BASE_DIR):
             raise Refused(f"Grid Engine would expand the {expanded[0]} in {gs.BASE_DIR}. Rename that folder.")
-        rqmt, workers = qsub_options.checked(rqmt), self._sis_worker_count(rqmt)
-        chosen, rqmt = requests.place(self._partitions(), task, rqmt, asked, workers, self._limits)
-        rqmt = requests.with_partitions(rqmt, chosen, "qsub_args")
+        rqmt = qsub_options.checked(dict(request.resources))
+        workers = request.resources.nodes + request.resources.spare_nodes
+        chosen, rqmt = requests.place(self.partitions(), request, rqmt, request.asked, workers, self._limits)
+        resources = requests.placed(self.with_partitions(rqmt, chosen), request)
         with contextlib.suppress(DeferSubmission):  # the submission waits for the answer
-            self.options(dict(rqmt))
-            if workers > 1 and rqmt.get("gpu"):
+            self.engine.options(dict(resources))
+            if workers > 1 and resources.gpu:
                 self._warn_of_unbooked_gpus()
-        if rqmt.get("avoid"):
-            usable = self._site.usable_hosts(requests.partition_names(rqmt))
-            usable &= set(requests.hosts_in(rqmt.get("nodelist")) or usable)
-            rqmt["avoid"] = requests.avoidable(rqmt, usable, workers)
-        return rqmt
+        if resources.avoid:
+            usable = self.site.usable_hosts(requests.partition_names(resources))
+            usable &= set(requests.hosts_in(resources.get("nodelist")) or usable)
+            resources |= {"avoid": requests.avoidable(resources, usable, workers)}
+        return Placement(resources, cluster=self._cluster())
 
     def _warn_of_unbooked_gpus(self) -> None:
-        resource = self._site.resources().get("gpu")
+        resource = self.site.resources().get("gpu")
         if resource is not None and resource.per_job:
             message = (
                 "This Grid Engine counts gpu per job, so a task on several nodes books GPUs on its first host only, "
@@ -110,25 +154,25 @@ class SonOfGridEngine(BatchEngine):
 
     def _limits(self) -> dict[str, dict[str, float]]:
         try:
-            return self._site.limits()
+            return self.site.limits()
         except DeferSubmission:
             return {}
 
-    def _slots(self, rqmt: Rqmt) -> qsub_options.Slots | None:
-        workers, slots = self._sis_worker_count(rqmt), int(units.amount(rqmt, "multi_node_slots"))
+    def slots(self, rqmt: Rqmt) -> qsub_options.Slots | None:
+        workers, slots = units.node_count(rqmt) + units.spare_count(rqmt), int(units.amount(rqmt, "multi_node_slots"))
         if workers > 1 and slots > 1:
             raise Refused("it has multi_node_slots beside nodes or spare_nodes, but a job has one -pe. Keep one.")
         if workers > 1:
-            name = self._nodes_pe or self.pe_name
-            per_host = self._site.slots_per_host(name)
+            name = self.nodes_pe or self.engine.pe_name
+            per_host = self.site.slots_per_host(name)
             if per_host is None:
-                fitting = [one for one in self._site.environments() if self._site.slots_per_host(one)]
+                fitting = [one for one in self.site.environments() if self.site.slots_per_host(one)]
                 raise qsub_options.refusal_of_environment(name, fitting)
             return qsub_options.Slots(name, workers * per_host, per_host)
         if slots:
-            return qsub_options.Slots(self.pe_name, slots, 1)
+            return qsub_options.Slots(self.engine.pe_name, slots, 1)
         cpus = requests.cpu_count(rqmt)
-        return qsub_options.Slots(self._cpus_pe, cpus, cpus) if self._cpus_pe and cpus > 1 else None
+        return qsub_options.Slots(self.cpus_pe, cpus, cpus) if self.cpus_pe and cpus > 1 else None
 
     def _first_array(self, task_ids: list[int]) -> tuple[int, list[int]]:
         """One call takes one range, with one step."""
@@ -136,12 +180,13 @@ class SonOfGridEngine(BatchEngine):
             return 0, task_ids
         step = task_ids[1] - task_ids[0]
         in_step = itertools.takewhile(lambda pair: pair[1] == task_ids[0] + pair[0] * step, enumerate(task_ids))
-        return 0, [task_id for place, task_id in in_step if place < self._site.largest_array()]
+        return 0, [task_id for place, task_id in in_step if place < self.site.largest_array()]
 
-    def _request(self, call: Call, task_ids: Sequence[int], tag: Tag, rqmt: Rqmt) -> Request:
+    def _command(self, submission: Submission, tag: Tag) -> Command:
         # As with the original, a job does not get the manager's environment. The settings in it still count.
-        env = {key: value for key, value in os.environ.items() if re.fullmatch(r"SIS_\w+", key)} | self._passed_on()
-        return script.array_request(call, task_ids, self._job_name(call.name), tag, rqmt, self.options(dict(rqmt)), env)
+        env = {key: value for key, value in os.environ.items() if re.fullmatch(r"SIS_\w+", key)} | passed_on()
+        options = self.engine.options(requests.for_options(submission.resources))
+        return script.array_command(submission, self._job_name(submission.name), tag, options, env)
 
     def _after(self, earlier: list[str]) -> list[str]:
         return ["-hold_jid", ",".join(earlier)]
@@ -151,49 +196,58 @@ class SonOfGridEngine(BatchEngine):
 
     # After submission
 
-    def _read_queue(self, before: Listing | None) -> list[Entry]:
-        return self._qstat.read(self.auto_clean_eqw and self._queue.in_background, self._queue.colleagues)
+    def read_queue(self, before: Listing | None) -> list[Entry]:
+        return self._qstat.read(self.engine.auto_clean_eqw and self.queue.in_background, self.queue.colleagues)
 
     def _cluster(self) -> str | None:
         if time.monotonic() >= self._ask_for_master_at:
             with contextlib.suppress(DeferSubmission):
-                return self._site.master()
+                return self.site.master()
             self._ask_for_master_at = time.monotonic() + interval_s()
         return None
 
-    def _sis_expect_end(self, submit_info: Rqmt, task_id: int) -> None:
-        for job in GRID_ENGINE.jobs_in(submit_info, task_id):
-            self._accounting.expect(GRID_ENGINE.element(job, task_id), submit_info.get("time", 0))
-
-    def _sis_state_of(self, claim: Claim, submitted: Submitted) -> str | None:
-        state = super()._sis_state_of(claim, submitted)
-        if state == NEVER_LISTED and submitted.cluster is not None and claim.process.uid == os.getuid():
-            return gs.STATE_UNKNOWN  # surely the place to look, and an ended job leaves the queue at once
-        return None if self._is_unreachable(claim) else state  # only its daemon may be away, so heartbeats decide
-
-    def _is_unreachable(self, claim: Claim) -> bool:
-        start = GRID_ENGINE.start_of(claim.allocation)
-        entry = None if start is None else self._listed(start.element)
-        return entry is not None and entry.own_state == qstat.UNREACHABLE
-
-    def _sis_explain_loss(self, claim: Claim, outcome: Outcome) -> Outcome:
-        start = GRID_ENGINE.start_of(claim.allocation)
+    def _explained(self, handle: Handle, state: QueueState) -> Answer:
+        start = GRID_ENGINE.start_of(handle.allocation)
         if start is None:
-            return outcome
-        end = "is on a host that does not answer" if self._is_unreachable(claim) else "ended without a verdict"
-        return outcome._replace(detail=f"its Grid Engine job {start.element}, started on {claim.process.host}, {end}")
+            return Answer(state)
+        job, entry = f"its Grid Engine job {start.element}, started on {handle.host},", self.listed(start.element)
+        if entry is not None and entry.own_state == qstat.UNREACHABLE:  # only its daemon may be away
+            return Answer(QueueState.CANNOT_TELL, f"{job} is on a host that does not answer")
+        if state is QueueState.UNLISTED and handle.cluster is not None and handle.uid == os.getuid():
+            state = QueueState.ENDED  # surely the place to look, and an ended job leaves the queue at once
+        return Answer(state, f"{job} ended without a verdict")
 
-    def _sis_release(self, claim: Claim, keep_chain: bool = False) -> None:
-        start = GRID_ENGINE.start_of(claim.allocation)
+    def ending(self, handle: Handle) -> Ending:
+        for job in GRID_ENGINE.jobs_of(handle):
+            self._accounting.expect(GRID_ENGINE.element(job, handle.task_id), handle.rqmt.get("time", 0))
+        return _GridEngineEnding(self._accounting, handle)
+
+
+class _GridEngineEnding(Ending):
+    def __init__(self, accounting: qstat.Accounting, handle: Handle) -> None:
+        self._accounting, self._handle = accounting, handle
+
+    def usage(self) -> dict[str, Any]:
+        jobs, rqmt = GRID_ENGINE.from_last_started(self._handle), self._handle.rqmt
+        if not jobs:
+            return {}
+        record = self._accounting.record(GRID_ENGINE.element(jobs[0], self._handle.task_id), rqmt.get("time", 0))
+        return qstat.termination_info(record, rqmt.get("time", math.inf) * 3600)
+
+
+class _GridEngineNode(BatchNode):
+    def task_id(self) -> int:
+        return script.task_id_from(os.environ) or 1
+
+    def allocation(self) -> Allocation | None:
+        return script.allocation_from(self._backend.inherited)
+
+    def release(self, allocation: str, workers: int, keep_chain: bool) -> None:
+        start = GRID_ENGINE.start_of(allocation)
         if start is None:
             return
-        listing = None if keep_chain else self._queue.renewed()
-        jobs = [] if listing is None else [entry.id for entry in listing.chained_to(start.element)]
-        jobs += [] if self._ends_by_itself(claim) else [start.element]
+        jobs = [] if keep_chain else [entry.id for entry in self._chained_to(start)]
+        if not self._ends_by_itself(start, workers):
+            jobs.append(start.element)
         if jobs:
-            self._ask(["qdel", *jobs])
-
-    # In a worker
-
-    def _sis_allocation(self) -> Allocation | None:
-        return script.allocation_from(self._inherited) if gs.active_engine is self else None
+            self._backend.ask(["qdel", *jobs])

@@ -6,13 +6,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from sisyphus.backend import Refused
+from sisyphus.backend.values import Rqmt
 from sisyphus.base import units
 from sisyphus.base.errors import BadValue
-from sisyphus.engine import Refused
 from sisyphus.engines.batch import requests
 from sisyphus.engines.batch.requests import cpu_count, hosts_in, joined
 from sisyphus.engines.sge.site import Resource
-from sisyphus.store.records import Rqmt
 
 _PASSED_ON = ("partition", "account", "nodelist", "exclude", "mail_user", "file_size")
 _SECONDS = {"": 1, "second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
@@ -42,7 +42,7 @@ def checked(rqmt: Rqmt) -> Rqmt:
     return rqmt
 
 
-def seconds(rqmt: Rqmt) -> int:
+def seconds(rqmt: Mapping[str, Any]) -> int:
     return max(1, int(rqmt["time"] * 3600 + 1e-6))
 
 
@@ -98,7 +98,7 @@ def _memory(gigabytes: float, sharing: int) -> str:
 
 
 def _hosts(rqmt: Rqmt) -> str:
-    allowed, barred = hosts_in(rqmt.get("nodelist")), hosts_in(rqmt.get("exclude")) + hosts_in(rqmt.get("avoid"))
+    allowed, barred = hosts_in(rqmt.get("nodelist")), hosts_in(rqmt.get("exclude"))
     return "&".join(f"{sign}({'|'.join(hosts)})" for sign, hosts in (("", allowed), ("!", barred)) if hosts)
 
 

@@ -2,17 +2,14 @@
 
 import contextlib
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from sisyphus import global_settings as gs
-from sisyphus.base import units
+from sisyphus.backend import Allocation, Submission
 from sisyphus.base.process import umask
-from sisyphus.engine import Allocation, Call
-from sisyphus.engines.batch.scheduler import END_VARIABLE, PARTITION_VARIABLE, Request, Start
-from sisyphus.engines.batch.tags import Tag
+from sisyphus.engines.batch.scheduler import END_VARIABLE, PARTITION_VARIABLE, Command, Start, Tag
 from sisyphus.engines.sge.qsub_options import seconds
 from sisyphus.engines.sge.site import GRID_ENGINE
-from sisyphus.store.records import Rqmt
 
 CONTEXT_KEY = "uphill"
 
@@ -21,12 +18,21 @@ _HOSTS_VARIABLE = "UPHILL_HOSTS"
 _NODE_VARIABLE = "UPHILL_NODE"
 
 
-def array_request(
-    call: Call, task_ids: Sequence[int], name: str, tag: Tag, rqmt: Rqmt, options: list[str], env: Mapping[str, str]
-) -> Request:
+def array_command(submission: Submission, name: str, tag: Tag, options: list[str], env: Mapping[str, str]) -> Command:
     """The ids have one step."""
+    task_ids, rqmt = submission.task_ids, submission.resources
     step = task_ids[1] - task_ids[0] if len(task_ids) > 1 else 1
-    argv = ["qsub", "-terse", "-cwd", "-N", name, "-j", "y", "-o", f"{call.logpath}/{call.task_name}.$JOB_ID.$TASK_ID"]
+    argv = [
+        "qsub",
+        "-terse",
+        "-cwd",
+        "-N",
+        name,
+        "-j",
+        "y",
+        "-o",
+        f"{submission.log_folder}/{submission.task_name}.$JOB_ID.$TASK_ID",
+    ]
     argv += ["-S", "/bin/sh", "-C", ""]  # no line of the script is an option, whatever text it quotes
     argv += [*options, "-ac", f"{CONTEXT_KEY}={tag}", "-t", f"{task_ids[0]}-{task_ids[-1]}:{step}"]
     exports = [f"export {key}={shlex.quote(value)}" for key, value in env.items()]
@@ -34,17 +40,19 @@ def array_request(
     shared = [f"{_START_VARIABLE}=$(date +%s)", f"{PARTITION_VARIABLE}=$QUEUE"]
     shared += [f"{END_VARIABLE}=$(($(date +%s) + {seconds(rqmt)}))"] if "time" in rqmt else []
     body = ['export PATH="$PATH:$SGE_O_PATH"', *exports]
-    if units.node_count(rqmt) + units.spare_count(rqmt) > 1:
-        body += _on_each_host(call, shared, exports, has_spares=units.spare_count(rqmt) > 0)
+    if rqmt.nodes + rqmt.spare_nodes > 1:
+        body += _on_each_host(submission, shared, exports, has_spares=rqmt.spare_nodes > 0)
     else:
-        body += [*(f'export "{setting}"' for setting in shared), f"exec {_command(call)}"]
-    return Request(argv, "\n".join(["#!/bin/sh", "", *body, ""]), tag)
+        body += [*(f'export "{setting}"' for setting in shared), f"exec {_worker(submission)}"]
+    return Command(argv, "\n".join(["#!/bin/sh", "", *body, ""]), tag)
 
 
-def _on_each_host(call: Call, shared: list[str], exports: list[str], has_spares: bool) -> list[str]:
+def _on_each_host(submission: Submission, shared: list[str], exports: list[str], has_spares: bool) -> list[str]:
     """qrsh would split a command anew, so it gets a script on its input. Output bypasses it: its host may be lost."""
-    output = f'{shlex.quote(f"{call.logpath}/{call.task_name}")}."$JOB_ID.$SGE_TASK_ID.${_NODE_VARIABLE}"'
-    worker = f"cd {shlex.quote(gs.BASE_DIR)} && exec {_command(call)} </dev/null >>{output} 2>&1"
+    output = (
+        f'{shlex.quote(f"{submission.log_folder}/{submission.task_name}")}."$JOB_ID.$SGE_TASK_ID.${_NODE_VARIABLE}"'
+    )
+    worker = f"cd {shlex.quote(gs.BASE_DIR)} && exec {_worker(submission)} </dev/null >>{output} 2>&1"
     remote = shlex.quote("\n".join([*exports, worker]))
     # Without spares, a worker that cannot even start would leave the others waiting.
     on_failure = "" if has_spares else " || kill $$"
@@ -57,14 +65,14 @@ def _on_each_host(call: Call, shared: list[str], exports: list[str], has_spares:
         f"""  printf '%s\\n' "export $shared {_NODE_VARIABLE}=$host" 'PATH="$PATH:$UPHILL_PATH"' {remote} |""",
         f'    UPHILL_PATH="$PATH" qrsh -inherit -v UPHILL_PATH "$host" /bin/sh{on_failure} &',
         "done",
-        _command(call) + ("" if has_spares else " || exit"),
+        _worker(submission) + ("" if has_spares else " || exit"),
         "wait",
     ]
 
 
-def _command(call: Call) -> str:
+def _worker(submission: Submission) -> str:
     """Through env, which says why a program cannot be started, and takes the NAME=VALUE of a worker_wrapper."""
-    return shlex.join(["env", *call.argv])
+    return shlex.join(["env", *submission.argv])
 
 
 def task_id_from(env: Mapping[str, str]) -> int | None:

@@ -5,10 +5,9 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from sisyphus.backend import DeferSubmission
 from sisyphus.base import units
-from sisyphus.engine import DeferSubmission
-from sisyphus.engines.batch.scheduler import Scheduler
-from sisyphus.engines.batch.shell import TIMED_OUT, Ask
+from sisyphus.engines.batch.scheduler import TIMED_OUT, Ask, Scheduler
 
 GRID_ENGINE = Scheduler(
     kind="sge",

@@ -1,11 +1,13 @@
-"""How Slurm answers, and what can be done to a job that has started: queue it again, end it, or ask who ended it."""
+"""What Slurm says about its set-up and about a job, and what can be done to one that has started."""
 
+import math
 import re
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+import time
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
 
-from sisyphus.engines.batch.scheduler import Scheduler
-from sisyphus.engines.batch.shell import Ask
+from sisyphus.engines.batch.queue import interval_s
+from sisyphus.engines.batch.scheduler import Ask, Scheduler
 
 SLURM = Scheduler(
     kind="slurm",
@@ -93,3 +95,115 @@ def usable_nodes(ask: Ask, partitions: Sequence[str]) -> set[str]:
         and (row[1].rstrip("*") in partitions if partitions else row[1].endswith("*"))
         and re.fullmatch(r"(alloc|comp|idle|mix|plnd)[-+~#%!]?", row[2])
     }
+
+
+_DEFAULT_ARRAY_SIZE = 1001
+_PAUSE_IN_INTERVALS = 10
+
+
+class Config:
+    """It is asked for once, or, until there is an answer, now and then."""
+
+    def __init__(self, ask: Ask) -> None:
+        self._ask = ask
+        self._text = ""
+        self._ask_at: float | None = 0
+
+    def cluster(self) -> str | None:
+        return self._value(r"ClusterName\s*=\s*(\S+)")
+
+    def highest_index(self) -> int:
+        size, most = (self._value(rf"{key}\s*=\s*(\d+)") for key in ("MaxArraySize", "max_array_tasks"))
+        return max(1, min(int(size or _DEFAULT_ARRAY_SIZE) - 1, int(most or 1 << 30)))
+
+    def _value(self, pattern: str) -> str | None:
+        if self._ask_at is not None and time.monotonic() >= self._ask_at:
+            reply = self._ask(["scontrol", "show", "config"])
+            self._text = "\n".join(reply.lines)
+            self._ask_at = None if reply.status == 0 else time.monotonic() + _PAUSE_IN_INTERVALS * interval_s()
+        found = re.search(pattern, self._text)
+        return None if found is None else found[1]
+
+
+_PAUSE_AFTER_FAILURE_S = 300
+_MOST_IDS_IN_A_QUERY = 5000  # keeps the argument within the kernel's limit
+_OTHER_KILLS = {"TIMEOUT", "CANCELLED", "PREEMPTED", "NODE_FAIL", "DEADLINE"}
+# Without cgroups a memory kill is recorded as FAILED or CANCELLED, and only slurmstepd's message tells.
+_MEMORY_MESSAGE = re.compile(r"exceeded (job |step )?memory limit|oom[-_]kill", re.IGNORECASE)
+_DURATION = re.compile(r"(?:(\d{1,9})-)?(?:(\d{1,9}):)?(\d{1,9}):(\d{1,9})")
+
+
+class Accounting:
+    def __init__(self, ask: Ask) -> None:
+        self._ask = ask
+        self._states: dict[str, set[str]] = {}
+        self._expected: set[str] = set()
+        self._cancelled: set[str] = set()
+        self._paused_until = 0.0
+
+    def expect(self, element: str) -> None:
+        """Puts a job into the next query, so that many that end together cost one."""
+        if element not in self._states:
+            self._expected.add(element)
+
+    def states(self, element: str) -> set[str]:
+        """Those of an ended job and of its steps. Empty if accounting is off, slow or behind."""
+        self._look_up(element)
+        return self._states.pop(element, set())
+
+    def was_cancelled(self, element: str) -> bool:
+        self._look_up(element)
+        return element in self._cancelled
+
+    def _look_up(self, element: str) -> None:
+        if element not in self._states and time.monotonic() >= self._paused_until:
+            self._query([element, *sorted(self._expected - {element})][:_MOST_IDS_IN_A_QUERY])
+
+    def _query(self, elements: list[str]) -> None:
+        self._expected.difference_update(elements)
+        reply = self._ask(
+            ["sacct", "--noheader", "--parsable2", "--format=JobID,State,JobName", f"--jobs={','.join(elements)}"]
+        )
+        if reply.status != 0:
+            self._paused_until = time.monotonic() + _PAUSE_AFTER_FAILURE_S
+            return
+        found: dict[str, set[str]] = {element: set() for element in elements}
+        for step, _, rest in (line.strip().partition("|") for line in reply.lines):
+            state = re.split("[ |]", rest)[0]
+            found.get(step.partition(".")[0], set()).add(state)
+            if step in found and state == "CANCELLED" and not rest.endswith(RELEASED):
+                self._cancelled.add(step)
+        self._states |= found
+
+
+def termination_info(states: Collection[str], output: str) -> dict[str, Any]:
+    """Where the records say nothing, the worker's own guess stands."""
+    info: dict[str, Any] = {}
+    if "TIMEOUT" in states or "DUE TO TIME LIMIT" in output:
+        info["out_of_time"] = True
+    if "OUT_OF_MEMORY" in states or _MEMORY_MESSAGE.search(output):
+        info["out_of_memory"] = True
+    elif info or not _OTHER_KILLS.isdisjoint(states):
+        info["out_of_memory"] = False
+    return info
+
+
+def partition_limits(ask: Ask) -> dict[str, dict[str, float]]:
+    """The longest `time` and the largest `mem` by partition. The default partition is also under ""."""
+    limits: dict[str, dict[str, float]] = {}
+    for fields in (
+        line.split() for line in ask(["sinfo", "--noheader", "--exact", "--all", "--format=%P %l %m"]).lines
+    ):
+        if len(fields) == 3 and fields[2].isdecimal():
+            for name in {fields[0].rstrip("*"), "" if fields[0].endswith("*") else fields[0]}:
+                mem = max(int(fields[2]) // 1024, limits.get(name, {}).get("mem", 1))
+                limits[name] = {"time": hours_of(fields[1]), "mem": mem}
+    return limits
+
+
+def hours_of(duration: str) -> float:
+    match = _DURATION.fullmatch(duration)
+    if match is None:
+        return math.inf
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return days * 24 + hours + minutes / 60 + seconds / 3600

@@ -1,19 +1,84 @@
-"""Completes a task's requirements with its partition and with what recovery needs of Slurm."""
+"""From a task's requirements to its partition, and to the options of sbatch."""
 
 import dataclasses
 import math
 import os
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from sisyphus import global_settings as gs
+from sisyphus.backend import Refused, Request, Submission
+from sisyphus.backend.values import Rqmt
 from sisyphus.base import notices, units
-from sisyphus.engine import Refused
 from sisyphus.engines.batch import requests
+from sisyphus.engines.batch.requests import cpu_count, joined
 from sisyphus.engines.partitions import Partition
-from sisyphus.engines.slurm import sbatch_args, sbatch_options
-from sisyphus.store.records import Rqmt
-from sisyphus.task import Task, job_of, policy_of
+from sisyphus.engines.slurm import sbatch_args
+
+# Requirements that become the option of the same name.
+_PASSED_ON = (
+    *("partition", "account", "qos", "nodelist", "exclude", "begin", "deadline"),
+    *("mail_user", "mail_type", "comment"),
+)
+
+
+def node_count(rqmt: Mapping[str, Any]) -> int:
+    return max(units.node_count(dict(rqmt)), int(rqmt.get("multi_node_slots") or 1))
+
+
+def worker_count(rqmt: Mapping[str, Any]) -> int:
+    return node_count(rqmt) + units.spare_count(dict(rqmt))
+
+
+def may_requeue(rqmt: Rqmt) -> bool:
+    return rqmt.get("requeue") is not False and checked(rqmt).get("requeue") is not False
+
+
+def minutes(rqmt: Mapping[str, Any]) -> int:
+    return max(1, int(rqmt["time"] * 60 + 1e-6))  # 0 would mean no limit
+
+
+def checked(rqmt: Rqmt) -> Rqmt:
+    """A copy in one form, which has the values that `sbatch_args` override."""
+    if rqmt.get("comment"):
+        rqmt = rqmt | {"comment": str(rqmt["comment"])}
+    rqmt = requests.checked(rqmt, "sbatch", (*_PASSED_ON, "gpu_bind", "gpu_type", "gpu_name"))
+    return sbatch_args.followed(rqmt, worker_count(rqmt)) if "sbatch_args" in rqmt else rqmt
+
+
+def resource_options(rqmt: Rqmt, memory_option: str | None) -> list[str]:
+    nodes = worker_count(rqmt)
+    own = sbatch_args.effective(sbatch_args.of(rqmt), rqmt)
+    options = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
+    if not sbatch_args.last(own, *sbatch_args.CPU):
+        options.append(f"--cpus-per-task={cpu_count(rqmt)}")
+    if memory_option is not None and "mem" in rqmt and not sbatch_args.last(own, *sbatch_args.MEMORY):
+        options.append(f"{memory_option}={max(1, math.ceil(rqmt['mem']))}G")  # 0 would mean the whole node
+    if "time" in rqmt:
+        options.append(f"--time={minutes(rqmt)}")
+    options += _gres(rqmt, own)
+    options += [f"--{key.replace('_', '-')}={joined(rqmt[key])}" for key in _PASSED_ON if rqmt.get(key)]
+    if rqmt.get("mail_user") and not rqmt.get("mail_type"):
+        options.append("--mail-type=END,FAIL")
+    if exclusive := rqmt.get("exclusive"):
+        options.append(f"--exclusive={exclusive}" if isinstance(exclusive, str) else "--exclusive")
+    if isinstance(rqmt.get("requeue"), bool):
+        options.append("--requeue" if rqmt["requeue"] else "--no-requeue")
+    if units.spare_count(rqmt):
+        options.append("--no-kill")
+    return [*options, "--export=ALL", *sbatch_args.without(own, ["gres"])]
+
+
+def _gres(rqmt: Rqmt, own: list[sbatch_args.Option]) -> list[str]:
+    """Only the last --gres counts, so one that asks for scratch space would take the GPUs away."""
+    given = [option for name in sbatch_args.GPU if (option := sbatch_args.last(own, name))]
+    resources = [option.value for option in given if option.name == "gres"]
+    if rqmt.get("gpu") and not any(map(sbatch_args.gpus_in, given)):
+        gpus = ":".join(filter(None, ["gpu", rqmt.get("gpu_name"), str(rqmt["gpu"])]))
+        resources = [gpus, *(one for one in resources if one.lower() != "none")]
+    return [f"--gres={','.join(resources)}"] if resources else []
+
 
 _WARNING_SLACK_S = 60
 _LONGEST_WARNING_S = 65535
@@ -25,25 +90,22 @@ _NOT_FOR_USERS = {
 
 
 def place(
-    table: Sequence[Partition],
-    task: Task,
-    rqmt: Rqmt,
-    asked: Rqmt,
-    site_limits: requests.SiteLimits,
-    env: Mapping[str, str],
+    table: Sequence[Partition], request: Request, site_limits: requests.SiteLimits, env: Mapping[str, str]
 ) -> Rqmt:
     """`env` is what sbatch will see."""
     by_variable = ["time", "gpu", "exclusive", "clusters", *([] if table else ["partition"])]
-    given = sbatch_args.with_variables(rqmt, env, by_variable)
-    rqmt = sbatch_options.checked(given)
-    pinned = {key: rqmt[key] for key in ("time", "mem") if key in rqmt and rqmt[key] != given.get(key)}
-    chosen, rqmt = requests.place(table, task, rqmt, asked | pinned, sbatch_options.worker_count(rqmt), site_limits)
+    given = sbatch_args.with_variables(dict(request.resources), env, by_variable)
+    rqmt = checked(given)
+    pinned: Rqmt = {key: rqmt[key] for key in ("time", "mem") if key in rqmt and rqmt[key] != given.get(key)}
+    chosen, rqmt = requests.place(table, request, rqmt, {**request.asked, **pinned}, worker_count(rqmt), site_limits)
     before, rqmt = rqmt, with_partitions(rqmt, chosen, outranking=sbatch_args.of(given))
-    _warn_of_lowered(task, before, rqmt)
-    rqmt = _fitted_to_task(rqmt, task)
+    _warn_of_lowered(request, before, rqmt)
+    rqmt = _fitted_to_task(rqmt, request.id_count)
     if rqmt.get("gpu_type") and not rqmt.get("gpu_name") and not (chosen and all(one.gpu_type for one in chosen)):
         rqmt["gpu_name"] = rqmt["gpu_type"]  # no partition stands for the type, so Slurm has to pick the GPUs
-    return sbatch_options.checked(sbatch_args.with_variables(_with_recovery(rqmt, task), env, ["requeue"]))
+    if request.warning_s is not None:  # it recovers
+        rqmt = {"requeue": True} | rqmt
+    return checked(sbatch_args.with_variables(rqmt, env, ["requeue"]))
 
 
 def with_partitions(rqmt: Rqmt, chosen: Sequence[Partition], outranking: Sequence[sbatch_args.Option] = ()) -> Rqmt:
@@ -55,69 +117,68 @@ def with_partitions(rqmt: Rqmt, chosen: Sequence[Partition], outranking: Sequenc
         )
         for one in chosen
     ]
-    return sbatch_options.checked(requests.with_partitions(rqmt, chosen, "sbatch_args"))
+    return checked(requests.with_partitions(rqmt, chosen, "sbatch_args"))
 
 
-def _warn_of_lowered(task: Task, before: Rqmt, after: Rqmt) -> None:
+def _warn_of_lowered(request: Request, before: Rqmt, after: Rqmt) -> None:
     """A partition's options are meant to override the engine's defaults, but a task's own wish may be a need."""
     for key in ("cpu", "mem", "gpu", "time"):
         gets = units.amount(after, key) if key in after else math.inf
-        if key in before and gets < units.amount(before, key) and gets < (own := units.amount(task.rqmt(), key)):
+        if key in before and gets < units.amount(before, key) and gets < (own := units.amount(request.own, key)):
             partition = requests.partition_names(after)[0]
             message = (
-                f"{job_of(task)} asks for {key}={own:g}, but the sbatch_args of partition {partition} lower that to "
+                f"{request.job} asks for {key}={own:g}, but the sbatch_args of partition {partition} lower that to "
                 f"{gets:g}, as for any task like it. Remove the option there, or override it in the task's sbatch_args."
             )
             notices.warn(f"{key} lowered by {partition}", message, where="")
 
 
-def _fitted_to_task(rqmt: Rqmt, task: Task) -> Rqmt:
+def _fitted_to_task(rqmt: Rqmt, id_count: int) -> Rqmt:
     """Refuses the options that no bookkeeping could follow."""
-    options, workers = sbatch_args.of(rqmt), sbatch_options.worker_count(rqmt)
+    options, workers = sbatch_args.of(rqmt), worker_count(rqmt)
     why = ""
     for option in filter(None, (sbatch_args.last(options, one.name) for one in options)):
         if option.name == "nodes" and option.value not in (str(workers), f"{workers}-{workers}"):
             why = f"the task is to run on {workers}. Set rqmt['nodes'] instead"
         elif option.name == "chdir" and not _is_setup(option.value):
             why = "a worker must start in the setup's folder. Remove it"
-        elif option.name == "array" and not re.fullmatch(rf"{_all_ids(task)}(:1)?(%\d+)?", option.value):
-            why = f"the task has the ids {_all_ids(task)}. Remove it, or add only a limit to them, such as %4"
+        elif option.name == "array" and not re.fullmatch(rf"1-{id_count}(:1)?(%\d+)?", option.value):
+            why = f"the task has the ids 1-{id_count}. Remove it, or add only a limit to them, such as %4"
         elif option.name in _NOT_FOR_USERS and option.value != os.devnull:
             why = f"{_NOT_FOR_USERS[option.name]}. Remove it"
         if why:
             raise Refused(f"sbatch_args has {' '.join(option.words)}, but {why}.")
-    if (array := sbatch_args.last(options, "array")) and "%" in array.value:
-        rqmt = rqmt | {"array_throttle": int(array.value.partition("%")[2])}
-    return rqmt | {"sbatch_args": sbatch_args.without(options, ["array", "input"])} if options else rqmt
+    dropped = ["input"] if array_limit(rqmt) else ["input", "array"]
+    return rqmt | {"sbatch_args": sbatch_args.without(options, dropped)} if options else rqmt
 
 
-def _all_ids(task: Task) -> str:
-    return f"1-{len(task.task_ids())}"
+def array_limit(rqmt: Mapping[str, Any]) -> str:
+    """How many of its ids may run at once, if the user says."""
+    option = sbatch_args.last(sbatch_args.of(rqmt), "array")
+    return "" if option is None else option.value.partition("%")[2]
 
 
 def _is_setup(folder: str) -> bool:
     return os.path.realpath(os.path.join(gs.BASE_DIR, folder)) == os.path.realpath(gs.BASE_DIR)
 
 
-def warn_of_unused_gpu_mem(table: Sequence[Partition], task: Task, rqmt: Rqmt) -> None:
+def warn_of_unused_gpu_mem(table: Sequence[Partition], request: Request, rqmt: Rqmt) -> None:
     names = requests.partition_names(rqmt)
     if rqmt.get("gpu") and rqmt.get("gpu_mem") and not any(one.gpu_mem for one in table if one.name in names):
         cause = f"partition {names[0]} is declared without it" if table else "SlurmEngine has no table of partitions"
         message = (
-            f"gpu_mem={rqmt['gpu_mem']} of {job_of(task)} has no effect, nor that of any task like it: {cause}, "
+            f"gpu_mem={rqmt['gpu_mem']} of {request.job} has no effect, nor that of any task like it: {cause}, "
             "and Slurm does not know how large a GPU is. Give each Partition its gpu_mem; "
             "`sis init --slurm` drafts the table."
         )
         notices.warn("unused gpu_mem", message, where="")
 
 
-def _with_recovery(rqmt: Rqmt, task: Task) -> Rqmt:
-    rqmt = {key: value for key, value in rqmt.items() if key != "warning"}
-    rules = policy_of(task).recovery
-    if rules is None:
-        return rqmt
-    if rules.warning > 0 and not sbatch_args.last(sbatch_args.of(rqmt), "signal"):
-        # Slurm's could reach so short a job as it starts. Without it, the worker keeps the time itself.
-        is_too_early = rules.warning + _WARNING_SLACK_S > rqmt.get("time", math.inf) * 3600
-        rqmt["warning"] = 0 if is_too_early else min(math.ceil(rules.warning), _LONGEST_WARNING_S)
-    return {"requeue": True} | rqmt
+def warning_options(submission: Submission) -> list[str]:
+    """Slurm sends the signal to every process of every step, and URG harms none."""
+    warning_s, resources = submission.warning_s, submission.resources
+    if not warning_s or sbatch_args.last(sbatch_args.of(resources), "signal"):
+        return []
+    if warning_s + _WARNING_SLACK_S > resources.get("time", math.inf) * 3600:
+        return []  # it could reach so short a job as it starts. Without it, the worker keeps the time itself
+    return [f"--signal=URG@{min(math.ceil(warning_s), _LONGEST_WARNING_S)}"]

@@ -3,10 +3,10 @@
 import math
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from sisyphus.backend.values import Rqmt
 from sisyphus.engines.batch.requests import cpu_count, words
-from sisyphus.store.records import Rqmt
 
 # Of each group sbatch takes only one.
 CPU = ("cpus-per-task", "cpus-per-gpu")
@@ -51,7 +51,7 @@ class Option(NamedTuple):
     words: list[str]  # as they were given
 
 
-def of(rqmt: Rqmt) -> list[Option]:
+def of(rqmt: Mapping[str, Any]) -> list[Option]:
     return list(parse(words(rqmt.get("sbatch_args"), "sbatch_args")))
 
 
@@ -103,7 +103,7 @@ def followed(rqmt: Rqmt, nodes: int) -> Rqmt:
     """With the values that `sbatch_args` give. One that we cannot read is left to sbatch, which will refuse it."""
     options, rqmt = of(rqmt), dict(rqmt)
     taken = set()  # those that we may have to change, and so pass on ourselves
-    for key in ("partition", "comment", *(["exclude"] if rqmt.get("avoid") else [])):
+    for key in ("partition", "comment"):
         if option := last(options, key):
             rqmt[key] = option.value
             taken.add(key)
@@ -124,6 +124,12 @@ def followed(rqmt: Rqmt, nodes: int) -> Rqmt:
     rqmt |= _cpu(effective(options, rqmt), rqmt)
     rqmt |= _mem(effective(options, rqmt), rqmt)
     return rqmt | {"sbatch_args": without(options, taken)}
+
+
+def with_exclude_as_key(rqmt: Rqmt) -> Rqmt:
+    """Only the last --exclude counts, so the user's must join the hosts that we add."""
+    option = last(options := of(rqmt), "exclude")
+    return rqmt | {"exclude": option.value, "sbatch_args": without(options, ["exclude"])} if option else rqmt
 
 
 def effective(options: list[Option], rqmt: Rqmt) -> list[Option]:

@@ -1,4 +1,4 @@
-"""Renders batch scripts. Nothing here reaches the cluster."""
+"""Renders batch scripts, and reads in a worker what they and Slurm have set. Nothing here reaches the cluster."""
 
 import os
 import re
@@ -6,15 +6,14 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from sisyphus import global_settings as gs
-from sisyphus.backend import containers
-from sisyphus.base import units
-from sisyphus.engine import Call
+from sisyphus.backend import Allocation, Resources, Submission, containers
+from sisyphus.base.hostlist import expand_counts, expand_hosts
 from sisyphus.engines.batch.requests import cpu_count
-from sisyphus.engines.batch.scheduler import END_VARIABLE, PARTITION_VARIABLE, Request
-from sisyphus.engines.batch.tags import Tag
-from sisyphus.engines.slurm import sbatch_options, tag_file
+from sisyphus.engines.batch.scheduler import END_VARIABLE, PARTITION_VARIABLE, SITE_SETTINGS, Command, Start, Tag
+from sisyphus.engines.slurm import placement
+from sisyphus.engines.slurm.control import SLURM
+from sisyphus.store import filesystem
 from sisyphus.store.job_folder import bundle_logs
-from sisyphus.store.records import Rqmt
 
 OFFSET_VARIABLE = "UPHILL_TASK_OFFSET"
 
@@ -24,36 +23,36 @@ _BY_HAND = """\
 # To repeat one of the last two kinds, first delete its error.* and log.* files here."""
 
 
-def array_request(
-    call: Call, task_ids: Sequence[int], name: str, tag: Tag, rqmt: Rqmt, options: list[str], env: Mapping[str, str]
-) -> Request:
+def array_command(submission: Submission, name: str, tag: Tag, options: list[str], env: Mapping[str, str]) -> Command:
+    rqmt = submission.resources
     offset = tag.offset or 0
     body = _exports(env)
     if "time" in rqmt:
         body.append(f"export {END_VARIABLE}=${{SLURM_JOB_END_TIME:-{_from_now(rqmt)}}}")
     body.append(f"export {OFFSET_VARIABLE}={offset}  # task id less array index")
     task_id = f"$((SLURM_ARRAY_TASK_ID + {offset}))"
-    if units.spare_count(rqmt):
-        body += _step_on_each_node(call, rqmt, task_id)
+    if rqmt.spare_nodes:
+        body += _step_on_each_node(submission, task_id)
     else:
-        body.append(f"exec {_srun(call, rqmt)}{_own_output(call, task_id) if offset else ''}")
-    array = _ranges([task_id - offset for task_id in task_ids])
-    output = output_file(_as_pattern(call.logpath), call.task_name, "%A", "%a", offset)
-    return _request(name, array, output, tag, options, body)
+        body.append(f"exec {_srun(submission)}{_own_output(submission, task_id) if offset else ''}")
+    array = _ranges([task_id - offset for task_id in submission.task_ids])
+    if limit := placement.array_limit(rqmt):
+        array += f"%{limit}"
+    output = output_file(_as_pattern(submission.log_folder), submission.task_name, "%A", "%a", offset)
+    return _command(name, array, output, tag, options, body)
 
 
-def bundle_request(
-    members: Sequence[tuple[Call, int]], tag: Tag, rqmt: Rqmt, options: list[str], env: Mapping[str, str]
-) -> Request:
+def bundle_command(members: Sequence[Submission], tag: Tag, options: list[str], env: Mapping[str, str]) -> Command:
     """Each member is a step with a time limit of its own, so that one cannot use up the others' time."""
     body = _exports(env)
-    for call, task_id in members:
-        srun = _srun(call, rqmt, f"--time={sbatch_options.minutes(rqmt)}")
+    for submission in members:
+        rqmt, (task_id,) = submission.resources, submission.task_ids
+        srun = _srun(submission, f"--time={placement.minutes(rqmt)}")
         body.append(
-            f"{OFFSET_VARIABLE}={task_id - 1} {END_VARIABLE}={_from_now(rqmt)} {srun}{_own_output(call, task_id)}"
+            f"{OFFSET_VARIABLE}={task_id - 1} {END_VARIABLE}={_from_now(rqmt)} {srun}{_own_output(submission, task_id)}"
         )
     output = f"{_as_pattern(bundle_logs())}/%A"
-    return _request(f"uphill.bundle-of-{len(members)}", "1", output, tag, options, body)
+    return _command(f"uphill.bundle-of-{len(members)}", "1", output, tag, options, body)
 
 
 def output_file(logpath: str, task_name: str, array_id: str, index: int | str, offset: int) -> str:
@@ -66,12 +65,12 @@ def _as_pattern(folder: str) -> str:
     return os.path.join(gs.BASE_DIR, folder).replace("%", "%%")
 
 
-def _request(name: str, array: str, output: str, tag: Tag, options: list[str], body: list[str]) -> Request:
+def _command(name: str, array: str, output: str, tag: Tag, options: list[str], body: list[str]) -> Command:
     """The options are in the script too, but there a user's SBATCH_* variables would override them."""
     ours = [f"--job-name={name}", f"--array={array}", f"--chdir={gs.BASE_DIR}", f"--output={output}"]
-    options = [*ours, f"--input={tag_file.path(os.path.dirname(output), tag)}", "--open-mode=append", *options]
+    options = [*ours, f"--input={_tag_path(os.path.dirname(output), tag)}", "--open-mode=append", *options]
     lines = ["#!/bin/sh", _BY_HAND, *_directives(options), "", *body, ""]
-    return Request(["sbatch", "--parsable", *options], "\n".join(lines), tag)
+    return Command(["sbatch", "--parsable", *options], "\n".join(lines), tag)
 
 
 def _directives(options: Sequence[str]) -> list[str]:
@@ -93,38 +92,40 @@ def _exports(env: Mapping[str, str]) -> list[str]:
     return [*(f"export {key}={shlex.quote(value)}" for key, value in env.items()), partition]
 
 
-def _from_now(rqmt: Rqmt) -> str:
-    return f"$(($(date +%s) + {sbatch_options.minutes(rqmt) * 60}))"
+def _from_now(rqmt: Resources) -> str:
+    return f"$(($(date +%s) + {placement.minutes(rqmt) * 60}))"
 
 
-def _step_on_each_node(call: Call, rqmt: Rqmt, task_id: str) -> list[str]:
+def _step_on_each_node(submission: Submission, task_id: str) -> list[str]:
     """One step for all would end when a node reboots. Output bypasses srun, whose own host may be the one to go."""
-    output = shlex.quote(f"{_as_pattern(call.logpath)}/{call.task_name}") + f'".%A.{task_id}.%N"'
+    output = shlex.quote(f"{_as_pattern(submission.log_folder)}/{submission.task_name}") + f'".%A.{task_id}.%N"'
     srun = _srun(
-        call, rqmt, "--no-kill", "--open-mode=append", nodes=1, shell_words=f'--nodelist="$host" --output={output} '
+        submission, "--no-kill", "--open-mode=append", nodes=1, shell_words=f'--nodelist="$host" --output={output} '
     )
     return ['for host in $(scontrol show hostnames "$SLURM_JOB_NODELIST"); do', f"  {srun} &", "done", "wait"]
 
 
-def _srun(call: Call, rqmt: Rqmt, *more: str, nodes: int | None = None, shell_words: str = "") -> str:
+def _srun(submission: Submission, *more: str, nodes: int | None = None, shell_words: str = "") -> str:
     """Says everything outright: some versions inherit nothing, and a bare srun may start a worker per CPU."""
-    nodes = nodes or sbatch_options.node_count(rqmt)
+    rqmt = submission.resources
+    nodes = nodes or placement.node_count(rqmt)
     options = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--export=ALL", *more]
     if nodes > 1:
         options.append("--kill-on-bad-exit=1")  # a worker that cannot even start would leave the others waiting
     if rqmt.get("gpu_bind"):
         options.append(f"--gpu-bind={rqmt['gpu_bind']}")
-    if containers.MOUNTS in rqmt:
-        options += containers.slurm_options(rqmt["image"], rqmt[containers.MOUNTS])
+    if submission.mounts is not None:
+        options += containers.slurm_options(rqmt["image"], submission.mounts)
         options.append(f"--container-workdir={gs.BASE_DIR}")
     srun = f'srun --cpus-per-task="${{SLURM_CPUS_PER_TASK:-{cpu_count(rqmt)}}}"'
     if rqmt.get("exclusive") is True:  # a step that names no number of CPUs has all of the job's
         srun = "env -u SLURM_CPUS_PER_TASK -u SLURM_CPUS_PER_GPU -u SLURM_TRES_PER_TASK srun --cpu-bind=none"
-    return f"{srun} {shell_words}{shlex.join(options)} \\\n    {shlex.join(call.argv)}"
+    return f"{srun} {shell_words}{shlex.join(options)} \\\n    {shlex.join(submission.argv)}"
 
 
-def _own_output(call: Call, task_id: int | str) -> str:
-    return f' >>{shlex.quote(os.path.join(call.logpath, call.task_name))}."$SLURM_ARRAY_JOB_ID.{task_id}" 2>&1'
+def _own_output(submission: Submission, task_id: int | str) -> str:
+    prefix = os.path.join(submission.log_folder, submission.task_name)
+    return f' >>{shlex.quote(prefix)}."$SLURM_ARRAY_JOB_ID.{task_id}" 2>&1'
 
 
 def _ranges(indices: Sequence[int]) -> str:
@@ -135,3 +136,69 @@ def _ranges(indices: Sequence[int]) -> str:
         else:
             runs.append([index, index])
     return ",".join(f"{first}-{last}" if last > first else str(first) for first, last in runs)
+
+
+# A job carries its tag in the name of its standard input, an empty file. Slurm has no field for a program's own use:
+# sites read or rewrite the comment, and users choose the name and the output.
+
+_LONGEST_NAME = 128  # well within any filesystem's limit
+
+
+def _tag_path(folder: str, tag: Tag) -> str:
+    """The tag of a large bundle is spread over nested folders."""
+    text = str(tag)
+    return os.path.join(folder, *(text[start : start + _LONGEST_NAME] for start in range(0, len(text), _LONGEST_NAME)))
+
+
+def create_tag_file(folder: str, tag: Tag) -> None:
+    file = _tag_path(folder, tag)
+    filesystem.make_folder(os.path.dirname(file))
+    filesystem.write_atomically(file, b"")
+
+
+def tag_in(file: str) -> Tag | None:
+    return Tag.parse(file[file.rfind("uphill:") :].replace("/", ""))
+
+
+# In a worker, with no Slurm command, since a container may have none.
+
+_OF_THE_JOB = ("SLURM_JOB_ID", "SLURM_JOBID", "SLURM_JOB_NODELIST", "SLURM_NODE_ALIASES", "SLURM_WORKING_CLUSTER")
+
+
+def allocation_from(env: Mapping[str, str]) -> Allocation | None:
+    """Every submission is an array, ours and the original's. Anything else is a user's own session."""
+    if "SLURM_ARRAY_JOB_ID" not in env:
+        return None
+    start = Start(f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}", int(env.get("SLURM_RESTART_COUNT", 0)))
+    end = env.get(END_VARIABLE) or env.get("SLURM_JOB_END_TIME")
+    return Allocation(
+        SLURM.allocation_id(start),
+        hosts_from(env),
+        float(end) if end else None,
+        env.get("SLURMD_NODENAME"),
+    )
+
+
+def hosts_from(env: Mapping[str, str]) -> list[str]:
+    """One name for each worker."""
+    hosts = expand_hosts(env["SLURM_JOB_NODELIST"]) if "SLURM_JOB_NODELIST" in env else []
+    counts = expand_counts(env["SLURM_TASKS_PER_NODE"]) if "SLURM_TASKS_PER_NODE" in env else []
+    if len(counts) != len(hosts):  # the counts are those of the step, and with spares each node has its own
+        return hosts
+    return [host for host, count in zip(hosts, counts, strict=True) for _ in range(count)]
+
+
+def launcher_environment(env: Mapping[str, str]) -> dict[str, str]:
+    """The job's variables without the step's, whose binding and counts would misdirect a new step."""
+    if "SLURM_JOB_ID" not in env:
+        return {}
+    # Each task of a step would inherit the job's GPUs per task, which are all that a node has. Versions differ in
+    # which variable tells them.
+    in_tres = re.findall(r"gres[:/]gpu[:=]([^,]+)", env.get("SLURM_TRES_PER_TASK", ""))
+    per_task = ",".join(in_tres).replace("=", ":") or env.get("SLURM_GPUS_PER_TASK")
+    gpus = {"SLURM_GPUS_PER_NODE": per_task} if per_task else {}
+    return {key: env[key] for key in (*_OF_THE_JOB, *SITE_SETTINGS) if key in env} | gpus | {"SLURM_OVERLAP": "1"}
+
+
+def task_id_from(env: Mapping[str, str]) -> int:
+    return int(env.get("SLURM_ARRAY_TASK_ID", 1)) + int(env.get(OFFSET_VARIABLE, 0))

@@ -8,9 +8,8 @@ from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError
 from sisyphus.base.process import user_name
 from sisyphus.engines.batch.queue import Entry, Listing, NoAnswer
-from sisyphus.engines.batch.shell import Ask
-from sisyphus.engines.batch.tags import Tag
-from sisyphus.engines.slurm import tag_file
+from sisyphus.engines.batch.scheduler import Ask, Tag
+from sisyphus.engines.slurm.script import tag_in
 
 OLDEST_SLURM = "20.02"  # from which a field of --Format can have a suffix
 
@@ -67,7 +66,7 @@ def parse_entries(lines: Iterable[str], before: Listing | None) -> list[Entry]:
             continue  # a login banner, or the second line of a comment
         array_id, index_text, state, reason, name, folder, rest = (field.strip() for field in fields)
         stdin, _, comment = rest.partition(_SEPARATOR)
-        tag = tag_file.tag_in(stdin) or Tag.parse(comment)  # where earlier releases put it
+        tag = tag_in(stdin) or Tag.parse(comment)  # where earlier releases put it
         index = int(index_text) if index_text.isdecimal() else 1
         element = f"{array_id}_{index}"
         last = None if before is None else before.by_id.get(element)

@@ -92,7 +92,7 @@ def _claim(
             _check_unannounced(history, terms.policy, force)
         number = history.next_number if attempt is None else attempt.number
         resources = Resources(terms.rqmt)
-        nodes, is_on_its_own = backend.node_count(resources), allocation.id.startswith(ON_ITS_OWN)
+        nodes, is_on_its_own = backend.node().node_count(resources), allocation.id.startswith(ON_ITS_OWN)
         if nodes > 1 and is_on_its_own:
             raise TurnedAway(f"it needs {nodes} nodes, which only an engine can start. Run it with `sis manager`")
         spares = 0 if is_on_its_own else resources.spare_nodes

@@ -30,6 +30,7 @@ class Batch(NamedTuple):
     task: Task
     backend: Backend
     template: Submission  # without ids
+    bundle_size: int
     completed_fraction: float | None
     attempts: dict[int, int]  # by task id
 
@@ -65,7 +66,7 @@ def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bo
     batches: list[Batch] = []
     for task_id, plan in plans.items():
         backend, resources = plan.backend, plan.resources
-        number, cluster = histories[task_id].next_number, backend.cluster_for(resources)
+        number, cluster = histories[task_id].next_number, plan.placement.cluster
         intent = Intent(
             *(ProcessId.own(), backend.kind, plan.key, plan.asked, plan.raised, resources.as_dict()),
             *(policy_of(task), fraction, time.time(), origin, cluster, work_dir),
@@ -75,7 +76,8 @@ def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bo
                 (one for one in batches if one.backend is backend and one.template.resources == resources), None
             )
             if batch is None:
-                batches.append(batch := Batch(task, backend, plan.submission(task, (), call, cluster), fraction, {}))
+                batch = Batch(task, backend, plan.submission(task, (), call), plan.placement.bundle_size, fraction, {})
+                batches.append(batch)
             batch.attempts[task_id] = number
     if sum(len(batch.attempts) for batch in batches) < len(plans):
         folder_of(job).refresh_records()  # or we would lose the same race until this host's cache runs out

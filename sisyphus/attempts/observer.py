@@ -173,7 +173,7 @@ class Observer:
 
     def _adopt(self, backend: Backend, handle: Handle, rqmt: Rqmt, workers: list[FoundWorker]) -> None:
         if not self._read_only:
-            backend.adopt(handle, Resources(rqmt), {worker.process.pid: worker.gpus for worker in workers})
+            backend.watcher.adopt(handle, Resources(rqmt), {worker.process.pid: worker.gpus for worker in workers})
 
     def _look_at(self, task: Task, files: TaskFiles, history: History, attempt: Attempt) -> Status | Outcome:
         """The status of an attempt that goes on, or the outcome of one that is over."""
@@ -272,7 +272,7 @@ class Observer:
 def _if_reported(backend: Backend, task: Task, task_id: int) -> Status | None:
     """No file need be read about an id whose end its backend will report."""
     name = task.task_name()
-    if not backend.reports_end_of(name, task_id):
+    if not backend.watcher.reports_end_of(name, task_id):
         return None
     return _if_waiting_or_running(backend.poll(TaskHandle(name, task_id, task=task)))
 

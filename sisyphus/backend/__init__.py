@@ -1,12 +1,13 @@
 """The interface between Uphill and a scheduler. docs/engines/own-engine.md shows how to write a backend."""
 
-from sisyphus.backend.interface import Backend, Ending, NodeEnvironment
+from sisyphus.backend.interface import Backend, Ending, NodeEnvironment, Watcher
 from sisyphus.backend.values import (
     Allocation,
     Answer,
     DeferSubmission,
     Finding,
     Handle,
+    Placement,
     Preview,
     QueueState,
     Refused,
@@ -24,10 +25,12 @@ __all__ = [
     "Finding",
     "Handle",
     "NodeEnvironment",
+    "Placement",
     "Preview",
     "QueueState",
     "Refused",
     "Request",
     "Resources",
     "Submission",
+    "Watcher",
 ]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from sisyphus import global_settings as gs
 from sisyphus.backend.handles import TaskHandle, handle_of
 from sisyphus.backend.interface import Backend, NodeEnvironment
-from sisyphus.backend.values import Answer, Handle, QueueState, Request, Resources, Submission
+from sisyphus.backend.values import Answer, Handle, Placement, QueueState, Request, Submission
 from sisyphus.base import notices
 from sisyphus.base.errors import UserError
 from sisyphus.engine import BackendEngine, EngineBase, kind_of, last_used, members, own_backend, passing_through
@@ -43,15 +43,15 @@ class Adapter(Backend):
             rest = (name for name in vars(Backend) if not name.startswith("_") and name not in ("submit", "poll"))
             vars(self).update({name: getattr(self._own, name) for name in rest})
 
-    def place(self, request: Request) -> Resources:
-        if (slots := int(request.resources.get("multi_node_slots") or 1)) > 1:
+    def place(self, request: Request) -> Placement:
+        if (slots := request.resources.multi_node_slots) > 1:
             message = (
                 f"task {request.task_name!r} has multi_node_slots={slots}, but on {self.kind} only one worker runs "
                 "it, and any others leave. Let the task start its processes on the other hosts itself, "
                 "or derive the engine from SlurmEngine, which runs one worker on each."
             )
             notices.warn("one worker", message, request.origin)
-        return request.resources
+        return Placement(request.resources)
 
     def submit(self, submission: Submission) -> NamedReceipt:
         call = list(submission.argv), submission.log_folder, dict(submission.resources)

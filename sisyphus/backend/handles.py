@@ -36,7 +36,8 @@ def handle_of(
         fields["colleague"] = _colleague(intent.submitter.uid)
         fields |= {"cluster": _cluster_of(intent, entry), "work_dir": intent.work_dir}
     if claim is not None:
-        fields |= {"allocation": claim.allocation, "host": claim.process.host, "time": claim.time}
+        fields |= {"allocation": claim.allocation, "time": claim.time}
+        fields |= {"host": claim.process.host, "uid": claim.process.uid}
     elif intent is not None:
         fields["time"] = intent.time
     return TaskHandle(

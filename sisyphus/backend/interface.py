@@ -13,12 +13,32 @@ from sisyphus.backend.values import (
     Answer,
     Finding,
     Handle,
+    Placement,
     Preview,
     Request,
     Resources,
     Submission,
     warning,
 )
+
+
+class Watcher:
+    """For a backend that runs workers itself, and so hears of their end before any poll."""
+
+    def adopt(self, handle: Handle, resources: Resources, gpus_by_pid: Mapping[int, str]) -> None:
+        """Tells of workers on this machine that an earlier manager may have started."""
+
+    def events(self) -> list[tuple[str, int]]:
+        """The names and ids whose state has changed. It is called at each turn of the manager, and must not block."""
+        return []
+
+    def event_sources(self) -> list[int]:
+        """File descriptors that become readable when there are events."""
+        return []
+
+    def reports_end_of(self, name: str, task_id: int) -> bool:
+        """Whether there will be an event for it, so that nobody needs to look at its files."""
+        return False
 
 
 class Backend(abc.ABC):
@@ -32,6 +52,7 @@ class Backend(abc.ABC):
     queues_in_manager = False  # what has not started is gone when the manager ends
     submits_in_thread = False  # `submit` may hang, and is safe beside the manager's other calls
     cancel_signal: signal.Signals | None = signal.SIGTERM  # what `cancel` sends first. None if it cannot cancel
+    watcher: Watcher = Watcher()
 
     def __init_subclass__(cls) -> None:
         cls.kind = cls.kind or cls.__name__
@@ -70,9 +91,9 @@ class Backend(abc.ABC):
 
     # Before a submission. None of these writes anything.
 
-    def place(self, request: Request) -> Resources:
+    def place(self, request: Request) -> Placement:
         """Completes or caps the resources, or raises Refused."""
-        return request.resources
+        return Placement(request.resources)
 
     def render(self, submission: Submission) -> Preview:
         return Preview(submission.argv, env=self.env)
@@ -81,46 +102,19 @@ class Backend(abc.ABC):
         """Those of its ids that one `submit` may have right now."""
         return submission.task_ids
 
-    def node_count(self, resources: Resources) -> int:
-        """How many workers will run the task, apart from spares."""
-        return resources.nodes
-
     def gpus_per_node(self, nodes: int = 1) -> int:
         """The most GPUs that a task on this many nodes can have on each, as far as is known."""
         return 0
 
     # For a backend that does more
 
-    def cluster_for(self, resources: Resources) -> str | None:
-        """Where it reaches several, or may be given another tomorrow. The name is recorded, and comes back."""
-        return None
-
-    def bundle_size(self, submission: Submission) -> int:
-        """How many ids that are placed like this one should share an allocation."""
-        return 1
-
     def submit_bundle(self, submissions: Sequence[Submission]) -> list[Any]:
-        """Each submission has one id, and gets a receipt."""
+        """Where a placement has a `bundle_size`. Each submission has one id, and gets a receipt."""
         return [self.submit(submission) for submission in submissions]
 
     def ending(self, handle: Handle) -> Ending:
         """Called for each id that is due again, before any is asked, so that one query can serve many."""
         return Ending()
-
-    def adopt(self, handle: Handle, resources: Resources, gpus_by_pid: Mapping[int, str]) -> None:  # noqa: B027
-        """Tells of workers on this machine that an earlier manager may have started."""
-
-    def events(self) -> list[tuple[str, int]]:
-        """The names and ids whose state has changed. It is called at each turn of the manager, and must not block."""
-        return []
-
-    def event_sources(self) -> list[int]:
-        """File descriptors that become readable when there are events."""
-        return []
-
-    def reports_end_of(self, name: str, task_id: int) -> bool:
-        """Whether there will be an event for it, so that nobody needs to look at its files."""
-        return False
 
 
 class Ending:
@@ -147,6 +141,10 @@ class NodeEnvironment:
 
     def allocation(self) -> Allocation | None:
         return None
+
+    def node_count(self, resources: Resources) -> int:
+        """How many workers run the task, apart from spares."""
+        return resources.nodes
 
     def variables(self, resources: Resources) -> Mapping[str, str]:
         """For the task. They survive the clean-up of its environment."""

@@ -10,7 +10,7 @@ from sisyphus import global_settings as gs
 from sisyphus.backend import containers
 from sisyphus.backend.adapter import backend_of
 from sisyphus.backend.interface import Backend
-from sisyphus.backend.values import CAPABILITIES, Refused, Request, Resources, Submission
+from sisyphus.backend.values import CAPABILITIES, Placement, Refused, Request, Resources, Submission
 from sisyphus.base import units
 from sisyphus.base.errors import BadValue, UserError
 from sisyphus.engine import EngineBase, class_name_of, last_used, route, with_engine_key
@@ -29,16 +29,22 @@ class Planned(NamedTuple):
     backend: Backend
     asked: Rqmt
     raised: Rqmt
-    resources: Resources
+    placement: Placement
 
-    def submission(
-        self, task: Task, task_ids: Sequence[int], call: list[str], cluster: str | None = None
-    ) -> Submission:
+    @property
+    def resources(self) -> Resources:
+        return self.placement.resources
+
+    @property
+    def workers(self) -> int:
+        return (self.placement.nodes or self.resources.nodes) + self.resources.spare_nodes
+
+    def submission(self, task: Task, task_ids: Sequence[int], call: list[str]) -> Submission:
         argv = containers.worker_call(with_engine_key(call, self.key), task, self.resources)
         logs = os.path.relpath(folder_of(job_of(task)).engine_logs, gs.BASE_DIR)
         return Submission(
             *(task.task_name(), task.name(), task_ids, argv, logs, self.resources),
-            cluster=cluster,
+            cluster=self.placement.cluster,
             warning_s=_warning_s(task),
             mounts=containers.worker_mounts(task, self.resources),
         )
@@ -57,9 +63,10 @@ def plan_submission(selector: EngineBase, task: Task, task_id: int, history: His
         if policy_of(task).recovery is not None and (faulty := faulty_hosts.current()):
             resources |= {"avoid": faulty}
         _check_capabilities(class_name_of(engine), backend.capabilities, resources, needs_of(task))
-        if backend.node_count(resources) + resources.spare_nodes > 1:
+        planned = Planned(key, backend, asked, raised, backend.place(_request(task, resources, asked, history.started)))
+        if planned.workers > 1:
             units.port_range(gs.MASTER_PORT_RANGE)
-        return Planned(key, backend, asked, raised, backend.place(request_of(task, resources, asked, history.started)))
+        return planned
     except (Refused, BadValue) as refusal:
         raise UserError(f"{origin_of(task)}: task {task.name()!r} is refused: {refusal}") from None
 
@@ -68,13 +75,13 @@ def why_refused(engine: EngineBase, task: Task, rqmt: Mapping[str, Any]) -> str 
     """For a job that tries out what to ask for. `engine` is no selector, and no hook runs."""
     resources = Resources(rqmt)
     try:
-        backend_of(engine).place(request_of(task, resources, resources, has_started=False))
+        backend_of(engine).place(_request(task, resources, resources, has_started=False))
     except Refused as refusal:
         return str(refusal)
     return None
 
 
-def request_of(task: Task, resources: Resources, asked: Mapping[str, Any], has_started: bool) -> Request:
+def _request(task: Task, resources: Resources, asked: Mapping[str, Any], has_started: bool) -> Request:
     return Request(
         resources,
         own=task.rqmt(),
@@ -101,7 +108,7 @@ def _check_capabilities(
     counted = {
         "nodes": resources.nodes > 1,
         "spare_nodes": resources.spare_nodes > 0,
-        "multi_node_slots": int(resources.get("multi_node_slots") or 1) > 1,
+        "multi_node_slots": resources.multi_node_slots > 1,
         "container_image": any(map(containers.needs_slurm, containers.images_in(resources))),
     }
     for name, ability in CAPABILITIES.items():

@@ -86,6 +86,11 @@ class Resources(Mapping[str, Any]):  # noqa: PLW1641  # no mapping has a hash
         """In hours. 0 if none was asked for."""
         return units.amount(self, "time")
 
+    @functools.cached_property
+    def multi_node_slots(self) -> int:
+        """The original's way to ask for several hosts."""
+        return int(self.get("multi_node_slots") or 1)
+
     def as_dict(self) -> Rqmt:
         """As records have it: with `chain` and `avoid` where they apply. The constructor takes that too."""
         rqmt = dict(self._keys)
@@ -133,6 +138,17 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Placement:
+    """What a task id will get."""
+
+    resources: Resources
+    _: KW_ONLY
+    cluster: str | None = None  # if the backend reaches several, or may be given another. It is recorded
+    bundle_size: int = 1  # how many ids that are placed alike should share an allocation
+    nodes: int | None = None  # how many workers will run the task, apart from spares, if not `resources.nodes`
+
+
+@dataclass(frozen=True)
 class Submission:
     """Ids of one task that are placed alike. Each needs a worker on each of its nodes, spares included."""
 
@@ -143,7 +159,7 @@ class Submission:
     log_folder: str  # for the scheduler's own output, relative to the setup's folder
     resources: Resources
     _: KW_ONLY
-    cluster: str | None = None  # from `cluster_for`
+    cluster: str | None = None  # as in Placement
     warning_s: float | None = None  # as in Request
     mounts: Sequence[str] | None = None  # if given, the backend itself starts the worker in resources["image"]
 
@@ -168,7 +184,7 @@ class Preview:
 class Handle:
     """Names a submitted task id. It is made from the records, so any manager has it, however the last one ended."""
 
-    name: str  # as in Submission
+    name: str  # as in Submission. Empty if a worker asks, which does so about an allocation
     task_id: int
     _: KW_ONLY
     task_name: str = ""
@@ -183,6 +199,7 @@ class Handle:
     # If the question is about one allocation:
     allocation: str | None = None
     host: str = ""  # of its first worker
+    uid: int | None = None  # likewise
     time: float = 0  # when that started, or else when it was submitted; by the clock of another host
     missing_s: float | None = None  # how long it has been UNLISTED. If given, one more such answer is final
 

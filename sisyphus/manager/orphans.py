@@ -6,13 +6,13 @@ import os
 import time
 
 from sisyphus import global_settings as gs
+from sisyphus.attempts.foreign import LocalWorker, running_here
 from sisyphus.attempts.lease import beat_interval_s
 from sisyphus.attempts.observer import workers_of
 from sisyphus.backend import Handle, Resources
 from sisyphus.backend.adapter import backend_of
 from sisyphus.base.errors import UserError
 from sisyphus.engine import EngineBase, members
-from sisyphus.engines.local.workers import LocalWorker, running_here
 from sisyphus.store.job_folder import JobFolder, work_dir_path
 
 _MOST_NAMED = 10
@@ -43,7 +43,7 @@ def _adopt(engine: EngineBase, worker: LocalWorker) -> bool:
     alive = {one.process.pid: one.gpus for one in workers if one.process.is_alive()}
     if member is not None:
         handle = Handle(f"{worker.job_id}.{worker.task_name}", worker.task_id)
-        backend_of(member).adopt(handle, Resources(attempt.intent.rqmt), alive)
+        backend_of(member).watcher.adopt(handle, Resources(attempt.intent.rqmt), alive)
     return member is not None and bool(alive)
 
 

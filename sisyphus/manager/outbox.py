@@ -89,9 +89,8 @@ class Outbox:
         self._calls: list[_Call] = []  # whose answer is yet to be recorded
 
     def add(self, batch: Batch) -> None:
-        template = batch.template
-        key = id(batch.backend), repr(template.resources), template.warning_s
-        self._lines.setdefault(key, _Line(batch.backend, template.cluster)).batches.append(batch)
+        key = id(batch.backend), repr(batch.template.resources), batch.bundle_size
+        self._lines.setdefault(key, _Line(batch.backend, batch.template.cluster)).batches.append(batch)
         self.waiting.update((batch.task.task_name(), task_id) for task_id in batch.attempts)
 
     def send(self, more_to_come: bool) -> Iterator[Sent]:
@@ -179,8 +178,7 @@ class Outbox:
 
 def _next_parts(line: _Line, unsent: Iterator[tuple[Batch, list[int]]], more_to_come: bool) -> _Parts:
     first, ready = next(unsent)
-    submission = first.submission(ready)
-    task_ids, size = list(line.backend.room(submission)), line.backend.bundle_size(submission)
+    task_ids, size = list(line.backend.room(first.submission(ready))), first.bundle_size
     if size == 1 or not task_ids:
         return [(first, task_ids)] if task_ids else []
     parts: _Parts = []

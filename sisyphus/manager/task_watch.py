@@ -24,7 +24,7 @@ def next_poll_at(began: float) -> float:
 class TaskWatch:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._backends = backends_of(driver.engine)
+        self._watchers = [backend.watcher for backend in backends_of(driver.engine)]
         self._inbox: Inbox | None = None
         self._has_unannounced = False
         self._poll_at = self._inbox_at = 0.0
@@ -32,7 +32,7 @@ class TaskWatch:
         self._beat_at = time.monotonic() + beat_interval_s(gs.HEARTBEAT_TIMEOUT)
 
     def sources(self) -> list[int]:
-        return [source for backend in self._backends for source in backend.event_sources()]
+        return [source for watcher in self._watchers for source in watcher.event_sources()]
 
     @property
     def wake_at(self) -> float:
@@ -57,8 +57,8 @@ class TaskWatch:
 
     def hear_engines(self) -> bool:
         changed: dict[str, list[int]] = {}
-        for backend in self._backends:
-            for name, task_id in backend.events():
+        for watcher in self._watchers:
+            for name, task_id in watcher.events():
                 changed.setdefault(name, []).append(task_id)
         for name, task_ids in changed.items():
             self._observe(name, task_ids)
@@ -75,7 +75,7 @@ class TaskWatch:
             task_ids = self._active_ids(name)
             if not task_ids:
                 del driver.in_flight[name]
-            unannounced = [n for n in task_ids if not any(one.reports_end_of(name, n) for one in self._backends)]
+            unannounced = [n for n in task_ids if not any(one.reports_end_of(name, n) for one in self._watchers)]
             self._has_unannounced |= bool(unannounced)
             self._observe(name, unannounced)
         self._poll_at = next_poll_at(began)

@@ -110,8 +110,8 @@ def _submissions(
 ) -> Iterator[Submission]:
     job = job_of(task)
     for planned, ids in _by_requirements(engine, task, task_ids):
-        backend, resources, rqmt = planned.backend, planned.resources, planned.resources.as_dict()
-        nodes, kind = backend.node_count(resources) + resources.spare_nodes, (planned.key, repr(rqmt), len(ids))
+        backend, rqmt = planned.backend, planned.resources.as_dict()
+        nodes, kind = planned.workers, (planned.key, repr(rqmt), len(ids))
         gpu_hours = len(ids) * nodes * amount(rqmt, "gpu") * amount(rqmt, "time")
         brief = Submission(
             job._sis_id(),
