@@ -1,6 +1,6 @@
-"""Measures the figures in docs/internals/performance.md and prints them as one table. Exits with 1 if a target is missed.
+"""Measures the figures in docs/internals/performance.md and prints them as one table.
 
-`run.py slurm FOLDER` measures on Slurm instead, in a folder that the nodes share.
+Exits with 1 if a target is missed. `run.py slurm FOLDER` measures on Slurm instead, in a folder that the nodes share.
 """
 
 import argparse

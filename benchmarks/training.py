@@ -1,4 +1,7 @@
-"""Measures meeting and restarting for docs/internals/performance.md. Usage: python benchmarks/training.py [slurm FOLDER]"""
+"""Measures meeting and restarting for docs/internals/performance.md.
+
+Usage: python benchmarks/training.py [slurm FOLDER]
+"""
 
 import os
 import statistics

@@ -33,7 +33,7 @@ def empty_model(tmp_path, monkeypatch):
     settings = dict(vars(gs))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(notices, "_shown", set())
-    monkeypatch.setattr(block, "_open", ())
+    monkeypatch.setattr(block, "open_blocks", ())
     gs.BASE_DIR = str(tmp_path)
     forget_jobs()
     yield

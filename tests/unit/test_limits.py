@@ -1,4 +1,4 @@
-"""What docs/reference/limits.md states: up to a limit all works, and past it the refusal is quick and names the limit."""
+"""docs/reference/limits.md: up to a limit all works, and past it the refusal is quick and names the limit."""
 
 import contextlib
 import functools
