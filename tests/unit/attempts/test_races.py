@@ -129,7 +129,7 @@ def test_a_stale_listing_of_the_records_does_not_make_a_manager_announce_an_atte
     task, files = set_up(Work(resume="run"))
     run_far_away(files, 1)
     give_verdict(files, 1, policy_of(task), files.history(), Outcome(Cause.INTERRUPTED))
-    cache_listing(monkeypatch, files._records)
+    cache_listing(monkeypatch, files.records_folder)
     run_far_away(files, 2)
     assert announce(LocalEngine(), task, [1], set_up=False) == []
 

@@ -19,7 +19,12 @@ def fitted(rqmt, table=TABLE, resumable=False, asked=None):
     engine = SlurmEngine(partitions=table)
     engine.system_call = lambda command, stdin: ([], [], 1)  # no cluster to ask for its own limits
     task = types.SimpleNamespace(
-        resumeable=lambda: resumable, started=lambda: asked is not None, _origin="", _own_policy=None
+        tries=1,
+        continuable=False,
+        resumeable=lambda: resumable,
+        started=lambda: asked is not None,
+        _origin="",
+        _own_policy=None,
     )
     rqmt = {"cpu": 1, "mem": 1.0, "time": 1.0} | rqmt
     return engine._sis_fit(task, rqmt, rqmt | (asked or {}))

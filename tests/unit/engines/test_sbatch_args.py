@@ -21,6 +21,8 @@ def fitted(args=(), engine=None, resumable=False, asked=None, **rqmt):
     engine = engine or SlurmEngine()
     engine.system_call = lambda command, stdin: ([], [], 1)
     task = types.SimpleNamespace(
+        tries=1,
+        continuable=False,
         resumeable=lambda: resumable,
         started=lambda: False,
         task_ids=lambda: [1, 2, 3],
