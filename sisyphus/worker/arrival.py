@@ -70,6 +70,7 @@ class Arrival:
             generation=generation.restarts,
             restart_count=sum(len(runs_of(attempt)) for attempt in earlier) + generation.restarts,
             cpus=ticket.terms.rqmt.get("cpu", 1),
+            gpus=ticket.terms.rqmt.get("gpu") or 0,
             end_time=self._allocation.end_time,
             stop_flag=files.stop_flag(ticket.number, generation.number, node_rank),
             progress_file=files.progress_file(ticket.number),
