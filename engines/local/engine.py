@@ -1,60 +1,51 @@
 """Runs tasks on the manager's machine."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import logging
 import os
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from sisyphus import global_settings as gs
+import psutil
+
+from sisyphus.backend import (
+    Answer,
+    Backend,
+    Finding,
+    Handle,
+    Placement,
+    Preview,
+    QueueState,
+    Refused,
+    Request,
+    Resources,
+    Submission,
+    Watcher,
+)
+from sisyphus.backend.values import ok, warning
 from sisyphus.base import invocation, notices, units, visible_gpus
 from sisyphus.base.descendants import terminate_worker
 from sisyphus.base.errors import BadValue
+from sisyphus.base.measuring import GIGABYTE
 from sisyphus.base.process import host_name
-from sisyphus.engine import Call, EngineBase, FoundWorker, Preview, Refused, Submitted
+from sisyphus.engine import BackendEngine
 from sisyphus.engines.local import slots
-from sisyphus.engines.local.launcher import Launcher, Request
+from sisyphus.engines.local.launcher import Launcher, WorkerCommand
 from sisyphus.engines.local.slots import Demand, Slots
-from sisyphus.engines.local.workers import output_file
 from sisyphus.model import task_context
-from sisyphus.store.records import Intent, Rqmt
-from sisyphus.task import Task
 
 _PARAMETERS = {"cpu": "cpus", "gpu": "gpus"}
 _LOCK_POLL_S = 0.25
 
 
-@dataclasses.dataclass(eq=False)
-class Run:
-    """One task id, waiting or running."""
-
-    name: str
-    task_id: int
-    demand: Demand
-    nodes: int  # spares included
-    order: int
-    call: Sequence[str] = ()
-    output: str = ""
-    spares: int = 0  # that are left
-    gpus: list[str] = dataclasses.field(default_factory=list)
-    workers: set[int] = dataclasses.field(default_factory=set)
-    was_locked_out: bool = False
-
-
-class LocalEngine(EngineBase):
+class LocalEngine(BackendEngine):
     """Starts any waiting task that fits. It counts resources and enforces no limit, not even `time`.
 
     Further keywords are further limits, such as `mem=64`. The nodes of a multi-node task are processes here.
     """
-
-    _sis_kind = "local"
-    _sis_capabilities = frozenset({"nodes", "spare_nodes"})
-    _sis_queue_dies_with_manager = True
 
     def __init__(
         self,
@@ -79,122 +70,144 @@ class LocalEngine(EngineBase):
                 f"LocalEngine has the GPUs {','.join(gpu_ids)}, but lock_gpus=True gives each to one task at a time. "
                 "Name each once, or do without lock_gpus."
             )
-        self._slots = Slots(limits, gpu_ids)
-        self._locks_gpus = lock_gpus and task_context.current() is None  # a task would wait for its own locks
+        lock_gpus = lock_gpus and task_context.current() is None  # a task would wait for its own locks
+        super().__init__(LocalBackend(Slots(limits, gpu_ids), env or {}, lock_gpus))
+
+
+@dataclasses.dataclass(eq=False)
+class _Run:
+    """One task id, waiting or running."""
+
+    key: tuple[str, int]  # its name and id
+    demand: Demand
+    spares: int  # that are left
+    order: int
+    submission: Submission | None = None  # unless it was adopted
+    gpus: list[str] = dataclasses.field(default_factory=list)
+    workers: set[int] = dataclasses.field(default_factory=set)
+    was_locked_out: bool = False
+
+
+class LocalBackend(Backend, Watcher):
+    kind = "local"
+    capabilities = frozenset({"nodes", "spare_nodes"})
+    is_remote = False
+    queues_in_manager = True
+
+    def __init__(self, machine: Slots, env: Mapping[str, Any], lock_gpus: bool) -> None:
+        self.env = {key: str(value) for key, value in env.items()}
+        self.watcher = self
+        self._slots = machine
+        self._locks_gpus = lock_gpus
         self._try_locks_at: float | None = None  # while a task waits for one
-        self._env = {key: str(value) for key, value in (env or {}).items()}
-        self.default_rqmt: Rqmt = {"cpu": 1, "mem": 1, "time": 1}
         self._launcher = Launcher()
         self._counter = itertools.count()
-        self._runs: dict[tuple[str, int], Run] = {}
-        self._waiting: dict[Demand, deque[Run]] = {}  # by demand, so that a long queue costs no scan
-        self._by_worker: dict[int, Run] = {}
+        self._runs: dict[tuple[str, int], _Run] = {}
+        self._waiting: dict[Demand, deque[_Run]] = {}  # by demand, so that a long queue costs no scan
+        self._by_worker: dict[int, _Run] = {}
         self._changed: list[tuple[str, int]] = []
 
-    def start_engine(self) -> None:
+    def start(self) -> None:
         self._launcher.prepare()
 
-    def stop_engine(self) -> None:
-        """Running tasks go on, and the next manager adopts them."""
+    def stop(self) -> None:
         for run in itertools.chain(*self._waiting.values()):
-            del self._runs[run.name, run.task_id]
+            del self._runs[run.key]
         self._waiting.clear()
         self._launcher.close()
 
-    def reset_cache(self) -> None:
+    def refresh(self) -> None:
         self._collect()
 
-    def get_default_rqmt(self, task: Task) -> Rqmt:
-        return self.default_rqmt
-
-    def get_task_id(self, task_id: int | None) -> int:
-        return 1 if task_id is None else task_id
+    def check(self) -> Iterator[Finding]:
+        limits = self._slots.limits
+        there = {"cpu": os.cpu_count() or 1, "mem": psutil.virtual_memory().total / GIGABYTE, "gpu": _gpu_count()}
+        excess = [key for key, amount in there.items() if limits.get(key, 0) > amount]
+        for key in excess:
+            text = f"The local engine hands out {key}={limits[key]:g}, but this machine has {there[key]:.4g}."
+            yield warning(text, "Lower it in settings.py, unless tasks are meant to share.")
+        if not excess:
+            yield ok(
+                f"The local engine has {limits['cpu']:g} CPUs and {limits['gpu']:g} GPUs, and so has this machine."
+            )
 
     def gpus_per_node(self, nodes: int = 1) -> int:
         return int(self._slots.limits["gpu"]) // nodes
 
-    def task_state(self, task: Task, task_id: int) -> str:
-        run = self._runs.get((task.task_name(), task_id))
-        return gs.STATE_UNKNOWN if run is None else gs.STATE_RUNNING if run.workers else gs.STATE_QUEUE
-
-    def submit_call(
-        self, call: list[str], logpath: str, rqmt: Rqmt, name: str, task_name: str, task_ids: list[int]
-    ) -> tuple[str, Any]:
-        nodes, demand = self._sis_worker_count(rqmt), self._demand(rqmt)
-        for task_id in task_ids:
-            if (earlier := self._runs.get((name, task_id))) and not earlier.workers:  # another manager withdrew it
-                self._waiting[earlier.demand].remove(earlier)
-            output = output_file(logpath, task_name, task_id)
-            run = self._runs[name, task_id] = Run(name, task_id, demand, nodes, next(self._counter), call, output)
-            run.spares = units.spare_count(rqmt)
-            self._waiting.setdefault(demand, deque()).append(run)
-        self._start_what_fits()
-        return self._sis_kind, host_name()
-
-    def _sis_fit(self, task: Task, rqmt: Rqmt, asked: Rqmt) -> Rqmt:
-        limits = self._slots.limits
-        for key in self._slots.exceeded_by(self._demand(rqmt)):
-            nodes = self._sis_worker_count(rqmt) if key == "gpu" else self._sis_node_count(rqmt)
-            if not task.started() or key in self._slots.exceeded_by(self._demand(asked)):
-                amount = float(rqmt[key])
+    def place(self, request: Request) -> Placement:
+        resources, limits = request.resources, self._slots.limits
+        for key in self._slots.exceeded_by(resources):
+            nodes = slots.takers(resources, key)
+            if not request.has_started or key in self._slots.exceeded_by(Resources(request.asked)):
+                amount = float(resources[key])
                 each = f" ({amount:g} on each of {nodes} nodes)" if nodes > 1 else ""
                 raise Refused(
                     f"it needs {key}={amount * nodes:g}{each}, but the local engine has {key}={limits[key]:g}. "
                     f"Ask for less, or raise LocalEngine({_PARAMETERS.get(key, key)}=...) in settings.py."
                 )
-            rqmt = rqmt | {key: limits[key] / nodes}
-        return rqmt
+            resources |= {key: limits[key] / nodes}
+        return Placement(resources)
 
-    def _sis_room_for(self, rqmt: Rqmt, task_ids: list[int]) -> list[int]:
-        if self._locks_gpus and units.amount(rqmt, "gpu"):
+    def render(self, submission: Submission) -> Preview:
+        return Preview(submission.command(submission.task_ids[0]), env=self.env)
+
+    def room(self, submission: Submission) -> Sequence[int]:
+        if self._locks_gpus and submission.resources.gpu:
             slots.check(self._slots.free_gpus())
-        return task_ids
+        return submission.task_ids
 
-    def _sis_preview(self, call: Call, task_ids: Sequence[int], rqmt: Rqmt) -> Preview:
-        run = Run(call.name, task_ids[0], self._demand(rqmt), nodes=1, order=0, call=call.argv)
-        return Preview("", self._env, self._render(run)[0].argv)
+    def submit(self, submission: Submission) -> str:
+        demand, spares = self._slots.demand(submission.resources), submission.resources.spare_nodes
+        for task_id in submission.task_ids:
+            key = submission.name, task_id
+            if (earlier := self._runs.get(key)) and not earlier.workers:  # another manager withdrew it
+                self._waiting[earlier.demand].remove(earlier)
+            run = self._runs[key] = _Run(key, demand, spares, next(self._counter), submission)
+            self._waiting.setdefault(demand, deque()).append(run)
+        self._start_what_fits()
+        return host_name()
 
-    def _sis_environment(self, rqmt: Rqmt) -> Mapping[str, str]:
-        return self._env
+    def poll(self, handle: Handle) -> Answer:
+        if handle.allocation is not None:  # its workers may be another manager's
+            return Answer(QueueState.CANNOT_TELL)
+        run = self._runs.get((handle.name, handle.task_id))
+        if run is None:
+            return Answer(QueueState.UNLISTED)
+        return Answer(QueueState.RUNNING if run.workers else QueueState.QUEUED)
 
-    def _sis_why_unseen(self, submitted: Submitted) -> str:
-        return ""  # what waits in another manager is known by that manager's heartbeat
-
-    def _sis_would_list(self, intent: Intent, unlisted_s: float) -> bool:
-        return True
-
-    def _sis_adopt(self, name: str, task_id: int, rqmt: Rqmt, workers: Sequence[FoundWorker]) -> None:
-        if workers and (name, task_id) not in self._runs:
-            demand = self._demand(rqmt)
-            run = self._runs[name, task_id] = Run(name, task_id, demand, len(workers), next(self._counter))
-            run.gpus = [gpu for worker in workers for gpu in worker.gpus.split(",") if gpu]
-            run.spares = max(0, len(workers) - self._sis_node_count(rqmt))
-            self._slots.take(demand, run.gpus)
-            for worker in workers:
-                self._launcher.watch(self._new_worker(run), worker.process)
-
-    def _sis_cancel(self, name: str, task_ids: Sequence[int]) -> None:
-        for run in filter(None, (self._runs.get((name, task_id)) for task_id in task_ids)):
+    def cancel(self, handles: Sequence[Handle]) -> None:
+        for run in filter(None, (self._runs.get((handle.name, handle.task_id)) for handle in handles)):
             if run.workers:
                 self._terminate(run)
             else:
                 self._waiting[run.demand].remove(run)
                 self._forget(run)
 
-    def _sis_reports_end_of(self, name: str, task_id: int) -> bool:
+    def adopt(self, handle: Handle, resources: Resources, gpus_by_pid: Mapping[int, str]) -> None:
+        key = handle.name, handle.task_id
+        if gpus_by_pid and key not in self._runs:
+            spares = max(0, len(gpus_by_pid) - resources.nodes)
+            run = self._runs[key] = _Run(key, self._slots.demand(resources), spares, next(self._counter))
+            run.gpus = [gpu for gpus in gpus_by_pid.values() for gpu in gpus.split(",") if gpu]
+            self._slots.take(run.demand, run.gpus)
+            for pid in gpus_by_pid:
+                self._launcher.watch(self._new_worker(run), pid)
+
+    def reports_end_of(self, name: str, task_id: int) -> bool:
         run = self._runs.get((name, task_id))
         return run is not None and all(map(self._launcher.reports, run.workers))
 
-    def _sis_event_sources(self) -> list[int]:
+    def event_sources(self) -> list[int]:
         return self._launcher.sources()
 
-    def _sis_changes(self) -> list[tuple[str, int]]:
+    def events(self) -> list[tuple[str, int]]:
         self._collect()
         changed, self._changed = self._changed, []
         return changed
 
-    def _demand(self, rqmt: Rqmt) -> Demand:
-        return self._slots.demand(rqmt, self._sis_node_count(rqmt), units.spare_count(rqmt))
+    def variables_for(self, gpus: list[str]) -> dict[str, str]:
+        """Of the worker that gets these."""
+        return visible_gpus.showing(gpus, os.environ)
 
     def _collect(self) -> None:
         ended = self._launcher.ended()
@@ -211,12 +224,12 @@ class LocalEngine(EngineBase):
         if ended or (self._try_locks_at is not None and time.monotonic() >= self._try_locks_at):
             self._start_what_fits()
 
-    def _forget(self, run: Run) -> None:
-        if self._runs.get((run.name, run.task_id)) is run:  # a worker may linger after its id was submitted again
-            del self._runs[run.name, run.task_id]
-        self._changed.append((run.name, run.task_id))
+    def _forget(self, run: _Run) -> None:
+        if self._runs.get(run.key) is run:  # a worker may linger after its id was submitted again
+            del self._runs[run.key]
+        self._changed.append(run.key)
 
-    def _terminate(self, run: Run) -> None:
+    def _terminate(self, run: _Run) -> None:
         for process in map(self._launcher.process, list(run.workers)):
             if process is not None and process.is_alive():
                 terminate_worker(process.pid)
@@ -241,33 +254,30 @@ class LocalEngine(EngineBase):
                 locked_out.add(run.demand)
                 if not run.was_locked_out:
                     run.was_locked_out = True
-                    logging.info("%s waits for GPUs that other tasks on this host have locked.", run.name)
+                    logging.info("%s waits for GPUs that other tasks on this host have locked.", run.key[0])
         self._try_locks_at = time.monotonic() + _LOCK_POLL_S if locked_out else None
 
-    def _start(self, run: Run, gpus: list[str], locks: Sequence[int]) -> None:
+    def _start(self, run: _Run, gpus: list[str], locks: Sequence[int]) -> None:
+        submission, task_id = run.submission, run.key[1]
+        assert submission is not None
         self._waiting[run.demand].popleft()
         run.gpus = gpus
         self._slots.take(run.demand, gpus)
-        self._launcher.start({self._new_worker(run): request for request in self._render(run)}, locks)
-        self._changed.append((run.name, run.task_id))
+        nodes = submission.resources.nodes + run.spares
+        argv = submission.command(task_id, f"local-{os.urandom(8).hex()}" if nodes > 1 else None)
+        # By this name the next manager finds the workers, even if its config no longer has their job.
+        output = os.path.join(submission.log_folder, f"{submission.task_name}.{task_id}.local")
+        each = len(gpus) // nodes
+        shares = [gpus[node * each : (node + 1) * each] for node in range(nodes)]
+        commands = {self._new_worker(run): WorkerCommand(argv, self.variables_for(one), output) for one in shares}
+        self._launcher.start(commands, locks)
+        self._changed.append(run.key)
 
-    def _new_worker(self, run: Run) -> int:
+    def _new_worker(self, run: _Run) -> int:
         key = next(self._counter)
         run.workers.add(key)
         self._by_worker[key] = run
         return key
-
-    @staticmethod
-    def _render(run: Run) -> list[Request]:
-        """One request per node."""
-        argv = [*run.call, str(run.task_id), "--redirect_output"]
-        if run.nodes > 1:
-            argv += ["--allocation", f"local-{os.urandom(8).hex()}"]
-        share = len(run.gpus) // run.nodes
-        return [
-            Request(argv, visible_gpus.showing(run.gpus[node * share : (node + 1) * share], os.environ), run.output)
-            for node in range(run.nodes)
-        ]
 
 
 def _gpu_ids(count: int, available_gpus: str) -> list[str]:
@@ -285,3 +295,9 @@ def _gpu_ids(count: int, available_gpus: str) -> list[str]:
         )
         notices.warn("GPUs outside ROCR's", message)
     return ids
+
+
+def _gpu_count() -> int:
+    nvidia = sum(name.removeprefix("nvidia").isdigit() for name in os.listdir("/dev"))
+    has_amd = os.path.exists("/dev/kfd") and os.path.isdir("/dev/dri")
+    return nvidia or (sum(name.startswith("renderD") for name in os.listdir("/dev/dri")) if has_amd else 0)

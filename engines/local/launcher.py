@@ -1,5 +1,6 @@
 """The manager's side of the fork server, which starts workers on this machine."""
 
+import contextlib
 import os
 import socket
 import subprocess
@@ -13,7 +14,7 @@ from sisyphus.base.process import ProcessId
 from sisyphus.worker.channel import Channel, Message
 
 
-class Request(NamedTuple):
+class WorkerCommand(NamedTuple):
     argv: list[str]
     env: dict[str, str]  # on top of the manager's
     output: str
@@ -48,39 +49,41 @@ class Launcher:
             self._channel = Channel(ours)
         return self._channel
 
-    def start(self, requests: Mapping[int, Request], descriptors: Sequence[int] = ()) -> None:
+    def start(self, commands: Mapping[int, WorkerCommand], descriptors: Sequence[int] = ()) -> None:
         """In one message, so that a manager's death cannot start only some nodes of a task.
 
         The workers keep `descriptors` open for as long as they live.
         """
-        message: Message = {"workers": [self._describe(key, request) for key, request in requests.items()]}
+        message: Message = {"workers": [self._describe(key, command) for key, command in commands.items()]}
         message["descriptors"] = len(descriptors)
         try:
             self.prepare().send_while_listening(message, descriptors)
         except ConnectionError:
             self._read()
             self.prepare().send_while_listening(message, descriptors)
-        self._processes |= dict.fromkeys(requests)
+        self._processes |= dict.fromkeys(commands)
 
-    def _describe(self, key: int, request: Request) -> Message:
+    def _describe(self, key: int, command: WorkerCommand) -> Message:
         prefix = [*self._command, gs.CMD_WORKER]
-        can_fork = request.argv[: len(prefix)] == prefix
-        env = dict.fromkeys(self._server_env) | dict(os.environ) | request.env
+        can_fork = command.argv[: len(prefix)] == prefix
+        env = dict.fromkeys(self._server_env) | dict(os.environ) | command.env
         return {
             "key": key,
-            "argv": request.argv,
-            "arguments": request.argv[len(prefix) :] if can_fork else None,
+            "argv": command.argv,
+            "arguments": command.argv[len(prefix) :] if can_fork else None,
             "env": {key: value for key, value in env.items() if value != self._server_env.get(key)},
             "cwd": gs.BASE_DIR,
-            "output": request.output,
+            "output": command.output,
         }
 
-    def watch(self, key: int, process: ProcessId) -> None:
-        self._processes[key] = process
+    def watch(self, key: int, pid: int) -> None:
+        self._processes[key] = None
+        with contextlib.suppress(OSError):  # it has just ended
+            self._processes[key] = ProcessId.of(pid)
         self._unwatched.add(key)
 
     def process(self, key: int) -> ProcessId | None:
-        while self._processes.get(key, ...) is None and self._channel is not None:
+        while self._processes.get(key, ...) is None and key not in self._unwatched and self._channel is not None:
             self._read(block=True)
         return self._processes.get(key)
 

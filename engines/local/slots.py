@@ -9,15 +9,16 @@ import os
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 from urllib.parse import quote
 
+from sisyphus.backend import Resources
 from sisyphus.base import measuring, units, visible_gpus
 from sisyphus.base.errors import UserError
 
 Demand = tuple[tuple[str, float], ...]
 
 _TOLERANCE = 1e-9  # sums of fractions such as 0.1
+_FOLDER = "/tmp"  # not TMPDIR, which differs between users
 
 
 class Slots:
@@ -27,12 +28,12 @@ class Slots:
         self._gpu_ids = list(gpu_ids)
         self._gpus_taken: Counter[str] = Counter()
 
-    def demand(self, rqmt: Mapping[str, Any], nodes: int, spares: int = 0) -> Demand:
-        """What all nodes of a task take together. A spare works only in another's place, but with GPUs of its own."""
-        return tuple((key, units.amount(rqmt, key) * (nodes + spares * (key == "gpu"))) for key in self.limits)
+    def demand(self, resources: Resources) -> Demand:
+        """What all nodes of a task take together. A limit may be on a key of the site's own."""
+        return tuple((key, units.amount(resources, key) * takers(resources, key)) for key in self.limits)
 
-    def exceeded_by(self, demand: Demand) -> list[str]:
-        return [key for key, amount in demand if amount > self.limits[key] + _TOLERANCE]
+    def exceeded_by(self, resources: Resources) -> list[str]:
+        return [key for key, amount in self.demand(resources) if amount > self.limits[key] + _TOLERANCE]
 
     def has_room_for(self, demand: Demand) -> bool:
         return all(not amount or self._used[key] + amount <= self.limits[key] + _TOLERANCE for key, amount in demand)
@@ -51,7 +52,9 @@ class Slots:
         self._gpus_taken -= Counter(gpus)
 
 
-_FOLDER = "/tmp"  # not TMPDIR, which differs between users
+def takers(resources: Resources, key: str) -> int:
+    """How many workers take that amount. A spare works only in another's place, but with GPUs of its own."""
+    return resources.nodes + resources.spare_nodes if key == "gpu" else resources.nodes
 
 
 def lock_file(gpu: str) -> str:

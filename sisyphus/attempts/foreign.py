@@ -1,17 +1,45 @@
-"""Recognises tasks that a worker of the original runs. Those have no claim, only a usage file."""
+"""Recognises workers that no claim leads to.
 
+Those of the original have only a usage file. Those that an earlier manager started here may have left the graph.
+"""
+
+import contextlib
 import os
-from typing import Any
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import psutil
 
 from sisyphus import global_settings as gs
 from sisyphus.base.process import ProcessId, host_name
 from sisyphus.store import copies, filesystem
+from sisyphus.store.job_folder import work_dir_path
 from sisyphus.store.records import Origin
 from sisyphus.store.task_files import TaskFiles
 
 OWN_USAGE_KEY = "attempt"  # only our usage files have it
+
+_OUTPUT = re.compile(rf"(.+)/{gs.JOB_LOG_ENGINE}/([^/]+)\.(\d+)\.local( \(deleted\))?")
+
+
+class LocalWorker(NamedTuple):
+    process: ProcessId
+    job_id: str
+    task_name: str
+    task_id: int
+    has_folder: bool
+
+
+def running_here() -> Iterator[LocalWorker]:
+    """A worker's standard output names its task. Unlike an index, that is never stale and outlives `rm -rf work`."""
+    work_dir = os.path.join(os.path.realpath(work_dir_path()), "")
+    for pid in filter(str.isdigit, filesystem.listing("/proc")):
+        output = filesystem.link_target(f"/proc/{pid}/fd/1") or ""
+        match = _OUTPUT.fullmatch(output.removeprefix(work_dir)) if output.startswith(work_dir) else None
+        if match is not None:
+            with contextlib.suppress(OSError):
+                yield LocalWorker(ProcessId.of(int(pid)), match[1], match[2], int(match[3]), not match[4])
 
 
 def original_usage(files: TaskFiles) -> dict[str, Any]:

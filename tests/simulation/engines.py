@@ -6,11 +6,11 @@ import shlex
 from simulation import system, workers
 from simulation.filesystem import ROOT
 from sisyphus import global_settings as gs
+from sisyphus.attempts.foreign import _OUTPUT, LocalWorker, running_here
 from sisyphus.base.process import ProcessId
 from sisyphus.engine import EngineBase
 from sisyphus.engines import LocalEngine, SlurmEngine
 from sisyphus.engines.local import launcher
-from sisyphus.engines.local.workers import _OUTPUT, LocalWorker, running_here
 
 
 class SchedulerIsSilent(Exception):
@@ -81,9 +81,9 @@ class Launcher:
         self._ended.append((key, -9 if status is None else status))
         system.world.kernel.wake(manager)
 
-    def watch(self, key, process):
+    def watch(self, key, pid):
         system.world.kernel.count("path: a manager adopts a local worker")
-        self._processes[key] = process
+        self._processes[key] = ProcessId.of(pid)
         self._watched.add(key)
 
     def process(self, key):

@@ -110,10 +110,10 @@ def test_a_task_finishes_with_no_manager_and_is_not_run_again(lab):
 def test_hundreds_of_workers_start_at_once_without_a_deadlock(setup):
     code = """
         import os, select
-        from sisyphus.engines.local.launcher import Launcher, Request
+        from sisyphus.engines.local.launcher import Launcher, WorkerCommand
         launcher = Launcher()
         for key in range(500):
-            launcher.start({key: Request(["true"], {"PADDING": "x" * 4000}, os.devnull)})
+            launcher.start({key: WorkerCommand(["true"], {"PADDING": "x" * 4000}, os.devnull)})
         statuses = {}
         while len(statuses) < 500:
             select.select(launcher.sources(), [], [], 0.1)
