@@ -114,7 +114,7 @@ class BatchBackend(Backend):
     def _begin(self) -> None:
         """Sets up what is known about one cluster, which is nothing yet."""
         self.queue = Queue(self.scheduler.name, self.read_queue)
-        self._submissions = Submissions(self.scheduler, self.ask, self.queue, *self._pace)
+        self.submissions = Submissions(self.scheduler, self.ask, self.queue, *self._pace)
         self._given_up: set[str] = set()  # the keys of task ids that were cancelled
         self._claim_seen_at: dict[str, float] = {}
 
@@ -193,7 +193,7 @@ class BatchBackend(Backend):
 
     def room(self, submission: Submission) -> Sequence[int]:
         there, task_ids = self._on(submission.cluster), list(submission.task_ids)
-        room = int(min(there._submissions.room(_account(submission.resources)), len(task_ids)))
+        room = int(min(there.submissions.room(_account(submission.resources)), len(task_ids)))
         return there._first_part(submission, task_ids[:room])[1].task_ids if room else []
 
     # Submission
@@ -203,9 +203,9 @@ class BatchBackend(Backend):
 
     def _submit_arrays(self, submission: Submission) -> list[tuple[list[int], str]]:
         name = submission.name
-        accepted = self._submissions.found([(name, task_id) for task_id in submission.task_ids])
+        accepted = self.submissions.found([(name, task_id) for task_id in submission.task_ids])
         while rest := sorted(task_id for task_id in submission.task_ids if (name, task_id) not in accepted):
-            first, command = self._prepare(submission, rest)
+            first, command = self.prepare(submission, rest)
             try:
                 accepted |= self._send(command, [(name, task_id) for task_id in first.task_ids], submission.resources)
             except UserError:
@@ -213,7 +213,7 @@ class BatchBackend(Backend):
                     raise
                 # The other nodes may lack what the task needs.
                 submission = dataclasses.replace(submission, resources=submission.resources | {"avoid": ()})
-        self._submissions.forget_found(list(accepted))
+        self.submissions.forget_found(list(accepted))
         receipt = receipt_of({task_id: job for (_, task_id), job in accepted.items()})
         for (_, task_id), job in accepted.items() if submission.resources.chain > 1 else ():
             receipt += (receipt_of({task_id: one})[0] for one in self._extend_chain(submission, task_id, job))
@@ -224,21 +224,21 @@ class BatchBackend(Backend):
         offset, ids = self._first_array(task_ids[:1] if submission.resources.chain > 1 else task_ids)
         return offset, dataclasses.replace(submission, task_ids=ids)
 
-    def _prepare(self, submission: Submission, task_ids: list[int]) -> tuple[Submission, Command]:
+    def prepare(self, submission: Submission, task_ids: list[int]) -> tuple[Submission, Command]:
         offset, first = self._first_part(submission, task_ids)
-        command = self._command(first, self._submissions.tag(offset, [key_of(self._work_dir, submission.name)]))
+        command = self._command(first, self.submissions.tag(offset, [key_of(self._work_dir, submission.name)]))
         self._keep_script(first, command)
         return first, command
 
     def _send(self, command: Command, members: Sequence[Member], resources: Resources) -> dict[Member, Accepted]:
         account, amounts = _account(resources), requests.amounts(resources)
-        return self._submissions.submit(command, members, account, amounts, by_ssh=bool(self.engine.gateway))
+        return self.submissions.submit(command, members, account, amounts, by_ssh=bool(self.engine.gateway))
 
     def _extend_chain(self, submission: Submission, task_id: int, first: Accepted) -> list[Accepted]:
         """Each job waits for all before it, or cancelling one in the middle would start the next too soon."""
         tag = Tag(first.token, first.offset, [key_of(self._work_dir, submission.name)])
         command = self._command(dataclasses.replace(submission, task_ids=[task_id]), tag)
-        jobs = self._submissions.extend(
+        jobs = self.submissions.extend(
             lambda earlier: command.behind(earlier, self._after(earlier)), first.array_id, submission.resources.chain
         )
         return [first._replace(array_id=job) for job in jobs]
@@ -258,9 +258,9 @@ class BatchBackend(Backend):
 
     def _poll_submission(self, handle: Handle) -> Answer:
         listing = self.queue.listing()
-        self._submissions.forget_listed()
+        self.submissions.forget_listed()
         entries = self._entries(handle)
-        if (handle.name, handle.task_id) in self._submissions.accepted:
+        if (handle.name, handle.task_id) in self.submissions.accepted:
             return Answer(QueueState.QUEUED, entries[0].reason if entries else "")
         if listing is None:
             return Answer(QueueState.NO_ANSWER)
@@ -349,7 +349,7 @@ class BatchBackend(Backend):
             there._cancel(theirs)
 
     def _cancel(self, handles: Sequence[Handle]) -> None:
-        name, task_ids, accepted = handles[0].name, [one.task_id for one in handles], self._submissions.accepted
+        name, task_ids, accepted = handles[0].name, [one.task_id for one in handles], self.submissions.accepted
         jobs = [self.scheduler.element(accepted[name, n], n) for n in task_ids if (name, n) in accepted]
         if jobs:
             self.queue.renewed()  # for the rest of a chain

@@ -147,12 +147,12 @@ class SlurmBackend(BatchBackend):
         there = self._on(accepted[members[0]].cluster or None)
         if there is self:
             return {member: job._replace(cluster="") for member, job in accepted.items()}
-        there._submissions.expect(accepted)
+        there.submissions.expect(accepted)
         return accepted
 
     def _why_out_of_reach(self) -> str:
         """Unlike an outage of our own cluster, that may last for ever."""
-        is_silent = self._remote is not None and self.queue.listing() is None and not self._submissions.accepted
+        is_silent = self._remote is not None and self.queue.listing() is None and not self.submissions.accepted
         return f"it went to the cluster {self._remote}, which does not answer here" if is_silent else ""
 
     def _poll_submission(self, handle: Handle) -> Answer:
@@ -256,18 +256,18 @@ class SlurmBackend(BatchBackend):
     def submit_bundle(self, submissions: Sequence[Submission]) -> list[Any]:
         there, resources = self._on(submissions[0].cluster), submissions[0].resources
         by_member = {(one.name, one.task_ids[0]): one for one in submissions}
-        accepted = there._submissions.found(list(by_member))
+        accepted = there.submissions.found(list(by_member))
         if rest := {member: one for member, one in by_member.items() if member not in accepted}:
             for one in rest.values():
-                there._prepare(one, list(one.task_ids))
-            tag = there._submissions.tag(None, [key_of(self._work_dir, *member) for member in rest])
+                there.prepare(one, list(one.task_ids))
+            tag = there.submissions.tag(None, [key_of(self._work_dir, *member) for member in rest])
             hours = len(rest) * placement.minutes(resources) / 60
             options = self.engine.options(requests.for_options(resources) | {"time": hours})
             prepare_bundle_logs()
             script.create_tag_file(bundle_logs(), tag)
             command = script.bundle_command(list(rest.values()), tag, options, passed_on())
             accepted |= there._send(command, list(rest), resources)
-        there._submissions.forget_found(list(accepted))
+        there.submissions.forget_found(list(accepted))
         return [receipt_of({task_id: accepted[name, task_id]}) for name, task_id in by_member]
 
     # After submission

@@ -68,8 +68,18 @@ def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bo
         backend, resources = plan.backend, plan.resources
         number, cluster = histories[task_id].next_number, plan.placement.cluster
         intent = Intent(
-            *(ProcessId.own(), backend.kind, plan.key, plan.asked, plan.raised, resources.as_dict()),
-            *(policy_of(task), fraction, time.time(), origin, cluster, work_dir),
+            submitter=ProcessId.own(),
+            engine=backend.kind,
+            engine_key=plan.key,
+            asked=plan.asked,
+            raised=plan.raised,
+            rqmt=resources.as_dict(),
+            policy=policy_of(task),
+            completed_fraction=fraction,
+            time=time.time(),
+            origin=origin,
+            cluster=cluster,
+            work_dir=work_dir,
         )
         if files_of(task, task_id).publish(number, intent):
             batch = next(

@@ -12,7 +12,7 @@ WITH_ENGINE = (*ACTIVE, states.STATE_QUEUE_ERROR)
 TO_SUBMIT = (states.STATE_RUNNABLE, states.STATE_INTERRUPTED_RESUMABLE)
 
 
-class Setbacks(NamedTuple):
+class RetryCounts(NamedTuple):
     failures: int = 0  # the task's own fault
     interruptions: int = 0  # the machines' or the scheduler's
     kills: int = 0  # how many of the very last were by SIGKILL
@@ -31,25 +31,26 @@ def is_failure(outcome: Outcome) -> bool:
     return is_kill(outcome) or is_crash(outcome)
 
 
-def setbacks(history: History) -> Setbacks:
+def retry_counts(history: History) -> RetryCounts:
     """Since the last new checkpoint, or since the user reopened the task."""
-    found, newest = Setbacks(), -1
+    found, newest = RetryCounts(), -1
     reached: set[int] = set()  # a checkpoint that is lost and saved again, over and over, is no progress
     for attempt in history.attempts:
         for run in runs_of(attempt):
             step = -1 if run.checkpoint is None else run.checkpoint
-            failed_restarts = found.failed_restarts + is_crash(run.outcome) if step == newest >= 0 else 0
+            failed_restarts = found.failed_restarts + int(is_crash(run.outcome)) if step == newest >= 0 else 0
             found = found._replace(failed_restarts=failed_restarts)
             has_progressed, newest = step > newest and step not in reached, step
             reached.add(step)
             if has_progressed:
-                found = Setbacks()
+                found = RetryCounts()
             if is_failure(run.outcome):
-                found = found._replace(failures=found.failures + 1, kills=(found.kills + 1) * is_kill(run.outcome))
+                kills = found.kills + 1 if is_kill(run.outcome) else 0
+                found = found._replace(failures=found.failures + 1, kills=kills)
             elif not (has_progressed and run.outcome.planned):
                 found = found._replace(interruptions=found.interruptions + 1, kills=0)
         if attempt.reopened or needs_user(attempt):
-            found, reached = Setbacks(), set()
+            found, reached = RetryCounts(), set()
     return found
 
 
@@ -109,9 +110,9 @@ def decide(policy: Policy, history: History) -> Decision:
     if count > policy.max_resubmissions:
         runs = "submissions" if policy.recovery is None else "runs"
         why = f"{count} {runs} made no progress; last, {ended}"
-        return Decision(
-            Step.FAIL, states.STATE_RETRY_ERROR, why + _NO_CHECKPOINT * _misses_checkpoints(policy, history)
-        )
+        if _misses_checkpoints(policy, history):
+            why += _NO_CHECKPOINT
+        return Decision(Step.FAIL, states.STATE_RETRY_ERROR, why)
     if policy.resumable:
         return Decision(Step.SUBMIT, states.STATE_INTERRUPTED_RESUMABLE, ended)
     return Decision(Step.FAIL, states.STATE_INTERRUPTED_NOT_RESUMABLE, ended)
@@ -122,7 +123,7 @@ def judge(
 ) -> Verdict:
     """The verdict on attempt `number`, given how it ended and the step of its newest whole checkpoint."""
     verdict = Verdict(outcome, None, Step.SUBMIT, now, checkpoint)
-    failures = setbacks(with_verdict(history, number, verdict)).failures if policy.recovery else 0
+    failures = retry_counts(with_verdict(history, number, verdict)).failures if policy.recovery else 0
     verdict = verdict._replace(marker=_marker(policy, history, outcome, failures))
     return verdict._replace(step=decide(policy, with_verdict(history, number, verdict)).step)
 
@@ -142,7 +143,7 @@ def may_restart(policy: Policy, history: History, number: int, restart: Restart)
         return False
     verdict = judge(policy, history, number, outcome, restart.time, restart.checkpoint)
     # One kill may be anyone's. Two in a row look like a lack of memory, which only a new submission can raise.
-    is_short_of_memory = is_kill(outcome) and setbacks(with_verdict(history, number, verdict)).kills > 1
+    is_short_of_memory = is_kill(outcome) and retry_counts(with_verdict(history, number, verdict)).kills > 1
     return verdict.step is Step.SUBMIT and verdict.marker is None and not is_short_of_memory
 
 
@@ -201,10 +202,10 @@ def _is_just_reopened(history: History) -> bool:
 
 def _runs_without_progress(policy: Policy, history: History) -> int:
     if policy.recovery is not None:  # most of its runs are in no submit log
-        return setbacks(history).interruptions
+        return retry_counts(history).interruptions
     submissions = max(_logged_without_progress(history), _announced_without_progress(policy, history))
     if any(attempt.reopened or (attempt.verdict and attempt.verdict.checkpoint) for attempt in history.attempts):
-        found = setbacks(history)
+        found = retry_counts(history)
         return min(submissions, found.interruptions + found.failures)
     return submissions
 

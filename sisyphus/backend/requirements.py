@@ -43,7 +43,12 @@ class Planned(NamedTuple):
         argv = containers.worker_call(with_engine_key(call, self.key), task, self.resources)
         logs = os.path.relpath(folder_of(job_of(task)).engine_logs, gs.BASE_DIR)
         return Submission(
-            *(task.task_name(), task.name(), task_ids, argv, logs, self.resources),
+            name=task.task_name(),
+            task_name=task.name(),
+            task_ids=task_ids,
+            argv=argv,
+            log_folder=logs,
+            resources=self.resources,
             cluster=self.placement.cluster,
             warning_s=_warning_s(task),
             mounts=containers.worker_mounts(task, self.resources),

@@ -8,6 +8,12 @@ from contracts.engine_contract import RECIPE, steps
 from support.harness import wait_until
 from support.slurm_site import slurm
 
+IMPORTS = """
+from sisyphus.attempts.verdicts import own_ending
+from sisyphus.backend import Resources
+from sisyphus.backend.adapter import active_node, backend_of
+from sisyphus.task import files_of
+"""
 WITH_RULES = """
 from sisyphus.store.records import Policy, RecoveryRules
 
@@ -17,17 +23,17 @@ class Recovering(Step):
         task._own_policy = Policy(resumable=True, recovery=RecoveryRules(warning=90))
         yield task
 """
-AS_MANAGER = """
+AS_MANAGER = f"""{IMPORTS}
 from sisyphus import tk
-from sisyphus.task import files_of
 tk.config_manager.load_configs()
-engine, files = tk.cached_engine(), files_of(tk.sis_graph.jobs()[0]._sis_tasks()[0], 1)
+backend, files = backend_of(tk.cached_engine()), files_of(tk.sis_graph.jobs()[0]._sis_tasks()[0], 1)
 """
-WAS_CANCELLED = AS_MANAGER + "print(engine._sis_was_cancelled(files, files.history()))"
+WAS_CANCELLED = AS_MANAGER + "print(own_ending(backend, files, files.history()).was_cancelled())"
+RELEASE = AS_MANAGER + "backend.node().release(files.claim(1).allocation, 1, keep_chain={})"
 
 
 def one_job(site, action="pass", **task):
-    steps(site, f'tk.register_output("a", Step("a", action={action!r}, resume="run", **{task!r}).out)')
+    steps(site, f'tk.register_output("a", Step("a", action={IMPORTS + action!r}, resume="run", **{task!r}).out)')
 
 
 def submit_and_leave(site, class_name="Step"):
@@ -38,8 +44,8 @@ def submit_and_leave(site, class_name="Step"):
 
 def test_with_spares_each_node_has_a_step_from_which_others_can_be_started(site):
     action = """
-engine = gs.active_engine
-allocation, env = engine._sis_allocation(), {**os.environ, **engine._sis_launcher_environment()}
+node = active_node()
+allocation, env = node.allocation(), {**os.environ, **node.launcher_variables()}
 srun = ["srun", "--nodes=3", "--ntasks=3", "hostname"]
 reached = subprocess.run(srun, env=env, text=True, stdout=subprocess.PIPE).stdout.split()
 note(json.dumps([allocation.node_name == os.uname().nodename, allocation.hosts, sorted(reached)]))
@@ -54,8 +60,8 @@ note(json.dumps([allocation.node_name == os.uname().nodename, allocation.hosts, 
 
 def test_a_task_with_recovery_asks_for_a_harmless_warning_and_may_be_requeued(site):
     site.recipe(RECIPE + WITH_RULES)
-    action = "note(gs.active_engine._sis_allocation().end_time > time.time())"  # by which the worker warns too
-    site.config(f'tk.register_output("a", Recovering("a", action={action!r}, resume="run").out)')
+    action = "note(active_node().allocation().end_time > time.time())"  # by which the worker warns too
+    site.config(f'tk.register_output("a", Recovering("a", action={IMPORTS + action!r}, resume="run").out)')
     site.manager()
     script = (site.job("Recovering") / "sbatch.sh").read_text()
     assert "#SBATCH --signal=URG@90\n" in script and "#SBATCH --requeue\n" in script
@@ -69,7 +75,7 @@ if args == (2,) and not exists("asked"):  # the last item has the id of the whol
     write(os.path.join(gs.BASE_DIR, "asked"))
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     for _ in range(2):
-        note(gs.active_engine._sis_requeue({"avoid": [os.uname().nodename]}))
+        note(active_node().requeue(Resources({"avoid": [os.uname().nodename]}), []))
     note("host " + os.uname().nodename)
     sys.exit()
 wait_for("never")
@@ -88,16 +94,15 @@ wait_for("never")
 
 def test_a_requeue_stops_avoiding_a_host_whose_time_is_up(site):
     action = """
-from sisyphus.store.faulty_hosts import blame
-from sisyphus.task import files_of
+from sisyphus.store.faulty_hosts import blame, expired
 blame("node1", -1, "a log")
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
-note(gs.active_engine._sis_requeue(files_of(self._sis_tasks()[0], 1).history().last_intent.rqmt))
+note(active_node().requeue(Resources(files_of(self._sis_tasks()[0], 1).history().last_intent.rqmt), expired()))
 wait_for("never")
 """
     site.recipe(RECIPE + WITH_RULES)
     rqmt = {"sbatch_args": ["-x", "node3"]}
-    site.config(f'tk.register_output("a", Recovering("a", action={action!r}, resume="run", rqmt={rqmt}).out)')
+    site.config(f'tk.register_output("a", Recovering("a", action={IMPORTS + action!r}, resume="run", rqmt={rqmt}).out)')
     site.python("from sisyphus.store.faulty_hosts import blame; blame('node1', 3600, 'a log')")
     submit_and_leave(site, "Recovering")
     assert "--exclude=node3,node1" in (site.job("Recovering") / "sbatch.sh").read_text()
@@ -110,7 +115,7 @@ def test_if_the_requeue_fails_the_manager_submits_again(site):
     action = f"""
 if starts == 1:
     os.environ["PATH"] = {site.env["PATH"]!r}
-    note(gs.active_engine._sis_requeue({{}}))
+    note(active_node().requeue(Resources({{}}), []))
     sys.exit()
 """
     one_job(site, action)
@@ -132,7 +137,7 @@ def test_a_job_that_is_released_can_leave_its_chain_to_go_on(site):
     one_job(site, "starts == 2 or wait_for('never')", rqmt={"chain": 2})
     submit_and_leave(site)
     wait_until(site.runs)
-    site.python(AS_MANAGER + "engine._sis_release(files.claim(1), keep_chain=True)")
+    site.python(RELEASE.format(True))
     wait_until(lambda: site.queue("%T") == ["CANCELLED", "COMPLETED"])
     assert site.runs() == ["a", "a"]
 
@@ -153,7 +158,7 @@ def test_only_a_users_scancel_counts_as_cancelled(site, by_user):
     if by_user:
         slurm("scancel", *reversed(site.queue()))
     else:
-        site.python(AS_MANAGER + "engine._sis_release(files.claim(1))")
+        site.python(RELEASE.format(False))
     wait_until(lambda: site.queue("%T") == ["CANCELLED"] * 3)
     assert site.python(WAS_CANCELLED) == f"{by_user}\n"
     site.stage("squeue", "exit 0")  # as some minutes later
@@ -164,12 +169,11 @@ def test_only_a_users_scancel_counts_as_cancelled(site, by_user):
 @pytest.mark.parametrize("command", [["scancel"], ["scontrol", "requeuehold"]], ids=["scancel", "requeue"])
 def test_a_worker_can_tell_a_scancel_right_after_its_term(site, command):
     action = """
-from sisyphus.task import files_of
 files = files_of(self._sis_tasks()[0], 1)
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 note("ready")
 signal.sigwait([signal.SIGTERM])
-note(gs.active_engine._sis_was_cancelled(files, files.history()))
+note(own_ending(backend_of(gs.active_engine), files, files.history()).was_cancelled())
 """
     one_job(site, action)
     submit_and_leave(site)

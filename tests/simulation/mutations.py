@@ -5,6 +5,7 @@ from sisyphus.attempts import claims
 from sisyphus.manager import outbox
 from sisyphus.store.records import Claim, Intent
 from sisyphus.store.task_files import TaskFiles
+from sisyphus.task import files_of
 
 
 def _no_claim():
@@ -29,7 +30,7 @@ def _no_write_ahead_intent():
         return True
 
     def settle_and_publish(self, batch, task_ids, *args):
-        for files in map(batch.task._files, task_ids):
+        for files in (files_of(batch.task, task_id) for task_id in task_ids):
             publish(files, batch.attempts[files.task_id], withheld.pop((system.world.kernel.process, files.log)))
         return settle(self, batch, task_ids, *args)
 

@@ -11,13 +11,15 @@ import pytest
 from support.in_process import Step, empty_model  # noqa: F401
 
 from sisyphus import Task, tk
+from sisyphus.backend import Request, Resources
+from sisyphus.backend.adapter import backend_of
 from sisyphus.base import units
 from sisyphus.base.errors import UserError
 from sisyphus.base.hostlist import expand_counts, expand_hosts
 from sisyphus.cli.launch.log_stream import LogStream
 from sisyphus.engines import LocalEngine, SlurmEngine
-from sisyphus.engines.cluster_file import read_partitions
 from sisyphus.engines.hosts.hostfile import Host, read_hostfile
+from sisyphus.engines.partitions import read_partitions
 from sisyphus.jobs import TrainingJob, WorkerGroup
 from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_progress import tasks_of
@@ -76,7 +78,10 @@ TOO_MUCH = {
     "line": (lambda: read_hostfile(saved("a\nn[0-999999999]")), r"line 2: 'n\[0-999999999\]' names more than 100000"),
     "lines": (lambda: read_hostfile(saved("a\n" + "n[1-100000]\n" * 1000)), "line 2: .* more than 100000 hosts"),
     "slots": (lambda: read_hostfile(saved("a:4096\na")), "line 2: .* more than 4096 slots"),
-    "nodelist": (lambda: SlurmEngine()._sis_fit(Task("run"), {"nodelist": "n[0-999999999]"}, {}), "100000 hosts"),
+    "nodelist": (
+        lambda: backend_of(SlurmEngine()).place(Request(Resources({"nodelist": "n[0-999999999]"}))),
+        "100000 hosts",
+    ),
     "rqmt": (lambda: LocalEngine().get_rqmt(tasks_of(Greedy())[0], 1), r"rqmt\['odd'\] contains itself"),
     "host file": (lambda: read_hostfile("/dev/zero"), "larger than 16 MiB"),
     "cluster file": (lambda: read_partitions("/dev/zero"), "larger than 16 MiB"),
@@ -111,13 +116,13 @@ def test_the_limits_themselves_are_accepted():
 def test_a_cluster_file_in_another_encoding_is_read_or_says_so():
     text = '# Büro\n[[partition]]\nname = "cpu"\n'
     assert read_partitions.__wrapped__(saved(text.encode("cp1252")))[0].name == "cpu"
-    for content in (text.replace("cpu", "büro").encode("cp1252"), text.encode("utf-16-le")):
+    for content in (text.replace("cpu", "büro").encode("cp1252"), text.encode("utf-16-le"), text.encode("utf-16")):
         with pytest.raises(UserError, match="not UTF-8"):
             read_partitions.__wrapped__(saved(content))
     with pytest.raises(UserError, match="'max_time' in two spellings"):
         read_partitions.__wrapped__(saved(text + "max_time = 1\nMax-Time = 2"))
-    mixed = read_partitions.__wrapped__(saved(text + '[[Partition]]\nname = "b"\n[[partition]]\nname = "c"'))
-    assert [partition.name for partition in mixed] == ["cpu", "b", "c"]
+    with pytest.raises(UserError, match=r"headings differ in case \(partition, Partition\)"):
+        read_partitions.__wrapped__(saved(text + '[[Partition]]\nname = "b"\n[[partition]]\nname = "c"'))
     with pytest.raises(UserError, match="non-breaking spaces"):
         read_partitions.__wrapped__(saved(text.replace(" =", "\xa0=")))
 

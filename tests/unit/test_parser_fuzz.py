@@ -16,15 +16,12 @@ from sisyphus.base import units
 from sisyphus.base.errors import UserError
 from sisyphus.base.hostlist import expand_counts, expand_hosts
 from sisyphus.base.limits import MOST_HOSTS
-from sisyphus.engines.batch.shell import Reply
-from sisyphus.engines.batch.tags import Tag
-from sisyphus.engines.cluster_file import read_partitions
+from sisyphus.engines.batch.scheduler import Reply, Tag
 from sisyphus.engines.hosts.hostfile import read_hostfile
-from sisyphus.engines.sge import accounting as qacct
+from sisyphus.engines.partitions import limit_of, read_partitions
 from sisyphus.engines.sge import qstat
 from sisyphus.engines.sge.site import Site
-from sisyphus.engines.slurm import accounting as sacct
-from sisyphus.engines.slurm import control, sbatch_options, squeue
+from sisyphus.engines.slurm import control, placement, squeue
 from sisyphus.store import literals, metrics_file, records
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "300"))
@@ -94,12 +91,12 @@ def test_host_files(saved):
 def test_cluster_files(saved):
     sample = '[[partition]]\nname = "gpu"\ngpus_per_node = 4\ngpu_mem = "24G"\nmax_time = "1-00:00:00"\nmax_mem = 64\n'
     for partitions in results(lambda text: read_partitions.__wrapped__(saved(text)), sample):
-        assert all(one._limit("time") > 0 and one._limit("mem") > 0 for one in partitions)
+        assert all(limit_of(one, "time") > 0 and limit_of(one, "mem") > 0 for one in partitions)
 
 
 def test_mem_and_time():
     def options(**rqmt):
-        return sbatch_options.resource_options(sbatch_options.checked(units.normalised(rqmt)), "--mem")
+        return placement.resource_options(placement.checked(units.normalised(rqmt)), "--mem")
 
     for words in results(lambda text: options(mem=text), "4", "512M", "1.5G"):
         assert int(dict(word.split("=") for word in words)["--mem"].removesuffix("G")) > 0
@@ -112,9 +109,9 @@ def test_what_slurm_says():
     line = "\x1f".join(["7", "12", "RUNNING", "None", "a.run", "/lab", str(Tag("0f", 1000, ["abcdefgh"]))])
     entries = results(lambda text: squeue.parse_entries(text.split("\n"), None), line, refusal=())
     assert {entry.state for found in entries for entry in found} == {"running"}  # nothing garbled passes for ended
-    states = results(lambda text: sacct.Accounting(answering(text)).states("7_1"), "7_1|TIMEOUT|a", refusal=())
+    states = results(lambda text: control.Accounting(answering(text)).states("7_1"), "7_1|TIMEOUT|a", refusal=())
     assert {"TIMEOUT"} in states
-    limits = results(lambda text: sacct.partition_limits(answering(text)), "cpu* 7-00:00:00 64000", refusal=())
+    limits = results(lambda text: control.partition_limits(answering(text)), "cpu* 7-00:00:00 64000", refusal=())
     assert all(one["mem"] >= 1 and one["time"] >= 0 for found in limits for one in found.values())
 
     def show(text):
@@ -137,7 +134,7 @@ def test_what_grid_engine_says():
     assert any(results(lambda text: qstat.parse_details(text.split("\n")), details, refusal=()))
 
     def ending(text):
-        return [qacct.termination_info(record, 60) for record in qacct.parse_records(text.split("\n")).values()]
+        return [qstat.termination_info(record, 60) for record in qstat.parse_records(text.split("\n")).values()]
 
     assert [{"out_of_memory": True}] in results(ending, "=====\njobnumber 7\nfailed 37\nru_wallclock 12s", refusal=())
 

@@ -1,5 +1,6 @@
 """A user's text stays text, and no link or deletion reaches a place that nobody named."""
 
+import dataclasses
 import os
 import subprocess
 
@@ -7,8 +8,8 @@ import pytest
 from contracts.engine_contract import steps
 
 from sisyphus import gs
-from sisyphus.engine import Call
-from sisyphus.engines.batch.tags import Tag
+from sisyphus.backend import Resources, Submission
+from sisyphus.engines.batch.scheduler import Tag
 from sisyphus.engines.hosts.hostfile import Host
 from sisyphus.engines.hosts.runners import Runner
 from sisyphus.engines.sge import script as sge
@@ -111,12 +112,16 @@ STAND_INS = {
 }
 
 
+def asking(call, task_id=1, **rqmt):
+    return dataclasses.replace(call, task_ids=[task_id], resources=Resources(rqmt))
+
+
 def slurm_array(call, **rqmt):
-    return slurm.array_request(call, [1001], ODD, Tag.new(1000, ["k"]), {"comment": ODD, **rqmt}, [], {"A": ODD})
+    return slurm.array_command(asking(call, 1001, comment=ODD, **rqmt), ODD, Tag.new(1000, ["k"]), [], {"A": ODD})
 
 
 def sge_array(call, **rqmt):
-    return sge.array_request(call, [1], "name", Tag.new(0, ["k"]), rqmt, [], {"A": ODD})
+    return sge.array_command(asking(call, **rqmt), "name", Tag.new(0, ["k"]), [], {"A": ODD})
 
 
 SCRIPTS = {
@@ -125,7 +130,9 @@ SCRIPTS = {
     "slurm spares": (2, lambda call: slurm_array(call, spare_nodes=1).script),
     "slurm bundle": (
         2,
-        lambda c: slurm.bundle_request([(c, 1), (c, 2)], Tag.new(None, []), {"time": 1}, [], {"A": ODD}).script,
+        lambda c: (
+            slurm.bundle_command([asking(c, n, time=1) for n in (1, 2)], Tag.new(None, []), [], {"A": ODD}).script
+        ),
     ),
     "sge": (1, lambda call: sge_array(call, time=1).script),
     "sge nodes": (2, lambda call: sge_array(call, nodes=2).script),
@@ -145,6 +152,7 @@ def test_a_shell_passes_odd_text_on_unchanged(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(gs, "BASE_DIR", str(base))
     workers, render = SCRIPTS[kind]
     env = {"PATH": f"{tmp_path}/bin:{os.defpath}", "TOLD": told, "PE_HOSTFILE": tmp_path / "hosts"}
-    subprocess.run(["sh", "-c", render(Call(["worker", ODD, ""], ODD, "a.run", "run"))], cwd=base, env=env, check=True)
+    submission = Submission("a.run", "run", [], ["worker", ODD, ""], ODD, Resources({}))
+    subprocess.run(["sh", "-c", render(submission)], cwd=base, env=env, check=True)
     assert [file.read_text().split("\0") for file in told.iterdir()] == [[ODD, "", ODD, ""]] * workers
     assert not hits(tmp_path)

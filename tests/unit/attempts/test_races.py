@@ -7,12 +7,13 @@ from support.in_process import empty_model  # noqa: F401
 
 from sisyphus import Job, Task, gs, tk
 from sisyphus.attempts.claims import Terms, TurnedAway, admit, fencing_wait_s
+from sisyphus.attempts.intents import announce
 from sisyphus.attempts.verdicts import WITHDRAWN, cancel_unclaimed, give_verdict
+from sisyphus.backend import Allocation, NodeEnvironment
+from sisyphus.backend.adapter import backend_of
 from sisyphus.base.process import ProcessId
-from sisyphus.engine import Allocation
 from sisyphus.engines import LocalEngine
 from sisyphus.manager.driver import Driver
-from sisyphus.manager.submitter import announce
 from sisyphus.store import filesystem
 from sisyphus.store.records import Cause, Claim, Outcome, Step, Verdict
 from sisyphus.store.task_files import TaskFiles
@@ -45,7 +46,9 @@ def run_far_away(files, number):
 
 def arrive(task, files):
     """As a worker that the scheduler has requeued."""
-    return admit(files, LocalEngine(), Allocation("requeued"), lambda: Terms(policy_of(task), {}), force=False)
+    return admit(
+        files, backend_of(LocalEngine()), Allocation("requeued"), lambda: Terms(policy_of(task), {}), force=False
+    )
 
 
 def cache_listing(monkeypatch, folder):
@@ -120,7 +123,7 @@ def test_the_last_of_too_many_submissions_is_final_even_if_none_reached_the_subm
 def test_a_requeued_worker_counts_a_predecessor_that_died_before_the_task_as_a_false_start(monkeypatch):
     task, files = set_up(Work())
     files.publish(1, Claim("far-1", "local", FAR_AWAY, 1, "", time.time()))
-    monkeypatch.setattr(LocalEngine, "_sis_is_requeue_of", lambda self, claim: True)
+    monkeypatch.setattr(NodeEnvironment, "succeeds", lambda self, allocation: True)
     assert arrive(task, files).number == 2
     assert files.verdict(1).outcome.cause is Cause.NEVER_STARTED
 

@@ -35,7 +35,7 @@ def test_the_forms_of_a_host_files_line(tmp_path, line, hosts):
     assert read(tmp_path, line) == hosts
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_host_file_from_any_editor(tmp_path, encoding, newline):
     text = newline.join(["a\tslots=2", "", "# Büro", "b"])

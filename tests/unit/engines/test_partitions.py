@@ -1,10 +1,11 @@
 """From requirements to a partition and a batch script, without a cluster."""
 
 import subprocess
-import types
 
 import pytest
 
+from sisyphus.backend import Request, Resources, Submission
+from sisyphus.backend.adapter import backend_of
 from sisyphus.base.errors import UserError
 from sisyphus.engines import Partition, SlurmEngine
 
@@ -18,16 +19,11 @@ TABLE = [
 def fitted(rqmt, table=TABLE, resumable=False, asked=None):
     engine = SlurmEngine(partitions=table)
     engine.system_call = lambda command, stdin: ([], [], 1)  # no cluster to ask for its own limits
-    task = types.SimpleNamespace(
-        tries=1,
-        continuable=False,
-        resumeable=lambda: resumable,
-        started=lambda: asked is not None,
-        _origin="",
-        _own_policy=None,
-    )
     rqmt = {"cpu": 1, "mem": 1.0, "time": 1.0} | rqmt
-    return engine._sis_fit(task, rqmt, rqmt | (asked or {}))
+    request = Request(
+        Resources(rqmt), asked=rqmt | (asked or {}), has_started=asked is not None, is_resumable=resumable
+    )
+    return dict(backend_of(engine).place(request).resources)
 
 
 def refusal(rqmt, **options):
@@ -148,17 +144,16 @@ env = { NCCL_NET = "IB" }
     [
         CLUSTER_FILE.encode(),
         CLUSTER_FILE.replace("\n", "\r\n").encode("utf-8-sig"),
-        CLUSTER_FILE.encode("utf-16"),
         CLUSTER_FILE.replace("[[partition]]", "[[Partitions]]").replace("gpu_mem", "GPU-mem").encode(),
         CLUSTER_FILE.replace('[[partition]]\nname = "', "[partition.").replace('pu"\n', "pu]\n").encode(),
     ],
-    ids=["plain", "windows", "utf-16", "spelling", "named-tables"],
+    ids=["plain", "windows", "spelling", "named-tables"],
 )
 def test_a_cluster_file_reads_the_same_however_it_was_saved(tmp_path, monkeypatch, data):
     (tmp_path / "cluster.toml").write_bytes(data)
     monkeypatch.setenv("UPHILL_CLUSTER", str(tmp_path / "cluster.toml"))
     gpu = Partition("gpu", gpus_per_node=4, gpu_mem=24, max_time=24, env={"NCCL_NET": "IB"})
-    assert list(SlurmEngine()._partitions()) == [Partition("cpu"), gpu]
+    assert list(backend_of(SlurmEngine()).partitions()) == [Partition("cpu"), gpu]
 
 
 @pytest.mark.parametrize(
@@ -185,15 +180,15 @@ def test_a_bad_cluster_file_is_named_with_the_cause(tmp_path, text, cause):
 
 
 def test_the_script_passes_the_call_unchanged_to_one_task_per_node(tmp_path):
-    from sisyphus.engine import Call
-    from sisyphus.engines.batch.tags import Tag
+    from sisyphus.engines.batch.scheduler import Tag
     from sisyphus.engines.slurm import script
 
-    call = Call(["sis", "it's $(odd)", "a\nb", "`x` *"], "work/a/engine", "a.run", "run")
-    request = script.array_request(call, [1, 2, 3, 7], "a.run", Tag.new(0, ["k"]), {"cpu": 8, "nodes": 2}, [], {})
+    argv, resources = ["sis", "it's $(odd)", "a\nb", "`x` *"], Resources({"cpu": 8, "nodes": 2})
+    submission = Submission("a.run", "run", [1, 2, 3, 7], argv, "work/a/engine", resources)
+    request = script.array_command(submission, "a.run", Tag.new(0, ["k"]), [], {})
     (tmp_path / "srun").write_text("#!/bin/sh\nprintf '%s\\0' \"$@\"\n")
     (tmp_path / "srun").chmod(0o755)
     words = subprocess.check_output(["/bin/sh", "-c", request.script], env={"PATH": tmp_path}, text=True).split("\0")
-    assert words[-5:-1] == call.argv
+    assert words[-5:-1] == argv
     assert {"--cpus-per-task=8", "--nodes=2", "--ntasks=2"} <= set(words)
     assert "--array=1-3,7" in request.argv

@@ -1,13 +1,13 @@
 """Whatever a user's options and variables override in Slurm, the requirements follow."""
 
 import logging
-import types
 
 import pytest
 
+from sisyphus.backend import Request, Resources, Submission
+from sisyphus.backend.adapter import backend_of
 from sisyphus.base import notices
 from sisyphus.base.errors import UserError
-from sisyphus.engine import Call
 from sisyphus.engines import Partition, SlurmEngine
 
 TABLE = [
@@ -17,24 +17,16 @@ TABLE = [
 ]
 
 
-def fitted(args=(), engine=None, resumable=False, asked=None, **rqmt):
+def placed(args=(), engine=None, resumable=False, asked=None, **rqmt):
     engine = engine or SlurmEngine()
     engine.system_call = lambda command, stdin: ([], [], 1)
-    task = types.SimpleNamespace(
-        tries=1,
-        continuable=False,
-        resumeable=lambda: resumable,
-        started=lambda: False,
-        rqmt=lambda own=rqmt: own,
-        task_ids=lambda: [1, 2, 3],
-        _origin="",
-        _job="Job<a>",
-        _own_policy=None,
-        tries=1,
-        continuable=False,
-    )
-    rqmt = {"cpu": 1, "mem": 1.0, "time": 1.0, "sbatch_args": args} | rqmt
-    return engine._sis_fit(task, rqmt, asked or rqmt)
+    own, rqmt = rqmt, {"cpu": 1, "mem": 1.0, "time": 1.0, "sbatch_args": args} | rqmt
+    request = Request(Resources(rqmt), own=own, asked=asked or rqmt, is_resumable=resumable, id_count=3, job="Job<a>")
+    return backend_of(engine).place(request)
+
+
+def fitted(*args, **rqmt):
+    return dict(placed(*args, **rqmt).resources)
 
 
 def options(*args, **rqmt):
@@ -93,7 +85,7 @@ def test_a_variable_counts_where_sbatch_would_obey_it(monkeypatch):
     engine = SlurmEngine()
     rqmt = fitted("", engine, resumable=True)
     assert (rqmt["partition"], rqmt["time"], rqmt["gpu"], rqmt["requeue"]) == ("p", 1, 2, False)
-    assert engine._sis_cluster_for(rqmt) == "far"
+    assert placed("", engine).cluster == "far"
     assert fitted(gpu=1, partition="q")["partition"] == "q" and "--gres=gpu:1" in options(gpu=1)
     assert fitted("", SlurmEngine(gateway="login"))["sbatch_args"] == []
 
@@ -103,7 +95,7 @@ def test_a_cluster_that_a_subclass_names_is_followed():
         def options(self, rqmt):
             return [*super().options(rqmt), "-M", "far"]
 
-    assert Far()._sis_cluster_for(fitted()) == "far"
+    assert placed(engine=Far()).cluster == "far"
 
 
 @pytest.mark.parametrize("args", ["-N 2", "--array=1-9", "--chdir=/", "--input=data", "--wrap=true", "--test-only"])
@@ -115,7 +107,7 @@ def test_an_option_that_cannot_be_followed_is_refused_by_name(args):
 def test_a_limit_on_the_array_holds_for_the_ids_that_are_left():
     engine = SlurmEngine()
     rqmt = fitted("-N1 --array=1-3%2", engine)
-    command = engine._sis_preview(Call(["sis"], "engine", "a.run", "run"), [2, 3], rqmt).command
+    command = backend_of(engine).render(Submission("a.run", "run", [2, 3], ["sis"], "engine", Resources(rqmt))).command
     assert [word for word in command if word.startswith("--array")][-1] == "--array=2-3%2"
 
 

@@ -6,10 +6,9 @@ from sisyphus import gs
 from sisyphus.base.errors import UserError
 from sisyphus.base.hostlist import expand_hosts
 from sisyphus.engines.batch.queue import Listing, Queue
-from sisyphus.engines.batch.shell import Reply
-from sisyphus.engines.batch.tags import Tag
-from sisyphus.engines.slurm import allocation
-from sisyphus.engines.slurm.accounting import Accounting, termination_info
+from sisyphus.engines.batch.scheduler import Reply, Tag
+from sisyphus.engines.slurm import script
+from sisyphus.engines.slurm.control import Accounting, termination_info
 from sisyphus.engines.slurm.squeue import parse_entries, read
 
 
@@ -107,7 +106,7 @@ def test_the_schedulers_record_tells_a_memory_kill_from_another(states, output, 
 
 def test_hosts_and_counts_are_expanded_without_slurm_commands():
     env = {"SLURM_JOB_NODELIST": "n[08-10],gpu3", "SLURM_TASKS_PER_NODE": "2(x3),1"}
-    assert allocation.hosts_from(env) == ["n08", "n08", "n09", "n09", "n10", "n10", "gpu3"]
+    assert script.hosts_from(env) == ["n08", "n08", "n09", "n09", "n10", "n10", "gpu3"]
     assert expand_hosts("r[2,1]-n[9-10].x") == ["r2-n9.x", "r2-n10.x", "r1-n9.x", "r1-n10.x"]
 
 
@@ -122,5 +121,5 @@ def test_a_bad_host_list_is_an_error_and_never_localhost(text):
     [("cpu=2,gres/gpu=2", "2"), ("gres/gpu:a100=4,cpu=1", "a100:4"), ("cpu=2,gres/gpumem=9", None)],
 )
 def test_a_new_step_gets_the_jobs_gpus_per_task_once_on_each_node(tres, per_node):
-    env = allocation.launcher_environment({"SLURM_JOB_ID": "7", "SLURM_TRES_PER_TASK": tres})
+    env = script.launcher_environment({"SLURM_JOB_ID": "7", "SLURM_TRES_PER_TASK": tres})
     assert env.get("SLURM_GPUS_PER_NODE") == per_node

@@ -2,11 +2,12 @@
 
 import pytest
 
+from sisyphus.backend import Resources
+from sisyphus.backend.adapter import backend_of
 from sisyphus.base.errors import UserError
 from sisyphus.engine import DeferSubmission
 from sisyphus.engines import SlurmEngine, SonOfGridEngine
-from sisyphus.engines.batch.scheduler import Request
-from sisyphus.engines.batch.tags import Tag
+from sisyphus.engines.batch.scheduler import Command, Tag
 
 
 @pytest.mark.parametrize(("kind", "command"), [(SlurmEngine, "sbatch"), (SonOfGridEngine, "qsub")])
@@ -24,4 +25,4 @@ def test_status_255_is_doubt_only_if_it_comes_from_ssh(kind, command, gateway, e
     engine = kind({}, gateway=gateway)
     engine.system_call = lambda *_: ([], errors.format(command).encode().splitlines(), 255)
     with pytest.raises(outcome):
-        engine._submit(Request([command], "", Tag.new(0, ["abcdefgh"])), [("a.run", 1)], {})
+        backend_of(engine)._send(Command([command], "", Tag.new(0, ["abcdefgh"])), [("a.run", 1)], Resources({}))
