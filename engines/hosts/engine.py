@@ -1,56 +1,49 @@
 """Runs tasks on a pool of machines that share the setup's filesystem."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import itertools
 import logging
 import os
+import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
-from sisyphus.base import notices, units
+from sisyphus.backend import (
+    Answer,
+    Finding,
+    Handle,
+    Placement,
+    Preview,
+    QueueState,
+    Refused,
+    Request,
+    Resources,
+    Submission,
+)
+from sisyphus.backend.values import Rqmt, error, ok, warning
+from sisyphus.base import notices
 from sisyphus.base.process import host_name
-from sisyphus.engine import Call, Preview, Refused
-from sisyphus.engines.booking import starter
-from sisyphus.engines.booking.engine import BookingEngine, counted, named_hosts
-from sisyphus.engines.booking.ledger import Followed
-from sisyphus.engines.hosts.hostfile import Host
-from sisyphus.engines.hosts.placement import Demand, place, suitable
-from sisyphus.engines.hosts.pool import Pool
+from sisyphus.engine import BackendEngine
+from sisyphus.engines.hosts.pool import Demand, Host, Pool, place, suitable
 from sisyphus.engines.hosts.runners import Connections, Failure, Runner
+from sisyphus.engines.spool import SpoolBackend, counted, starter
+from sisyphus.engines.spool.entries import Entry, HostSlots, output_file
 from sisyphus.store import filesystem
-from sisyphus.store.bookings import Place, output_file
-from sisyphus.store.records import Rqmt
-from sisyphus.task import Task
+
+_POLL_S = 0.05
 
 
-class _Submission(NamedTuple):
-    order: int
-    call: Call
-    task_id: int
-    rqmt: Rqmt
-    demand: Demand
-
-    @property
-    def key(self) -> tuple[str, int]:
-        return self.call.name, self.task_id
-
-
-class HostsEngine(BookingEngine):
+class HostsEngine(BackendEngine):
     """Starts any waiting task for which enough hosts have free slots.
 
     docs/reference/hosts.md explains the arguments.
     """
 
     __module__ = "sisyphus.engines"
-
-    _sis_kind = "hosts"
-    _sis_capabilities = frozenset({"nodes", "spare_nodes", "nodelist", "exclude"})
-    _sis_queue_dies_with_manager = True
 
     def __init__(
         self,
@@ -65,92 +58,134 @@ class HostsEngine(BookingEngine):
         export: Iterable[str] = (),
         default_rqmt: Rqmt | None = None,
     ) -> None:
-        super().__init__(default_rqmt, env, export)
-        self._pool = Pool(hostfile, hosts, include, exclude)
-        self._runner = Runner(runner, runner_args)
-        self._connections = Connections(self._runner)
+        pool = Pool(hostfile, hosts, include, exclude)
+        super().__init__(HostsBackend(pool, Runner(runner, runner_args), env, export))
+        if default_rqmt is not None:
+            self.default_rqmt = default_rqmt
+
+
+class _Waiting(NamedTuple):
+    """A task id that has no hosts yet."""
+
+    order: int
+    submission: Submission
+    task_id: int
+    demand: Demand
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.submission.name, self.task_id
+
+
+class HostsBackend(SpoolBackend):
+    kind = "hosts"
+    queues_in_manager = True
+
+    def __init__(self, pool: Pool, runner: Runner, env: Mapping[str, Any] | None, export: Iterable[str]) -> None:
+        super().__init__(env, export)
+        self._pool = pool
+        self._runner = runner
+        self._connections = Connections(runner)
         self._counter = itertools.count()
-        self._waiting: dict[Demand, dict[tuple[str, int], _Submission]] = {}  # by demand: a long queue costs no scan
+        self._waiting: dict[Demand, dict[tuple[str, int], _Waiting]] = {}  # by demand: a long queue costs no scan
         self._failed_on: dict[tuple[str, int], set[str]] = {}  # for each task id, since its own image may be to blame
 
-    def stop_engine(self) -> None:
+    def stop(self) -> None:
         self._waiting.clear()
-        super().stop_engine()
+        super().stop()
 
-    def reset_cache(self) -> None:
+    def refresh(self) -> None:
         self._pool.read_again()
-        super().reset_cache()
+        super().refresh()
 
     def gpus_per_node(self, nodes: int = 1) -> int:
         slots = sorted((host.slots for host in self._pool.hosts), reverse=True)
         return slots[nodes - 1] if nodes <= len(slots) else 0
 
-    def task_state(self, task: Task, task_id: int) -> str:
-        self._scan_if_due()
-        return gs.STATE_QUEUE if self._demand_of(task.task_name(), task_id) else super().task_state(task, task_id)
-
-    def submit_call(
-        self, call: list[str], logpath: str, rqmt: Rqmt, name: str, task_name: str, task_ids: list[int]
-    ) -> tuple[str, Any]:
-        common, parts = self._demand(rqmt), Call(call, logpath, name, task_name)
-        for task_id in task_ids:
-            demand = common._replace(avoid=common.avoid.union(self._failed_on.get((name, task_id), ())))
-            submission = _Submission(next(self._counter), parts, task_id, rqmt, demand)
-            self._waiting.setdefault(demand, {})[submission.key] = submission
-        self._ledger.discover()
-        self._start_what_fits()
-        self._connections.advance()
-        return self._sis_kind, host_name()
-
-    def _sis_fit(self, task: Task, rqmt: Rqmt, asked: Rqmt) -> Rqmt:
+    def check(self) -> Iterator[Finding]:
+        """Asks each host, through the runner, whether it sees the setup and this Python."""
         self._runner.check()
-        demand, hosts = self._demand(rqmt), self._pool.hosts
+        hosts, connections = self._pool.hosts, Connections(self._runner)
+        answers: dict[str, Failure | None] = {}
+        probe = [sys.executable, "-I", "-c", "import os, sys; os.listdir(sys.argv[1])", gs.BASE_DIR]
+        for host in hosts:
+            connections.run(host, probe, lambda: True, functools.partial(answers.__setitem__, host.name))
+        while len(answers) < len(hosts):
+            connections.advance()
+            time.sleep(_POLL_S)
+        by_answer = defaultdict(list)
+        for host in hosts:
+            by_answer[answers[host.name]].append(host.name)
+        for failure, names in by_answer.items():
+            if failure is None:
+                yield ok(f"The setup and this Python are seen on {', '.join(names)}.")
+            elif failure.was_reached:
+                text = f"No worker can start on {', '.join(names)}: {failure.message}"
+                yield error(text, f"Each host needs {gs.BASE_DIR} and {sys.executable} under these paths.")
+            else:
+                report = warning if None in by_answer else error
+                text = f"{', '.join(names)} cannot be reached: {failure.message}"
+                yield report(text, "Check the name, and that ssh needs no password.")
+
+    def place(self, request: Request) -> Placement:
+        self._runner.check()
+        resources = request.resources
+        demand, hosts = _demand(resources), self._pool.hosts
         if unknown := ", ".join(sorted(demand.only - {host.name for host in hosts})):
             raise Refused(f"its nodelist has {unknown}, but the engine's hosts do not. Correct one of them.")
         if (found := len(suitable(hosts, demand))) < demand.workers:
-            keys = [key for key in ("nodes", "spare_nodes", "gpu", "nodelist", "exclude") if rqmt.get(key)]
+            keys = [key for key in ("nodes", "spare_nodes", "gpu", "nodelist", "exclude") if resources.get(key)]
             raise Refused(
-                f"{', '.join(f'{key}={rqmt[key]}' for key in keys)} needs {counted(demand.workers, 'host')} with "
+                f"{', '.join(f'{key}={resources[key]}' for key in keys)} needs {counted(demand.workers, 'host')} with "
                 f"{counted(demand.slots, 'slot')}, but that fits {found} of the engine's {len(hosts)}. "
                 "Ask for less, or add hosts, or slots as in `node1 slots=8`."
             )
-        return rqmt
+        return Placement(resources)
 
-    def _sis_preview(self, call: Call, task_ids: Sequence[int], rqmt: Rqmt) -> Preview:
+    def render(self, submission: Submission) -> Preview:
         """The hosts are those that it would get if all were idle."""
-        places = place(self._pool.hosts, {}, self._demand(rqmt)) or []
-        return Preview(",".join(one.host for one in places), self._env, call.argv)
+        places = place(self._pool.hosts, {}, _demand(submission.resources)) or []
+        return Preview(submission.argv, place=",".join(one.host for one in places), env=self.env)
 
-    def _sis_why_waiting(self, task: Task, task_id: int) -> str:
-        demand = self._demand_of(task.task_name(), task_id)
-        if demand is None:
-            return ""
+    def submit(self, submission: Submission) -> str:
+        common = _demand(submission.resources)
+        for task_id in submission.task_ids:
+            demand = common._replace(avoid=common.avoid.union(self._failed_on.get((submission.name, task_id), ())))
+            waiting = _Waiting(next(self._counter), submission, task_id, demand)
+            self._waiting.setdefault(demand, {})[waiting.key] = waiting
+        self._spool.discover()
+        self._start_what_fits()
+        self._connections.advance()
+        return host_name()
+
+    def poll(self, handle: Handle) -> Answer:
+        answer = super().poll(handle)  # first, because it may start what waits, or put it back
+        demand = self._demand_of(handle) if handle.allocation is None else None
+        return answer if demand is None else Answer(QueueState.QUEUED, self._why_unplaced(demand))
+
+    def cancel(self, handles: Sequence[Handle]) -> None:
+        for handle in handles:
+            if demand := self._demand_of(handle):
+                self._changed.append(self._waiting[demand].pop((handle.name, handle.task_id)).key)
+        super().cancel(handles)
+
+    def _why_unplaced(self, demand: Demand) -> str:
         if len(suitable(self._pool.reachable, demand)) >= demand.workers:
             return "no free slots"
         missed = [host.name for host in suitable(self._pool.hosts, demand) if host.name in self._pool.unreachable]
         return f"{', '.join(missed)} cannot be reached" if missed else "the host file no longer has enough hosts"
 
-    def _sis_cancel(self, name: str, task_ids: Sequence[int]) -> None:
-        for task_id in task_ids:
-            if demand := self._demand_of(name, task_id):
-                del self._waiting[demand][name, task_id]
-                self._changed.append((name, task_id))
-        super()._sis_cancel(name, task_ids)
-
-    def _demand(self, rqmt: Rqmt) -> Demand:
-        lists = (frozenset(named_hosts(rqmt.get(key), key)) for key in ("nodelist", "exclude", "avoid"))
-        return Demand(self._sis_worker_count(rqmt), max(1, int(units.amount(rqmt, "gpu"))), *lists)
-
-    def _demand_of(self, name: str, task_id: int) -> Demand | None:
-        """If the task waits."""
-        return next((demand for demand, queue in self._waiting.items() if (name, task_id) in queue), None)
+    def _demand_of(self, handle: Handle) -> Demand | None:
+        """If the task id waits."""
+        key = handle.name, handle.task_id
+        return next((demand for demand, queue in self._waiting.items() if key in queue), None)
 
     def _advance(self) -> None:
         self._connections.advance()
-        for followed in self._ledger.by_id.values():
-            if not (followed.has_started or followed.is_over) and _is_abandoned(followed):
+        for entry in self._spool.by_id.values():
+            if not (entry.has_started or entry.is_over) and _is_abandoned(entry):
                 with contextlib.suppress(OSError):
-                    followed.call_off()
+                    entry.call_off()
         if any(self._waiting.values()):
             for host in self._pool.due_for_a_try():
                 self._connections.run(host, ["true"], lambda: True, functools.partial(self._note_try, host))
@@ -161,12 +196,12 @@ class HostsEngine(BookingEngine):
     def _note_lost(self, host: str) -> None:
         self._pool.set_aside(host, "its heartbeat has stopped")
 
-    def _note_exits(self, followed: Followed) -> None:
-        for index, status in followed.breakdowns().items():
-            host, known = followed.booking.places[index].host, self._failed_on.setdefault(followed.key, set())
+    def _note_exits(self, entry: Entry) -> None:
+        for index, status in entry.breakdowns().items():
+            host, known = entry.header.places[index].host, self._failed_on.setdefault(entry.key, set())
             if host not in known:
                 known.add(host)
-                call = followed.files.call_if_readable()
+                call = entry.files.call_if_readable()
                 where = "" if call is None else f" See {os.path.relpath(output_file(call.output, host))}"
                 logging.warning(
                     "A worker ended with status %d on %s, which its task now avoids.%s", status, host, where
@@ -178,11 +213,11 @@ class HostsEngine(BookingEngine):
         else:
             self._pool.set_aside(host.name, failure.message)
 
-    def _taken(self, but_for: Followed | None = None) -> dict[str, set[int]]:
+    def _taken(self, but_for: Entry | None = None) -> dict[str, set[int]]:
         taken: dict[str, set[int]] = {}
-        for followed in self._ledger.by_id.values():
-            for index, (host, slots) in enumerate(followed.booking.places):
-                if not (followed is but_for or followed.is_over or index in followed.state.ended):
+        for entry in self._spool.by_id.values():
+            for index, (host, slots) in enumerate(entry.header.places):
+                if not (entry is but_for or entry.is_over or index in entry.state.ended):
                     taken.setdefault(host, set()).update(slots)
         return taken
 
@@ -190,66 +225,71 @@ class HostsEngine(BookingEngine):
         queues = [queue for queue in self._waiting.values() if queue]
         while queues := [queue for queue in queues if queue]:
             queue = min(queues, key=lambda queue: next(iter(queue.values())).order)
-            submission = next(iter(queue.values()))
-            demand = submission.demand._replace(avoid=submission.demand.avoid | self._pool.broken)
+            waiting = next(iter(queue.values()))
+            demand = waiting.demand._replace(avoid=waiting.demand.avoid | self._pool.broken)
             places = place(self._pool.reachable, self._taken(), demand)
-            if places is not None and self._start(submission, places):
-                del queue[submission.key]
+            if places is not None and self._start(waiting, places):
+                del queue[waiting.key]
             else:
                 queues.remove(queue)
 
-    def _start(self, submission: _Submission, places: list[Place]) -> bool:
-        """Of two managers that book one slot, at least one sees the other's booking afterwards, and gives way."""
+    def _start(self, waiting: _Waiting, places: list[HostSlots]) -> bool:
+        """Of two managers that book one slot, at least one sees the other's entry afterwards, and gives way."""
         by_name = {host.name: host for host in self._pool.hosts}
         hosts = [by_name[one.host] for one in places]
-        followed = None
+        entry = None
         try:
             private = not any(host.user for host in hosts)
-            followed = self._book(submission.call, submission.task_id, submission.rqmt, places, private)
-            self._ledger.discover()
-            taken = self._taken(but_for=followed)
+            entry = self._add(waiting.submission, waiting.task_id, places, private)
+            self._spool.discover()
+            taken = self._taken(but_for=entry)
             is_free = all(taken.get(host, set()).isdisjoint(slots) for host, slots in places)
-        except OSError as error:
-            notices.warn("booking", f"Tasks wait, because no host can be booked: {error}", where="")
+        except OSError as problem:
+            notices.warn("booking", f"Tasks wait, because no host can be booked: {problem}", where="")
             is_free = False
-        if followed is None or not is_free:
-            if followed is not None:
-                followed.files.remove()
-                followed.is_over = True
+        if entry is None or not is_free:
+            if entry is not None:
+                entry.files.remove()
+                entry.is_over = True
             return False
         for index, host in enumerate(hosts):
-            on_end = functools.partial(self._note_start, submission, followed, index)
-            argv = starter.command(followed.files, index, detach=True)
-            self._connections.run(host, argv, lambda: not followed.is_over, on_end)
+            on_end = functools.partial(self._note_start, waiting, entry, index)
+            argv = starter.command(entry.files, index, detach=True)
+            self._connections.run(host, argv, lambda: not entry.is_over, on_end)
         return True
 
-    def _note_start(self, submission: _Submission, followed: Followed, index: int, failure: Failure | None) -> None:
+    def _note_start(self, waiting: _Waiting, entry: Entry, index: int, failure: Failure | None) -> None:
         if failure is None:
             return
-        host = followed.booking.places[index].host
+        host = entry.header.places[index].host
         with contextlib.suppress(OSError):
-            filesystem.refresh(followed.files.path)
-            was_open = not followed.is_over
-            followed.look()
-            if index in followed.state.arrived or followed.has_started:
+            filesystem.refresh(entry.files.path)
+            was_open = not entry.is_over
+            entry.look()
+            if index in entry.state.arrived or entry.has_started:
                 return  # only the connection was lost
             if not failure.was_reached:
                 self._pool.set_aside(host, failure.message)
-            if not was_open or followed.is_over:
+            if not was_open or entry.is_over:
                 return
-            call = followed.files.call()
-            if not followed.call_off():
+            call = entry.files.call()
+            if not entry.call_off():
                 return
             if failure.was_reached:
                 self._pool.note_broken(host, failure.message)
-                if len(suitable(self._pool.hosts, submission.demand, self._pool.broken)) < submission.demand.workers:
+                if len(suitable(self._pool.hosts, waiting.demand, self._pool.broken)) < waiting.demand.workers:
                     self._explain(call, host, f"{host} cannot start a worker: {failure.message}")
                     return
-            queue = self._waiting.get(submission.demand, {})
-            self._waiting[submission.demand] = {submission.key: submission, **queue}
+            queue = self._waiting.get(waiting.demand, {})
+            self._waiting[waiting.demand] = {waiting.key: waiting, **queue}
 
 
-def _is_abandoned(followed: Followed) -> bool:
+def _demand(resources: Resources) -> Demand:
+    hosts = map(frozenset, (resources.nodelist, resources.exclude, resources.avoid))
+    return Demand(resources.nodes + resources.spare_nodes, max(1, resources.gpu), *hosts)
+
+
+def _is_abandoned(entry: Entry) -> bool:
     """Its manager may have ended before it had connected to every host."""
-    is_late = time.monotonic() - followed.seen_since > gs.RENDEZVOUS_TIMEOUT
-    return followed.booking.owner.is_alive() is False or is_late
+    is_late = time.monotonic() - entry.seen_since > gs.RENDEZVOUS_TIMEOUT
+    return entry.header.owner.is_alive() is False or is_late

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import BadValue, UserError
-from sisyphus.engines.hosts.hostfile import Host
+from sisyphus.engines.hosts.pool import Host
 
 PACKAGES = {"ssh": "openssh-client", "pdsh": "pdsh", "mpirun": "openmpi-bin"}
 

@@ -1,18 +1,25 @@
 """The process that talks to Ray for a manager, which so has none of Ray's threads, signal handlers or sudden exits.
 
-A booking becomes a detached placement group with one detached actor in each bundle. The actor runs a starter.
+An entry of the spool becomes a detached placement group with one detached actor in each bundle, which runs a starter.
 """
 
 import contextlib
+import importlib.util
 import logging
+import os
 import select
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
-from typing import Any
+from collections.abc import Mapping
+from typing import IO, Any, NamedTuple
 
+from sisyphus import global_settings as gs
+from sisyphus.base.errors import UserError
+from sisyphus.engines.spool.starter import call_of_main
 from sisyphus.worker.channel import Channel, Message
 
 NAMESPACE = "uphill"
@@ -22,6 +29,129 @@ _NODES_EVERY_S = 10
 _CONNECT_WITHIN_S = 10
 _LINGER_S = 1  # Ray drops an actor whose creator leaves before the request has gone out
 _FAILURE_KEPT_S = 30
+_ANSWER_WITHIN_S = 120
+_MOST_UNANSWERED = 32  # more could fill the socket, and then sending would block
+
+
+class RayNode(NamedTuple):
+    id: str
+    name: str
+    address: str
+    is_alive: bool
+    resources: Mapping[str, float]
+
+
+class Cluster:
+    """The manager's side: what it knows of the cluster, and how it asks the driver for things."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.trouble: str | None = None  # why the last driver ended
+        self.connections = 0  # made so far
+        self._nodes: list[RayNode] | None = None
+        self._failures: list[Message] = []
+        self._channel: Channel | None = None
+        self._driver: subprocess.Popen[bytes] | None = None
+        self._output: IO[bytes] | None = None
+        self._is_connected = False
+        self._unanswered = 0
+        self._retry_at = 0.0
+
+    def nodes(self) -> list[RayNode]:
+        """Dead ones too, which may come back. Only the first call waits."""
+        deadline = time.monotonic() + _ANSWER_WITHIN_S
+        while self._nodes is None and not self.is_connected() and self._channel is not None:
+            if not select.select([self._channel], [], [], max(0, deadline - time.monotonic()))[0]:
+                self._lose(f"no answer within {_ANSWER_WITHIN_S} s")
+        if self._nodes is None:
+            raise UserError(
+                f"Ray at {self.address} cannot be reached: {self.trouble}. Check the address with `ray status`, "
+                "and run the manager on a machine that has joined the cluster with `ray start`."
+            )
+        return self._nodes
+
+    def is_connected(self) -> bool:
+        """If not, it tries to be, in the background."""
+        if self._channel is None and time.monotonic() >= self._retry_at:
+            self._connect()
+        self._read()
+        return self._is_connected
+
+    @property
+    def room(self) -> int:
+        return max(0, _MOST_UNANSWERED - self._unanswered) if self.is_connected() else 0
+
+    def ask(self, action: str, entry_id: str, **details: object) -> None:
+        """Only if there is `room`. If the driver has just died, the next one is told to watch what was booked."""
+        if self._channel is not None:
+            self._unanswered += 1
+            with contextlib.suppress(OSError):
+                self._channel.send_while_listening({"do": action, "id": entry_id, **details})
+
+    def failures(self) -> list[Message]:
+        self._read()
+        failures, self._failures = self._failures, []
+        return failures
+
+    def close(self) -> None:
+        """The driver finishes what it was asked, and ends."""
+        if self._channel is not None and self._output is not None:
+            self._channel.close()
+            self._output.close()
+        self._channel = self._output = None
+        self._is_connected, self._unanswered = False, 0
+
+    def _connect(self) -> None:
+        if importlib.util.find_spec("ray") is None:
+            raise UserError('RayEngine needs Ray. Install the version that the cluster has: pip install "ray==VERSION"')
+        ours, theirs = socket.socketpair()
+        self._output = tempfile.TemporaryFile()
+        with theirs:
+            self._driver = subprocess.Popen(
+                [*call_of_main(__name__), self.address, str(theirs.fileno())],
+                env={key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"},
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._channel = Channel(ours)
+
+    def _read(self) -> None:
+        for message in self._channel.receive() if self._channel is not None else ():
+            if "nodes" in message:
+                self._nodes = _one_for_each_machine([RayNode(*node) for node in message["nodes"]])
+                self.connections += not self._is_connected
+                self._is_connected, self.trouble = True, None
+            elif "done" in message:
+                self._unanswered -= 1
+            elif "error" in message:
+                self._lose(message["error"])
+            else:
+                self._failures.append(message)
+        if self._channel is not None and self._output is not None and not self._channel.is_open:
+            self._output.seek(0)
+            said = self._output.read().decode(errors="replace").strip()
+            self._lose(said.rpartition("\n")[2][-500:] or "its driver has ended")
+
+    def _lose(self, trouble: str) -> None:
+        self.close()
+        self.trouble = trouble.rstrip(".")
+        self._retry_at = time.monotonic() + gs.WAIT_PERIOD_BETWEEN_CHECKS
+        if self._driver is not None:
+            self._driver.kill()
+            self._driver.wait()
+
+
+def _one_for_each_machine(nodes: list[RayNode]) -> list[RayNode]:
+    """Ray lists a machine once more each time it restarts."""
+    alive = [node for node in nodes if node.is_alive]
+    dead = {node.address: node for node in nodes if node.address not in {one.address for one in alive}}
+    return [*alive, *dead.values()]
+
+
+# In the driver's process
 
 
 def main() -> None:
@@ -81,7 +211,7 @@ class _Driver:
         self._ray = ray
         self._channel = channel
         self._actor = ray.remote(_actor_class())
-        self._watched: dict[Any, str] = {}  # booking ids, by Ray's reference to an actor's end
+        self._watched: dict[Any, str] = {}  # entry ids, by Ray's reference to an actor's end
         self._nodes_at = 0.0
 
     def serve(self) -> None:
@@ -104,13 +234,13 @@ class _Driver:
             self._tell({"nodes": [[node[key] for key in keys] for node in self._ray.nodes()]})
         waiting = list(self._watched)
         for reference in self._ray.wait(waiting, num_returns=len(waiting), timeout=0)[0] if waiting else ():
-            booking_id = self._watched.pop(reference)
+            entry_id = self._watched.pop(reference)
             try:
                 failure = self._ray.get(reference)
             except self._ray.exceptions.RayError as error:
                 failure = f"Ray has ended its actor: {' '.join(str(error).split())}"
             if failure:
-                self._tell({"id": booking_id, "failure": failure})
+                self._tell({"id": entry_id, "failure": failure})
 
     def _tell(self, message: Message) -> None:
         with contextlib.suppress(OSError):  # what a manager sent before it ended is still carried out

@@ -1,39 +1,35 @@
 """Runs tasks on a Ray cluster whose nodes share the setup's filesystem."""
 
-from __future__ import annotations
-
 import contextlib
+import dataclasses
+import os
 import re
 import shlex
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sisyphus import global_settings as gs
+from sisyphus.backend import Finding, Handle, Placement, Preview, Refused, Request, Resources, Submission
+from sisyphus.backend.values import Rqmt, ok, warning
 from sisyphus.base import notices, units
 from sisyphus.base.errors import BadValue, UserError
 from sisyphus.base.measuring import GIGABYTE
-from sisyphus.engine import Call, Preview, Refused
-from sisyphus.engines.booking import starter
-from sisyphus.engines.booking.engine import BookingEngine, counted, named_hosts
-from sisyphus.engines.booking.ledger import Followed
-from sisyphus.engines.ray.cluster import Cluster, Node
+from sisyphus.engine import BackendEngine
+from sisyphus.engines.ray.driver import Cluster, RayNode
+from sisyphus.engines.spool import SpoolBackend, counted, starter
+from sisyphus.engines.spool.entries import Entry
 from sisyphus.store import filesystem
-from sisyphus.store.records import Rqmt
-from sisyphus.task import Task, job_of
 
 _ADDRESS = re.compile(r"([\w.-]+|\[[0-9A-Fa-f:]+\]):\d{1,5}")
 _NODE_ID_LABEL = "ray.io/node-id"
 _LEAST_CPU = 0.001  # Ray refuses an empty bundle
 
 
-class RayEngine(BookingEngine):
+class RayEngine(BackendEngine):
     """Gives each task id a placement group. docs/reference/ray.md explains the arguments."""
 
     __module__ = "sisyphus.engines"
-
-    _sis_kind = "ray"
-    _sis_capabilities = frozenset({"nodes", "spare_nodes", "nodelist", "exclude"})
 
     def __init__(
         self,
@@ -49,81 +45,93 @@ class RayEngine(BookingEngine):
                 f'RayEngine got address={address!r}. Give the head\'s host and port, as in "10.0.0.1:6379". '
                 "It neither looks for a cluster nor starts one."
             )
-        super().__init__(default_rqmt, env, export)
+        super().__init__(RayBackend(address, autoscaling, env, export))
+        if default_rqmt is not None:
+            self.default_rqmt = default_rqmt
+
+
+class RayBackend(SpoolBackend):
+    kind = "ray"
+
+    def __init__(self, address: str, autoscaling: bool, env: Mapping[str, Any] | None, export: Iterable[str]) -> None:
+        super().__init__(env, export)
         self._cluster = Cluster(address)
         self._autoscaling = autoscaling
-        self._watched: dict[str, int] = {}  # booking ids, with the connection that knows of each
+        self._watched: dict[str, int] = {}  # entry ids, with the connection that knows of each
         self._to_release: list[str] = []
 
-    def stop_engine(self) -> None:
+    def stop(self) -> None:
         if self._to_release:
             with contextlib.suppress(UserError):
                 self._cluster.nodes()  # which waits for a first connection
                 self._release()
         self._cluster.close()
-        super().stop_engine()
+        super().stop()
 
     def gpus_per_node(self, nodes: int = 1) -> int:
         gpus = sorted((int(node.resources.get("GPU", 0)) for node in self._cluster.nodes()), reverse=True)
         return gpus[nodes - 1] if nodes <= len(gpus) else 0
 
-    def submit_call(
-        self, call: list[str], logpath: str, rqmt: Rqmt, name: str, task_name: str, task_ids: list[int]
-    ) -> tuple[str, Any]:
-        bundle, labels, groups = _bundle(rqmt), self._labels(rqmt), []
-        for task_id in task_ids:
-            followed = self._book(Call(call, logpath, name, task_name), task_id, rqmt)
-            files = followed.files
-            commands = [starter.command(files, index, detach=False) for index in range(followed.booking.workers)]
-            self._cluster.ask("start", files.id, commands=commands, bundle=bundle, labels=labels)
-            self._watched[files.id] = self._cluster.connections
-            groups.append(([task_id], f"uphill-{files.id}"))
-        return self._sis_kind, groups
+    def check(self) -> Iterator[Finding]:
+        nodes, address = self._cluster.nodes(), self._cluster.address
+        alive = [node for node in nodes if node.is_alive]
+        cpus, gpus = (sum(node.resources.get(key, 0) for node in alive) for key in ("CPU", "GPU"))
+        yield ok(f"Ray at {address} answers, with {len(alive)} nodes, {cpus:g} CPUs and {gpus:g} GPUs.")
+        if dead := sorted(node.name for node in nodes if not node.is_alive):
+            yield warning(f"Ray has lost {', '.join(dead)}.", "Tasks that need them will wait. See: ray status")
 
-    def _sis_fit(self, task: Task, rqmt: Rqmt, asked: Rqmt) -> Rqmt:
-        workers = self._sis_worker_count(rqmt)
-        found = len(self._suitable(rqmt))
+    def place(self, request: Request) -> Placement:
+        resources, address = request.resources, self._cluster.address
+        workers, found = resources.nodes + resources.spare_nodes, len(self._suitable(resources))
         if found >= workers or self._autoscaling:
-            return rqmt
-        if task.started() and "mem" in asked and len(roomy := self._suitable(rqmt | {"mem": asked["mem"]})) >= workers:
-            most = sorted(node.resources.get("memory", 0) for node in roomy)[-workers]
-            return rqmt | {"mem": most / GIGABYTE}
-        keys = [key for key in ("cpu", "gpu", "mem", "resources", "nodelist", "exclude") if rqmt.get(key)]
+            return Placement(resources, cluster=address)
+        if request.has_started and "mem" in request.asked:
+            roomy = self._suitable(resources | {"mem": request.asked["mem"]})
+            if len(roomy) >= workers:
+                most = sorted(node.resources.get("memory", 0) for node in roomy)[-workers]
+                return Placement(resources | {"mem": most / GIGABYTE}, cluster=address)
+        keys = [key for key in ("cpu", "gpu", "mem", "resources", "nodelist", "exclude") if resources.get(key)]
         raise Refused(
-            f"it needs {counted(workers, 'node')} with {', '.join(f'{key}={rqmt[key]}' for key in keys)}, but Ray at "
-            f"{self._cluster.address} has {found} such. Ask for less, or, if the cluster grows on demand, "
+            f"it needs {counted(workers, 'node')} with {', '.join(f'{key}={resources[key]}' for key in keys)}, "
+            f"but Ray at {address} has {found} such. Ask for less, or, if the cluster grows on demand, "
             "give RayEngine autoscaling=True."
         )
 
-    def _sis_preview(self, call: Call, task_ids: Sequence[int], rqmt: Rqmt) -> Preview:
-        return Preview(self._cluster.address, self._env, call.argv)
+    def render(self, submission: Submission) -> Preview:
+        return Preview(submission.argv, place=self._cluster.address, env=self.env)
 
-    def _sis_room_for(self, rqmt: Rqmt, task_ids: list[int]) -> list[int]:
+    def room(self, submission: Submission) -> Sequence[int]:
         room = self._cluster.room
         if self._cluster.trouble is not None:
             message = f"Ray at {self._cluster.address} cannot be reached, so new tasks wait: {self._cluster.trouble}."
             notices.warn("ray", message, where="")
-        return super()._sis_room_for(rqmt, task_ids[:room])
+        return super().room(submission)[:room]
 
-    def _sis_why_waiting(self, task: Task, task_id: int) -> str:
-        bookings = self._ledger.of(task.task_name(), task_id)
-        if any(one.state.arrived or one.has_started for one in bookings):
+    def submit(self, submission: Submission) -> list[tuple[list[int], str]]:
+        submission = dataclasses.replace(submission, cluster=self._cluster.address)  # `submit_call` names none
+        bundle, labels, groups = _bundle(submission.resources), self._labels(submission.resources), []
+        for task_id in submission.task_ids:
+            entry = self._add(submission, task_id)
+            commands = [starter.command(entry.files, index, detach=False) for index in range(entry.header.workers)]
+            self._cluster.ask("start", entry.files.id, commands=commands, bundle=bundle, labels=labels)
+            self._watched[entry.files.id] = self._cluster.connections
+            groups.append(([task_id], f"uphill-{entry.files.id}"))
+        return groups
+
+    def _why_waiting(self, handle: Handle, entries: Sequence[Entry]) -> str:
+        if any(entry.state.arrived or entry.has_started for entry in entries):
             return ""
-        for other in filter(self._is_on_another_cluster, bookings):
-            stop = shlex.join(["sis", "stop", job_of(task)._sis_path()])
-            return f"it went to Ray at {other.booking.cluster}. If it is no longer there, give it up with: {stop}"
+        for other in filter(self._is_on_another_cluster, entries):
+            stop = shlex.join(["sis", "stop", os.path.relpath(os.path.dirname(handle.log_folder), gs.BASE_DIR)])
+            return f"it went to Ray at {other.header.cluster}. If it is no longer there, give it up with: {stop}"
         return "Ray has not placed it yet"
 
-    def _sis_cluster_for(self, rqmt: Rqmt) -> str | None:
-        return self._cluster.address
-
-    def _is_on_another_cluster(self, followed: Followed) -> bool:
+    def _is_on_another_cluster(self, entry: Entry) -> bool:
         """Ours would not know its placement group, and take it for gone."""
-        return followed.booking.cluster not in (None, self._cluster.address)
+        return entry.header.cluster not in (None, self._cluster.address)
 
-    def _suitable(self, rqmt: Rqmt) -> list[Node]:
-        bundle = _bundle(rqmt)
-        only, never = (named_hosts(rqmt.get(key), key) for key in ("nodelist", "exclude"))
+    def _suitable(self, resources: Resources) -> list[RayNode]:
+        bundle, only, never = _bundle(resources), resources.nodelist, resources.exclude
         return [
             node
             for node in self._cluster.nodes()
@@ -132,10 +140,11 @@ class RayEngine(BookingEngine):
             and not _is_among(node, never)
         ]
 
-    def _labels(self, rqmt: Rqmt) -> dict[str, str]:
-        only, never, avoid = (named_hosts(rqmt.get(key), key) for key in ("nodelist", "exclude", "avoid"))
-        others = [node for node in self._suitable(rqmt) if node.is_alive and not _is_among(node, avoid)]
-        never += avoid if len(others) >= self._sis_worker_count(rqmt) else []
+    def _labels(self, resources: Resources) -> dict[str, str]:
+        only, never, avoid = resources.nodelist, resources.exclude, resources.avoid
+        others = [node for node in self._suitable(resources) if node.is_alive and not _is_among(node, avoid)]
+        if len(others) >= resources.nodes + resources.spare_nodes:
+            never += avoid
         nodes = self._cluster.nodes()
         if only:
             ids = [node.id for node in nodes if _is_among(node, only) and not _is_among(node, never)]
@@ -145,35 +154,35 @@ class RayEngine(BookingEngine):
 
     def _advance(self) -> None:
         for message in self._cluster.failures():
-            if followed := self._ledger.by_id.get(message["id"]):
+            if entry := self._spool.by_id.get(message["id"]):
                 with contextlib.suppress(OSError):
-                    self._note_failure(followed, message["failure"])
-        for followed in self._ledger.by_id.values():
-            if self._needs_watching(followed) and self._cluster.room:
-                self._cluster.ask("watch", followed.files.id, workers=followed.booking.workers)
-                self._watched[followed.files.id] = self._cluster.connections
+                    self._note_failure(entry, message["failure"])
+        for entry in self._spool.by_id.values():
+            if self._needs_watching(entry) and self._cluster.room:
+                self._cluster.ask("watch", entry.files.id, workers=entry.header.workers)
+                self._watched[entry.files.id] = self._cluster.connections
         self._release()
 
-    def _needs_watching(self, followed: Followed) -> bool:
+    def _needs_watching(self, entry: Entry) -> bool:
         """Whether it may never have reached Ray, or nobody would hear that its actors fail."""
-        if followed.has_started or followed.is_over or self._is_on_another_cluster(followed):
+        if entry.has_started or entry.is_over or self._is_on_another_cluster(entry):
             return False
-        if followed.files.id in self._watched:
-            return not self._cluster.is_connected() or self._watched[followed.files.id] != self._cluster.connections
-        is_old = time.monotonic() - followed.seen_since > gs.HEARTBEAT_TIMEOUT
-        return is_old or followed.booking.owner.is_alive() is False
+        if entry.files.id in self._watched:
+            return not self._cluster.is_connected() or self._watched[entry.files.id] != self._cluster.connections
+        is_old = time.monotonic() - entry.seen_since > gs.HEARTBEAT_TIMEOUT
+        return is_old or entry.header.owner.is_alive() is False
 
-    def _note_failure(self, followed: Followed, failure: str) -> None:
+    def _note_failure(self, entry: Entry, failure: str) -> None:
         """Workers that have started are followed by their files alone."""
-        filesystem.refresh(followed.files.path)
-        followed.look()
-        if not followed.is_over and not followed.has_started:
-            self._explain(followed.files.call_if_readable(), "ray", failure)
-            followed.call_off()
+        filesystem.refresh(entry.files.path)
+        entry.look()
+        if not entry.is_over and not entry.has_started:
+            self._explain(entry.files.call_if_readable(), "ray", failure)
+            entry.call_off()
 
-    def _note_end(self, followed: Followed) -> None:
-        self._watched.pop(followed.files.id, None)
-        self._to_release.append(followed.files.id)
+    def _note_end(self, entry: Entry) -> None:
+        self._watched.pop(entry.files.id, None)
+        self._to_release.append(entry.files.id)
 
     def _release(self) -> None:
         """The actors do this themselves, unless they never ran or were all lost."""
@@ -181,19 +190,19 @@ class RayEngine(BookingEngine):
             self._cluster.ask("release", self._to_release.pop())
 
 
-def _is_among(node: Node, names: list[str]) -> bool:
+def _is_among(node: RayNode, names: Sequence[str]) -> bool:
     return not {node.name, node.name.partition(".")[0], node.address}.isdisjoint(names)
 
 
-def _bundle(rqmt: Rqmt) -> dict[str, float]:
+def _bundle(resources: Resources) -> dict[str, float]:
     """What each node of the task reserves."""
-    custom = rqmt.get("resources") or {}
+    custom = resources.get("resources") or {}
     if not isinstance(custom, Mapping):
         raise BadValue(f'resources={custom!r} is not a dict. Give amounts by name, as in {{"licence": 1}}.')
     bundle = {
         **{str(name): units.amount(custom, name) for name in custom},
-        "CPU": max(units.amount(rqmt, "cpu"), _LEAST_CPU),
-        "GPU": units.amount(rqmt, "gpu"),
-        "memory": int(units.amount(rqmt, "mem") * GIGABYTE),
+        "CPU": max(resources.cpu, _LEAST_CPU),
+        "GPU": resources.gpu,
+        "memory": int(resources.mem * GIGABYTE),
     }
     return {name: amount for name, amount in bundle.items() if amount}

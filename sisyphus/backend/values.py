@@ -11,7 +11,7 @@ from typing import Any, Literal
 from sisyphus import global_constants as s
 from sisyphus.base import units
 from sisyphus.base.errors import UserError
-from sisyphus.base.hostlist import expand_hosts
+from sisyphus.base.hostlist import expand_hosts, named_hosts
 
 Rqmt = dict[str, Any]
 
@@ -90,6 +90,15 @@ class Resources(Mapping[str, Any]):  # noqa: PLW1641  # no mapping has a hash
     def multi_node_slots(self) -> int:
         """The original's way to ask for several hosts."""
         return int(self.get("multi_node_slots") or 1)
+
+    @functools.cached_property
+    def nodelist(self) -> tuple[str, ...]:
+        """The only hosts to use. Empty if any will do."""
+        return tuple(named_hosts(self.get("nodelist"), "nodelist"))
+
+    @functools.cached_property
+    def exclude(self) -> tuple[str, ...]:
+        return tuple(named_hosts(self.get("exclude"), "exclude"))
 
     def as_dict(self) -> Rqmt:
         """As records have it: with `chain` and `avoid` where they apply. The constructor takes that too."""

@@ -35,6 +35,14 @@ def expand_hosts(text: str) -> list[str]:
     return hosts
 
 
+def named_hosts(value: object, subject: str) -> list[str]:
+    """From a list, or from a string such as "n[1-3],gpu1"."""
+    patterns = [value] if isinstance(value, str) else value or []
+    if not isinstance(patterns, list | tuple | set | frozenset) or not all(isinstance(one, str) for one in patterns):
+        raise BadValue(f'{subject}={value!r} names no hosts. Give a list of names, or a string such as "n[1-3],gpu1".')
+    return [host for one in patterns for word in one.split() for host in expand_hosts(word.strip(","))]
+
+
 def expand_counts(text: str) -> list[int]:
     """`2(x3),1` gives 2, 2, 2 and 1."""
     counts: list[int] = []

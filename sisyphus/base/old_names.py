@@ -19,7 +19,7 @@ _MOVES = {
     "engines._local:LocalEngine": "engines.local.engine:LocalEngine",
     "engines._partitions:Partition": "engines.partitions:Partition",
     "engines._slurm._engine:SlurmEngine": "engines.slurm.engine:SlurmEngine",
-    "engines._starter:main": "engines.booking.starter:main",
+    "engines._starter:main": "engines.spool.starter:main",
     "jobs._arguments:Placeholder": "jobs.script_arguments:Placeholder",
     "jobs._arguments:Unhashed": "jobs.script_arguments:Unhashed",
     "jobs._checkpoint_path:CheckpointPath": "jobs.selection.checkpoint_path:CheckpointPath",

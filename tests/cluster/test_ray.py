@@ -62,7 +62,13 @@ def test_a_task_that_waits_for_the_cluster_to_grow_is_adopted_and_can_be_cancell
     first.kill()
     second = site.start_manager()
     wait_until(lambda: "Ray has not placed it yet" in second.output)
-    site.python(f"from sisyphus import tk; tk.cached_engine()._sis_cancel('lab/{site.job('Step').name}.run', [1])")
+    site.python(f"""
+        from sisyphus import tk
+        from sisyphus.backend import Handle
+        from sisyphus.backend.adapter import backend_of
+
+        backend_of(tk.cached_engine()).cancel([Handle("lab/{site.job("Step").name}.run", 1)])
+    """)
     second.wait(status=1)
     site.await_release()
     assert len(site.groups()) == 1 and site.runs() == []

@@ -18,7 +18,7 @@ from sisyphus.base.errors import UserError
 from sisyphus.base.hostlist import expand_counts, expand_hosts
 from sisyphus.cli.launch.log_stream import LogStream
 from sisyphus.engines import LocalEngine, SlurmEngine
-from sisyphus.engines.hosts.hostfile import Host, read_hostfile
+from sisyphus.engines.hosts.pool import Host, read_hostfile
 from sisyphus.engines.partitions import read_partitions
 from sisyphus.jobs import TrainingJob, WorkerGroup
 from sisyphus.model.job_parts import folder_of

@@ -17,7 +17,7 @@ from sisyphus.base.errors import UserError
 from sisyphus.base.hostlist import expand_counts, expand_hosts
 from sisyphus.base.limits import MOST_HOSTS
 from sisyphus.engines.batch.scheduler import Reply, Tag
-from sisyphus.engines.hosts.hostfile import read_hostfile
+from sisyphus.engines.hosts.pool import read_hostfile
 from sisyphus.engines.partitions import limit_of, read_partitions
 from sisyphus.engines.sge import qstat
 from sisyphus.engines.sge.site import Site

@@ -23,23 +23,23 @@ from support.harness import Setup, is_alive, wait_until
 from support.ordinary_users import COLLEAGUE, OWNER, sis_as
 
 from sisyphus.base.process import ProcessId
-from sisyphus.engines.booking.ledger import Ledger
-from sisyphus.store.bookings import Booking, BookingFiles, WorkerCall
+from sisyphus.engines.spool.entries import EntryFiles, Header, Spool, WorkerCall
 
 # It has no room until the test says otherwise.
 BUSY_ENGINE = """
-from sisyphus.engines import LocalEngine
+from sisyphus.engines.local.engine import LocalBackend, Slots
 
-class Busy(LocalEngine):
-    def _sis_changes(self):
+class Busy(LocalBackend):
+    def events(self):
         self._start_what_fits()
-        return super()._sis_changes()
+        return super().events()
 
     def _start_what_fits(self):
         if os.path.exists("free") or BASE_DIR.endswith("copy"):
             super()._start_what_fits()
 
-engine = Busy
+def engine():
+    return Busy(Slots({"cpu": 1, "gpu": 0}, []), {}, lock_gpus=False)
 """
 ON_ANOTHER_HOST = """
 if "HOST" in os.environ:
@@ -94,7 +94,7 @@ class TestOtherManagers(Locally):
     def test_a_task_queued_with_an_engine_that_this_setup_lacks_stays_until_it_is_given_up(self, site):
         one_job(site, "pass")
         settings = (site / "settings.py").read_text()
-        add_settings(site, f"{BUSY_ENGINE}\nBusy._sis_kind = 'pbs'")
+        add_settings(site, f"{BUSY_ENGINE}\nBusy.kind = 'pbs'")
         manager = site.start_manager()
         wait_until(site.submit_logs)
         manager.kill()
@@ -172,13 +172,16 @@ class TestCopies(Locally):
         add_settings(copy, "from sisyphus.engines import LocalEngine; LocalEngine.task_state = lambda *_: 'running'")
         assert state(copy) == "interrupted_resumable"
 
-    def test_a_copy_does_not_follow_the_originals_bookings(self, site, copy_of):
-        booking = Booking(ProcessId.own(), "lab/Step.x.run", 1, 1, 0, [], 30)
+    def test_a_copy_does_not_follow_the_originals_spool(self, site, copy_of):
+        header = Header(ProcessId.own(), "lab/Step.x.run", 1, 1, 0, [], 30)
         call = WorkerCall([], str(site.path), {}, "", "", has_gpus=False, start_timeout=1, grace=1)
-        BookingFiles.create(str(site / "work/.uphill/ray"), booking, call, private=True)
+        EntryFiles.create(str(site / "work/.uphill/ray"), header, call, private=True)
         (site / "link").symlink_to(site / "work")
         folders = [site / "work", site / "link", copy_of() / "work"]
-        assert [len(Ledger(f"{folder}/.uphill/ray").discover()) for folder in folders] == [1, 1, 0]
+        spools = [Spool(f"{folder}/.uphill/ray") for folder in folders]
+        for spool in spools:
+            spool.discover()
+        assert [len(spool.by_id) for spool in spools] == [1, 1, 0]
 
     def test_a_setup_that_shares_the_work_directory_is_no_copy(self, site):
         started(site)

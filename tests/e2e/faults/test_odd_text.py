@@ -10,7 +10,7 @@ from contracts.engine_contract import steps
 from sisyphus import gs
 from sisyphus.backend import Resources, Submission
 from sisyphus.engines.batch.scheduler import Tag
-from sisyphus.engines.hosts.hostfile import Host
+from sisyphus.engines.hosts.pool import Host
 from sisyphus.engines.hosts.runners import Runner
 from sisyphus.engines.sge import script as sge
 from sisyphus.engines.slurm import script as slurm

@@ -3,10 +3,9 @@
 import pytest
 
 from sisyphus.engines import HostsEngine
-from sisyphus.engines.hosts.hostfile import Host, read_hostfile
-from sisyphus.engines.hosts.placement import Demand, place
+from sisyphus.engines.hosts.pool import Demand, Host, place, read_hostfile
 from sisyphus.engines.hosts.runners import Runner
-from sisyphus.store.bookings import Place
+from sisyphus.engines.spool.entries import HostSlots
 
 
 def read(tmp_path, content):
@@ -76,7 +75,7 @@ POOL = [Host("a", 4), Host("b", 4), Host("c", 2)]
 
 
 def test_the_nodes_of_a_task_get_distinct_hosts_and_leave_whole_ones_free():
-    assert place(POOL, {"b": {0, 2}}, Demand(2, 2)) == [Place("b", [1, 3]), Place("c", [0, 1])]
+    assert place(POOL, {"b": {0, 2}}, Demand(2, 2)) == [HostSlots("b", [1, 3]), HostSlots("c", [0, 1])]
     assert place(POOL, {"b": {0}}, Demand(2, 4)) is None
 
 

@@ -1,4 +1,4 @@
-"""Stands in for a scheduler's daemon on one host: runs one worker of a booking, and records its end.
+"""Stands in for a scheduler's daemon on one host: runs one worker of an entry, and records its end.
 
 No worker starts until the starters of all have arrived, so a host that cannot be reached costs no attempt.
 """
@@ -19,9 +19,8 @@ from sisyphus.attempts.logs import note
 from sisyphus.base import descendants, settings_files, visible_gpus
 from sisyphus.base.invocation import PACKAGE_FOLDER
 from sisyphus.base.process import host_name
-from sisyphus.engines.booking.ledger import Followed
+from sisyphus.engines.spool.entries import Entry, EntryFiles, WorkerCall, output_file
 from sisyphus.store import filesystem
-from sisyphus.store.bookings import BookingFiles, WorkerCall, output_file
 from sisyphus.worker.signals import STOP_SIGNALS, Signals
 
 ALLOCATION_VARIABLE = "UPHILL_ALLOCATION"
@@ -32,8 +31,8 @@ _SHORT_PAUSE_S, _LONG_PAUSE_S = 0.02, 0.5
 _PR_SET_PDEATHSIG = 1
 
 
-def command(files: BookingFiles, index: int, detach: bool) -> list[str]:
-    """If it does not detach, it stays until all workers of the booking have ended."""
+def command(files: EntryFiles, index: int, detach: bool) -> list[str]:
+    """If it does not detach, it stays until all workers of the entry have ended."""
     return [*call_of_main(__name__), files.path, str(index), "detach" if detach else "stay"]
 
 
@@ -50,13 +49,13 @@ def main() -> None:
     path, index, mode = sys.argv[1:]
     del os.environ[settings_files.FILES_VARIABLE]
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray blocks some, which a task would inherit
-    files = BookingFiles(path)
+    files = EntryFiles(path)
     try:
         _await_folder(os.path.dirname(path))
-        booking, call = files.booking(), files.call()
-        if booking is None or call is None:
+        header, call = files.header(), files.call()
+        if header is None or call is None:
             return  # it was called off
-        host = booking.places[int(index)].host if booking.places else host_name()
+        host = header.places[int(index)].host if header.places else host_name()
         os.chdir(call.cwd)
         if call.umask is not None:  # a login's own would keep colleagues from continuing the task
             os.umask(call.umask)
@@ -75,7 +74,7 @@ def main() -> None:
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.closerange(3, 1024)  # a runner waits until all that it passed on is closed
-    _Starter(Followed(files, booking), int(index), host, call).run(stay=mode == "stay")
+    _Starter(Entry(files, header), int(index), host, call).run(stay=mode == "stay")
 
 
 def _await_folder(folder: str) -> None:
@@ -98,9 +97,9 @@ def _detach() -> None:
 
 
 class _Starter:
-    def __init__(self, followed: Followed, index: int, host: str, call: WorkerCall) -> None:
-        self._followed = followed
-        self._files = followed.files
+    def __init__(self, entry: Entry, index: int, host: str, call: WorkerCall) -> None:
+        self._entry = entry
+        self._files = entry.files
         self._index = index
         self._host = host
         self._call = call
@@ -115,27 +114,27 @@ class _Starter:
         descendants.inherit_orphans()
         deadline = time.monotonic() + self._call.start_timeout
         self._until(lambda: self._gate_is_decided(deadline))
-        if self._followed.has_started and not self._followed.is_over:
+        if self._entry.has_started and not self._entry.is_over:
             self._work()
             self._until(self._record_exit)
         if stay:
             self._until(self._all_have_ended)
-        # A manager that chooses the hosts must learn where a worker broke down. It then removes the booking.
-        if self._followed.is_over and not (self._followed.booking.places and self._followed.breakdowns()):
+        # A manager that chooses the hosts must learn where a worker broke down. It then removes the entry.
+        if self._entry.is_over and not (self._entry.header.places and self._entry.breakdowns()):
             self._files.remove()
 
     def _gate_is_decided(self, deadline: float) -> bool:
-        followed = self._followed
-        if followed.has_started or followed.is_over:
+        entry = self._entry
+        if entry.has_started or entry.is_over:
             return True
         filesystem.refresh(self._files.path)
-        missing = followed.booking.workers - len(followed.state.arrived)
-        gives_up = bool(followed.state.ended or self._signals.received or (missing and time.monotonic() > deadline))
+        missing = entry.header.workers - len(entry.state.arrived)
+        gives_up = bool(entry.state.ended or self._signals.received or (missing and time.monotonic() > deadline))
         if gives_up or not missing:
             if not self._files.decide(start=not gives_up):
-                self._say(f"No worker was started. {missing} of {followed.booking.workers} hosts had not come.")
-            followed.look()
-        return followed.has_started or followed.is_over
+                self._say(f"No worker was started. {missing} of {entry.header.workers} hosts had not come.")
+            entry.look()
+        return entry.has_started or entry.is_over
 
     def _work(self) -> None:
         try:
@@ -159,25 +158,25 @@ class _Starter:
             self._say(f"The worker on {self._host} ended with status {self._status}.")
 
     def _environment(self) -> dict[str, str]:
-        booking = self._followed.booking
+        header = self._entry.header
         env = {key: value for key, value in os.environ.items() if not key.startswith(_OF_MPIRUN)}
         env |= self._call.env | {"PWD": self._call.cwd}
         if not self._call.has_gpus:
             env |= visible_gpus.showing([], env)
-        elif booking.places:
+        elif header.places:
             env.pop(visible_gpus.ROCR, None)  # slots count all GPUs of the host
-            env |= visible_gpus.showing([str(slot) for slot in booking.places[self._index].slots], env)
+            env |= visible_gpus.showing([str(slot) for slot in header.places[self._index].slots], env)
         allocation = {
             "id": self._files.id,
-            "task_id": booking.task_id,
-            "hosts": [place.host for place in booking.places] or list(map(self._files.host, range(booking.workers))),
+            "task_id": header.task_id,
+            "hosts": [place.host for place in header.places] or list(map(self._files.host, range(header.workers))),
             "node_name": self._host,
         }
         return env | {ALLOCATION_VARIABLE: json.dumps(allocation)}
 
     def _worker_is_done(self) -> bool:
         self._reap()
-        if self._status is not None or self._followed.is_over or self._index in self._followed.state.ended:
+        if self._status is not None or self._entry.is_over or self._index in self._entry.state.ended:
             return True  # also if this host was given up: its slots may be another task's by now
         if not self._stopped_because and self._worker is not None and (why := self._reason_to_stop()):
             self._stopped_because = why
@@ -185,14 +184,14 @@ class _Starter:
         return False
 
     def _reason_to_stop(self) -> str | None:
-        if self._followed.state.is_cancelled:
+        if self._entry.state.is_cancelled:
             return "it was cancelled"
         if self._signals.received is not None:
             return f"its starter received {self._signals.received.name}"
         # A worker that failed may never have registered, and the others would wait. They deal with lost hosts.
-        statuses = self._followed.statuses()
+        statuses = self._entry.statuses()
         failed = [index for index, status in statuses.items() if status]
-        if len(failed) > self._followed.booking.spares:
+        if len(failed) > self._entry.header.spares:
             return f"the one on {self._files.host(failed[-1])} ended with status {statuses[failed[-1]]}"
         return None
 
@@ -207,14 +206,14 @@ class _Starter:
         return {child.pid for child in psutil.Process().children(recursive=True)}
 
     def _record_exit(self) -> bool:
-        if not self._followed.is_over:
+        if not self._entry.is_over:
             self._files.record_exit(self._index, self._status)
-            self._followed.look()
+            self._entry.look()
         return True
 
     def _all_have_ended(self) -> bool:
-        self._followed.end_the_silent()
-        return self._followed.is_over or self._signals.received is not None
+        self._entry.end_the_silent()
+        return self._entry.is_over or self._signals.received is not None
 
     def _until(self, condition: Callable[[], bool], pause_s: float = _SHORT_PAUSE_S) -> None:
         """Keeps up the heartbeat while it waits. A file server's hiccup must not end healthy work."""
@@ -230,11 +229,11 @@ class _Starter:
     def _keep_up(self) -> None:
         now = time.monotonic()
         if now >= self._beat_at:
-            self._beat_at = now + beat_interval_s(self._followed.booking.heartbeat_timeout)
+            self._beat_at = now + beat_interval_s(self._entry.header.heartbeat_timeout)
             self._beats += 1
             with contextlib.suppress(OSError):
                 self._files.write_heartbeat(self._index, self._beats)
-        self._followed.look()
+        self._entry.look()
 
     def _say(self, text: str) -> None:
         note(output_file(self._call.output, self._host), text)
