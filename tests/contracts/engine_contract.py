@@ -1,6 +1,6 @@
-"""What every engine must do. A subclass supplies the fixture `site`: a Setup whose engine is the one under test.
+"""What our engines must do beyond the contract that ships. A subclass supplies the fixture `site`.
 
-Its settings define ENGINE_ENV, which the engine is to give to its tasks, before engine() is called.
+That is a Setup whose settings define ENGINE_ENV, which the engine under test is to give to its tasks.
 """
 
 import itertools
@@ -8,30 +8,8 @@ import json
 import subprocess
 
 import pytest
-from support.harness import wait_until
 
-RECIPE = """
-import json
-
-class Step(Job):
-    def __init__(self, name, after=None, action="pass", rqmt=None, **task):
-        self.name, self.after, self.action, self.rqmt, self.task = name, after, action, rqmt, task
-        self.out = self.output_path("out")
-
-    def tasks(self):
-        yield Task("run", rqmt=self.rqmt, **self.task)
-
-    def run(self, *args):
-        note(" ".join(map(str, [self.name, *args])))
-        with open("starts", "a") as file:
-            file.write("x")
-        starts = len(read("starts"))
-        result = "done" if self.after is None else read(self.after) + "+"
-        scope = {**globals(), **locals()}
-        exec(self.action, scope)
-        if runtime.node_rank() == 0:
-            write(self.out, scope["result"])
-"""
+from sisyphus.backend.contract import RECIPE, BackendContract, steps  # noqa: F401
 
 # Counts from the job's saved file on. Every change that a manager makes begins or ends with one of these calls.
 KILL_BEFORE_NTH_CHANGE = """
@@ -49,27 +27,19 @@ if "KILL_AT" in os.environ:
 """
 
 
-def steps(site, body):
-    site.recipe(RECIPE)
-    site.config(body)
+# The package cannot use our markers.
+for test in (
+    BackendContract.test_each_id_of_an_array_runs_its_own_arguments,
+    BackendContract.test_a_killed_worker_whose_task_cannot_resume_ends_the_manager,
+    BackendContract.test_a_worker_that_cannot_start_is_retried_within_the_limit,
+    BackendContract.test_a_task_outlives_its_manager_and_is_adopted,
+    BackendContract.test_a_running_task_can_be_cancelled,
+    BackendContract.test_one_failing_node_stops_the_other_and_fails_the_task,
+):
+    pytest.mark.every_engine(test)
 
 
-class EngineContract:
-    def test_a_chain_runs_in_order_and_only_once(self, site):
-        steps(site, 'tk.register_output("c", Step("c", Step("b", Step("a").out).out).out)')
-        site.manager()
-        site.manager()
-        assert site.runs() == ["a", "b", "c"]
-        assert (site / "output/c").read_text() == "done++"
-
-    @pytest.mark.every_engine
-    def test_each_id_of_an_array_runs_its_own_arguments(self, site):
-        action = "note(f'id {runtime.task_id()}/{runtime.n_tasks()} has {args[0]}')"
-        steps(site, f'tk.register_output("a", Step("a", action={action!r}, args="wxyz", parallel=3).out)')
-        site.manager()
-        seen = sorted(line for line in site.runs() if line.startswith("id"))
-        assert seen == ["id 1/3 has w", "id 1/3 has x", "id 2/3 has y", "id 3/3 has z"]
-
+class EngineContract(BackendContract):
     def test_a_failure_shows_its_log_and_stops_only_its_users(self, site):
         steps(
             site,
@@ -81,6 +51,12 @@ class EngineContract:
         output = site.manager(status=1)
         assert "last words" in output and "ZeroDivisionError" in output
         assert sorted(site.runs()) == ["bad", "good"]
+
+    def test_two_managers_run_each_task_once(self, site):
+        steps(site, 'for n in range(4): tk.register_output(f"{n}", Step(f"b{n}", Step(f"a{n}").out).out)')
+        for manager in [site.start_manager(), site.start_manager()]:
+            manager.wait()
+        assert sorted(site.runs()) == [f"{letter}{n}" for letter in "ab" for n in range(4)]
 
     def test_a_failed_try_is_repeated(self, site):
         steps(site, 'tk.register_output("a", Step("a", action="assert starts == 2", tries=2).out)')
@@ -95,35 +71,6 @@ class EngineContract:
         assert site.runs() == ["a", "a"]
         assert not list(site.job("Step").glob("error.*"))
 
-    @pytest.mark.every_engine
-    def test_a_killed_worker_whose_task_cannot_resume_ends_the_manager(self, site):
-        action = "os.kill(os.getppid(), signal.SIGKILL); time.sleep(600)"
-        steps(site, f'tk.register_output("a", Step("a", action={action!r}).out)')
-        output = site.manager(status=1)
-        assert f"interrupted_not_resumable: Job<work/lab/{site.job('Step').name}>" in output
-        assert site.runs() == ["a"]
-
-    @pytest.mark.every_engine
-    def test_a_worker_that_cannot_start_is_retried_within_the_limit(self, site):
-        with (site / "settings.py").open("a") as settings:
-            settings.write("MAX_SUBMIT_RETRIES = 1\nSIS_COMMAND = ['/no/such/python', 'sis']\n")
-        steps(site, 'tk.register_output("a", Step("a").out)')
-        output = site.manager(status=1)
-        assert "/no/such/python" in output and "No such file" in output
-        assert len((site.job("Step") / "submit_log.run").read_text().splitlines()) == 2
-
-    @pytest.mark.every_engine
-    def test_a_task_outlives_its_manager_and_is_adopted(self, site):
-        steps(site, 'tk.register_output("b", Step("b", Step("a", action="wait_for(\'go\')").out).out)')
-        first = site.start_manager()
-        wait_until(site.runs)
-        first.kill()
-        second = site.start_manager()
-        wait_until(lambda: "running" in second.output)
-        site.write("go")
-        second.wait()
-        assert site.runs() == ["a", "b"]
-
     def test_a_manager_killed_at_any_point_of_a_submission_never_runs_a_task_twice(self, site):
         with (site / "settings.py").open("a") as settings:
             settings.write(KILL_BEFORE_NTH_CHANGE)
@@ -137,12 +84,6 @@ class EngineContract:
                 break
         assert point > 5
         assert site.runs() == [str(n) for n in range(1, point + 1)]
-
-    def test_two_managers_run_each_task_once(self, site):
-        steps(site, 'for n in range(4): tk.register_output(f"{n}", Step(f"b{n}", Step(f"a{n}").out).out)')
-        for manager in [site.start_manager(), site.start_manager()]:
-            manager.wait()
-        assert sorted(site.runs()) == [f"{letter}{n}" for letter in "ab" for n in range(4)]
 
     @pytest.mark.every_engine
     def test_variables_reach_every_node_through_the_clean_up_and_no_secret_reaches_a_file(self, site):
@@ -173,35 +114,10 @@ class EngineContract:
             assert not [key for key in env if key.startswith(("SLURM_", "ONLY_IN"))]
 
     @pytest.mark.every_engine
-    def test_one_failing_node_stops_the_other_and_fails_the_task(self, site):
-        action = "os._exit(3) if runtime.node_rank() == 1 else time.sleep(600)"
-        steps(site, f'tk.register_output("a", Step("a", action={action!r}, rqmt={{"nodes": 2}}).out)')
-        output = site.manager(status=1)
-        assert "node 1" in output and "status 3" in output
-        names = {path.name for path in site.job("Step").iterdir()}
-        assert {"error.run.1", "log.run.1.0", "log.run.1.1"} <= names and "finished.run.1" not in names
-
-    @pytest.mark.every_engine
     def test_a_request_that_can_never_fit_is_refused_before_submission(self, site):
         steps(site, 'tk.register_output("a", Step("a", rqmt={"gpu": 64}).out)')
         assert "gpu=64" in site.manager(status=1)
         assert not (site.job("Step") / "submit_log.run").exists()
-
-    @pytest.mark.every_engine
-    def test_a_running_task_can_be_cancelled(self, site):
-        steps(site, 'tk.register_output("a", Step("a", action="time.sleep(600)").out)')
-        manager = site.start_manager()
-        wait_until(site.runs)
-        site.python("""
-            from sisyphus import tk
-            from sisyphus.manager.observer import Observer
-
-            tk.config_manager.load_configs()
-            (task,) = tk.sis_graph.jobs()[0]._sis_tasks()
-            assert Observer(tk.cached_engine()).statuses(task, [1])[1].state == "running"
-            tk.cached_engine()._sis_cancel(task.task_name(), [1])
-        """)
-        assert "interrupted_not_resumable" in manager.wait(status=1)
 
     def test_a_memory_kill_doubles_the_request(self, site):
         action = "if starts == 1: subprocess.run('kill -9 $$', shell=True, check=True)"

@@ -1,9 +1,10 @@
 """Each engine refuses by name what it lacks, and the manual's table says what that is."""
 
 import pytest
-from support.capability_table import ENGINES, PAGE, PLACE, table
+from support.capability_table import OFFERED, PAGE, PLACE, table
 
-from sisyphus.backend.requirements import CAPABILITIES
+from sisyphus import engines
+from sisyphus.backend.values import CAPABILITIES
 
 # No engine is started, so nothing connects to these.
 ARGUMENTS = {"HostsEngine": "hosts=['localhost']", "RayEngine": "'127.0.0.1:1'"}
@@ -29,14 +30,13 @@ class Needy(Job):
 
 
 def test_the_manuals_table_is_what_the_engines_declare():
+    assert set(OFFERED) == {name for name in engines.__all__ if name.endswith("Engine")}
     assert PLACE.findall(PAGE.read_text()) == [table()], "Run: python tests/support/capability_table.py"
 
 
-@pytest.mark.parametrize(
-    "engine", [one for one in ENGINES if one._sis_capabilities != set(CAPABILITIES)], ids=lambda one: one.__name__
-)
-def test_an_engine_refuses_by_name_what_it_lacks(setup, engine):
-    name, lacking = engine.__name__, [need for need in CAPABILITIES if need not in engine._sis_capabilities]
+@pytest.mark.parametrize("name", [name for name in OFFERED if OFFERED[name] != set(CAPABILITIES)])
+def test_an_engine_refuses_by_name_what_it_lacks(setup, name):
+    lacking = [need for need in CAPABILITIES if need not in OFFERED[name]]
     setup.settings(
         f"def engine():\n    from sisyphus import engines\n    return engines.{name}({ARGUMENTS.get(name, '')})"
     )
@@ -44,7 +44,7 @@ def test_an_engine_refuses_by_name_what_it_lacks(setup, engine):
     output = setup.python(f"""
         from sisyphus import tk
         from sisyphus.base.errors import UserError
-        from sisyphus.manager.submitter import announce
+        from sisyphus.attempts.intents import announce
         from lab import Needy
 
         for need in {lacking}:
