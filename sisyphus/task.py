@@ -171,6 +171,10 @@ def calls_of(task: Task, task_id: int) -> list[list[Any]]:
     return [list(args) if isinstance(args, list | tuple) else [args] for args in mine]
 
 
+def id_count(task: Task) -> int:
+    return task._parallel
+
+
 def policy_of(task: Task) -> Policy:
     resubmissions = from_numpy(gs.MAX_SUBMIT_RETRIES)
     if task._own_policy is not None:

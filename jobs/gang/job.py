@@ -9,9 +9,10 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from sisyphus.backend import containers
-from sisyphus.base import invocation, units
+from sisyphus.backend.requirements import why_refused
+from sisyphus.base import invocation
 from sisyphus.base.errors import BadValue, UserError
-from sisyphus.engine import Refused, process_engine
+from sisyphus.engine import process_engine, route
 from sisyphus.jobs import script_arguments
 from sisyphus.jobs.gang import node
 from sisyphus.jobs.gang.placement import (
@@ -148,13 +149,8 @@ class GangJob(RecoverableJob):
     def _refusal(self, nodes: int, size: Size) -> str | None:
         task = self._task_on(nodes, size)
         bind(task, self)
-        engine = process_engine()._sis_route(typed_rqmt(task))[1]
-        rqmt = {**engine.get_default_rqmt(task), **task.rqmt()}
-        try:
-            engine._sis_fit(task, units.normalised(rqmt), rqmt)
-        except Refused as refusal:
-            return str(refusal)
-        return None
+        engine = route(process_engine(), typed_rqmt(task))[1]
+        return why_refused(engine, task, {**engine.get_default_rqmt(task), **task.rqmt()})
 
     def _task_on(self, nodes: int, size: Size) -> Task:
         groups = self._all_groups.values()

@@ -11,6 +11,7 @@ from sisyphus import global_settings as gs
 from sisyphus import runtime
 from sisyphus.base import visible_gpus
 from sisyphus.base.errors import UserError
+from sisyphus.base.units import port_range
 from sisyphus.jobs.gang.placement import Groups, Layout, Worker
 from sisyphus.jobs.recoverable import awaited, own_context
 from sisyphus.rendezvous import addresses
@@ -66,7 +67,7 @@ def _masters(workers: Sequence[Worker], address: str) -> dict[str, Any]:
     """By group. The node of its first worker chooses for all."""
     board = Board(own_context().board)
     try:
-        allowed = addresses.port_range(gs.MASTER_PORT_RANGE)
+        allowed = port_range(gs.MASTER_PORT_RANGE)
         holders = {name: addresses.reserve_port(allowed) for name, number in workers if number == 0}
     except addresses.NoFreePort as error:
         raise UserError(f"Each group needs a port, but {error}.") from None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from sisyphus import global_settings as gs
+from sisyphus.backend.adapter import active_node
 from sisyphus.base import visible_gpus
 from sisyphus.base.errors import UserError
 from sisyphus.base.invocation import PACKAGE_FOLDER
@@ -79,7 +80,7 @@ def _srun(launch: Launch) -> list[ProcessSpec]:
         *launch.args,
         *_shim("SLURM_PROCID", launch),
     ]
-    env = _without(launch.env, ("SLURM_", *_GPU_LISTS)) | dict(gs.active_engine._sis_launcher_environment())
+    env = _without(launch.env, ("SLURM_", *_GPU_LISTS)) | dict(active_node().launcher_variables())
     return [*ranks, _launcher("srun", argv, env)]
 
 

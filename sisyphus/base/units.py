@@ -90,3 +90,19 @@ def amount(rqmt: Mapping[str, Any], key: str) -> float:
     if number is None or not 0 <= number < _LARGEST_AMOUNT or (key == "gpu" and number % 1):
         raise BadValue(f"{key}={rqmt[key]!r} is not an amount. Give a {'whole ' * (key == 'gpu')}number from 0 up.")
     return number
+
+
+def port_range(setting: object) -> range | None:
+    if setting is None:
+        return None
+    ends = setting.split("-") if isinstance(setting, str) else setting
+    if isinstance(setting, range):
+        ends = [setting.start, setting.stop - 1]
+    if isinstance(ends, list | tuple) and len(ends) == 2 and all(str(end).strip().isdecimal() for end in ends):
+        first, last = map(int, ends)
+        if 0 < first <= last - 2 and last < 65536:
+            return range(first, last + 1)
+    raise BadValue(
+        f"MASTER_PORT_RANGE = {setting!r} is not a range of at least 3 ports. "
+        "Give the first and the last, as in (29500, 29599)."
+    )

@@ -4,11 +4,11 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 
 from sisyphus import global_settings as gs
+from sisyphus.backend.values import Finding, error, ok
 from sisyphus.base.errors import describe_exception
 from sisyphus.cli.context import Context
 from sisyphus.cli.text import counted
 from sisyphus.doctor import engine_checks, setup_checks, test_tasks
-from sisyphus.doctor.findings import Finding, error, ok
 from sisyphus.engine import EngineBase, process_engine
 
 _INDENT = " " * len("  warning  ")
@@ -19,7 +19,7 @@ def run(context: Context) -> int:
     found: list[dict[str, str]] = []
     for area, check in _checks(context):
         findings = list(_guarded(check))
-        found += [{"area": area, **finding._asdict()} for finding in findings]
+        found += [{"area": area, **vars(finding)} for finding in findings]
         if findings and not context.options.json:
             context.print([area, *(line for finding in findings for line in _lines(finding))])
     errors, warnings = (sum(one["level"] == level for one in found) for level in ("error", "warning"))

@@ -3,8 +3,8 @@
 import math
 
 from sisyphus.base.errors import UserError
-from sisyphus.engines.batch import shell
-from sisyphus.engines.slurm import sinfo
+from sisyphus.engines.batch import scheduler
+from sisyphus.engines.slurm import checks
 
 _TIMEOUT_S = 60
 
@@ -23,8 +23,8 @@ def engine():
 
 
 def engine_source() -> str:
-    reply = shell.decoded(*shell.run(sinfo.COMMAND, None, None, _TIMEOUT_S))
-    partitions = sinfo.parse(reply.lines) if reply.status == 0 else {}
+    reply = scheduler.decoded(*scheduler.run(checks.SINFO, None, None, _TIMEOUT_S))
+    partitions = checks.parse_sinfo(reply.lines) if reply.status == 0 else {}
     if not partitions:
         raise UserError(
             f"Slurm names no partition ({reply.text or 'sinfo said nothing'}), so nothing was written. "
@@ -34,7 +34,7 @@ def engine_source() -> str:
     return _ENGINE.format(rows="\n".join(f"        {row}" for name in names for row in _rows(name, partitions[name])))
 
 
-def _rows(name: str, nodes: list[sinfo.Nodes]) -> list[str]:
+def _rows(name: str, nodes: list[checks.Nodes]) -> list[str]:
     """Whatever text Slurm gave goes through repr(), in a comment too."""
     fields: dict[str, object] = {}
     notes = []

@@ -13,17 +13,19 @@ import psutil
 
 from sisyphus import global_settings as gs
 from sisyphus.attempts.foreign import original_worker
+from sisyphus.attempts.observer import Observer, why_unseen, workers_of
 from sisyphus.attempts.policy import STOPPED_BY_USER
 from sisyphus.attempts.verdicts import cancel_unclaimed
+from sisyphus.backend import Backend, Handle
+from sisyphus.backend.adapter import locate
 from sisyphus.base.descendants import terminate_worker
 from sisyphus.base.errors import UserError
 from sisyphus.base.process import user_name
 from sisyphus.cli.text import some
-from sisyphus.engine import EngineBase, process_engine
+from sisyphus.engine import process_engine
 from sisyphus.job import Job
 from sisyphus.manager.events import Status
 from sisyphus.manager.liveness import submitted_ids
-from sisyphus.manager.observer import Observer, why_unseen, workers_of
 from sisyphus.manager.scheduler import TO_SUBMIT, WITH_ENGINE
 from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_progress import tasks_of
@@ -48,7 +50,7 @@ class Stopped(NamedTuple):
 class _Cancel(NamedTuple):
     """What the ids share that go to an engine in one call."""
 
-    engine: EngineBase
+    backend: Backend
     task_name: str
     colleague: str | None
     why_unseen: str
@@ -96,22 +98,23 @@ class Stopper:
                     files.mark_stopped(self._signal)
                     self._marked[name][task.name()].add(task_id)
                     new += [(task, files)] if is_live_id else []
-        to_cancel: defaultdict[_Cancel, list[int]] = defaultdict(list)
+        to_cancel: defaultdict[_Cancel, list[Handle]] = defaultdict(list)
         for task, files in new:
             history = files.history()
-            engine, submitted = self._observer.engine_of(task, files, history)
-            if self._end(task, files, history, engine):
-                unseen = "" if engine.task_state(task, files.task_id) in WITH_ENGINE else why_unseen(engine, submitted)
-                cancel = _Cancel(engine, task.task_name(), submitted.colleague, unseen, bool(history.attempts))
-                to_cancel[cancel].append(files.task_id)
-        for cancel, task_ids in to_cancel.items():
-            self._cancel(cancel, task_ids)
+            backend, handle = locate(process_engine(), task, files, history)
+            if self._end(task, files, history, backend):
+                unseen = why_unseen(handle, backend.poll(handle))
+                to_cancel[_Cancel(backend, handle.name, handle.colleague, unseen, bool(history.attempts))].append(
+                    handle
+                )
+        for cancel, handles in to_cancel.items():
+            self._cancel(cancel, handles)
         return live
 
-    def _cancel(self, cancel: _Cancel, task_ids: list[int]) -> None:
+    def _cancel(self, cancel: _Cancel, handles: list[Handle]) -> None:
         why = cancel.why_unseen
         try:
-            cancel.engine._sis_cancel(cancel.task_name, task_ids)
+            cancel.backend.cancel(handles)
         except UserError as error:
             if cancel.colleague is None:
                 self.troubles.append(str(error))
@@ -133,7 +136,7 @@ class Stopper:
             self.passed_over[job._sis_id()] = f"{job._sis_id()} is not stopped: {error}"
             return []
 
-    def _end(self, task: Task, files: TaskFiles, history: History, engine: EngineBase) -> bool:
+    def _end(self, task: Task, files: TaskFiles, history: History, backend: Backend) -> bool:
         """Does what this host can, and returns whether the engine must cancel it. Workers also heed the marker."""
         attempt = history.open_attempt
         if attempt is None:
@@ -145,27 +148,23 @@ class Stopper:
             return not is_unreachable
         if attempt.claim is None:
             if cancel_unclaimed(files, attempt.number, policy_of(task), history, _WITHDRAWN):
-                return _can_cancel(engine)  # if not, its worker will be turned away
-            return self._end(task, files, files.history(), engine)  # a worker has just taken it
+                return backend.cancel_signal is not None  # if not, its worker will be turned away
+            return self._end(task, files, files.history(), backend)  # a worker has just taken it
         recovery = policy_of(task).recovery
         self._patience_s = max(self._patience_s, (recovery.grace or 0) if recovery else 0)
         for worker in workers_of(files, attempt.number, attempt.claim) if attempt.claim.allocation else ():
             if worker.process.is_alive():
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.kill(worker.process.pid, signal.SIGURG if self._signal == _GENTLE else signal.SIGTERM)
-        if engine._sis_cancel_kills:
+        if backend.cancel_signal is signal.SIGKILL:
             return self._signal == "KILL"  # otherwise the marker ends it, with time to save
-        return self._signal != _GENTLE and _can_cancel(engine)
+        return self._signal != _GENTLE and backend.cancel_signal is not None
 
     def _end_original(self, task: Task, pid: int) -> None:
         with contextlib.suppress(psutil.Error):
             if os.getuid() not in (0, owner := psutil.Process(pid).uids().real):
                 self.troubles.append(f"The original runs {task.task_name()} for {user_name(owner)}, who must stop it.")
         terminate_worker(pid)
-
-
-def _can_cancel(engine: EngineBase) -> bool:
-    return type(engine)._sis_cancel is not EngineBase._sis_cancel
 
 
 def _stop_the_next_task(job: Job, task_name: str) -> None:

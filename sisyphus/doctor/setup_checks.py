@@ -13,9 +13,10 @@ from typing import Any
 import psutil
 
 from sisyphus import global_settings as gs
+from sisyphus.backend.adapter import backends_of
+from sisyphus.backend.values import Finding, error, ok, warning
 from sisyphus.base import settings_files
 from sisyphus.base.errors import UserError
-from sisyphus.doctor.findings import Finding, error, ok, warning
 from sisyphus.engine import EngineBase
 from sisyphus.model import environment
 from sisyphus.store.job_folder import work_dir_path
@@ -121,8 +122,7 @@ def _found_elsewhere(path: str) -> list[str]:
 
 
 def _set_by_all(engine: EngineBase | None) -> set[str]:
-    members = () if engine is None else engine._sis_members().values()
-    names = [set(getattr(member, "_env", ())) for member in members]
+    names = [] if engine is None else [set(backend.env) for backend in backends_of(engine)]
     return set.intersection(*names) if names else set()
 
 

@@ -18,10 +18,10 @@ import psutil
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus import runtime
+from sisyphus.backend.adapter import backends_of, locate
+from sisyphus.backend.values import Finding, error, ok, warning
 from sisyphus.base import invocation
-from sisyphus.doctor.findings import Finding, error, ok, warning
 from sisyphus.engine import EngineBase
-from sisyphus.engines import SlurmEngine
 from sisyphus.graph import OutputTarget, SISGraph
 from sisyphus.job import Job
 from sisyphus.manager import events as e
@@ -104,7 +104,9 @@ def _run(job: RendezvousProbe, engine: EngineBase) -> Driver:
         loop.run()
     except KeyboardInterrupt:
         task = tasks_of(job)[0]
-        engine._sis_last_used(task, files_of(task, 1).history())._sis_cancel(task.task_name(), [1])
+        files = files_of(task, 1)
+        backend, handle = locate(engine, task, files, files.history())
+        backend.cancel([handle])
         raise
     finally:
         driver.stop_engine()
@@ -137,7 +139,7 @@ _EXAMPLES = {
 
 
 def check_wrapper(engine: EngineBase) -> Iterator[Finding]:
-    if not any(isinstance(member, SlurmEngine) for member in engine._sis_members().values()):
+    if not any("srun" in backend.capabilities for backend in backends_of(engine)):
         return
     # In the setup's folder, which any container for a worker must have.
     probe = Path(gs.BASE_DIR, f".uphill-probe.{os.urandom(4).hex()}.py")

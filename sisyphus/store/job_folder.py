@@ -121,9 +121,6 @@ class JobFolder:
         """Of the listing that tells which ids have any."""
         filesystem.refresh(f"{self.path}/{PRIVATE}")
 
-    def write_batch_script(self, text: str) -> None:
-        filesystem.write_atomically(f"{self.path}/sbatch.sh", os.fsencode(text))
-
     def record_submission(self, task_name: str, task_ids: list[int], entry: Rqmt) -> None:
         literals.add_to_submit_log(task_files.submit_log(self.path, task_name), task_ids, entry)
 

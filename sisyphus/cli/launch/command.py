@@ -11,18 +11,19 @@ import time
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus import graph
+from sisyphus.attempts.observer import Observer
+from sisyphus.backend.adapter import backend_of, backends_of
 from sisyphus.base import invocation
 from sisyphus.base.errors import UserError
 from sisyphus.cli.launch.job import chosen_engine, training_job
 from sisyphus.cli.launch.log_stream import LogStream
 from sisyphus.cli.stopper import Stopper
 from sisyphus.cli.text import counted
-from sisyphus.engine import EngineBase
+from sisyphus.engine import EngineBase, last_used
 from sisyphus.job import Job
 from sisyphus.manager import events as e
 from sisyphus.manager.driver import Driver
 from sisyphus.manager.loop import Loop
-from sisyphus.manager.observer import Observer
 from sisyphus.manager.orphans import adopt_orphans
 from sisyphus.manager.removal import clear
 from sisyphus.manager.scheduler import FAILED, WITH_ENGINE
@@ -96,13 +97,13 @@ class _OwnStopper(Stopper):
 
     def __init__(self, engine: EngineBase, logs: LogStream) -> None:
         super().__init__("TERM")
-        self._engines = engine._sis_members().values()
+        self._backends = backends_of(engine)
         self._logs = logs
 
     def _round(self, jobs: dict[str, Job]) -> set[str]:
         live = super()._round(jobs)
-        for engine in self._engines:
-            engine._sis_changes()
+        for backend in self._backends:
+            backend.watcher.events()
         self._logs.turn(time.monotonic())
         return live
 
@@ -157,8 +158,8 @@ class _Run:
 
     def _is_on_its_own(self, state: str | None) -> bool:
         task = tasks_of(self._job)[0]
-        engine = self._engine._sis_last_used(task, files_of(task, 1).history())
-        is_queued = state == s.STATE_QUEUE and not engine._sis_queue_dies_with_manager
+        backend = backend_of(last_used(self._engine, task, files_of(task, 1).history()))
+        is_queued = state == s.STATE_QUEUE and not backend.queues_in_manager
         return (is_queued or state == s.STATE_RUNNING) and not self._driver.outbox.waiting
 
     def _stop(self) -> int:

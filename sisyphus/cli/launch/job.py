@@ -8,10 +8,11 @@ import re
 from typing import Any
 
 from sisyphus import global_settings as gs
+from sisyphus.backend.requirements import why_refused
 from sisyphus.base import settings_files, units, visible_gpus
 from sisyphus.base.errors import BadValue, UserError
 from sisyphus.cli.launch import worker_settings
-from sisyphus.engine import EngineBase, Refused, process_engine
+from sisyphus.engine import EngineBase, process_engine, route
 from sisyphus.engines import HostsEngine, LocalEngine
 from sisyphus.identity.hashed_file import hashed_path
 from sisyphus.jobs import Recovery, TrainingJob
@@ -75,7 +76,7 @@ def training_job(options: argparse.Namespace, engine: EngineBase) -> TrainingJob
     job._sis_origin = job_setup.LAUNCH_ORIGIN
     job.rqmt |= _rqmt(options)
     if "gpu" not in job.rqmt:
-        job.rqmt["gpu"] = _default_gpus(job, engine._sis_route(job.rqmt)[1], options)
+        job.rqmt["gpu"] = _default_gpus(job, route(engine, job.rqmt)[1], options)
     job._cwd = os.getcwd()
     return job if options.name is None else job.add_alias(options.name)
 
@@ -106,9 +107,6 @@ def _default_gpus(job: TrainingJob, engine: EngineBase, options: argparse.Namesp
     if procs <= most and "partition" in job.rqmt:
         task = next(job.tasks())
         bind(task, job)
-        one_gpu = {"partition": job.rqmt["partition"], "gpu": 1}
-        try:
-            engine._sis_fit(task, one_gpu, one_gpu)
-        except Refused:
+        if why_refused(engine, task, {"partition": job.rqmt["partition"], "gpu": 1}):
             return 0
     return procs if procs <= most else 0
