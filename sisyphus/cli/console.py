@@ -1,13 +1,17 @@
 """`sis console`."""
 
-from __future__ import annotations
-
 import argparse
 from typing import Any
 
+from sisyphus import toolkit
 from sisyphus.base import invocation
 from sisyphus.base.errors import UserError
-from sisyphus.cli.manager import load_configs
+from sisyphus.cli.command import (
+    Parser,
+    add_configs,
+    load_configs,
+    warn_of_overrides,
+)
 
 _BANNER = """The graph is tk.sis_graph. A job can be given by its name. Some of what tk offers:
   tk.get_job("train")    tk.find_jobs(state="error")    tk.find_jobs("train/*", lr=0.001)
@@ -15,27 +19,20 @@ _BANNER = """The graph is tk.sis_graph. A job can be given by its name. Some of 
   tk.read_log(job)       tk.variables(job)              tk.debug(job)"""
 
 
-def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = commands.add_parser(
-        "console",
-        aliases=["c"],
-        help="look at the graph in IPython",
-        description="Loads the configs and opens IPython, with `tk` and `config_files` defined.",
-        epilog='Example: sis console --script -c "tk.print_graph()" config.py',
-    )
-    parser.add_argument("configs", nargs="*", metavar="CONFIG", help="a file, or module.function; default: config.py")
+def add_arguments(parser: Parser) -> None:
+    parser.description = "Loads the configs and opens IPython, with `tk` and `config_files` defined."
+    parser.epilog = 'Example: sis console --script -c "tk.print_graph()" config.py'
+    add_configs(parser)
     parser.add_argument(
         "--load", action="append", default=[], metavar="JOBDIR", help="put this job in `jobs`, and load no config"
     )
     parser.add_argument("--skip_config", action="store_true", help="load no config")
     parser.add_argument("-c", dest="code", action="append", default=[], help="run this code first; repeatable")
     parser.add_argument("-s", "--script", action="store_true", help="run the code and exit; with 1 if it raises")
-    parser.set_defaults(command=run)
 
 
 def run(options: argparse.Namespace) -> int:
-    from sisyphus import toolkit
-
+    warn_of_overrides(options, {"load": ["config", "configs"], "skip_config": ["config", "configs"]})
     invocation.become("manager")
     names: dict[str, Any] = {"tk": toolkit, "config_files": [*options.config, *options.configs]}
     if options.load:

@@ -8,19 +8,22 @@ import json
 import logging
 import math
 import os
-from collections.abc import Iterable
-from typing import Any, TextIO
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TextIO
 
 from sisyphus.base.errors import UserError
-from sisyphus.cli.manager import load_configs
-from sisyphus.cli.text import coloured, one_line, some
+from sisyphus.base.wording import some
+from sisyphus.cli.command import load_configs
+from sisyphus.cli.streams import stdout_for_the_answer_alone
+from sisyphus.cli.text import coloured, one_line
 from sisyphus.engine import process_engine
 from sisyphus.graph import graph
 from sisyphus.job import Job
 from sisyphus.model.config_names import FORMS, is_config
 from sisyphus.ui.terminal.text import printable, sis_command
-from sisyphus.views.naming import Names, job_on_disk
+from sisyphus.views.naming import Names, UnknownJob, job_on_disk
 from sisyphus.views.overview import Overview
+from sisyphus.views.search import jobs_to_steer
 
 
 class Context:
@@ -114,6 +117,16 @@ class Context:
         self._out.flush()
 
 
+def with_context(run: Callable[[Context], int]) -> Callable[[argparse.Namespace], int]:
+    """For the `run` of a command whose stdout must hold its answer alone."""
+
+    def run_with_context(options: argparse.Namespace) -> int:
+        with stdout_for_the_answer_alone() as out:
+            return run(Context(options, out))
+
+    return run_with_context
+
+
 def _plain(value: Any) -> Any:
     if hasattr(value, "_asdict"):
         value = value._asdict()
@@ -122,3 +135,34 @@ def _plain(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)  # JSON has no such numbers
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+class Choice(NamedTuple):
+    job: Job
+    name: str  # as typed, or else a short one
+    by_pattern: bool
+
+
+def choose(context: Context, words: Sequence[str], job_named: Callable[[str], Job]) -> list[Choice]:
+    """Each job once, all looked up before anything is done to one.
+
+    A word is a pattern only if it is no job's name, so an alias may hold * and [.
+    """
+    chosen: dict[str, Choice] = {}
+    unknown = []
+    for word in words:
+        try:
+            job = job_named(word)
+        except UnknownJob as error:
+            matches = [] if context.names.is_known(word) else jobs_to_steer(context.overview, context.names, word)
+            if not matches:
+                unknown.append(str(error))
+            for job in matches:
+                chosen.setdefault(job._sis_path(), Choice(job, context.names.short(job), by_pattern=True))
+        else:
+            chosen[job._sis_path()] = Choice(job, word, by_pattern=False)
+    if unknown:
+        for message in unknown[:-1]:
+            logging.error("%s", message)
+        raise UnknownJob(f"{unknown[-1]}\nNothing was done to any job." if len(words) > 1 else unknown[-1])
+    return list(chosen.values())

@@ -4,7 +4,12 @@ import itertools
 from collections.abc import Iterator
 
 from sisyphus import global_constants as s
-from sisyphus.cli.context import Context
+from sisyphus.cli.command import (
+    Parser,
+    add_configs,
+    add_job,
+)
+from sisyphus.cli.context import Context, with_context
 from sisyphus.job import Job, created_jobs
 from sisyphus.views.diff import Change, Comparer
 from sisyphus.views.job_arguments import siblings
@@ -14,6 +19,17 @@ _LONGEST_ROUTE = 6
 _SETTLED = (s.STATE_FINISHED, s.STATE_INACCESSIBLE)
 
 
+def add_arguments(parser: Parser) -> None:
+    parser.describe(
+        "sis diff model config.py",
+        "Compares it with the nearest job of its class in the work directory, and follows changed inputs upstream.",
+    )
+    add_job(parser)
+    add_job(parser, "other", nargs="?", text="compare with this job instead")
+    add_configs(parser)
+
+
+@with_context
 def run(context: Context) -> int:
     other_name = context.optional_name("other")
     job, comparer = context.names.job(context.options.job, also_on_disk=True), Comparer()
@@ -67,4 +83,4 @@ def _described(change: Change) -> str:
 def _around(text: str, first_difference: int) -> str:
     start = max(0, first_difference - _LONGEST_VALUE // 3) if len(text) > _LONGEST_VALUE else 0
     end = start + _LONGEST_VALUE
-    return "..." * bool(start) + text[start:end] + "..." * (end < len(text))
+    return ("..." if start else "") + text[start:end] + ("..." if end < len(text) else "")

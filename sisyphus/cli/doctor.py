@@ -5,8 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import describe_exception
-from sisyphus.cli.context import Context
-from sisyphus.cli.text import counted
+from sisyphus.base.wording import counted
+from sisyphus.cli.command import (
+    Parser,
+    add_configs,
+)
+from sisyphus.cli.context import Context, with_context
 from sisyphus.doctor import engine_checks, setup_checks, test_tasks
 from sisyphus.doctor.findings import Finding, error, ok
 from sisyphus.engine import EngineBase, process_engine
@@ -14,6 +18,14 @@ from sisyphus.engine import EngineBase, process_engine
 _INDENT = " " * len("  warning  ")
 
 
+def add_arguments(parser: Parser) -> None:
+    parser.describe("sis doctor --rendezvous config.py", "Exits with 1 if it finds an error.")
+    parser.add_argument("--rendezvous", action="store_true", help="also run a short task on two nodes")
+    parser.add_argument("--partition", metavar="NAME", help="run that task in this partition; implies --rendezvous")
+    add_configs(parser)
+
+
+@with_context
 def run(context: Context) -> int:
     """Each area is printed when it is done, because the last may wait in a queue."""
     found: list[dict[str, str]] = []

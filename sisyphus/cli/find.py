@@ -4,12 +4,24 @@ import logging
 from collections.abc import Iterator
 
 from sisyphus.base.errors import UserError
-from sisyphus.cli.context import Context
-from sisyphus.cli.text import columns, some
+from sisyphus.base.wording import some
+from sisyphus.cli.command import (
+    Parser,
+    add_configs,
+)
+from sisyphus.cli.context import Context, with_context
+from sisyphus.cli.text import columns
 from sisyphus.views.search import ConfigFunction, compiled, config_functions, jobs_named
 from sisyphus.views.status import JobRow, OutputRow, job_row, output_rows
 
 
+def add_arguments(parser: Parser) -> None:
+    parser.describe("sis find 'train|eval' config.py")
+    parser.add_argument("regex", metavar="REGEX", help="a regular expression that matches anywhere in a name")
+    add_configs(parser)
+
+
+@with_context
 def run(context: Context) -> int:
     regex, configs = compiled(context.options.regex), context.configs
     functions = [function for function in config_functions(configs) if regex.search(function.name)]
@@ -35,6 +47,7 @@ def _lines(jobs: list[JobRow], outputs: list[OutputRow], functions: list[ConfigF
         "Config functions": [(function.name, f"{function.file}:{function.line}") for function in functions],
     }
     for title, rows in sections.items():
-        yield from (title, *columns(rows, "  ")) if rows else ()
+        if rows:
+            yield from (title, *columns(rows, "  "))
     if not any(sections.values()):
         yield "No job, output or config function matches."

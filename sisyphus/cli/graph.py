@@ -5,8 +5,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from sisyphus import global_constants as s
-from sisyphus.cli.context import Context
-from sisyphus.cli.text import one_line, some
+from sisyphus.base.wording import some
+from sisyphus.cli.command import (
+    Parser,
+    add_configs,
+    add_job,
+    count,
+    warn_of_overrides,
+)
+from sisyphus.cli.context import Context, with_context
+from sisyphus.cli.text import one_line
 from sisyphus.views.folding import Group, fold
 from sisyphus.views.status import urgency
 
@@ -14,7 +22,7 @@ _FILLS = {s.STATE_FINISHED: "#c8e6c9", s.STATE_RUNNING: "#b3e5fc", s.STATE_QUEUE
 _FAILED_FILL, _OTHER_FILL = "#ffcdd2", "#f0f0f0"
 
 
-class Node(NamedTuple):
+class _Vertex(NamedTuple):
     """The fields are keys of the JSON."""
 
     label: str
@@ -25,7 +33,19 @@ class Node(NamedTuple):
     inputs: list[int]
 
 
+def add_arguments(parser: Parser) -> None:
+    parser.describe("sis graph --format dot config.py | dot -Tsvg >graph.svg")
+    add_job(parser, nargs="?", text="only this job and what it is made of")
+    parser.add_argument("--format", choices=["tree", "dot", "mermaid"], default="tree")
+    parser.add_argument(
+        "--max-nodes", type=count, default=60, metavar="N", help="fold a larger graph; default: 60; 0 never folds"
+    )
+    add_configs(parser)
+
+
+@with_context
 def run(context: Context) -> int:
+    warn_of_overrides(context.options, {"json": ["format"]})
     name = context.optional_name("job")
     overview = context.overview
     jobs = overview.jobs if name is None else overview.reachable([context.names.job(name)], overview.creators)
@@ -35,17 +55,17 @@ def run(context: Context) -> int:
     return 0
 
 
-def _node(context: Context, group: Group) -> Node:
+def _node(context: Context, group: Group) -> _Vertex:
     label = f"{len(group.jobs)} x {group.kind}" if group.jobs[1:] else context.names.short(group.jobs[0])
     outputs = sorted(output for job in group.jobs for output in context.names.outputs(job))
-    return Node(label, group.state, group.counts, [job._sis_id() for job in group.jobs], outputs, group.inputs)
+    return _Vertex(label, group.state, group.counts, [job._sis_id() for job in group.jobs], outputs, group.inputs)
 
 
-def _states(node: Node) -> str:
+def _states(node: _Vertex) -> str:
     return " ".join(f"{state}({count})" for state, count in node.counts.items()) if node.jobs[1:] else node.state
 
 
-def _tree(nodes: list[Node]) -> Iterator[str]:
+def _tree(nodes: list[_Vertex]) -> Iterator[str]:
     """From the results down to what they are made of."""
     used = {number for node in nodes for number in node.inputs}
     shown: set[int] = set()
@@ -58,7 +78,7 @@ def _tree(nodes: list[Node]) -> Iterator[str]:
             node = nodes[number]
             line = f"{branch}{one_line(node.label)}  {_states(node)}"
             if number in shown:
-                yield line + "  (see above)" * bool(node.inputs)
+                yield f"{line}  (see above)" if node.inputs else line
                 continue
             shown.add(number)
             yield line + (f"  -> {one_line(some(node.outputs))}" if node.outputs else "")
@@ -70,7 +90,7 @@ def _fill(state: str) -> str:
     return _FAILED_FILL if urgency(state) < urgency(s.STATE_HOLD) else _FILLS.get(state, _OTHER_FILL)
 
 
-def _dot(nodes: list[Node]) -> Iterator[str]:
+def _dot(nodes: list[_Vertex]) -> Iterator[str]:
     yield "digraph jobs {"
     yield '  node [shape=box, style="rounded,filled", fontname=Helvetica];'
     for number, node in enumerate(nodes):
@@ -80,7 +100,7 @@ def _dot(nodes: list[Node]) -> Iterator[str]:
     yield "}"
 
 
-def _mermaid(nodes: list[Node]) -> Iterator[str]:
+def _mermaid(nodes: list[_Vertex]) -> Iterator[str]:
     yield "flowchart TD"
     for number, node in enumerate(nodes):
         label = re.sub(r"[^\w ./-]", lambda found: f"#{ord(found[0])};", one_line(node.label))

@@ -1,12 +1,16 @@
 """`sis init`: writes a minimal working setup."""
 
-from __future__ import annotations
-
 import argparse
+import math
 import os
 import shlex
 
 from sisyphus.base.errors import UserError
+from sisyphus.cli.command import (
+    Parser,
+)
+from sisyphus.engines.batch import shell
+from sisyphus.engines.slurm import sinfo
 
 _SETTINGS = '''\
 """Where and how jobs run. Nothing here changes a job's id."""
@@ -38,6 +42,19 @@ def engine():
     from sisyphus.engines import LocalEngine
 
     return LocalEngine(cpus=max(2, os.cpu_count() or 1), lock_gpus=True)
+"""
+
+_SLURM_ENGINE = """\
+def engine():
+    from sisyphus.engines import EngineSelector, LocalEngine, Partition, SlurmEngine
+
+    # From sinfo. A task goes to the first that fits, so put the cheapest first, and delete those that are not for you.
+    # TODO: sinfo does not tell whether a partition needs account=, qos= or env=. `sis doctor` tries each.
+    partitions = [
+{rows}
+    ]
+    cluster = SlurmEngine(default_rqmt={{"cpu": 1, "mem": 1, "time": 1}}, partitions=partitions)
+    return EngineSelector({{"short": LocalEngine(cpus=2, lock_gpus=True), "long": cluster}}, default_engine="long")
 """
 
 _CONFIG = '''\
@@ -94,14 +111,15 @@ _FILES = {
     "recipe/words.py": _RECIPE,
     ".gitignore": "/work\n/alias\n/output\n/log\n__pycache__/\n",
 }
+_SINFO_TIMEOUT_S = 60
 _KEPT_IF_PRESENT = (".gitignore", "recipe/__init__.py")
 
 
-def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = commands.add_parser("init", help="write a minimal working setup", epilog="Example: sis init my-setup")
+def add_arguments(parser: Parser) -> None:
+    parser.epilog = "Example: sis init my-setup"
     parser.add_argument("directory", nargs="?", default=".", metavar="DIR", help="made if need be; default: here")
     parser.add_argument("--slurm", action="store_true", help="run on this Slurm cluster, with the partitions of sinfo")
-    parser.set_defaults(command=run)
+    parser.set_defaults(needs_settings=False)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -114,9 +132,7 @@ def run(options: argparse.Namespace) -> int:
         )
     files = dict(_FILES)
     if options.slurm:
-        from sisyphus.cli.init_slurm import engine_source
-
-        files["settings.py"] = _SETTINGS + engine_source()
+        files["settings.py"] = _SETTINGS + _slurm_engine()
     try:
         for name in paths.keys() - present:
             os.makedirs(os.path.dirname(paths[name]), exist_ok=True)
@@ -133,3 +149,43 @@ def run(options: argparse.Namespace) -> int:
     folder = f"./{options.directory}" if options.directory.startswith("-") else options.directory or "."
     print(f"  cd {shlex.quote(folder)} && sis manager config.py && cat output/words.txt")
     return 0
+
+
+def _slurm_engine() -> str:
+    reply = shell.decoded(*shell.run(sinfo.COMMAND, None, None, _SINFO_TIMEOUT_S))
+    partitions = sinfo.parse(reply.lines) if reply.status == 0 else {}
+    if not partitions:
+        raise UserError(
+            f"Slurm names no partition ({reply.text or 'sinfo said nothing'}), so nothing was written. "
+            "Run this on a login node of the cluster, or leave out --slurm."
+        )
+    names = sorted(partitions, key=lambda name: not partitions[name][0].is_default)
+    return _SLURM_ENGINE.format(
+        rows="\n".join(f"        {row}" for name in names for row in _rows(name, partitions[name]))
+    )
+
+
+def _rows(name: str, nodes: list[sinfo.Nodes]) -> list[str]:
+    """Whatever text Slurm gave goes through repr(), in a comment too."""
+    fields: dict[str, object] = {}
+    notes = []
+    types = sorted({gpu_type for one in nodes for gpu_type in one.gpus})
+    if gpus := max(one.gpus.total() for one in nodes):
+        fields |= {"gpus_per_node": gpus, "gpu_mem": None}
+        notes.append("# TODO: gpu_mem, the gigabytes on each GPU, which Slurm does not know.")
+        if len(types) > 1:
+            notes.append(f"# TODO: it mixes the GPU types {types!r}. Give the gpu_mem of the smallest.")
+        elif types[0]:
+            fields["gpu_type"] = types[0]
+    if math.isfinite(hours := nodes[0].hours) and (minutes := int(hours * 60 + 1e-6)):
+        fields["max_time"] = f"{minutes // 60}:{minutes % 60:02}:00" if minutes % 60 else minutes // 60
+    else:
+        notes.append("# TODO: max_time, if a QOS sets one. The partition itself has none.")
+    if gigabytes := int(max(one.gigabytes for one in nodes)):
+        fields["max_mem"] = gigabytes
+    else:
+        notes.append("# TODO: its nodes declare no memory. SlurmEngine may need has_memory_resource=False.")
+    if nodes[0].most_in_a_job:
+        fields["max_nodes"] = min(nodes[0].most_in_a_job, max(sum(one.number for one in nodes), 1))
+    row = f"Partition({', '.join([repr(name), *(f'{key}={value!r}' for key, value in fields.items())])}),"
+    return [*notes, row] if nodes[0].is_open else [f"# {row}  # closed when this was written"]

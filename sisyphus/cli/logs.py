@@ -7,7 +7,14 @@ from collections.abc import Iterator
 
 from sisyphus.base.errors import UserError
 from sisyphus.base.limits import LONGEST_LOG_TAIL
-from sisyphus.cli.context import Context
+from sisyphus.cli.command import (
+    Parser,
+    add_configs,
+    add_job,
+    count,
+    warn_of_overrides,
+)
+from sisyphus.cli.context import Context, with_context
 from sisyphus.cli.text import columns
 from sisyphus.job import Job
 from sisyphus.manager.liveness import is_live, live_ids
@@ -19,8 +26,28 @@ _PAUSE_S = 0.2
 _LOOK_UP_EVERY_S = 1
 
 
+def add_arguments(parser: Parser) -> None:
+    parser.describe(
+        "sis logs train -f --rank 1 config.py",
+        "Unless told which, it takes the log that shows a failure, or else that of the latest task's first rank.",
+    )
+    add_job(parser)
+    parser.add_argument("-f", "--follow", action="store_true", help="go on printing until the task ends")
+    parser.add_argument("-n", "--lines", type=count, metavar="N", help="only the last N lines")
+    parser.add_argument("--task", metavar="NAME", help="of this task")
+    parser.add_argument("--task-id", type=count, metavar="N", help="of this id of an array")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--rank", type=count, metavar="N", help="of this rank")
+    which.add_argument("--node", type=count, metavar="N", help="of this node")
+    which.add_argument("--name", metavar="NAME", help="one that --list shows, or the end of its name")
+    which.add_argument("--list", action="store_true", help="list the job's logs")
+    add_configs(parser)
+
+
+@with_context
 def run(context: Context) -> int:
     options = context.options
+    warn_of_overrides(options, {"list": ["follow", "lines", "task", "task_id"]})
     job = context.job_with_folder(options.job)
     context.note_unloaded_configs()
     records = JobRecords(folder_of(job).path)
@@ -74,4 +101,5 @@ def _followed(records: JobRecords, log: LogFile, offset: int) -> Iterator[bytes]
         for block in job_logs.read(records, log, offset) if size > offset else ():
             offset += len(block)
             yield block
-        time.sleep(_PAUSE_S * goes_on)
+        if goes_on:
+            time.sleep(_PAUSE_S)

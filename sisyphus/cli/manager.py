@@ -1,38 +1,31 @@
 """`sis manager`."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
-import gc
 import logging
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 from sisyphus import global_settings as gs
-from sisyphus.base import invocation
-from sisyphus.base.errors import UserError
-from sisyphus.base.notices import watched
-from sisyphus.graph import added_targets
-
-if TYPE_CHECKING:
-    from sisyphus.manager import Manager
+from sisyphus.cli import streams
+from sisyphus.cli.command import (
+    Parser,
+    add_configs,
+    load_configs,
+)
+from sisyphus.engine import process_engine
+from sisyphus.graph import graph
+from sisyphus.manager.manager import Manager, call_when_ready
 
 _TIME_TO_LEAVE_S = 1
 
 
-def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = commands.add_parser(
-        "manager",
-        aliases=["m"],
-        help="compute what a config registers",
-        description="Computes the outputs that the configs register. Exits with 0 when all are done, else with 1.",
-        epilog="Example: sis manager -r config.py",
-    )
-    parser.add_argument("configs", nargs="*", metavar="CONFIG", help="a file, or module.function; default: config.py")
+def add_arguments(parser: Parser) -> None:
+    parser.description = "Computes the outputs that the configs register. Exits with 0 when all are done, else with 1."
+    parser.epilog = "Example: sis manager -r config.py"
+    add_configs(parser)
     parser.add_argument("-r", dest="start", action="store_true", help="start without asking")
     failed = parser.add_mutually_exclusive_group()
     failed.add_argument("-co", dest="clear_errors", action="store_true", help="clear failed jobs once, and rerun them")
@@ -45,36 +38,10 @@ def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> N
     parser.add_argument("--ui", action="store_true", help="the live view, which a terminal gets anyway")
     parser.add_argument("--http", type=int, metavar="PORT", help="serve the live page on this port, on loopback")
     parser.add_argument("--fs", "--filesystem", dest="filesystem", metavar="DIR", help="accepted and ignored")
-    parser.set_defaults(command=run)
-
-
-def load_configs(options: argparse.Namespace) -> None:
-    from sisyphus.graph import graph
-    from sisyphus.job import created_jobs
-    from sisyphus.loader import config_manager, loading
-
-    invocation.become("manager")
-    gc.disable()  # building a graph frees next to nothing, and collecting would take a third of the time
-    try:
-        with watched(lambda: _loaded_so_far(len(created_jobs), len(added_targets(graph)))):
-            config_manager.load_configs([*options.config, *options.configs])
-    except SystemExit as end:
-        message = f"The config {loading.incomplete[-1]} called sys.exit(), so its jobs are unknown."
-        if not end.code:
-            raise UserError(f"{message} To leave its function early, use return.") from None
-        if isinstance(end.code, int):  # a text says more by itself
-            logging.error("%s", message)
-        raise
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-def _loaded_so_far(jobs: int, outputs: int) -> str:
-    return f"Loading the config: {jobs:,} job{'s' * (jobs != 1)} and {outputs:,} output{'s' * (outputs != 1)}"
 
 
 def run(options: argparse.Namespace) -> int:
+    streams.make_dispensable(sys.stdout)  # the work matters more than what is printed
     if not options.profile:
         return _run(options, on_ready=lambda: None)
     from sisyphus.manager.profile import StartProfile
@@ -84,10 +51,6 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _run(options: argparse.Namespace, on_ready: Callable[[], None]) -> int:
-    from sisyphus.engine import process_engine
-    from sisyphus.graph import graph
-    from sisyphus.manager import Manager
-
     if options.filesystem:
         logging.warning("--fs has no effect: there is no FUSE view. Browse alias/ and output/ instead.")
     if options.ui and (options.interactive or not sys.stderr.isatty()):
@@ -102,7 +65,7 @@ def _run(options: argparse.Namespace, on_ready: Callable[[], None]) -> int:
         start_computations=options.start or gs.AUTO_START,
         interactive=options.interactive,
     )
-    manager._on_ready = on_ready
+    call_when_ready(manager, on_ready)
     try:
         with _ended_by_signals(manager), _page(options, manager):
             manager.run()

@@ -4,14 +4,26 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from sisyphus.cli.context import Context
-from sisyphus.cli.text import columns, counted, one_line, some
+from sisyphus.base.wording import counted, some
+from sisyphus.cli.command import (
+    Parser,
+    add_configs,
+)
+from sisyphus.cli.context import Context, with_context
+from sisyphus.cli.text import columns, one_line
 from sisyphus.views.plan import Plan, Submission, plan
 
 _MOST_SHOWN = 20
 _SIZES = ("cpu", "gpu", "gpu_mem", "mem", "time")
 
 
+def add_arguments(parser: Parser) -> None:
+    parser.describe("sis plan config.py", "It writes and submits nothing. Exits with 1 if a task would be refused.")
+    parser.add_argument("--all", action="store_true", help="show every submission, with its script")
+    add_configs(parser)
+
+
+@with_context
 def run(context: Context) -> int:
     overview, options = context.overview, context.options
     jobs = list(filter(overview.is_needed, overview.jobs))
@@ -74,7 +86,8 @@ def _cost(gpu_hours: float) -> str:
 
 def _described(one: Submission, with_script: bool) -> Iterator[str]:
     ids = f", {len(one.task_ids)} ids" if one.task_ids[1:] else ""
-    yield f"{one_line(one.name)}: task {one.task}{ids}, on {_place(one)}" + ", once its inputs exist" * one.provisional
+    when = ", once its inputs exist" if one.provisional else ""
+    yield f"{one_line(one.name)}: task {one.task}{ids}, on {_place(one)}{when}"
     sizes = [
         f"{key}={one.rqmt[key]:g}" for key in _SIZES if isinstance(one.rqmt.get(key), int | float) and one.rqmt[key]
     ]
@@ -85,11 +98,12 @@ def _described(one: Submission, with_script: bool) -> Iterator[str]:
     if one.program is not None:
         yield f"  program  {shlex.join(one.program)}"
     for group in one.groups:
-        each = f"cpu={group.cpu:g} gpu={group.gpu} mem={group.mem:g}" + f" image={group.image}" * bool(group.image)
+        each = f"cpu={group.cpu:g} gpu={group.gpu} mem={group.mem:g}" + (f" image={group.image}" if group.image else "")
         yield f"  group    {group.name}: {group.workers} x {each}"
         yield f"           {' '.join([*_assignments(group.env), shlex.join(group.command)])}"
     yield f"  command  {shlex.join(one.command)}"
-    yield from (f"  | {line}" for line in (one.script or "").splitlines()) if with_script else ()
+    if with_script and one.script:
+        yield from (f"  | {line}" for line in one.script.splitlines())
 
 
 def _assignments(env: Mapping[str, str]) -> list[str]:

@@ -2,11 +2,22 @@
 
 from collections.abc import Iterator
 
-from sisyphus.cli.context import Context
-from sisyphus.cli.text import columns, counted, duration
+from sisyphus.base.wording import counted, duration
+from sisyphus.cli.command import (
+    Parser,
+    add_configs,
+)
+from sisyphus.cli.context import Context, with_context
+from sisyphus.cli.text import columns
 from sisyphus.views.report import TaskReport, report
 
 
+def add_arguments(parser: Parser) -> None:
+    parser.describe("sis report config.py", "It suggests requirements, and adds up the time lost to restarts.")
+    add_configs(parser)
+
+
+@with_context
 def run(context: Context) -> int:
     tasks = report(context.overview.jobs)
     context.answer({"tasks": tasks}, _lines(tasks) if tasks else ["No job of this config has run yet."])

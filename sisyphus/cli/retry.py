@@ -1,23 +1,58 @@
 """`sis retry`."""
 
 import logging
+import os
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from sisyphus import global_constants as s
 from sisyphus.base.errors import UserError, describe_denial, describe_exception
-from sisyphus.cli.choosing import Choice, choose
-from sisyphus.cli.context import Context
-from sisyphus.cli.starting_over import Retried, clear, reopen
-from sisyphus.cli.text import one_line, some
+from sisyphus.base.wording import some
+from sisyphus.cli.command import (
+    JOBS_HELP,
+    Parser,
+    add_configs,
+    add_job,
+)
+from sisyphus.cli.context import Choice, Context, choose, with_context
+from sisyphus.cli.text import one_line
 from sisyphus.job import Job
+from sisyphus.manager import removal
+from sisyphus.manager.liveness import is_live
+from sisyphus.manager.roots import job_folders, live_roots
 from sisyphus.manager.scheduler import FAILED, WITH_ENGINE
 from sisyphus.model.job_parts import folder_of
 from sisyphus.provenance.staging import describe_frozen
 from sisyphus.store import reopening, snapshots, work_directory
+from sisyphus.task import files_of, policy_of
+from sisyphus.ui.terminal.removing import refuse_if_kept
 from sisyphus.views.access import why_inaccessible
 from sisyphus.views.naming import job_on_disk
 
 
+class Retried(NamedTuple):
+    """The fields are keys of the JSON."""
+
+    job: str
+    name: str
+    moved_to: str | None = None
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.describe(
+        "sis retry train config.py",
+        "It continues in place, with all checkpoints, when a manager submits it. Of a waiting job, the failed jobs "
+        "that it waits for go on.",
+    )
+    add_job(parser, nargs="*", text=JOBS_HELP)
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--all", action="store_true", help="all failed and stopped jobs of the configs")
+    how.add_argument("--fresh", action="store_true", help="start over: move its folder aside, and those of its users")
+    how.add_argument("--reopen", action="store_true", help="continue a finished job")
+    add_configs(parser)
+
+
+@with_context
 def run(context: Context) -> int:
     options, words = context.options, context.job_names()
     if bool(words) == options.all:
@@ -29,7 +64,7 @@ def run(context: Context) -> int:
     named = [one.job for one in chosen]
     if options.fresh:
         _check_access(context, overview.reachable(named, overview.users), to_write=False)  # it only renames
-        retried = clear(context, named)
+        retried = _start_over(context, named)
     else:
         _check_none_is_finished(context, chosen)
         _check_access(context, [one.job for one in chosen if not one.by_pattern], to_write=True)
@@ -97,7 +132,7 @@ def _each(context: Context, jobs: list[Job], troubles: list[str]) -> list[Retrie
     for job in jobs:
         try:
             if context.overview.is_finished(job):
-                retried.append(reopen(context, job))
+                retried.append(_reopen(context, job))
             elif _continue(context, job):
                 retried.append(Retried(job._sis_id(), context.names.short(job)))
         except UserError as error:
@@ -144,9 +179,11 @@ def _lines(context: Context, chosen: list[Choice], retried: list[Retried]) -> It
         yield f"Nothing to retry: the state of {name} is {overview.state(job)}. See: {context.command('why', job)}"
     taken_back = [job for job in affected if job._sis_id() in ids and overview.is_finished(job)]
     if not retried:
-        yield from [] if untouched else ["Nothing to retry."]
+        if not untouched:
+            yield "Nothing to retry."
     elif context.options.fresh or taken_back:
-        yield from [] if context.options.fresh else _notes_on_reopened(context, taken_back)
+        if not context.options.fresh:
+            yield from _notes_on_reopened(context, taken_back)
         yield f"Start a manager, or restart the one that is running: {manager}"
         if waiting := _waiting_users(context, retried):
             yield f"Until then it does not start {some(waiting)}."
@@ -161,3 +198,71 @@ def _notes_on_reopened(context: Context, jobs: list[Job]) -> Iterator[str]:
             yield f"The finished users of {short(job)} keep their results: {some(users)}."
         if not overview.is_needed(job):
             yield f"No manager will run {short(job)} until it is registered as an output, or a waiting job needs it."
+
+
+# --fresh and --reopen take results away from whoever reads them.
+
+
+def _start_over(context: Context, named: list[Job]) -> list[Retried]:
+    jobs = [one for one in context.overview.reachable(named, context.overview.users) if one._sis_setup()]
+    _check_none_is_live(context, jobs)
+    _warn_of_lost_inputs(context, jobs)
+    result = removal.clear(jobs[::-1], together=True)  # users first: no result must outlast its inputs
+    cleared = [
+        Retried(job._sis_id(), context.names.short(job), os.path.relpath(aside))
+        for job in jobs
+        if (aside := result.gone.get(folder_of(job).path))
+    ]
+    if result.kept or result.failed:
+        for one in cleared:
+            logging.info("Cleared %s. Its old folder is now %s.", one.name, one.moved_to)
+    refuse_if_kept(result)
+    return cleared
+
+
+def _warn_of_lost_inputs(context: Context, jobs: list[Job]) -> None:
+    """Such as a checkpoint that was pruned after its evaluation."""
+    overview, cleared = context.overview, {job._sis_id() for job in jobs}
+    for job in filter(overview.is_finished, jobs):
+        inputs = (path for path in job._sis_inputs if path.creator is None or path.creator._sis_id() not in cleared)
+        if lost := sorted(
+            path.rel_path() for path in inputs if not overview.is_available(path) and overview.is_missing(path)
+        ):
+            logging.warning(
+                "%s cannot be computed again without %s. To keep its result, give its folder its name back: %s",
+                context.names.short(job),
+                some(lost),
+                job._sis_path(),
+            )
+
+
+def _reopen(context: Context, job: Job) -> Retried:
+    overview, folder, name = context.overview, folder_of(job), context.names.short(job)
+    if os.path.islink(folder.path):
+        raise UserError(
+            f"{name} is a link to {os.readlink(folder.path)}, which others may rely on. "
+            "Replace the link by a copy, or start the job over with --fresh."
+        )
+    if absent := [path.rel_path() for path in sorted(job._sis_inputs) if not overview.is_available(path)]:
+        raise UserError(f"{name} cannot run again without {some(absent)}. Compute that first, as an output.")
+    _check_none_is_live(context, overview.users(job))
+    if reason := live_roots(job_folders()).why(folder.path):
+        refuse_if_kept(removal.Result({}, {folder.path: reason}, {}))
+    tasks = job._sis_tasks()
+    reopening.unpack(folder)
+    reopening.release_code(folder)
+    for task in reversed(tasks):
+        if done_file := policy_of(task).done_file:
+            reopening.set_done_file_aside(folder, done_file)
+        for task_id in task.task_ids():
+            files_of(task, task_id).reopen()
+    reopening.unmark(folder)
+    return Retried(job._sis_id(), name)
+
+
+def _check_none_is_live(context: Context, jobs: list[Job]) -> None:
+    if live := [context.names.short(job) for job in jobs if is_live(folder_of(job).path)]:
+        raise UserError(
+            f"Nothing was changed, because this concerns jobs that are queued or running: {some(live)}. "
+            f"Wait for their end, or stop them: {context.command('stop', live[0])}"
+        )

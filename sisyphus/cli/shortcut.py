@@ -1,26 +1,28 @@
 """`sis shortcut`: common console work in one command."""
 
-from __future__ import annotations
-
 import argparse
+import logging
 import sys
 import time
 from collections.abc import Callable
 
-import sisyphus
+from sisyphus import cleaner, toolkit
 from sisyphus.base.errors import UserError
-from sisyphus.cli.manager import load_configs
+from sisyphus.cli.command import (
+    Parser,
+    load_configs,
+    warn_of_overrides,
+)
+from sisyphus.cli.gc import append_used
 
 
-def register(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
-    parser = commands.add_parser(
-        "shortcut", aliases=["s"], help="clean up, import or remove jobs", epilog="Example: sis shortcut clean_unused"
-    )
+def add_arguments(parser: Parser) -> None:
+    parser.epilog = "Example: sis shortcut clean_unused"
     shortcuts = parser.add_subparsers(title="shortcuts", metavar="SHORTCUT", required=True)
 
     def add(name: str, command: Callable[[argparse.Namespace], int], text: str) -> argparse.ArgumentParser:
         shortcut = shortcuts.add_parser(name, help=text, description=text)
-        shortcut.set_defaults(command=command)
+        shortcut.set_defaults(shortcut=command)
         if command is not _show:
             shortcut.add_argument("configs", nargs="*", metavar="CONFIG", help="default: as for the manager")
         return shortcut
@@ -54,24 +56,43 @@ def _add_cleaning_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--move_postfix", default=".cleanup", metavar="TEXT", help="ends the names of moved folders")
 
 
+def run(options: argparse.Namespace) -> int:
+    status: int = options.shortcut(options)
+    return status
+
+
+def _check_cleaning_options(options: argparse.Namespace) -> None:
+    if options.load_used_path is not None and (options.config or options.configs):
+        raise UserError(
+            "--load_used_path loads no config, so the jobs of the named ones would not be kept. Give one or the other."
+        )
+    rules = {
+        "load_used_path": ["used_path", "only_find_used_paths"],
+        "only_find_used_paths": ["to_remove", "skip_remove", "mode", "move_postfix", "keep_value"],
+        "skip_remove": ["mode", "move_postfix"],
+    }
+    if "move_postfix" in warn_of_overrides(options, rules) and options.mode != "move":
+        logging.warning("--move_postfix has no effect without --mode move.")
+
+
 def _clean_unused(options: argparse.Namespace) -> int:
+    _check_cleaning_options(options)
     used = options.load_used_path or _save_used(options, "used_paths", "list_all_graph_directories")
     if not options.only_find_used_paths:
-        _offer_removal(options, sisyphus.tk.cleaner.search_for_unused(used), "Unused directories:")
+        _offer_removal(options, cleaner.search_for_unused(used), "Unused directories:")
     return 0
 
 
 def _clean_by_keep_value(options: argparse.Namespace) -> int:
+    _check_cleaning_options(options)
     used = options.load_used_path or _save_used(options, "used_keep_values", "extract_keep_values_from_graph")
     if not options.only_find_used_paths:
-        found = sisyphus.tk.cleaner.find_too_low_keep_value(used, options.keep_value)
+        found = cleaner.find_too_low_keep_value(used, options.keep_value)
         _offer_removal(options, found, f"Jobs with a keep value below {options.keep_value}:")
     return 0
 
 
 def _save_used(options: argparse.Namespace, stem: str, lister: str) -> str:
-    from sisyphus.ui.console.garbage import append_used
-
     file: str = options.used_path or _stamped(stem)
     append_used(file, [*options.config, *options.configs], lister, options.log_level)
     print(f"The folders in use are listed in {file}.", file=sys.stderr)
@@ -80,10 +101,10 @@ def _save_used(options: argparse.Namespace, stem: str, lister: str) -> str:
 
 def _offer_removal(options: argparse.Namespace, folders: set[str], message: str) -> None:
     file = options.to_remove or _stamped("to_remove")
-    sisyphus.tk.cleaner.save_remove_list(folders, file)
+    cleaner.save_remove_list(folders, file)
     print(f"The folders that can go are listed in {file}.", file=sys.stderr)
     if not options.skip_remove:
-        sisyphus.tk.cleaner.remove_directories(folders, message, move_postfix=options.move_postfix, mode=options.mode)
+        cleaner.remove_directories(folders, message, move_postfix=options.move_postfix, mode=options.mode)
 
 
 def _stamped(stem: str) -> str:
@@ -92,13 +113,13 @@ def _stamped(stem: str) -> str:
 
 def _clean_jobs(options: argparse.Namespace) -> int:
     load_configs(options)
-    sisyphus.tk.cleaner.cleanup_jobs()
+    cleaner.cleanup_jobs()
     return 0
 
 
 def _import(options: argparse.Namespace) -> int:
     load_configs(options)
-    sisyphus.tk.import_work_directory(options.dir, mode="symlink", use_alias=options.use_alias)
+    toolkit.import_work_directory(options.dir, mode="symlink", use_alias=options.use_alias)
     return 0
 
 
@@ -106,13 +127,11 @@ def _remove(options: argparse.Namespace) -> int:
     if not (options.path or options.job) or "" in (*options.path, *options.job):
         raise UserError("Nothing was named to remove. Give --job TEXT or --path TEXT.")
     load_configs(options)
-    paths = [path for text in options.path for path in sisyphus.tk.find_path(text)]
-    sisyphus.tk.remove_job_and_descendants(
-        [*paths, *(job for text in options.job for job in sisyphus.tk.find_job(text))]
-    )
+    paths = [path for text in options.path for path in toolkit.find_path(text)]
+    toolkit.remove_job_and_descendants([*paths, *(job for text in options.job for job in toolkit.find_job(text))])
     return 0
 
 
 def _show(options: argparse.Namespace) -> int:
-    sisyphus.tk.show_jobs_in_webserver(options.port, [sisyphus.tk.load_job(folder) for folder in options.job])
+    toolkit.show_jobs_in_webserver(options.port, [toolkit.load_job(folder) for folder in options.job])
     return 0

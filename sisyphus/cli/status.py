@@ -6,14 +6,26 @@ from collections.abc import Iterator
 
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
-from sisyphus.cli.context import Context
-from sisyphus.cli.text import columns, counted, duration, one_line, some
+from sisyphus.base.wording import counted, duration, some
+from sisyphus.cli.command import (
+    Parser,
+    add_configs,
+)
+from sisyphus.cli.context import Context, with_context
+from sisyphus.cli.text import columns, one_line
 from sisyphus.views.status import JobRow, Summary, summary, urgency
 
 _MOST_LISTED = 20  # of each state
 _MOST_METRICS = 3
 
 
+def add_arguments(parser: Parser) -> None:
+    parser.describe("sis status config.py")
+    parser.add_argument("--all", action="store_true", help="list every job and output")
+    add_configs(parser)
+
+
+@with_context
 def run(context: Context) -> int:
     found = summary(context.overview, context.names)
     context.answer(found, _lines(context, found))

@@ -4,17 +4,41 @@ import logging
 from collections.abc import Iterator
 
 from sisyphus.base.errors import UserError
-from sisyphus.cli.choosing import Choice, choose
-from sisyphus.cli.context import Context
-from sisyphus.cli.stopper import Stopped, Stopper
-from sisyphus.cli.text import counted, one_line, some
+from sisyphus.base.wording import counted, some
+from sisyphus.cli.command import (
+    JOBS_HELP,
+    Parser,
+    add_configs,
+    add_job,
+)
+from sisyphus.cli.context import Choice, Context, choose, with_context
+from sisyphus.cli.text import one_line
 from sisyphus.job import Job
 from sisyphus.manager.liveness import is_live
+from sisyphus.manager.stopper import Stopped, Stopper
 from sisyphus.model.job_parts import folder_of
 from sisyphus.store import work_directory
 from sisyphus.views.access import why_inaccessible
 
 
+def add_arguments(parser: Parser) -> None:
+    parser.describe(
+        "sis stop train --signal USR1 config.py",
+        "Nothing resubmits, requeues or continues a stopped job until `sis retry`.",
+    )
+    add_job(parser, nargs="*", text=JOBS_HELP)
+    parser.add_argument("--all", action="store_true", help="all queued and running jobs of the configs")
+    parser.add_argument(
+        "--signal",
+        type=lambda name: name.upper().removeprefix("SIG"),
+        choices=["TERM", "USR1", "KILL"],
+        default="TERM",
+        help="TERM, the default, allows the grace period and KILL does not; USR1 lets a training save and exit",
+    )
+    add_configs(parser)
+
+
+@with_context
 def run(context: Context) -> int:
     options, words = context.options, context.job_names()
     if words and options.all:

@@ -6,7 +6,11 @@ import re
 from typing import Any
 
 from sisyphus.base.errors import UserError
-from sisyphus.cli.context import Context
+from sisyphus.cli.command import (
+    Parser,
+    add_configs,
+)
+from sisyphus.cli.context import Context, with_context
 from sisyphus.cli.text import columns, one_line
 from sisyphus.ui.terminal.text import printable
 from sisyphus.views.search import jobs_matching
@@ -18,6 +22,19 @@ _FORMULA = re.compile(r"\s*[-+=@]")
 _AFTER_OTHER_SEPARATOR = re.compile(r'(?<=[;\t\n])(?=[ "]*[-+=@])')
 
 
+def add_arguments(parser: Parser) -> None:
+    parser.describe(
+        "sis table 'sweep/*' --csv config.py",
+        "One row per job, with the arguments that differ, its output variables, its state and its GPU-hours.",
+    )
+    parser.add_argument(
+        "pattern", metavar="PATTERN", help="a shell pattern or regular expression for a class, id, alias or output"
+    )
+    parser.add_argument("--csv", action="store_true", help="print CSV")
+    add_configs(parser)
+
+
+@with_context
 def run(context: Context) -> int:
     options = context.options
     if options.csv and options.json:

@@ -1,6 +1,7 @@
 """Lays out the commands' plain text."""
 
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 from sisyphus import global_constants as s
@@ -25,23 +26,14 @@ def one_line(value: object) -> str:
 
 
 def columns(rows: Iterable[Sequence[object]], indent: str = "") -> Iterator[str]:
-    """Columns that are empty throughout take no room."""
-    cells = [[one_line(value) for value in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        yield indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width).rstrip()
+    """Columns that are empty throughout take no room. Scripts read these lines, so none is wrapped or cut."""
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
 
-
-def duration(hours: float) -> str:
-    seconds = max(0, hours * 3600)
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{hours:.1f} h"
-
-
-def some(names: Sequence[str], limit: int = 3) -> str:
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
-
-
-def counted(number: float, noun: str) -> str:
-    return f"{number:.10g} {noun}{'' if number == 1 else 's'}"
+    filled = filter(any, zip(*(map(one_line, row) for row in rows), strict=True))
+    grid, console = Table.grid(padding=(0, 2)), Console()
+    for row in zip(*filled, strict=True):
+        grid.add_row(*map(Text, row))
+    for line in console.render_lines(grid, console.options.update_width(sys.maxsize), pad=False) if grid.rows else ():
+        yield indent + "".join(segment.text for segment in line).rstrip()

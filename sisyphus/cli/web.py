@@ -1,13 +1,23 @@
 """`sis web`."""
 
-from sisyphus.cli.context import Context
-from sisyphus.cli.manager import load_configs
+from sisyphus.cli.command import Parser, add_configs, count, load_configs
+from sisyphus.cli.context import Context, with_context
 from sisyphus.graph import graph
 from sisyphus.ui.web.serving import serve_graph
 
 
+def add_arguments(parser: Parser) -> None:
+    parser.describe(
+        "sis web --port 8080 config.py",
+        "The page is read-only, on loopback, and behind the token in the address that is printed.",
+        prints_data=False,
+    )
+    parser.add_argument("--port", type=count, default=0, help="by default any free one")
+    add_configs(parser)
+
+
+@with_context
 def run(context: Context) -> int:
-    options = context.options
-    load_configs(options)
-    serve_graph(options.port, graph, context.configs)
+    load_configs(context.options)
+    serve_graph(context.options.port, graph, context.configs)
     return 0

@@ -5,9 +5,15 @@ import time
 from collections.abc import Iterator
 
 from sisyphus import global_constants as s
-from sisyphus.cli.context import Context
+from sisyphus.base.wording import duration
+from sisyphus.cli.command import (
+    Parser,
+    add_configs,
+    add_job,
+)
+from sisyphus.cli.context import Context, with_context
 from sisyphus.cli.status import describe
-from sisyphus.cli.text import columns, duration, one_line
+from sisyphus.cli.text import columns, one_line
 from sisyphus.job import Job
 from sisyphus.views.attempts import AttemptRow
 from sisyphus.views.why import Cause, Why
@@ -17,6 +23,15 @@ _MOST_NAMED = 20
 _MOST_ATTEMPTS = 6
 
 
+def add_arguments(parser: Parser) -> None:
+    parser.describe(
+        "sis why model config.py", "Shows the failed, held or running jobs and the missing inputs that it waits for."
+    )
+    add_job(parser)
+    add_configs(parser)
+
+
+@with_context
 def run(context: Context) -> int:
     overview, job = context.overview, context.names.job(context.options.job)
     why = Why(overview, context.names, context.command)
@@ -47,13 +62,16 @@ def _lines(name: str, state: str, causes: list[Cause], notes: list[str]) -> Iter
     if state in (s.STATE_WAITING, s.STATE_FINISHED):
         yield f"{name} waits for:" if causes else f"{name} is {state}."
     for index, cause in enumerate(causes[:_MOST_IN_FULL]):
-        yield from [""] * (index > 0 or state == s.STATE_WAITING)
+        if index > 0 or state == s.STATE_WAITING:
+            yield ""
         yield from _in_full(cause)
     if rest := causes[_MOST_IN_FULL:]:
         yield ""
         yield from columns(map(_in_brief, rest[:_MOST_NAMED]))
-        yield from [f"and {len(rest) - _MOST_NAMED} more"] * (len(rest) > _MOST_NAMED)
-    yield from ("", *notes) if notes else ()
+        if len(rest) > _MOST_NAMED:
+            yield f"and {len(rest) - _MOST_NAMED} more"
+    if notes:
+        yield from ("", *notes)
 
 
 def _in_brief(cause: Cause) -> tuple[object, ...]:
@@ -73,7 +91,8 @@ def _in_full(cause: Cause) -> Iterator[str]:
     if any(attempt.cause or attempt.restarts for attempt in cause.attempts):
         yield "  Attempts" + (f" of id {cause.task_id}:" if job and sum((job.task_ids or {}).values()) > 1 else ":")
         yield from columns(map(_attempt, cause.attempts[-_MOST_ATTEMPTS:]), "    ")
-    yield from [f"  {cause.advice}"] * bool(cause.advice)
+    if cause.advice:
+        yield f"  {cause.advice}"
     yield from (f"    {command}" for command in cause.commands)
 
 

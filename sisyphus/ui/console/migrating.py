@@ -11,6 +11,7 @@ from typing import Any
 
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError
+from sisyphus.base.parameters import check_mode, one_or_many
 from sisyphus.graph import OutputPath, added_targets, graph, name_below_output
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
@@ -20,7 +21,6 @@ from sisyphus.store import work_directory
 from sisyphus.store.job_folder import JobFolder, work_dir_path
 from sisyphus.store.reach import Reach
 from sisyphus.tools import hardlink_or_copy
-from sisyphus.ui.console.parameters import check_mode, one_or_many
 
 _Route = list[str | int]
 _Transfer = Callable[[str, JobFolder], None]
@@ -137,7 +137,7 @@ def _steps(value: Any) -> dict[str | int, Any]:
     if isinstance(value, type | type(sys)):
         return {}
     parts = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-    public = {key: part for key, part in parts.items() if type(key) in (str, int) and str(key)[:5] != "_sis_"}
+    public = {key: part for key, part in parts.items() if type(key) in (str, int) and not str(key).startswith("_sis_")}
     return public | {"_sis_kwargs": value._sis_kwargs} if isinstance(value, Job) else public
 
 

@@ -13,10 +13,9 @@ from sisyphus import global_settings as gs
 from sisyphus import logging_format
 from sisyphus.base.errors import BadValue, UserError
 from sisyphus.engine import EngineBase, process_engine
-from sisyphus.graph import OutputTarget, SISGraph, graph
-from sisyphus.identity.path_search import PathSearch
+from sisyphus.graph import graph, graph_for
 from sisyphus.job import Job
-from sisyphus.job_path import AbstractPath, Path
+from sisyphus.job_path import AbstractPath
 from sisyphus.loader import loading
 from sisyphus.manager import Manager
 from sisyphus.manager import events as e
@@ -75,18 +74,6 @@ def run(obj: Any, quiet: bool = False) -> None:
         engine.echo_logs(0)
     if driver.scheduler.open_targets:
         raise BlockedWorkflow("\n  ".join(["tk.run cannot go on, because of:", *_obstacles(driver)]))
-
-
-def graph_for(obj: Any) -> SISGraph:
-    search = PathSearch().add([obj])
-    ends = [Path(".", job, available=_creator_is_finished) for job in search.jobs]  # a job may have no output
-    private = SISGraph()
-    private.add_target(OutputTarget("tk.run", [*search.paths, *ends]))
-    return private
-
-
-def _creator_is_finished(path: AbstractPath) -> bool:
-    return path.creator is not None and path.creator._sis_finished()
 
 
 @contextlib.contextmanager

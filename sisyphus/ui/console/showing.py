@@ -14,11 +14,11 @@ from rich.tree import Tree
 from sisyphus import global_constants as s
 from sisyphus.base.errors import UserError, describe_denial, is_denial
 from sisyphus.engine import process_engine
+from sisyphus.graph import graph_for
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, Path, Variable
 from sisyphus.model.job_setup import argument_record
 from sisyphus.store import argument_records
-from sisyphus.ui.console.running import graph_for
 from sisyphus.ui.terminal.live import STATE_STYLES
 from sisyphus.ui.terminal.text import printable
 from sisyphus.views.naming import Names
@@ -162,14 +162,14 @@ def _jobs_table(jobs: list[Job]) -> Table:
     overview = _look_at(shown)
     rows = table(overview, Names(overview), shown)
     is_sweep = len(set(map(type, shown))) == 1
-    arguments = list(dict.fromkeys(key for row in rows for key in row.arguments))[: _MOST_COLUMNS * is_sweep]
+    arguments = list(dict.fromkeys(key for row in rows for key in row.arguments))[:_MOST_COLUMNS] if is_sweep else []
     variables = list(dict.fromkeys(key for row in rows for key in row.variables))[:_MOST_COLUMNS]
     more = f"and {len(jobs) - len(shown)} more" if len(jobs) > len(shown) else None
     drawing = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, caption=more, caption_justify="left")
-    for head in ("", "state", "job", *["class"] * (not is_sweep), *arguments, *variables):
+    for head in ("", "state", "job", *([] if is_sweep else ["class"]), *arguments, *variables):
         drawing.add_column(_text(head), overflow="fold")
     for index, (job, row) in enumerate(zip(shown, rows, strict=True)):
-        cells = [row.name, *[type(job).__name__] * (not is_sweep)]
+        cells = [row.name] if is_sweep else [row.name, type(job).__name__]
         cells += [
             *(row.arguments.get(key, "") for key in arguments),
             *(row.variables.get(key, "") for key in variables),

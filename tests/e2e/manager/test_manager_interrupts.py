@@ -32,7 +32,7 @@ if "manager" in sys.argv:
     sys.addaudithook(lambda event, arguments: event in EVENTS and press_ctrl_c(event, arguments))
 """
 MOMENTS = {
-    "while starting": r"MainThread import \('sisyphus.cli.manager'",
+    "while starting": r"MainThread import \('sisyphus.cli.command'",
     "while loading the config": r"MainThread open .*recipe/lab\.py",
     "in the first pass over the graph": r"MainThread os.listdir .*/work/lab/Step",
     "while setting a job up": r"MainThread os.rename .*job\.save",

@@ -1,4 +1,4 @@
-"""Checks and conversions for the parameters of the console's functions."""
+"""Checks and conversions for the parameters of the functions that users call."""
 
 from collections.abc import Collection
 from typing import Any

@@ -1,4 +1,4 @@
-"""Removes job folders from the console: lists them, asks, and tells what came of it."""
+"""Removes job folders for a user at a terminal: lists them, asks, and tells what came of it."""
 
 import functools
 import logging
@@ -8,13 +8,14 @@ from typing import Any
 
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import BadValue, UserError
+from sisyphus.base.parameters import check_mode, one_or_many
+from sisyphus.base.wording import readable_size
 from sisyphus.graph import graph, inputs_first
 from sisyphus.job import Job, created_jobs
 from sisyphus.job_path import AbstractPath
 from sisyphus.manager.removal import Removal, Result
 from sisyphus.manager.roots import shown
 from sisyphus.store import work_directory
-from sisyphus.ui.console.parameters import check_mode, one_or_many
 from sisyphus.ui.terminal.text import ask, printable
 from sisyphus.views.descendants import with_descendants
 
@@ -164,11 +165,3 @@ def _described(path: str) -> str:
     if os.path.islink(path):
         notes.append("only the link")
     return printable(shown(path) + "".join(f" ({note})" for note in notes))
-
-
-def readable_size(size: float) -> str:
-    for unit in "KMG":
-        size /= 1024
-        if size < 1000:
-            return f"{size:.1f}{unit}"
-    return f"{size / 1024:.1f}T"

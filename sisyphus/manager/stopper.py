@@ -7,6 +7,7 @@ import os
 import signal
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from typing import NamedTuple
 
 import psutil
@@ -18,7 +19,7 @@ from sisyphus.attempts.verdicts import cancel_unclaimed
 from sisyphus.base.descendants import terminate_worker
 from sisyphus.base.errors import UserError
 from sisyphus.base.process import user_name
-from sisyphus.cli.text import some
+from sisyphus.base.wording import some
 from sisyphus.engine import EngineBase, process_engine
 from sisyphus.job import Job
 from sisyphus.manager.events import Status
@@ -56,10 +57,11 @@ class _Cancel(NamedTuple):
 
 
 class Stopper:
-    def __init__(self, signal_name: str) -> None:
+    def __init__(self, signal_name: str, after_round: Callable[[], None] = lambda: None) -> None:
         self.troubles: list[str] = []
         self.passed_over: dict[str, str] = {}  # by job: why. Unlike a trouble, this does not end the wait
         self._signal = signal_name
+        self._after_round = after_round
         self._observer = Observer(process_engine(), read_only=True)
         self._marked: defaultdict[str, defaultdict[str, set[int]]] = defaultdict(lambda: defaultdict(set))
         self._patience_s = gs.STOP_GRACE_PERIOD
@@ -88,14 +90,16 @@ class Stopper:
                 if (is_live_id or status.state in TO_SUBMIT) and (why := files.why_unwritable()):
                     self.passed_over[job._sis_id()] = f"{name} is not stopped: {why}"
                     continue
-                live |= {name} if is_live_id else set()
+                if is_live_id:
+                    live.add(name)
                 is_marked = name in self._marked and task_id in self._marked[name].get(task.name(), ())
                 if (is_live_id or status.state in TO_SUBMIT) and not is_marked:
                     if self._signal == _GENTLE and name not in self._marked:
                         _stop_the_next_task(job, task.name())
                     files.mark_stopped(self._signal)
                     self._marked[name][task.name()].add(task_id)
-                    new += [(task, files)] if is_live_id else []
+                    if is_live_id:
+                        new.append((task, files))
         to_cancel: defaultdict[_Cancel, list[int]] = defaultdict(list)
         for task, files in new:
             history = files.history()
@@ -106,6 +110,7 @@ class Stopper:
                 to_cancel[cancel].append(files.task_id)
         for cancel, task_ids in to_cancel.items():
             self._cancel(cancel, task_ids)
+        self._after_round()
         return live
 
     def _cancel(self, cancel: _Cancel, task_ids: list[int]) -> None:
