@@ -15,11 +15,11 @@ import psutil
 from sisyphus import global_settings as gs
 from sisyphus.base import settings_files
 from sisyphus.base.errors import UserError
+from sisyphus.base.wording import readable_size
 from sisyphus.doctor.findings import Finding, error, ok, warning
 from sisyphus.engine import EngineBase
 from sisyphus.model import environment
 from sisyphus.store.job_folder import work_dir_path
-from sisyphus.ui.console.removing import readable_size
 from sisyphus.ui.terminal.text import sis_command
 
 _LIKELY_TYPO = 0.88

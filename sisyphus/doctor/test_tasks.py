@@ -22,7 +22,7 @@ from sisyphus.base import invocation
 from sisyphus.doctor.findings import Finding, error, ok, warning
 from sisyphus.engine import EngineBase
 from sisyphus.engines import SlurmEngine
-from sisyphus.graph import OutputTarget, SISGraph
+from sisyphus.graph import graph_for
 from sisyphus.job import Job
 from sisyphus.manager import events as e
 from sisyphus.manager.driver import Driver
@@ -90,9 +90,7 @@ def check_rendezvous(engine: EngineBase, partition: str | None) -> Iterator[Find
 
 
 def _run(job: RendezvousProbe, engine: EngineBase) -> Driver:
-    graph = SISGraph()
-    graph.add_target(OutputTarget("sis doctor", [job.out]))
-    driver = Driver(graph, engine)
+    driver = Driver(graph_for(job.out), engine)
     loop = Loop(driver, upkeep=False)
 
     def announce(change: e.Announce) -> None:
