@@ -18,9 +18,9 @@ from sisyphus.model.job_parts import creators_of, folder_of
 from sisyphus.store import removals, work_directory
 from sisyphus.store.reach import Reach
 from sisyphus.store.reach import place as _place
-from sisyphus.ui.console.removing import absolute as _absolute
-from sisyphus.ui.console.removing import matches as _matches
-from sisyphus.ui.console.removing import remove_folders as _remove_folders
+from sisyphus.ui.terminal.removing import absolute as _absolute
+from sisyphus.ui.terminal.removing import matches as _matches
+from sisyphus.ui.terminal.removing import remove_folders as _remove_folders
 
 __all__ = [
     "cleanup_jobs",

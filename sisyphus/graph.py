@@ -12,9 +12,9 @@ from sisyphus.base import notices
 from sisyphus.base.errors import UserError, UserTypeError, user_line
 from sisyphus.hash import short_hash
 from sisyphus.identity.object_state import Unhashable
-from sisyphus.identity.path_search import find_paths
+from sisyphus.identity.path_search import PathSearch, find_paths
 from sisyphus.job import Job
-from sisyphus.job_path import AbstractPath
+from sisyphus.job_path import AbstractPath, Path
 from sisyphus.model.job_parts import creators_of
 
 __all__ = ["OutputCall", "OutputPath", "OutputReport", "OutputTarget", "SISGraph", "graph"]
@@ -320,3 +320,16 @@ def text_of(report: OutputReport) -> str:
         import pprint
 
         return pprint.pformat(report._values, width=140) + "\n"
+
+
+def graph_for(obj: Any) -> SISGraph:
+    """A graph of its own, whose one target is the paths and jobs in `obj`."""
+    search = PathSearch().add([obj])
+    ends = [Path(".", job, available=_creator_is_finished) for job in search.jobs]  # a job may have no output
+    private = SISGraph()
+    private.add_target(OutputTarget("tk.run", [*search.paths, *ends]))
+    return private
+
+
+def _creator_is_finished(path: AbstractPath) -> bool:
+    return path.creator is not None and path.creator._sis_finished()

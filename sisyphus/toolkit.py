@@ -33,11 +33,13 @@ _ON_FIRST_USE = {
         "start_manager",
         "submit_next_task",
     ),
-    "sisyphus.ui.console.inspecting": ("find_job", "find_path", "job_info", "print_graph"),
-    "sisyphus.ui.console.querying": ("find_jobs", "get_job", "inputs_of", "read_log", "users_of", "variables"),
+    "sisyphus.ui.console.querying": (
+        *("find_job", "find_jobs", "find_path", "get_job", "inputs_of", "users_of"),
+        *("job_info", "print_graph", "read_log", "variables"),
+    ),
     "sisyphus.ui.console.showing": ("show",),
     "sisyphus.ui.console.migrating": ("export_graph", "import_work_directory", "migrate_graph"),
-    "sisyphus.ui.console.removing": ("remove_job_and_descendants",),
+    "sisyphus.ui.terminal.removing": ("remove_job_and_descendants",),
     "sisyphus.ui.console.rewriting": ("compare_graph", "reload_module", "reload_recipes", "replace_graph_objects"),
     "sisyphus.ui.web.serving": ("show_jobs_in_webserver",),
 }

@@ -278,3 +278,8 @@ def _recipe_folder(module: str) -> str | None:
     spec = importlib.util.find_spec(top)
     places = [] if spec is None else [*(spec.submodule_search_locations or ()), spec.origin or ""]
     return next((f for f in recipe_finder.folders_for(top) if f in map(os.path.dirname, places)), None)
+
+
+def run_ranks_in(job: TrainingJob, folder: str) -> None:
+    """Instead of in the job's work/."""
+    job._cwd = folder

@@ -51,7 +51,7 @@ _MOVES = {
     "training._world:World": "training.world:World",
     "training._world:init": "training.world:init",
 }
-_MOVED_FILES = {"cli/_launch_settings.py": "cli/launch/worker_settings.py"}
+_MOVED_FILES = {"cli/_launch_settings.py": "cli/launch_settings.py"}
 
 _CURRENT = {f"sisyphus.{old}": f"sisyphus.{new}" for old, new in _MOVES.items()}
 _OLD = {new: old for old, new in _CURRENT.items()}

@@ -194,3 +194,8 @@ def _check_work_dir() -> None:
         raise UserError(
             f"{work} is a link to {os.readlink(work)}, which does not exist. Mount that disk, or create the folder."
         )
+
+
+def call_when_ready(manager: Manager, callback: Callable[[], None]) -> None:
+    """That is when the state of every needed job is known."""
+    manager._on_ready = callback

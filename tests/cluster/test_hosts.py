@@ -13,7 +13,7 @@ from support.harness import wait_until
 from support.hosts_site import RUNNERS, HostsSite
 from support.slurm_site import cluster
 
-from sisyphus.cli.launch.log_stream import LogStream
+from sisyphus.ui.terminal.log_stream import LogStream
 
 each_runner = pytest.mark.parametrize("runner", RUNNERS)
 

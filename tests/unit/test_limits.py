@@ -14,7 +14,6 @@ from sisyphus import Task, tk
 from sisyphus.base import units
 from sisyphus.base.errors import UserError
 from sisyphus.base.hostlist import expand_counts, expand_hosts
-from sisyphus.cli.launch.log_stream import LogStream
 from sisyphus.engines import LocalEngine, SlurmEngine
 from sisyphus.engines.cluster_file import read_partitions
 from sisyphus.engines.hosts.hostfile import Host, read_hostfile
@@ -23,6 +22,7 @@ from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_progress import tasks_of
 from sisyphus.store import archive, filesystem
 from sisyphus.store.job_records import JobRecords
+from sisyphus.ui.terminal.log_stream import LogStream
 from sisyphus.views import job_logs
 
 MIB = 1 << 20

@@ -3,9 +3,9 @@
 import os
 import stat
 
+from sisyphus.base.wording import readable_size
 from sisyphus.job_path import AbstractPath
 from sisyphus.model.job_parts import folder_of
-from sisyphus.ui.console.removing import readable_size
 from sisyphus.ui.web import frame as f
 from sisyphus.ui.web.html import Html, tag
 

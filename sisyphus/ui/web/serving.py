@@ -10,13 +10,12 @@ from typing import Any
 
 from sisyphus import global_constants as s
 from sisyphus.engine import process_engine
-from sisyphus.graph import SISGraph
+from sisyphus.graph import SISGraph, graph_for
 from sisyphus.job import Job
 from sisyphus.manager import Manager
 from sisyphus.manager.driver import Driver
 from sisyphus.manager.events import Status
 from sisyphus.manager.scheduler import JobState
-from sisyphus.ui.console.running import graph_for
 from sisyphus.ui.terminal.live import completed_fraction_of
 from sisyphus.ui.terminal.reporter import job_info
 from sisyphus.ui.web.server import serving
