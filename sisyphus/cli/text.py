@@ -1,7 +1,6 @@
 """Lays out the commands' plain text."""
 
 import re
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 from sisyphus import global_constants as s
@@ -27,13 +26,8 @@ def one_line(value: object) -> str:
 
 def columns(rows: Iterable[Sequence[object]], indent: str = "") -> Iterator[str]:
     """Columns that are empty throughout take no room. Scripts read these lines, so none is wrapped or cut."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    from tabulate import tabulate
 
     filled = filter(any, zip(*(map(one_line, row) for row in rows), strict=True))
-    grid, console = Table.grid(padding=(0, 2)), Console()
-    for row in zip(*filled, strict=True):
-        grid.add_row(*map(Text, row))
-    for line in console.render_lines(grid, console.options.update_width(sys.maxsize), pad=False) if grid.rows else ():
-        yield indent + "".join(segment.text for segment in line).rstrip()
+    table = tabulate(zip(*filled, strict=True), tablefmt="plain", disable_numparse=True)
+    return (indent + line for line in table.splitlines())

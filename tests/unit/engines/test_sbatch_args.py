@@ -30,8 +30,6 @@ def fitted(args=(), engine=None, resumable=False, asked=None, **rqmt):
         _origin="",
         _job="Job<a>",
         _own_policy=None,
-        tries=1,
-        continuable=False,
     )
     rqmt = {"cpu": 1, "mem": 1.0, "time": 1.0, "sbatch_args": args} | rqmt
     return engine._sis_fit(task, rqmt, asked or rqmt)
