@@ -1,6 +1,5 @@
 """Where and how this setup's jobs run. Nothing here changes a job's id."""
 
-import glob
 import os
 
 AUTO_START = True
@@ -9,8 +8,7 @@ JOB_AUTO_CLEANUP = False  # keeps the logs of finished jobs at hand
 
 
 def engine():
+    from sisyphus import _gpus
     from sisyphus.engines import LocalEngine
 
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = glob.glob("/dev/nvidia[0-9]*") if visible is None else [gpu for gpu in visible.split(",") if gpu]
-    return LocalEngine(cpus=max(2, os.cpu_count() or 1), gpus=len(gpus))
+    return LocalEngine(cpus=max(2, os.cpu_count() or 1), gpus=_gpus.count(os.environ))

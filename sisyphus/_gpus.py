@@ -1,10 +1,12 @@
-"""The variables that say which GPUs a process sees.
+"""Which GPUs a process sees, and the variables that say so.
 
 NVIDIA's driver reads only CUDA's. AMD's first keeps the GPUs in ROCR's, and numbers them anew. Of those it takes the
 ones in HIP's, or without that, in CUDA's.
 """
 
+import contextlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 CUDA, HIP, ROCR = VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
@@ -20,6 +22,25 @@ def visible(env: Mapping[str, str]) -> list[str] | None:
         if name in env:
             return split(env[name])
     return [str(index) for index in range(len(split(env[ROCR])))] if ROCR in env else None
+
+
+def count(env: Mapping[str, str]) -> int:
+    """How many a process with these variables sees."""
+    ids = visible(env)
+    return installed() if ids is None else sum(gpu != "-1" for gpu in ids)
+
+
+def installed(root: Path = Path("/")) -> int:
+    """How many this machine has: NVIDIA's, or else AMD's."""
+    nvidia = len(list(root.glob("dev/nvidia[0-9]*")))
+    if nvidia or not (root / "dev/kfd").exists():
+        return nvidia
+    # /dev/dri would not do: it also has other makers' cards, and several entries for a GPU that can be partitioned.
+    amd = 0
+    for node in root.glob("sys/class/kfd/kfd/topology/nodes/*"):
+        with contextlib.suppress(OSError):  # a control group may deny the GPU
+            amd += (node / "gpu_id").read_text().strip() != "0"  # a CPU has 0
+    return amd
 
 
 def showing(ids: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 import psutil
 
+from sisyphus import _gpus
 from sisyphus._doctor import grid_engine, hosts, ray, slurm
 from sisyphus._doctor._findings import Finding, error, ok, warning
 from sisyphus._errors import UserError
@@ -50,16 +51,10 @@ def _members(engine: EngineBase) -> list[EngineBase]:
 
 def _check_local(engine: LocalEngine) -> Iterator[Finding]:
     limits = engine._slots.limits
-    there = {"cpu": os.cpu_count() or 1, "mem": psutil.virtual_memory().total / 1024**3, "gpu": _gpu_count()}
+    there = {"cpu": os.cpu_count() or 1, "mem": psutil.virtual_memory().total / 1024**3, "gpu": _gpus.installed()}
     excess = [key for key, amount in there.items() if limits.get(key, 0) > amount]
     for key in excess:
         text = f"The local engine hands out {key}={limits[key]:g}, but this machine has {there[key]:.4g}."
         yield warning(text, "Lower it in settings.py, unless tasks are meant to share.")
     if not excess:
         yield ok(f"The local engine has {limits['cpu']:g} CPUs and {limits['gpu']:g} GPUs, and so has this machine.")
-
-
-def _gpu_count() -> int:
-    nvidia = sum(name.removeprefix("nvidia").isdigit() for name in os.listdir("/dev"))
-    has_amd = os.path.exists("/dev/kfd") and os.path.isdir("/dev/dri")
-    return nvidia or (sum(name.startswith("renderD") for name in os.listdir("/dev/dri")) if has_amd else 0)

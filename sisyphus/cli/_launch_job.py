@@ -1,7 +1,6 @@
 """Turns the options of `sis launch` into an engine and a job."""
 
 import argparse
-import glob
 import logging
 import os
 import re
@@ -39,14 +38,9 @@ def chosen_engine(options: argparse.Namespace) -> EngineBase:
     elif not files:
         workers = options.nodes + options.spare_nodes
         cpus = max(os.cpu_count() or 1, workers * (options.cpu or options.procs_per_node))
-        gs.engine = lambda: LocalEngine(cpus=cpus, gpus=_local_gpu_count())
+        gs.engine = lambda: LocalEngine(cpus=cpus, gpus=_gpus.count(os.environ))
     os.environ[_settings.FILES_VARIABLE] = ":".join(files)
     return _process_engine()
-
-
-def _local_gpu_count() -> int:
-    visible = _gpus.visible(os.environ)
-    return len(glob.glob("/dev/nvidia[0-9]*") if visible is None else [gpu for gpu in visible if gpu != "-1"])
 
 
 def training_job(options: argparse.Namespace, engine: EngineBase) -> TrainingJob:
