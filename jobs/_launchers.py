@@ -71,7 +71,7 @@ def _srun(launch: Launch) -> list[ProcessSpec]:
         *(_program("srun", "Slurm's client", launch), "--overlap", "--export=ALL", "--input=none"),
         *("--kill-on-bad-exit=0", "--wait=0"),  # stopping the other ranks is ours
         f"--ntasks={len(context.hosts) * per_node}",
-        f"--cpus-per-task={max(1, int(context.cpus // per_node))}",
+        f"--cpus-per-task={max(1, int((context.exclusive_cpus or context.cpus) // per_node))}",
         "--distribution=arbitrary",  # the roster's order, and not Slurm's
         f"--nodelist={','.join(name for name in context.node_names for _ in range(per_node))}",
         *(["--gpu-bind=none"] if launch.gpus and not is_bound else []),

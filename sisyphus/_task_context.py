@@ -24,6 +24,7 @@ class TaskContext(NamedTuple):
     continues_run: bool = False  # it follows by itself on a failure or an interruption, and not on a user's act
     node_names: Sequence[str] = ()  # as the scheduler knows the hosts
     meeting: str = ""  # unique to the generation, and equal on all its nodes
+    exclusive_cpus: int | None = None  # all of a node's, if the task has its nodes to itself
     # Filled in by the task's process, which alone has loaded the job:
     n_tasks: int = 1
     chosen_variables: Sequence[str] = ()  # set by the engine or the job, not by the defaults

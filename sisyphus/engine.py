@@ -39,6 +39,7 @@ class _Allocation(NamedTuple):
     hosts: Sequence[str] = ()
     end_time: float | None = None
     node_name: str | None = None  # this host's, as the scheduler knows it
+    cpus: int | None = None  # on its smallest node
 
 
 class _Call(NamedTuple):

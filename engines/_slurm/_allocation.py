@@ -23,6 +23,7 @@ def allocation_from(env: Mapping[str, str]) -> _Allocation | None:
         hosts_from(env),
         float(end) if end else None,
         env.get("SLURMD_NODENAME"),
+        min(expand_counts(env["SLURM_JOB_CPUS_PER_NODE"])) if "SLURM_JOB_CPUS_PER_NODE" in env else None,
     )
 
 

@@ -77,6 +77,7 @@ class Arrival:
             continues_run=generation.restarts > 0 or continues_run(ticket.history._replace(attempts=earlier)),
             node_names=roster.names,
             meeting=f"{roster.ids[0]}.{generation.number}",
+            exclusive_cpus=self._allocation.cpus if ticket.terms.rqmt.get("exclusive") is True else None,
         )
         intent = ticket.history.last_intent
         elsewhere = intent is None or intent.submitter.host != host_name()
