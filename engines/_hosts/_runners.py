@@ -24,7 +24,8 @@ _MOST_AT_ONCE = 32
 _MOST_PER_HOST = 4  # sshd starts to drop connections at ten that have not yet logged in
 _PATIENCE_IN_TIMEOUTS = 8
 _NO_CONNECTION = re.compile(
-    r"\bssh: .*|.*Permission denied \(.*|Host key verification failed.*|Connection (closed|reset|timed out|to) .*"
+    r"(?<!plm:)\bssh: .*"  # Open MPI 5 begins harmless warnings of its own with plm:ssh:
+    r"|.*Permission denied \(.*|Host key verification failed.*|Connection (closed|reset|timed out|to) .*"
 )
 _BAD_OPTION = re.compile(
     r".*(unknown option|option requires an|Bad port|Can't open user config|command-line:? line 0).*"
