@@ -4,7 +4,8 @@ import re
 import subprocess
 import textwrap
 
-from slurm_site import SlurmSite
+from ordinary_users import OWNER, as_user
+from slurm_site import IS_TRIXIE, SlurmSite
 
 SETTINGS = """
 from sisyphus.engines import Partition
@@ -25,6 +26,8 @@ def engine():
 
 
 def grid_engine(*command, **options):
+    if IS_TRIXIE and command[0] == "qsub":  # for the same user as `sis`
+        command = (*as_user(OWNER), *command)
     return subprocess.run(command, text=True, stdout=subprocess.PIPE, **options).stdout.strip()
 
 

@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
@@ -63,6 +64,13 @@ class SlurmSite(Setup):
         if IS_TRIXIE and command is None:
             self._hand_over()
         return super().start(*arguments, command=command, **options)
+
+    def python(self, code, **options):
+        """As the user who runs `sis`."""
+        if not IS_TRIXIE:
+            return super().python(code, **options)
+        self._hand_over()
+        return self.sis("-c", textwrap.dedent(code), command=[*as_user(OWNER), sys.executable], **options)
 
     def _hand_over(self):
         """What the test has written becomes the user's. Files may vanish meanwhile, so the status says nothing."""

@@ -85,6 +85,7 @@ def test_a_cluster_file_reaches_the_worker_through_a_gateway(site):
 
 def test_requirements_become_options_and_text_stays_text(site):
     comment = 'it\'s "$(touch pwned)" #1 \\ %j'
+    account = "team" if IS_TRIXIE else "root"
     rqmt = {
         "gpu": 2,
         "gpu_bind": "closest",
@@ -92,7 +93,7 @@ def test_requirements_become_options_and_text_stays_text(site):
         "exclude": "node1",
         "begin": "now+1hour",
         "deadline": "now+5hours",
-        "account": "root",
+        "account": account,
         "comment": comment,
         "mail_user": "root@localhost",
         "mail_type": ["END", "FAIL"],
@@ -104,7 +105,7 @@ def test_requirements_become_options_and_text_stays_text(site):
     manager = site.start_manager()
     (job,) = wait_until(site.queue)
     shown = slurm("scontrol", "show", "job", job)
-    wanted = "ReqNodeList=node2 ExcNodeList=node1 Account=root MailUser=root@localhost MailType=END,FAIL"
+    wanted = f"ReqNodeList=node2 ExcNodeList=node1 Account={account} MailUser=root@localhost MailType=END,FAIL"
     for fact in [*wanted.split(), "TimeLimit=00:01:00", "MinMemoryNode=2G", "Nice=7", "Requeue=0", "gpu:2"]:
         assert fact in shown
     assert "Deadline=N/A" not in shown

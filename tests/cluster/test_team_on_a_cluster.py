@@ -22,6 +22,18 @@ from team_contract import (
     watches,
 )
 
+SLURM_CONF = Path("/etc/slurm/slurm.conf")
+
+
+def reconfigure(text):
+    """The file is replaced in one step: Slurm 24.11 may still be reading it after scontrol has returned."""
+    draft = SLURM_CONF.with_suffix(".draft")
+    draft.write_text(text)
+    draft.rename(SLURM_CONF)
+    slurm("scontrol", "reconfigure")
+    wanted = ["PrivateData", "=", "jobs" if "PrivateData=jobs" in text else "none"]
+    wait_until(lambda: wanted in map(str.split, slurm("scontrol", "show", "config").splitlines()))
+
 
 class OnSlurm(Team):
     def keep_queued(self, site):
@@ -73,13 +85,10 @@ class TestATeamOnSlurm(OnSlurm, ColleagueContract, TakeOverContract, CopyContrac
 class TestATeamOnSlurmWithPrivateData(OnSlurm, ColleagueContract, TakeOverContract):
     @pytest.fixture(autouse=True)
     def private_data(self):
-        config = Path("/etc/slurm/slurm.conf")
-        before = config.read_text()
-        config.write_text(f"{before}\nPrivateData=jobs\n")
-        slurm("scontrol", "reconfigure")
+        before = SLURM_CONF.read_text()
+        reconfigure(f"{before}\nPrivateData=jobs\n")
         yield
-        config.write_text(before)
-        slurm("scontrol", "reconfigure")
+        reconfigure(before)
 
     def test_a_hidden_job_that_is_gone_can_be_given_up_as_the_manager_says(self, site, as_owner, as_colleague):
         one_job(site, "pass", rqmt=self.keep_queued(site))
