@@ -1,7 +1,6 @@
 """`sis launch`: a manager for one training, which acts like a command in the foreground."""
 
 import argparse
-import glob
 import logging
 import os
 import re
@@ -179,14 +178,9 @@ def _chosen_engine(options: argparse.Namespace) -> EngineBase:
     elif not files:
         workers = options.nodes + options.spare_nodes
         cpus = max(os.cpu_count() or 1, workers * (options.cpu or options.procs_per_node))
-        gs.engine = lambda: LocalEngine(cpus=cpus, gpus=_local_gpu_count())
+        gs.engine = lambda: LocalEngine(cpus=cpus, gpus=visible_gpus.count(os.environ))
     os.environ[settings_files.FILES_VARIABLE] = ":".join(files)
     return process_engine()
-
-
-def _local_gpu_count() -> int:
-    visible = visible_gpus.visible(os.environ)
-    return len(glob.glob("/dev/nvidia[0-9]*") if visible is None else [gpu for gpu in visible if gpu != "-1"])
 
 
 def _training_job(options: argparse.Namespace, engine: EngineBase) -> TrainingJob:
