@@ -12,6 +12,7 @@ from sisyphus.hash import sis_hash_helper
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
 
+RANK_VARIABLES = ("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE")
 _values: Mapping[str, Any] = {}
 
 
@@ -126,6 +127,10 @@ def check_variables(argument: str, env: Any, setter: str, reserved: Collection[s
             raise BadValue(f"{name!r} is not the name of a variable. Write {argument} as {{name: value}}.")
         if name in reserved:
             raise BadValue(f"{setter} sets {name} itself, for each process. Remove it from {argument}.")
+
+
+def normalised_variables(env: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {key: value if isinstance(value, DelayedBase) else str(value) for key, value in (env or {}).items()}
 
 
 def refuse_difference(job: Job, first: Mapping[str, Any], second: Mapping[str, Any], whose: str = "") -> None:

@@ -36,5 +36,5 @@ else:
 
 
 old_names.install()
-recipe_finder.install()
+recipe_finder.install_recipe_finder()
 settings_files.load_at_import()  # last, because a settings file may import any of the names above

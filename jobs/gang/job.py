@@ -1,23 +1,29 @@
-"""A controller and groups of workers in one allocation."""
+"""A controller and groups of workers in one allocation: what it asks for, and what each node gives its workers."""
 
 from __future__ import annotations
 
 import os
 import re
+import socket
+import subprocess
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from sisyphus import global_settings as gs
+from sisyphus import runtime
 from sisyphus.backend import containers
-from sisyphus.base import invocation, units
+from sisyphus.base import invocation, units, visible_gpus
 from sisyphus.base.errors import BadValue, UserError
 from sisyphus.engine import Refused, process_engine
 from sisyphus.jobs import script_arguments
-from sisyphus.jobs.gang import node
 from sisyphus.jobs.gang.placement import (
     PACK,
     SPREAD,
+    Groups,
+    Layout,
     Size,
+    Worker,
     WorkerGroup,
     host_names,
     lay_out,
@@ -25,10 +31,11 @@ from sisyphus.jobs.gang.placement import (
     named_hosts,
     node_counts,
 )
-from sisyphus.jobs.recoverable import RecoverableJob, own_context, thread_variables
-from sisyphus.jobs.recovery import CheckpointPattern, Recovery
+from sisyphus.jobs.recovery import CheckpointPattern, RecoverableJob, Recovery, awaited, own_context, thread_variables
+from sisyphus.rendezvous import addresses
 from sisyphus.runtime import CONTROLLER
-from sisyphus.store.records import CheckpointLayout, Rqmt
+from sisyphus.store.board import Board
+from sisyphus.store.records import Rqmt
 from sisyphus.task import Task, bind, typed_rqmt
 
 _UNHASHED = (
@@ -88,7 +95,7 @@ class GangJob(RecoverableJob):
         if cls.__init__ is not GangJob.__init__:
             return super().hash(parsed_args)  # a subclass with parameters of its own is hashed by those
         groups = _with_controller(parsed_args["controller"], parsed_args["groups"])
-        return super().hash({"groups": {name: group._hashed() for name, group in groups.items()}})
+        return super().hash({"groups": {name: _hashed(group) for name, group in groups.items()}})
 
     def _sis_unhashed_names(self) -> Collection[str]:
         return _UNHASHED if type(self).__init__ is GangJob.__init__ else super()._sis_unhashed_names()
@@ -98,7 +105,7 @@ class GangJob(RecoverableJob):
             return
         earlier = _with_controller(self._sis_kwargs["controller"], self._sis_kwargs["groups"])
         for name, group in _with_controller(arguments["controller"], arguments["groups"]).items():
-            script_arguments.refuse_difference(self, earlier[name]._unhashed(), group._unhashed(), f" for {name!r}")
+            script_arguments.refuse_difference(self, _unhashed(earlier[name]), _unhashed(group), f" for {name!r}")
 
     @property
     def _all_groups(self) -> dict[str, WorkerGroup]:
@@ -171,18 +178,15 @@ class GangJob(RecoverableJob):
             rqmt["images"] = sorted(images)
         return self._task(rqmt, needs)
 
-    def _checkpoint_layout(self) -> CheckpointLayout:
-        return CheckpointLayout() if self.checkpoints is None else self.checkpoints._layout(1)
-
     # On each node
 
     def run(self) -> None:
         from sisyphus.worker.processes import OPTIONAL, RANK, WORKER, ProcessSpec
 
         groups, resume_point = self._all_groups, self._resume_point()
-        workers = node.own_workers(lay_out(groups, len(own_context().hosts), self.placement))
+        workers = _own_workers(lay_out(groups, len(own_context().hosts), self.placement))
         specs = []
-        for (name, number), variables in zip(workers, node.variables(groups, workers), strict=True):
+        for (name, number), variables in zip(workers, _worker_variables(groups, workers), strict=True):
             argv, env = self._command(groups[name], variables, resume_point)
             role = RANK if name == CONTROLLER else OPTIONAL if self.ignore_worker_error else WORKER
             title = name if name == CONTROLLER else f"{name}.{number}"
@@ -216,3 +220,93 @@ def _with_controller(controller: Any, groups: Any) -> dict[str, WorkerGroup]:
                 f"use up to 64 letters, digits, - and _, and avoid {' and '.join(map(repr, _TAKEN_NAMES))}."
             )
     return {CONTROLLER: controller, **groups}
+
+
+def _hashed(group: WorkerGroup) -> dict[str, Any]:
+    command = [word for word in group.command if not isinstance(word, script_arguments.Unhashed)]
+    return {"command": command, "count": group.count} | ({"hashed_env": group.hashed_env} if group.hashed_env else {})
+
+
+def _unhashed(group: WorkerGroup) -> dict[str, Any]:
+    """What may change the result all the same."""
+    return {"env": group.env, "Unhashed arguments": script_arguments.unhashed_parts(group.command)}
+
+
+def _own_workers(layout: Layout) -> list[Worker]:
+    rank = own_context().node_rank
+    share = layout.shares[_place_among(layout.hosts) if layout.hosts else rank]
+    return [Worker(CONTROLLER, 0), *share] if rank == 0 else share
+
+
+def _place_among(hosts: Sequence[str]) -> int:
+    context = own_context()
+    name, host = context.node_names[context.node_rank], context.hosts[context.node_rank]
+    for own in (name, host, host.partition(".")[0], *(one.partition("/")[0] for one in addresses.own_addresses())):
+        if own in hosts:
+            return hosts.index(own)
+    raise UserError(f"The gang runs on {name}, but its nodelists have {', '.join(hosts)}. Use the engine's names.")
+
+
+def _worker_variables(groups: Groups, workers: Sequence[Worker]) -> list[dict[str, str]]:
+    """For each worker. It sees only its own GPUs, so to torch it is a node with one rank."""
+    address = _own_address()
+    masters = _masters(workers, address)
+    interfaces = {name: value for name, value in runtime.rendezvous().env.items() if name.endswith("_SOCKET_IFNAME")}
+    gpus = iter(_own_gpus(sum(groups[worker.group].gpu for worker in workers)))
+    return [
+        {
+            **interfaces,
+            **masters[name],
+            **dict.fromkeys(("UPHILL_GROUP_INDEX", "RANK", "GROUP_RANK", "NODE_RANK"), str(number)),
+            **dict.fromkeys(("UPHILL_GROUP_SIZE", "WORLD_SIZE", "GROUP_WORLD_SIZE"), str(groups[name].count)),
+            "UPHILL_GROUP": name,
+            "UPHILL_ADDRESS": address,
+            "LOCAL_RANK": "0",
+            "LOCAL_WORLD_SIZE": "1",
+            **visible_gpus.showing([next(gpus) for _ in range(groups[name].gpu)], os.environ),
+        }
+        for name, number in workers
+    ]
+
+
+def _own_address() -> str:
+    """The one on the network over which the nodes have met."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((own_context().master_addr, 9))  # only looks up the route; nothing is sent
+        return str(probe.getsockname()[0])
+
+
+def _masters(workers: Sequence[Worker], address: str) -> dict[str, Any]:
+    """By group. The node of its first worker chooses for all."""
+    shared = Board(own_context().board)
+    try:
+        allowed = addresses.port_range(gs.MASTER_PORT_RANGE)
+        holders = {name: addresses.reserve_port(allowed) for name, number in workers if number == 0}
+    except addresses.NoFreePort as error:
+        raise UserError(f"Each group needs a port, but {error}.") from None
+    for name, holder in holders.items():
+        shared.set(f"uphill: master of {name}", {"MASTER_ADDR": address, "MASTER_PORT": str(holder.getsockname()[1])})
+    _keep_open(list(holders.values()))
+    return {name: awaited(shared, f"uphill: master of {name}") for name in {worker.group for worker in workers}}
+
+
+def _keep_open(holders: Sequence[socket.socket]) -> None:
+    """In a process that the supervisor ends with the workers. Without a controller to wait for, this one ends now."""
+    if holders:
+        command = [sys.executable, "-I", "-S", "-c", "import signal; signal.pause()  # holds a gang's ports"]
+        subprocess.Popen(command, pass_fds=[holder.fileno() for holder in holders], stdin=subprocess.DEVNULL)
+    for holder in holders:
+        holder.close()
+
+
+def _own_gpus(needed: int) -> list[str]:
+    gpus = visible_gpus.visible(os.environ)
+    if gpus is None:
+        return [str(index) for index in range(needed)]
+    if len(gpus) < needed:
+        share = " and ".join(f"{name}={value!r}" for name, value in visible_gpus.share(os.environ).items())
+        raise UserError(
+            f"The workers on {runtime.cur_node_id()} need {needed} GPUs, but it has {share}. "
+            "See that neither settings.py nor the job changes that variable, or lowers the task's requirements."
+        )
+    return gpus

@@ -12,15 +12,12 @@ from sisyphus.base import units
 from sisyphus.base.errors import BadValue
 from sisyphus.base.hostlist import expand_hosts
 from sisyphus.base.limits import MOST_IN_A_COUNT
-from sisyphus.delayed_ops import DelayedBase
 from sisyphus.jobs import script_arguments
-from sisyphus.jobs.script_arguments import Unhashed
+from sisyphus.jobs.script_arguments import RANK_VARIABLES
 from sisyphus.runtime import CONTROLLER
 
-_SET_BY_THE_GANG = (
-    *("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"),
-    *("UPHILL_GROUP", "UPHILL_GROUP_INDEX", "UPHILL_GROUP_SIZE", "CUDA_VISIBLE_DEVICES"),
-)
+_SET_BY_THE_GANG = (*RANK_VARIABLES, "UPHILL_GROUP", "UPHILL_GROUP_INDEX", "UPHILL_GROUP_SIZE", "CUDA_VISIBLE_DEVICES")
+SPREAD, PACK = "empty_first", "allocated_first"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,14 +70,6 @@ class WorkerGroup:
             "exclude": host_names(self.exclude, "exclude"),
         }
 
-    def _hashed(self) -> dict[str, Any]:
-        command = [word for word in self.command if not isinstance(word, Unhashed)]
-        return {"command": command, "count": self.count} | ({"hashed_env": self.hashed_env} if self.hashed_env else {})
-
-    def _unhashed(self) -> dict[str, Any]:
-        """What may change the result all the same."""
-        return {"env": self.env, "Unhashed arguments": script_arguments.unhashed_parts(self.command)}
-
 
 def host_names(value: Any, argument: str) -> list[str]:
     patterns = [value] if isinstance(value, str) else value or []
@@ -92,10 +81,8 @@ def host_names(value: Any, argument: str) -> list[str]:
 
 def _variables(argument: str, env: Any) -> dict[str, Any]:
     script_arguments.check_variables(argument, env, "GangJob", _SET_BY_THE_GANG)
-    return {name: value if isinstance(value, DelayedBase) else str(value) for name, value in (env or {}).items()}
+    return script_arguments.normalised_variables(env)
 
-
-SPREAD, PACK = "empty_first", "allocated_first"
 
 Groups = Mapping[str, WorkerGroup]  # with the controller
 
@@ -122,7 +109,7 @@ class Layout(NamedTuple):
     hosts: Sequence[str] = ()
 
 
-class _Node:
+class _NodeLoad:
     def __init__(self, host: str | None) -> None:
         self.host = host
         self.load = Size()
@@ -141,7 +128,9 @@ def lay_out(groups: Groups, nodes: int, placement: str) -> Layout:
     if placement == PACK:
         filled = _fill(to_place, hosts or [None] * nodes, quota=_largest(node.load for node in filled))
     filled.sort(key=lambda node: CONTROLLER not in node.counts)
-    size = _largest(node.load for node in filled).plus(_size(groups[CONTROLLER]), times=bool(hosts))
+    size = _largest(node.load for node in filled)
+    if hosts:
+        size = size.plus(_size(groups[CONTROLLER]))
     numbers = {name: iter(range(group.count)) for name, group in groups.items() if name != CONTROLLER}
     shares = [
         [Worker(name, next(numbers[name])) for name in numbers for _ in range(node.counts[name])] for node in filled
@@ -190,9 +179,9 @@ def _cover(groups: Groups, hosts: Sequence[str]) -> list[str]:
     return sorted(cover, key=hosts.index)
 
 
-def _fill(groups: Groups, hosts: Sequence[str | None], quota: Size | None) -> list[_Node]:
+def _fill(groups: Groups, hosts: Sequence[str | None], quota: Size | None) -> list[_NodeLoad]:
     """The choosiest and the largest first. Without a quota, each worker takes the emptiest node."""
-    nodes = [_Node(host) for host in hosts]
+    nodes = [_NodeLoad(host) for host in hosts]
     allowed = {name: [node for node in nodes if _allows(group, node.host)] for name, group in groups.items()}
 
     def order(name: str) -> tuple[float, ...]:
@@ -211,7 +200,7 @@ def _scarce(size: Size) -> int:
     return Size._fields.index("gpu" if size.gpu else "cpu")
 
 
-def _spread(nodes: Sequence[_Node], name: str, size: Size, count: int) -> None:
+def _spread(nodes: Sequence[_NodeLoad], name: str, size: Size, count: int) -> None:
     scarce = _scarce(size)
 
     def fullness(index: int) -> tuple[float, int, Size, int]:
@@ -224,7 +213,7 @@ def _spread(nodes: Sequence[_Node], name: str, size: Size, count: int) -> None:
         heapq.heapreplace(heap, fullness(emptiest))
 
 
-def _pack(nodes: Sequence[_Node], name: str, size: Size, left: int, quota: Size) -> int:
+def _pack(nodes: Sequence[_NodeLoad], name: str, size: Size, left: int, quota: Size) -> int:
     """Fills the roomiest nodes until the rest fits on one. Returns how many found no room."""
     scarce = _scarce(size)
     each = size[scarce]

@@ -19,28 +19,20 @@ from sisyphus.base.limits import MOST_IN_A_COUNT
 from sisyphus.delayed_ops import DelayedBase
 from sisyphus.job_path import Path
 from sisyphus.jobs import script_arguments
-from sisyphus.jobs.recoverable import RecoverableJob, own_context, thread_variables
-from sisyphus.jobs.recovery import CheckpointPattern, Recovery
+from sisyphus.jobs.recovery import CheckpointPattern, RecoverableJob, Recovery, own_context, thread_variables
 from sisyphus.jobs.script_arguments import Placeholder, Unhashed, check_variables, plain_number
 from sisyphus.model import frozen_code
-from sisyphus.model.parallel import PARALLEL_VARIABLE, Parallel
-from sisyphus.store.records import CheckpointLayout
+from sisyphus.model.parallel import PARALLEL_VARIABLE, Parallel, hashed_fields, resolved, to_variable
 from sisyphus.task import Task
 
 LAUNCHERS = ("direct", "torchrun", "srun", "mpirun")
-
-_RANK_VARIABLES = (
-    "RANK",
-    "LOCAL_RANK",
-    "GROUP_RANK",
-    "NODE_RANK",
-    "WORLD_SIZE",
-    "LOCAL_WORLD_SIZE",
-    "GROUP_WORLD_SIZE",
+_UNHASHED = (
+    *("rqmt", "launcher", "launcher_args", "python", "env", "debug"),
+    *("spare_nodes", "recover", "checkpoints", "resume_args", "done_file", "chain"),
 )
 
 
-def check(given: Mapping[str, Any]) -> None:
+def _check_arguments(given: Mapping[str, Any]) -> None:
     _check_program(given["script"], given["module"])
     for name in ("nodes", "procs_per_node"):
         if type(plain_number(given[name])) is not int or not 1 <= given[name] <= MOST_IN_A_COUNT:
@@ -62,7 +54,7 @@ def check(given: Mapping[str, Any]) -> None:
             "Give a checkpoint, as in old.last_checkpoint or old.checkpoint(1000)."
         )
     for argument in ("env", "hashed_env"):
-        check_variables(argument, given[argument], "TrainingJob", _RANK_VARIABLES)
+        check_variables(argument, given[argument], "TrainingJob", script_arguments.RANK_VARIABLES)
     if twice := sorted({*(given["env"] or {})} & {*(given["hashed_env"] or {})}):
         raise BadValue(f"TrainingJob got {twice[0]} in both env and hashed_env. Keep one.")
 
@@ -76,12 +68,6 @@ def _check_program(script: Any, module: Any) -> None:
         )
     if not isinstance(module, str | None):
         raise BadValue(f'TrainingJob got {module!r} as its module. Give its name as a string, as in "pkg.train".')
-
-
-_UNHASHED = (
-    *("rqmt", "launcher", "launcher_args", "python", "env", "debug"),
-    *("spare_nodes", "recover", "checkpoints", "resume_args", "done_file", "chain"),
-)
 
 
 class TrainingJob(RecoverableJob):
@@ -131,7 +117,7 @@ class TrainingJob(RecoverableJob):
         parallel: Parallel | None = None,
         debug: bool = False,
     ) -> None:
-        check(locals())
+        _check_arguments(locals())
         self.script = _as_path(script)
         self.module = module
         self.args = script_arguments.normalised(args)
@@ -154,14 +140,14 @@ class TrainingJob(RecoverableJob):
         if cls.__init__ is not TrainingJob.__init__:
             return super().hash(parsed_args)  # a subclass with parameters of its own is hashed by those
         script, module, nodes, procs = (parsed_args[name] for name in ("script", "module", "nodes", "procs_per_node"))
-        check(parsed_args)
+        _check_arguments(parsed_args)
         args = [arg for arg in script_arguments.normalised(parsed_args["args"]) if not isinstance(arg, Unhashed)]
         program = {"script": _as_path(script)} if module is None else {"module": module}
         parallel = parsed_args["parallel"]
         if_set = {
-            "hashed_env": _as_text(parsed_args["hashed_env"]) or None,
+            "hashed_env": script_arguments.normalised_variables(parsed_args["hashed_env"]) or None,
             "init_from": _as_path(parsed_args["init_from"]),
-            "parallel": (parallel and parallel._hashed()) or None,
+            "parallel": (parallel and hashed_fields(parallel)) or None,
         }
         later = {name: value for name, value in if_set.items() if value is not None}
         return super().hash({**program, "args": args, "world_size": int(nodes) * int(procs), **later})
@@ -232,14 +218,13 @@ class TrainingJob(RecoverableJob):
         is_outside = isinstance(self.script, Path) and self.script.creator is None
         return sorted({*super()._sis_scripts(), *([self.script.get_path()] if is_outside else [])})  # of any suffix
 
-    def _checkpoint_layout(self) -> CheckpointLayout:
-        world_size = self.nodes * self.procs_per_node
-        return CheckpointLayout() if self.checkpoints is None else self.checkpoints._layout(world_size)
+    def _ranks_per_checkpoint(self) -> int:
+        return self.nodes * self.procs_per_node
 
     def _sizes(self) -> Parallel | None:
         gpu_mem = self.rqmt.get("gpu_mem") if self.parallel else None
         world_size, gigabytes = self.nodes * self.procs_per_node, gpu_mem and units.gigabytes(gpu_mem)
-        return self.parallel and self.parallel._resolve(world_size, self.procs_per_node, gigabytes)
+        return self.parallel and resolved(self.parallel, world_size, self.procs_per_node, gigabytes)
 
     def _interpreter(self, default: str) -> str:
         """A relative path starts from the setup's folder, like the script's. A bare name is looked up in PATH."""
@@ -255,7 +240,7 @@ class TrainingJob(RecoverableJob):
         if self.init_from is not None:
             env["UPHILL_INIT_FROM"] = str(self.init_from)
         if (sizes := self._sizes()) is not None:
-            env[PARALLEL_VARIABLE] = sizes._encode()
+            env[PARALLEL_VARIABLE] = to_variable(sizes)
         return env
 
 
@@ -263,13 +248,9 @@ def _as_path(script: Any) -> Any:
     return script if script is None or isinstance(script, DelayedBase) else Path(os.fspath(script))
 
 
-def _as_text(env: Mapping[str, Any] | None) -> dict[str, Any]:
-    return {key: value if isinstance(value, DelayedBase) else str(value) for key, value in (env or {}).items()}
-
-
 def _unhashed(arguments: dict[str, Any]) -> dict[str, Any]:
     args = script_arguments.unhashed_parts(script_arguments.normalised(arguments["args"]))
-    return {"env": _as_text(arguments["env"]), "Unhashed arguments": args}
+    return {"env": script_arguments.normalised_variables(arguments["env"]), "Unhashed arguments": args}
 
 
 def _recipe_folder(module: str) -> str | None:

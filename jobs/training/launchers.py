@@ -10,7 +10,7 @@ from sisyphus import global_settings as gs
 from sisyphus.base import visible_gpus
 from sisyphus.base.errors import UserError
 from sisyphus.base.invocation import PACKAGE_FOLDER
-from sisyphus.jobs.recoverable import awaited, own_context
+from sisyphus.jobs.recovery import awaited, own_context
 from sisyphus.rendezvous.addresses import interface_towards
 from sisyphus.store.board import Board
 from sisyphus.worker import mpi_agent, rank_shim

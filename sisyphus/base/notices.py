@@ -1,6 +1,5 @@
 """What is said on the side: warnings about probable mistakes, with repeats folded, and how far a long step has come."""
 
-import contextlib
 import logging
 import threading
 import time
@@ -16,6 +15,8 @@ _MOST_LINES_OF_A_KIND = 5
 _shown: set[tuple[str, str]] = set()
 _held_back: dict[str, dict[str, tuple[str, int]]] | None = None
 _silent = False
+_FIRST_AFTER_S = 2
+_LONGEST_PAUSE_S = 15
 
 
 def warn(kind: str, message: str, where: str | None = None) -> None:
@@ -71,10 +72,6 @@ def silenced() -> Iterator[None]:
         _silent = before
 
 
-_FIRST_AFTER_S = 2
-_LONGEST_PAUSE_S = 15
-
-
 class Progress:
     """Plain lines, further and further apart, so that they mix well with what a config prints."""
 
@@ -96,7 +93,7 @@ class Progress:
             logging.info("%s after %.0f s", text, now - self._began)
 
 
-@contextlib.contextmanager
+@contextmanager
 def watched(describe: Callable[[], str]) -> Iterator[None]:
     """For a step that cannot stop to tell."""
     progress, over = Progress(describe), threading.Event()

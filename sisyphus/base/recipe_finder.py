@@ -28,5 +28,5 @@ class _RecipeFinder:
         return PathFinder.find_spec(name, folders_for(name), target) if path is None else None
 
 
-def install() -> None:
+def install_recipe_finder() -> None:
     sys.meta_path.append(_RecipeFinder())

@@ -1,6 +1,8 @@
 """Finds a training's whole checkpoints by their files alone, so that no manager imports torch."""
 
+import contextlib
 import functools
+import itertools
 import os
 import re
 import string
@@ -10,8 +12,16 @@ from typing import Any, NamedTuple
 from sisyphus import global_constants as names
 from sisyphus.base.errors import UserError
 from sisyphus.checkpoints import wholeness
-from sisyphus.store import filesystem, metrics_file, records
+from sisyphus.store import filesystem, records
 from sisyphus.store.records import CheckpointLayout
+
+OUT, CHECKPOINTS = "out", "checkpoints"  # a training's folders under output/
+
+# In a checkpoint that sisyphus.training wrote. Its roles are folders, whose names have no dot.
+BEGUN = "uphill.begun"  # there from the first moment, which tells it from a script's own step-N
+WHOLE = "uphill.whole"  # written last: the size and the checksums of every file
+RECOVER_INFO = "recover_info.json"
+_STEP = re.compile(r"step-(\d+)")
 
 
 def fields(pattern: str) -> list[str]:
@@ -29,7 +39,7 @@ def _expression(part: str) -> re.Pattern[str]:
     return re.compile("".join(pieces))
 
 
-def matches(folder: str, pattern: str) -> Iterator[tuple[int, str]]:
+def matches(folder: str, pattern: str) -> list[tuple[int, str]]:
     """Each path below `folder` that fits, with the number that stands for `{step}`."""
     found = [(0, folder)]
     for part in pattern.split("/"):
@@ -39,7 +49,7 @@ def matches(folder: str, pattern: str) -> Iterator[tuple[int, str]]:
             for step, parent in found
             for match in filter(None, map(expression.fullmatch, filesystem.listing(parent)))
         ]
-    return iter(found)
+    return found
 
 
 def first_missing(folder: str, wanted: str, world_size: int) -> str | None:
@@ -48,19 +58,9 @@ def first_missing(folder: str, wanted: str, world_size: int) -> str | None:
     listed = filesystem.listing(folder)
     for name in names:
         literal = name.replace("{", "{{").replace("}", "}}")
-        if name not in listed and not any(matches(folder, literal)):
+        if name not in listed and not matches(folder, literal):
             return name
     return None
-
-
-OUT, CHECKPOINTS = "out", "checkpoints"  # a training's folders under output/
-
-# In a checkpoint that sisyphus.training wrote. Its roles are folders, whose names have no dot.
-BEGUN = "uphill.begun"  # there from the first moment, which tells it from a script's own step-N
-WHOLE = "uphill.whole"  # written last: the size and the checksums of every file
-RECOVER_INFO = "recover_info.json"
-
-_STEP = re.compile(r"step-(\d+)")
 
 
 class Checkpoint(NamedTuple):
@@ -184,9 +184,10 @@ def _flaw_of_theirs(path: str, layout: CheckpointLayout) -> str:
             return f"{missing} is missing"
     if not os.path.isdir(path):
         return "it is cut short" if not os.path.getsize(path) or wholeness.is_truncated(path) else ""
-    files = files_in(path)
+    if not (files := files_in(path)):
+        return "it is empty"
     cut = next((name for name in files if wholeness.is_truncated(f"{path}/{name}")), None)
-    return "it is empty" if not files else "" if cut is None else f"{cut} is cut short"
+    return "" if cut is None else f"{cut} is cut short"
 
 
 def files_in(folder: str) -> list[str]:
@@ -209,19 +210,6 @@ def look_again(job_folder: str, layout: CheckpointLayout) -> None:
                 filesystem.forget_size(f"{parent}/{name}")
 
 
-def set_aside(job_folder: str, layout: CheckpointLayout) -> tuple[int, str]:
-    """For a fresh start: moves all checkpoints, and the metrics. Returns how many, and where to ("" for nowhere)."""
-    folder = folder_of(job_folder, layout)
-    paths = [path for _, path in candidates(folder, layout)]
-    metrics = metrics_file.file_of(job_folder)
-    if not paths and not filesystem.is_visible(metrics):
-        return 0, ""
-    aside = move_aside(folder, paths)
-    if filesystem.is_visible(metrics):
-        os.rename(metrics, f"{aside}/{os.path.basename(metrics)}")
-    return len(paths), aside
-
-
 def set_aside_broken(job_folder: str, layout: CheckpointLayout) -> tuple[list[Checkpoint], str]:
     """Before a restart: moves a script's own checkpoints that are newer than the newest whole one.
 
@@ -240,13 +228,10 @@ def move_aside(folder: str, paths: Iterable[str]) -> str:
     """Moves paths below `folder` into a new folder beside it, which it returns."""
     import shutil
 
-    number = 1
-    while True:
-        try:
+    for number in itertools.count(1):
+        with contextlib.suppress(FileExistsError):
             os.mkdir(aside := f"{folder}.aside.{number:04d}")
             break
-        except FileExistsError:
-            number += 1
     for path in paths:
         target = f"{aside}/{os.path.relpath(path, folder)}"
         filesystem.make_folder(os.path.dirname(target))

@@ -4,14 +4,13 @@ The training's node 0 and any manager may work here at once, so each change is o
 """
 
 import contextlib
-import errno
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from sisyphus import global_constants as names
 from sisyphus.checkpoints import finding
-from sisyphus.store import filesystem, pins, records
+from sisyphus.store import filesystem, metrics_file, pins, records
 from sisyphus.store.filesystem import link_tree
 from sisyphus.store.records import CheckpointLayout
 
@@ -107,24 +106,13 @@ class Kept:
         if source is None:
             return
         self._begin_series()
-        draft = filesystem.draft_name(self._copy(step))
-        try:
-            with contextlib.suppress(FileNotFoundError):  # it is being pruned
-                link_tree(source, draft)
-                if finding.files_in(draft) == finding.files_in(source) and self._original(step) == source:
-                    filesystem.touch(f"{self._folder}/seen-{step}")
-                    self._publish(draft, step)
-        finally:
-            filesystem.remove_tree(draft)
-
-    def _publish(self, draft: str, step: int) -> None:
-        try:
-            os.rename(draft, self._copy(step))
-        except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # else another was faster
-                raise
-        if self._layout.pattern is not None:
-            _point(self._usual(step), self._copy(step))
+        with filesystem.draft_beside(self._copy(step)) as draft, contextlib.suppress(FileNotFoundError):  # if pruned
+            link_tree(source, draft)
+            if finding.files_in(draft) == finding.files_in(source) and self._original(step) == source:
+                filesystem.touch(f"{self._folder}/seen-{step}")
+                filesystem.rename_unless_taken(draft, self._copy(step))
+                if self._layout.pattern is not None:
+                    _point(self._usual(step), self._copy(step))
 
     def release(self) -> None:
         """Deletes the copies that the script has pruned and that nobody needs any longer."""
@@ -147,11 +135,17 @@ class Kept:
             _point(f"{self._output}/{LAST}", self.location(newest, finished=True))
 
     def set_aside(self) -> tuple[int, str]:
-        """Moves all checkpoints and copies. Returns how many steps that were, and where to ("" for nowhere)."""
+        """Moves all checkpoints, copies and metrics. Returns how many steps, and where to ("" for nowhere)."""
         found = self.survey()
-        aside = finding.set_aside(self._job_folder, self._layout)[1]
+        folder, metrics = finding.folder_of(self._job_folder, self._layout), metrics_file.file_of(self._job_folder)
+        paths, has_metrics = (
+            [path for _, path in finding.candidates(folder, self._layout)],
+            filesystem.is_visible(metrics),
+        )
+        aside = finding.move_aside(folder, paths) if paths or has_metrics or found.seen else ""
+        if has_metrics:
+            os.rename(metrics, f"{aside}/{metrics_file.NAME}")
         if found.seen:
-            aside = aside or finding.move_aside(finding.folder_of(self._job_folder, self._layout), ())
             os.rename(self._folder, f"{aside}/{_KEPT}")
         for link in (f"{self._output}/{LAST}", *map(self._usual, found.seen | found.named)):
             if os.path.islink(link):
@@ -180,8 +174,7 @@ class Kept:
 
     def _begin_series(self) -> None:
         if _SERIES not in filesystem.listing(self._folder):
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(self._folder)  # never the job's folder: it was removed
+            filesystem.make_subfolder(self._folder)
             filesystem.publish(f"{self._folder}/{_SERIES}", records.encode({"id": os.urandom(8).hex()}))
 
 

@@ -28,7 +28,7 @@ class Trial(NamedTuple):
 def read(job_folder: str) -> Trial | None:
     path = f"{job_folder}/{_RECORD}"
     filesystem.refresh(os.path.dirname(path))  # another host may have been the master
-    return records.read(path, lambda data: records.build(Trial, data)) if filesystem.is_visible(path) else None
+    return records.read_flat(path, Trial) if filesystem.is_visible(path) else None
 
 
 def begin(job_folder: str, layout: CheckpointLayout, before: Checkpoint, trial: Trial) -> str:

@@ -12,6 +12,9 @@ from sisyphus.store import filesystem
 _BLOCK = 64 * 1024**2  # part of the format
 _READ_AT_ONCE = 1024**2  # it is hashed while it is still in the processor's cache
 _THREADS = 4
+_ZIP = b"PK\x03\x04"  # what torch.save writes
+_NEVER_EMPTY = (".ckpt", ".pt", ".pth", ".bin", ".npz", ".distcp", ".safetensors", ".json")
+_LONGEST_JSON = 64 * 1024**2
 
 
 class Block(NamedTuple):
@@ -89,11 +92,6 @@ def _new_hash() -> Any:
     import xxhash  # only a process that saves or loads needs it
 
     return xxhash.xxh3_64()
-
-
-_ZIP = b"PK\x03\x04"  # what torch.save writes
-_NEVER_EMPTY = (".ckpt", ".pt", ".pth", ".bin", ".npz", ".distcp", ".safetensors", ".json")
-_LONGEST_JSON = 64 * 1024**2
 
 
 def is_truncated(path: str) -> bool:

@@ -15,11 +15,11 @@ from typing import Any
 from sisyphus import global_settings as gs
 from sisyphus import hash as encoding
 from sisyphus.identity import job_arguments, object_state
+from sisyphus.identity.object_state import SCALARS
 
 # By route, such as "model.weight": the fingerprint, what is hidden, and the remedy. Plain, since job.save holds it.
 HiddenState = dict[str, tuple[str, str, str]]
 
-_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _PYTHON = "Python {}.{}".format(*sys.version_info)
 
 
@@ -100,7 +100,7 @@ class _Digester:
         self._known: dict[int, tuple[bytes, Any]] = {}
 
     def of(self, value: Any) -> bytes:
-        if type(value) in _SCALARS:
+        if type(value) in SCALARS:
             return b"%a" % (value,)
         if id(value) not in self._known:
             self._known[id(value)] = b"itself", value

@@ -15,7 +15,7 @@ from sisyphus import hash as encoding
 from sisyphus.base import notices
 from sisyphus.base.errors import BadValue, UserTypeError
 from sisyphus.hash import short_hash
-from sisyphus.identity.object_state import Unhashable, remedy_for, state_of
+from sisyphus.identity.object_state import SCALARS, Unhashable, remedy_for, state_of
 from sisyphus.model.job_parts import creators_of
 
 if TYPE_CHECKING:
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 
 
 _TAG = re.compile(r"[0-9A-Za-z._-]*")
-_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 
 def bind(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -138,16 +137,16 @@ def locate(arguments: dict[str, Any], is_wanted: Callable[[Any], bool]) -> list[
                 # The items of a dict are hashed, even if it is wanted for its other state.
                 parts, step = _parts(value) if isinstance(value, dict) or not found else ((), str)
             for key, part in parts:
-                if type(part) not in _SCALARS and (inner := within(part)):
+                if type(part) not in SCALARS and (inner := within(part)):
                     found += [(step(key) + route, wanted) for route, wanted in inner]
-                if type(key) not in _SCALARS:
+                if type(key) not in SCALARS:
                     found += [("{...}" + route, wanted) for route, wanted in within(key)]
         except Exception:  # what is not hashed may be anything at all
             pass
         known[id(value)] = found
         return found
 
-    composite = [(name, value) for name, value in arguments.items() if type(value) not in _SCALARS]
+    composite = [(name, value) for name, value in arguments.items() if type(value) not in SCALARS]
     return [(name + route, wanted) for name, value in composite for route, wanted in within(value)]
 
 
@@ -167,7 +166,7 @@ def _parts(value: Any) -> tuple[Any, Callable[[Any], str]]:
 
 def _key_step(key: Any) -> str:
     """The same in every run, which an object's repr is not."""
-    return f"[{key!r}]" if type(key) in _SCALARS else f"[<{type(key).__name__} {short_hash(key, 4)}>]"
+    return f"[{key!r}]" if type(key) in SCALARS else f"[<{type(key).__name__} {short_hash(key, 4)}>]"
 
 
 def as_arguments(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from typing import Any
 from sisyphus.base.errors import UserTypeError
 from sisyphus.base.old_names import name_in_ids
 
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _PLAIN = (int, float, bool, str, complex, list, tuple, set, frozenset, dict)
 _NAMED = (types.FunctionType, type)
 _UNBOUND_BUILTINS = (types.MethodDescriptorType, types.WrapperDescriptorType)

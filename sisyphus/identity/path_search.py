@@ -15,6 +15,8 @@ from sisyphus.job_path import AbstractPath, Path
 
 _NUMBERS_AND_NONE = frozenset({type(None), int, float, bool, complex})
 _LEAVES = (int, float, complex, str, bytes, enum.Enum, Block, type)
+_ATOMS = frozenset({type(None), int, float, bool, complex, bytes})
+_STANDARD_DICTS = frozenset({OrderedDict, defaultdict})
 
 
 class PathSearch:
@@ -89,10 +91,6 @@ def _public_values(mapping: dict[Any, Any]) -> list[Any]:
 
 def find_paths(*values: Any) -> set[Any]:
     return set(PathSearch().add(values).paths)
-
-
-_ATOMS = frozenset({type(None), int, float, bool, complex, bytes})
-_STANDARD_DICTS = frozenset({OrderedDict, defaultdict})
 
 
 def _has_only_items(value: Any) -> bool:

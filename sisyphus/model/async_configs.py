@@ -1,13 +1,31 @@
 """Runs `async def` configs in slices, between the manager's own steps."""
 
 import asyncio
-from collections.abc import Awaitable
+import selectors
+from collections.abc import Awaitable, Callable
 from typing import Any
+
+
+class _Selector(selectors.DefaultSelector):
+    """A loop asks it to block only when it has nothing to run, and with a timeout only when a timer is set."""
+
+    instead_of_blocking: Callable[[], None] | None = None
+    has_timer = False
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if self.instead_of_blocking is None:
+            return super().select(timeout)
+        self.has_timer = bool(timeout)
+        events = super().select(0)
+        if timeout != 0 and not events:
+            self.instead_of_blocking()
+        return events
 
 
 class AsyncConfigs:
     def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
+        self._selector = _Selector()
+        self._loop = asyncio.SelectorEventLoop(self._selector)
         self._loop.set_exception_handler(self._note_lost_task)
         self._unfinished: list[asyncio.Future[Any]] = []
         self.has_lost_a_task = False  # one that a config started, and whose exception nobody saw
@@ -22,11 +40,9 @@ class AsyncConfigs:
 
     def advance(self) -> None:
         """Runs until every config waits again, and raises what one of them raised."""
-        while self._unfinished and not self._loop.is_running():
-            self._loop.call_soon(self._loop.stop)
+        if self._unfinished and not self._loop.is_running():
+            self._selector.instead_of_blocking = self._loop.stop
             self._loop.run_forever()
-            if not self._loop._ready:  # type: ignore[attr-defined]  # asyncio has no public "run until idle"
-                break
         for config in [config for config in self._unfinished if config.done()]:
             self._unfinished.remove(config)
             config.result()
@@ -43,9 +59,10 @@ class AsyncConfigs:
     @property
     def sleeping(self) -> bool:
         """Whether time alone will wake one of the configs."""
-        return self.unfinished and any(not t.cancelled() for t in self._loop._scheduled)  # type: ignore[attr-defined]
+        return self.unfinished and self._selector.has_timer
 
     def close(self) -> None:
+        self._selector.instead_of_blocking = None
         tasks = asyncio.all_tasks(self._loop)
         for task in tasks:
             task.cancel()

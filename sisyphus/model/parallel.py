@@ -58,45 +58,51 @@ class Parallel:
                 'as in {"pipe": "gloo"}.'
             )
 
-    def _resolve(self, world_size: int, procs_per_node: int, gpu_mem: float | None) -> "Parallel":
-        """The same with all three sizes set. `gpu_mem` is in gigabytes."""
-        model, pipe = self.model, self.pipe
-        if self.mode == "heuristic":
-            model, pipe = self._smallest_that_fits(world_size, procs_per_node, gpu_mem)
-        elif self.mode is not None:
-            model, pipe = procs_per_node if self.mode == "pipe_model" else 1, max(1, world_size // procs_per_node)
-        data = self.data or world_size // (model * pipe)
-        if data * model * pipe != world_size:
-            sizes = f"model={model} and pipe={pipe}"
-            cause = f"{sizes} do not divide" if self.data is None else f"data={data}, {sizes} do not multiply to"
-            raise BadValue(f"Parallel: {cause} the {world_size} ranks. Change the sizes or the number of ranks.")
-        return Parallel(data=data, model=model, pipe=pipe, backends=self.backends)
 
-    def _smallest_that_fits(self, world_size: int, procs_per_node: int, gpu_mem: float | None) -> tuple[int, int]:
-        """Splits the model as little as possible, and rather inside a node than into stages."""
-        if not gpu_mem:
-            raise BadValue('Parallel(mode="heuristic") needs to know the memory of a GPU. Set rqmt["gpu_mem"].')
-        gigabytes = (self.model_size or 0) * _BYTES_PER_PARAMETER / 1024**3
-        least = math.ceil(gigabytes / (gpu_mem * _USABLE_SHARE))
-        parts = next((count for count in range(least, world_size + 1) if world_size % count == 0), None)
-        if parts is None:
-            raise BadValue(
-                f"Parallel: training {self.model_size:.3g} parameters takes about {gigabytes:.0f} GB, which is "
-                f"{least} GPUs of {gpu_mem:g} GB, but there are {world_size} ranks. Ask for more or larger GPUs."
-            )
-        model = math.gcd(parts, procs_per_node)
-        return model, parts // model
+def resolved(parallel: Parallel, world_size: int, procs_per_node: int, gpu_mem: float | None) -> Parallel:
+    """The same with all three sizes set. `gpu_mem` is in gigabytes."""
+    model, pipe = parallel.model, parallel.pipe
+    if parallel.mode == "heuristic":
+        model, pipe = _smallest_that_fits(parallel, world_size, procs_per_node, gpu_mem)
+    elif parallel.mode is not None:
+        model, pipe = procs_per_node if parallel.mode == "pipe_model" else 1, max(1, world_size // procs_per_node)
+    data = parallel.data or world_size // (model * pipe)
+    if data * model * pipe != world_size:
+        sizes = f"model={model} and pipe={pipe}"
+        cause = f"{sizes} do not divide" if parallel.data is None else f"data={data}, {sizes} do not multiply to"
+        raise BadValue(f"Parallel: {cause} the {world_size} ranks. Change the sizes or the number of ranks.")
+    return Parallel(data=data, model=model, pipe=pipe, backends=parallel.backends)
 
-    def _hashed(self) -> dict[str, Any]:
-        """Empty for plain data parallelism. `data` follows from the number of ranks, which is hashed anyway."""
-        size = None if self.model_size is None else int(self.model_size)
-        chosen = {"model": self.model, "pipe": self.pipe, "mode": self.mode, "model_size": size}
-        return {name: value for name, value in chosen.items() if value not in (None, 1)}
 
-    def _encode(self) -> str:
-        return json.dumps({**vars(self), "backends": dict(self.backends)}, sort_keys=True)
+def _smallest_that_fits(
+    parallel: Parallel, world_size: int, procs_per_node: int, gpu_mem: float | None
+) -> tuple[int, int]:
+    """Splits the model as little as possible, and rather inside a node than into stages."""
+    if not gpu_mem:
+        raise BadValue('Parallel(mode="heuristic") needs to know the memory of a GPU. Set rqmt["gpu_mem"].')
+    gigabytes = (parallel.model_size or 0) * _BYTES_PER_PARAMETER / 1024**3
+    least = math.ceil(gigabytes / (gpu_mem * _USABLE_SHARE))
+    parts = next((count for count in range(least, world_size + 1) if world_size % count == 0), None)
+    if parts is None:
+        raise BadValue(
+            f"Parallel: training {parallel.model_size:.3g} parameters takes about {gigabytes:.0f} GB, which is "
+            f"{least} GPUs of {gpu_mem:g} GB, but there are {world_size} ranks. Ask for more or larger GPUs."
+        )
+    model = math.gcd(parts, procs_per_node)
+    return model, parts // model
 
-    @classmethod
-    def _decode(cls, text: str) -> "Parallel":
-        given = json.loads(text)  # a script's own Python may have another release than its worker
-        return cls(**{field.name: given[field.name] for field in dataclasses.fields(cls) if field.name in given})
+
+def hashed_fields(parallel: Parallel) -> dict[str, Any]:
+    """Empty for plain data parallelism. `data` follows from the number of ranks, which is hashed anyway."""
+    size = None if parallel.model_size is None else int(parallel.model_size)
+    chosen = {"model": parallel.model, "pipe": parallel.pipe, "mode": parallel.mode, "model_size": size}
+    return {name: value for name, value in chosen.items() if value not in (None, 1)}
+
+
+def to_variable(parallel: Parallel) -> str:
+    return json.dumps({**vars(parallel), "backends": dict(parallel.backends)}, sort_keys=True)
+
+
+def from_variable(text: str) -> Parallel:
+    given = json.loads(text)  # a script's own Python may have another release than its worker
+    return Parallel(**{field.name: given[field.name] for field in dataclasses.fields(Parallel) if field.name in given})

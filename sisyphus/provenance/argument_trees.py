@@ -1,7 +1,4 @@
-"""Finds where recorded arguments differ, and makes such records of what the original leaves in a job's folder.
-
-A tree is a value as `_arguments` records it.
-"""
+"""Finds where recorded arguments differ, and makes such records of what the original leaves in a job's folder."""
 
 import ast
 import contextlib

@@ -17,7 +17,7 @@ from sisyphus.provenance.input_wait import wait_for
 from sisyphus.store import filesystem, snapshots
 from sisyphus.store.argument_records import BY_CONTENT
 from sisyphus.store.job_folder import JobFolder, work_dir_path
-from sisyphus.store.sources import AttemptCode, TaskSources, record, record_code
+from sisyphus.store.sources import AttemptCode, TaskSources, record_code, write_sources
 from sisyphus.store.task_files import TaskFiles
 
 _TIMEOUT_S = 5
@@ -82,7 +82,7 @@ def record_sources(job: Job, files: TaskFiles) -> None:
         if files.task_id == 1:
             method = fingerprints.method_of(type(job), files.task_name)
             sources = TaskSources(_outside_files(job), fingerprints.versions_of(job), method, edited)
-            record(files.job_folder, files.task_name, sources)
+            write_sources(files.job_folder, files.task_name, sources)
 
 
 def _record_code(job: Job, files: TaskFiles) -> list[str]:
@@ -122,8 +122,8 @@ def _outside_files(job: Job) -> dict[str, list[object]]:
         if path in by_content or frozen_code.original(path).startswith(work) or JobFolder.containing(path):
             continue
         if (status := fingerprints.status_of(path)) is not None:
-            is_digested = status[0] <= min(budget, fingerprints.LARGEST_DIGESTED)
-            budget -= status[0] * is_digested
+            if is_digested := status[0] <= min(budget, fingerprints.LARGEST_DIGESTED):
+                budget -= status[0]
             found[_name(path)] = [*status, fingerprints.digest_of(path) if is_digested else None]
     return found
 

@@ -92,5 +92,6 @@ def method_differs(recorded: str | None, present: str | None) -> bool:
 
 def _essence(value: Any, docstring: str | None = None) -> Any:
     if isinstance(value, CodeType):
-        return value.co_code, value.co_names, [_essence(one) for one in value.co_consts[bool(docstring) :]]
+        constants = value.co_consts[1:] if docstring else value.co_consts
+        return value.co_code, value.co_names, [_essence(one) for one in constants]
     return sorted(map(repr, value)) if isinstance(value, frozenset) else value

@@ -30,6 +30,8 @@ _SCAN_DUTY = 10  # a scan is reused for this many times as long as it took, so t
 
 _contents: dict[str, tuple[tuple[int, ...], str]] = {}
 _scans: dict[str, tuple[float, "Scan"]] = {}
+_TRIES = 3
+_commits: dict[tuple[str, str], str | None] = {}  # by snapshot and recipe folder
 
 
 class Scan(NamedTuple):
@@ -126,10 +128,7 @@ def _is_code(entry: os.DirEntry[str]) -> bool:
     return "." not in entry.name and bool(entry.stat().st_mode & 0o100) and entry.stat().st_size <= _LARGEST_FILE
 
 
-_TRIES = 3
-
 _latest: dict[tuple[str, ...], tuple[list[Scan], str]] = {}  # by roots: the snapshot, and what it was made from
-_commits: dict[tuple[str, str], str | None] = {}  # by snapshot and recipe folder
 
 
 def prepare_code(job: Job) -> None:
@@ -200,7 +199,8 @@ def _recipe_roots(job: Job) -> Iterator[str]:
         yield from [root] if entry.endswith("/") else [root, f"{root}.py"]
     for module, file in frozen_code.class_files(type(job)).items():  # a lab may put its recipes on sys.path instead
         if _may_change(file):
-            yield os.path.abspath(file + "/.." * (module.count(".") + file.endswith("/__init__.py")))
+            stem = file.removesuffix("/__init__.py")
+            yield os.path.abspath(stem.rsplit("/", module.count("."))[0])
 
 
 def _project_of(script: str) -> str:

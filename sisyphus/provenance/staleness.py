@@ -30,7 +30,7 @@ class Present:
 
     def why_stale(self, job: Job) -> list[str]:
         folder = folder_of(job)
-        reasons = self.changes(job, sources.read(folder.path))
+        reasons = self.changes(job, sources.sources_of(folder.path))
         is_finished = reasons and (job._sis_is_finished or folder.is_finished())
         return reasons if is_finished else []
 

@@ -1,18 +1,16 @@
 """Clean-up: packs a finished job's logs and markers into finished.tar.gz."""
 
 import contextlib
-import gzip
 import os
 import tarfile
-import zlib
 
 from sisyphus import global_constants as names
 from sisyphus import global_settings as gs
-from sisyphus.store import filesystem, pins
-from sisyphus.store.task_files import PRIVATE
+from sisyphus.store import filesystem, literals
+from sisyphus.store.task_files import PINS, PRIVATE
 
 _ABANDONED_AFTER_S = 3600  # until then a draft may be another manager's archive in the making
-DAMAGE_ERRORS = (tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile)
+DAMAGE_ERRORS = (tarfile.TarError, *literals.GZIP_ERRORS)
 
 
 def is_cleanable(folder: str) -> bool:
@@ -53,7 +51,7 @@ def _members(folder: str) -> list[str]:
     visible = [name for name in filesystem.listing(folder) if name not in kept and not filesystem.is_draft(name)]
     if os.path.islink(f"{folder}/{PRIVATE}"):  # what lies behind it is not ours to delete
         return sorted(visible)
-    private = filesystem.listing(f"{folder}/{PRIVATE}") - {pins.FOLDER}  # evaluations may outlast their training
+    private = filesystem.listing(f"{folder}/{PRIVATE}") - {PINS}  # evaluations may outlast their training
     attempts = [f"{PRIVATE}/{name}" for name in private if not name.endswith(".json")]
     return sorted(visible + attempts)
 
@@ -70,8 +68,7 @@ def _packed_names(archive: str) -> set[str]:
 
 
 def _pack(folder: str, members: list[str], archive: str) -> None:
-    draft = filesystem.draft_name(archive)
-    try:
+    with filesystem.draft_beside(archive) as draft:
         with open(draft, "xb") as file:
             with tarfile.open(fileobj=file, mode="w:gz", compresslevel=6) as tar:
                 for name in [*members, names.JOB_FINISHED_MARKER]:
@@ -80,14 +77,3 @@ def _pack(folder: str, members: list[str], archive: str) -> None:
             os.fsync(file.fileno())
         with contextlib.suppress(FileExistsError):
             os.link(draft, archive)  # not a rename, which could replace the archive of a faster manager
-    finally:
-        filesystem.remove(draft)
-
-
-def read_archived(folder: str, name: str) -> bytes | None:
-    try:
-        with tarfile.open(f"{folder}/{names.JOB_FINISHED_ARCHIVE}") as tar:
-            file = tar.extractfile(name)
-            return None if file is None else file.read()
-    except (KeyError, *DAMAGE_ERRORS):
-        return None

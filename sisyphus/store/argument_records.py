@@ -1,6 +1,6 @@
 """The structured record of a job's arguments, and the differences between two such records.
 
-A value is recorded as JSON: text for a leaf (its repr), or an object with a "type" and its parts.
+A value is recorded as a tree of JSON: text for a leaf (its repr), or an object with a "type" and its parts.
 """
 
 import enum
@@ -9,7 +9,7 @@ from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 from sisyphus.base.old_names import name_in_ids
-from sisyphus.identity.object_state import state_of
+from sisyphus.identity.object_state import SCALARS, state_of
 
 BY_CONTENT = "uphill/hashed_file"  # the origin of a path that is hashed by content
 
@@ -38,7 +38,7 @@ class _Describer:
         self._left = _MOST_VALUES
 
     def describe(self, value: Any) -> Any:
-        if value is None or type(value) in (str, int, float, bool, complex, bytes):
+        if type(value) in SCALARS:
             return repr(value)
         self._left -= 1
         if id(value) in self._ancestors or len(self._ancestors) > _DEEPEST or self._left < 0:

@@ -14,6 +14,11 @@ ALERTED = "alerted"  # a process has learnt that it should stop, so exit 0 may o
 WARNED = "warned"  # the time limit is near
 CUT_SHORT = "cut_short"  # the ranks of a node have exited with 0, but not said done where they had to
 
+# States of a node
+ENDING = "ending"  # each of its ranks has exited, or has said that it is done
+IDLE = "idle"  # and those that are left do nothing
+_SAID_DONE, _WARNINGS = "said_done", "warnings"
+
 
 class Board:
     def __init__(self, folder: str) -> None:
@@ -50,13 +55,6 @@ def _file(name: str) -> str:
     return f"name.{hashlib.sha256(name.encode(errors='backslashreplace')).hexdigest()[:32]}"
 
 
-# States of a node
-ENDING = "ending"  # each of its ranks has exited, or has said that it is done
-IDLE = "idle"  # and those that are left do nothing
-
-_SAID_DONE, _WARNINGS = "said_done", "warnings"
-
-
 class TeardownFiles:
     def __init__(self, board: str) -> None:
         self._folder = board
@@ -85,11 +83,8 @@ class TeardownFiles:
         filesystem.append_line(f"{self._folder}/{_WARNINGS}.{node_rank}", text)
 
     def warnings(self) -> list[str]:
-        return [
-            line
-            for name in self._named(_WARNINGS)
-            for line in filesystem.tail(f"{self._folder}/{name}", 0).splitlines()
-        ]
+        texts = (filesystem.tail(f"{self._folder}/{name}", 0) for name in self._named(_WARNINGS))
+        return [line for text in texts for line in text.splitlines()]
 
     def _named(self, kind: str) -> list[str]:
         return sorted(name for name in filesystem.listing(self._folder) if name.startswith(f"{kind}."))

@@ -2,7 +2,7 @@
 
 import time
 import urllib.parse
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sisyphus.base.errors import why_unwritable
 from sisyphus.store import filesystem, records
@@ -14,10 +14,6 @@ class _Blame(NamedTuple):
     host: str
     until: float
     log: str
-
-    @classmethod
-    def parse(cls, data: dict[str, Any]) -> "_Blame":
-        return records.build(cls, data)
 
 
 def blame(host: str, for_s: float, log: str) -> None:
@@ -42,7 +38,7 @@ def _blames() -> list[_Blame]:
     found = []
     for name in names:
         with records.passing_over_newer():
-            found.append(records.read(f"{_folder()}/{name}", _Blame.parse))
+            found.append(records.read_flat(f"{_folder()}/{name}", _Blame))
     return [one for one in found if one is not None]
 
 

@@ -13,6 +13,7 @@ NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)  # what link() the
 _VISIBILITY_TIMEOUT_S = 75  # NFS may remember "not found" for a minute
 _LONGEST_TAIL = 256 * 1024
 _AT_FDCWD, _AT_STATX_FORCE_SYNC, _STATX_SIZE = -100, 0x2000, 0x200
+_CANNOT_LINK = (errno.EXDEV, errno.EMLINK, *NO_HARD_LINKS)
 
 
 def draft_name(path: str) -> str:
@@ -22,6 +23,25 @@ def draft_name(path: str) -> str:
 
 def is_draft(name: str) -> bool:
     return name.startswith(".draft.")
+
+
+@contextlib.contextmanager
+def draft_beside(path: str) -> Iterator[str]:
+    """A name for a file or folder in the making. What still has it at the end is removed."""
+    draft = draft_name(path)
+    try:
+        yield draft
+    finally:
+        remove_tree(draft)
+
+
+def rename_unless_taken(draft: str, path: str) -> None:
+    """For a folder that another process may make first, with the same content."""
+    try:
+        os.rename(draft, path)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
 
 
 @contextlib.contextmanager
@@ -186,6 +206,12 @@ def make_folder(path: str) -> None:
         os.makedirs(path, exist_ok=True)
 
 
+def make_subfolder(path: str) -> None:
+    """Never its parents, which would bring back a job that was cleared or removed."""
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(path)
+
+
 def append_line(path: str, line: str) -> None:
     try:
         with open(open_for_append(path), "a", encoding="utf-8", errors="replace") as file:
@@ -248,9 +274,6 @@ def tail(path: str, lines: int) -> str:
     except OSError:
         return ""
     return "\n".join(text.splitlines()[-lines:])
-
-
-_CANNOT_LINK = (errno.EXDEV, errno.EMLINK, *NO_HARD_LINKS)
 
 
 def link_tree(source: str, target: str) -> None:

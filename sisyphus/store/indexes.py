@@ -24,8 +24,7 @@ class JobIndex:
         """None removes a job."""
         jobs = {job_id: text for job_id, text in {**self.read(), **changes}.items() if text is not None}
         with contextlib.suppress(OSError):
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(os.path.dirname(self._file))
+            filesystem.make_subfolder(os.path.dirname(self._file))
             filesystem.write_atomically(self._file, records.encode({"jobs": jobs}))
 
     @property

@@ -23,6 +23,7 @@ _OUTPUT_SIZES = f"{PRIVATE}/outputs.json"
 _RUN = f"{PRIVATE}/run.json"
 _MOST_OUTPUTS_CHECKED = 1000
 _LONGEST_NAME = 255
+_KEPT_FOR_S = 30 * 24 * 3600
 
 
 def work_dir_path() -> str:
@@ -187,9 +188,13 @@ class JobFolder:
         data = filesystem.read_published(f"{self.path}/{name}")
         if data is not None or not self.has_archive():
             return data
-        from sisyphus.store.archive import read_archived
+        import tarfile  # slow to import
 
-        return read_archived(self.path, name)
+        archive = f"{self.path}/{names.JOB_FINISHED_ARCHIVE}"
+        with contextlib.suppress(KeyError, tarfile.TarError, *literals.GZIP_ERRORS), tarfile.open(archive) as tar:
+            file = tar.extractfile(name)
+            return None if file is None else file.read()
+        return None
 
     def run_id(self) -> str:
         """The same on every node and across restarts, and new once the job is cleared."""
@@ -216,7 +221,7 @@ class JobFolder:
 
     def output_sizes(self) -> OutputSizes | None:
         with records.passing_over_newer():
-            return records.read(f"{self.path}/{_OUTPUT_SIZES}", OutputSizes.parse)
+            return records.read_flat(f"{self.path}/{_OUTPUT_SIZES}", OutputSizes)
         return None
 
     def output_may_still_appear(self, name: str, lag_s: float) -> bool:
@@ -233,9 +238,6 @@ def output_size(path: str) -> int | None:
     except OSError:
         return None
     return status.st_size if stat.S_ISREG(status.st_mode) else -1
-
-
-_KEPT_FOR_S = 30 * 24 * 3600
 
 
 def bundle_logs() -> str:

@@ -14,11 +14,10 @@ from sisyphus.base import notices
 from sisyphus.store import filesystem, literals
 from sisyphus.store.archive import DAMAGE_ERRORS
 from sisyphus.store.records import Claim, Intent, Restart, Verdict, decode, passing_over_newer
-from sisyphus.store.task_files import ERROR, FINISHED, PRIVATE, Attempt
+from sisyphus.store.task_files import ERROR, FINISHED, PRIVATE, Attempt, attempt_numbers
 
 _LOG = re.compile(rf"{names.JOB_LOG}\.(\w+)\.(\d+)(?:\.(.+))?")
 _TASK_ID = re.compile(rf"(?:{PRIVATE}/|{names.JOB_LOG}\.|{names.PLOGGING_FILE}\.)(\w+)\.(\d+)(?:[./].*)?")
-_ATTEMPT_RECORD = re.compile(r"(?:intent|claim|verdict)\.(\d+)")
 _RANK = re.compile(r"rank(\d+)")
 _READ_AT_ONCE = (f"{PRIVATE}/", f"{names.PLOGGING_FILE}.")  # small, and an archive is slow to open again
 
@@ -117,7 +116,7 @@ class JobRecords:
 
     def attempts(self, task: str, task_id: int) -> list[Attempt]:
         folder = f"{PRIVATE}/{task}.{task_id}"
-        numbers = {int(found[1]) for found in map(_ATTEMPT_RECORD.fullmatch, self._by_folder.get(folder, ())) if found}
+        numbers = attempt_numbers(self._by_folder.get(folder, ()))
 
         def read(kind: Any, number: int | str) -> Any:
             name = f"{folder}/{kind.__name__.lower()}.{number}"
@@ -129,7 +128,7 @@ class JobRecords:
             return sorted(filter(None, records), key=lambda restart: restart.generation)
 
         found = []
-        for n in sorted(numbers):
+        for n in numbers:
             with passing_over_newer():
                 found.append(Attempt(n, read(Intent, n), read(Claim, n), read(Verdict, n), restarts=restarts(n)))
         return found

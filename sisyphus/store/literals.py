@@ -15,6 +15,7 @@ from sisyphus.base.units import from_numpy
 from sisyphus.store.filesystem import age_s, read_published, write_atomically
 from sisyphus.store.records import Rqmt, warn_of_damage
 
+GZIP_ERRORS = (EOFError, gzip.BadGzipFile, zlib.error)
 _GZIP_MAGIC = b"\x1f\x8b"
 _PICKLE_PROTOCOL = 4  # readable by every Python that a worker's container may hold
 _USAGE_SETTLES_S = 60  # while a worker keeps rewriting the file, another host may see a part of it
@@ -91,7 +92,7 @@ def pickled(value: Any) -> bytes:
 def unpickled(data: bytes, source: str = "A pickle") -> Any:
     try:
         return pickle.loads(gzip.decompress(data) if data.startswith(_GZIP_MAGIC) else data)
-    except (EOFError, pickle.UnpicklingError, gzip.BadGzipFile, zlib.error) as error:
+    except (pickle.UnpicklingError, *GZIP_ERRORS) as error:
         raise Damaged(f"{source} is damaged ({error}). {_REMEDY}") from None
 
 
@@ -100,7 +101,7 @@ def strings_in_pickle(data: bytes) -> set[str]:
     import pickletools
 
     found = set()
-    with contextlib.suppress(ValueError, EOFError, gzip.BadGzipFile, zlib.error):
+    with contextlib.suppress(ValueError, *GZIP_ERRORS):
         for _, value, _ in pickletools.genops(gzip.decompress(data) if data.startswith(_GZIP_MAGIC) else data):
             if isinstance(value, str):
                 found.add(value)

@@ -29,9 +29,8 @@ def file_of(job_folder: str) -> str:
 
 
 def append(path: str, step: int, values: Mapping[str, float]) -> None:
-    portable = {
-        name: value if math.isfinite(value) else str(value) for name, value in values.items()
-    }  # JSON has no NaN
+    # JSON has no NaN
+    portable = {name: value if math.isfinite(value) else str(value) for name, value in values.items()}
     _append(path, {"step": step, "time": round(time.time(), 3), "values": portable})
 
 
@@ -43,7 +42,8 @@ def rewind(path: str, step: int) -> None:
 
 def _append(path: str, record: dict[str, Any]) -> None:
     with open(filesystem.open_for_append(path), "ab") as file:
-        file.write(b"\n" * _ends_in_mid_line(path) + records.encode(record))
+        line = records.encode(record)
+        file.write(b"\n" + line if _ends_in_mid_line(path) else line)
 
 
 def _ends_in_mid_line(path: str) -> bool:

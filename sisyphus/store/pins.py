@@ -7,9 +7,7 @@ import hashlib
 from collections.abc import Iterable
 
 from sisyphus.store import filesystem, records
-from sisyphus.store.task_files import PRIVATE
-
-FOLDER = "pins"
+from sisyphus.store.task_files import PINS, PRIVATE
 
 _EVERY, _RELEASED = "every", "released"
 
@@ -54,7 +52,7 @@ def _write(job_folder: str, holder: str, what: str) -> None:
 
 
 def _folder(job_folder: str) -> str:
-    return f"{job_folder}/{PRIVATE}/{FOLDER}"
+    return f"{job_folder}/{PRIVATE}/{PINS}"
 
 
 def _path(job_folder: str, holder: str, what: str) -> str:

@@ -203,10 +203,6 @@ class Progress(NamedTuple):
     step: float
     total: float | None
 
-    @classmethod
-    def parse(cls, data: dict[str, Any]) -> "Progress":
-        return build(cls, data)
-
 
 class OutputSizes(NamedTuple):
     """What a finished task left, by name under output/: bytes, -1 for a folder, None if it wrote nothing."""
@@ -215,15 +211,16 @@ class OutputSizes(NamedTuple):
     sizes: dict[str, int | None]
     time: float
 
-    @classmethod
-    def parse(cls, data: dict[str, Any]) -> "OutputSizes":
-        return build(cls, data)
-
 
 def build(kind: type[_Record], data: dict[str, Any]) -> _Record:
     """Ignores unknown fields, so that a later release can add some within one format."""
     fields: tuple[str, ...] = kind._fields  # type: ignore[attr-defined]
     return kind(**{name: data[name] for name in fields if name in data})
+
+
+def read_flat(path: str, kind: type[_Record]) -> _Record | None:
+    """For a record whose fields are all plain JSON."""
+    return read(path, lambda data: build(kind, data))
 
 
 def plain(value: Any) -> Any:

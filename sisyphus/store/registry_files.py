@@ -1,7 +1,5 @@
 """The folders in which the nodes of an attempt find each other: one for their entries, and one for each generation."""
 
-import contextlib
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -42,10 +40,6 @@ class Roster(NamedTuple):
     master_port: int = 0
     names: Sequence[str] = ()
 
-    @classmethod
-    def parse(cls, data: dict[str, Any]) -> "Roster":
-        return build(cls, data)
-
 
 class End(NamedTuple):
     """The lists carry on those of earlier generations."""
@@ -84,18 +78,18 @@ class RegistryFiles:
     def published(self, generation: int, known: Roster | None) -> tuple[Roster | None, End | None]:
         folder = self._folder(generation)
         names = filesystem.listing(folder)
-        roster = known or (records.read(f"{folder}/{_ROSTER}", Roster.parse) if _ROSTER in names else None)
+        roster = known or (records.read_flat(f"{folder}/{_ROSTER}", Roster) if _ROSTER in names else None)
         return roster, records.read(f"{folder}/{_END}", End.parse) if roster and _END in names else None
 
     def register(self, entry: NodeEntry) -> None:
-        _make_folder(self._nodes)
+        filesystem.make_subfolder(self._nodes)
         self.write_entry(entry)
 
     def write_entry(self, entry: NodeEntry) -> None:
         filesystem.write_atomically(f"{self._nodes}/{_ENTRY}{entry.id}", records.encode(entry))
 
     def enter(self, generation: int) -> None:
-        _make_folder(self._folder(generation))
+        filesystem.make_subfolder(self._folder(generation))
 
     def elect(self, generation: int, candidate: NodeEntry) -> str | None:
         """The id of the first candidate."""
@@ -120,9 +114,3 @@ class RegistryFiles:
 
 def _ids_in(folder: str) -> list[str]:
     return sorted(name.removeprefix(_ENTRY) for name in filesystem.listing(folder) if name.startswith(_ENTRY))
-
-
-def _make_folder(path: str) -> None:
-    """Never its parents: the job may have been cleared."""
-    with contextlib.suppress(FileExistsError):
-        os.mkdir(path)

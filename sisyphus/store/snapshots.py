@@ -1,11 +1,10 @@
 """Frozen copies of code under work/.uphill/code/. Equal trees are one folder, and equal files one inode."""
 
 import contextlib
-import errno
 import hashlib
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.store import filesystem, records
@@ -29,10 +28,6 @@ class Frozen(NamedTuple):
     commit: str | None
     time: float
 
-    @classmethod
-    def parse(cls, data: dict[str, Any]) -> "Frozen":
-        return records.build(cls, data)
-
     @property
     def folder(self) -> str:
         return os.path.join(gs.BASE_DIR, self.snapshot)
@@ -44,7 +39,7 @@ class Frozen(NamedTuple):
 
 def frozen_for(job_folder: str) -> Frozen | None:
     path = f"{job_folder}/{RECORD}"
-    return records.read(path, Frozen.parse) if filesystem.is_visible(path) else None
+    return records.read_flat(path, Frozen) if filesystem.is_visible(path) else None
 
 
 def assign(job_folder: str, frozen: Frozen) -> None:
@@ -72,7 +67,7 @@ def original_of(copy: str, snapshot: str) -> str:
 
 
 def content_name(data: bytes, executable: bool) -> str:
-    return hashlib.sha256(data).hexdigest() + _EXECUTABLE * executable
+    return hashlib.sha256(data).hexdigest() + (_EXECUTABLE if executable else "")
 
 
 def take(files: Mapping[str, str]) -> str:
@@ -82,8 +77,8 @@ def take(files: Mapping[str, str]) -> str:
     folder = os.path.join(gs.BASE_DIR, snapshot)
     if filesystem.is_visible(folder):
         return snapshot
-    contents, draft = f"{os.path.dirname(folder)}/{_FILES}", filesystem.draft_name(folder)
-    try:
+    contents = f"{os.path.dirname(folder)}/{_FILES}"
+    with filesystem.draft_beside(folder) as draft:
         copies = {path: f"{draft}/{name_inside(path)}" for path in files}
         for parent in {contents, f"{draft}/{_SETUP}", *map(os.path.dirname, copies.values())}:
             os.makedirs(parent, exist_ok=True)
@@ -92,13 +87,7 @@ def take(files: Mapping[str, str]) -> str:
             if content not in known:
                 _store(path, f"{contents}/{content}")
             filesystem.link_file(f"{contents}/{content}", copies[path])
-        try:
-            os.rename(draft, folder)
-        except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # else another manager was faster
-                raise
-    finally:
-        filesystem.remove_tree(draft)
+        filesystem.rename_unless_taken(draft, folder)
     return snapshot
 
 
@@ -112,8 +101,8 @@ def _store(path: str, target: str) -> None:
     if content_name(data, executable) != os.path.basename(target):
         raise EditedMeanwhile(path)
     filesystem.write_atomically(target, data)
-    readable = os.stat(target).st_mode & 0o444
-    os.chmod(target, readable | (readable >> 2) * executable)  # an edit would reach every snapshot that has it
+    readable = os.stat(target).st_mode & 0o444  # an edit would reach every snapshot that has it
+    os.chmod(target, readable | readable >> 2 if executable else readable)
 
 
 def refer_to(snapshot: str, path: str) -> None:

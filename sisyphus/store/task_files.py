@@ -4,8 +4,8 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from sisyphus.base.errors import why_unwritable
 from sisyphus.base.process import ProcessId
@@ -17,8 +17,10 @@ PRIVATE = ".uphill"
 FINISHED = "finished"
 ERROR = "error"
 STOPPED = "stopped"
+PINS = "pins"  # a folder in PRIVATE
 
 _NUMBERED = re.compile(r"(?:intent|claim|verdict)\.(\d+)")
+_Record = TypeVar("_Record")
 _NOBODY = ProcessId("an unknown host", "", 0, 0)
 _DAMAGED_CLAIM = Claim("unknown", "unknown", _NOBODY, nodes=1, gpus="", time=0)
 _DAMAGED_VERDICT = Verdict(Outcome(Cause.LOST, "its verdict is unreadable"), None, Step.SUBMIT, time=0)
@@ -158,11 +160,12 @@ class TaskFiles:
 
     def attempts(self) -> list[Attempt]:
         names = filesystem.listing(self.records_folder)
-        numbers = {int(match[1]) for match in map(_NUMBERED.fullmatch, names) if match}
         return [
             Attempt(
                 number,
-                self._read("intent", number, Intent) if f"intent.{number}" in names else None,
+                records.read(f"{self.records_folder}/intent.{number}", Intent.parse)
+                if f"intent.{number}" in names
+                else None,
                 self.claim(number) if f"claim.{number}" in names else None,
                 self.verdict(number) if f"verdict.{number}" in names else None,
                 marked=f"marked.{number}" in names,
@@ -170,7 +173,7 @@ class TaskFiles:
                 stopped=f"stopped.{number}" in names,
                 reopened=f"reopened.{number}" in names,
             )
-            for number in sorted(numbers)
+            for number in attempt_numbers(names)
         ]
 
     def restarts(self, number: int) -> list[Restart]:
@@ -207,21 +210,16 @@ class TaskFiles:
         """How the user wants it stopped: "USR1", "KILL", or any other text for SIGTERM."""
         return filesystem.tail(self.path(STOPPED), 1) if self.is_stopped() else None
 
-    def _read(self, kind: str, number: int, record: Any) -> Any:
-        return records.read(f"{self.records_folder}/{kind}.{number}", record.parse)
-
-    def _read_if_listed(self, kind: str, number: int, record: Any) -> Any:
-        return (
-            self._read(kind, number, record) if f"{kind}.{number}" in filesystem.listing(self.records_folder) else None
-        )
+    def _read_if_listed(self, name: str, kind: type[_Record]) -> _Record | None:
+        is_listed = name in filesystem.listing(self.records_folder)
+        return records.read_flat(f"{self.records_folder}/{name}", kind) if is_listed else None
 
     def claim(self, number: int) -> Claim:
-        claim: Claim | None = self._read("claim", number, Claim)
-        return claim or _DAMAGED_CLAIM._replace(time=filesystem.written_at(f"{self.records_folder}/claim.{number}"))
+        path = f"{self.records_folder}/claim.{number}"
+        return records.read(path, Claim.parse) or _DAMAGED_CLAIM._replace(time=filesystem.written_at(path))
 
     def verdict(self, number: int) -> Verdict:
-        verdict: Verdict | None = self._read("verdict", number, Verdict)
-        return verdict or _DAMAGED_VERDICT
+        return records.read(f"{self.records_folder}/verdict.{number}", Verdict.parse) or _DAMAGED_VERDICT
 
     def is_current(self, number: int, allocation: str) -> bool:
         """False once the attempt has a verdict, or the job's folder was cleared or removed under it."""
@@ -231,8 +229,7 @@ class TaskFiles:
         return self.claim(number).allocation == allocation
 
     def heartbeat(self, number: int) -> Heartbeat | None:
-        heartbeat: Heartbeat | None = self._read_if_listed("heartbeat", number, Heartbeat)
-        return heartbeat
+        return self._read_if_listed(f"heartbeat.{number}", Heartbeat)
 
     def silent_s(self, number: int) -> float:
         """Roughly how long the attempt has given no sign of life. It compares clocks, so it is never proof."""
@@ -248,8 +245,7 @@ class TaskFiles:
             return 0
 
     def progress(self, number: int) -> Progress | None:
-        progress: Progress | None = self._read_if_listed("progress", number, Progress)
-        return progress
+        return self._read_if_listed(f"progress.{number}", Progress)
 
     def usage(self) -> dict[str, Any]:
         return literals.read_usage(self.path("usage")) if filesystem.is_visible(self.path("usage")) else {}
@@ -270,12 +266,8 @@ class TaskFiles:
         try:
             return filesystem.publish(path, data, durable=durable)
         except FileNotFoundError:
-            for folder in (
-                os.path.dirname(self.records_folder),
-                self.records_folder,
-            ):  # never the job folder: it was removed
-                with contextlib.suppress(FileExistsError):
-                    os.mkdir(folder)
+            filesystem.make_subfolder(os.path.dirname(self.records_folder))
+            filesystem.make_subfolder(self.records_folder)
             return filesystem.publish(path, data, durable=durable)
 
     def retract_intent(self, number: int) -> None:
@@ -301,9 +293,8 @@ class TaskFiles:
         literals.add_to_submit_log(submit_log(self.job_folder, self.task_name), [self.task_id], intent.rqmt | notes)
 
     def record_restart(self, number: int, restart: Restart) -> bool:
-        return filesystem.publish(
-            f"{self.records_folder}/restart.{number}.{restart.generation}", records.encode(restart)
-        )
+        path = f"{self.records_folder}/restart.{number}.{restart.generation}"
+        return filesystem.publish(path, records.encode(restart))
 
     def mark_stopped(self, why: str) -> None:
         """Nothing starts this id while the marker exists, and its workers end at their next heartbeat."""
@@ -336,6 +327,10 @@ class TaskFiles:
 
     def _failed_log(self, number: int) -> str:
         return f"{self.log}.error.{number:02d}"
+
+
+def attempt_numbers(names: Iterable[str]) -> list[int]:
+    return sorted({int(match[1]) for match in map(_NUMBERED.fullmatch, names) if match})
 
 
 def submit_log(job_folder: str, task_name: str) -> str:

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from sisyphus.base.units import from_numpy, is_numpy_scalar
+from sisyphus.identity.object_state import SCALARS
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _DEEPEST = 150  # Python's parser gives up soon after
 
 
@@ -30,7 +30,7 @@ def text_of(value: Any, delayed: type) -> str:
 def _plain(value: Any, delayed: type, depth: int) -> Any:
     """Plain data is known to read back, and may be large. So only other parts are tried out."""
     kind = type(value)
-    if kind in _ATOMS:
+    if kind in SCALARS:
         return value
     if depth >= _DEEPEST:
         raise Unreadable(f"it contains itself, or is nested more than {_DEEPEST} levels deep")

@@ -220,14 +220,11 @@ def cleared_name(path: str) -> str:
 def take_over(source: str, folder: JobFolder, transfer: Callable[[str, str], object]) -> None:
     """Has `transfer(source, target)` make the folder, which appears whole or not at all."""
     os.makedirs(os.path.dirname(folder.path), exist_ok=True)
-    draft = filesystem.draft_name(folder.path)
-    try:
+    with filesystem.draft_beside(folder.path) as draft:
         transfer(source, draft)
         if os.path.islink(folder.path):  # it dangles
             os.unlink(folder.path)
         os.rename(draft, folder.path)
-    finally:
-        filesystem.remove_tree(draft)
 
 
 def copy(source: str, target: str) -> None:

@@ -29,9 +29,9 @@ _NEEDING_TORCH = {
     "Checkpoints": "checkpoints",
     "load_checkpoint": "checkpoints",
     "Sampler": "sampler",
-    "shield_worker": "stopping",
-    "should_stop": "stopping",
-    "Timer": "timer",
+    "shield_worker": "triggers",
+    "should_stop": "triggers",
+    "Timer": "triggers",
     "World": "world",
     "init": "world",
 }
@@ -39,8 +39,7 @@ _NEEDING_TORCH = {
 if TYPE_CHECKING:
     from sisyphus.training.checkpoints import Checkpoints, load_checkpoint
     from sisyphus.training.sampler import Sampler
-    from sisyphus.training.stopping import shield_worker, should_stop
-    from sisyphus.training.timer import Timer
+    from sisyphus.training.triggers import Timer, shield_worker, should_stop
     from sisyphus.training.world import World, init
 else:
 

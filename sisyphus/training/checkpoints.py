@@ -17,32 +17,12 @@ from sisyphus.checkpoints.wholeness import Block
 from sisyphus.model import task_context
 from sisyphus.store import filesystem, metrics_file
 from sisyphus.store.records import CheckpointLayout
-from sisyphus.training import agreement, launch, role_files, stopping
+from sisyphus.training import agreement, launch, role_files, triggers
 from sisyphus.training.launch import log
-from sisyphus.training.progress import RecoverInfo, StepInfo, as_step, unusable, whole_number
-from sisyphus.training.sampler import Sampler
-from sisyphus.training.timer import Timer
+from sisyphus.training.progress import RecoverInfo, StepInfo, as_step, flaw_of, step_after, unusable, whole_number
+from sisyphus.training.sampler import Sampler, position_of, restore_position, skipped_by
+from sisyphus.training.triggers import Timer, restore_timer, stopping_and_due, timer_state
 from sisyphus.training.world import current_world
-
-
-def damage(path: str, roles: list[str]) -> str:
-    """In these roles or the recover info; nothing if they are sound, or have no checksums. All ranks call it."""
-    rank, parts = agreement.rank(), [*roles, finding.RECOVER_INFO]
-    # In an evaluation, each pipeline stage may ask for roles of its own.
-    peers = [one for one, wanted in enumerate(agreement.gathered((path, parts))) if wanted == (path, parts)]
-    blocks = agreement.by_every_rank(lambda: finding.blocks_of(path, parts) if rank == peers[0] else [])[peers[0]]
-    findings = agreement.by_every_rank(lambda: wholeness.damage(path, _share(blocks, peers.index(rank), len(peers))))
-    return next((findings[one] for one in peers if findings[one]), "")
-
-
-def _share(blocks: list[Block], index: int, count: int) -> list[Block]:
-    """Of each role a stretch. Of a sharded one that is about what this rank loads next, and then finds in the cache."""
-    share = []
-    for _, group in itertools.groupby(blocks, lambda block: block.file.partition("/")[0]):
-        role = list(group)
-        share += role[len(role) * index // count : len(role) * (index + 1) // count]
-    return share
-
 
 _EVERY = "uphill.every"  # among the timers
 _LAYOUT = CheckpointLayout()
@@ -84,7 +64,7 @@ class Checkpoints:
         self._all_roles = sorted(set().union(*agreement.gathered(list(self._roles))))
         self._saved_step: int | None = None
         self._resumed_step = -1
-        stopping.take_note_of(*stopping.SIGNALS)  # until now there was nothing to save
+        triggers.take_note_of(*triggers.SIGNALS)  # until now there was nothing to save
 
     def load(self) -> RecoverInfo:
         """Restores the newest sound checkpoint, else the job's `init_from`, if any. Call it just before the loop."""
@@ -95,11 +75,11 @@ class Checkpoints:
         for name in self._all_roles:
             role_files.load(f"{path}/{name}", self._roles.get(name))
         for name in self._timers.keys() & info.timers.keys():
-            self._timers[name]._restore(info.timers[name])
-        if self._sampler is not None and not self._sampler._restore(info):
+            restore_timer(self._timers[name], info.timers[name])
+        if self._sampler is not None and not restore_position(self._sampler, info):
             log.warning("The data or its seed is not that of %s, so a new epoch begins.", path)
         if agreement.rank() < len(info.random_states):  # a rank that is new keeps its own seed
-            role_files.restore(info.random_states[agreement.rank()], self._device, self._generators)
+            role_files.restore_random_state(info.random_states[agreement.rank()], self._device, self._generators)
         if os.path.dirname(path) == self._folder:
             self._saved_step = self._resumed_step = info.next_step.global_step - 1
         return info
@@ -117,14 +97,13 @@ class Checkpoints:
 
     def after_step(self, step: StepInfo | int) -> None:
         """The last call of each step. Saves when it is time; if the job is to stop, saves and ends the process."""
-        step, every = as_step(step), self._timers.get(_EVERY)
+        step = as_step(step)
         if step.global_step <= self._resumed_step:
             raise UserError(
                 f"The loop is at step {step.global_step}, but load() restored the state after step "
                 f"{self._resumed_step}. Give Checkpoints the loop's sampler, or start from load().next_step."
             )
-        is_stopping, by_clock = stopping.agree(every is not None and every._has_run_out())
-        is_due = every is not None and every._is_due(step, by_clock)
+        is_stopping, is_due = stopping_and_due(self._timers.get(_EVERY), step)
         if (is_due or is_stopping) and launch.flag("UPHILL_SAVE_RECOVER_STATE"):
             self.save(step)
         if is_stopping:
@@ -134,7 +113,8 @@ class Checkpoints:
 
     def _write(self, step: StepInfo, permanent: bool) -> None:
         numbers, random_states = zip(
-            *agreement.gathered((step.global_step, role_files.capture(self._device, self._generators))), strict=True
+            *agreement.gathered((step.global_step, role_files.random_state(self._device, self._generators))),
+            strict=True,
         )
         if len(set(numbers)) > 1:
             raise UserError(f"The ranks are saving different steps: {numbers}. All must call save() at the same one.")
@@ -150,10 +130,10 @@ class Checkpoints:
         written = role_files.Saved(sizes, {file: everyones[file] for file in sizes})
         info = RecoverInfo(
             last_step=step,
-            next_step=step._following(),
-            timers={name: timer._state() for name, timer in self._timers.items()},
-            data_position=None if self._sampler is None else self._sampler._position(),
-            skipped_samples=() if self._sampler is None else sorted(self._sampler._skipped),
+            next_step=step_after(step),
+            timers={name: timer_state(timer) for name, timer in self._timers.items()},
+            data_position=None if self._sampler is None else position_of(self._sampler),
+            skipped_samples=() if self._sampler is None else skipped_by(self._sampler),
             random_states=random_states,
             roles=self._all_roles,
         )
@@ -180,8 +160,8 @@ class Checkpoints:
         """Damaged ones move aside only once there is a sound one, or the next restart would start over."""
         skipped: list[Checkpoint] = []
         for step, path in agreement.by_first_rank(self._candidates):
-            flaw = agreement.by_first_rank(functools.partial(_flaw_of, path))
-            flaw = flaw or damage(path, self._all_roles)
+            flaw = agreement.by_first_rank(functools.partial(flaw_of, path))
+            flaw = flaw or _damage(path, self._all_roles)
             if not flaw:
                 agreement.by_first_rank(lambda: self._set_damaged_aside(skipped))
                 return path
@@ -220,14 +200,9 @@ def load_checkpoint(checkpoint: "str | os.PathLike[str]", /, **roles: Any) -> Re
     return info
 
 
-def _flaw_of(path: str) -> str:
-    flaw = finding.flaw_of(path, _LAYOUT)
-    return flaw or ("" if finding.is_ours(path) else "training.Checkpoints did not write it")
-
-
 def _require_sound(path: str, roles: list[str]) -> None:
     """For a checkpoint that was asked for by name. It may be another job's, so it stays where it is."""
-    if flaw := damage(path, roles):
+    if flaw := _damage(path, roles):
         raise unusable(path, flaw)
 
 
@@ -245,3 +220,22 @@ def _require_roles(path: str, info: RecoverInfo, wanted: list[str]) -> None:
             f"The checkpoint {path} has no role {', '.join(missing)}, only {', '.join(info.roles)}. "
             "Use those names, and as many pipeline stages as it was saved with."
         )
+
+
+def _damage(path: str, roles: list[str]) -> str:
+    """In these roles or the recover info; nothing if they are sound, or have no checksums. All ranks call it."""
+    rank, parts = agreement.rank(), [*roles, finding.RECOVER_INFO]
+    # In an evaluation, each pipeline stage may ask for roles of its own.
+    peers = [one for one, wanted in enumerate(agreement.gathered((path, parts))) if wanted == (path, parts)]
+    blocks = agreement.by_every_rank(lambda: finding.blocks_of(path, parts) if rank == peers[0] else [])[peers[0]]
+    findings = agreement.by_every_rank(lambda: wholeness.damage(path, _share(blocks, peers.index(rank), len(peers))))
+    return next((findings[one] for one in peers if findings[one]), "")
+
+
+def _share(blocks: list[Block], index: int, count: int) -> list[Block]:
+    """Of each role a stretch. Of a sharded one that is about what this rank loads next, and then finds in the cache."""
+    share = []
+    for _, group in itertools.groupby(blocks, lambda block: block.file.partition("/")[0]):
+        role = list(group)
+        share += role[len(role) * index // count : len(role) * (index + 1) // count]
+    return share

@@ -19,11 +19,6 @@ class StepInfo(NamedTuple):
     global_step: int
     ends_epoch: bool = False
 
-    def _following(self) -> "StepInfo":
-        if self.ends_epoch:
-            return StepInfo(self.epoch + 1, 1, self.global_step + 1)
-        return StepInfo(self.epoch, self.epoch_step + 1, self.global_step + 1)
-
 
 FIRST = StepInfo(1, 1, 1)
 
@@ -57,10 +52,7 @@ class RecoverInfo(NamedTuple):
     @classmethod
     def read(cls, checkpoint: "str | os.PathLike[str]") -> "RecoverInfo":
         path = os.fspath(checkpoint)
-        flaw = finding.flaw_of(path, CheckpointLayout())
-        if not flaw and not finding.is_ours(path):
-            flaw = "training.Checkpoints did not write it"
-        flaw = flaw or wholeness.damage(path, finding.blocks_of(path, [finding.RECOVER_INFO]))
+        flaw = flaw_of(path) or wholeness.damage(path, finding.blocks_of(path, [finding.RECOVER_INFO]))
         info = None if flaw else records.read(f"{path}/{finding.RECOVER_INFO}", cls._parse)
         if info is None:
             raise unusable(path, flaw or f"{finding.RECOVER_INFO} is damaged")
@@ -74,3 +66,14 @@ class RecoverInfo(NamedTuple):
 
 def unusable(path: str, flaw: str) -> UserError:
     return UserError(f"The checkpoint {path} cannot be loaded: {flaw}. Use another step-N folder.")
+
+
+def step_after(step: StepInfo) -> StepInfo:
+    if step.ends_epoch:
+        return StepInfo(step.epoch + 1, 1, step.global_step + 1)
+    return StepInfo(step.epoch, step.epoch_step + 1, step.global_step + 1)
+
+
+def flaw_of(path: str) -> str:
+    flaw = finding.flaw_of(path, CheckpointLayout())
+    return flaw or ("" if finding.is_ours(path) else "training.Checkpoints did not write it")

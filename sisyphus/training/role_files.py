@@ -1,6 +1,6 @@
 """Saves and loads the parts of a checkpoint: each role, such as a model or its optimizer, and the random generators.
 
-That library fills a template of the same shape in place. A new optimizer or schedule does not have the shape of an
+torch's checkpoints fill a template of the same shape in place. A new optimizer or schedule lacks the shape of an
 old one, so only tensors that may be sharded go through a template, and all else is stored as one value.
 """
 
@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
@@ -32,7 +33,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 
 from sisyphus.base.errors import BadValue, UserError, UserTypeError
 from sisyphus.checkpoints import wholeness
-from sisyphus.training import agreement, devices
+from sisyphus.training import agreement
 
 _PLAIN = "uphill_plain"  # the key of the one value; in a tuple, which the library does not take apart
 _INDEX = ".metadata"
@@ -103,7 +104,19 @@ class _LoadPlanner(DefaultLoadPlanner):
         container: Any = self.original_state_dict
         for key in path:
             container = container[key]
-        container[last] = torch.load(value, map_location=devices.restore, weights_only=False)
+        container[last] = torch.load(value, map_location=_onto_own_device, weights_only=False)
+
+
+def _onto_own_device(storage: Any, location: str) -> Any:
+    """A `map_location`. What was on a GPU of the rank that saved it goes to this rank's, or else to the CPU."""
+    if not location.startswith("cuda"):
+        return None  # as torch would
+    if not torch.cuda.is_available():
+        return storage
+    is_alone = not dist.is_initialized() or dist.get_world_size() == 1
+    if not (is_alone and (torch.device(location).index or 0) < torch.cuda.device_count()):  # alone, it may use several
+        location = f"cuda:{torch.cuda.current_device()}"
+    return torch.serialization.default_restore_location(storage, location)  # type: ignore[no-untyped-call]
 
 
 def check(name: Any, role: Any) -> None:
@@ -219,7 +232,7 @@ def _explained(subject: str, remedy: str) -> Iterator[None]:
         raise UserError(f"{subject}, on rank {rank}: {str(cause).rstrip('.')}. {remedy}") from cause
 
 
-def capture(device: torch.device, generators: Mapping[str, torch.Generator]) -> dict[str, Any]:
+def random_state(device: torch.device, generators: Mapping[str, torch.Generator]) -> dict[str, Any]:
     version, words, gauss = random.getstate()
     kind, key, *rest = np.random.get_state()
     state = {
@@ -231,7 +244,9 @@ def capture(device: torch.device, generators: Mapping[str, torch.Generator]) -> 
     return state | ({"cuda": _text(torch.cuda.get_rng_state(device).numpy())} if device.type == "cuda" else {})
 
 
-def restore(state: Mapping[str, Any], device: torch.device, generators: Mapping[str, torch.Generator]) -> None:
+def restore_random_state(
+    state: Mapping[str, Any], device: torch.device, generators: Mapping[str, torch.Generator]
+) -> None:
     version, words, gauss = state["python"]
     random.setstate((version, tuple(_array(words, "<u4").tolist()), gauss))
     kind, key, *rest = state["numpy"]

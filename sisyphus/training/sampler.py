@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader
 
 from sisyphus import runtime
 from sisyphus.base.errors import BadValue, UserError
-from sisyphus.training import agreement, stopping
-from sisyphus.training.progress import FIRST, RecoverInfo, StepInfo, whole_number
+from sisyphus.training import agreement, triggers
+from sisyphus.training.progress import FIRST, RecoverInfo, StepInfo, step_after, whole_number
 from sisyphus.training.world import current_world
 
 
@@ -47,7 +47,7 @@ class Sampler:
                 if (total is not None and step.global_step > total) or (epochs is not None and step.epoch > epochs):
                     return
                 batch = indices if batches is None else next(batches)
-                self._next, self._offset = step._following(), offset
+                self._next, self._offset = step_after(step), offset
                 yield step, batch
                 runtime.report_progress(step.global_step, last)
                 if self._skipped != skipped:
@@ -94,23 +94,29 @@ class Sampler:
                 step = step._replace(ends_epoch=start == starts[-1])
                 share = order[places[start : start + size][self._rank :: self._ranks]].tolist()
                 yield step, share, 0 if step.ends_epoch else int(places[start + size - 1]) + 1
-                step = step._following()
+                step = step_after(step)
             offset = 0
 
-    def _position(self) -> dict[str, Any]:
-        return {"offset": self._offset, "length": self._length, "seed": self._seed}
 
-    def _restore(self, info: RecoverInfo) -> bool:
-        """False if the position was one in other data. Then a new epoch starts."""
-        position, self._next = info.data_position or {}, info.next_step
-        is_same = (position.get("length"), position.get("seed")) == (self._length, self._seed)
-        self._offset = position["offset"] if is_same else 0
-        if not is_same and self._next.epoch_step > 1:
-            self._next = StepInfo(self._next.epoch + 1, 1, self._next.global_step)
-        if position.get("length") == self._length:
-            self._skipped |= frozenset(info.skipped_samples)
-        self._check_enough(self._skipped)
-        return is_same
+def position_of(sampler: Sampler) -> dict[str, Any]:
+    return {"offset": sampler._offset, "length": sampler._length, "seed": sampler._seed}
+
+
+def skipped_by(sampler: Sampler) -> list[int]:
+    return sorted(sampler._skipped)
+
+
+def restore_position(sampler: Sampler, info: RecoverInfo) -> bool:
+    """False if the position was one in other data. Then a new epoch starts."""
+    position, sampler._next = info.data_position or {}, info.next_step
+    is_same = (position.get("length"), position.get("seed")) == (sampler._length, sampler._seed)
+    sampler._offset = position["offset"] if is_same else 0
+    if not is_same and sampler._next.epoch_step > 1:
+        sampler._next = StepInfo(sampler._next.epoch + 1, 1, sampler._next.global_step)
+    if position.get("length") == sampler._length:
+        sampler._skipped |= frozenset(info.skipped_samples)
+    sampler._check_enough(sampler._skipped)
+    return is_same
 
 
 @functools.lru_cache(maxsize=1)
@@ -130,6 +136,6 @@ def _started(loader: "DataLoader[Any]") -> Iterator[Any]:
 
 
 def _start_worker(own_init: Callable[[int], None] | None, worker_id: int) -> None:
-    stopping.shield_worker(worker_id)
+    triggers.shield_worker(worker_id)
     if own_init is not None:
         own_init(worker_id)

@@ -1,4 +1,4 @@
-"""Joins the ranks of a training, whichever launcher started them.
+"""Joins the ranks of a training, whichever launcher started them, and gives each its device.
 
 A bare srun or mpirun names no master, so their ranks find it through a file in their common working directory. A host
 name may not resolve, and a port derived from the job's id may be taken.
@@ -7,8 +7,8 @@ name may not resolve, and a port derived from the job's id may be taken.
 import atexit
 import contextlib
 import dataclasses
-import datetime
 import hashlib
+import json
 import logging
 import os
 import signal
@@ -24,13 +24,14 @@ from torch.distributed import HashStore, PrefixStore, TCPStore, rendezvous  # ty
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from sisyphus import runtime
+from sisyphus.base import visible_gpus
 from sisyphus.base.errors import UserError, UserTypeError
 from sisyphus.base.process import host_name
 from sisyphus.model import task_context
-from sisyphus.model.parallel import GROUPS, PARALLEL_VARIABLE, Parallel
+from sisyphus.model.parallel import GROUPS, PARALLEL_VARIABLE, Parallel, from_variable, resolved
 from sisyphus.rendezvous import addresses
 from sisyphus.store import filesystem, records
-from sisyphus.training import agreement, devices, launch, stopping
+from sisyphus.training import agreement, launch, triggers
 from sisyphus.training.launch import Place
 
 # Each launcher's variables that are the same on all ranks of one launch, and differ between two.
@@ -39,67 +40,6 @@ _LAUNCH_IDS = (
     ("SLURM_STEP_ID", ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")),
 )
 _REMEDY = "Set MASTER_ADDR and MASTER_PORT to rank 0's address and a free port, on every rank."
-
-
-@contextlib.contextmanager
-def _rank_0_store(place: Place, timeout: datetime.timedelta) -> Iterator[Any]:
-    if place.world_size == 1:
-        yield HashStore()
-    elif os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"):
-        named, _, _ = next(rendezvous("env://", place.rank, place.world_size, timeout=timeout))
-        named.set_timeout(timeout)
-        yield PrefixStore("default_pg", named)  # as torch does, since the store may be torchrun's
-    else:
-        with _store_of_launch(place, timeout) as found:
-            yield found
-
-
-@contextlib.contextmanager
-def _store_of_launch(place: Place, timeout: datetime.timedelta) -> Iterator[TCPStore]:
-    stem = os.path.abspath(f".uphill-meeting.{_launch_id(place)}")
-    own = addresses.own_addresses()
-    entries = [f"{stem}.{rank}" for rank in range(1, place.world_size)]
-    try:
-        if place.rank == 0:
-            store = TCPStore(addresses.LOOPBACK, 0, place.world_size, True, timeout, wait_for_workers=False)
-            others = [record["addresses"] for record in _awaited(entries, timeout)]
-            address = addresses.master_address(own, [(one, addresses.candidates(own, one)) for one in others])
-            filesystem.write_atomically(f"{stem}.0", records.encode({"address": address, "port": store.port}))
-        else:
-            filesystem.write_atomically(f"{stem}.{place.rank}", records.encode({"addresses": own}))
-            (master,) = _awaited([f"{stem}.0"], timeout)
-            address = master["address"]
-            store = TCPStore(address, master["port"], place.world_size, False, timeout)
-        if interface := addresses.interface_towards(address):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        store.set(f"uphill/met/{place.rank}", "")
-        if place.rank == 0:
-            store.wait([f"uphill/met/{rank}" for rank in range(place.world_size)])
-        yield store
-    finally:
-        filesystem.remove(f"{stem}.{place.rank}")
-
-
-def _launch_id(place: Place) -> str:
-    variables = next((ids for marker, ids in _LAUNCH_IDS if marker in os.environ), None)
-    if variables is None:
-        raise UserError(f"This is rank {place.rank} of {place.world_size}, but no launcher names a master. {_REMEDY}")
-    return hashlib.sha256(repr([os.environ.get(name) for name in variables]).encode()).hexdigest()[:16]
-
-
-def _awaited(paths: list[str], timeout: datetime.timedelta) -> list[dict[str, Any]]:
-    folder = os.path.dirname(paths[0])
-    deadline = time.monotonic() + timeout.total_seconds()
-    while missing := set(map(os.path.basename, paths)) - filesystem.listing(folder):
-        if time.monotonic() > deadline:
-            ranks = sorted(int(name.rpartition(".")[2]) for name in missing)
-            raise UserError(f"The ranks {ranks} did not appear in {folder}, which they may not share. {_REMEDY}")
-        time.sleep(0.05)
-        filesystem.refresh(folder)
-    return [records.read(path, dict) or {} for path in paths]
-
-
 _DEFAULT_TIMEOUT = timedelta(minutes=30)
 _GLOO_PATIENCE_S = 10
 
@@ -137,11 +77,11 @@ def init(parallel: Parallel | None = None, *, backend: str | None = None, timeou
     if not isinstance(parallel, Parallel | None):
         raise UserTypeError(f"training.init got {parallel!r} as parallel. Give a Parallel, as in Parallel(model=2).")
     if os.environ.get(PARALLEL_VARIABLE):
-        parallel = Parallel._decode(os.environ[PARALLEL_VARIABLE])
+        parallel = from_variable(os.environ[PARALLEL_VARIABLE])
     place = launch.place()
-    stopping.take_note_of(signal.SIGUSR1)
+    triggers.take_note_of(signal.SIGUSR1)
     atexit.register(_wait_for_gloo)
-    device = devices.choose(place.local_rank)
+    device = choose_device(place.local_rank)
     limit = None if timeout is None else timedelta(seconds=float(timeout))
     if not dist.is_initialized():
         _join(place, device, backend, limit)
@@ -160,7 +100,7 @@ def current_world() -> World:
     return init()
 
 
-def _join(place: launch.Place, device: torch.device, backend: str | None, timeout: timedelta | None) -> None:
+def _join(place: Place, device: torch.device, backend: str | None, timeout: timedelta | None) -> None:
     backend = backend or ("nccl" if device.type == "cuda" else "gloo")
     options: dict[str, Any] = {"rank": place.rank, "world_size": place.world_size, "timeout": timeout}
     if backend == "nccl":
@@ -171,10 +111,69 @@ def _join(place: launch.Place, device: torch.device, backend: str | None, timeou
         os.environ.update({name: value for name, value in env.items() if "MASTER" in name or "IFNAME" in name})
     with _rank_0_store(place, timeout or _DEFAULT_TIMEOUT) as store:
         if device.type == "cuda" and "nccl" in backend:
-            devices.refuse_sharing(store, place, device)
+            refuse_shared_gpus(store, place, device)
         dist.init_process_group(backend, store=store, **options)
     if backend == "gloo":  # its threads may abort a Python that is shutting down; NCCL would wait for a lost peer
         atexit.register(_leave)
+
+
+@contextlib.contextmanager
+def _rank_0_store(place: Place, timeout: timedelta) -> Iterator[Any]:
+    if place.world_size == 1:
+        yield HashStore()
+    elif os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"):
+        named, _, _ = next(rendezvous("env://", place.rank, place.world_size, timeout=timeout))
+        named.set_timeout(timeout)
+        yield PrefixStore("default_pg", named)  # as torch does, since the store may be torchrun's
+    else:
+        with _store_of_launch(place, timeout) as found:
+            yield found
+
+
+@contextlib.contextmanager
+def _store_of_launch(place: Place, timeout: timedelta) -> Iterator[TCPStore]:
+    stem = os.path.abspath(f".uphill-meeting.{_launch_id(place)}")
+    own = addresses.own_addresses()
+    entries = [f"{stem}.{rank}" for rank in range(1, place.world_size)]
+    try:
+        if place.rank == 0:
+            store = TCPStore(addresses.LOOPBACK, 0, place.world_size, True, timeout, wait_for_workers=False)
+            others = [record["addresses"] for record in _awaited(entries, timeout)]
+            address = addresses.master_address(own, [(one, addresses.candidates(own, one)) for one in others])
+            filesystem.write_atomically(f"{stem}.0", records.encode({"address": address, "port": store.port}))
+        else:
+            filesystem.write_atomically(f"{stem}.{place.rank}", records.encode({"addresses": own}))
+            (master,) = _awaited([f"{stem}.0"], timeout)
+            address = master["address"]
+            store = TCPStore(address, master["port"], place.world_size, False, timeout)
+        if interface := addresses.interface_towards(address):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+        store.set(f"uphill/met/{place.rank}", "")
+        if place.rank == 0:
+            store.wait([f"uphill/met/{rank}" for rank in range(place.world_size)])
+        yield store
+    finally:
+        filesystem.remove(f"{stem}.{place.rank}")
+
+
+def _launch_id(place: Place) -> str:
+    variables = next((ids for marker, ids in _LAUNCH_IDS if marker in os.environ), None)
+    if variables is None:
+        raise UserError(f"This is rank {place.rank} of {place.world_size}, but no launcher names a master. {_REMEDY}")
+    return hashlib.sha256(repr([os.environ.get(name) for name in variables]).encode()).hexdigest()[:16]
+
+
+def _awaited(paths: list[str], timeout: timedelta) -> list[dict[str, Any]]:
+    folder = os.path.dirname(paths[0])
+    deadline = time.monotonic() + timeout.total_seconds()
+    while missing := set(map(os.path.basename, paths)) - filesystem.listing(folder):
+        if time.monotonic() > deadline:
+            ranks = sorted(int(name.rpartition(".")[2]) for name in missing)
+            raise UserError(f"The ranks {ranks} did not appear in {folder}, which they may not share. {_REMEDY}")
+        time.sleep(0.05)
+        filesystem.refresh(folder)
+    return [records.read(path, dict) or {} for path in paths]
 
 
 def _leave() -> None:
@@ -213,7 +212,7 @@ def _mesh(parallel: Parallel, device: torch.device, timeout: timedelta | None) -
     # Rank 0's view counts, so that unequal nodes still agree.
     hosts = agreement.gathered(host_name())
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE") or hosts.count(hosts[0]))
-    sizes = agreement.by_first_rank(lambda: parallel._resolve(len(hosts), per_node, _gigabytes(device, per_node)))
+    sizes = agreement.by_first_rank(lambda: resolved(parallel, len(hosts), per_node, _gigabytes(device, per_node)))
     shape = tuple(getattr(sizes, name) for name in GROUPS)
     if timeout is None and not sizes.backends:
         return init_device_mesh(device.type, shape, mesh_dim_names=GROUPS)
@@ -234,3 +233,38 @@ def _gigabytes(device: torch.device, per_node: int) -> float:
     if device.type == "cuda":
         return float(torch.cuda.get_device_properties(device).total_memory) / 1024**3
     return psutil.virtual_memory().total / per_node / 1024**3
+
+
+def choose_device(local_rank: int) -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    if dist.is_initialized():  # the script has set itself up
+        return torch.device("cuda", torch.cuda.current_device())
+    device = torch.device("cuda", local_rank % torch.cuda.device_count())  # a launcher may show each rank only its own
+    torch.cuda.set_device(device)
+    return device
+
+
+def refuse_shared_gpus(store: Any, place: Place, device: torch.device) -> None:
+    """All ranks call it. One that sees a single GPU cannot tell by itself whether that is its own."""
+    store.set(f"gpu/{place.rank}", json.dumps([_gpu_identity(device), place.local_rank]))
+    ranks_on: dict[tuple[Any, ...], dict[int, int]] = {}
+    for rank, entry in enumerate(store.multi_get([f"gpu/{rank}" for rank in range(place.world_size)])):
+        identity, local_rank = json.loads(entry)
+        # By local rank, since torchrun's store may still have the same process under its rank from before a restart.
+        ranks_on.setdefault(tuple(identity), {})[local_rank] = rank
+    for (host, index, *_), ranks in ranks_on.items():
+        if len(ranks) > 1:
+            store.set(f"refused/{place.rank}", "")
+            if place.rank == 0:  # the store ends with it
+                store.wait([f"refused/{rank}" for rank in range(place.world_size)])
+            raise UserError(
+                f"The ranks {list(ranks.values())} would share cuda:{index} on {host}, which NCCL cannot do. Ask for a "
+                'GPU for each rank, or start fewer ranks. To share on purpose, call training.init(backend="gloo").'
+            )
+
+
+def _gpu_identity(device: torch.device) -> list[Any]:
+    # Under srun, each rank's own GPU may be number 0. Old releases of torch tell no UUID.
+    uuid = getattr(torch.cuda.get_device_properties(device), "uuid", None) or os.environ.get("SLURM_LOCALID")
+    return [host_name(), device.index, str(uuid), *map(os.environ.get, visible_gpus.VARIABLES)]

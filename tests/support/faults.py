@@ -61,7 +61,7 @@ def pause(_path):
 
 
 def await_warning(_path):
-    while not sys.modules["sisyphus.training.stopping"]._is_requested:
+    while not sys.modules["sisyphus.training.triggers"]._is_requested:
         time.sleep(0.02)
 
 

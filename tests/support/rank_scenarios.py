@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 
 from sisyphus import training
 from sisyphus.base.errors import UserError
-from sisyphus.training import agreement, devices
+from sisyphus.training import agreement, role_files
 
 try:
     from torch.distributed.fsdp import fully_shard
@@ -360,6 +360,6 @@ def load_from_a_gpu(gpus=0):
         cuda = types.SimpleNamespace(
             is_available=lambda: True, device_count=lambda: gpus, current_device=lambda: world.rank
         )
-        devices.torch = types.SimpleNamespace(**vars(torch) | {"cuda": cuda})  # Gloo must not believe it
+        role_files.torch = types.SimpleNamespace(**vars(torch) | {"cuda": cuda})  # Gloo must not believe it
     checkpoints.load()
     return [ema["weight"].tolist(), ema["count"].item(), average.state["shadow"][0].tolist()], restored_to

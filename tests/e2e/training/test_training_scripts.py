@@ -10,6 +10,7 @@ from support import ranks
 from support.harness import DATA, ROOT
 
 from sisyphus.jobs import Parallel
+from sisyphus.model.parallel import resolved, to_variable
 from sisyphus.store import pins
 from sisyphus.training import read_metrics
 
@@ -125,7 +126,7 @@ def test_timers_follow_the_first_ranks_clock_across_a_restart(tmp_path):
 
 
 def test_the_jobs_sizes_outrank_the_scripts_and_a_model_group_shares_its_samples(tmp_path):
-    env = {"UPHILL_PARALLEL": Parallel(model=2, backends={"model": "cpu:gloo"})._resolve(4, 2, None)._encode()}
+    env = {"UPHILL_PARALLEL": to_variable(resolved(Parallel(model=2, backends={"model": "cpu:gloo"}), 4, 2, None))}
     results = [rank.result for rank in ranks.run(tmp_path, 4, "groups", env=env, parallel=Parallel(pipe=4))]
     assert [(one["model"], one["data"], one["pipe"]) for one in results[1:3]] == [
         ([0, 1], [1, 3], [1]),

@@ -9,13 +9,20 @@ import pytest
 
 from sisyphus.base.errors import UserError
 from sisyphus.checkpoints import finding
+from sisyphus.checkpoints.kept_copies import Kept
 from sisyphus.jobs import CheckpointPattern
 from sisyphus.store import metrics_file, pins
 from sisyphus.store.records import CheckpointLayout
 
 OURS = CheckpointLayout()
-TRAINER = CheckpointPattern("checkpoint-{step}", complete=["trainer_state.json", "rng_state_{rank}.pth"])._layout(2)
-LIGHTNING = CheckpointPattern("logs/version_*/epoch=*-step={step}.ckpt")._layout(2)
+
+
+def for_two_ranks(named):
+    return CheckpointLayout(named.pattern, named.complete, world_size=2)
+
+
+TRAINER = for_two_ranks(CheckpointPattern("checkpoint-{step}", complete=["trainer_state.json", "rng_state_{rank}.pth"]))
+LIGHTNING = for_two_ranks(CheckpointPattern("logs/version_*/epoch=*-step={step}.ckpt"))
 
 
 def zipped():
@@ -79,7 +86,7 @@ def test_a_file_cut_at_any_byte_spoils_a_users_checkpoint(tmp_path, name):
 def test_a_users_checkpoint_needs_the_file_of_every_rank(tmp_path):
     (write(tmp_path / "output/out/checkpoint-5", TRAINER_FILES) / "rng_state_1.pth").unlink()
     assert flaws(tmp_path, TRAINER) == [(5, "rng_state_1.pth is missing")]
-    assert flaws(tmp_path, CheckpointPattern("checkpoint-{step:04d}", "*.safetensors")._layout(2)) == [(5, "")]
+    assert flaws(tmp_path, for_two_ranks(CheckpointPattern("checkpoint-{step:04d}", "*.safetensors"))) == [(5, "")]
 
 
 def test_broken_files_make_way_for_a_restart_and_all_for_a_fresh_start(tmp_path):
@@ -92,10 +99,10 @@ def test_broken_files_make_way_for_a_restart_and_all_for_a_fresh_start(tmp_path)
     assert ([one.step for one in broken], aside) == ([100], str(tmp_path / "output/out.aside.0001"))
     assert finding.set_aside_broken(str(tmp_path), LIGHTNING) == ([], "")
 
-    assert finding.set_aside(str(tmp_path), LIGHTNING) == (1, str(tmp_path / "output/out.aside.0002"))
+    assert Kept(str(tmp_path), LIGHTNING).set_aside() == (1, str(tmp_path / "output/out.aside.0002"))
     assert (tmp_path / "output/out.aside.0002" / old).read_bytes() == zipped()
     assert (tmp_path / "output/out.aside.0002/metrics.jsonl").exists()
-    assert finding.set_aside(str(tmp_path), LIGHTNING) == (0, "")
+    assert Kept(str(tmp_path), LIGHTNING).set_aside() == (0, "")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 
 from sisyphus.base.errors import UserError
 from sisyphus.jobs import Parallel
+from sisyphus.model.parallel import from_variable, hashed_fields, resolved, to_variable
 
 
 @pytest.mark.parametrize(
@@ -22,7 +23,7 @@ from sisyphus.jobs import Parallel
     ],
 )
 def test_sizes_on_six_nodes_of_four_large_gpus(parallel, data_model_pipe):
-    sizes = parallel._resolve(24, 4, 80)
+    sizes = resolved(parallel, 24, 4, 80)
     assert (sizes.data, sizes.model, sizes.pipe) == data_model_pipe
 
 
@@ -43,12 +44,15 @@ def test_sizes_on_six_nodes_of_four_large_gpus(parallel, data_model_pipe):
 )
 def test_impossible_sizes_are_refused(arguments, gpu_mem, complaint):
     with pytest.raises(UserError, match=complaint):
-        Parallel(**arguments)._resolve(8, 4, gpu_mem)
+        resolved(Parallel(**arguments), 8, 4, gpu_mem)
 
 
 def test_only_what_splits_the_model_is_hashed_and_all_reaches_the_ranks():
     parallel = Parallel(data=2, model=4, backends={"data": "gloo"})
-    assert parallel._hashed() == {"model": 4}
-    assert Parallel(data=8)._hashed() == {}
-    assert Parallel(mode="heuristic", model_size=7e9)._hashed() == {"mode": "heuristic", "model_size": 7_000_000_000}
-    assert Parallel._decode(parallel._encode()) == pickle.loads(pickle.dumps(parallel)) == parallel
+    assert hashed_fields(parallel) == {"model": 4}
+    assert hashed_fields(Parallel(data=8)) == {}
+    assert hashed_fields(Parallel(mode="heuristic", model_size=7e9)) == {
+        "mode": "heuristic",
+        "model_size": 7_000_000_000,
+    }
+    assert from_variable(to_variable(parallel)) == pickle.loads(pickle.dumps(parallel)) == parallel
