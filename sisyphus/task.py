@@ -166,9 +166,8 @@ def bind(task: Task, job: Job) -> None:
 def calls_of(task: Task, task_id: int) -> list[list[Any]]:
     """The argument lists of one id: a consecutive slice, the first ids taking one more."""
     size, surplus = divmod(len(task._args), task._parallel)
-    first = (task_id - 1) * size + min(task_id - 1, surplus)
-    mine = task._args[first : first + size + (task_id <= surplus)]
-    return [list(args) if isinstance(args, list | tuple) else [args] for args in mine]
+    first, end = (ids * size + min(ids, surplus) for ids in (task_id - 1, task_id))
+    return [list(args) if isinstance(args, list | tuple) else [args] for args in task._args[first:end]]
 
 
 def policy_of(task: Task) -> Policy:

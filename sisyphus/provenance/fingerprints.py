@@ -1,7 +1,5 @@
 """Cheap signs of change in what a job's id does not cover. A worker records them, and a manager compares."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import os
@@ -9,13 +7,11 @@ import stat
 import sys
 from collections.abc import Iterator, Mapping
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sisyphus import global_settings as gs
+from sisyphus.job import Job
 from sisyphus.model.early_path import EarlyPath
-
-if TYPE_CHECKING:
-    from sisyphus.job import Job
 
 LARGEST_DIGESTED = 1 << 20
 

@@ -81,7 +81,7 @@ def init(parallel: Parallel | None = None, *, backend: str | None = None, timeou
     place = launch.place()
     triggers.take_note_of(signal.SIGUSR1)
     atexit.register(_wait_for_gloo)
-    device = choose_device(place.local_rank)
+    device = _choose_device(place.local_rank)
     limit = None if timeout is None else timedelta(seconds=float(timeout))
     if not dist.is_initialized():
         _join(place, device, backend, limit)
@@ -111,7 +111,7 @@ def _join(place: Place, device: torch.device, backend: str | None, timeout: time
         os.environ.update({name: value for name, value in env.items() if "MASTER" in name or "IFNAME" in name})
     with _rank_0_store(place, timeout or _DEFAULT_TIMEOUT) as store:
         if device.type == "cuda" and "nccl" in backend:
-            refuse_shared_gpus(store, place, device)
+            _refuse_shared_gpus(store, place, device)
         dist.init_process_group(backend, store=store, **options)
     if backend == "gloo":  # its threads may abort a Python that is shutting down; NCCL would wait for a lost peer
         atexit.register(_leave)
@@ -235,7 +235,7 @@ def _gigabytes(device: torch.device, per_node: int) -> float:
     return psutil.virtual_memory().total / per_node / 1024**3
 
 
-def choose_device(local_rank: int) -> torch.device:
+def _choose_device(local_rank: int) -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     if dist.is_initialized():  # the script has set itself up
@@ -245,7 +245,7 @@ def choose_device(local_rank: int) -> torch.device:
     return device
 
 
-def refuse_shared_gpus(store: Any, place: Place, device: torch.device) -> None:
+def _refuse_shared_gpus(store: Any, place: Place, device: torch.device) -> None:
     """All ranks call it. One that sees a single GPU cannot tell by itself whether that is its own."""
     store.set(f"gpu/{place.rank}", json.dumps([_gpu_identity(device), place.local_rank]))
     ranks_on: dict[tuple[Any, ...], dict[int, int]] = {}
