@@ -111,7 +111,7 @@ class StaleWatch:
             return
         if not (job._sis_is_finished or folder_of(job).is_finished()):
             return
-        recorded = sources.read(folder_of(job).path)
+        recorded = sources.sources_of(folder_of(job).path)
         if just_finished and (edited := sorted({name for task in recorded.values() for name in task.edited})):
             self._edited[job] = edited
         if reasons := present.changes(job, recorded):
@@ -144,5 +144,5 @@ def _remedy(job: Job) -> str:
     command = sis_command("retry", "--fresh", job)
     return (
         f"A stale job is not rerun by itself. To rerun one and all that used it: `{command}`, "
-        f"then start the manager. To accept its result, delete {sources.RECORD} in its folder."
+        f"then start the manager. To accept its result, delete {sources.SOURCES} in its folder."
     )
