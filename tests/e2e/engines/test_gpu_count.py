@@ -1,6 +1,5 @@
 """How many GPUs are used where nobody has given a number."""
 
-
 import pytest
 
 from sisyphus.base import visible_gpus
