@@ -244,6 +244,7 @@ class Allocation:
     hosts: Sequence[str] = ()
     end_time: float | None = None
     node_name: str | None = None  # this host's, as the scheduler knows it
+    cpus: int | None = None  # on its smallest node
 
 
 @dataclass(frozen=True)

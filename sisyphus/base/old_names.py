@@ -29,7 +29,7 @@ _MOVES = {
     "jobs._gang:GangJob": "jobs.gang.job:GangJob",
     "jobs._gang:_Placeholder": "jobs.gang.job:_Placeholder",
     "jobs._gang_group:WorkerGroup": "jobs.gang.placement:WorkerGroup",
-    "jobs._recoverable:RecoverableJob": "jobs.recoverable:RecoverableJob",
+    "jobs._recoverable:RecoverableJob": "jobs.recovery:RecoverableJob",
     "jobs._recovery:Recovery": "jobs.recovery:Recovery",
     "jobs._select_best:SelectBestJob": "jobs.selection.select_best:SelectBestJob",
     "jobs._training:TrainingJob": "jobs.training.job:TrainingJob",
@@ -45,13 +45,13 @@ _MOVES = {
     "training._reports:read_metrics": "training.launch:read_metrics",
     "training._sampler:Sampler": "training.sampler:Sampler",
     "training._steps:StepInfo": "training.progress:StepInfo",
-    "training._stopping:shield_worker": "training.stopping:shield_worker",
-    "training._stopping:should_stop": "training.stopping:should_stop",
-    "training._timer:Timer": "training.timer:Timer",
+    "training._stopping:shield_worker": "training.triggers:shield_worker",
+    "training._stopping:should_stop": "training.triggers:should_stop",
+    "training._timer:Timer": "training.triggers:Timer",
     "training._world:World": "training.world:World",
     "training._world:init": "training.world:init",
 }
-_MOVED_FILES = {"cli/_launch_settings.py": "cli/launch/worker_settings.py"}
+_MOVED_FILES = {"cli/_launch_settings.py": "cli/launch_settings.py"}
 
 _CURRENT = {f"sisyphus.{old}": f"sisyphus.{new}" for old, new in _MOVES.items()}
 _OLD = {new: old for old, new in _CURRENT.items()}

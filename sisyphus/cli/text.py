@@ -25,23 +25,9 @@ def one_line(value: object) -> str:
 
 
 def columns(rows: Iterable[Sequence[object]], indent: str = "") -> Iterator[str]:
-    """Columns that are empty throughout take no room."""
-    cells = [[one_line(value) for value in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        yield indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True) if width).rstrip()
+    """Columns that are empty throughout take no room. Scripts read these lines, so none is wrapped or cut."""
+    from tabulate import tabulate
 
-
-def duration(hours: float) -> str:
-    seconds = max(0, hours * 3600)
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{hours:.1f} h"
-
-
-def some(names: Sequence[str], limit: int = 3) -> str:
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
-
-
-def counted(number: float, noun: str) -> str:
-    return f"{number:.10g} {noun}{'' if number == 1 else 's'}"
+    filled = filter(any, zip(*(map(one_line, row) for row in rows), strict=True))
+    table = tabulate(zip(*filled, strict=True), tablefmt="plain", disable_numparse=True)
+    return (indent + line for line in table.splitlines())

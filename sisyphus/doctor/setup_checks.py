@@ -17,10 +17,10 @@ from sisyphus.backend.adapter import backends_of
 from sisyphus.backend.values import Finding, error, ok, warning
 from sisyphus.base import settings_files
 from sisyphus.base.errors import UserError
+from sisyphus.base.wording import readable_size
 from sisyphus.engine import EngineBase
 from sisyphus.model import environment
 from sisyphus.store.job_folder import work_dir_path
-from sisyphus.ui.console.removing import readable_size
 from sisyphus.ui.terminal.text import sis_command
 
 _LIKELY_TYPO = 0.88
