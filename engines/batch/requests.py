@@ -140,7 +140,7 @@ def for_options(resources: Resources) -> Rqmt:
 
 def avoidable(resources: Resources, usable: set[str], workers: int) -> list[str]:
     """As many of the hosts to avoid as the job can do without, the last named first."""
-    usable = usable - set(hosts_in(resources.get("exclude")))
+    usable = usable - set(resources.exclude)
     # A worker may know its host by a longer or shorter name than the scheduler does.
     by_name = {host.partition(".")[0]: host for host in usable} | {host: host for host in usable}
     named = [by_name.get(host) or by_name.get(host.partition(".")[0]) for host in resources.avoid]

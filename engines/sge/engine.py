@@ -138,7 +138,7 @@ class GridEngineBackend(BatchBackend):
                 self._warn_of_unbooked_gpus()
         if resources.avoid:
             usable = self.site.usable_hosts(requests.partition_names(resources))
-            usable &= set(requests.hosts_in(resources.get("nodelist")) or usable)
+            usable &= set(resources.nodelist or usable)
             resources |= {"avoid": requests.avoidable(resources, usable, workers)}
         return Placement(resources, cluster=self._cluster())
 

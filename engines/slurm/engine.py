@@ -299,7 +299,7 @@ def _with_avoidable(backend: BatchBackend, resources: Resources) -> Resources:
     if not resources.avoid:
         return resources
     usable = control.usable_nodes(backend.ask, requests.partition_names(resources))
-    required = set(requests.hosts_in(resources.get("nodelist")))
+    required = set(resources.nodelist)
     others = max(placement.worker_count(resources) - len(required), 0)
     return resources | {"avoid": requests.avoidable(resources, usable - required, others)}
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
+from sisyphus.backend import Backend, NodeEnvironment
 from sisyphus.backend.handles import TaskHandle, handle_of
-from sisyphus.backend.interface import Backend, NodeEnvironment
 from sisyphus.backend.values import Answer, Handle, Placement, QueueState, Request, Submission
 from sisyphus.base import notices
 from sisyphus.base.errors import UserError

@@ -7,9 +7,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
-from sisyphus.backend import containers
+from sisyphus.backend import Backend, containers
 from sisyphus.backend.adapter import backend_of
-from sisyphus.backend.interface import Backend
 from sisyphus.backend.values import CAPABILITIES, Placement, Refused, Request, Resources, Submission
 from sisyphus.base import units
 from sisyphus.base.errors import BadValue, UserError

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from sisyphus import global_constants as s
 from sisyphus.base import units
 from sisyphus.base.errors import UserError
-from sisyphus.base.hostlist import expand_hosts, named_hosts
+from sisyphus.base.hostlist import named_hosts
 
 Rqmt = dict[str, Any]
 
@@ -56,13 +56,13 @@ class Resources(Mapping[str, Any]):  # noqa: PLW1641  # no mapping has a hash
 
     def __init__(self, rqmt: Mapping[str, Any]) -> None:
         keys = units.normalised(dict(rqmt))
-        chain, avoid = units.count(keys, "chain", "jobs", least=1), keys.pop("avoid", None) or ()
+        chain, avoid = units.count(keys, "chain", "jobs", least=1), keys.pop("avoid", None)
         keys.pop("chain", None)
         vars(self).update(
             nodes=units.node_count(keys),
             spare_nodes=units.spare_count(keys),
             chain=chain,
-            avoid=tuple(expand_hosts(avoid if isinstance(avoid, str) else ",".join(map(str, avoid)))) if avoid else (),
+            avoid=tuple(named_hosts(avoid, "avoid")),
             _keys=keys,
         )
 
