@@ -54,7 +54,7 @@ _CLOCK_SKEW_S = 300  # beyond it Slurm's own authentication fails
 _LISTED = (gs.STATE_QUEUE, gs.STATE_RUNNING, gs.STATE_QUEUE_ERROR)
 
 
-class BatchEngine(BackendEngine):
+class BatchEngine(BackendEngine, abc.ABC):  # its metaclass is part of the id of a job that is given the class
     """What a site's subclass may override. The backend calls it."""
 
     _backend: BatchBackend
@@ -66,8 +66,8 @@ class BatchEngine(BackendEngine):
         self.gateway = gateway
         self._timeout_s = timeout_s
 
-    def options(self, rqmt: Rqmt) -> list[str]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def options(self, rqmt: Rqmt) -> list[str]: ...
 
     def system_call(self, command: list[str], send_to_stdin: str | None = None) -> tuple[list[bytes], list[bytes], int]:
         """Runs one of the scheduler's commands. Returns the lines of stdout and of stderr, and the exit status."""
