@@ -276,11 +276,15 @@ class BackendContract:
         site.python("""
             from sisyphus import tk
             from sisyphus.attempts.observer import Observer
+            from sisyphus.backend.adapter import locate
+            from sisyphus.task import files_of
 
             tk.config_manager.load_configs()
             (task,) = tk.sis_graph.jobs()[0]._sis_tasks()
             assert Observer(tk.cached_engine()).statuses(task, [1])[1].state == "running"
-            tk.cached_engine()._sis_cancel(task.task_name(), [1])
+            files = files_of(task, 1)
+            backend, handle = locate(tk.cached_engine(), task, files, files.history())
+            backend.cancel([handle])
         """)
         assert "interrupted_not_resumable" in manager.wait(status=1)
 
