@@ -121,7 +121,8 @@ class LocalBackend(Backend, Watcher):
 
     def check(self) -> Iterator[Finding]:
         limits = self._slots.limits
-        there = {"cpu": os.cpu_count() or 1, "mem": psutil.virtual_memory().total / GIGABYTE, "gpu": _gpu_count()}
+        memory = psutil.virtual_memory().total / GIGABYTE
+        there = {"cpu": os.cpu_count() or 1, "mem": memory, "gpu": visible_gpus.installed()}
         excess = [key for key, amount in there.items() if limits.get(key, 0) > amount]
         for key in excess:
             text = f"The local engine hands out {key}={limits[key]:g}, but this machine has {there[key]:.4g}."
@@ -295,9 +296,3 @@ def _gpu_ids(count: int, available_gpus: str) -> list[str]:
         )
         notices.warn("GPUs outside ROCR's", message)
     return ids
-
-
-def _gpu_count() -> int:
-    nvidia = sum(name.removeprefix("nvidia").isdigit() for name in os.listdir("/dev"))
-    has_amd = os.path.exists("/dev/kfd") and os.path.isdir("/dev/dri")
-    return nvidia or (sum(name.startswith("renderD") for name in os.listdir("/dev/dri")) if has_amd else 0)

@@ -19,8 +19,7 @@ from sisyphus.base.process import ProcessId, umask
 from sisyphus.engines.spool.entries import Entry, EntryFiles, Header, HostSlots, Spool, WorkerCall, output_file
 from sisyphus.engines.spool.starter import ALLOCATION_VARIABLE
 from sisyphus.store import filesystem
-from sisyphus.store.job_folder import work_dir_path
-from sisyphus.store.task_files import PRIVATE
+from sisyphus.store.job_folder import spool_folder, work_dir_path
 
 # What a worker needs to find the same code and settings as the manager.
 _ALWAYS_EXPORTED = ("SIS_*", "UPHILL_*", "PYTHON*", "PATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX")
@@ -105,7 +104,7 @@ class SpoolBackend(Backend, Watcher):
 
     @functools.cached_property
     def _spool(self) -> Spool:
-        return Spool(os.path.join(work_dir_path(), PRIVATE, self.kind))
+        return Spool(spool_folder(self.kind))
 
     def _add(
         self, submission: Submission, task_id: int, places: Sequence[HostSlots] = (), private: bool = True
@@ -214,7 +213,3 @@ def _is_in_another_spool(handle: Handle) -> bool:
     with contextlib.suppress(OSError):
         return handle.work_dir is not None and not os.path.samefile(handle.work_dir, work_dir_path())
     return False
-
-
-def counted(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number} {noun}s"

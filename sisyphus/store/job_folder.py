@@ -31,6 +31,10 @@ def work_dir_path() -> str:
     return os.path.join(gs.BASE_DIR, gs.WORK_DIR)
 
 
+def spool_folder(engine_kind: str) -> str:
+    return os.path.join(work_dir_path(), PRIVATE, engine_kind)
+
+
 class JobFolder:
     __slots__ = ("path",)
 

@@ -85,7 +85,7 @@ def test_the_share_that_ray_gives_on_amd_survives_the_clean_up():
 def test_the_managers_gpus_are_never_exported_over_rays(monkeypatch):
     for name in (*visible_gpus.VARIABLES, "CUDA_HOME"):
         monkeypatch.setenv(name, "0")
-    exported = RayEngine("127.0.0.1:1", export=["CUDA_*", "HIP_*", "ROCR_*"])._exported()
+    exported = RayEngine("127.0.0.1:1", export=["CUDA_*", "HIP_*", "ROCR_*"])._backend._exported()
     assert (exported["CUDA_HOME"], visible_gpus.share(exported)) == ("0", {})
 
 

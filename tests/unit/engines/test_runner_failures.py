@@ -5,7 +5,7 @@ import os
 import pytest
 from support.harness import wait_until
 
-from sisyphus.engines.hosts.hostfile import Host
+from sisyphus.engines.hosts.pool import Host
 from sisyphus.engines.hosts.runners import Connections, Runner
 
 # Open MPI 5 prints it only when it loses a race with its own child.
