@@ -19,14 +19,14 @@ from sisyphus.store.records import Cause, Claim, Outcome, Policy, Rqmt, Step
 from sisyphus.store.task_files import History, TaskFiles
 
 
-class Terms(NamedTuple):
+class TaskSpec(NamedTuple):
     policy: Policy
     rqmt: Rqmt
 
 
-class Ticket(NamedTuple):
+class ClaimedAttempt(NamedTuple):
     number: int
-    terms: Terms
+    spec: TaskSpec
     claim: Claim
     history: History
     is_owner: bool  # the others are further nodes of the same allocation
@@ -34,33 +34,33 @@ class Ticket(NamedTuple):
 
     def pause_s(self) -> float:
         """What is left of the pause that the user asked for between two runs."""
-        rules, attempts = self.terms.policy.recovery, reversed(self.history.attempts)
+        rules, attempts = self.spec.policy.recovery, reversed(self.history.attempts)
         last = next((attempt.verdict for attempt in attempts if attempt.verdict is not None), None)
         if rules is None or last is None or last.outcome.planned or not continues_run(self.history):
             return 0
         return min(max(last.time + rules.after - time.time(), 0), rules.after)
 
 
-class TurnedAway(Exception):
+class ClaimRefused(Exception):
     """The worker leaves, and touches neither markers nor logs."""
 
 
 def admit(
-    files: TaskFiles, engine: EngineBase, allocation: Allocation, ask_job: Callable[[], Terms], force: bool
-) -> Ticket:
+    files: TaskFiles, engine: EngineBase, allocation: Allocation, ask_job: Callable[[], TaskSpec], force: bool
+) -> ClaimedAttempt:
     """`ask_job` is for a worker that no manager of ours announced. `force` lets it repeat a failed task."""
-    ticket = _claim(files, engine, allocation, ask_job, force)
+    claimed = _claim(files, engine, allocation, ask_job, force)
     filesystem.refresh(files.job_folder)
     if JobFolder(files.job_folder).is_finished():  # clean-up removes the claims that would have kept us out
-        raise TurnedAway("it is finished")
-    if ticket.history.open_attempt is None:  # no manager has done this for it
+        raise ClaimRefused("it is finished")
+    if claimed.history.open_attempt is None:  # no manager has done this for it
         removals.protect_inputs(files.job_folder)
-    return ticket
+    return claimed
 
 
 def _claim(
-    files: TaskFiles, engine: EngineBase, allocation: Allocation, ask_job: Callable[[], Terms], force: bool
-) -> Ticket:
+    files: TaskFiles, engine: EngineBase, allocation: Allocation, ask_job: Callable[[], TaskSpec], force: bool
+) -> ClaimedAttempt:
     while True:
         admitted_at, history = time.monotonic(), files.history()
         has_others = any(one.claim and one.claim.allocation != allocation.id for one in history.attempts)
@@ -70,35 +70,39 @@ def _claim(
         _check_unfinished(history, allocation)
         attempt = history.open_attempt
         if attempt is not None and (source := files.copied_from(attempt.latest_record)):
-            end_copied(files, attempt, _terms(history, ask_job).policy, history, source)
+            end_copied(files, attempt, _spec(history, ask_job).policy, history, source)
             continue
         if attempt is not None and attempt.claim is not None:
             if attempt.claim.allocation == allocation.id and attempt.claim.workers > 1:
-                return Ticket(attempt.number, _terms(history, ask_job), attempt.claim, history, False, admitted_at)
+                return ClaimedAttempt(
+                    attempt.number, _spec(history, ask_job), attempt.claim, history, False, admitted_at
+                )
             if _has_ended(files, history, attempt.number, attempt.claim, engine):
                 lost = Outcome(Cause.LOST, f"its allocation {attempt.claim.allocation} ended without a verdict")
-                policy = _terms(history, ask_job).policy
+                policy = _spec(history, ask_job).policy
                 stop_if_cancelled(files, engine, policy, history)
                 history = files.history(fresh=True)
                 give_verdict(files, attempt.number, policy, history, as_seen_from_outside(lost, history))
                 continue
-            raise TurnedAway(f"attempt {attempt.number} was started on {attempt.claim.process.host} and has not ended")
+            raise ClaimRefused(
+                f"attempt {attempt.number} was started on {attempt.claim.process.host} and has not ended"
+            )
 
         if history.started and original_worker(files) is not None:
-            raise TurnedAway("a worker of the original is running it")
-        terms = _terms(history, ask_job)
+            raise ClaimRefused("a worker of the original is running it")
+        spec = _spec(history, ask_job)
         if attempt is None:
-            _check_unannounced(history, terms.policy, force)
+            _check_unannounced(history, spec.policy, force)
         number = history.next_number if attempt is None else attempt.number
-        nodes, is_on_its_own = engine._sis_node_count(terms.rqmt), allocation.id.startswith(ON_ITS_OWN)
+        nodes, is_on_its_own = engine._sis_node_count(spec.rqmt), allocation.id.startswith(ON_ITS_OWN)
         if nodes > 1 and is_on_its_own:
-            raise TurnedAway(f"it needs {nodes} nodes, which only an engine can start. Run it with `sis manager`")
-        spares = 0 if is_on_its_own else engine._sis_worker_count(terms.rqmt) - nodes
+            raise ClaimRefused(f"it needs {nodes} nodes, which only an engine can start. Run it with `sis manager`")
+        spares = 0 if is_on_its_own else engine._sis_worker_count(spec.rqmt) - nodes
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "")
         origin = copies.origin_of(files.job_folder)
         claim = Claim(allocation.id, engine._sis_kind, ProcessId.own(), nodes, gpus, time.time(), spares, origin)
         if files.publish(number, claim):
-            return Ticket(number, terms, claim, history, True, admitted_at)
+            return ClaimedAttempt(number, spec, claim, history, True, admitted_at)
 
 
 ON_ITS_OWN = "own-"  # starts the allocation id of a worker whose engine names none
@@ -113,35 +117,35 @@ def _has_ended(files: TaskFiles, history: History, number: int, claim: Claim, en
     return engine._sis_state_of(claim, Submitted.of(None, files, history)) in (gs.STATE_UNKNOWN, NEVER_LISTED)
 
 
-def _terms(history: History, ask_job: Callable[[], Terms]) -> Terms:
+def _spec(history: History, ask_job: Callable[[], TaskSpec]) -> TaskSpec:
     intent = history.last_intent
-    return ask_job() if intent is None else Terms(intent.policy, intent.rqmt)
+    return ask_job() if intent is None else TaskSpec(intent.policy, intent.rqmt)
 
 
 def _check_unfinished(history: History, allocation: Allocation) -> None:
     if history.finished:
-        raise TurnedAway("it is finished")
+        raise ClaimRefused("it is finished")
     if history.stopped:
-        raise TurnedAway(STOPPED_BY_USER)
+        raise ClaimRefused(STOPPED_BY_USER)
     if any(a.verdict and a.claim and a.claim.allocation == allocation.id for a in history.attempts):
-        raise TurnedAway("the attempt of this allocation has already ended")
+        raise ClaimRefused("the attempt of this allocation has already ended")
 
 
 def _check_unannounced(history: History, policy: Policy, force: bool) -> None:
     decision = decide(policy, history)
     queued_by_original = not history.attempts and not history.error
     if decision.step is not Step.SUBMIT and not queued_by_original and not force:
-        raise TurnedAway(f"its state is {decision.state}. To run it again all the same, add --force_resume")
+        raise ClaimRefused(f"its state is {decision.state}. To run it again all the same, add --force_resume")
 
 
 _GIVEN_UP = (Cause.LOST, Cause.NEVER_STARTED)
 _SWEEP_PAUSE_S = 0.02
 
 
-def await_predecessor(files: TaskFiles, ticket: Ticket) -> None:
-    if (predecessor := _given_up(files, ticket)) is None:
+def await_predecessor(files: TaskFiles, claimed: ClaimedAttempt) -> None:
+    if (predecessor := _given_up(files, claimed)) is None:
         return
-    time.sleep(fencing_wait_s(files, ticket))
+    time.sleep(fencing_wait_s(files, claimed))
     _, claim = predecessor
     if claim.process.is_alive() is False:  # it ran on this host, and may have left processes
         sweep = sweep_of(str(claim.allocation), 0)
@@ -149,19 +153,19 @@ def await_predecessor(files: TaskFiles, ticket: Ticket) -> None:
             time.sleep(_SWEEP_PAUSE_S)
 
 
-def fencing_wait_s(files: TaskFiles, ticket: Ticket) -> float:
+def fencing_wait_s(files: TaskFiles, claimed: ClaimedAttempt) -> float:
     """A worker that was given up may be alive on a host that was cut off. It stops at its next heartbeat."""
-    if (predecessor := _given_up(files, ticket)) is None:
+    if (predecessor := _given_up(files, claimed)) is None:
         return 0
     number, claim = predecessor
     if claim.process.is_alive() is False:
         return 0
-    return max(2 * beat_interval_s(gs.HEARTBEAT_TIMEOUT) - files.verdict_age_s(number, ticket.number), 0)
+    return max(2 * beat_interval_s(gs.HEARTBEAT_TIMEOUT) - files.verdict_age_s(number, claimed.number), 0)
 
 
-def _given_up(files: TaskFiles, ticket: Ticket) -> tuple[int, Claim] | None:
+def _given_up(files: TaskFiles, claimed: ClaimedAttempt) -> tuple[int, Claim] | None:
     """The number and the claim of the latest such attempt, unless its worker belongs to the folder that was copied."""
-    for attempt in reversed(ticket.history.attempts):
+    for attempt in reversed(claimed.history.attempts):
         claim, verdict = attempt.claim, attempt.verdict
         if claim and claim.allocation and verdict and verdict.outcome.cause in _GIVEN_UP:
             return None if files.copied_from(claim) else (attempt.number, claim)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from sisyphus.attempts.lease import Lease, Watch
 from sisyphus.rendezvous import addresses
+from sisyphus.rendezvous.addresses import Network
 from sisyphus.rendezvous.gang import Generation, Settlement
-from sisyphus.rendezvous.network import Network
 from sisyphus.store.records import Cause, Outcome
 from sisyphus.store.registry_files import End, NodeEntry, RegistryFiles, Roster
 

@@ -4,10 +4,9 @@ import contextlib
 from typing import Any
 
 from sisyphus.attempts.lease import Lease, Watch, beat_interval_s
-from sisyphus.rendezvous.addresses import NoFreePort, candidates
+from sisyphus.rendezvous.addresses import Network, NoFreePort, candidates
 from sisyphus.rendezvous.gang import Generation, Settlement
 from sisyphus.rendezvous.master import Ending, Master, Rules, is_near, loss_of
-from sisyphus.rendezvous.network import Network
 from sisyphus.store.records import Cause, Outcome
 from sisyphus.store.registry_files import End, NodeEntry, RegistryFiles, Roster
 
@@ -76,7 +75,7 @@ class RegistryGang:
 
     def report_failure(self, outcome: Outcome, is_unfit: bool = False) -> None:
         if self.latest is not None and self.latest.end is None:
-            self._wanted = self._wanted or Ending(outcome, unfit=[self._entry.id] * is_unfit)
+            self._wanted = self._wanted or Ending(outcome, unfit=[self._entry.id] if is_unfit else [])
             self._declare()
 
     def give_up(self, outcome: Outcome) -> None:

@@ -1,20 +1,122 @@
-"""Starts, reaps and finds the processes below a supervisor."""
+"""Starts, reaps and finds the processes below a supervisor, and waits for them and for signals."""
 
 import contextlib
 import os
+import select
 import signal
 import sys
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
 import psutil
 
 from sisyphus.attempts.logs import redirect_descriptors
 from sisyphus.base import descendants, settings_files
 from sisyphus.worker.channel import Channel, Message
+from sisyphus.worker.exit import flush_output
 from sisyphus.worker.processes import ProcessSpec
-from sisyphus.worker.signals import STOP_SIGNALS, Signals
-from sisyphus.worker.standby import take_standby
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 SUPERVISOR_VARIABLE = "UPHILL_SUPERVISOR"  # the descriptor of a channel, which makes `sis worker` a task's process
+
+_standby: tuple[int, Channel] | None = None
+
+
+class Signals:
+    """They only leave a note and wake the loop, which acts at a safe point."""
+
+    def __init__(self, noted: Iterable[int] = ()) -> None:
+        self.received: signal.Signals | None = None
+        self.is_warned = False
+        self._wakeups, self._waker = os.pipe()
+        os.set_blocking(self._wakeups, False)
+        os.set_blocking(self._waker, False)
+        signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
+        self._before: dict[int, Any] = {signal.SIGCHLD: signal.signal(signal.SIGCHLD, lambda *_: None)}
+        for number in noted:
+            self._note(number)
+
+    def _note(self, number: int) -> None:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
+            self._before[number] = signal.signal(number, self._handle)
+
+    def note_warning(self) -> None:
+        """Schedulers send it to every process of a task, so it is one that harms none."""
+        self._before[signal.SIGURG] = signal.signal(signal.SIGURG, lambda *_: setattr(self, "is_warned", True))
+
+    def ignore(self, number: int) -> None:
+        """With a handler, because children would inherit SIG_IGN."""
+        self._before[number] = signal.signal(number, lambda *_: None)
+
+    def _handle(self, number: int, frame: object) -> None:
+        self.received = self.received or signal.Signals(number)
+
+    def wait(self, timeout_s: float | None, sources: Iterable[int] = ()) -> None:
+        """Returns early when a signal arrives, a child ends or a source is readable."""
+        select.select([self._wakeups, *sources], [], [], None if timeout_s is None else max(timeout_s, 0))
+        with contextlib.suppress(BlockingIOError):
+            os.read(self._wakeups, 4096)
+
+    def restore(self) -> None:
+        """Also the first thing to do in a forked child."""
+        signal.set_wakeup_fd(-1)
+        for number, handler in self._before.items():
+            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else handler or signal.SIG_DFL)
+        os.close(self._wakeups)
+        os.close(self._waker)
+
+
+def fork_standby(body: Callable[[Channel], NoReturn]) -> None:
+    """Spares the first task the start of a Python.
+
+    Only before any user code has run: a fork loses that code's threads, and keeps the locks that they held.
+    """
+    global _standby
+    ours, theirs = Channel.pair()
+    flush_output()
+    pid = os.fork()
+    if pid == 0:
+        try:
+            ours.close()
+            _await_order(theirs)
+            body(theirs)
+        finally:
+            os._exit(127)
+    theirs.close()
+    _standby = pid, ours
+
+
+def _await_order(supervisor: Channel) -> None:
+    """Meanwhile its output goes nowhere, because a manager takes any process with that output for a worker."""
+    output, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)
+    select.select([supervisor], [], [])
+    os.dup2(output, 1)
+    os.close(output)
+    os.close(nowhere)
+
+
+def _take_standby(order: Message) -> tuple[int, Channel] | None:
+    """Gives it the order. None if there is none, or if a signal has ended it while it waited."""
+    global _standby
+    if _standby is None:
+        return None
+    (pid, channel), _standby = _standby, None
+    try:
+        channel.send(order)
+    except ConnectionError:
+        channel.close()
+        return None
+    return pid, channel
+
+
+def dismiss_standby() -> None:
+    if _standby is not None:
+        pid = _standby[0]
+        with contextlib.suppress(ChildProcessError):  # it has been reaped, and the number may be another's
+            if os.waitpid(pid, os.WNOHANG)[0] == 0:
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
 
 
 def _resource_tracker_pid() -> int | None:
@@ -38,7 +140,7 @@ class Children:
         """In the standby, or else in a new Python with this worker's command. Never in a fork: settings.py has run."""
         descendants.inherit_orphans()
         order = order | {"supervisor": os.getpid(), "label": self.label, "log": log}
-        if standby := take_standby(order):
+        if standby := _take_standby(order):
             return standby
         ours, theirs = Channel.pair()
         os.set_inheritable(theirs.fileno(), True)
@@ -76,7 +178,7 @@ class Children:
         finally:
             os._exit(127)
 
-    def hire_keeper(self) -> None:
+    def start_keeper(self) -> None:
         self.keeper = self.keeper or descendants.Keeper(self.label, self._grace_s)
 
     def dismiss_keeper(self) -> None:

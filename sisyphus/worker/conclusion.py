@@ -3,37 +3,51 @@
 import os
 import time
 
-from sisyphus.attempts.claims import Ticket
+from sisyphus.attempts.claims import ClaimedAttempt
 from sisyphus.attempts.logs import note
-from sisyphus.attempts.policy import STOPPED_BY_USER, may_restart
+from sisyphus.attempts.policy import (
+    STOPPED_BY_USER,
+    is_crash,
+    is_failure,
+    judge,
+    may_restart,
+    needs_user,
+    setbacks,
+    with_verdict,
+)
 from sisyphus.attempts.verdicts import give_verdict, newest_step, stop_if_cancelled
+from sisyphus.checkpoints import finding, set_aside
+from sisyphus.checkpoints.kept_copies import series_of
+from sisyphus.checkpoints.set_aside import Trial
 from sisyphus.engine import EngineBase
-from sisyphus.rendezvous.gang import Generation, Settlement
+from sisyphus.rendezvous.gang import Gang
 from sisyphus.store import faulty_hosts
 from sisyphus.store.board import ALERTED, CUT_SHORT, DONE, WARNED, Board, TeardownFiles
 from sisyphus.store.inbox import notify_managers
-from sisyphus.store.records import Cause, Outcome, Restart, Step
-from sisyphus.store.task_files import TaskFiles
-from sisyphus.worker.done_file import settled_flags
-from sisyphus.worker.fallback import reconsider_checkpoint
+from sisyphus.store.job_folder import JobFolder
+from sisyphus.store.records import Cause, Outcome, Policy, Restart, Step
+from sisyphus.store.task_files import History, TaskFiles
+from sisyphus.worker.processes import settled_flags
+
+_FAILED_RESTARTS = 2  # one alone may be bad luck
 
 
 class Conclusion:
-    def __init__(self, files: TaskFiles, engine: EngineBase, ticket: Ticket) -> None:
+    def __init__(self, files: TaskFiles, engine: EngineBase, claimed: ClaimedAttempt) -> None:
         self._files = files
         self._engine = engine
-        self._ticket = ticket
-        self._policy = ticket.terms.policy
+        self._claimed = claimed
+        self._policy = claimed.spec.policy
 
-    def outcome_of_attempt(
-        self, settlement: Settlement, latest: Generation | None, obstacle: Outcome | None, may_be_cut_short: bool
-    ) -> Outcome | None:
+    def outcome_of_attempt(self, gang: Gang, may_be_cut_short: bool) -> Outcome | None:
         """None if a new generation is to follow. That is then on record."""
+        settlement, latest, obstacle = gang.settlement, gang.latest, gang.obstacle
+        assert settlement is not None
         if latest is None or settlement.outcome is None:
             assert obstacle is not None
             return obstacle._replace(cause=Cause.NOT_RUN) if obstacle.cause is Cause.LOST else obstacle
         outcome = self._checked(settlement.outcome, settlement.all_succeeded, latest.number, may_be_cut_short)
-        files, number = self._files, self._ticket.number
+        files, number = self._files, self._claimed.number
         if outcome.cause is Cause.SUCCEEDED:
             return outcome._replace(detail=self._warning(latest.number)) if may_be_cut_short else outcome
         if self._policy.recovery is None and outcome.cause is not Cause.LOST:
@@ -41,10 +55,10 @@ class Conclusion:
         if any(restart.generation == latest.number for restart in files.restarts(number)):
             return obstacle
         restart = Restart(outcome, newest_step(files, self._policy), time.time(), latest.number)
-        restart = reconsider_checkpoint(files, self._policy, number, restart)
+        restart = _reconsider_checkpoint(files, self._policy, number, restart)
         outcome = restart.outcome
         if obstacle is not None or not may_restart(self._policy, files.history(), number, restart):
-            is_short = obstacle is not None and obstacle.cause is Cause.LOST and self._ticket.claim.spares
+            is_short = obstacle is not None and obstacle.cause is Cause.LOST and self._claimed.claim.spares
             return outcome._replace(detail=f"{outcome.detail}, and no spare is left") if is_short else outcome
         if files.record_restart(number, restart):
             after = f" in {self.pause_s:g} s" if self.pause_s else ""
@@ -58,7 +72,7 @@ class Conclusion:
 
     def _warning(self, generation: int) -> str:
         """Of what went wrong after the work was done."""
-        warnings = TeardownFiles(self._files.registry_folder(self._ticket.number, generation)).warnings()
+        warnings = TeardownFiles(self._files.registry_folder(self._claimed.number, generation)).warnings()
         more = f", and {len(warnings) - 1} more like it" if warnings[1:] else ""
         return f"{warnings[0]}{more}" if warnings else ""
 
@@ -69,7 +83,7 @@ class Conclusion:
         if not may_be_cut_short or not all_succeeded or outcome.cause not in (Cause.SUCCEEDED, Cause.INTERRUPTED):
             return outcome
         done_file = policy.done_file and os.path.join(self._files.job_folder, policy.done_file)
-        board = Board(self._files.registry_folder(self._ticket.number, generation))
+        board = Board(self._files.registry_folder(self._claimed.number, generation))
         flags = settled_flags(board, done_file)
         if DONE in flags:
             return Outcome(Cause.SUCCEEDED)
@@ -82,8 +96,15 @@ class Conclusion:
             return Outcome(Cause.INTERRUPTED, f"it exited with status 0, but there is no {policy.done_file}")
         return Outcome(Cause.INTERRUPTED, "it exited with status 0 after a signal, without saying that it was done")
 
-    def give_verdict(self, outcome: Outcome, was_signalled: bool) -> bool:
-        files, ticket = self._files, self._ticket
+    def end_attempt(self, gang: Gang, outcome: Outcome, outputs: list[str] | None, was_signalled: bool) -> None:
+        if outcome.cause is Cause.SUCCEEDED:
+            one_host = gang.latest is not None and len(set(gang.latest.roster.hosts)) == 1
+            JobFolder(self._files.job_folder).record_output_sizes(outputs if one_host else None)
+        if self._give_verdict(outcome, was_signalled):
+            self._tell_engine(has_lost_nodes=gang.has_lost_nodes and self._claimed.claim.spares > 0)
+
+    def _give_verdict(self, outcome: Outcome, was_signalled: bool) -> bool:
+        files, claimed = self._files, self._claimed
         succeeded = outcome.cause is Cause.SUCCEEDED
         if outcome.planned and files.is_stopped():
             outcome = outcome._replace(detail=STOPPED_BY_USER)
@@ -92,17 +113,17 @@ class Conclusion:
         if succeeded and outcome.detail:
             note(files.log, f"Warning: {outcome.detail}.")
         note(files.log, "Finished." if succeeded else self._described(outcome))
-        history = ticket.history._replace(started=True, error=False) if succeeded else files.history()
-        is_ours = give_verdict(files, ticket.number, self._policy, history, outcome)
+        history = claimed.history._replace(started=True, error=False) if succeeded else files.history()
+        is_ours = give_verdict(files, claimed.number, self._policy, history, outcome)
         notify_managers(files)
         return is_ours
 
-    def tell_engine(self, has_lost_nodes: bool) -> None:
+    def _tell_engine(self, has_lost_nodes: bool) -> None:
         """After the verdict, since the scheduler may answer by ending this process."""
-        files, ticket, rqmt = self._files, self._ticket, self._ticket.terms.rqmt
+        files, claimed, rqmt = self._files, self._claimed, self._claimed.spec.rqmt
         if self._policy.recovery is None and not has_lost_nodes and not rqmt.get("chain"):
             return
-        verdict = files.verdict(ticket.number)
+        verdict = files.verdict(claimed.number)
         goes_on = verdict.step is Step.SUBMIT
         if goes_on and verdict.outcome.planned and self._policy.recovery is not None:
             faulty = faulty_hosts.current()
@@ -110,8 +131,59 @@ class Conclusion:
                 note(files.log, answer)
                 return
         if has_lost_nodes or (rqmt.get("chain") and not goes_on):
-            self._engine._sis_release(ticket.claim, keep_chain=goes_on)
+            self._engine._sis_release(claimed.claim, keep_chain=goes_on)
 
     def _described(self, outcome: Outcome) -> str:
         other_log = f" (see {outcome.log})" if outcome.log not in (None, self._files.name("log")) else ""
         return f"{outcome.cause.value.replace('_', ' ').capitalize()}: {outcome.detail}{other_log}"
+
+
+def _reconsider_checkpoint(files: TaskFiles, policy: Policy, number: int, restart: Restart) -> Restart:
+    """Tries the checkpoint before the newest, once, when restarts keep failing. The result tells of any change.
+
+    This is for checkpoints without checksums, whose damage shows in no other way. The newest moves aside for the trial,
+    since a framework may look for it by itself. It comes back if the one before does no better.
+    """
+    layout, rules, step, folder = policy.checkpoints, policy.recovery, restart.checkpoint, files.job_folder
+    if layout is None or rules is None or step is None or not is_failure(restart.outcome):
+        return restart
+    progress = files.progress(number)
+    has_trained = progress is not None and progress.step > step
+    trial = set_aside.read(folder)
+    if trial is not None and trial.series != series_of(folder):  # the training has since started afresh
+        trial = None
+    if trial is not None and (trial.attempt, trial.generation) == (number, restart.generation):
+        return restart  # this very run has begun it
+    if trial is not None and trial.is_open:
+        has_failed = step == trial.before and not has_trained
+        set_aside.close(folder, layout, trial, undo=has_failed)
+        if has_failed:
+            news = f"Checkpoint {step} did no better than {trial.step}, so that is back in its place"
+            return restart._replace(outcome=_telling(restart.outcome, news), checkpoint=trial.step)
+
+    history = files.history()
+    verdict = judge(policy, history, number, restart.outcome, restart.time, step)
+    found = setbacks(with_verdict(history, number, verdict._replace(marker=None)))
+    retries_left = rules.retries + 1 - found.failures
+    is_due = retries_left > 0 and found.failed_restarts >= (1 if retries_left == 1 else _FAILED_RESTARTS)
+    if not is_due or has_trained or not is_crash(restart.outcome) or _is_spent(trial, step, history):
+        return restart
+    whole = (one for one in finding.in_folder(finding.folder_of(folder, layout), layout) if not one.flaw)
+    newest, before = next(whole, None), next((one for one in whole if one.step < step), None)
+    if newest is None or before is None or finding.has_checksums(newest.path):
+        return restart
+    aside = set_aside.begin(folder, layout, before, Trial(step, before.step, number, restart.generation))
+    news = f"Restarts from checkpoint {step} keep failing, so it moves to {aside} and the one before is tried"
+    return restart._replace(outcome=_telling(restart.outcome, news), checkpoint=before.step)
+
+
+def _is_spent(trial: Trial | None, step: int, history: History) -> bool:
+    """There is one trial until the training has got further, or the user has stepped in."""
+    if trial is None:
+        return False
+    since = [attempt for attempt in history.attempts if attempt.number >= trial.attempt]
+    return step <= trial.step and not any(attempt.reopened or needs_user(attempt) for attempt in since)
+
+
+def _telling(outcome: Outcome, news: str) -> Outcome:
+    return outcome._replace(detail=f"{outcome.detail.removesuffix('.')}. {news}")

@@ -19,20 +19,6 @@ _TIDY_UP_LIMIT_S = 5
 _COMPRESSORS = ("gzip", "bz2", "lzma")
 _BUFFERED = (io.TextIOWrapper, io.BufferedIOBase.__bases__[0])  # the abstract class itself is slow to test for
 
-_libraries_without_duties: bytes | None = None
-
-
-def note_libraries_without_duties() -> None:
-    """For the fork server. The exit handlers of its C libraries only free memory, which makes a fork copy it."""
-    global _libraries_without_duties
-    _libraries_without_duties = _size_of_libraries()
-
-
-def _size_of_libraries() -> bytes | None:
-    with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
-        return status.read().partition(b"VmLib:")[2].partition(b"\n")[0] or None
-    return None
-
 
 class Exit:
     """If made before any user code has run, it can tell later whether that has left something to finish."""
@@ -50,10 +36,7 @@ class Exit:
             _save_open_files()
             ctypes.pythonapi.Py_Exit(0)
         flush_output()
-        if _libraries_without_duties is not None and _libraries_without_duties == _size_of_libraries():
-            libc.fflush(None)
-            os._exit(0)
-        libc.exit(0)
+        libc.exit(0)  # so that C libraries run their exit handlers, and write what they have buffered
         raise AssertionError("exit() returned")
 
 

@@ -7,9 +7,9 @@ import signal
 from sisyphus.attempts.logs import BANNER_MARK
 from sisyphus.store import filesystem
 from sisyphus.store.records import Cause, Outcome
-from sisyphus.worker.signals import STOP_SIGNALS
-from sisyphus.worker.task_process import KILLED
+from sisyphus.worker.children import STOP_SIGNALS
 
+KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # as Python and as a shell report it
 # How torch reports that some other rank has died. That one is the failure worth showing, and it may exit later.
 _ECHO = re.compile(r"Connection (closed|reset) by peer|Broken pipe|ncclRemoteError|remote process exited|DistNetworkE")
 _ECHO_PATIENCE_S = 10
@@ -25,7 +25,8 @@ class Failures:
 
     def add(self, outcome: Outcome, log: str | None, at: float, has_peers: bool) -> None:
         is_echo = has_peers and log is not None and _ECHO.search(last_words(log)) is not None
-        self._due.append((at + _ECHO_PATIENCE_S * is_echo, outcome._replace(log=log and os.path.basename(log))))
+        due = at + _ECHO_PATIENCE_S if is_echo else at
+        self._due.append((due, outcome._replace(log=log and os.path.basename(log))))
 
     def first(self, now: float) -> Outcome | None:
         """None while it is held back."""

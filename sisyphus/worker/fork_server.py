@@ -6,28 +6,40 @@ its own, and outlives server and manager.
 
 import argparse
 import contextlib
+import gc
+import importlib
+import logging
 import os
 import sys
+import time
 from typing import NoReturn
 
+from sisyphus import logging_format
 from sisyphus.attempts.logs import redirect_output
-from sisyphus.base.errors import describe_exception
+from sisyphus.base import errors, settings_files
 from sisyphus.base.process import ProcessId
-from sisyphus.worker import command_line, main
+from sisyphus.provenance import code_version, fingerprints
+from sisyphus.store import literals, records
+from sisyphus.worker import add_arguments, main, usage
 from sisyphus.worker.channel import Channel, Message
+from sisyphus.worker.children import Signals
 from sisyphus.worker.exit import exit_promptly
-from sisyphus.worker.signals import Signals
-from sisyphus.worker.warm_up import warm_up
+
+_USED_BY_SETUPS = (
+    "sisyphus.toolkit",
+    "sisyphus.localengine",
+    "sisyphus.simple_linux_utility_for_resource_management_engine",
+)
 
 
 def serve(descriptor: int) -> int:
     """Answers each request with the worker's process id, and later with its exit status. Ends with the manager."""
     manager = Channel.inherited(descriptor)
     parser = argparse.ArgumentParser(prog="sis worker")
-    command_line.add_arguments(parser)
+    add_arguments(parser)
     signals = Signals()
     keys: dict[int, int] = {}
-    warm_up(parser)
+    _warm_up(parser)
     with contextlib.suppress(ConnectionError):
         while manager.is_open:
             signals.wait(None, [manager.fileno()])
@@ -63,7 +75,7 @@ def _become_worker(request: Message, parser: argparse.ArgumentParser) -> NoRetur
         sys.orig_argv = request["argv"]  # which starts the task's process of a later generation
         status = main.run(parser.parse_args(request["arguments"]))
     except BaseException as error:
-        print(describe_exception(error), file=sys.stderr)
+        print(errors.describe_exception(error), file=sys.stderr)
     finally:
         exit_promptly(status)
 
@@ -86,3 +98,20 @@ def _execute(argv: list[str]) -> NoReturn:
             flush=True,
         )
         os._exit(127)
+
+
+def _warm_up(parser: argparse.ArgumentParser) -> None:
+    """Fills the caches once: a short task's time goes into copying each page that its two processes first write to."""
+    for module in _USED_BY_SETUPS:
+        importlib.import_module(module)
+    logging_format.log_to_stderr(logging.INFO)
+    settings_files.compile_ahead()
+    parser.parse_args(["job", "task", "1", "--engine", "short", "--redirect_output"])
+    records.decode(records.encode(ProcessId.own()), dict, "")
+    literals.unpickled(literals.pickled(None))
+    fingerprints.digest(b"")
+    errors.user_line()
+    usage.user_name()
+    time.strftime("%c")
+    code_version.note_modules_without_recipes()
+    gc.freeze()  # or each worker's first collection would copy every page

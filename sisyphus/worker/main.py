@@ -7,17 +7,17 @@ import signal
 import time
 
 from sisyphus import global_settings as gs
-from sisyphus.attempts.claims import ON_ITS_OWN, Terms, TurnedAway, admit, await_predecessor
+from sisyphus.attempts.claims import ON_ITS_OWN, ClaimRefused, TaskSpec, admit, await_predecessor
 from sisyphus.base import settings_files
 from sisyphus.base.errors import UserError
 from sisyphus.engine import Allocation
 from sisyphus.store.job_folder import JobFolder
 from sisyphus.store.records import Cause, Policy
 from sisyphus.store.task_files import TaskFiles
-from sisyphus.worker import standby, start_up, task_process
+from sisyphus.worker import children, start_up, task_process
 from sisyphus.worker.channel import Channel
-from sisyphus.worker.children import SUPERVISOR_VARIABLE, Children
-from sisyphus.worker.signals import STOP_SIGNALS, Signals
+from sisyphus.worker.children import STOP_SIGNALS, SUPERVISOR_VARIABLE, Children, Signals
+from sisyphus.worker.generation import grace_s
 from sisyphus.worker.supervisor import Output, Supervisor
 
 
@@ -27,13 +27,13 @@ def run(options: argparse.Namespace) -> int:
         task_process.main(Channel.inherited(int(descriptor)), options)
     try:
         if settings_files.start is None:  # else a site's own command has loaded them, and it is too late to fork
-            standby.fork(lambda supervisor: task_process.main(supervisor, options))
+            children.fork_standby(lambda supervisor: task_process.main(supervisor, options))
             start_up.load_settings()
             for name in settings_files.missing_files:
                 logging.warning("The settings file %s does not exist, so the defaults apply.", name)
         return _supervise(options)
     finally:
-        standby.dismiss()
+        children.dismiss_standby()
 
 
 def _supervise(options: argparse.Namespace) -> int:
@@ -51,17 +51,18 @@ def _supervise(options: argparse.Namespace) -> int:
     by_hand = not to_log_only and os.isatty(0) and os.isatty(1)
 
     try:
-        ticket = admit(files, engine, allocation, lambda: _ask_job(files), options.force_resume or by_hand)
-    except TurnedAway as reason:
+        claimed = admit(files, engine, allocation, lambda: _ask_job(files), options.force_resume or by_hand)
+    except ClaimRefused as reason:
         logging.info("Not running %s.%s of %s: %s.", files.task_name, files.task_id, options.jobdir, reason)
         return 0
-    await_predecessor(files, ticket)
+    await_predecessor(files, claimed)
     signals = Signals(STOP_SIGNALS)
     signals.note_warning()
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # meant for the task, but often sent to its whole group
         signals.ignore(number)
     output = Output.LOG if to_log_only else Output.TERMINAL if by_hand else Output.LOG_AND_ECHO
-    outcome = Supervisor(files, engine, allocation, ticket, signals, output).run()
+    processes = Children(allocation.id, signals, grace_s(claimed.spec.policy))
+    outcome = Supervisor(files, engine, allocation, claimed, signals, processes, output).run()
     return int(by_hand and (outcome is None or outcome.cause is not Cause.SUCCEEDED))
 
 
@@ -75,7 +76,7 @@ def _appears(folder: JobFolder, patience_s: float) -> bool:
     return True
 
 
-def _ask_job(files: TaskFiles) -> Terms:
+def _ask_job(files: TaskFiles) -> TaskSpec:
     """In a child, so that the supervisor never imports a recipe."""
     signals = Signals()
     try:
@@ -86,7 +87,7 @@ def _ask_job(files: TaskFiles) -> Terms:
     finally:
         signals.restore()
     if not answers:  # it cannot be loaded; the attempt will say why, in its log
-        return Terms(Policy(), {})
+        return TaskSpec(Policy(), {})
     if "error" in answers[0]:
         raise UserError(answers[0]["error"])
-    return Terms(Policy.parse(answers[0]["policy"]), answers[0]["rqmt"])
+    return TaskSpec(Policy.parse(answers[0]["policy"]), answers[0]["rqmt"])

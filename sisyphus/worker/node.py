@@ -2,22 +2,27 @@
 
 import contextlib
 import math
+import os
 import signal
+import socket
 import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from sisyphus.attempts.logs import banner, note
+from sisyphus.backend.containers import PID_FILE_VARIABLE
 from sisyphus.base import descendants
+from sisyphus.base.process import ProcessId
 from sisyphus.store.board import DONE, Board
 from sisyphus.store.records import Cause, Outcome
-from sisyphus.worker.channel import Message
+from sisyphus.worker import rank_shim
+from sisyphus.worker.channel import Channel, Message
 from sisyphus.worker.children import Children
 from sisyphus.worker.failures import Failures, outcome_of_status
-from sisyphus.worker.launched import LaunchedRanks
 from sisyphus.worker.processes import LAUNCHER, OPTIONAL, RANK, WORKER, ProcessSpec
-from sisyphus.worker.steps import ContainerSteps, is_srun
 from sisyphus.worker.task_process import Assignment
-from sisyphus.worker.teardown import Rank, Teardown
+from sisyphus.worker.watchdog import Rank, Teardown
 
 _EXIT_PATIENCE_S = 60  # for threads and exit handlers of a task whose method has returned
 _KEEPER_AFTER_S = 0.1  # a shorter task is not worth another fork; the manager sweeps up after it
@@ -26,12 +31,117 @@ _FIRST_TO_FAIL = "uphill: the node that failed first"
 _CONTROLLER_IS_DONE = "uphill: the controller is done"
 
 
+def _is_srun(spec: ProcessSpec) -> bool:
+    """srun passes on neither TERM nor the warning, and answers TERM by killing its whole step.
+
+    Ours is a launcher, or wraps one command in a container. A user's own srun is a command like any other.
+    """
+    is_ours = spec.role == LAUNCHER or PID_FILE_VARIABLE in spec.env
+    return is_ours and os.path.basename(spec.argv[0]) == "srun"
+
+
+class ContainerSteps:
+    """Finds the commands that run in Slurm's containers. They are on this host, but no descendants of their srun."""
+
+    def __init__(self) -> None:
+        self._commands: dict[str, ProcessId] = {}  # by the file that named it
+
+    def has_started(self, spec: ProcessSpec) -> bool:
+        return (file := spec.env.get(PID_FILE_VARIABLE)) is not None and os.path.exists(file)
+
+    def command_of(self, spec: ProcessSpec, pid: int) -> int | None:
+        """The process that signals for `pid` should go to: in most cases itself. None if that has ended."""
+        file = spec.env.get(PID_FILE_VARIABLE)
+        if file is None or not _is_srun(spec):
+            return pid
+        if file not in self._commands:
+            try:
+                with open(file) as text:
+                    self._commands[file] = ProcessId.of(int(text.read()))
+            except (OSError, ValueError):
+                return pid  # the step is still starting
+        command = self._commands[file]
+        if not command.is_alive():
+            return None
+        # A process older than its srun is another one: the container counts its own pids.
+        return command.pid if command.started >= ProcessId.of(pid).started else pid
+
+
+@dataclass
+class _Shim:
+    channel: Channel
+    rank: int | None = None
+    process: ProcessId | None = None  # the rank's
+    has_ended: bool = False
+
+
+class LaunchedRanks:
+    """The supervisor's end of the ranks that a launcher starts. `rank_shim.py` is the other."""
+
+    def __init__(self, meeting: str, node_rank: int, orders: dict[int, Message]) -> None:
+        self.unstarted = dict(orders)
+        self._shims: list[_Shim] = []
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(rank_shim.address(meeting, node_rank))
+        self._listener.listen(socket.SOMAXCONN)
+        self._listener.setblocking(False)
+
+    def sources(self) -> list[int]:
+        channels = [shim.channel.fileno() for shim in self._shims if shim.channel.is_open]
+        return [descriptor for descriptor in (self._listener.fileno(), *channels) if descriptor >= 0]
+
+    def pids(self) -> dict[int | None, int]:
+        """Of those that are running, by rank."""
+        return {shim.rank: shim.process.pid for shim in self._shims if shim.process is not None and not shim.has_ended}
+
+    def ended(self, adopted: dict[int, int]) -> Iterator[tuple[int, int]]:
+        """Ranks and their statuses. `adopted` has those of processes that outlived their shims, by pid."""
+        self._accept()
+        for shim in self._shims:
+            status = self._listen_to(shim)
+            if status is None and not shim.channel.is_open and not (shim.process and shim.process.is_alive()):
+                # Without word of it, whatever ended the shim is taken to have interrupted the rank.
+                status = adopted.get(shim.process.pid if shim.process else 0, -signal.SIGTERM)
+            if status is not None and shim.rank is not None and not shim.has_ended:
+                shim.has_ended = True
+                yield shim.rank, status
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):  # until none is waiting
+            while True:
+                connection = self._listener.accept()[0]
+                if rank_shim.is_own_user(connection):
+                    self._shims.append(_Shim(Channel(connection)))
+                else:
+                    connection.close()
+
+    def _listen_to(self, shim: _Shim) -> int | None:
+        status = None
+        for message in shim.channel.receive():
+            if message.get("rank") in self.unstarted:
+                shim.rank = message["rank"]
+                with contextlib.suppress(ConnectionError):
+                    shim.channel.send(self.unstarted.pop(message["rank"]))
+            elif "pid" in message:
+                shim.process = ProcessId.of(message["pid"])
+            elif "status" in message:
+                status = message["status"]
+            else:
+                shim.channel.close()
+        return status
+
+    def close(self) -> None:
+        self._listener.close()
+        for shim in self._shims:
+            shim.channel.close()
+
+
 class _Process(NamedTuple):
     spec: ProcessSpec
     log: str
 
 
-class Node:
+class NodeProcesses:
     def __init__(
         self, children: Children, assignment: Assignment, log: str | None, run: str, teardown: Teardown
     ) -> None:
@@ -84,7 +194,7 @@ class Node:
     @property
     def holds_step(self) -> bool:
         """An srun of this node is running, and ending it would kill ranks, perhaps on other nodes."""
-        return any(is_srun(process.spec) and self._has_step_begun(process.spec) for _, process in self._running())
+        return any(_is_srun(process.spec) and self._has_step_begun(process.spec) for _, process in self._running())
 
     def user_pids(self) -> set[int]:
         """The ranks and workers that are running."""
@@ -120,7 +230,7 @@ class Node:
             with contextlib.suppress(ConnectionError):
                 self._channel.send({"succeeded": True})
         if (self._task_pid is not None or self._own) and now - self._started_at >= _KEEPER_AFTER_S:
-            self._children.hire_keeper()
+            self._children.start_keeper()
         return self._result(now)
 
     def let_go(self) -> None:
@@ -223,7 +333,7 @@ class Node:
                     Board(self._context.board).set(_CONTROLLER_IS_DONE, True)
             return
         if spec.role != OPTIONAL:
-            self.lacks_step |= is_srun(spec) and not self._has_step_begun(spec)
+            self.lacks_step |= _is_srun(spec) and not self._has_step_begun(spec)
             self._has_rank_failed |= spec.role == RANK
             self._note_failure(outcome, process.log, now + self._patience_s(spec), has_peers=True, role=spec.role)
         elif not self.is_stopping:

@@ -13,7 +13,6 @@ from sisyphus.model import task_context
 from sisyphus.store import filesystem
 from sisyphus.store.board import ALERTED, CUT_SHORT, DONE, Board
 from sisyphus.worker.channel import Channel
-from sisyphus.worker.done_file import note_earlier, settled_flags
 from sisyphus.worker.exit import flush_output
 
 # Roles
@@ -22,11 +21,14 @@ WORKER = "worker"  # it must not fail, but nobody waits for it
 OPTIONAL = "optional"  # it may fail
 LAUNCHER = "launcher"  # it starts others, here or elsewhere, and gets no signal that is meant for them
 
+MPI_AGENT = __name__  # the module that mpirun calls in place of ssh
+
 _CHORE_INTERVAL_S = 0.2
 _FOR_THE_RANKS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 _supervisor: Channel | None = None
 _workers_path = ""
+_EARLIER = "uphill: the done_file before this run"
 
 
 class CutShort(BaseException):
@@ -61,7 +63,7 @@ def run_processes(
     assert _supervisor is not None and context is not None
     board = Board(context.board)
     flush_output()
-    note_earlier(board, done_file)
+    _note_done_file(board, done_file)
     # A scheduler signals every process. This one must see the ranks through saving, and maybe finishing.
     before = {number: signal.signal(number, lambda *_: board.raise_flag(ALERTED)) for number in _FOR_THE_RANKS}
     _supervisor.send({"start": [_with_pid_file(spec, context.board)._asdict() for spec in specs]})
@@ -95,3 +97,35 @@ def torchrun_defaults() -> dict[str, str]:
         "PET_NNODES": str(meeting.n_nodes),
         **({"PET_LOCAL_ADDR": meeting.master_addr} if meeting.node_rank == 0 else {}),
     }
+
+
+def _note_done_file(board: Board, done_file: str | None) -> None:
+    """To tell one that this run writes from one that an earlier run has left."""
+    if done_file is not None and (version := _version(done_file)) is not None:
+        board.set(_EARLIER, version)
+
+
+def settled_flags(board: Board, done_file: str | None) -> frozenset[str]:
+    """After a signal, only a new done_file counts as DONE. With no signal, a script may find nothing left to do."""
+    flags = board.settled_flags(done_file)
+    if done_file is not None and ALERTED in flags and board.get(_EARLIER) == _version(done_file):
+        return board.flags()
+    return flags
+
+
+def _version(path: str) -> list[int] | None:
+    if not filesystem.is_visible(path):
+        return None
+    filesystem.forget_size(path)
+    status = os.stat(path)
+    return [status.st_size, status.st_mtime_ns]
+
+
+def mpi_daemon_key(host: str) -> str:
+    return f"uphill: mpirun's daemon on {host}"
+
+
+if __name__ == "__main__":  # as MPI_AGENT, it leaves the command for that host's task to pick up
+    _context = task_context.current()
+    assert _context is not None
+    Board(_context.board).set(mpi_daemon_key(sys.argv[1]), " ".join(sys.argv[2:]))

@@ -8,9 +8,9 @@ import contextlib
 import faulthandler
 import logging
 import os
-import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from sisyphus import global_settings as gs
@@ -31,11 +31,13 @@ from sisyphus.store.job_folder import JobFolder
 from sisyphus.store.records import Cause, Outcome, Rqmt, build, plain
 from sisyphus.store.task_files import TaskFiles
 from sisyphus.task import Task, calls_of, policy_of, typed_rqmt
-from sisyphus.worker import debugger, processes, spawned, start_up
+from sisyphus.worker import processes, start_up
 from sisyphus.worker.channel import Channel, Message
 from sisyphus.worker.exit import Exit, exit_promptly, flush_output, prepare_for_failure
+from sisyphus.worker.failures import KILLED
 
-KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # as Python and as a shell report it
+DEBUG_VARIABLE = "UPHILL_DEBUG"  # for `tk.debug`
+AT_START, ON_ERROR = "start", "error"
 
 
 class Assignment(NamedTuple):
@@ -152,7 +154,7 @@ def _run(assignment: Assignment, engine: EngineBase, engine_name: str, log: str 
     """Returns the names of the job's outputs, if this id alone can vouch for them."""
     files = assignment.files
     job = _load_job(files)
-    spawned.prepare_for(job, engine_name)
+    start_up.prepare_spawned_children(job, engine_name)
     await_inputs(job, assignment.submitted_elsewhere)
     while job._sis_update_inputs():
         pass
@@ -167,7 +169,7 @@ def _run(assignment: Assignment, engine: EngineBase, engine_name: str, log: str 
         with contextlib.suppress(Exception):  # it may call set_env, but it may also work only where the manager runs
             engine.get_rqmt(task, files.task_id, update=False)
     engine_env = {**containers.image_variables(os.environ), **engine._sis_environment(assignment.rqmt)}
-    call = debugger.caller()
+    debug = os.environ.pop(DEBUG_VARIABLE, None)
     environment = job._sis_environment.applied_to(os.environ, engine_env)
     os.environ.clear()
     os.environ.update(environment)
@@ -184,7 +186,10 @@ def _run(assignment: Assignment, engine: EngineBase, engine_name: str, log: str 
     os.makedirs(work, exist_ok=True)
     os.chdir(work)
     for args in calls_of(task, files.task_id):
-        call(getattr(job, files.task_name), *args)
+        if debug is None:
+            getattr(job, files.task_name)(*args)
+        else:
+            _debug(getattr(job, files.task_name), args, stop_at_start=debug == AT_START)
     return outputs if len(task.task_ids()) == 1 else None
 
 
@@ -192,7 +197,7 @@ def _outcome_of(error: BaseException) -> Outcome:
     if isinstance(error, SystemExit):
         logging.error("The task called sys.exit(%r). A task is finished only when its method returns.", error.code)
         return Outcome(Cause.INTERRUPTED, f"it called sys.exit({error.code!r})")
-    if isinstance(error, debugger.Quit):
+    if isinstance(error, _DebuggerQuit):
         return Outcome(Cause.INTERRUPTED, "the user quit its debugger")
     print(describe_exception(error), file=sys.stderr)
     if isinstance(error, KeyboardInterrupt):
@@ -205,3 +210,32 @@ def _outcome_of(error: BaseException) -> Outcome:
 def _headline(error: Any) -> str:
     text = str(error).strip().partition("\n")[0][:300]
     return text if isinstance(error, UserError) else f"{type(error).__name__}: {text}".removesuffix(": ")
+
+
+class _DebuggerQuit(BaseException):
+    pass
+
+
+def _debug(method: Callable[..., Any], args: tuple[Any, ...], stop_at_start: bool) -> None:
+    import bdb
+    import pdb
+    import traceback
+
+    has_quit = False
+
+    class Debugger(pdb.Pdb):
+        def set_quit(self) -> None:
+            nonlocal has_quit
+            has_quit = True
+            super().set_quit()
+
+    try:
+        Debugger().runcall(method, *args) if stop_at_start else method(*args)
+    except bdb.BdbQuit:
+        has_quit = True
+    except Exception as error:
+        print("".join(traceback.format_exception_only(error)), end="", file=sys.stderr)
+        pdb.post_mortem(error.__traceback__)
+        raise
+    if has_quit:  # runcall returns as if all had gone well, and the task would count as finished
+        raise _DebuggerQuit

@@ -23,7 +23,7 @@ _MOST_SAMPLES = 120
 _IDLE_BELOW_PERCENT = 3
 
 
-class Course:
+class UsageHistory:
     """How the samples went over time, in bounded space."""
 
     def __init__(self) -> None:
@@ -58,7 +58,7 @@ class UsageRecorder:
         self._sample_at = self._started_at + min(_FIRST_SAMPLE_S, gs.PLOGGING_INTERVAL)
         self._current = {"rss": 0.0, "vms": 0.0, "cpu": 0.0}
         self._peak = dict(self._current)
-        self._course = Course()
+        self._history = UsageHistory()
         self._mean_cpu: dict[str, float] = {}
         self._gpu_count = rqmt["gpu"] if isinstance(rqmt.get("gpu"), int | float) else 0
         self._gpus: Gpus | None = None
@@ -89,7 +89,7 @@ class UsageRecorder:
         try:
             self._gpus = self._gpus or Gpus(self._gpu_count, os.environ.get("CUDA_VISIBLE_DEVICES"))
             current = self._gpus.measure() | self._engine.get_job_used_resources(psutil.Process())
-            self._course.add(time.monotonic() - self._started_at, current)
+            self._history.add(time.monotonic() - self._started_at, current)
             self._peak |= {key: max(value, self._peak.get(key, 0)) for key, value in current.items()}
             self._current = current
         except psutil.Error:
@@ -114,9 +114,9 @@ class UsageRecorder:
         usage = {
             "max": self._peak,
             "current": self._current,
-            "mean": self._course.means() | self._mean_cpu,
-            "samples": self._course.samples,
-            "gpu_idle_time": self._course.gpu_idle_s / 3600,
+            "mean": self._history.means() | self._mean_cpu,
+            "samples": self._history.samples,
+            "gpu_idle_time": self._history.gpu_idle_s / 3600,
             "used_time": (self._written_at - self._started_at) / 3600,
             "current_time": time.ctime(),
             "out_of_memory": out_of_memory,

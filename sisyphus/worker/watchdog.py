@@ -1,19 +1,34 @@
-"""Notices a training that is alive but gets nowhere."""
+"""Notices ranks that are alive but get nowhere: during a training, or after they have said that they are done."""
 
 import contextlib
 import os
+import signal
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import psutil
 
 from sisyphus.attempts.lease import Lease
+from sisyphus.attempts.logs import note
+from sisyphus.base import descendants
 from sisyphus.checkpoints import finding
 from sisyphus.model.task_context import TaskContext
 from sisyphus.store import filesystem
-from sisyphus.store.board import DONE, ENDING, Board, TeardownFiles
+from sisyphus.store.board import DONE, ENDING, IDLE, Board, TeardownFiles
 from sisyphus.store.records import Cause, CheckpointLayout, Outcome, RecoveryRules
 from sisyphus.store.task_files import TaskFiles
+from sisyphus.worker.children import STOP_SIGNALS
+from sisyphus.worker.failures import outcome_of_status
 
 _LOOKS_PER_TIMEOUT = 5
 _STARTUP_IN_TIMEOUTS = 5
 _SHORTEST_STARTUP_S = 60
+_LOOKS_PER_PATIENCE = 5
+_COMPUTING_IN_PATIENCES = 5  # a hang may spin
+_TRICKLING_S = 3600  # a hang may have a logger's thread beside it
+_MORE_THAN_A_TRICKLE = 1024**2
+_BUSY_SHARE = 0.05  # of a core
+_STOPPED = (*(-number for number in STOP_SIGNALS), *(128 + number for number in STOP_SIGNALS))
 
 
 def long_timeout_s(rules: RecoveryRules | None) -> float:
@@ -81,3 +96,99 @@ class Watchdog:
             with contextlib.suppress(OSError), open(log, "rb") as file:  # on NFS, stat alone may be a minute old
                 total += file.seek(0, os.SEEK_END)
         return total
+
+
+class Rank(NamedTuple):
+    subject: str
+    env: Mapping[str, str]
+    log: str
+    pid: int | None  # None until its launcher has started it
+
+
+class Teardown:
+    """Sees a node's ranks out after they have said that they are done. A crash or a hang is then only a warning."""
+
+    def __init__(self, context: TaskContext, patience_s: float) -> None:
+        self.look_at = 0.0
+        self.given_up: set[str] = set()  # by subject; one that is stuck in the kernel may never end
+        self._files = TeardownFiles(context.board)
+        self._node_rank, self._nodes = context.node_rank, len(context.hosts)
+        self._patience_s = patience_s
+        self._activities: dict[str, _Activity] = {}
+        self._states = {ENDING: False, IDLE: False}
+
+    def excuses(self, rank: Rank, status: int) -> bool:
+        """Whether this failure came after the process's work. A stop from outside may have cut its writing short."""
+        with contextlib.suppress(OSError):
+            if status not in _STOPPED and self._files.has_said_done(rank.env):
+                self._warn(rank, f"after it had called done(), {outcome_of_status(rank.subject, status).detail}")
+                return True
+        return False
+
+    def advance(self, ranks: Sequence[Rank], now: float) -> None:
+        """Ends hanging ranks, but only once all nodes are idle: one that writes may still need the others."""
+        self.look_at = now + self._patience_s / _LOOKS_PER_PATIENCE
+        if not self._files.count_done():
+            return
+        is_ending = all(self._files.has_said_done(rank.env) for rank in ranks)
+        self._publish(ENDING, is_ending)
+        if not is_ending:
+            return
+        for rank in ranks:
+            self._activities.setdefault(rank.subject, _Activity(self._patience_s)).observe(rank, now)
+        is_idle = all(self._activities[rank.subject].has_ceased for rank in ranks)
+        self._publish(IDLE, is_idle)
+        if ranks and is_idle and self._files.count_nodes(IDLE) == self._nodes:
+            for rank in ranks:
+                self.given_up.add(rank.subject)
+                descendants.send({process.pid for process in _family(rank.pid)}, signal.SIGKILL)
+                self._warn(rank, f"after it had called done(), {rank.subject} hung and was killed")
+
+    def _publish(self, state: str, holds: bool) -> None:
+        if holds != self._states[state]:
+            self._files.set_state(self._node_rank, state, holds)
+            self._states[state] = holds
+
+    def _warn(self, rank: Rank, text: str) -> None:
+        note(rank.log, f"Warning: {text}.")
+        with contextlib.suppress(OSError):
+            self._files.warn(self._node_rank, f"{text} (see {os.path.basename(rank.log)})")
+
+
+class _Activity:
+    """Tells a rank that is still writing its results from one that hangs. The weaker a sign, the sooner it runs out."""
+
+    def __init__(self, patience_s: float) -> None:
+        self._written = self._busy_at = self._looked_at = self._cpu_s = 0.0
+        computing_s = _COMPUTING_IN_PATIENCES * patience_s
+        self._resting, self._computing = Lease(patience_s), Lease(computing_s)
+        self._trickling = Lease(max(_TRICKLING_S, computing_s))
+
+    @property
+    def has_ceased(self) -> bool:
+        return self._resting.expired or self._computing.expired or self._trickling.expired
+
+    def observe(self, rank: Rank, now: float) -> None:
+        written, cpu_s, is_busy = 0, 0.0, False
+        for process in _family(rank.pid):
+            with contextlib.suppress(psutil.Error, AttributeError):  # only Linux counts what is written
+                cpu_s += sum(process.cpu_times()[:4])
+                is_busy |= process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+                written += process.io_counters().write_chars
+        # Output is no result. The log also holds earlier runs, so only changes of this number mean anything.
+        written -= os.path.getsize(rank.log)
+        self._written = max(self._written, written) if self._looked_at else written
+        if is_busy or cpu_s - self._cpu_s > _BUSY_SHARE * (now - self._looked_at):
+            self._busy_at = now
+        self._looked_at, self._cpu_s = now, cpu_s
+        self._resting.observe((self._written, self._busy_at), now)
+        self._computing.observe(self._written, now)
+        self._trickling.observe(self._written // _MORE_THAN_A_TRICKLE, now)
+
+
+def _family(pid: int | None) -> list[psutil.Process]:
+    with contextlib.suppress(psutil.Error):
+        if pid is not None:
+            process = psutil.Process(pid)
+            return [process, *process.children(recursive=True)]
+    return []

@@ -8,25 +8,23 @@ from types import SimpleNamespace
 
 import sisyphus.worker.children
 import sisyphus.worker.main
-import sisyphus.worker.signals
 from simulation import recipe, system
-from sisyphus.attempts.claims import Terms, TurnedAway
+from sisyphus.attempts.claims import ClaimRefused, TaskSpec
 from sisyphus.attempts.foreign import OWN_USAGE_KEY
 from sisyphus.base import descendants
 from sisyphus.provenance import code_version
-from sisyphus.rendezvous import network
-from sisyphus.rendezvous.addresses import reserve_port
+from sisyphus.rendezvous import addresses as real_addresses
 from sisyphus.store import board
 from sisyphus.store.records import Cause, Outcome
 from sisyphus.task import policy_of
-from sisyphus.worker import command_line, node, usage
+from sisyphus.worker import add_arguments, node, usage
 from sisyphus.worker.failures import outcome_of_status
 
 _SHORTEST_WAIT_S = 0.5  # a supervisor would look more often, only to find nothing new
 _KEEPERS_GRACE_S = 10
 
 _parser = argparse.ArgumentParser()
-command_line.add_arguments(_parser)
+add_arguments(_parser)
 
 
 def start(world, host, argv, env):
@@ -99,7 +97,7 @@ def _task_and_id(files):
     return files.task_name, files.task_id
 
 
-class Node:
+class NodeProcesses:
     has_launcher = ran_ranks = is_finishing = holds_step = lacks_step = False
     pause_s = math.inf
 
@@ -222,7 +220,7 @@ def _send(pids, *signals):
 
 def _ask_job(files):
     task = system.world.judge.record_of(files.job_folder, *_task_and_id(files)).task
-    return Terms(policy_of(task), task.rqmt())
+    return TaskSpec(policy_of(task), task.rqmt())
 
 
 def _watching(admit):
@@ -230,14 +228,14 @@ def _watching(admit):
         worker = system.world.kernel.process
         worker.allocation = allocation.id
         try:
-            ticket = admit(files, engine, allocation, *args)
-        except TurnedAway as reason:
+            claimed = admit(files, engine, allocation, *args)
+        except ClaimRefused as reason:
             kinds = {"has not ended": "running", "is finished": "finished", "its state is": "failed"}
             if kind := next((kind for words, kind in kinds.items() if words in str(reason)), None):
                 system.world.kernel.seen[f"path: a worker leaves a {kind} task alone"] += 1
             raise
-        worker.attempt = ticket.number
-        return ticket
+        worker.attempt = claimed.number
+        return claimed
 
     return watched
 
@@ -245,12 +243,12 @@ def _watching(admit):
 def install():
     port = SimpleNamespace(getsockname=lambda: ("", 29500), close=lambda: None)
     for real, stand_in in (
-        (node.Node, Node),
+        (node.NodeProcesses, NodeProcesses),
         (sisyphus.worker.children.Children, Children),
-        (sisyphus.worker.signals.Signals, Signals),
+        (sisyphus.worker.children.Signals, Signals),
         (usage.UsageRecorder, UsageRecorder),
-        (network.Network, Network),
-        (reserve_port, lambda *_: port),
+        (real_addresses.Network, Network),
+        (real_addresses.reserve_port, lambda *_: port),
         (descendants.labelled, _labelled),
         (descendants.send, _send),
         (descendants.terminate_worker, lambda pid: terminate(system.world, system.world.kernel.processes[pid])),

@@ -158,7 +158,7 @@ def test_an_exception_is_shown_with_the_frames_of_the_recipe_alone(lab):
     output = lab.manager(status=1)
     assert "ZeroDivisionError" in output
     assert "recipe/lab.py" in output
-    assert "_task_process" not in output
+    assert "task_process" not in output
     assert markers(lab) == ["error.run.1"]
 
 

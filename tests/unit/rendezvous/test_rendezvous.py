@@ -17,6 +17,7 @@ from sisyphus.attempts.lease import Lease
 from sisyphus.base.errors import BadValue
 from sisyphus.base.process import ProcessId
 from sisyphus.rendezvous.addresses import (
+    Network,
     NoFreePort,
     candidates,
     interface_towards,
@@ -25,7 +26,6 @@ from sisyphus.rendezvous.addresses import (
     reserve_port,
 )
 from sisyphus.rendezvous.master import Rules
-from sisyphus.rendezvous.network import Network
 from sisyphus.rendezvous.registry_gang import RegistryGang
 from sisyphus.store.records import Cause, Outcome
 from sisyphus.store.registry_files import NodeEntry, RegistryFiles
