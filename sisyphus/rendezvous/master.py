@@ -182,6 +182,6 @@ def _have_succeeded(generation: Generation, entries: dict[str, NodeEntry | None]
 def _seated(master: NodeEntry, ready: list[NodeEntry], before: Sequence[str], count: int) -> list[NodeEntry]:
     """Nodes keep their ranks, and so their logs and caches. Newcomers fill the gaps."""
     waiting = {entry.id: entry for entry in sorted(ready, key=lambda entry: entry.process)}
-    kept = [waiting.pop(node, None) for node in before[1:]] or [None] * (count - 1)
+    kept = [waiting.pop(before[rank], None) if rank < len(before) else None for rank in range(1, count)]
     newcomers = iter(waiting.values())
     return [master, *(entry or next(newcomers) for entry in kept)]
