@@ -19,7 +19,7 @@ class Generation(NamedTuple):
     end: Outcome | None = None
 
 
-class Settlement(NamedTuple):
+class AllStopped(NamedTuple):
     """For the master: no process of the attempt is left on any node."""
 
     outcome: Outcome | None  # of the latest generation, if there was one
@@ -30,7 +30,7 @@ class Gang(Protocol):
     """One node's view. Nothing here blocks or reads a clock: the supervisor calls `advance` again and again."""
 
     latest: Generation | None
-    settlement: Settlement | None
+    all_stopped: AllStopped | None
     obstacle: Outcome | None  # why no further generation can start
     is_dropped: bool
     is_presumed_dead: bool  # so its successors may be running already
@@ -56,7 +56,7 @@ class Gang(Protocol):
         """No process of the latest generation is left on this node."""
 
     def allow_restart(self) -> None:
-        """The master's answer to a settlement, unless that is a verdict."""
+        """The master's answer once all have stopped, unless that is a verdict."""
 
     def leave(self) -> None: ...
 
@@ -70,7 +70,7 @@ class SoloGang:
     is_dropped = is_presumed_dead = has_lost_nodes = False
 
     def __init__(self, node_name: str) -> None:
-        self.settlement: Settlement | None = None
+        self.all_stopped: AllStopped | None = None
         self.obstacle: Outcome | None = None
         self._name = node_name
         self._succeeded = False
@@ -108,13 +108,13 @@ class SoloGang:
 
     def confirm_stop(self) -> None:
         assert self.latest is not None
-        self.settlement = Settlement(self.latest.end, self._succeeded)
+        self.all_stopped = AllStopped(self.latest.end, self._succeeded)
 
     def allow_restart(self) -> None:
         assert self.latest is not None
         before, self._port = self._port, addresses.reserve_port()
         before.close()
-        self.settlement, self._succeeded = None, False
+        self.all_stopped, self._succeeded = None, False
         self.latest = self._generation(self.latest.number + 1)
 
     def leave(self) -> None:

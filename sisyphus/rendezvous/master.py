@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sisyphus.attempts.lease import Lease, Watch
 from sisyphus.rendezvous import addresses
 from sisyphus.rendezvous.addresses import Network
-from sisyphus.rendezvous.gang import Generation, Settlement
+from sisyphus.rendezvous.gang import AllStopped, Generation
 from sisyphus.store.records import Cause, Outcome
 from sisyphus.store.registry_files import End, NodeEntry, RegistryFiles, Roster
 
@@ -50,7 +50,7 @@ class Master:
 
     def review(
         self, own: NodeEntry, latest: Generation | None, previous: End, now: float, can_write: bool
-    ) -> Ending | Settlement | Roster | None:
+    ) -> Ending | AllStopped | Roster | None:
         """What is to be done now."""
         members = () if latest is None else latest.roster.ids
         ids = sorted({*self._files.node_ids(), *members} - {own.id, *previous.silent})
@@ -76,19 +76,21 @@ class Master:
         if busy:
             return None
         if previous.obstacle is not None or not self.may_start:
-            return self._settlement(latest, previous, entries)
+            return self._all_stopped(latest, previous, entries)
         return self._gather(own, others, latest, now, can_write)
 
-    def _settlement(self, latest: Generation | None, previous: End, entries: dict[str, NodeEntry | None]) -> Settlement:
+    def _all_stopped(
+        self, latest: Generation | None, previous: End, entries: dict[str, NodeEntry | None]
+    ) -> AllStopped:
         if latest is None or latest.end is None:
-            return Settlement(None)
+            return AllStopped(None)
         outcome = latest.end
         if outcome.cause not in (Cause.SUCCEEDED, Cause.LOST) and not outcome.planned:
             # What befell one node may only be the consequence of another's death, which takes longer to show.
             gone = (node for node in latest.roster.ids if node in previous.silent)
             if vanished := next((node for node in gone if not _has_stopped(self._files.entry(node), latest)), None):
                 outcome = loss_of(vanished, None, latest)
-        return Settlement(outcome, _have_succeeded(latest, entries))
+        return AllStopped(outcome, _have_succeeded(latest, entries))
 
     def _gather(
         self, own: NodeEntry, others: list[NodeEntry], latest: Generation | None, now: float, can_write: bool

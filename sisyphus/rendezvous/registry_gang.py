@@ -5,7 +5,7 @@ from typing import Any
 
 from sisyphus.attempts.lease import Lease, Watch, beat_interval_s
 from sisyphus.rendezvous.addresses import Network, NoFreePort, candidates
-from sisyphus.rendezvous.gang import Generation, Settlement
+from sisyphus.rendezvous.gang import AllStopped, Generation
 from sisyphus.rendezvous.master import Ending, Master, Rules, is_near, loss_of
 from sisyphus.store.records import Cause, Outcome
 from sisyphus.store.registry_files import End, NodeEntry, RegistryFiles, Roster
@@ -19,7 +19,7 @@ _MASTERS_PAUSE_PER_NODE_S = 0.002  # it reads every entry
 class RegistryGang:
     def __init__(self, files: RegistryFiles, entry: NodeEntry, rules: Rules, network: Network) -> None:
         self.latest: Generation | None = None
-        self.settlement: Settlement | None = None
+        self.all_stopped: AllStopped | None = None
         self.obstacle: Outcome | None = None
         self.is_dropped = self.is_presumed_dead = self.has_lost_nodes = False
         self.master_id: str | None = None
@@ -91,7 +91,7 @@ class RegistryGang:
 
     def allow_restart(self) -> None:
         if self._master is not None:
-            self._master.may_start, self.settlement, self._pause_s = True, None, _SHORTEST_PAUSE_S
+            self._master.may_start, self.all_stopped, self._pause_s = True, None, _SHORTEST_PAUSE_S
 
     def leave(self) -> None:
         self._update(left=True)
@@ -125,7 +125,7 @@ class RegistryGang:
         if roster.ids:
             rank = roster.ids.index(self._entry.id) if self._entry.id in roster.ids else None
             restarts = 0 if self.latest is None else self.latest.restarts + 1
-            self.latest, self.settlement = Generation(self._number, roster, rank, restarts), None
+            self.latest, self.all_stopped = Generation(self._number, roster, rank, restarts), None
             self.master_id = roster.ids[0]
 
     def _take_end(self, end: End) -> None:
@@ -138,7 +138,7 @@ class RegistryGang:
         if self._master is not None and self._roster is not None and self._roster.ids:
             self._master.may_start = False
         self._number, self._roster, self._previous, self._wanted = self._number + 1, None, end, None
-        self.obstacle, self.settlement, self._pause_s = end.obstacle, None, _SHORTEST_PAUSE_S
+        self.obstacle, self.all_stopped, self._pause_s = end.obstacle, None, _SHORTEST_PAUSE_S
         if self.master_id != end.master:
             self.master_id, self._master, self._probe_at, self._is_probing = end.master, None, -float("inf"), False
             self._network.hang_up()
@@ -160,7 +160,7 @@ class RegistryGang:
         except NoFreePort as error:
             self._wanted = Ending(Outcome(Cause.LOST, str(error)), is_last=True)
             return
-        self.settlement = step if isinstance(step, Settlement) else None
+        self.all_stopped = step if isinstance(step, AllStopped) else None
         if isinstance(step, Ending):
             self._wanted = self._wanted or step
         elif isinstance(step, Roster) and self._roster is None and self._files.publish_roster(self._number, step):

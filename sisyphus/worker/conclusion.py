@@ -41,12 +41,12 @@ class Conclusion:
 
     def outcome_of_attempt(self, gang: Gang, may_be_cut_short: bool) -> Outcome | None:
         """None if a new generation is to follow. That is then on record."""
-        settlement, latest, obstacle = gang.settlement, gang.latest, gang.obstacle
-        assert settlement is not None
-        if latest is None or settlement.outcome is None:
+        all_stopped, latest, obstacle = gang.all_stopped, gang.latest, gang.obstacle
+        assert all_stopped is not None
+        if latest is None or all_stopped.outcome is None:
             assert obstacle is not None
             return obstacle._replace(cause=Cause.NOT_RUN) if obstacle.cause is Cause.LOST else obstacle
-        outcome = self._checked(settlement.outcome, settlement.all_succeeded, latest.number, may_be_cut_short)
+        outcome = self._checked(all_stopped.outcome, all_stopped.all_succeeded, latest.number, may_be_cut_short)
         files, number = self._files, self._claimed.number
         if outcome.cause is Cause.SUCCEEDED:
             return outcome._replace(detail=self._warning(latest.number)) if may_be_cut_short else outcome

@@ -159,7 +159,7 @@ class Supervisor:
             yield Seen.PROCESSES_GONE
         if gang.obstacle is not None:
             yield Seen.NO_RESTART
-        if gang.settlement is not None:
+        if gang.all_stopped is not None:
             yield Seen.ALL_STOPPED
         if time.monotonic() >= self._timer_at:
             yield Seen.TIMER
@@ -191,9 +191,10 @@ class Supervisor:
             case Do.KILL | states.StopTask():
                 self._shutdown = Shutdown(self._remaining, grace_s=0)
             case Do.CLOSE_TASK:
-                self._run, self._closed = None, run and run.node
+                self._run = self._closed = None
                 if run is not None:
                     run.node.close()
+                    self._closed = run.node
                 self._children.dismiss_keeper()
             case Do.CONFIRM_STOP:
                 if self._closed is not None and self._closed.has_succeeded:

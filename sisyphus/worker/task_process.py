@@ -216,7 +216,7 @@ class _DebuggerQuit(BaseException):
     pass
 
 
-def _debug(method: Callable[..., Any], args: tuple[Any, ...], stop_at_start: bool) -> None:
+def _debug(method: Callable[..., Any], args: list[Any], stop_at_start: bool) -> None:
     import bdb
     import pdb
     import traceback

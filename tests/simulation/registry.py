@@ -129,8 +129,8 @@ class Node:
         elif gang.is_dropped:
             gang.leave()
             self.is_dead = True
-        elif gang.settlement is not None:
-            outcome = gang.settlement.outcome
+        elif gang.all_stopped is not None:
+            outcome = gang.all_stopped.outcome
             if gang.obstacle is None and outcome.cause is not Cause.SUCCEEDED:
                 gang.allow_restart()
             else:

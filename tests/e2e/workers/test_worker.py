@@ -122,6 +122,20 @@ def test_open_files_threads_and_exit_handlers_are_completed_before_the_task_coun
     assert "from C" in log(lab)
 
 
+def test_c_libraries_finish_even_if_python_has_nothing_left_to_do(lab):
+    body = """
+        import ctypes
+        def body(job):
+            libc = ctypes.CDLL(None)
+            libc.strdup.restype = ctypes.c_void_p
+            libc.printf(b"buffered in C")
+            libc["__cxa_atexit"](libc.puts, ctypes.c_void_p(libc.strdup(b"exit handler in C")), None)
+    """
+    lab.prepare(body)
+    lab.manager()
+    assert "buffered in C" in log(lab) and "exit handler in C" in log(lab)
+
+
 @pytest.mark.parametrize("end", ["raise ValueError('bad')", "sys.exit(3)"])
 def test_a_task_that_does_not_return_saves_its_files_and_waits_for_no_thread(lab, end):
     body = f"""

@@ -264,7 +264,7 @@ def test_a_master_that_falls_silent_before_all_have_met_ends_the_wait(join):
     _, other = join(3), join(3)
     advance([other], range(33))
     assert "was lost before all nodes had met" in other.obstacle.detail
-    assert other.settlement is not None
+    assert other.all_stopped is not None
 
 
 def test_a_surplus_node_gets_no_rank(trio, join):
@@ -287,11 +287,11 @@ def test_the_first_failure_stands_and_the_master_gives_the_verdict_once_all_have
     trio[0].report_failure(Outcome(Cause.FAILED, "second"))
     for gang in trio:
         advance(trio, [1, 1])
-        assert not any(one.settlement for one in trio)
+        assert not any(one.all_stopped for one in trio)
         gang.confirm_stop()
     advance(trio, [2])
     assert ends(trio) == [first] * 3
-    assert [gang.settlement and gang.settlement.outcome for gang in trio] == [first, None, None]
+    assert [gang.all_stopped and gang.all_stopped.outcome for gang in trio] == [first, None, None]
 
 
 @pytest.mark.parametrize("silent", [0, 2], ids=["master", "other"])
@@ -304,7 +304,7 @@ def test_a_silent_node_is_lost_after_the_timeout_and_a_survivor_gives_the_verdic
         assert (gang.latest.end.cause, gang.latest.end.detail[:6]) == (Cause.LOST, f"node {silent}")
         gang.confirm_stop()
     advance(survivors, [33])
-    assert [gang.settlement.outcome for gang in survivors if gang.settlement] == [survivors[0].obstacle]
+    assert [gang.all_stopped.outcome for gang in survivors if gang.all_stopped] == [survivors[0].obstacle]
 
 
 def test_a_failure_that_a_dead_node_has_caused_counts_as_its_loss(trio):
@@ -313,7 +313,7 @@ def test_a_failure_that_a_dead_node_has_caused_counts_as_its_loss(trio):
     for gang in trio[:2]:
         gang.confirm_stop()
     advance(trio[:2], range(2, 35))
-    assert (trio[0].settlement.outcome.cause, trio[0].settlement.outcome.detail[:6]) == (Cause.LOST, "node 2")
+    assert (trio[0].all_stopped.outcome.cause, trio[0].all_stopped.outcome.detail[:6]) == (Cause.LOST, "node 2")
 
 
 def test_a_dropped_node_that_comes_back_writes_nothing(join, tmp_path):
