@@ -82,7 +82,14 @@ class Done(State):
     outcome: Outcome | None = None  # of the attempt, if it fell to this node to say so
 
 
+@dataclass(frozen=True)
+class _WithOutcome:
+    outcome: Outcome
+
+
 class Seen(enum.Enum):
+    """The events that carry nothing."""
+
     SUPERSEDED = "the attempt has its verdict, or the gang takes this node for dead"
     DROPPED = "the gang goes on without this node"
     SPARE = "a generation is running without this node"
@@ -98,9 +105,8 @@ class Seen(enum.Enum):
     CRASH = "the supervisor has raised an exception"
 
 
-@dataclass(frozen=True)
-class Signalled:
-    outcome: Outcome
+class Signalled(_WithOutcome):
+    """The supervisor has received a signal to stop."""
 
 
 @dataclass(frozen=True)
@@ -108,14 +114,12 @@ class InRoster:
     generation: Generation
 
 
-@dataclass(frozen=True)
-class TaskEnded:
-    outcome: Outcome
+class TaskEnded(_WithOutcome):
+    """This node has its result."""
 
 
-@dataclass(frozen=True)
-class GenerationEnded:
-    outcome: Outcome
+class GenerationEnded(_WithOutcome):
+    """On all nodes, for the first reason that any has reported."""
 
 
 @dataclass(frozen=True)
@@ -129,6 +133,8 @@ class WriteFailed:
 
 
 class Do(enum.Enum):
+    """The actions that carry nothing."""
+
     MEASURE_USAGE = "from now on"
     CLEAR_HOST = "kill what a dead node may have left here"
     START_TASK = "unless a last look shows that the attempt is superseded"
@@ -143,19 +149,16 @@ class Do(enum.Enum):
     LEAVE = "tell the gang that this node is gone"
 
 
-@dataclass(frozen=True)
-class Report:
-    outcome: Outcome
+class Report(_WithOutcome):
+    """This node's result, to the gang."""
 
 
-@dataclass(frozen=True)
-class GiveUp:
-    outcome: Outcome
+class GiveUp(_WithOutcome):
+    """End the generation, and rule out any other."""
 
 
-@dataclass(frozen=True)
-class StopTask:
-    outcome: Outcome
+class StopTask(_WithOutcome):
+    """With the grace period that suits this end of the generation."""
 
 
 @dataclass(frozen=True)
