@@ -6,7 +6,7 @@ import select
 import signal
 import sys
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import psutil
 
@@ -14,9 +14,7 @@ from sisyphus.attempts.logs import redirect_descriptors
 from sisyphus.base import descendants, settings_files
 from sisyphus.worker.channel import Channel, Message
 from sisyphus.worker.exit import flush_output
-
-if TYPE_CHECKING:
-    from sisyphus.worker.processes import ProcessSpec
+from sisyphus.worker.processes import ProcessSpec
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 SUPERVISOR_VARIABLE = "UPHILL_SUPERVISOR"  # the descriptor of a channel, which makes `sis worker` a task's process
@@ -155,7 +153,7 @@ class Children:
             ours.send(order)
         return pid, ours
 
-    def execute(self, spec: "ProcessSpec", log: str | None) -> int:
+    def execute(self, spec: ProcessSpec, log: str | None) -> int:
         supervisor = os.getpid()
         # Until the child has its own handlers, a signal meant for it would only leave a note in its copy of ours.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
