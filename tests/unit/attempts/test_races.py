@@ -6,7 +6,7 @@ import pytest
 from support.in_process import empty_model  # noqa: F401
 
 from sisyphus import Job, Task, gs, tk
-from sisyphus.attempts.claims import Terms, TurnedAway, admit, fencing_wait_s
+from sisyphus.attempts.claims import ClaimRefused, TaskSpec, admit, fencing_wait_s
 from sisyphus.attempts.verdicts import WITHDRAWN, cancel_unclaimed, give_verdict
 from sisyphus.base.process import ProcessId
 from sisyphus.engine import Allocation
@@ -45,7 +45,7 @@ def run_far_away(files, number):
 
 def arrive(task, files):
     """As a worker that the scheduler has requeued."""
-    return admit(files, LocalEngine(), Allocation("requeued"), lambda: Terms(policy_of(task), {}), force=False)
+    return admit(files, LocalEngine(), Allocation("requeued"), lambda: TaskSpec(policy_of(task), {}), force=False)
 
 
 def cache_listing(monkeypatch, folder):
@@ -88,7 +88,7 @@ def test_a_manager_does_not_repeat_a_task_whose_worker_died_between_its_verdict_
 
 
 def test_a_stale_listing_does_not_make_a_requeued_worker_repeat_it_either(interrupted_behind_a_cache):
-    with pytest.raises(TurnedAway, match="interrupted_not_resumable"):
+    with pytest.raises(ClaimRefused, match="interrupted_not_resumable"):
         arrive(*interrupted_behind_a_cache)
 
 
@@ -158,5 +158,5 @@ def test_a_late_worker_does_not_repeat_a_job_that_was_finished_and_cleaned_up_wh
         return publish(self, number, record)
 
     monkeypatch.setattr(TaskFiles, "publish", publish_late)
-    with pytest.raises(TurnedAway, match="it is finished"):
+    with pytest.raises(ClaimRefused, match="it is finished"):
         arrive(task, files)
