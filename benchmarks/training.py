@@ -28,16 +28,16 @@ def py():
 
 STOPWATCH = """
 import time
-from sisyphus.worker.arrival import Arrival
+from sisyphus.worker import supervisor
 
 def timed(name, real):
     def call(*args):
         open(f"{name}.{time.time()}", "w").close()
         return real(*args)
-    setattr(Arrival, name, call)
+    setattr(supervisor, name, call)
 
-timed("join_gang", Arrival.join_gang)
-timed("announce", Arrival.announce)
+timed("join_gang", supervisor.join_gang)
+timed("announce", supervisor.announce)
 """
 
 # Rank 1 dies in each run but the last. A run is counted by the files, since torchrun has a counter of its own.

@@ -22,7 +22,7 @@ from sisyphus.base.process import host_name
 from sisyphus.engines.booking.ledger import Followed
 from sisyphus.store import filesystem
 from sisyphus.store.bookings import BookingFiles, WorkerCall, output_file
-from sisyphus.worker.signals import STOP_SIGNALS, Signals
+from sisyphus.worker.children import STOP_SIGNALS, Signals
 
 ALLOCATION_VARIABLE = "UPHILL_ALLOCATION"
 

@@ -13,8 +13,8 @@ from sisyphus.base.invocation import PACKAGE_FOLDER
 from sisyphus.jobs.recovery import awaited, own_context
 from sisyphus.rendezvous.addresses import interface_towards
 from sisyphus.store.board import Board
-from sisyphus.worker import mpi_agent, rank_shim
-from sisyphus.worker.processes import LAUNCHER, ProcessSpec, workers_path
+from sisyphus.worker import rank_shim
+from sisyphus.worker.processes import LAUNCHER, MPI_AGENT, ProcessSpec, mpi_daemon_key, workers_path
 
 _PATIENCE_S = 2  # a launcher fails when a rank does, and the rank says more
 _WOULD_MISLEAD_MPIRUN = ("SLURM_", "SGE_", "PE_HOSTFILE", "PBS_", "LSB_")
@@ -99,14 +99,14 @@ def _mpirun(launch: Launch) -> list[ProcessSpec]:
         return [*ranks, _launcher("mpirun", argv, env)]
     if hosts.index(hosts[context.node_rank]) != context.node_rank:
         return ranks  # another node on this host has the daemon
-    command = awaited(Board(context.board), mpi_agent.order_for(hosts[context.node_rank]))
+    command = awaited(Board(context.board), mpi_daemon_key(hosts[context.node_rank]))
     return [*ranks, _launcher(f"mpirun {context.node_rank}", ["sh", "-c", command], env)]
 
 
 def _mpi_parameters() -> dict[str, str]:
     """Open MPI 4 reads the first kind. Open MPI 5 leaves starting to PRRTE, which reads the second."""
     of_agent = {
-        "agent": f"{os.path.basename(sys.executable)} -m {mpi_agent.__name__}",
+        "agent": f"{os.path.basename(sys.executable)} -m {MPI_AGENT}",
         "no_tree_spawn": "1",
         "pass_environ_mca_params": "0",  # each node has its own interface
     }

@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from sisyphus.cli import streams
-from sisyphus.worker.command_line import add_arguments as add_arguments
+from sisyphus.worker import add_arguments as add_arguments
 
 
 def run(options: argparse.Namespace) -> int:

@@ -29,7 +29,7 @@ from sisyphus.ui.console.querying import Subject, get_job
 from sisyphus.ui.console.serial_engine import SerialEngine
 from sisyphus.ui.terminal.reporter import Reporter
 from sisyphus.ui.terminal.text import sis_command
-from sisyphus.worker import debugger
+from sisyphus.worker import task_process
 
 _POLL_S = 0.02
 _SCRIPT_SETTINGS = {
@@ -124,7 +124,7 @@ def debug(job: Subject, task_name: str | None = None, task_id: int = 1, on_error
         command = sis_command("retry", "--reopen", found)
         raise UserError(f"{found} is finished. To run it again, first reopen it with `{command}`.")
     call = _worker_call(found, task_name or unfinished[0].name(), task_id)
-    env = os.environ | {debugger.VARIABLE: debugger.ON_ERROR if on_error else debugger.AT_START}
+    env = os.environ | {task_process.DEBUG_VARIABLE: task_process.ON_ERROR if on_error else task_process.AT_START}
     with subprocess.Popen(call, cwd=gs.BASE_DIR, env=env) as worker:
         while worker.poll() is None:
             with contextlib.suppress(KeyboardInterrupt):  # it reaches the worker too, which needs the terminal to end

@@ -96,6 +96,6 @@ def test_a_failed_task_is_examined_and_finished_under_the_debugger(setup, termin
     seen = debug(", on_error=True", "p number * 21", "c")
     assert "-> assert number != self.failing" in seen and "42" in seen and (job / "error.run.2").exists()
     seen = debug("", "q")
-    assert '-> note(f"id {number}")' in seen and "_debugger.py" not in seen and not (job / "finished.run.2").exists()
+    assert '-> note(f"id {number}")' in seen and "task_process.py" not in seen and not (job / "finished.run.2").exists()
     assert "id 2 speaks" in debug("", "!self.failing = 0", "c") and (job / "finished.run.2").exists()
     assert "needs a terminal" in script(setup, "tk.debug('array')", status=1)

@@ -16,7 +16,7 @@ from sisyphus.store.records import Cause, CheckpointLayout, Claim, Intent, Outco
 from sisyphus.store.task_files import TaskFiles
 from sisyphus.views.attempts import attempts
 from sisyphus.views.restarts import losses
-from sisyphus.worker.usage import Course
+from sisyphus.worker.usage import UsageHistory
 
 GPUS = """
 def engine():
@@ -133,7 +133,7 @@ def test_lost_time_is_what_came_after_the_last_checkpoint(tmp_path):
 
 
 def test_the_course_of_a_long_run_stays_small_and_knows_its_means():
-    course = Course()
+    course = UsageHistory()
     for second in range(5, 100_001, 5):
         course.add(second, {"rss": 1, "cpu": 200, "gpu": 80 if second <= 75_000 else 0})
     assert (course.means(), course.gpu_idle_s) == ({"cpu": 200, "gpu": 60}, 25_000)
