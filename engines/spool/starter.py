@@ -21,7 +21,7 @@ from sisyphus.base.invocation import PACKAGE_FOLDER
 from sisyphus.base.process import host_name
 from sisyphus.engines.spool.entries import Entry, EntryFiles, WorkerCall, output_file
 from sisyphus.store import filesystem
-from sisyphus.worker.signals import STOP_SIGNALS, Signals
+from sisyphus.worker.children import STOP_SIGNALS, Signals
 
 ALLOCATION_VARIABLE = "UPHILL_ALLOCATION"
 

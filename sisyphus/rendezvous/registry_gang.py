@@ -4,10 +4,9 @@ import contextlib
 from typing import Any
 
 from sisyphus.attempts.lease import Lease, Watch, beat_interval_s
-from sisyphus.rendezvous.addresses import NoFreePort, candidates
-from sisyphus.rendezvous.gang import Generation, Settlement
+from sisyphus.rendezvous.addresses import Network, NoFreePort, candidates
+from sisyphus.rendezvous.gang import AllStopped, Generation
 from sisyphus.rendezvous.master import Ending, Master, Rules, is_near, loss_of
-from sisyphus.rendezvous.network import Network
 from sisyphus.store.records import Cause, Outcome
 from sisyphus.store.registry_files import End, NodeEntry, RegistryFiles, Roster
 
@@ -20,7 +19,7 @@ _MASTERS_PAUSE_PER_NODE_S = 0.002  # it reads every entry
 class RegistryGang:
     def __init__(self, files: RegistryFiles, entry: NodeEntry, rules: Rules, network: Network) -> None:
         self.latest: Generation | None = None
-        self.settlement: Settlement | None = None
+        self.all_stopped: AllStopped | None = None
         self.obstacle: Outcome | None = None
         self.is_dropped = self.is_presumed_dead = self.has_lost_nodes = False
         self.master_id: str | None = None
@@ -76,7 +75,7 @@ class RegistryGang:
 
     def report_failure(self, outcome: Outcome, is_unfit: bool = False) -> None:
         if self.latest is not None and self.latest.end is None:
-            self._wanted = self._wanted or Ending(outcome, unfit=[self._entry.id] * is_unfit)
+            self._wanted = self._wanted or Ending(outcome, unfit=[self._entry.id] if is_unfit else [])
             self._declare()
 
     def give_up(self, outcome: Outcome) -> None:
@@ -92,7 +91,7 @@ class RegistryGang:
 
     def allow_restart(self) -> None:
         if self._master is not None:
-            self._master.may_start, self.settlement, self._pause_s = True, None, _SHORTEST_PAUSE_S
+            self._master.may_start, self.all_stopped, self._pause_s = True, None, _SHORTEST_PAUSE_S
 
     def leave(self) -> None:
         self._update(left=True)
@@ -126,7 +125,7 @@ class RegistryGang:
         if roster.ids:
             rank = roster.ids.index(self._entry.id) if self._entry.id in roster.ids else None
             restarts = 0 if self.latest is None else self.latest.restarts + 1
-            self.latest, self.settlement = Generation(self._number, roster, rank, restarts), None
+            self.latest, self.all_stopped = Generation(self._number, roster, rank, restarts), None
             self.master_id = roster.ids[0]
 
     def _take_end(self, end: End) -> None:
@@ -139,7 +138,7 @@ class RegistryGang:
         if self._master is not None and self._roster is not None and self._roster.ids:
             self._master.may_start = False
         self._number, self._roster, self._previous, self._wanted = self._number + 1, None, end, None
-        self.obstacle, self.settlement, self._pause_s = end.obstacle, None, _SHORTEST_PAUSE_S
+        self.obstacle, self.all_stopped, self._pause_s = end.obstacle, None, _SHORTEST_PAUSE_S
         if self.master_id != end.master:
             self.master_id, self._master, self._probe_at, self._is_probing = end.master, None, -float("inf"), False
             self._network.hang_up()
@@ -161,7 +160,7 @@ class RegistryGang:
         except NoFreePort as error:
             self._wanted = Ending(Outcome(Cause.LOST, str(error)), is_last=True)
             return
-        self.settlement = step if isinstance(step, Settlement) else None
+        self.all_stopped = step if isinstance(step, AllStopped) else None
         if isinstance(step, Ending):
             self._wanted = self._wanted or step
         elif isinstance(step, Roster) and self._roster is None and self._files.publish_roster(self._number, step):
