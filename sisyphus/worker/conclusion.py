@@ -135,6 +135,10 @@ class Conclusion:
         if has_lost_nodes or (resources.chain > 1 and not goes_on):
             self._backend.node().release(str(claimed.claim.allocation), claimed.claim.workers, keep_chain=goes_on)
 
+    def _stop_if_cancelled(self) -> bool:
+        files, history = self._files, self._files.history()
+        return stop_if_cancelled(files, own_ending(self._backend, files, history), self._policy, history)
+
     def _described(self, outcome: Outcome) -> str:
         other_log = f" (see {outcome.log})" if outcome.log not in (None, self._files.name("log")) else ""
         return f"{outcome.cause.value.replace('_', ' ').capitalize()}: {outcome.detail}{other_log}"
