@@ -15,7 +15,7 @@ from sisyphus.attempts.policy import (
     retry_counts,
     with_verdict,
 )
-from sisyphus.attempts.verdicts import give_verdict, newest_step
+from sisyphus.attempts.verdicts import give_verdict, newest_step, own_ending, stop_if_cancelled
 from sisyphus.backend import Resources
 from sisyphus.backend.adapter import backend_of
 from sisyphus.checkpoints import finding, set_aside
