@@ -9,8 +9,9 @@ from typing import Any
 from sisyphus.base.errors import BadValue, UserError, UserTypeError, user_line
 from sisyphus.delayed_ops import DelayedBase
 from sisyphus.hash import sis_hash_helper
+from sisyphus.identity.path_search import find_paths
 from sisyphus.job import Job
-from sisyphus.job_path import AbstractPath
+from sisyphus.job_path import AbstractPath, Variable
 
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE")
 _values: Mapping[str, Any] = {}
@@ -162,3 +163,11 @@ def unhashed_parts(value: Any) -> list[Any]:
     if isinstance(value, dict):
         value = list(value.values())
     return [part for item in value for part in unhashed_parts(item)] if isinstance(value, list | tuple) else []
+
+
+def foreseen(known: dict[str, Any], value: Any) -> str:
+    """Its text, as far as that can be told before the job runs. `known` fills placeholders."""
+    with contextlib.suppress(Exception), placeholders(**known):
+        if all(path.is_set() for path in find_paths(value) if isinstance(path, Variable)):
+            return str(value)
+    return "<known when it runs>"

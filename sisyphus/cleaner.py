@@ -13,7 +13,7 @@ from sisyphus.base.errors import UserError
 from sisyphus.graph import OutputCall, OutputTarget, added_targets, graph, reach
 from sisyphus.job import Job
 from sisyphus.loader import config_manager, loading
-from sisyphus.manager.roots import check_configs_are_loaded, job_folders, live_roots, named_roots
+from sisyphus.manager.removal import check_configs_are_loaded, job_folders, live_roots, named_roots
 from sisyphus.model.job_parts import creators_of, folder_of
 from sisyphus.store import removals, work_directory
 from sisyphus.store.reach import Reach

@@ -16,6 +16,7 @@ from sisyphus.identity.path_search import PathSearch, find_paths
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, Path
 from sisyphus.model.job_parts import creators_of
+from sisyphus.model.traits import traits_of
 
 __all__ = ["OutputCall", "OutputPath", "OutputReport", "OutputTarget", "SISGraph", "graph"]
 
@@ -226,7 +227,7 @@ def walk(
         if update and job._sis_update_possible():
             job._sis_runnable()
         if update:
-            job._sis_grow()
+            traits_of(job).grow()
         yield job
         if enter is None or enter(job):
             stack += creators_of(job)

@@ -14,7 +14,7 @@ from sisyphus.base import notices
 from sisyphus.base.errors import BadValue
 from sisyphus.base.units import from_numpy
 from sisyphus.job_path import AbstractPath, Path, Variable, add_user
-from sisyphus.model import frozen_code, job_creation, job_progress, job_setup
+from sisyphus.model import job_creation, job_progress, job_setup
 from sisyphus.model.environment import EnvironmentModifier
 from sisyphus.model.job_creation import created_jobs
 from sisyphus.model.job_parts import folder_of
@@ -344,21 +344,3 @@ class Job(metaclass=JobSingleton):
 
     def _sis_record(self) -> dict[str, Any]:
         return {"type": "Job", "id": self._sis_id()}
-
-    def _sis_unhashed_names(self) -> Collection[str]:
-        """The arguments that are known not to enter the id."""
-        return self._sis_dropped_kwargs
-
-    def _sis_constructed_again(self, arguments: dict[str, Any]) -> None:
-        """Called on the existing job when another construction has the same id."""
-
-    def _sis_scripts(self) -> list[str]:
-        """The programs that it runs, by absolute path. STAGE_CODE freezes those that no job makes."""
-        paths = [path for path in list(self._sis_inputs) if path.creator is None]
-        return sorted(path.get_path() for path in paths if path.path.endswith(frozen_code.SCRIPT_SUFFIXES))
-
-    def _sis_grow(self) -> None:
-        """Adds the targets that follow from what the job has written so far."""
-
-    def _sis_tend(self) -> None:
-        """For a job with early paths: called when a manager has told those paths of everyone who needs them."""

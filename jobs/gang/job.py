@@ -32,6 +32,8 @@ from sisyphus.jobs.gang.placement import (
     node_counts,
 )
 from sisyphus.jobs.recovery import CheckpointPattern, RecoverableJob, Recovery, awaited, own_context, thread_variables
+from sisyphus.jobs.selection.checkpointed import CheckpointTraits
+from sisyphus.model.traits import PlannedGroup, traits_of
 from sisyphus.rendezvous import addresses
 from sisyphus.runtime import CONTROLLER
 from sisyphus.store.board import Board
@@ -96,16 +98,6 @@ class GangJob(RecoverableJob):
             return super().hash(parsed_args)  # a subclass with parameters of its own is hashed by those
         groups = _with_controller(parsed_args["controller"], parsed_args["groups"])
         return super().hash({"groups": {name: _hashed(group) for name, group in groups.items()}})
-
-    def _sis_unhashed_names(self) -> Collection[str]:
-        return _UNHASHED if type(self).__init__ is GangJob.__init__ else super()._sis_unhashed_names()
-
-    def _sis_constructed_again(self, arguments: dict[str, Any]) -> None:
-        if type(self).__init__ is not GangJob.__init__:
-            return
-        earlier = _with_controller(self._sis_kwargs["controller"], self._sis_kwargs["groups"])
-        for name, group in _with_controller(arguments["controller"], arguments["groups"]).items():
-            script_arguments.refuse_difference(self, _unhashed(earlier[name]), _unhashed(group), f" for {name!r}")
 
     @property
     def _all_groups(self) -> dict[str, WorkerGroup]:
@@ -310,3 +302,32 @@ def _own_gpus(needed: int) -> list[str]:
             "See that neither settings.py nor the job changes that variable, or lowers the task's requirements."
         )
     return gpus
+
+
+class _Traits(CheckpointTraits):
+    job: GangJob
+
+    def unhashed_names(self) -> Collection[str]:
+        return _UNHASHED if type(self.job).__init__ is GangJob.__init__ else super().unhashed_names()
+
+    def constructed_again(self, arguments: dict[str, Any]) -> None:
+        if type(self.job).__init__ is not GangJob.__init__:
+            return
+        earlier = _with_controller(self.job._sis_kwargs["controller"], self.job._sis_kwargs["groups"])
+        for name, group in _with_controller(arguments["controller"], arguments["groups"]).items():
+            script_arguments.refuse_difference(self.job, _unhashed(earlier[name]), _unhashed(group), f" for {name!r}")
+
+    def groups(self) -> list[PlannedGroup]:
+        return [self._planned(name, group) for name, group in self.job._all_groups.items()]
+
+    def _planned(self, name: str, group: WorkerGroup) -> PlannedGroup:
+        image = group.image or self.job.rqmt.get("image")
+        known = {"PYTHON": "python3" if image else sys.executable, "OUT_DIR": self.job.out_dir.get_path()}
+        variables = {**(group.env or {}), **(group.hashed_env or {})}
+        env = {variable: script_arguments.foreseen(known, value) for variable, value in variables.items()}
+        command = [script_arguments.foreseen(known, word) for word in script_arguments.flattened(group.command)]
+        amounts = group.cpu, group.gpu, float(group.mem)
+        return PlannedGroup(name, group.count, *amounts, os.fspath(image) if image else None, env, command)
+
+
+traits_of.register(GangJob, _Traits)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from sisyphus import global_settings as gs
 from sisyphus.checkpoints import kept_copies
 from sisyphus.job import Job
-from sisyphus.model.early_path import EarlyPath
+from sisyphus.model.traits import EarlyPath, traits_of
 
 if TYPE_CHECKING:
     from sisyphus.graph import OutputTarget, SISGraph
-    from sisyphus.jobs.selection.checkpointed import CheckpointedJob
+    from sisyphus.jobs.selection.checkpointed import CheckpointedJob, CheckpointTraits, Retention
 
 _MOST_STEPS_SHOWN = 8
 
@@ -38,27 +38,29 @@ class CheckpointPath(EarlyPath):
     def get_path(self) -> str:
         if self.creator is None or (step := self._resolved(self.creator)) is None:
             return super().get_path()
-        location = self.creator._sis_keeper.kept.location(step, self.creator._sis_is_finished)
+        location = retention_of(self.creator).kept.location(step, self.creator._sis_is_finished)
         return location + self.path.removeprefix(_name(self._step))
 
     def available(self, debug_info: Any = None) -> bool:
         if self.creator is None:
             return super().available()
-        if (step := self._resolved(self.creator)) is None:
-            return False
-        self.creator._sis_keeper.secure(step)
-        return self.creator._sis_keeper.kept.has(step)
+        step = self._resolved(self.creator)
+        return step is not None and retention_of(self.creator).kept.has(step)
+
+    def secure(self) -> None:
+        if self.creator is not None and self._step is not None:
+            retention_of(self.creator).secure(self._step)
 
     def _resolved(self, training: CheckpointedJob) -> int | None:
-        return training._sis_keeper.kept.newest() if self._step is None and training._sis_finished() else self._step
+        return retention_of(training).kept.newest() if self._step is None and training._sis_finished() else self._step
 
     def hold_for(self, holder: Job | OutputTarget, graph: SISGraph) -> None:
         if self.creator is not None and self._step is not None:
-            self.creator._sis_keeper.pin(holder_name(holder), self._step)
+            retention_of(self.creator).pin(holder_name(holder), self._step)
 
     def release_for(self, holder: Job | OutputTarget) -> None:
         if self.creator is not None and isinstance(holder, Job):  # the next manager wants a target's path again
-            self.creator._sis_keeper.unpin(holder_name(holder))
+            retention_of(self.creator).unpin(holder_name(holder))
 
     def versions(self) -> dict[str, str | None]:
         return series_of(self._training)
@@ -67,7 +69,7 @@ class CheckpointPath(EarlyPath):
         training = self.creator
         if training is None:
             return None
-        finished, kept = training._sis_finished(), training._sis_keeper.kept
+        finished, kept = training._sis_finished(), retention_of(training).kept
         was_whole = self._step in kept.survey().seen
         if not (finished or was_whole) or self.available():
             return None
@@ -80,9 +82,19 @@ class CheckpointPath(EarlyPath):
         else:
             fault = "was never written, and the training is finished"
         others = sorted(filter(kept.has, kept.ever_whole()))
-        shown = ", ".join(["..."] * (len(others) > _MOST_STEPS_SHOWN) + list(map(str, others[-_MOST_STEPS_SHOWN:])))
+        shown = ", ".join(map(str, others[-_MOST_STEPS_SHOWN:]))
+        if len(others) > _MOST_STEPS_SHOWN:
+            shown = f"..., {shown}"
         remedy = f"Ask for one that it has: {shown}" if others else "It has no other either"
         return f"Checkpoint {self._step} of {training} {fault}. {remedy}."
+
+
+def retention_of(training: CheckpointedJob) -> Retention:
+    return cast("CheckpointTraits", traits_of(training)).retention
+
+
+def is_same_checkpoint(path: object, other: CheckpointPath) -> bool:
+    return isinstance(path, CheckpointPath) and (path.creator, path._step) == (other.creator, other._step)
 
 
 def series_of(training: str) -> dict[str, str | None]:

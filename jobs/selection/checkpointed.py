@@ -14,14 +14,15 @@ from sisyphus.checkpoints.kept_copies import Kept
 from sisyphus.job import Job
 from sisyphus.job_path import Path
 from sisyphus.jobs.selection.checkpoint_path import CheckpointPath
-from sisyphus.jobs.selection.results import Builder, CheckpointResults
+from sisyphus.jobs.selection.results import Builder, CheckpointResults, Collections
 from sisyphus.model.job_parts import folder_of
+from sisyphus.model.traits import Traits, traits_of
 from sisyphus.store import pins
 from sisyphus.store.records import CheckpointLayout
 
 
-class Keeper:
-    """A pin waits here until the training has a folder, and is written again if that folder is cleared."""
+class Retention:
+    """Pins a training's checkpoints. A pin waits here until there is a folder, and is rewritten after a clearing."""
 
     def __init__(self, job: Job, layout: Callable[[], CheckpointLayout]) -> None:
         self._job = job
@@ -104,12 +105,7 @@ class CheckpointedJob(Job):
 
     def on_checkpoint(self, fn: Callable[[int, Path], Any], *, name: str | None = None) -> CheckpointResults:
         """Has the manager call `fn(step, checkpoint)` for each checkpoint, and compute the paths that it returns."""
-        builder = Builder(fn, name)
-        twins = [one for one in self._sis_collections if one._builder.digest == builder.digest]
-        collection = next((one for one in twins if one._builder.builds_as(builder)), None)
-        if collection is None:
-            self._sis_collections.append(collection := CheckpointResults(self, builder, twins))
-        return collection
+        return self._sis_collections.get_or_add(Builder(fn, name))
 
     # For subclasses
 
@@ -118,8 +114,8 @@ class CheckpointedJob(Job):
 
     def _keep_checkpoints(self, final: bool) -> None:
         """For node 0: often while the script runs, and with `final` once it has succeeded."""
-        kept = self._sis_keeper.kept
-        with self._sis_keeper.forgiving():
+        kept = self._sis_retention.kept
+        with self._sis_retention.forgiving():
             kept.catch_up()
             kept.release()
             if final:
@@ -127,41 +123,47 @@ class CheckpointedJob(Job):
 
     def _start_afresh(self) -> None:
         """For node 0, before a script that must not resume. Finished jobs that used the old checkpoints go stale."""
-        count, aside = self._sis_keeper.kept.set_aside()
+        count, aside = self._sis_retention.kept.set_aside()
         if count:
-            where = os.path.relpath(aside, self._sis_keeper.folder)
-            logging.warning("Starting afresh: moved %d old checkpoint%s to %s.", count, "s" * (count > 1), where)
+            where = os.path.relpath(aside, self._sis_retention.folder)
+            noun = "checkpoint" if count == 1 else "checkpoints"
+            logging.warning("Starting afresh: moved %d old %s to %s.", count, noun, where)
 
-    # For the graph and the manager
-
-    @functools.cached_property
-    def _sis_keeper(self) -> Keeper:
-        return Keeper(self, self._checkpoint_layout)
+    # Known to this process alone
 
     @functools.cached_property
-    def _sis_collections(self) -> list[CheckpointResults]:
-        return []
+    def _sis_retention(self) -> Retention:
+        return Retention(self, self._checkpoint_layout)
+
+    @functools.cached_property
+    def _sis_collections(self) -> Collections:
+        return Collections(self)
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        return {name: value for name, value in state.items() if name not in ("_sis_keeper", "_sis_collections")}
+        return {name: value for name, value in state.items() if name not in ("_sis_retention", "_sis_collections")}
 
     def _sis_setup_directory(self, force: bool = False) -> None:
         super()._sis_setup_directory(force)
-        self._sis_keeper.write_pins(again=True)
-        for collection in self._sis_collections:
-            collection._handed_over.clear()
+        self._sis_retention.write_pins(again=True)
+        self._sis_collections.pins_were_rewritten()
 
-    def _sis_grow(self) -> None:
-        for collection in self._sis_collections:
-            collection._grow(self)
-            for error in collection._failures.values():
-                raise error  # its jobs are unknown, and must not pass for unused
 
-    def _sis_tend(self) -> None:
-        keeper = self._sis_keeper
-        keeper.write_pins()
-        for collection in self._sis_collections:
-            collection._hand_over(self)
-        with keeper.forgiving():
-            keeper.kept.release()
+class CheckpointTraits(Traits):
+    job: CheckpointedJob
+
+    @property
+    def retention(self) -> Retention:
+        return self.job._sis_retention
+
+    def grow(self) -> None:
+        self.job._sis_collections.grow()
+
+    def tend(self) -> None:
+        self.retention.write_pins()
+        self.job._sis_collections.hand_over()
+        with self.retention.forgiving():
+            self.retention.kept.release()
+
+
+traits_of.register(CheckpointedJob, CheckpointTraits)

@@ -17,9 +17,15 @@ from sisyphus.hash import short_hash
 from sisyphus.identity.object_state import Unhashable
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, Path, sort_key
-from sisyphus.jobs.selection.checkpoint_path import CheckpointPath, holder_name, series_of
-from sisyphus.model.early_path import EarlyPath
+from sisyphus.jobs.selection.checkpoint_path import (
+    CheckpointPath,
+    holder_name,
+    is_same_checkpoint,
+    retention_of,
+    series_of,
+)
 from sisyphus.model.job_parts import folder_of
+from sisyphus.model.traits import EarlyPath
 
 if TYPE_CHECKING:
     from sisyphus.jobs.selection.checkpointed import CheckpointedJob
@@ -121,7 +127,8 @@ class CheckpointResults(EarlyPath):
 
     def __init__(self, training: CheckpointedJob, builder: Builder, twins: list[CheckpointResults]) -> None:
         """`twins` are the training's earlier collections with the same digest."""
-        super().__init__(f"on_checkpoint/{builder.digest}" + f".{len(twins)}" * bool(twins), training)
+        suffix = f".{len(twins)}" if twins else ""
+        super().__init__(f"on_checkpoint/{builder.digest}{suffix}", training)
         self.name = builder.name
         self._builder = builder
         self._fault = builder.fault
@@ -136,6 +143,7 @@ class CheckpointResults(EarlyPath):
         self._has_all_steps = False
         self._handed_over: set[int] = set()
         self._is_holding = False
+        self._is_refreshed = False  # since the training finished
         self._graphs = [graph]
         self._own_target = OutputTarget(f"on_checkpoint {self.name}", self)
         graph.add_target(self._own_target)
@@ -207,13 +215,11 @@ class CheckpointResults(EarlyPath):
     def _grow(self, training: CheckpointedJob) -> None:
         if self._has_all_steps:
             return
-        finished, kept = training._sis_finished(), training._sis_keeper.kept
-        if finished and self._is_holding:
-            kept.refresh()  # a cached listing may lack the last ones
-        self._steps = kept.ever_whole()
+        finished = training._sis_finished()
+        self._steps = retention_of(training).kept.ever_whole()
         for step in sorted(self._steps - self._checkpoints.keys()):
             self._build(training, step)
-        self._has_all_steps = finished
+        self._has_all_steps = finished and (self._is_refreshed or not self._is_holding)
 
     def _build(self, training: CheckpointedJob, step: int) -> None:
         checkpoint = self._checkpoints[step] = CheckpointPath(training, step)
@@ -249,20 +255,34 @@ class CheckpointResults(EarlyPath):
             for target in self._targets.values():
                 graph.add_target(target)
         if holder is not self._own_target:
-            self.creator._sis_keeper.pin(self._pin_name(holder))
+            retention_of(self.creator).pin(self._pin_name(holder))
         elif not folder_of(self.creator).is_finished():
             self._is_holding = True
-            self.creator._sis_keeper.pin(self._pin_name(holder))
+            retention_of(self.creator).pin(self._pin_name(holder))
 
     def release_for(self, holder: Job | OutputTarget) -> None:
         assert self.creator is not None
         self._is_holding &= holder is not self._own_target
-        self.creator._sis_keeper.unpin(self._pin_name(holder))
+        retention_of(self.creator).unpin(self._pin_name(holder))
+
+    def secure(self) -> None:
+        if self.creator is None or self._has_all_steps:
+            return
+        retention = retention_of(self.creator)
+        if not self.creator._sis_finished():
+            for step in retention.kept.ever_whole() - self._checkpoints.keys():
+                retention.secure(step)
+        elif self._is_holding:
+            retention.kept.refresh()  # a cached listing may lack the last ones
+            self._is_refreshed = True
+
+    def gathered(self) -> list[AbstractPath]:
+        return [path for target in self._targets.copy().values() for path in target.required_full_list]
 
     def _hand_over(self, training: CheckpointedJob) -> None:
         for step in self._checkpoints.keys() - self._handed_over - self._failures.keys() if self._is_holding else ():
             self._handed_over.add(step)
-            training._sis_keeper.unpin(self._pin_name(self._own_target), step)
+            retention_of(training).unpin(self._pin_name(self._own_target), step)
 
     def why_missing(self) -> str | None:
         if not self._failures:
@@ -273,12 +293,41 @@ class CheckpointResults(EarlyPath):
         )
 
 
+class Collections:
+    """Those of one training."""
+
+    def __init__(self, training: CheckpointedJob) -> None:
+        self._training = training
+        self._all: list[CheckpointResults] = []
+
+    def get_or_add(self, builder: Builder) -> CheckpointResults:
+        twins = [one for one in self._all if one._builder.digest == builder.digest]
+        collection = next((one for one in twins if one._builder.builds_as(builder)), None)
+        if collection is None:
+            self._all.append(collection := CheckpointResults(self._training, builder, twins))
+        return collection
+
+    def grow(self) -> None:
+        for collection in self._all:
+            collection._grow(self._training)
+            for error in collection._failures.values():
+                raise error  # its jobs are unknown, and must not pass for unused
+
+    def hand_over(self) -> None:
+        for collection in self._all:
+            collection._hand_over(self._training)
+
+    def pins_were_rewritten(self) -> None:
+        for collection in self._all:
+            collection._handed_over.clear()
+
+
 def _waits_for(checkpoint: CheckpointPath, targets: list[OutputTarget]) -> bool:
     stack = [path for target in targets for path in target.required_full_list]
     seen: set[Job | None] = {None, checkpoint.creator}
     while stack:
         path = stack.pop()
-        if isinstance(path, CheckpointPath) and (path.creator, path._step) == (checkpoint.creator, checkpoint._step):
+        if is_same_checkpoint(path, checkpoint):
             return True
         if path.creator not in seen and path.creator is not None and not path.creator._sis_finished():
             stack += path.creator._sis_inputs

@@ -102,9 +102,9 @@ class SelectBestJob(Job):
 
     def _table(self, rows: list[_Row], best: _Row | None) -> str:
         lines = [("results", "step", self.key or "score", "")]
-        lines += [(row.name, str(row.step), f"{row.score:.6g}", "best" * (row is best)) for row in rows]
+        lines += [(row.name, str(row.step), f"{row.score:.6g}", "best" if row is best else "") for row in rows]
         name, step, score = (max(len(line[column]) for line in lines) for column in range(3))
-        names = [f"{line[0]:<{name}}  " * (len(self.results) > 1) for line in lines]
+        names = [f"{line[0]:<{name}}  " if len(self.results) > 1 else "" for line in lines]
         cells = (f"{line[1]:>{step}}  {line[2]:>{score}}  {line[3]}".rstrip() for line in lines)
         return "".join(f"{first}{rest}\n" for first, rest in zip(names, cells, strict=True))
 

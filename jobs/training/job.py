@@ -21,8 +21,10 @@ from sisyphus.job_path import Path
 from sisyphus.jobs import script_arguments
 from sisyphus.jobs.recovery import CheckpointPattern, RecoverableJob, Recovery, own_context, thread_variables
 from sisyphus.jobs.script_arguments import Placeholder, Unhashed, check_variables, plain_number
+from sisyphus.jobs.selection.checkpointed import CheckpointTraits
 from sisyphus.model import frozen_code
 from sisyphus.model.parallel import PARALLEL_VARIABLE, Parallel, hashed_fields, resolved, to_variable
+from sisyphus.model.traits import traits_of
 from sisyphus.task import Task
 
 LAUNCHERS = ("direct", "torchrun", "srun", "mpirun")
@@ -152,14 +154,6 @@ class TrainingJob(RecoverableJob):
         later = {name: value for name, value in if_set.items() if value is not None}
         return super().hash({**program, "args": args, "world_size": int(nodes) * int(procs), **later})
 
-    def _sis_unhashed_names(self) -> Collection[str]:
-        is_plain = type(self).__init__ is TrainingJob.__init__
-        return _UNHASHED if is_plain else super()._sis_unhashed_names()
-
-    def _sis_constructed_again(self, arguments: dict[str, Any]) -> None:
-        if type(self).__init__ is TrainingJob.__init__:
-            script_arguments.refuse_difference(self, _unhashed(self._sis_kwargs), _unhashed(arguments))
-
     def tasks(self) -> Iterator[Task]:
         self._sizes()
         self._warn_of_shared_gpus()
@@ -177,7 +171,7 @@ class TrainingJob(RecoverableJob):
 
     def _names_gloo(self) -> bool:
         """The script picks its backend only once it runs, so its text and its arguments must tell."""
-        files = self._sis_scripts()
+        files = traits_of(self).scripts()
         if self.module is not None and (folder := _recipe_folder(self.module)):
             files.append(os.path.join(folder, *self.module.split(".")) + ".py")
         texts = [text for text in (*self.args, *self.env.values()) if isinstance(text, str)]
@@ -213,10 +207,6 @@ class TrainingJob(RecoverableJob):
         grace_s = gs.STOP_GRACE_PERIOD if self.recover is None else self.recover.grace
         launch = Launch(ranks, env, launcher_args, sys.executable if image else python, gpus, grace_s)
         self._run_processes(processes(self.launcher, launch))
-
-    def _sis_scripts(self) -> list[str]:
-        is_outside = isinstance(self.script, Path) and self.script.creator is None
-        return sorted({*super()._sis_scripts(), *([self.script.get_path()] if is_outside else [])})  # of any suffix
 
     def _ranks_per_checkpoint(self) -> int:
         return self.nodes * self.procs_per_node
@@ -264,3 +254,34 @@ def _recipe_folder(module: str) -> str | None:
 def run_ranks_in(job: TrainingJob, folder: str) -> None:
     """Instead of in the job's work/."""
     job._cwd = folder
+
+
+class _Traits(CheckpointTraits):
+    job: TrainingJob
+
+    def unhashed_names(self) -> Collection[str]:
+        is_plain = type(self.job).__init__ is TrainingJob.__init__
+        return _UNHASHED if is_plain else super().unhashed_names()
+
+    def constructed_again(self, arguments: dict[str, Any]) -> None:
+        if type(self.job).__init__ is TrainingJob.__init__:
+            script_arguments.refuse_difference(self.job, _unhashed(self.job._sis_kwargs), _unhashed(arguments))
+
+    def scripts(self) -> list[str]:
+        is_outside = isinstance(self.job.script, Path) and self.job.script.creator is None
+        return sorted({*super().scripts(), *([self.job.script.get_path()] if is_outside else [])})  # of any suffix
+
+    def program(self) -> list[str]:
+        start = [self.job.script] if self.job.module is None else ["-m", self.job.module]
+        return [self._foreseen(word) for word in (*start, *script_arguments.flattened(self.job.args))]
+
+    def variables(self) -> dict[str, str]:
+        return {name: self._foreseen(value) for name, value in self.job.env.items()}
+
+    def _foreseen(self, value: Any) -> str:
+        job = self.job
+        known = {"OUT_DIR": job.out_dir.get_path(), "NODES": job.nodes, "PROCS_PER_NODE": job.procs_per_node}
+        return script_arguments.foreseen(known, value)
+
+
+traits_of.register(TrainingJob, _Traits)

@@ -1,6 +1,7 @@
 """What is said on the side: warnings about probable mistakes, with repeats folded, and how far a long step has come."""
 
 import logging
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,12 +12,18 @@ from sisyphus.base.errors import user_line
 log = logging.getLogger("sisyphus")
 
 _MOST_LINES_OF_A_KIND = 5
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x1b\][^\x07\x1b\n]*\x07|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 _shown: set[tuple[str, str]] = set()
 _held_back: dict[str, dict[str, tuple[str, int]]] | None = None
 _silent = False
 _FIRST_AFTER_S = 2
 _LONGEST_PAUSE_S = 15
+
+
+def printable(text: str) -> str:
+    """A log or a job's name must not be able to steer the user's terminal."""
+    return _ESCAPES.sub("", text)
 
 
 def warn(kind: str, message: str, where: str | None = None) -> None:

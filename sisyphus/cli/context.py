@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TextIO
 
 from sisyphus.base.errors import UserError
+from sisyphus.base.notices import printable
 from sisyphus.base.wording import some
 from sisyphus.cli.command import load_configs
 from sisyphus.cli.streams import stdout_for_the_answer_alone
@@ -20,10 +21,9 @@ from sisyphus.engine import process_engine
 from sisyphus.graph import graph
 from sisyphus.job import Job
 from sisyphus.model.config_names import FORMS, is_config
-from sisyphus.ui.terminal.text import printable, sis_command
-from sisyphus.views.naming import Names, UnknownJob, job_on_disk
-from sisyphus.views.overview import Overview
-from sisyphus.views.search import jobs_to_steer
+from sisyphus.ui.text import sis_command
+from sisyphus.views.search import Names, UnknownJob, job_on_disk, jobs_to_steer
+from sisyphus.views.snapshot import Overview
 
 
 class Context:

@@ -11,8 +11,7 @@ from sisyphus.cli.command import (
 )
 from sisyphus.cli.context import Context, with_context
 from sisyphus.job import Job, created_jobs
-from sisyphus.views.diff import Change, Comparer
-from sisyphus.views.job_arguments import siblings
+from sisyphus.views.comparison import Change, Comparer, siblings
 
 _LONGEST_VALUE = 100
 _LONGEST_ROUTE = 6

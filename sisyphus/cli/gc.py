@@ -23,13 +23,12 @@ from sisyphus.cli.command import (
 )
 from sisyphus.cli.context import Context, with_context
 from sisyphus.cli.text import columns
-from sisyphus.manager.removal import Removal
-from sisyphus.manager.roots import shown
+from sisyphus.manager.removal import Removal, shown
 from sisyphus.store import removals, work_directory
 from sisyphus.store.job_folder import JobFolder
 from sisyphus.ui.terminal import removing
 from sisyphus.ui.terminal.removing import absolute
-from sisyphus.ui.terminal.text import ask
+from sisyphus.ui.text import ask
 
 
 class _Unused(NamedTuple):

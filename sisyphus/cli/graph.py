@@ -15,8 +15,8 @@ from sisyphus.cli.command import (
 )
 from sisyphus.cli.context import Context, with_context
 from sisyphus.cli.text import one_line
-from sisyphus.views.folding import Group, fold
-from sisyphus.views.status import urgency
+from sisyphus.views.folding import Box, edges_between, fold
+from sisyphus.views.snapshot import Entry, is_stuck, state_counts
 
 _FILLS = {s.STATE_FINISHED: "#c8e6c9", s.STATE_RUNNING: "#b3e5fc", s.STATE_QUEUE: "#fff3c4", s.STATE_HOLD: "#e1d5f0"}
 _FAILED_FILL, _OTHER_FILL = "#ffcdd2", "#f0f0f0"
@@ -49,16 +49,33 @@ def run(context: Context) -> int:
     name = context.optional_name("job")
     overview = context.overview
     jobs = overview.jobs if name is None else overview.reachable([context.names.job(name)], overview.creators)
-    nodes = [_node(context, group) for group in fold(overview, jobs, context.options.max_nodes)]
+    boxes = _folded([overview.entries[job._sis_id()] for job in jobs], context.options.max_nodes)
+    inputs: list[list[int]] = [[] for _ in boxes]
+    for tail, head in edges_between(boxes)[0]:
+        inputs[head].append(tail)
+    nodes = [_node(context, box, sources) for box, sources in zip(boxes, inputs, strict=True)]
     draw = {"tree": _tree, "dot": _dot, "mermaid": _mermaid}[context.options.format]
     context.answer({"nodes": nodes}, draw(nodes))
     return 0
 
 
-def _node(context: Context, group: Group) -> _Vertex:
-    label = f"{len(group.jobs)} x {group.kind}" if group.jobs[1:] else context.names.short(group.jobs[0])
-    outputs = sorted(output for job in group.jobs for output in context.names.outputs(job))
-    return _Vertex(label, group.state, group.counts, [job._sis_id() for job in group.jobs], outputs, group.inputs)
+def _folded(entries: list[Entry], most: int) -> list[Box]:
+    """Jobs that need the user get a box of their own, as far as there is room."""
+    if not most or len(entries) <= most:
+        return [Box([entry]) for entry in entries]
+    room = most - len(fold(entries, most, gradually=False))
+    apart = set([entry for entry in entries if is_stuck(entry.state)][:room])
+    order = {entry: index for index, entry in enumerate(entries)}
+    boxes = fold(entries, most - len(apart), apart, gradually=False)
+    return sorted(boxes, key=lambda box: order[box.entries[0]])
+
+
+def _node(context: Context, box: Box, inputs: list[int]) -> _Vertex:
+    jobs, kinds, counts = [entry.job for entry in box.entries], box.kinds, state_counts(box.entries)
+    kind = min(kinds) if len(kinds) == 1 else f"{len(kinds)} classes"
+    label = f"{len(jobs)} x {kind}" if jobs[1:] else context.names.short(jobs[0])
+    outputs = sorted(output for job in jobs for output in context.names.outputs(job))
+    return _Vertex(label, next(iter(counts)), counts, [job._sis_id() for job in jobs], outputs, inputs)
 
 
 def _states(node: _Vertex) -> str:
@@ -87,7 +104,7 @@ def _tree(nodes: list[_Vertex]) -> Iterator[str]:
 
 
 def _fill(state: str) -> str:
-    return _FAILED_FILL if urgency(state) < urgency(s.STATE_HOLD) else _FILLS.get(state, _OTHER_FILL)
+    return _FAILED_FILL if is_stuck(state) else _FILLS.get(state, _OTHER_FILL)
 
 
 def _dot(nodes: list[_Vertex]) -> Iterator[str]:

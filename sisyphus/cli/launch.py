@@ -292,7 +292,7 @@ class _Run:
         self._engine = engine
         self._detach: bool = options.detach
         self._driver = Driver(graph.graph_for(job), engine)
-        self._loop = Loop(self._driver, upkeep=False)
+        self._loop = Loop(self._driver)
         self._reporter = Reporter(self._driver)
         self._is_interrupted = False
         self._why_waiting = ""
@@ -312,7 +312,7 @@ class _Run:
             if self._is_interrupted:
                 return self._stop()
         finally:
-            self._driver.stop_engine()
+            self._driver.tasks.stop_engine()
         self.logs.copy(to_the_end=not self._loop.stopping)
         return self._conclude()
 
@@ -337,7 +337,7 @@ class _Run:
         task = tasks_of(self._job)[0]
         engine = self._engine._sis_last_used(task, files_of(task, 1).history())
         is_queued = state == s.STATE_QUEUE and not engine._sis_queue_dies_with_manager
-        return (is_queued or state == s.STATE_RUNNING) and not self._driver.outbox.waiting
+        return (is_queued or state == s.STATE_RUNNING) and not self._driver.tasks.outbox.waiting
 
     def _stop(self) -> int:
         logging.info("Stopping it. Another Ctrl-C leaves without waiting for its end.")

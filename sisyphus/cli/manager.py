@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from sisyphus import global_settings as gs
+from sisyphus.base.errors import UserError
 from sisyphus.cli import streams
 from sisyphus.cli.command import (
     Parser,
@@ -17,7 +18,8 @@ from sisyphus.cli.command import (
 )
 from sisyphus.engine import process_engine
 from sisyphus.graph import graph
-from sisyphus.manager.manager import Manager, call_when_ready
+from sisyphus.manager import Manager, session_of
+from sisyphus.manager.driver import Driver
 
 _TIME_TO_LEAVE_S = 1
 
@@ -35,6 +37,7 @@ def add_arguments(parser: Parser) -> None:
     )
     parser.add_argument("-i", "--interactive", action="store_true", help="ask before each submission")
     parser.add_argument("--profile", action="store_true", help="say where the start-up time went")
+    parser.add_argument("--trace", metavar="FILE", help="log the scheduler's events and actions as JSON lines")
     parser.add_argument("--ui", action="store_true", help="the live view, which a terminal gets anyway")
     parser.add_argument("--http", type=int, metavar="PORT", help="serve the live page on this port, on loopback")
     parser.add_argument("--fs", "--filesystem", dest="filesystem", metavar="DIR", help="accepted and ignored")
@@ -44,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
     streams.make_dispensable(sys.stdout)  # the work matters more than what is printed
     if not options.profile:
         return _run(options, on_ready=lambda: None)
-    from sisyphus.manager.profile import StartProfile
+    from sisyphus.cli.profile import StartProfile
 
     with contextlib.closing(StartProfile()) as profile:
         return _run(options, profile.report)
@@ -65,9 +68,10 @@ def _run(options: argparse.Namespace, on_ready: Callable[[], None]) -> int:
         start_computations=options.start or gs.AUTO_START,
         interactive=options.interactive,
     )
-    call_when_ready(manager, on_ready)
+    session = session_of(manager)
+    session.on_ready = on_ready
     try:
-        with _ended_by_signals(manager), _page(options, manager):
+        with _ended_by_signals(manager), _page(options, session.driver), _tracing(options.trace, session.driver):
             manager.run()
     except KeyboardInterrupt:
         logging.info("Interrupted. Running tasks go on, and the next manager adopts them and says how to stop them.")
@@ -100,9 +104,31 @@ def _ended_by_signals(manager: Manager) -> Iterator[None]:
         raise interruption
 
 
-def _page(options: argparse.Namespace, manager: Manager) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def _tracing(path: str | None, driver: Driver) -> Iterator[None]:
+    if path is None:
+        yield
+        return
+    try:
+        file = open(path, "wb", buffering=0)  # unbuffered, so that a kill loses nothing
+    except OSError as error:
+        raise UserError(f"--trace {path} cannot be written: {error.strerror}. Name another file.") from None
+
+    def write(line: str) -> None:
+        try:
+            file.write(f"{line}\n".encode())
+        except OSError as error:  # the jobs matter more
+            driver.agenda.trace = None
+            logging.warning("The trace ends here, because %s cannot be written: %s.", path, error.strerror)
+
+    driver.agenda.trace = write
+    with file:
+        yield
+
+
+def _page(options: argparse.Namespace, driver: Driver) -> contextlib.AbstractContextManager[None]:
     if options.http is None:
         return contextlib.nullcontext()
     from sisyphus.ui.web.serving import serve_manager
 
-    return serve_manager(options.http, manager, [*options.config, *options.configs])
+    return serve_manager(options.http, driver, [*options.config, *options.configs])

@@ -9,7 +9,7 @@ from sisyphus.cli.command import (
 )
 from sisyphus.cli.context import Context, with_context
 from sisyphus.cli.text import columns
-from sisyphus.views.report import TaskReport, report
+from sisyphus.views.attempts import TaskReport, report
 
 
 def add_arguments(parser: Parser) -> None:

@@ -19,15 +19,15 @@ from sisyphus.cli.text import one_line
 from sisyphus.job import Job
 from sisyphus.manager import removal
 from sisyphus.manager.liveness import is_live
-from sisyphus.manager.roots import job_folders, live_roots
+from sisyphus.manager.removal import job_folders, live_roots
 from sisyphus.manager.scheduler import FAILED, WITH_ENGINE
 from sisyphus.model.job_parts import folder_of
 from sisyphus.provenance.staging import describe_frozen
 from sisyphus.store import reopening, snapshots, work_directory
 from sisyphus.task import files_of, policy_of
 from sisyphus.ui.terminal.removing import refuse_if_kept
-from sisyphus.views.access import why_inaccessible
-from sisyphus.views.naming import job_on_disk
+from sisyphus.views.search import job_on_disk
+from sisyphus.views.states import why_inaccessible
 
 
 class Retried(NamedTuple):
@@ -146,7 +146,7 @@ def _continue(context: Context, job: Job) -> bool:
     status = context.overview.status(job)
     folder = folder_of(job)
     stopped = set() if status.state == s.STATE_FINISHED else reopening.stopped_ids(folder)
-    failed = {(status.task.name(), task_id) for task_id in status.ids_in(*FAILED)} if status.task else set()
+    failed = {(status.task, task_id) for task_id in status.ids_in(*FAILED)} if status.task else set()
     if failed - stopped and not status.ids_in(*WITH_ENGINE):  # the fix is in the present code
         reopening.release_code(folder)
     for task_name, task_id in sorted(failed | stopped):

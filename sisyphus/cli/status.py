@@ -13,7 +13,8 @@ from sisyphus.cli.command import (
 )
 from sisyphus.cli.context import Context, with_context
 from sisyphus.cli.text import columns, one_line
-from sisyphus.views.status import JobRow, Summary, summary, urgency
+from sisyphus.views.snapshot import urgency
+from sisyphus.views.status import JobRow, Summary, summary
 
 _MOST_LISTED = 20  # of each state
 _MOST_METRICS = 3

@@ -18,7 +18,7 @@ from sisyphus.manager.liveness import is_live
 from sisyphus.manager.stopper import Stopped, Stopper
 from sisyphus.model.job_parts import folder_of
 from sisyphus.store import work_directory
-from sisyphus.views.access import why_inaccessible
+from sisyphus.views.states import why_inaccessible
 
 
 def add_arguments(parser: Parser) -> None:

@@ -6,15 +6,15 @@ import re
 from typing import Any
 
 from sisyphus.base.errors import UserError
+from sisyphus.base.notices import printable
 from sisyphus.cli.command import (
     Parser,
     add_configs,
 )
 from sisyphus.cli.context import Context, with_context
 from sisyphus.cli.text import columns, one_line
-from sisyphus.ui.terminal.text import printable
+from sisyphus.views.comparison import Row, table
 from sisyphus.views.search import jobs_matching
-from sisyphus.views.table import Row, table
 
 _WIDEST_CELL = 40
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")

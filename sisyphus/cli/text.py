@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from sisyphus import global_constants as s
+from sisyphus.base.notices import printable
 from sisyphus.manager.scheduler import FAILED
-from sisyphus.ui.terminal.text import printable
 
 _COLOURS = {
     **dict.fromkeys((*FAILED, s.STATE_QUEUE_ERROR, s.STATE_INACCESSIBLE, s.STATE_INPUT_MISSING), 31),

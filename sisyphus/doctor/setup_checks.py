@@ -20,7 +20,7 @@ from sisyphus.doctor.findings import Finding, error, ok, warning
 from sisyphus.engine import EngineBase
 from sisyphus.model import environment
 from sisyphus.store.job_folder import work_dir_path
-from sisyphus.ui.terminal.text import sis_command
+from sisyphus.ui.text import sis_command
 
 _LIKELY_TYPO = 0.88
 _EITHER_TYPE = ("SIS_COMMAND", "SHOW_JOB_TARGETS", "FINISHED_LOG")

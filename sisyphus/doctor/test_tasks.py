@@ -91,7 +91,7 @@ def check_rendezvous(engine: EngineBase, partition: str | None) -> Iterator[Find
 
 def _run(job: RendezvousProbe, engine: EngineBase) -> Driver:
     driver = Driver(graph_for(job.out), engine)
-    loop = Loop(driver, upkeep=False)
+    loop = Loop(driver)
 
     def announce(change: e.Announce) -> None:
         if change.state in (s.STATE_QUEUE, s.STATE_RUNNING):
@@ -105,7 +105,7 @@ def _run(job: RendezvousProbe, engine: EngineBase) -> Driver:
         engine._sis_last_used(task, files_of(task, 1).history())._sis_cancel(task.task_name(), [1])
         raise
     finally:
-        driver.stop_engine()
+        driver.tasks.stop_engine()
     return driver
 
 

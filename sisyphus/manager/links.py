@@ -15,7 +15,7 @@ from sisyphus import global_settings as gs
 from sisyphus import graph
 from sisyphus.base import notices
 from sisyphus.base.errors import describe_denial, describe_exception
-from sisyphus.base.notices import Progress
+from sisyphus.base.notices import Progress, printable
 from sisyphus.graph import (
     OutputPath,
     OutputReport,
@@ -27,11 +27,10 @@ from sisyphus.graph import (
 )
 from sisyphus.job import Job, created_jobs
 from sisyphus.manager.needs import describe_absence, was_never_written
-from sisyphus.manager.overlap import overlapped
 from sisyphus.model.job_parts import creators_of
 from sisyphus.store import filesystem, work_directory
 from sisyphus.store.job_folder import work_dir_path
-from sisyphus.ui.terminal.text import printable
+from sisyphus.store.overlap import overlapped
 
 _REVIEW_DELAY_S = 3
 _REPORTS_SLICE_S = 0.05
@@ -263,7 +262,9 @@ def _in_order_of_creation(jobs: list[Job]) -> list[Job]:
 
 
 def _log_finished_output(link: str, target: str, replaced: bool) -> None:
-    lines = [f"Updated output: {link}"] * replaced + [f"Finished output: {link} (-> {target})"]
+    lines = [f"Finished output: {link} (-> {target})"]
+    if replaced:
+        lines.insert(0, f"Updated output: {link}")
     logging.info("%s", printable(lines[-1]))
     if gs.FINISHED_LOG:
         try:

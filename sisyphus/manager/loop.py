@@ -9,11 +9,10 @@ from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus.loader import loading
 from sisyphus.manager import events as e
-from sisyphus.manager.cleanup import Cleanup
-from sisyphus.manager.driver import Driver
+from sisyphus.manager.driver import Driver, call_hook
 from sisyphus.manager.scheduler import FAILED
-from sisyphus.manager.stale_watch import StaleWatch
 from sisyphus.manager.task_watch import SHORTEST_POLL_S, TaskWatch, next_poll_at
+from sisyphus.manager.upkeep import Upkeep
 from sisyphus.model.job_progress import is_held
 
 _SLICE_S = 0.01
@@ -21,25 +20,20 @@ _OUTBOX_POLL_S = 0.1
 
 
 class Loop:
-    def __init__(self, driver: Driver, upkeep: bool = True) -> None:
-        """`upkeep`: whether to make links and reports, and to clean up."""
+    def __init__(self, driver: Driver, upkeep: Upkeep | None = None) -> None:
         self.stopping = False
         self.on_turn: Callable[[float], float] = lambda now: float("inf")  # returns when it next wants a turn
         self.declined: dict[str, float] = {}  # jobs that the user skipped, with the time to ask again
-        self.stale = StaleWatch()
         self._driver = driver
         self._upkeep = upkeep
-        self._cleanup = Cleanup()
-        self._tasks = TaskWatch(driver)
+        self._tasks = TaskWatch(driver.tasks)
         self._stuck: dict[str, float] = {}  # failed or held jobs, with the time for their next hooks
         self._cleared_at: dict[str, float] = {}
         self._poll_at = 0.0
 
     def note(self, change: e.Announce) -> None:
-        if change.state == s.STATE_FINISHED and change.before is not None:
-            self.stale.note_finished(self._driver.job(change.job))
-        if change.state != s.STATE_FINISHED and change.before is None:
-            self._cleanup.note_unfinished(change.job)
+        if self._upkeep:
+            self._upkeep.note(change)
         if change.state in (*FAILED, s.STATE_HOLD) and not self._driver.scheduler.jobs[change.job].broken:
             self._stuck[change.job] = 0
         else:
@@ -48,7 +42,7 @@ class Loop:
     def run(self) -> None:
         """Until all targets are reached or nothing more can happen."""
         driver = self._driver
-        driver.tell(e.Started())
+        driver.agenda.tell(e.Started())
         try:
             while not self.stopping:
                 self._turn()
@@ -56,12 +50,10 @@ class Loop:
                     break
             self._tend()
             if self._upkeep:
-                driver.links.work()
-                driver.links.write_reports(everything=True)
-                self.stale.finish(driver.links.jobs)
-                self._cleanup.finish(driver.links.jobs)
+                self._upkeep.finish()
         finally:
-            self._cleanup.stop()
+            if self._upkeep:
+                self._upkeep.cleanup.stop()
             self._tasks.close()
 
     def _turn(self) -> None:
@@ -73,57 +65,48 @@ class Loop:
         if now >= self._poll_at:
             self._poll()
         wake_at = min(self.on_turn(now), self._tasks.wake_at, self._poll_at if self._has_things_to_poll() else now + 1)
-        if driver.outbox.waiting:
+        if driver.tasks.outbox.waiting:
             wake_at = min(wake_at, now + _OUTBOX_POLL_S)
         if driver.busy or has_sent:
             return
         if self._upkeep:
-            driver.links.work(_SLICE_S)
-            driver.links.write_reports()
+            wake_at = min(wake_at, self._upkeep.turn(now, _SLICE_S))
             if driver.links.busy:
                 return
-            self.stale.turn(driver.links.jobs)
-            if now >= self._cleanup.due_at:
-                self._cleanup.sweep(job for job in driver.links.jobs if not self._is_unfinished(job._sis_id()))
-            wake_at = min(wake_at, driver.links.next_report_at, self._cleanup.due_at)
         if not driver.busy and not self._is_idle() and not self._tasks.hear_engines():
             select.select(self._tasks.sources(), [], [], max(0, wake_at - time.monotonic()))
 
-    def _is_unfinished(self, job_id: str) -> bool:
-        state = self._driver.scheduler.jobs.get(job_id)
-        return state is not None and state.state != s.STATE_FINISHED
-
     def _has_things_to_poll(self) -> bool:
         driver = self._driver
-        return bool(driver.needs.watched or driver.holds or driver.settling or self._stuck or loading.has_unfinished())
+        return bool(driver.needs.wants_polling or driver.settling or self._stuck or loading.has_unfinished())
 
     def _tend(self) -> None:
         if not self._driver.busy:
-            self._driver.call_hook("Keeping checkpoints", self._driver.holds.tend)
+            call_hook("Keeping checkpoints", self._driver.needs.tend)
 
     def _poll(self) -> None:
         driver, began = self._driver, time.monotonic()
         self._tend()
-        driver.tell_available(driver.needs.check_all())
+        driver.agenda.tell_available(driver.needs.check_all())
         for job_id in list(self._stuck):
-            driver.guarded(job_id, functools.partial(self._poll_stuck, job_id, began))
+            driver.agenda.guarded(job_id, functools.partial(self._poll_stuck, job_id, began))
         driver.look_at_settling()
-        driver.advance_configs()
+        driver.targets.advance_configs()
         self._poll_at = next_poll_at(began)
 
     def _poll_stuck(self, job_id: str, now: float) -> None:
         """A user, or a hook, may delete a hold or a marker at any time."""
         driver = self._driver
-        job, state = driver.job(job_id), driver.scheduler.jobs[job_id]
+        job, state = driver.agenda.job(job_id), driver.scheduler.jobs[job_id]
         if state.held:
             if not is_held(job) and now >= self.declined.get(job_id, 0):
-                driver.tell(e.HoldChanged(job_id, held=False))
+                driver.agenda.tell(e.HoldChanged(job_id, held=False))
             return
         if state.steps is None:
             return
         if state.state == s.STATE_ERROR and now >= self._stuck[job_id]:
             self._stuck[job_id] = now + gs.WAIT_PERIOD_BETWEEN_CHECKS
-            driver.call_hook(f"on_job_failure for {job}", lambda: gs.on_job_failure(job))
+            call_hook(f"on_job_failure for {job}", lambda: gs.on_job_failure(job))
         if self._will_be_cleared(job_id) and now >= self._cleared_at.get(job_id, 0):
             self._cleared_at[job_id] = now + gs.WAIT_PERIOD_BETWEEN_CHECKS  # or a hopeless job would fill the disk
             driver.clear([job_id])
@@ -131,7 +114,7 @@ class Loop:
             driver.start_over(job_id, folder_is_gone=True)
         else:
             failed = [task_id for task_id, status in state.steps.statuses.items() if status.state in FAILED]
-            driver.observe(job_id, state.steps.current, failed)
+            driver.tasks.observe(job_id, state.steps.current, failed)
 
     def _will_be_cleared(self, job_id: str) -> bool:
         state = self._driver.scheduler.jobs[job_id]

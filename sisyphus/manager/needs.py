@@ -1,19 +1,20 @@
 """Turns paths into what the scheduler waits for, and watches those that no job's end announces."""
 
+import contextlib
 import logging
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus.base import notices
-from sisyphus.base.errors import describe_exception, is_denial
+from sisyphus.base.errors import describe_exception
+from sisyphus.graph import OutputTarget, SISGraph
 from sisyphus.job import Job, created_jobs
 from sisyphus.job_path import AbstractPath, availability_hook
 from sisyphus.manager.events import Need
-from sisyphus.model.early_path import EarlyPath
 from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_progress import follows_creator
+from sisyphus.model.traits import EarlyPath, traits_of
 from sisyphus.store import filesystem
 
 
@@ -25,12 +26,16 @@ class Watch(NamedTuple):
 
 
 class Needs:
-    def __init__(self) -> None:
+    def __init__(self, graph: SISGraph) -> None:
         self.jobs: dict[str, Job] = {}
         self.watched: dict[Hashable, Watch] = {}
         self._by_creator: dict[str, list[Hashable]] = {}
         self._known: set[Hashable] = set()
         self._new: list[Hashable] = []
+        self._graph = graph
+        self._held: dict[Job | OutputTarget, set[EarlyPath]] = {}
+        self._reached: list[OutputTarget] = []
+        self._to_tend: set[Job] = set()  # creators of early paths
 
     def of(self, paths: Iterable[AbstractPath], user: Job | None) -> list[Need]:
         return [self._need(path, user) for path in paths]
@@ -97,10 +102,38 @@ class Needs:
         """The watched paths that no job is going to make."""
         return [watch for watch in self.watched.values() if _is_missing(watch)]
 
+    @property
+    def wants_polling(self) -> bool:
+        return bool(self.watched or self._to_tend or self._reached)
 
-def state_after(error: BaseException) -> str:
-    """Of a job that could not be looked at or submitted. A folder that is closed to us says nothing about its job."""
-    return s.STATE_INACCESSIBLE if is_denial(error) else s.STATE_ERROR
+    # Early paths, such as checkpoints, are told who needs them and for how long.
+
+    def hold(self, holder: Job | OutputTarget, paths: Iterable[AbstractPath]) -> None:
+        for path in paths:
+            if isinstance(path, EarlyPath) and path.creator is not None and path not in self._held.get(holder, ()):
+                self._held.setdefault(holder, set()).add(path)
+                self._to_tend.add(path.creator)
+                with contextlib.suppress(PermissionError):  # its creator is reported as inaccessible
+                    path.hold_for(holder, self._graph)
+
+    def release(self, holder: Job | OutputTarget) -> None:
+        for path in self._held.pop(holder, ()):
+            path.release_for(holder)
+            self._to_tend.update(filter(None, [path.creator]))
+
+    def release_later(self, target: OutputTarget) -> None:
+        """A callback may have built jobs that need the same paths, and are yet to be looked at."""
+        if target in self._held:
+            self._reached.append(target)
+
+    def tend(self) -> None:
+        """Only when every known job has been looked at, for what nobody holds may now be deleted."""
+        while self._reached:
+            self.release(self._reached.pop())
+        for job in self._to_tend:
+            with contextlib.suppress(PermissionError):  # which must not keep the others from their turn
+                traits_of(job).tend()
+        self._to_tend = {job for job in self._to_tend if not job._sis_is_finished}
 
 
 def _key_of(path: AbstractPath) -> Hashable:
@@ -150,6 +183,8 @@ def _is_available(watch: Watch) -> bool:
     if watch.unwritten:
         return filesystem.is_visible(watch.path.get_path())
     try:
+        if isinstance(watch.path, EarlyPath):
+            watch.path.secure()
         return watch.path.available()
     except Exception as error:
         if notices.is_new(f"availability of {watch.path.rel_path()}"):

@@ -1,7 +1,9 @@
-"""Turns events into actions. It has no disk, clock or engine, and an event costs only what it touches."""
+"""Decides jobs' states, and turns events into actions. No disk, clock or engine; an event costs what it touches."""
 
+import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from sisyphus import global_constants as s
 from sisyphus.manager import events as e
@@ -30,9 +32,9 @@ def combined_state(counts: Mapping[str, int]) -> str:
 class Steps:
     """How far a job whose inputs exist has come."""
 
-    def __init__(self, id_counts: Sequence[int]) -> None:
+    def __init__(self, id_counts: Sequence[int], current: int = 0) -> None:
         self.id_counts = id_counts
-        self.current = 0
+        self.current = current
         self.statuses: dict[int, e.Status] = {}
         self.counts: Counter[str] = Counter()
 
@@ -47,21 +49,62 @@ class Steps:
         self.counts[status.state] += 1
 
 
-class JobState:
-    __slots__ = ("broken", "held", "open_needs", "ready", "state", "steps")
+@dataclasses.dataclass(slots=True)
+class JobFacts:
+    """What is known of a job. A manager learns it from events, and a command from the files."""
 
-    def __init__(self) -> None:
-        self.state: str | None = None
-        self.open_needs = 0
-        self.ready = False
-        self.held = False
-        self.broken = ""
-        self.steps: Steps | None = None
+    finished: bool = False
+    broken: str = ""  # what its own code raised, why its engine refuses it, or why its folder is closed to us
+    denied: bool = False  # it is the last of those
+    open_needs: int = 0
+    ready: bool = False  # all inputs exist, and update() adds no more
+    held: bool = False
+    steps: Steps | None = None  # once it has a folder
+    state: str | None = None  # the last that a scheduler has announced
+
+
+def job_state(job: JobFacts) -> str:
+    """The only place where a job's state is decided."""
+    if job.finished:
+        return s.STATE_FINISHED
+    if job.broken:
+        return s.STATE_INACCESSIBLE if job.denied else s.STATE_ERROR
+    if job.open_needs or not job.ready:
+        return s.STATE_WAITING
+    if job.held and not (job.steps and job.steps.active):  # a hold stops nothing that is under way
+        return s.STATE_HOLD
+    return s.STATE_RUNNABLE if job.steps is None else combined_state(job.steps.counts)
+
+
+class JobStatus(NamedTuple):
+    """One job's part of a snapshot. It holds plain values only."""
+
+    state: str
+    task: str | None = None  # the name of the first unfinished one, once the job has a folder
+    ids: Mapping[int, e.Status] = {}  # of that task
+    broken: str = ""
+    info: str | None = None  # what the job's hooks said, if it runs and they were asked
+    fraction: float | None = None
+
+    def ids_in(self, *states: str) -> list[int]:
+        return [task_id for task_id, status in sorted(self.ids.items()) if status.state in states]
+
+    @property
+    def reason(self) -> str:
+        whys = (self.ids[task_id].why for task_id in self.ids_in(self.state))
+        return self.broken or next(filter(None, whys), "")
+
+
+def job_status(job: JobFacts, task_names: Sequence[str]) -> JobStatus:
+    steps = job.steps  # read once: a page's thread asks while the manager's goes on
+    if steps is None or not (ids := steps.statuses.copy()):
+        return JobStatus(job.state or job_state(job), broken=job.broken)
+    return JobStatus(job.state or job_state(job), next(iter(task_names[steps.current :]), None), ids, job.broken)
 
 
 class Scheduler:
     def __init__(self) -> None:
-        self.jobs: dict[str, JobState] = {}
+        self.jobs: dict[str, JobFacts] = {}
         self.counts: Counter[str] = Counter()
         self.open_targets: dict[int, int] = {}
         self.active_ids = 0
@@ -71,7 +114,7 @@ class Scheduler:
 
     def handle(self, event: e.Event) -> list[e.Action]:
         job = self.jobs.get(getattr(event, "job", ""))
-        if job is not None and job.state == s.STATE_FINISHED:
+        if job is not None and job.finished:
             return []  # another manager may finish a job at any point, with answers about it still on their way
         return list(self._actions(event))
 
@@ -82,7 +125,7 @@ class Scheduler:
         match event:
             case e.Started():
                 self.started = True
-                for job in [job for job, state in self.jobs.items() if state.ready]:
+                for job in [job for job, facts in self.jobs.items() if facts.ready]:
                     yield from self._proceed(job)
             case e.TargetAdded(target, needs):
                 self.open_targets[target] = 0
@@ -105,15 +148,16 @@ class Scheduler:
                 self.jobs[job].held = held
                 yield from self._announce(job) if held else self._proceed(job)
             case e.Finished(job):
-                self._reset(job)
-                yield from self._announce(job, s.STATE_FINISHED)
+                self._reset(job).finished = True
+                yield from self._announce(job)
                 yield from self._satisfy(job)
-            case e.Broken(job, why, new):
-                self._reset(job).broken = why
-                yield from self._announce(job, new)
+            case e.Broken(job, why, state):
+                facts = self._reset(job)
+                facts.broken, facts.denied = why, state == s.STATE_INACCESSIBLE
+                yield from self._announce(job)
             case e.Cleared(job):
                 self._reset(job)
-                yield from self._announce(job, s.STATE_WAITING)
+                yield from self._announce(job)
                 yield e.Prepare(job)
 
     def _wait_for(self, waiter: str | int, needs: Sequence[e.Need]) -> Iterator[e.Action]:
@@ -122,7 +166,7 @@ class Scheduler:
             self._waiting[key].append(waiter)
         for need in needs:
             if need.creator is not None and need.creator not in self.jobs:
-                self.jobs[need.creator] = JobState()
+                self.jobs[need.creator] = JobFacts()
                 yield e.Inspect(need.creator)
         yield from self._count_open(waiter, len(open_keys))
 
@@ -139,14 +183,14 @@ class Scheduler:
                 yield e.Reach(waiter)
             return
         self.jobs[waiter].open_needs += change
-        yield from self._announce(waiter, s.STATE_WAITING) if self.jobs[waiter].open_needs else [e.Prepare(waiter)]
+        yield from self._announce(waiter) if self.jobs[waiter].open_needs else [e.Prepare(waiter)]
 
     def _proceed(self, job: str) -> Iterator[e.Action]:
         """For a ready job, whenever something that held it back has gone."""
-        state = self.jobs[job]
-        if state.steps is not None:
-            yield e.Observe(job, state.steps.current)  # what was seen earlier may be hours old
-        elif state.ready:
+        facts = self.jobs[job]
+        if facts.steps is not None:
+            yield e.Observe(job, facts.steps.current)  # what was seen earlier may be hours old
+        elif facts.ready:
             yield from self._announce(job)
             if self.started:
                 yield e.SetUp(job)
@@ -158,11 +202,11 @@ class Scheduler:
         yield e.MarkFinished(job) if steps.current == len(steps.id_counts) else e.Observe(job, steps.current)
 
     def _observe(self, job: str, step: int, statuses: Mapping[int, e.Status]) -> Iterator[e.Action]:
-        state = self.jobs[job]
-        steps = state.steps
+        facts = self.jobs[job]
+        steps = facts.steps
         if steps is None or steps.current != step:
             return
-        may_submit = self.started and not state.held
+        may_submit = self.started and not facts.held
         to_submit = {n: status for n, status in statuses.items() if may_submit and status.state in TO_SUBMIT}
         self.active_ids -= steps.active
         for task_id, status in statuses.items():
@@ -175,20 +219,16 @@ class Scheduler:
         if to_submit:
             yield e.Submit(job, step, list(to_submit), why=next((one.why for one in to_submit.values() if one.why), ""))
 
-    def _reset(self, job: str) -> JobState:
-        state = self.jobs[job]
-        self.active_ids -= 0 if state.steps is None else state.steps.active
-        state.steps, state.ready, state.held, state.broken = None, False, False, ""
-        return state
+    def _reset(self, job: str) -> JobFacts:
+        facts = self.jobs[job]
+        self.active_ids -= 0 if facts.steps is None else facts.steps.active
+        facts.steps, facts.ready, facts.held, facts.broken = None, False, False, ""
+        return facts
 
-    def _announce(self, job: str, new: str | None = None) -> Iterator[e.Action]:
-        state = self.jobs[job]
-        if new is None and state.held and not (state.steps and state.steps.active):
-            new = s.STATE_HOLD
-        elif new is None:
-            new = s.STATE_RUNNABLE if state.steps is None else combined_state(state.steps.counts)
-        if new != state.state:
-            before, state.state = state.state, new
+    def _announce(self, job: str) -> Iterator[e.Action]:
+        facts = self.jobs[job]
+        if (new := job_state(facts)) != facts.state:
+            before, facts.state = facts.state, new
             self.counts[new] += 1
             if before is not None:
                 self.counts[before] -= 1

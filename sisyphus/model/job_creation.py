@@ -14,6 +14,7 @@ from sisyphus.identity import hidden_state, job_arguments
 from sisyphus.identity.object_state import Unhashable
 from sisyphus.identity.path_search import ArgumentCopy, PathSearch, find_paths
 from sisyphus.model import environment
+from sisyphus.model.traits import traits_of
 
 if TYPE_CHECKING:
     from sisyphus.job import Job
@@ -37,7 +38,7 @@ def get_or_create(cls: type[Job], args: tuple[Any, ...], kwargs: dict[str, Any])
         if hidden:
             job._sis_hidden_state = hidden
     else:
-        job._sis_constructed_again(complete)
+        traits_of(job).constructed_again(complete)
         if hidden:
             job_arguments.check_hidden_state(job, hidden)
         if partly_seen:

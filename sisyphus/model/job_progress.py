@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -111,3 +112,19 @@ def follows_creator(path: AbstractPath) -> bool:
 
 def is_held(job: Job) -> bool:
     return job._sis_hold_job or folder_of(job).is_held()
+
+
+def job_info(job: Job) -> str | None:
+    try:
+        with notices.silenced():
+            info = job.info()
+            return None if info is None else str(info)
+    except Exception as error:
+        return f"info() failed: {error}"
+
+
+def completed_fraction_of(job: Job) -> float | None:
+    with contextlib.suppress(Exception):
+        fraction = job.completed_fraction()
+        return None if fraction is None else float(fraction)
+    return None

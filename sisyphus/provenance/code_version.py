@@ -12,6 +12,7 @@ from sisyphus.base import recipe_finder
 from sisyphus.base.errors import UserError
 from sisyphus.job import Job
 from sisyphus.model import frozen_code
+from sisyphus.model.traits import traits_of
 from sisyphus.provenance import fingerprints
 from sisyphus.provenance.input_wait import wait_for
 from sisyphus.store import filesystem, snapshots
@@ -87,7 +88,7 @@ def record_sources(job: Job, files: TaskFiles) -> None:
 
 def _record_code(job: Job, files: TaskFiles) -> list[str]:
     """Returns the files that were edited since the attempt before, or else since the submission."""
-    code = (*_loaded_recipes(), *frozen_code.class_files(type(job)).values(), *job._sis_scripts())
+    code = (*_loaded_recipes(), *frozen_code.class_files(type(job)).values(), *traits_of(job).scripts())
     paths = {_name(path): path for path in code}
     digests = {
         name: digest for name, path in paths.items() if (digest := fingerprints.digest_of(frozen_code.staged(path)))
@@ -118,7 +119,7 @@ def _outside_files(job: Job) -> dict[str, list[object]]:
     by_content = {path.get_path() for path in job._sis_inputs}.difference(named)
     found: dict[str, list[object]] = {}
     budget, work = _MOST_BYTES_DIGESTED, os.path.join(work_dir_path(), "")
-    for path in dict.fromkeys([*map(frozen_code.staged, job._sis_scripts()), *sorted(named)]):
+    for path in dict.fromkeys([*map(frozen_code.staged, traits_of(job).scripts()), *sorted(named)]):
         if path in by_content or frozen_code.original(path).startswith(work) or JobFolder.containing(path):
             continue
         if (status := fingerprints.status_of(path)) is not None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from sisyphus import global_settings as gs
 from sisyphus.job import Job
-from sisyphus.model.early_path import EarlyPath
+from sisyphus.model.traits import EarlyPath
 
 LARGEST_DIGESTED = 1 << 20
 

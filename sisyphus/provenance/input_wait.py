@@ -10,7 +10,7 @@ from sisyphus.base.errors import UserError
 from sisyphus.identity import hashed_file
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, availability_hook
-from sisyphus.model.early_path import EarlyPath
+from sisyphus.model.traits import EarlyPath
 from sisyphus.store import filesystem
 from sisyphus.store.job_folder import JobFolder, output_size
 from sisyphus.store.records import OutputSizes

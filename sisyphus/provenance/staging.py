@@ -14,6 +14,7 @@ from sisyphus.identity.hashed_file import check_unchanged
 from sisyphus.job import Job
 from sisyphus.model import frozen_code
 from sisyphus.model.job_parts import folder_of
+from sisyphus.model.traits import traits_of
 from sisyphus.provenance import fingerprints
 from sisyphus.provenance.code_version import git_commit, recipe_folder
 from sisyphus.store import snapshots
@@ -157,7 +158,7 @@ def _is_behind(job: Job, frozen: Frozen) -> bool:
 
 
 def _freeze(job: Job) -> Frozen:
-    named = {path: os.path.realpath(path) if os.path.islink(path) else path for path in job._sis_scripts()}
+    named = {path: os.path.realpath(path) if os.path.islink(path) else path for path in traits_of(job).scripts()}
     scripts = {path: os.path.normpath(real) for path, real in named.items() if _may_change(real)}
     roots = dict.fromkeys([*_recipe_roots(job), *map(_project_of, scripts.values()), *scripts.values()])
     snapshot = _snapshot_of(tuple(roots))

@@ -9,6 +9,7 @@ from sisyphus import global_settings as gs
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, Path
 from sisyphus.model.job_parts import folder_of
+from sisyphus.model.traits import Traits, traits_of
 from sisyphus.provenance import fingerprints
 from sisyphus.store import sources
 from sisyphus.store.sources import TaskSources
@@ -39,7 +40,7 @@ class Present:
 
     def signature(self, job: Job) -> str:
         """As long as it stays the same, so does the answer. It needs nothing from the job's folder."""
-        is_plain = type(job)._sis_scripts is Job._sis_scripts and all(map(_is_plain_output, list(job._sis_inputs)))
+        is_plain = type(traits_of(job)).scripts is Traits.scripts and all(map(_is_plain_output, list(job._sis_inputs)))
         is_plain = is_plain and not job._sis_hidden_state
         outside, versions = ((), {}) if is_plain else (_outside_names(job), fingerprints.versions_of(job))
         key = type(job), frozenset(outside), frozenset(versions.items())
@@ -71,7 +72,7 @@ def _is_plain_output(path: AbstractPath) -> bool:
 
 def _outside_names(job: Job) -> set[str]:
     paths = [path.get_path() for path in list(job._sis_inputs) if path.creator is None]
-    return set(map(fingerprints.name_of, [*paths, *job._sis_scripts()]))
+    return set(map(fingerprints.name_of, [*paths, *traits_of(job).scripts()]))
 
 
 def _methods_of(kind: type) -> str:

@@ -1,65 +1,85 @@
-"""Folds a graph of any size into few enough nodes to be read."""
+"""Folds a graph of any size into few enough boxes to draw and to read."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from sisyphus import global_constants as s
-from sisyphus.job import Job
-from sisyphus.views.overview import Overview
-from sisyphus.views.status import urgency
+from sisyphus.views.snapshot import Entry, by_urgency
+
+_UNFOLDED_AT_ONCE = 8
 
 
 class Group(NamedTuple):
-    jobs: list[Job]
-    counts: dict[str, int]  # by state, the most urgent first
-    inputs: list[int]  # other groups, by their index
+    """The jobs of one class, or of any, within a range of depths."""
+
+    kind: str
+    first: int
+    last: int
+
+    def __str__(self) -> str:
+        return f"{self.kind}.{self.first}.{self.last}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Group":
+        """One that holds nothing, if the text names none."""
+        kind, *depths = text.split(".")
+        is_valid = len(depths) == 2 and all(depth.isdecimal() and len(depth) < 10 for depth in depths)
+        return cls(kind, int(depths[0]), int(depths[1])) if is_valid else cls("", 1, 0)
+
+    def holds(self, entry: Entry) -> bool:
+        return self.kind in ("", entry.kind) and self.first <= entry.depth <= self.last
+
+
+class Box(NamedTuple):
+    entries: list[Entry]
+    group: Group | None = None
+    is_rest: bool = False  # of a group that was unfolded
 
     @property
-    def state(self) -> str:
-        return next(iter(self.counts))
-
-    @property
-    def kind(self) -> str:
-        classes = {type(job).__name__ for job in self.jobs}
-        return classes.pop() if len(classes) == 1 else f"{len(classes)} classes"
+    def kinds(self) -> set[str]:
+        return {entry.kind for entry in self.entries}
 
 
-def fold(overview: Overview, jobs: Sequence[Job], most: int) -> list[Group]:
-    """At most `most` groups; 0 folds nothing. `jobs` must come after their inputs, as in `Overview.jobs`.
-
-    Jobs of one class at one depth fold first. Coarser groups can form cycles.
-    """
-    depths: dict[Job, int] = {}
-    for job in jobs:
-        depths[job] = 1 + max((depths.get(creator, 0) for creator in overview.creators(job)), default=0)
-    common = {kind for kind, _ in Counter(map(type, jobs)).most_common(most - 1)}
-    levels: list[Callable[[Job], Hashable]] = [
-        lambda job: job,
-        lambda job: (type(job), depths[job]),
-        type,
-        lambda job: type(job) if type(job) in common else None,
-    ]
-    level = next(level for level in levels if not most or len(set(map(level, jobs))) <= most)
-    keys = {job: level(job) for job in jobs}
-    _single_out(overview, keys, most)
-    members = defaultdict(list)
-    for job in jobs:
-        members[keys[job]].append(job)
-    index = {job: number for number, group in enumerate(members.values()) for job in group}
-    groups = []
-    for number, group in enumerate(members.values()):
-        counts = Counter(map(overview.state, group))
-        inputs = {index[creator] for job in group for creator in overview.creators(job) if creator in index}
-        groups.append(
-            Group(group, {state: counts[state] for state in sorted(counts, key=urgency)}, sorted(inputs - {number}))
-        )
-    return groups
+def fold(
+    entries: list[Entry],
+    most: int,
+    apart: Collection[Entry] = (),
+    unfolded: Group | None = None,
+    gradually: bool = True,
+) -> list[Box]:
+    """Into `most` boxes at most. The jobs in `apart`, and the unfolded group's most urgent, get further ones."""
+    boxes = [Box([entry]) for entry in entries if entry in apart]
+    groupings = _ever_coarser([entry for entry in entries if entry not in apart], gradually)
+    for group, members in next(groups for groups in groupings if len(groups) <= most).items():
+        if group == unfolded:
+            ranked = by_urgency(members)
+            boxes += [Box([entry]) for entry in ranked[:_UNFOLDED_AT_ONCE]]
+            boxes += [Box(rest, group, is_rest=True)] if (rest := ranked[_UNFOLDED_AT_ONCE:]) else []
+        else:
+            boxes.append(Box(members, group))
+    return boxes
 
 
-def _single_out(overview: Overview, keys: dict[Job, Hashable], most: int) -> None:
-    """Jobs that need the user get a node of their own, as far as there is room."""
-    room = most - len(set(keys.values()))
-    stuck = [job for job in keys if urgency(overview.state(job)) < urgency(s.STATE_HOLD)]
-    for job in stuck[: max(room, 0)]:
-        keys[job] = job
+def _ever_coarser(entries: list[Entry], gradually: bool) -> Iterator[dict[Group, list[Entry]]]:
+    """By class and depth; by class over more depths, or at once over all; and, for very many classes, by depth."""
+    deepest = max((entry.depth for entry in entries), default=0)
+    spans = [2**power for power in range(deepest.bit_length() + 1)]
+    for by_class in (True, False):
+        for span in spans if gradually else (1, spans[-1]):
+            groups = defaultdict(list)
+            for entry in entries:
+                groups[entry.kind if by_class else "", entry.depth // span * span].append(entry)
+            yield {Group(kind, first, first + span - 1): members for (kind, first), members in groups.items()}
+
+
+def edges_between(boxes: list[Box], most: int | None = None) -> tuple[list[tuple[int, int]], int]:
+    """The arrows by the boxes' places in the list, and how many were left out: of too many, the longest."""
+    place = {entry: index for index, box in enumerate(boxes) for entry in box.entries}
+    lengths: dict[tuple[int, int], int] = {}
+    for entry, head in place.items():
+        for source in entry.inputs:
+            if (tail := place.get(source, head)) != head:
+                length = entry.depth - source.depth
+                lengths[tail, head] = min(length, lengths.get((tail, head), length))
+    kept = sorted(lengths, key=lambda edge: (lengths[edge], edge))[:most]
+    return sorted(kept), len(lengths) - len(kept)

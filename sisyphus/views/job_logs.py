@@ -48,7 +48,9 @@ def choose(
         return logs[0]
     if not any(log.size for log in every):
         raise NoSuchLog("has no log yet")
-    listed = ", ".join(log.name for log in every[:_MOST_LISTED]) + ", ..." * (len(every) > _MOST_LISTED)
+    listed = ", ".join(log.name for log in every[:_MOST_LISTED])
+    if len(every) > _MOST_LISTED:
+        listed += ", ..."
     raise NoSuchLog(f"has no such log. It has: {listed}")
 
 

@@ -1,18 +1,189 @@
-"""Finds jobs, outputs and config functions by a pattern."""
+"""From what a user types to jobs, and from a job to what a user can type."""
 
 import ast
+import contextlib
+import difflib
 import fnmatch
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.base import recipe_finder
 from sisyphus.base.errors import UserError
+from sisyphus.graph import OutputPath
 from sisyphus.job import Job
-from sisyphus.views.naming import Names, aliases
-from sisyphus.views.overview import Overview
+from sisyphus.manager.liveness import stand_in
+from sisyphus.model.job_parts import folder_of
+from sisyphus.model.job_setup import argument_record
+from sisyphus.store import argument_records, work_directory
+from sisyphus.store.job_folder import JobFolder, work_dir_path
+from sisyphus.views.folding import Group
+from sisyphus.views.snapshot import Entry, Overview, Snapshot, aliases, is_output, output_name, reach
+from sisyphus.views.states import creators_of
+
+_MOST_LISTED = 10
+_MOST_LINKS_FOLLOWED = 40
+
+
+class UnknownJob(UserError):
+    """The name fits no job, or several."""
+
+
+class Names:
+    """A job is named by its id, a unique part of it, an alias, an output, or a path that leads to its folder."""
+
+    def __init__(self, overview: Overview) -> None:
+        self._overview = overview
+        self._exact: defaultdict[str, dict[str, Job]] = defaultdict(dict)
+        self._outputs: defaultdict[str, list[str]] = defaultdict(list)
+        self._outside_outputs: dict[str, str] = {}
+        for job in overview.jobs:
+            for name in (job._sis_id(), _last_part(job)):
+                self._exact[name][job._sis_id()] = job
+            for alias in job.get_aliases() or ():
+                self._add(job, gs.ALIAS_DIR, alias)
+        for target in filter(is_output, overview.targets):
+            creators = creators_of(target.required_full_list)
+            for job in creators:
+                self._add(job, gs.OUTPUT_DIR, os.fspath(target.name))
+                if isinstance(target, OutputPath):
+                    self._outputs[job._sis_id()].append(output_name(target))
+            if not creators and target.required_full_list:
+                self._outside_outputs[output_name(target)] = target.required_full_list[0].get_path()
+
+    def _add(self, job: Job, folder: str, name: str) -> None:
+        for prefixed in {name, *(os.path.join(prefix, name) for prefix in job._sis_alias_prefixes)}:
+            for form in (prefixed, f"{folder}/{prefixed}"):
+                self._exact[form][job._sis_id()] = job
+
+    def is_known(self, name: str) -> bool:
+        """Whether it is a whole id, an alias or an output."""
+        return name in self._exact
+
+    def outputs(self, job: Job) -> list[str]:
+        return sorted(set(self._outputs.get(job._sis_id(), ())))
+
+    def short(self, job: Job) -> str:
+        """The most telling name that leads back to this job."""
+        names = [*aliases(job), _last_part(job)]
+        usable = (name for name in names if not name.startswith("-"))
+        return next((name for name in usable if list(self._exact.get(name, ())) == [job._sis_id()]), job._sis_id())
+
+    def job(self, name: str, also_on_disk: bool = False) -> Job:
+        """`also_on_disk` admits a folder that the config does not build. It gives a job that has only an id."""
+        found = list((self._exact.get(name) or self._exact.get(name.rstrip("/")) or {}).values())
+        on_disk = None if found else job_on_disk(name)
+        if on_disk is not None:
+            found = [job for job in self._overview.jobs if job._sis_path() == on_disk._sis_path()]
+        elif not found and name in self._outside_outputs:
+            raise UnknownJob(f"No job makes the output {name}: it is the file {self._outside_outputs[name]}.")
+        elif not found and name:
+            found = [job for job in self._overview.jobs if name in job._sis_id()]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise UnknownJob(f"{name!r} fits {len(found)} jobs. Name one of them:\n{self._listed(found)}")
+        if on_disk is None and (link := _former_link(name)) is not None:
+            return self.job(link, also_on_disk)
+        on_disk = on_disk or self._former_job(name)
+        if on_disk is not None and also_on_disk:
+            return on_disk
+        if on_disk is not None and work_directory.is_launched_run(folder_of(on_disk).path):
+            raise UnknownJob(
+                f"{name} was started by `sis launch`, so it is in no config. "
+                "`sis logs` and `sis stop` take it, and launching it again continues it."
+            )
+        if on_disk is not None:
+            raise UnknownJob(f"{on_disk._sis_id()} has a folder, but this config does not build it. Name its config.")
+        if (elsewhere := _leads_elsewhere(name)) is not None:
+            raise UnknownJob(
+                f"{name} leads to {elsewhere}, which is not in this setup's work directory. Links do that after a "
+                "setup was copied. Name the job's config, or its folder here."
+            )
+        subject = "No job or config" if name.endswith(".py") else "No job"
+        raise UnknownJob(f"{subject} is named {name!r}. {self._near_matches(name)}")
+
+    def _former_job(self, name: str) -> Job | None:
+        """Looks beside the config's own jobs, where those of its earlier versions lie."""
+        parents = {os.path.dirname(folder_of(job).path) for job in self._overview.jobs} if name else ()
+        folders: list[str] = []
+        for parent in parents:
+            with contextlib.suppress(PermissionError):
+                folders += work_directory.job_folders(parent, enter=lambda _: False)
+        jobs = [job for job in map(stand_in, folders) if name in job._sis_id() and ".cleared." not in job._sis_id()]
+        if len(jobs) > 1:
+            listed = self._listed(jobs)
+            raise UnknownJob(f"{name!r} fits no job of this config, and {len(jobs)} others. Name one:\n{listed}")
+        return jobs[0] if jobs else None
+
+    def _near_matches(self, name: str) -> str:
+        plain = [known for known in self._exact if not known.startswith((f"{gs.ALIAS_DIR}/", f"{gs.OUTPUT_DIR}/"))]
+        words: defaultdict[str, list[str]] = defaultdict(list)
+        for known in plain:
+            words[known.rpartition("/")[2].partition(".")[0].lower()].append(known)
+            words[known.lower()].append(known)
+        close = [word for word in words if name.lower() in word]
+        close = sorted(close, key=len) or difflib.get_close_matches(name.lower(), words, n=_MOST_LISTED, cutoff=0.7)
+        jobs = {job_id: job for word in close for known in words[word] for job_id, job in self._exact[known].items()}
+        if not jobs or not name:
+            return "`sis find REGEX` searches ids, aliases and outputs. The config is the last argument."
+        return f"Near matches:\n{self._listed(jobs.values())}"
+
+    def _listed(self, jobs: Iterable[Job]) -> str:
+        jobs, lines = list(jobs), []
+        for job in jobs[:_MOST_LISTED]:
+            names = [*(f"alias {alias}" for alias in aliases(job)), *(f"output {one}" for one in self.outputs(job))]
+            lines.append(f"  {job._sis_id()}" + (f" ({', '.join(names[:3])})" if names else ""))
+        if len(jobs) > _MOST_LISTED:
+            lines.append(f"  and {len(jobs) - _MOST_LISTED} more")
+        return "\n".join(lines)
+
+
+def _last_part(job: Job) -> str:
+    return job._sis_id().rpartition("/")[2]
+
+
+def job_on_disk(name: str) -> Job | None:
+    """The job whose whole id this is, or to whose folder or output this path leads. It needs no config."""
+    work = os.path.normpath(work_dir_path())
+    tops = (work, os.path.realpath(work))
+    for start in (work, gs.BASE_DIR) if "/" in name else ():
+        path = os.path.normpath(os.path.join(start, name))
+        # One link at a time, because a job's folder may itself be a link to elsewhere.
+        for _ in range(_MOST_LINKS_FOLLOWED):
+            inside = JobFolder.containing(path)
+            folder = path if inside is None else inside[0].path
+            top = next((top for top in tops if folder.startswith(top + os.sep)), None)
+            if top is not None and _is_own_job_folder(folder):
+                return stand_in(work + folder.removeprefix(top))
+            if not os.path.islink(path):
+                break
+            path = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path)))
+    return None
+
+
+def _is_own_job_folder(path: str) -> bool:
+    """A link in a job's input/ is named like one, but in a copied setup it leads into the original."""
+    parent, name = os.path.split(os.path.dirname(path))
+    is_input_link = name == gs.JOB_INPUT and work_directory.is_job_folder(parent)
+    return not is_input_link and work_directory.is_job_folder(path)
+
+
+def _leads_elsewhere(name: str) -> str | None:
+    links = (os.path.join(top, name) for top in ("", gs.ALIAS_DIR, gs.OUTPUT_DIR))
+    targets = (os.path.realpath(link) for link in links if os.path.islink(link))
+    own = os.path.join(os.path.realpath(work_dir_path()), "")
+    return next((one for one in targets if not one.startswith(own) and work_directory.leads_into_a_job(one)), None)
+
+
+def _former_link(name: str) -> str | None:
+    """An alias or an output that the config no longer has."""
+    links = (os.path.join(top, name) for top in (gs.ALIAS_DIR, gs.OUTPUT_DIR))
+    return next(filter(job_on_disk, links), None)
+
 
 _ONLY_IN_A_REGEX = re.compile(r"[|^$+({\\]|\.\*")
 _HASH = re.compile(r"\.[0-9A-Za-z]{12}$")
@@ -32,11 +203,8 @@ def compiled(regex: str) -> re.Pattern[str]:
 
 
 def jobs_named(overview: Overview, names: Names, fits: Callable[[str], object]) -> list[Job]:
-    def names_of(job: Job) -> list[str]:
-        shown = [job._sis_id(), type(job).__name__, job.get_vis_name(), *aliases(job), *names.outputs(job)]
-        return [str(name) for name in shown if name]
-
-    return [job for job in overview.jobs if any(map(fits, names_of(job)))]
+    entries = overview.entries.values()
+    return [one.job for one in entries if any(map(fits, [*_names_of(one), *names.outputs(one.job)]))]
 
 
 def jobs_matching(overview: Overview, names: Names, pattern: str) -> list[Job]:
@@ -105,3 +273,66 @@ def _functions_in(file: str) -> list[ast.FunctionDef | ast.AsyncFunctionDef]:
         return []
     functions = [node for node in body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
     return [function for function in functions if not function.name.startswith("_")]
+
+
+FILTERS = ("q", "state", "class", "group", "job")
+
+_argument_texts: dict[str, str] = {}  # an id's arguments never change
+
+
+def select(snapshot: Snapshot, query: Mapping[str, str]) -> list[Entry]:
+    """Each after its inputs. `job` asks for that job with all that it needs and all that needs it."""
+    entries = list(snapshot.entries.values())
+    if "job" in query:
+        related = lineage([entry for entry in entries if entry.id == query["job"]])
+        entries = [entry for entry in entries if entry in related]
+    if "state" in query:
+        entries = [entry for entry in entries if entry.state == query["state"]]
+    if "class" in query:
+        entries = [entry for entry in entries if entry.kind == query["class"]]
+    if "group" in query:
+        entries = list(filter(Group.parse(query["group"]).holds, entries))
+    for word in query.get("q", "").lower().split():
+        entries = [
+            entry for entry in entries if word in _words(entry) or ("=" in word and word in _arguments_text(entry))
+        ]
+    return entries
+
+
+def lineage(entries: list[Entry]) -> set[Entry]:
+    return reach(entries, lambda entry: entry.inputs) | reach(entries, lambda entry: entry.users)
+
+
+def _words(entry: Entry) -> str:
+    return " ".join([entry.state, *_names_of(entry), *(f"output:{name}" for name in entry.outputs)]).lower()
+
+
+def _names_of(entry: Entry) -> list[str]:
+    return [entry.id, entry.kind, *entry.names]
+
+
+def _arguments_text(entry: Entry) -> str:
+    if entry.id not in _argument_texts:
+        lines = (f"{route}={argument_records.as_text(value)}" for route, value in arguments(entry.job))
+        _argument_texts[entry.id] = "\n".join(lines).replace("'", "").lower()
+    return _argument_texts[entry.id]
+
+
+def arguments(job: Job) -> Iterator[tuple[str, Any]]:
+    """The recorded values by their route, such as config.optimizer.lr. A list of plain values stays whole."""
+    stack = list(argument_record(job)["arguments"].items())[::-1]
+    while stack:
+        route, value = stack.pop()
+        parts = _parts(route, value) if isinstance(value, dict) else []
+        if parts:
+            stack += reversed(parts)
+        else:
+            yield route, value
+
+
+def _parts(route: str, value: dict[str, Any]) -> list[tuple[str, Any]]:
+    elements = value.get("elements", ())
+    if any(isinstance(element, dict) for element in elements):
+        return [(f"{route}[{index}]", element) for index, element in enumerate(elements)]
+    named = value.get("items") or value.get("attributes") or {}
+    return [(route + "." + key.strip('"'), part) for key, part in named.items()]

@@ -1,37 +1,214 @@
-"""The states of tasks and jobs, found without changing anything."""
+"""Gathers from files and engines the facts that decide a job's state, without changing anything."""
 
+import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from sisyphus import global_constants as s
+from sisyphus import global_settings as gs
+from sisyphus.base import notices
+from sisyphus.base.errors import describe_denial, describe_exception, is_denial
 from sisyphus.engine import EngineBase, process_engine
 from sisyphus.graph import SISGraph
-from sisyphus.job import Job
+from sisyphus.job import Job, created_jobs
 from sisyphus.job_path import AbstractPath
+from sisyphus.manager.events import Status
+from sisyphus.manager.needs import must_be_on_disk, was_never_written, why_missing
 from sisyphus.manager.observer import Observer
-from sisyphus.manager.scheduler import combined_state
-from sisyphus.model.job_progress import is_held
-from sisyphus.task import Task
+from sisyphus.manager.scheduler import TO_SUBMIT, JobFacts, JobStatus, Steps, combined_state, job_status
+from sisyphus.model.job_parts import folder_of
+from sisyphus.model.job_progress import bound_tasks, completed_fraction_of, follows_creator, is_held, job_info, tasks_of
+from sisyphus.model.traits import EarlyPath
+from sisyphus.store.job_records import JobRecords
+from sisyphus.store.task_files import History
+from sisyphus.task import Task, needs_of
+
+_FINISHED = job_status(JobFacts(finished=True), ())
+
+
+class StateReader:
+    """It looks at each job on demand, and once. A mistake in one job's code is that job's `error`."""
+
+    def __init__(self, engine: EngineBase | None) -> None:
+        """None stands for that of settings.py."""
+        self.statuses: dict[str, JobStatus] = {}
+        self._engine = engine
+        self._finished: dict[str, bool] = {}
+        self._accepted: set[tuple[object, ...]] = set()
+        self._open_inputs: dict[str, list[AbstractPath]] = {}
+
+    @property
+    def engine(self) -> EngineBase:
+        return self._engine or process_engine()
+
+    def update(self, job: Job) -> str:
+        """Lets a dynamic job add its inputs. Returns what it raised instead, if anything."""
+        try:
+            if job._sis_update_possible():
+                job._sis_runnable()
+        except Exception as error:
+            self.statuses[job._sis_id()] = _FINISHED if _has_marker(job) else broken_by(error)
+            return describe_exception(error)
+        return ""
+
+    def is_finished(self, job: Job) -> bool:
+        job_id = job._sis_id()
+        if job_id not in self._finished:
+            try:
+                self._finished[job_id] = job._sis_finished()
+            except Exception as error:
+                self._finished[job_id], self.statuses[job_id] = False, broken_by(error)
+        return self._finished[job_id]
+
+    def is_closed(self, job: Job) -> bool:
+        """Whether we may not even see if it is finished. Unlike `state`, this asks no engine."""
+        known = None if self.is_finished(job) else self.statuses.get(job._sis_id())
+        return known is not None and known.state == s.STATE_INACCESSIBLE
+
+    def is_available(self, path: AbstractPath) -> bool:
+        if path.creator is not None and follows_creator(path):
+            return self.is_finished(real(path.creator))
+        try:
+            return path.available()
+        except Exception as error:
+            notices.warn("availability", f"testing whether it is available failed: {error!r}", path.rel_path())
+            return False
+
+    def open_inputs(self, job: Job) -> list[AbstractPath]:
+        """What it waits for."""
+        return self._open_inputs[job._sis_id()] if self.state(job) == s.STATE_WAITING else []
+
+    def awaited(self, job: Job) -> list[Job]:
+        """The unfinished jobs that it waits for directly."""
+        return [creator for creator in creators_of(self.open_inputs(job)) if not self.is_finished(creator)]
+
+    def is_missing(self, open_path: AbstractPath) -> bool:
+        """Whether no job is going to make a path that is waited for."""
+        if isinstance(open_path, EarlyPath) and open_path.creator is not None:
+            self.is_finished(real(open_path.creator))  # which the path asks of the job
+            return why_missing(open_path) is not None
+        return open_path.creator is None or self.is_finished(real(open_path.creator))
+
+    def state(self, job: Job) -> str:
+        return self.status(job).state
+
+    def status(self, job: Job) -> JobStatus:
+        if self.is_finished(job):
+            return _FINISHED
+        if (job_id := job._sis_id()) not in self.statuses:
+            facts, tasks = JobFacts(), list[Task]()
+            try:
+                self._gather(job, facts, tasks)
+            except Exception as error:
+                facts.broken, facts.denied = describe_exception(error), is_denial(error)
+            self.statuses[job_id] = job_status(facts, [task.name() for task in tasks])
+        return self.statuses[job_id]
+
+    def _gather(self, job: Job, facts: JobFacts, tasks: list[Task]) -> None:
+        """In the order in which a manager finds them out. What was found before an exception stays."""
+        waited_for = self._open_inputs[job._sis_id()] = []
+        if not all(map(self.is_available, job._sis_inputs)):
+            waited_for += sorted(path for path in inputs_of(job) if not self.is_available(path))
+            return
+        folder = folder_of(job)
+        listed = folder.names()
+        if gs.TASK_INPUTS_MUST_BE_AVAILABLE and not folder.was_submitted(listed):
+            waited_for += sorted(path for path in job._sis_inputs if must_be_on_disk(path) and was_never_written(path))
+        facts.ready, facts.held = not waited_for, is_held(job)
+        if waited_for or (facts.held and not listed):
+            return
+        tasks += tasks_of(job) if listed else bound_tasks(job)  # a new job's are kept only once it is set up
+        rqmts = [task.rqmt() for task in tasks]
+        if not listed:
+            kind = type(job), tasks[0].name(), repr(rqmts[0]), repr(needs_of(tasks[0]))
+            if kind not in self._accepted:  # of a sweep's new jobs, one asks for all
+                self._check_submission(tasks[0], dict.fromkeys(tasks[0].task_ids()[:1], History()))
+                self._accepted.add(kind)
+            return
+        id_counts = [len(task.task_ids()) for task in tasks]
+        for index, task in enumerate(tasks):
+            steps = Steps(id_counts, index)
+            for task_id, status in _observe(task, self.engine, task.task_ids()).items():
+                steps.set(task_id, status)
+            if combined_state(steps.counts) != s.STATE_FINISHED:
+                facts.steps = steps
+                due = [task_id for task_id, status in steps.statuses.items() if status.state in TO_SUBMIT]
+                if due and not facts.held:
+                    self._check_submission(task, folder.histories(task.name(), due[:1]))
+                return
+        facts.finished = True
+
+    def _check_submission(self, task: Task, histories: Mapping[int, History]) -> None:
+        """Raises what would keep a manager from submitting it."""
+        from sisyphus.manager.submitter import plan_submission
+
+        for task_id, history in histories.items():
+            plan_submission(self.engine, task, task_id, history)
+
+
+def broken_by(error: Exception) -> JobStatus:
+    return job_status(JobFacts(broken=describe_exception(error), denied=is_denial(error)), ())
+
+
+def with_hooks(job: Job, status: JobStatus) -> JobStatus:
+    """Adds what a running job says about itself."""
+    if not status.ids_in(s.STATE_RUNNING):
+        return status
+    return status._replace(info=job_info(job), fraction=completed_fraction_of(job))
+
+
+def inputs_of(job: Job) -> list[AbstractPath]:
+    """With those that an early path stands for."""
+    paths = list(job._sis_inputs)
+    gathered = [one for path in paths if isinstance(path, EarlyPath) for one in path.gathered()]
+    return list({*paths, *gathered}) if gathered else paths
+
+
+def real(job: Job) -> Job:
+    """Recipes make stand-ins with a real job's id."""
+    return created_jobs.get(job._sis_id(), job)
+
+
+def creators_of(paths: Iterable[AbstractPath]) -> list[Job]:
+    by_id = {path.creator._sis_id(): path.creator for path in paths if path.creator is not None}
+    return [real(by_id[job_id]) for job_id in sorted(by_id)]
+
+
+def _has_marker(job: Job) -> bool:
+    with contextlib.suppress(PermissionError):  # its state will say so
+        return folder_of(job).is_finished()
+    return False
+
+
+@contextlib.contextmanager
+def passing_over_denial(job_id: str) -> Iterator[None]:
+    """For a view of many jobs, which one closed folder must not spoil."""
+    try:
+        yield
+    except PermissionError as error:
+        notices.warn("inaccessible", f"its records are left out. {describe_denial(error)}", job_id)
+
+
+def why_inaccessible(job: Job, to_write: bool = False) -> str | None:
+    """None if all is well, and so for a job that has no folder yet."""
+    try:
+        JobRecords(folder_of(job).path).check_access(to_write)
+    except PermissionError as error:
+        return describe_denial(error)
+    return None
+
+
+# Behind Task.state() and SISGraph.get_jobs_by_status()
 
 
 def task_state(task: Task, engine: EngineBase | None, task_id: int | None = None) -> str:
-    observer = Observer(engine or process_engine(), read_only=True)
-    statuses = observer.statuses(task, task.task_ids() if task_id is None else [task_id])
+    statuses = _observe(task, engine or process_engine(), task.task_ids() if task_id is None else [task_id])
     return combined_state(Counter(status.state for status in statuses.values()))
 
 
-def job_state(job: Job, engine: EngineBase | None) -> str:
-    if job._sis_finished():
-        return s.STATE_FINISHED
-    if not job._sis_runnable():
-        return s.STATE_WAITING
-    if is_held(job):
-        return s.STATE_HOLD
-    if not job._sis_setup():
-        return s.STATE_RUNNABLE
-    states = (task_state(task, engine) for task in job._sis_tasks())
-    return next((state for state in states if state != s.STATE_FINISHED), s.STATE_FINISHED)
+def _observe(task: Task, engine: EngineBase, task_ids: Iterable[int]) -> dict[int, Status]:
+    return Observer(engine, read_only=True).statuses(task, task_ids)
 
 
 def path_state(path: AbstractPath) -> str:
@@ -44,9 +221,10 @@ def jobs_by_state(
 ) -> dict[str, set[Any]]:
     """Jobs behind a finished one are not visited."""
     found: defaultdict[str, set[Any]] = defaultdict(set)
+    reader = StateReader(engine)
 
     def visit(job: Job) -> bool:
-        state = job_state(job, engine)
+        state = reader.state(job)
         if state != s.STATE_FINISHED or not skip_finished:
             found[state].add(job)
         if state == s.STATE_FINISHED:

@@ -12,31 +12,15 @@ from sisyphus.base.errors import describe_denial
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
 from sisyphus.manager.observer import workers_of
-from sisyphus.manager.scheduler import FAILED
+from sisyphus.manager.scheduler import JobStatus
 from sisyphus.model.job_parts import folder_of
 from sisyphus.store import metrics_file
 from sisyphus.store.task_files import TaskFiles
-from sisyphus.task import files_of
-from sisyphus.ui.terminal.live import completed_fraction_of
-from sisyphus.ui.terminal.reporter import job_info
 from sisyphus.views.attempts import amount
-from sisyphus.views.naming import Names, aliases, is_output, output_name
-from sisyphus.views.overview import JobStatus, Overview, creators_of
+from sisyphus.views.search import Names
+from sisyphus.views.snapshot import BY_URGENCY, Overview, aliases, is_output, output_name, urgency
+from sisyphus.views.states import creators_of, with_hooks
 
-# What needs the user comes first, then what is under way.
-BY_URGENCY = (
-    *FAILED,
-    s.STATE_QUEUE_ERROR,
-    s.STATE_INACCESSIBLE,
-    s.STATE_INPUT_MISSING,
-    s.STATE_HOLD,
-    s.STATE_RUNNING,
-    s.STATE_QUEUE,
-    s.STATE_INTERRUPTED_RESUMABLE,
-    s.STATE_RUNNABLE,
-    s.STATE_WAITING,
-    s.STATE_FINISHED,
-)
 _MOST_IDS_READ = 200
 _IDLE_HOURS_TOLERATED = 5 / 60
 
@@ -76,15 +60,11 @@ class Summary(NamedTuple):
     missing_inputs: list[str]
 
 
-def urgency(state: str) -> int:
-    return BY_URGENCY.index(state)
-
-
 def summary(overview: Overview, names: Names) -> Summary:
     """Leaves out the unfinished jobs that only finished ones use."""
     jobs = [job for job in overview.jobs if overview.is_finished(job) or overview.is_needed(job)]
     rows = sorted((job_row(overview, names, job) for job in jobs), key=lambda row: urgency(row.state))
-    open_paths = [path for job in jobs for path in overview.status(job).open_inputs]
+    open_paths = [path for job in jobs for path in overview.open_inputs(job)]
     open_paths += [p for target in overview.targets for p in target.required_full_list if not overview.is_available(p)]
     missing = sorted({path.get_path() for path in open_paths if overview.is_missing(path)})
     counts = Counter(row.state for row in rows) + Counter({s.STATE_INPUT_MISSING: len(missing)})
@@ -97,29 +77,27 @@ def job_row(overview: Overview, names: Names, job: Job) -> JobRow:
     row = JobRow(job._sis_id(), names.short(job), status.state, aliases(job), names.outputs(job), job._sis_path())
     if status.task is None:
         return row._replace(reason=status.broken.rpartition("\n")[2] or None, stale=overview.why_stale(job))
-    reasons = (status.ids[task_id].why for task_id in status.ids_in(status.state))
-    row = row._replace(
-        task=status.task.name(),
-        task_ids=dict(Counter(one.state for one in status.ids.values())),
-        reason=next(filter(None, reasons), None),
-    )
-    running = [files_of(status.task, task_id) for task_id in status.ids_in(s.STATE_RUNNING)[:_MOST_IDS_READ]]
+    return with_task(row, job, with_hooks(job, status), _MOST_IDS_READ)
+
+
+def with_task(row: JobRow, job: Job, status: JobStatus, most_ids: int) -> JobRow:
+    """Adds how far its present task has come, by the files of at most so many running ids."""
+    counts = Counter(one.state for one in status.ids.values())
+    row = row._replace(task=status.task, task_ids=dict(counts), reason=status.reason.rpartition("\n")[2] or None)
+    if status.task is None or not counts[s.STATE_RUNNING]:
+        return row
+    folder = folder_of(job)
     try:
-        return _with_progress(row, job, status, running) if running else row
+        for task_id in status.ids_in(s.STATE_RUNNING)[:most_ids]:
+            row = _with_running_id(row, folder.task(status.task, task_id))
+        latest = metrics_file.latest(metrics_file.file_of(folder.path))
     except PermissionError as error:
         return row._replace(reason=describe_denial(error))
+    metrics = {name: point.value for name, point in latest.items()}
+    return row._replace(progress=_fraction(status, row), info=status.info, metrics=metrics or None)
 
 
-def _with_progress(row: JobRow, job: Job, status: JobStatus, running: list[TaskFiles]) -> JobRow:
-    for files in running:
-        row = with_running_id(row, files)
-    metrics = {
-        name: point.value for name, point in metrics_file.latest(metrics_file.file_of(folder_of(job).path)).items()
-    }
-    return row._replace(progress=_fraction(job, status, row), info=job_info(job), metrics=metrics or None)
-
-
-def with_running_id(row: JobRow, files: TaskFiles) -> JobRow:
+def _with_running_id(row: JobRow, files: TaskFiles) -> JobRow:
     attempt = next(reversed(files.attempts()), None)
     if attempt is None or attempt.claim is None or attempt.verdict is not None:  # the original's worker, or none yet
         host = None if attempt else files.usage().get("host")
@@ -135,11 +113,11 @@ def with_running_id(row: JobRow, files: TaskFiles) -> JobRow:
     return row if progress is None else row._replace(step=progress.step, total_steps=progress.total)
 
 
-def _fraction(job: Job, status: JobStatus, row: JobRow) -> float | None:
+def _fraction(status: JobStatus, row: JobRow) -> float | None:
     if len(status.ids) > 1:
         return len(status.ids_in(s.STATE_FINISHED)) / len(status.ids)
-    fraction = row.step / row.total_steps if row.step is not None and row.total_steps else completed_fraction_of(job)
-    return None if fraction is None else min(1, max(0, fraction))
+    fraction = row.step / row.total_steps if row.step is not None and row.total_steps else status.fraction
+    return None if fraction is None or math.isnan(fraction) else min(1, max(0, fraction))
 
 
 def output_rows(overview: Overview, wanted: Callable[[str], object] = lambda name: True) -> list[OutputRow]:
@@ -153,9 +131,8 @@ def output_rows(overview: Overview, wanted: Callable[[str], object] = lambda nam
     targets = [target for target in overview.targets if is_output(target) and wanted(output_name(target))]
     roots = creators_of(path for target in targets for path in target.required_full_list)
     for job in overview.reachable(roots, overview.awaited):
-        status = overview.status(job)
-        own = (urgency(status.state), job._sis_id())
-        obstacles[job._sis_id()] = min(map(obstacle, status.open_inputs), default=own)
+        own = (urgency(overview.state(job)), job._sis_id())
+        obstacles[job._sis_id()] = min(map(obstacle, overview.open_inputs(job)), default=own)
     rows = []
     for target in targets:
         paths = target.required_full_list

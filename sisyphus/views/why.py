@@ -12,20 +12,19 @@ from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, availability_hook
 from sisyphus.manager.needs import describe_absence, why_missing
 from sisyphus.manager.scheduler import FAILED, TO_SUBMIT
-from sisyphus.model.early_path import EarlyPath
 from sisyphus.model.job_parts import folder_of
+from sisyphus.model.traits import EarlyPath
 from sisyphus.store.job_folder import HOLD
 from sisyphus.store.job_records import JobRecords, LogFile
 from sisyphus.store.records import Cause as Ending
-from sisyphus.task import Task, files_of, job_of
+from sisyphus.store.task_files import TaskFiles
 from sisyphus.views import job_logs
-from sisyphus.views.access import why_inaccessible
 from sisyphus.views.attempts import AttemptRow, attempts
-from sisyphus.views.job_arguments import siblings
-from sisyphus.views.naming import Names
-from sisyphus.views.overview import Overview, real
-from sisyphus.views.plan import plan
-from sisyphus.views.status import JobRow, job_row, urgency
+from sisyphus.views.comparison import siblings
+from sisyphus.views.search import Names
+from sisyphus.views.snapshot import Overview, urgency
+from sisyphus.views.states import real, why_inaccessible
+from sisyphus.views.status import JobRow, job_row
 
 _MOST_EXAMINED = 50  # further causes are only named
 
@@ -61,7 +60,7 @@ class Why:
         missing = {
             path.get_path(): (path, user)
             for user in upstream
-            for path in overview.status(user).open_inputs
+            for path in overview.open_inputs(user)
             if overview.is_missing(path)
         }
         roots = [one for one in upstream if overview.state(one) != s.STATE_WAITING]
@@ -108,16 +107,14 @@ class Why:
         status = self._overview.status(job)
         if status.state in (*TO_SUBMIT, *FAILED) and (denial := why_inaccessible(job, to_write=True)):
             cause = cause._replace(reason="\n".join(filter(None, [cause.reason, denial])))
-        if status.state in TO_SUBMIT and (refused := plan(self._overview, self._names, [job]).refused):
-            cause = cause._replace(state=s.STATE_ERROR, reason=refused[0].reason)
-        if status.broken or cause.state != status.state:
+        if status.broken:
             return cause._replace(advice="It cannot be submitted. Fix that, then:", commands=[self._manager])
         if status.state == s.STATE_HOLD and job._sis_hold_job:
             return cause._replace(advice="Remove job.hold() from the config, then:", commands=[self._manager])
         if status.state == s.STATE_HOLD:
             return cause._replace(advice=f"Delete {job._sis_path()}/{HOLD}, then:", commands=[self._manager])
         if status.task is not None:
-            cause = self._with_history(cause, status.task, status.ids_in(status.state)[0])
+            cause = self._with_history(cause, job, status.task, status.ids_in(status.state)[0])
         if status.state in TO_SUBMIT:
             return cause._replace(advice="It is ready. Unless a manager is running:", commands=[self._manager])
         if status.state == s.STATE_RUNNING:
@@ -127,13 +124,14 @@ class Why:
             return cause._replace(advice="The scheduler will not start it. To submit it anew:", commands=commands)
         return cause
 
-    def _with_history(self, cause: Cause, task: Task, task_id: int) -> Cause:
-        records = JobRecords(folder_of(job_of(task)).path)
-        rows = [row for row in attempts(records) if (row.task, row.task_id) == (task.name(), task_id)]
+    def _with_history(self, cause: Cause, job: Job, task: str, task_id: int) -> Cause:
+        records = JobRecords(folder_of(job).path)
+        rows = [row for row in attempts(records) if (row.task, row.task_id) == (task, task_id)]
         cause = cause._replace(task_id=task_id, attempts=rows)
         if cause.state not in FAILED:
             return cause
-        history, name = files_of(task, task_id).history(), self._names.short(job_of(task))
+        files = folder_of(job).task(task, task_id)
+        history, name = files.history(), self._names.short(job)
         outcome = history.last_outcome
         cause = cause._replace(commands=[self._command("retry", name), self._manager])
         if history.stopped:
@@ -141,16 +139,16 @@ class Why:
         remedy = "Raise its rqmt mem" if outcome is not None and outcome.out_of_memory else "Fix the cause"
         cause = cause._replace(advice=f"{remedy}, then continue in place (or add --fresh to start over):")
         never_started = outcome is not None and outcome.cause is Ending.NEVER_STARTED
-        log = next(_telling_logs(records, task, task_id, never_started), None)
+        log = next(_telling_logs(records, files, never_started), None)
         if log is None:
             return cause
         tail = job_logs.tail(records, log, gs.PRINT_ERROR_LINES or 40)
-        return cause._replace(rank=log.rank, log=f"{job_of(task)._sis_path()}/{log.name}", log_tail=tail)
+        return cause._replace(rank=log.rank, log=f"{job._sis_path()}/{log.name}", log_tail=tail)
 
 
-def _telling_logs(records: JobRecords, task: Task, task_id: int, never_started: bool) -> Iterator[LogFile]:
-    own = [log for log in records.logs() if (log.task, log.task_id) == (task.name(), task_id)]
+def _telling_logs(records: JobRecords, files: TaskFiles, never_started: bool) -> Iterator[LogFile]:
+    own = [log for log in records.logs() if (log.task, log.task_id) == (files.task_name, files.task_id)]
     if own and not never_started:
-        yield job_logs.choose(records, task.name(), task_id)
-    engine_output = files_of(task, task_id).engine_output()
+        yield job_logs.choose(records, files.task_name, files.task_id)
+    engine_output = files.engine_output()
     yield from (log for log in records.logs() if engine_output == f"{records.folder}/{log.name}")

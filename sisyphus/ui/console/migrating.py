@@ -15,7 +15,7 @@ from sisyphus.base.parameters import check_mode, one_or_many
 from sisyphus.graph import OutputPath, added_targets, graph, name_below_output
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
-from sisyphus.manager.roots import job_folders, live_roots
+from sisyphus.manager.removal import job_folders, live_roots
 from sisyphus.model.job_parts import folder_of
 from sisyphus.store import work_directory
 from sisyphus.store.job_folder import JobFolder, work_dir_path

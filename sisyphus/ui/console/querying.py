@@ -7,10 +7,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sisyphus.base.errors import BadValue, UserError
-from sisyphus.base.notices import silenced
+from sisyphus.base.notices import printable, silenced
 from sisyphus.base.parameters import one_or_many
 from sisyphus.engine import process_engine
-from sisyphus.global_constants import STATE_INACCESSIBLE, STATE_WAITING
 from sisyphus.graph import OutputTarget, graph, walk
 from sisyphus.identity.path_search import find_paths
 from sisyphus.job import Job
@@ -19,14 +18,10 @@ from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_setup import argument_text
 from sisyphus.store import filesystem
 from sisyphus.store.job_records import JobRecords
-from sisyphus.ui.terminal.text import printable
 from sisyphus.views import job_logs
-from sisyphus.views.descendants import with_descendants
-from sisyphus.views.naming import Names, aliases
-from sisyphus.views.overview import Overview, creators_of
-from sisyphus.views.search import jobs_matching
-from sisyphus.views.states import job_state, path_state
-from sisyphus.views.status import BY_URGENCY
+from sisyphus.views.search import Names, jobs_matching
+from sisyphus.views.snapshot import BY_URGENCY, Overview, aliases, with_descendants
+from sisyphus.views.states import StateReader, creators_of, path_state
 
 Subject = Job | AbstractPath | str
 
@@ -227,21 +222,14 @@ def _leading_to(required: Iterable[_Vertex], roots: list[_Vertex]) -> set[_Verte
     return ends | {node for node in nodes if _job_of(node) in users}
 
 
-def _state(job: Job) -> str:
-    try:
-        return job_state(job, None)
-    except PermissionError as error:  # its own folder is closed to us, or that of an input
-        return STATE_INACCESSIBLE if f"{error.filename}/".startswith(f"{folder_of(job).path}/") else STATE_WAITING
-
-
 def _tree(root: _Vertex, wanted: set[_Vertex] | None, expanded: set[Job]) -> Iterator[str]:
     """A job's inputs are shown once, because shared ones would make the tree grow exponentially."""
-    stack = [(root, "", "")]
+    stack, reader = [(root, "", "")], StateReader(None)
     while stack:
         node, branch, indent = stack.pop()
         job = _job_of(node)
         name = node._sis_path() if isinstance(node, Job) else node.rel_path()
-        state = _state(job) if job is not None else path_state(node)  # type: ignore[arg-type]
+        state = reader.state(job) if job is not None else path_state(node)  # type: ignore[arg-type]
         inputs = [] if job is None else [path for path in sorted(job._sis_inputs) if wanted is None or path in wanted]
         yield f"{branch}{name} {state}" + (" ..." if inputs and job in expanded else "")
         if job is not None and job not in expanded:

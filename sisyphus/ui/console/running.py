@@ -28,7 +28,7 @@ from sisyphus.toolkit import BlockedWorkflow
 from sisyphus.ui.console.querying import Subject, get_job
 from sisyphus.ui.console.serial_engine import SerialEngine
 from sisyphus.ui.terminal.reporter import Reporter
-from sisyphus.ui.terminal.text import sis_command
+from sisyphus.ui.text import sis_command
 from sisyphus.worker import task_process
 
 _POLL_S = 0.02
@@ -52,7 +52,7 @@ def run(obj: Any, quiet: bool = False) -> None:
     """Computes the paths and jobs in `obj` on this machine, one task at a time. `quiet` shows only failures."""
     engine = SerialEngine()
     driver = Driver(graph_for(obj), engine)
-    loop, reporter = Loop(driver, upkeep=False), Reporter(driver)
+    loop, reporter = Loop(driver), Reporter(driver)
 
     def announce(change: e.Announce) -> None:
         loop.note(change)
@@ -69,7 +69,7 @@ def run(obj: Any, quiet: bool = False) -> None:
         engine.cancel_own_tasks()
         raise
     finally:
-        driver.stop_engine()
+        driver.tasks.stop_engine()
     if not quiet:
         engine.echo_logs(0)
     if driver.scheduler.open_targets:
@@ -89,7 +89,7 @@ def _configs_set_aside() -> Iterator[None]:
 def _obstacles(driver: Driver) -> Iterator[str]:
     for job_id, job in sorted(driver.scheduler.jobs.items()):
         if job.state not in (s.STATE_FINISHED, s.STATE_WAITING):
-            yield f"{job.state}: {driver.job(job_id)}"
+            yield f"{job.state}: {driver.agenda.job(job_id)}"
     for watch in driver.needs.missing():
         yield f"{s.STATE_INPUT_MISSING}: {watch.path.get_path()}"
 

@@ -13,6 +13,7 @@ from rich.tree import Tree
 
 from sisyphus import global_constants as s
 from sisyphus.base.errors import UserError, describe_denial, is_denial
+from sisyphus.base.notices import printable
 from sisyphus.engine import process_engine
 from sisyphus.graph import graph_for
 from sisyphus.job import Job
@@ -20,11 +21,10 @@ from sisyphus.job_path import AbstractPath, Path, Variable
 from sisyphus.model.job_setup import argument_record
 from sisyphus.store import argument_records
 from sisyphus.ui.terminal.live import STATE_STYLES
-from sisyphus.ui.terminal.text import printable
-from sisyphus.views.naming import Names
-from sisyphus.views.overview import Overview
+from sisyphus.views.comparison import table
+from sisyphus.views.search import Names
+from sisyphus.views.snapshot import Overview
 from sisyphus.views.status import job_row
-from sisyphus.views.table import table
 
 _MOST_ROWS = 40
 _MOST_COLUMNS = 4  # of arguments, and of variables

@@ -13,14 +13,15 @@ from rich.text import Text
 
 from sisyphus import global_constants as s
 from sisyphus.base.errors import UserError
+from sisyphus.base.notices import printable
 from sisyphus.job import Job
 from sisyphus.manager.driver import Driver
 from sisyphus.manager.scheduler import FAILED, Steps
 from sisyphus.model.job_parts import folder_of
+from sisyphus.model.job_progress import completed_fraction_of, job_info
 from sisyphus.store import metrics_file
 from sisyphus.task import Task, files_of, job_of
-from sisyphus.ui.terminal.reporter import job_info
-from sisyphus.ui.terminal.text import can_redraw, printable
+from sisyphus.ui.text import can_redraw
 
 _MOST_METRICS = 4
 
@@ -70,13 +71,6 @@ def _latest_metrics(job: Job) -> str:
         points = metrics_file.latest(metrics_file.file_of(folder_of(job).path))
         return ", ".join(f"{name} {point.value:.4g}" for name, point in list(points.items())[:_MOST_METRICS])
     return ""
-
-
-def completed_fraction_of(job: Job) -> float | None:
-    with contextlib.suppress(Exception):
-        fraction = job.completed_fraction()
-        return None if fraction is None else float(fraction)
-    return None
 
 
 def _one_line(text: str) -> str:
@@ -138,14 +132,14 @@ class LiveView:
         width, height = self._console.size
         active = self._active_jobs()
         shown = self._read(active[: max(height // 2 - 3, 1)], now)
-        more = [Text(f"and {len(active) - len(shown)} more", "dim")] * (len(active) > len(shown))
+        more = [Text(f"and {len(active) - len(shown)} more", "dim")] if len(active) > len(shown) else []
         return Group(Text(), *rows(shown, width, time.time()), *more, *count_lines(self._counts(active), width))
 
     def _active_jobs(self) -> list[tuple[str, Steps]]:
         jobs = self._driver.scheduler.jobs
         active = [
             (job_id, steps)
-            for job_id, step in self._driver.in_flight.values()
+            for job_id, step in self._driver.tasks.in_flight.values()
             if (steps := jobs[job_id].steps) and steps.current == step and steps.active
         ]
         return sorted(active, key=lambda one: not one[1].counts[s.STATE_RUNNING])
@@ -155,7 +149,9 @@ class LiveView:
         self._activities = {}
         for job_id, steps in jobs:
             key = job_id, steps.current, bool(steps.counts[s.STATE_RUNNING])
-            self._activities[key] = known.get(key) or activity_of(self._driver.task(job_id, steps.current), steps)
+            self._activities[key] = known.get(key) or activity_of(
+                self._driver.agenda.task(job_id, steps.current), steps
+            )
         if not known:
             self._read_at = now + _READING_DUTY * (time.monotonic() - began)
         return list(self._activities.values())
@@ -198,9 +194,9 @@ def rows(activities: Sequence[Activity], width: int, now: float) -> list[Text]:
 
 def _share_out(activities: Sequence[Activity], width: int, now: float) -> _Widths:
     """A narrow terminal loses the bar first, then the text."""
-    has_progress = any(one.fraction is not None for one in activities)
-    bar = (20 if width >= 120 else 10 if width >= 80 else 0) * has_progress
-    percent = len("100%") * has_progress
+    bar = percent = 0
+    if any(one.fraction is not None for one in activities):
+        bar, percent = 20 if width >= 120 else 10 if width >= 80 else 0, len("100%")
     clock = max((len(_clock(one, now)) for one in activities), default=0)
     rest = width - sum(one + len(_GAP) for one in (bar, percent, clock) if one)
     longest_name = max((_name(one).cell_len for one in activities), default=0)
@@ -208,7 +204,8 @@ def _share_out(activities: Sequence[Activity], width: int, now: float) -> _Width
     text = min(longest_text, rest - len(_GAP) - min(longest_name, max(rest // 2, 24)))
     if text < min(longest_text, _SHORTEST_TEXT):
         text = 0
-    return _Widths(max(1, min(longest_name, rest - text - len(_GAP) * bool(text))), bar, percent, clock, text)
+    left = rest - text - len(_GAP) if text else rest
+    return _Widths(max(1, min(longest_name, left)), bar, percent, clock, text)
 
 
 def _row(activity: Activity, widths: _Widths, now: float) -> Text:

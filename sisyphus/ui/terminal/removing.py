@@ -8,16 +8,16 @@ from typing import Any
 
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import BadValue, UserError
+from sisyphus.base.notices import printable
 from sisyphus.base.parameters import check_mode, one_or_many
 from sisyphus.base.wording import readable_size
 from sisyphus.graph import graph, inputs_first
 from sisyphus.job import Job, created_jobs
 from sisyphus.job_path import AbstractPath
-from sisyphus.manager.removal import Removal, Result
-from sisyphus.manager.roots import shown
+from sisyphus.manager.removal import Removal, Result, shown
 from sisyphus.store import work_directory
-from sisyphus.ui.terminal.text import ask, printable
-from sisyphus.views.descendants import with_descendants
+from sisyphus.ui.text import ask
+from sisyphus.views.snapshot import with_descendants
 
 MODES = ("remove", "move", "dryrun")
 

@@ -11,21 +11,26 @@ from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus.attempts.policy import STOPPED_BY_USER
 from sisyphus.base import notices
-from sisyphus.job import Job
+from sisyphus.base.errors import UserError
+from sisyphus.base.notices import printable
+from sisyphus.job import Job, created_jobs
 from sisyphus.job_path import AbstractPath, availability_hook
 from sisyphus.manager import events as e
 from sisyphus.manager.driver import Driver
 from sisyphus.manager.needs import Watch, describe_absence
 from sisyphus.manager.scheduler import FAILED
-from sisyphus.model.job_parts import creators_of
-from sisyphus.store import filesystem
-from sisyphus.store.records import Cause
+from sisyphus.manager.task_watch import next_poll_at
+from sisyphus.model.job_parts import creators_of, folder_of
+from sisyphus.model.job_progress import job_info
+from sisyphus.model.job_setup import argument_record
+from sisyphus.model.traits import traits_of
+from sisyphus.store import argument_records, filesystem
+from sisyphus.store.job_folder import JobFolder
+from sisyphus.store.records import Cause, Restart
 from sisyphus.store.snapshots import frozen_for
 from sisyphus.store.task_files import TaskFiles
-from sisyphus.task import files_of
-from sisyphus.ui.terminal.explain import why_new
-from sisyphus.ui.terminal.restarts import Restarts
-from sisyphus.ui.terminal.text import printable, sis_command
+from sisyphus.task import Task, files_of, job_of, policy_of
+from sisyphus.ui.text import sis_command
 
 _MOST_LISTED = 100
 _MOST_EXPLAINED = 5
@@ -71,7 +76,7 @@ class Reporter:
                 self._show(job_id, state, with_targets=True)
                 if state == s.STATE_RUNNABLE and explained < _MOST_EXPLAINED:
                     explained += 1
-                    self._explain(self._driver.job(job_id))
+                    self._explain(self._driver.agenda.job(job_id))
             if len(shown) < len(job_ids):
                 logging.info("%s: and %d more", state, len(job_ids) - len(shown))
         self._missing_shown.clear()
@@ -108,8 +113,8 @@ class Reporter:
     def conclusion(self) -> int:
         """Prints how the run ended, and returns the exit status."""
         driver, scheduler = self._driver, self._driver.scheduler
-        unmet = [*(driver.targets[number] for number in scheduler.open_targets), *driver.links.failed_reports]
-        if not unmet and not driver.failed_hooks:
+        unmet = [*(driver.targets.taken[number] for number in scheduler.open_targets), *driver.links.failed_reports]
+        if not unmet and not driver.targets.failed_hooks:
             if scheduler.active_ids:
                 logging.info("No output needs the %d tasks that are still under way.", scheduler.active_ids)
             logging.info("All output calculated")
@@ -119,11 +124,11 @@ class Reporter:
         for state in (*FAILED, s.STATE_QUEUE_ERROR, s.STATE_INACCESSIBLE, s.STATE_HOLD):
             job_ids = self.jobs_in(state)
             for job_id in job_ids[:_MOST_LISTED]:
-                line = f"{self._label(job_id, state)}: {driver.job(job_id)}. {self._remedy(job_id, state)}"
+                line = f"{self._label(job_id, state)}: {driver.agenda.job(job_id)}. {self._remedy(job_id, state)}"
                 logging.error("%s", printable(line))
         if unmet:
             logging.error("Not computed: %s", printable(_some(sorted({target.name for target in unmet}), 10)))
-        if driver.failed_hooks:
+        if driver.targets.failed_hooks:
             logging.error("A callback or an async config failed. Its traceback is above.")
         logging.error("%s: There is nothing I can do, good bye!", self.counts() or "No jobs")
         return 1
@@ -137,7 +142,7 @@ class Reporter:
         return _STOPPED if state == s.STATE_INTERRUPTED_NOT_RESUMABLE and self.is_stopped(job_id) else state
 
     def _show(self, job_id: str, state: str, with_targets: bool = False) -> None:
-        job = self._driver.job(job_id)
+        job = self._driver.agenda.job(job_id)
         label = self._label(job_id, state)
         line = f"{label}: {job}"
         if gs.SHOW_VIS_NAME_IN_MANAGER and job.get_vis_name() is not None:
@@ -158,11 +163,8 @@ class Reporter:
             logging.log(level, "%s", printable(line + "".join(f" ({why})" for why in sorted(reasons)[:1])))
 
     def _ids_in(self, job_id: str, state: str) -> list[tuple[TaskFiles, e.Status]]:
-        steps = self._driver.scheduler.jobs[job_id].steps
-        if steps is None or not steps.statuses:
-            return []
-        task = self._driver.task(job_id, steps.current)
-        return [(files_of(task, n), status) for n, status in sorted(steps.statuses.items()) if status.state == state]
+        status, folder = self._driver.agenda.status(job_id), folder_of(self._driver.agenda.job(job_id))
+        return [(folder.task(status.task, n), status.ids[n]) for n in status.ids_in(state)] if status.task else []
 
     def _failure(self, job_id: str, state: str) -> Iterable[str]:
         broken = self._driver.scheduler.jobs[job_id].broken
@@ -176,7 +178,7 @@ class Reporter:
                 yield from (f"  | {line}" for line in filesystem.tail(log, gs.PRINT_ERROR_LINES).splitlines())
 
     def _remedy(self, job_id: str, state: str) -> str:
-        job = self._driver.job(job_id)
+        job = self._driver.agenda.job(job_id)
         if self._driver.scheduler.jobs[job_id].broken:
             return "Fix the cause shown above, then start the manager again."
         if state == s.STATE_HOLD and job._sis_hold_job:
@@ -196,9 +198,9 @@ class Reporter:
         else:
             command = sis_command("manager", "-co" if state == s.STATE_ERROR else "-cio")
             remedy += f", or start it over with `{command}`."
-        return remedy + " Its code was frozen; either command takes the present code." * bool(
-            frozen_for(files.job_folder)
-        )
+        if frozen_for(files.job_folder):
+            remedy += " Its code was frozen; either command takes the present code."
+        return remedy
 
     def _explain(self, job: Job) -> None:
         with contextlib.suppress(PermissionError):  # the others of its class are not ours to read
@@ -216,7 +218,7 @@ class Reporter:
         if self._targets is None:
             self._targets = {}
             for number in self._driver.scheduler.open_targets:
-                target = self._driver.targets[number]
+                target = self._driver.targets.taken[number]
                 stack = [path.creator for path in target.required_full_list if path.creator is not None]
                 while stack:
                     current = stack.pop()
@@ -235,15 +237,6 @@ class Reporter:
                 self._explain(watch.user)
         if len(new) > _MOST_LISTED:
             logging.error("%s: and %d more", s.STATE_INPUT_MISSING, len(new) - _MOST_LISTED)
-
-
-def job_info(job: Job) -> str | None:
-    try:
-        with notices.silenced():
-            info = job.info()
-            return None if info is None else str(info)
-    except Exception as error:
-        return f"info() failed: {error}"
 
 
 def _describe_missing(watch: Watch) -> str:
@@ -275,4 +268,87 @@ def _target_limit() -> int:
 
 
 def _some(names: list[str], limit: int) -> str:
-    return ", ".join(names[:limit] + ["..."] * (len(names) > limit))
+    return ", ".join([*names[:limit], "..."] if len(names) > limit else names)
+
+
+class Restarts:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._look_at = 0.0
+        self._tasks: dict[str, list[tuple[Task, int]]] = {}  # by job: the ids that may restart
+        self._known: dict[str, set[tuple[int, int]]] = {}  # by log: attempts and generations
+
+    def note(self, job_id: str, state: str) -> None:
+        """A task that leaves the engine may have restarted since the last look."""
+        for task, task_id in self._tasks.pop(job_id, ()):
+            self._tell(task, task_id)
+        steps = self._driver.scheduler.jobs[job_id].steps
+        if state in (s.STATE_QUEUE, s.STATE_RUNNING) and steps is not None and steps.statuses:
+            task = self._driver.agenda.task(job_id, steps.current)
+            if policy_of(task).checkpoints is not None:
+                self._tasks[job_id] = [(task, task_id) for task_id in steps.statuses]
+                for task_id in steps.statuses:
+                    self._tell(task, task_id)
+
+    def turn(self, now: float) -> None:
+        if now >= self._look_at:
+            began = time.monotonic()
+            for task, task_id in (one for ids in self._tasks.values() for one in ids):
+                self._tell(task, task_id)
+            self._look_at = next_poll_at(began)
+
+    def _tell(self, task: Task, task_id: int) -> None:
+        files = files_of(task, task_id)
+        with contextlib.suppress(OSError, UserError):
+            attempts = files.attempts()
+            is_first_look = files.log not in self._known  # what has ended by then is no news
+            found = {(one.number, restart.generation): restart for one in attempts for restart in one.restarts}
+            over = {one.number for one in attempts if one.verdict is not None}
+            for key in sorted(found.keys() - self._known.get(files.log, set())):
+                if not (is_first_look and key[0] in over):
+                    logging.warning("restarted: %s", printable(f"{job_of(task)}: {_describe_restart(found[key])}"))
+            self._known[files.log] = set(found)
+            last = attempts[-1].verdict if attempts else None
+            if last and last.outcome.cause is Cause.SUCCEEDED and last.outcome.detail and notices.is_new(files.log):
+                logging.warning("%s", printable(f"{job_of(task)} is complete, but {last.outcome.detail}."))
+
+
+def _describe_restart(restart: Restart) -> str:
+    outcome = restart.outcome
+    where = "" if outcome.log is None else f" (see {outcome.log})"
+    progress = (
+        "It has no checkpoint yet" if restart.checkpoint is None else f"Its checkpoint is step {restart.checkpoint}"
+    )
+    return f"{outcome.detail.rstrip('.')}{where}. {progress}."
+
+
+_MOST_COMPARED = 30
+_MOST_DIFFERENCES = 3
+
+
+def why_new(job: Job) -> str | None:
+    """Compares with the latest jobs of its class that the config no longer builds."""
+    parent, own_name = os.path.split(folder_of(job).path)
+    module, prefix = os.path.dirname(job._sis_id()), f"{type(job).__name__}."
+    names = [name for name in filesystem.listing(parent) if name.startswith(prefix) and ".cleared." not in name]
+    names = [name for name in names if name != own_name and f"{module}/{name}" not in created_jobs]
+    by_age = sorted(names[: 10 * _MOST_COMPARED], key=lambda name: filesystem.age_s(f"{parent}/{name}"))
+    latest = by_age[:_MOST_COMPARED]
+    candidates = []
+    own = argument_record(job) if latest else {}
+    for name in latest:
+        try:
+            record = JobFolder(f"{parent}/{name}").arguments()
+        except (OSError, UserError):
+            continue
+        if record is not None:
+            candidates.append((argument_records.differences(record, own, traits_of(job).unhashed_names()), name))
+    if not candidates:
+        return None
+    differences, name = min(candidates, key=lambda candidate: len(candidate[0]))
+    if not differences:
+        return f"it has the arguments of {name}, so its hash() or __sis_version__ has changed"
+    shown = [str(difference) for difference in differences[:_MOST_DIFFERENCES]]
+    if len(differences) > len(shown):
+        shown.append(f"and {len(differences) - len(shown)} more")
+    return f"compared with {name}: {'; '.join(shown)}"

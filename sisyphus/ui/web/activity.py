@@ -1,19 +1,19 @@
-"""One line on what a job is doing, or why it is not."""
+"""What a job is doing, or why it is not, and a glimpse of what it has made."""
 
-import math
+import os
+import stat
 import time
 from typing import NamedTuple
 
 from sisyphus import global_constants as s
-from sisyphus.base.errors import describe_denial
+from sisyphus.base.wording import readable_size
+from sisyphus.job_path import AbstractPath
 from sisyphus.model.job_parts import folder_of
-from sisyphus.store import metrics_file
-from sisyphus.task import files_of
 from sisyphus.ui.web import frame as f
 from sisyphus.ui.web.charts import number
-from sisyphus.ui.web.html import Content, tag
-from sisyphus.ui.web.snapshot import Node, by_urgency, outside_files
-from sisyphus.views.status import JobRow, with_running_id
+from sisyphus.ui.web.html import Content, Html, tag
+from sisyphus.views.snapshot import Entry, by_urgency, outside_files
+from sisyphus.views.status import JobRow, with_task
 
 _MOST_IDS_READ = 20
 _MOST_NAMED = 3
@@ -25,65 +25,81 @@ class Progress(NamedTuple):
     where: str
 
 
-def job_rows(page: f.Page, nodes: list[Node]) -> list[tuple[Content, ...]]:
-    def name(node: Node) -> Content:
-        return page.link(node), f.dim(f" {node.kind}") if node.names else None
+def job_rows(page: f.Page, entries: list[Entry]) -> list[tuple[Content, ...]]:
+    def name(entry: Entry) -> Content:
+        return page.link(entry), f.dim(f" {entry.kind}") if entry.names else None
 
-    return [(f.badge(node.state), name(node), activity(page, node)) for node in nodes]
+    return [(f.badge(entry.state), name(entry), activity(page, entry)) for entry in entries]
 
 
-def activity(page: f.Page, node: Node) -> Content:
-    if (run := progress(node)) is not None:
+def activity(page: f.Page, entry: Entry) -> Content:
+    if (run := progress(entry)) is not None:
         bar = None if run.fraction is None else f.meter(run.fraction)
-        return tag("div.progress", bar, tag("span", run.facts, f.dim(" · " * bool(run.facts and run.where), run.where)))
-    if node.state == s.STATE_WAITING:
-        return _waits_for(page, node)
-    if node.seen.reason:
-        return node.seen.reason.rpartition("\n")[2]
-    return f.dim("output " + _some(node.outputs)) if node.outputs else None
+        separator = " · " if run.facts and run.where else ""
+        return tag("div.progress", bar, tag("span", run.facts, f.dim(separator, run.where)))
+    if entry.state == s.STATE_WAITING:
+        return _waits_for(page, entry)
+    if entry.status.reason:
+        return entry.status.reason.rpartition("\n")[2]
+    return f.dim("output " + _some(entry.outputs)) if entry.outputs else None
 
 
 def _some(names: list[str]) -> str:
-    return ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
+    return ", ".join(names[:_MOST_NAMED]) + _and_more(len(names) - _MOST_NAMED)
 
 
-def _waits_for(page: f.Page, node: Node) -> Content:
-    missing = [file for file in outside_files(node.paths) if file in page.snapshot.missing_inputs]
-    unfinished = by_urgency(source for source in node.inputs if source.state != s.STATE_FINISHED)
+def _and_more(count: int) -> str:
+    return f" and {count:,} more" if count > 0 else ""
+
+
+def _waits_for(page: f.Page, entry: Entry) -> Content:
+    missing = [file for file in outside_files(entry.paths) if file in page.snapshot.missing_inputs]
+    unfinished = by_urgency(source for source in entry.inputs if source.state != s.STATE_FINISHED)
     if missing or not unfinished:
         return f.dim(f"needs {_some(missing) or 'an input that is not available'}")
-    more = f" and {len(unfinished) - 1:,} more" * (len(unfinished) > 1)
+    more = _and_more(len(unfinished) - 1)
     return f.dim(
-        "blocked, waits for " if node in page.snapshot.blocked else "waits for ", page.link(unfinished[0]), more
+        "blocked, waits for " if entry in page.snapshot.blocked else "waits for ", page.link(unfinished[0]), more
     )
 
 
-def progress(node: Node) -> Progress | None:
+def progress(entry: Entry) -> Progress | None:
     """None unless a task of it is running."""
-    running = [task_id for task_id, status in node.seen.ids.items() if status.state == s.STATE_RUNNING]
-    try:
-        return _progress(node, running) if running else None
-    except PermissionError as error:
-        return Progress(None, describe_denial(error), "")
-
-
-def _progress(node: Node, running: list[int]) -> Progress:
-    seen = node.seen
-    row = JobRow(node.id, node.name, node.state, [], [], "", task_ids={node.state: len(seen.ids)})
-    for task_id in running[:_MOST_IDS_READ]:
-        row = row if seen.task is None else with_running_id(row, files_of(seen.task, task_id))
-    fraction, facts = seen.fraction, [seen.reason or row.reason, seen.info]
-    if len(seen.ids) > 1:
-        done = sum(status.state == s.STATE_FINISHED for status in seen.ids.values())
-        fraction = done / len(seen.ids)
-        facts.append(f"{done:,}/{len(seen.ids):,} done, {len(running):,} running")
-    elif row.step is not None:
-        fraction = row.step / row.total_steps if row.total_steps else fraction
-        facts.append(f"step {row.step:,.10g}" + (f"/{row.total_steps:,.10g}" if row.total_steps else ""))
+    status = entry.status
+    if not (running := len(status.ids_in(s.STATE_RUNNING))):
+        return None
+    row = with_task(JobRow(entry.id, entry.name, entry.state, [], [], ""), entry.job, status, _MOST_IDS_READ)
+    facts = [row.reason, row.info]
     if row.gpus_idle_hours:
         facts.insert(0, f"GPUs idle for {f.duration(row.gpus_idle_hours * 3600)}")
-    latest = metrics_file.latest(metrics_file.file_of(folder_of(node.job).path))
-    facts += [f"{name} {number(point.value)}" for name, point in list(latest.items())[:2]]
+    if len(status.ids) > 1:
+        facts.append(f"{len(status.ids_in(s.STATE_FINISHED)):,}/{len(status.ids):,} done, {running:,} running")
+    elif row.step is not None:
+        facts.append(f"step {row.step:,.10g}" + (f"/{row.total_steps:,.10g}" if row.total_steps else ""))
+    facts += [f"{name} {number(value)}" for name, value in list((row.metrics or {}).items())[:2]]
     where = [f.duration(time.time() - row.started) if row.started else None, _some(list(row.hosts))]
-    fraction = None if fraction is None or math.isnan(fraction) else min(max(fraction, 0), 1)
-    return Progress(fraction, " · ".join(filter(None, facts)), " on ".join(filter(None, where)))
+    return Progress(row.progress, " · ".join(filter(None, facts)), " on ".join(filter(None, where)))
+
+
+def content(path: AbstractPath, longest: int) -> Html:
+    """The text of a job's short file, and else what it is."""
+    file = path.get_path()
+    try:
+        status = os.lstat(file)
+        if not stat.S_ISREG(status.st_mode):
+            return f.dim("folder" if stat.S_ISDIR(status.st_mode) else "link")
+        is_own = path.creator is not None and is_inside(file, folder_of(path.creator).path)
+        if is_own and 0 < status.st_size <= longest:
+            with open(file, encoding="utf-8") as text:
+                return tag("code.value", text.read(longest).strip())
+    except PermissionError:
+        return f.dim("not readable")
+    except OSError:
+        return f.dim("not written")
+    except UnicodeDecodeError:
+        pass
+    return f.dim(f"{status.st_size} bytes" if status.st_size < 1000 else readable_size(status.st_size))
+
+
+def is_inside(file: str, folder: str) -> bool:
+    return os.path.realpath(file).startswith(os.path.realpath(folder) + os.sep)

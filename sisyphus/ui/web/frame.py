@@ -3,18 +3,32 @@
 import itertools
 import os
 import time
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from urllib.parse import quote, urlencode
 
+from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
-from sisyphus.ui.terminal.text import sis_command
+from sisyphus.manager.scheduler import FAILED
+from sisyphus.ui.text import sis_command
 from sisyphus.ui.web.html import Content, Html, join, tag
-from sisyphus.ui.web.search import FILTERS
 from sisyphus.ui.web.server import Request
-from sisyphus.ui.web.snapshot import TONES, Node, Snapshot, urgency
+from sisyphus.views.search import FILTERS
+from sisyphus.views.snapshot import NOT_NEEDED, Entry, Snapshot
 
 OVERVIEW, GRAPH, JOBS, TIMELINE, JOB = "/", "/vis/", "/all", "/timeline", "/info/"
+
+# The colour of each state.
+TONES = {
+    **dict.fromkeys((*FAILED, s.STATE_QUEUE_ERROR, s.STATE_INACCESSIBLE, s.STATE_INPUT_MISSING), "failed"),
+    s.STATE_RUNNING: "running",
+    s.STATE_QUEUE: "queued",
+    s.STATE_INTERRUPTED_RESUMABLE: "queued",
+    s.STATE_HOLD: "held",
+    s.STATE_RUNNABLE: "ready",
+    s.STATE_WAITING: "waiting",
+    s.STATE_FINISHED: "finished",
+    NOT_NEEDED: "waiting",
+}
 
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
 _MENU = {OVERVIEW: "Overview", GRAPH: "Graph", JOBS: "Jobs", TIMELINE: "Timeline"}
@@ -41,11 +55,11 @@ class Page:
         """This address with other parameters. None drops one."""
         return self.url(self.path, {**self.query, **changes})
 
-    def link(self, node: Node) -> Html:
-        return tag("a.job", node.name, href=self.url(JOB + node.id), title=node.id)
+    def link(self, entry: Entry) -> Html:
+        return tag("a.job", entry.name, href=self.url(JOB + entry.id), title=entry.id)
 
-    def command(self, name: str, node: Node) -> Html:
-        return tag("code", sis_command(*name.split(), node.job, configs=self._configs))
+    def command(self, name: str, entry: Entry) -> Html:
+        return tag("code", sis_command(*name.split(), entry.job, configs=self._configs))
 
     def tabs(self, key: str, choices: Iterable[tuple[str | None, Content]], chosen: str | None) -> Html:
         def tab(value: str | None, label: Content) -> Html:
@@ -62,17 +76,17 @@ class Page:
             if key in labels
         )
 
-    def paged(self, nodes: list[Node], size: int) -> tuple[list[Node], Html]:
-        last = max(1, -(-len(nodes) // size))
+    def paged(self, entries: list[Entry], size: int) -> tuple[list[Entry], Html]:
+        last = max(1, -(-len(entries) // size))
         number = min(max(self.number("page", 1), 1), last)
         start = (number - 1) * size
         pager = tag(
             "nav.pager",
             tag("a", "Previous", href=self.here(page=number - 1) if number > 1 else None),
-            f"{start + 1:,} to {min(start + size, len(nodes)):,} of {len(nodes):,}",
+            f"{start + 1:,} to {min(start + size, len(entries)):,} of {len(entries):,}",
             tag("a", "Next", href=self.here(page=number + 1) if number < last else None),
         )
-        return nodes[start : start + size], pager if last > 1 else Html()
+        return entries[start : start + size], pager if last > 1 else Html()
 
     def document(self, title: str, *content: Content) -> Html:
         setup = os.path.basename(gs.BASE_DIR)
@@ -123,17 +137,12 @@ def badge(state: str) -> Html:
     return tag(f"span.badge.{tone(state)}", state)
 
 
-def state_counts(nodes: Iterable[Node]) -> dict[str, int]:
-    """The most urgent state first."""
-    return dict(sorted(Counter(node.state for node in nodes).items(), key=lambda entry: urgency(entry[0])))
-
-
 def counts_text(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {state}" for state, count in counts.items())
 
 
 def in_order_of_progress(counts: Mapping[str, int]) -> list[tuple[str, int]]:
-    return sorted(counts.items(), key=lambda entry: TONES.get(entry[0]) != "finished")
+    return sorted(counts.items(), key=lambda pair: pair[0] != s.STATE_FINISHED)
 
 
 def states_bar(counts: Mapping[str, int]) -> Html:
@@ -164,7 +173,7 @@ def nothing(text: str) -> Html:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def duration(seconds: float) -> str:
@@ -174,7 +183,7 @@ def duration(seconds: float) -> str:
         pair for pair in itertools.pairwise(_UNITS) if round(seconds) >= pair[0][0]
     )
     whole, rest = divmod(round(seconds), large)
-    return f"{whole} {large_unit}" + f" {rest // small} {small_unit}" * (rest >= small)
+    return f"{whole} {large_unit} {rest // small} {small_unit}" if rest >= small else f"{whole} {large_unit}"
 
 
 def moment(at: float) -> str:

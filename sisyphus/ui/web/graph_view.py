@@ -1,46 +1,111 @@
-"""The graph, folded to a size that can be read."""
+"""The graph, folded to a size that can be read. Graphviz places it, and is given numbers only, never a user's text."""
 
+import functools
+import importlib.util
 import math
+import subprocess
+import sys
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from sisyphus.base.errors import UserError
 from sisyphus.ui.web import frame as f
 from sisyphus.ui.web.activity import progress
-from sisyphus.ui.web.folding import Box, Group, edges_between, fold
 from sisyphus.ui.web.html import Html, tag
-from sisyphus.ui.web.layout import BOX_HEIGHT, BOX_WIDTH, Layout, Point, lay_out
-from sisyphus.ui.web.search import lineage, select
-from sisyphus.ui.web.snapshot import TONES, Node, by_urgency, urgency
+from sisyphus.views.folding import Box, Group, edges_between, fold
+from sisyphus.views.search import lineage, select
+from sisyphus.views.snapshot import Entry, by_urgency, is_stuck, state_counts, urgency
 
+BOX_WIDTH, BOX_HEIGHT = 196, 58
+_INCH = 72
+_PATIENCE_S = 60
+# In a process of its own: Graphviz holds the interpreter's lock, and its crash must not take a manager along.
+_PROGRAM = (
+    "import sys, pygraphviz; graph = pygraphviz.AGraph(string=sys.stdin.read()); "
+    "sys.stdout.buffer.write(graph.draw(format='plain', prog='dot'))"
+)
+_NEVER_FOLDED = 40
+_MOST_BOXES = 120
+_MOST_EDGES = 300
 _MOST_APART = 12
 _PADDING = 12
 _STRIPE_WIDTH = BOX_WIDTH - 30
 _BROADEST_ROW = 6
 _SCREEN = 16 / 9
 
+Point = tuple[float, float]
+Edge = tuple[int, int]
+
+
+class Layout(NamedTuple):
+    width: float
+    height: float
+    corners: dict[int, Point]  # the upper left one of each box
+    curves: dict[Edge, list[Point]]  # the control points of a Bézier spline
+
+
+@functools.lru_cache(maxsize=32)
+def lay_out(boxes: int, edges: tuple[Edge, ...], sideways: bool) -> Layout:
+    if importlib.util.find_spec("pygraphviz") is None:
+        raise UserError('Drawing the graph needs the extra "web". In a clone of Uphill, run: pip install ".[web]"')
+    source = (
+        f"digraph {{ rankdir={'LR' if sideways else 'TB'}; ranksep={0.8 if sideways else 0.45};"
+        "nodesep=0.2; nslimit=5; edge [dir=none];"
+        f'node [shape=box, fixedsize=true, label="", width={BOX_WIDTH / _INCH:.4f}, height={BOX_HEIGHT / _INCH:.4f}];'
+        f"{''.join(f'{box};' for box in range(boxes))}{''.join(f'{tail}->{head};' for tail, head in edges)}}}"
+    )
+    try:
+        # From the root, because a setup's own modules could hide those of the standard library.
+        done = subprocess.run(
+            [sys.executable, "-c", _PROGRAM], input=source, text=True, capture_output=True, timeout=_PATIENCE_S, cwd="/"
+        )
+    except subprocess.TimeoutExpired:
+        raise UserError(f"Graphviz found no layout within {_PATIENCE_S} s. Search for a part of the graph.") from None
+    if done.returncode:
+        raise UserError(f"Graphviz failed: {done.stderr.strip()[-300:]}. Search for a part of the graph.")
+    return _parse(done.stdout)
+
+
+def _parse(plain: str) -> Layout:
+    (_, _, width, height), *lines = (line.split() for line in plain.replace("\\\n", "").splitlines())
+
+    def point(x: str, y: str) -> Point:
+        return float(x) * _INCH, (float(height) - float(y)) * _INCH
+
+    layout = Layout(float(width) * _INCH, float(height) * _INCH, {}, {})
+    for kind, *fields in lines:
+        if kind == "node":
+            x, y = point(*fields[1:3])
+            layout.corners[int(fields[0])] = x - BOX_WIDTH / 2, y - BOX_HEIGHT / 2
+        elif kind == "edge":
+            numbers = fields[3 : 3 + 2 * int(fields[2])]
+            layout.curves[int(fields[0]), int(fields[1])] = list(map(point, numbers[::2], numbers[1::2]))
+    return layout
+
 
 def render(page: f.Page) -> Html:
-    nodes, found, apart = _scope(page)
-    if not nodes:
+    entries, found, apart = _scope(page)
+    if not entries:
         return page.document("Graph", page.active_filters(), f.nothing("No job matches."))
-    boxes = fold(nodes, apart, Group.parse(page.query["open"]) if "open" in page.query else None)
-    edges, left_out = edges_between(boxes)
+    unfolded = Group.parse(page.query["open"]) if "open" in page.query else None
+    boxes = fold(entries, _MOST_BOXES, apart if len(entries) > _NEVER_FOLDED else set(entries), unfolded)
+    edges, left_out = edges_between(boxes, _MOST_EDGES)
     try:
         layout = lay_out(len(boxes), tuple(edges), _fits_better_sideways(boxes))
     except UserError as error:
         return page.document("Graph", tag("p.notice.tone-queued", str(error)), _as_table(page, boxes, edges))
-    notes = [
-        f.plural(len(nodes), "job")
-        + (f" in {len(boxes)} boxes; click a stack to unfold it" * (len(boxes) < len(nodes))),
-        *[f"the {left_out:,} longest arrows are left out"] * bool(left_out),
-    ]
-    legend = (tag(f"span.key.{f.tone(state)}", f"{count:,} {state}") for state, count in f.state_counts(nodes).items())
+    note = f.plural(len(entries), "job")
+    if len(boxes) < len(entries):
+        note += f" in {len(boxes)} boxes; click a stack to unfold it"
+    if left_out:
+        note += f"; the {left_out:,} longest arrows are left out"
+    legend = (tag(f"span.key.{f.tone(state)}", f"{count:,} {state}") for state, count in state_counts(entries).items())
     buttons = (("\N{MINUS SIGN}", "0.7", "Zoom out"), ("+", "1.43", "Zoom in"), ("Fit", "fit", "Show everything"))
     toolbar = tag(
         "div.toolbar",
         legend,
-        f.dim("; ".join(notes)),
+        f.dim(note),
         page.active_filters(),
         tag("a.filter", "unfolded ✕", href=page.here(open=None)) if "open" in page.query else None,
         tag("span.buttons", (tag("button", text, data_zoom=zoom, title=title) for text, zoom, title in buttons)),
@@ -48,32 +113,32 @@ def render(page: f.Page) -> Html:
     return page.document("Graph", tag("section.card.canvas", toolbar, _drawing(page, boxes, layout, found)))
 
 
-def _scope(page: f.Page) -> tuple[list[Node], set[Node], set[Node]]:
+def _scope(page: f.Page) -> tuple[list[Entry], set[Entry], set[Entry]]:
     """The jobs to draw, those among them that were asked for, and those that must not be folded."""
-    nodes = select(page.snapshot, page.filters)
+    entries = select(page.snapshot, page.filters)
     if page.filters.keys() - {"job"}:
-        related = lineage(nodes)
-        apart = by_urgency(nodes)[:_MOST_APART]
-        return [node for node in page.snapshot.nodes.values() if node in related], set(nodes), set(apart)
-    if centre := page.snapshot.nodes.get(page.query.get("job", "")):
+        related = lineage(entries)
+        apart = by_urgency(entries)[:_MOST_APART]
+        return [entry for entry in page.snapshot.entries.values() if entry in related], set(entries), set(apart)
+    if centre := page.snapshot.entries.get(page.query.get("job", "")):
         sides = (by_urgency(side)[:_MOST_APART] for side in (centre.inputs, centre.users))
-        return nodes, {centre}, {centre}.union(*sides)
-    failed = [node for node in nodes if TONES.get(node.state) == "failed"]
-    return nodes, set(), set(failed if len(failed) <= _MOST_APART else ())
+        return entries, {centre}, {centre}.union(*sides)
+    failed = [entry for entry in entries if is_stuck(entry.state)]
+    return entries, set(), set(failed if len(failed) <= _MOST_APART else ())
 
 
 def _fits_better_sideways(boxes: list[Box]) -> bool:
-    rows = Counter(min(node.depth for node in box.nodes) for box in boxes)
+    rows = Counter(min(entry.depth for entry in box.entries) for box in boxes)
     long, broad = len(rows), max(rows.values())
     sideways = max(long * (BOX_WIDTH + 36) / _SCREEN, broad * (BOX_HEIGHT + 18))
     return broad > _BROADEST_ROW or sideways <= max(broad * (BOX_WIDTH + 18) / _SCREEN, long * (BOX_HEIGHT + 36))
 
 
-def _drawing(page: f.Page, boxes: list[Box], layout: Layout, found: set[Node]) -> Html:
+def _drawing(page: f.Page, boxes: list[Box], layout: Layout, found: set[Entry]) -> Html:
     def interest(index: int) -> tuple[bool, bool, int]:
-        nodes = boxes[index].nodes
-        is_unfolded = Group.parse(page.query.get("open", "")).holds(nodes[0])
-        return not is_unfolded, found.isdisjoint(nodes), min(urgency(node.state) for node in nodes)
+        entries = boxes[index].entries
+        is_unfolded = Group.parse(page.query.get("open", "")).holds(entries[0])
+        return not is_unfolded, found.isdisjoint(entries), min(urgency(entry.state) for entry in entries)
 
     x, y = layout.corners[min(range(len(boxes)), key=interest)]
     drawing = tag(
@@ -95,19 +160,19 @@ def _arrow(tail: int, head: int, curve: list[Point]) -> Html:
     return tag("g.edge", line, tip, data_ends=f"{tail} {head}")
 
 
-def _box(page: f.Page, index: int, box: Box, corner: Point, found: set[Node]) -> Html:
-    counts = f.state_counts(box.nodes)
-    if len(box.nodes) == 1:
-        (node,) = box.nodes
-        title, subtitle, hint = node.name, f"{node.state} · {node.kind}" if node.names else node.state, node.id
-        shifts, stripe = [0], _progress_stripe(node)
+def _box(page: f.Page, index: int, box: Box, corner: Point, found: set[Entry]) -> Html:
+    counts = state_counts(box.entries)
+    if len(box.entries) == 1:
+        (entry,) = box.entries
+        title, subtitle, hint = entry.name, f"{entry.state} · {entry.kind}" if entry.names else entry.state, entry.id
+        shifts, stripe = [0], _progress_stripe(entry)
     else:
         title, subtitle, hint = _title(box), f.counts_text(counts), _title(box)
         shifts, stripe = [6, 3, 0], list(_states_stripe(counts))
     size = {"width": BOX_WIDTH - shifts[0], "height": BOX_HEIGHT - shifts[0], "rx": 8}
     top = 25 if not stripe else 22 + shifts[0] / 2
     link = tag(
-        f"a.box.{f.tone(next(iter(counts)))}{'' if found.isdisjoint(box.nodes) else '.found'}",
+        f"a.box.{f.tone(next(iter(counts)))}{'' if found.isdisjoint(box.entries) else '.found'}",
         tag("title", f"{hint}\n{f.counts_text(counts)}"),
         (tag("rect.sheet", x=shift, y=shifts[0] - shift, **size) for shift in shifts),
         tag("text.name", _shortened(title, 21), x=_PADDING, y=top),
@@ -123,8 +188,8 @@ def _stripe(kind: str, start: float, width: float) -> Html:
     return tag(f"rect.stripe.{kind}", x=_PADDING + start, y=BOX_HEIGHT - 11, width=width, height=4)
 
 
-def _progress_stripe(node: Node) -> list[Html]:
-    run = progress(node)
+def _progress_stripe(entry: Entry) -> list[Html]:
+    run = progress(entry)
     if run is None or run.fraction is None:
         return []
     return [_stripe("empty", 0, _STRIPE_WIDTH), _stripe("", 0, run.fraction * _STRIPE_WIDTH)]
@@ -140,14 +205,14 @@ def _states_stripe(counts: dict[str, int]) -> Iterator[Html]:
 
 
 def _title(box: Box) -> str:
-    kinds = {node.kind for node in box.nodes}
+    kinds = box.kinds
     what = kinds.pop() if len(kinds) == 1 else f"jobs of {len(kinds)} classes"
-    return f"{len(box.nodes):,} {'more' if box.is_rest else chr(0xD7)} {what}"
+    return f"{len(box.entries):,} {'more' if box.is_rest else chr(0xD7)} {what}"
 
 
 def _target(page: f.Page, box: Box) -> str:
-    if len(box.nodes) == 1:
-        return page.url(f.JOB + box.nodes[0].id)
+    if len(box.entries) == 1:
+        return page.url(f.JOB + box.entries[0].id)
     if box.is_rest:
         return page.url(f.JOBS, {"group": box.group, "job": page.query.get("job")})
     return page.here(open=box.group)
@@ -160,11 +225,11 @@ def _shortened(name: str, most: int) -> str:
 
 def _as_table(page: f.Page, boxes: list[Box], edges: list[tuple[int, int]]) -> Html:
     links = [
-        page.link(box.nodes[0]) if len(box.nodes) == 1 else tag("a", _title(box), href=_target(page, box))
+        page.link(box.entries[0]) if len(box.entries) == 1 else tag("a", _title(box), href=_target(page, box))
         for box in boxes
     ]
     rows = (
-        (link, f.counts_text(f.state_counts(box.nodes)), [tag("div", links[tail]) for tail, to in edges if to == head])
+        (link, f.counts_text(state_counts(box.entries)), [tag("div", links[tail]) for tail, to in edges if to == head])
         for head, (link, box) in enumerate(zip(links, boxes, strict=True))
     )
     return f.card("Dependencies", f.table(("Job", "State", "Inputs"), rows))

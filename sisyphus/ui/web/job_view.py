@@ -1,5 +1,8 @@
 """One job: what it is, how it has run, and what it has logged."""
 
+from collections.abc import Callable
+from typing import Any
+
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError, describe_denial
@@ -8,17 +11,15 @@ from sisyphus.model.job_parts import folder_of
 from sisyphus.provenance.staleness import why_stale
 from sisyphus.store import argument_records, metrics_file
 from sisyphus.store.job_records import JobRecords, LogFile
-from sisyphus.store.records import NewerFormat
+from sisyphus.store.records import Cause, NewerFormat
 from sisyphus.ui.web import frame as f
-from sisyphus.ui.web.activity import activity
+from sisyphus.ui.web.activity import activity, content, is_inside
 from sisyphus.ui.web.charts import charts
-from sisyphus.ui.web.files import content, is_inside
 from sisyphus.ui.web.html import Content, Html, tag
-from sisyphus.ui.web.runs import attempts_card, usage_card
-from sisyphus.ui.web.search import arguments
-from sisyphus.ui.web.snapshot import TONES, Node, by_urgency
 from sisyphus.views import job_logs
-from sisyphus.views.attempts import attempts
+from sisyphus.views.attempts import AttemptRow, RestartRow, amount, attempts
+from sisyphus.views.search import arguments
+from sisyphus.views.snapshot import Entry, by_urgency, is_stuck
 
 _LOG_LINES, _MOST_LOG_LINES = 200, 20_000
 _MOST_ROWS = 50
@@ -28,52 +29,54 @@ _MOST_LOGS = 300
 _LONGEST_TEXT = 2000
 
 
-def render(page: f.Page, node: Node) -> Html:
-    in_graph = tag("a", "Show in the graph", href=page.url(f.GRAPH, {"job": node.id}))
-    names = [*node.names[1:], *(f"output {name}" for name in node.outputs[:3])]
-    origin = node.job._sis_origin and f"from {node.job._sis_origin}"
-    facts = f.dim(tag("code", node.job._sis_path()), (f" · {fact}" for fact in (*names, origin) if fact))
+def render(page: f.Page, entry: Entry) -> Html:
+    in_graph = tag("a", "Show in the graph", href=page.url(f.GRAPH, {"job": entry.id}))
+    names = [*entry.names[1:], *(f"output {name}" for name in entry.outputs[:3])]
+    origin = entry.job._sis_origin and f"from {entry.job._sis_origin}"
+    facts = f.dim(tag("code", entry.job._sis_path()), (f" · {fact}" for fact in (*names, origin) if fact))
     return page.document(
-        node.name,
-        tag("div", tag("div.title", tag("h1", node.name), f.badge(node.state), in_graph), facts),
-        _situation(page, node),
-        _from_its_folder(page, node),
+        entry.name,
+        tag("div", tag("div.title", tag("h1", entry.name), f.badge(entry.state), in_graph), facts),
+        _situation(page, entry),
+        _from_its_folder(page, entry),
         tag(
             "div.columns",
-            _arguments_card(page, node),
-            tag("div.stack", _outputs(node), _inputs(page, node), _users(page, node)),
+            _arguments_card(page, entry),
+            tag("div.stack", _outputs(entry), _inputs(page, entry), _users(page, entry)),
         ),
     )
 
 
-def _from_its_folder(page: f.Page, node: Node) -> Content:
+def _from_its_folder(page: f.Page, entry: Entry) -> Content:
     try:
-        records = JobRecords(folder_of(node.job).path)
+        records = JobRecords(folder_of(entry.job).path)
         runs = attempts(records)
         cards = attempts_card(page, records, runs), usage_card(records, runs)
         return _curves(records), _log(page, records), *cards
     except PermissionError as error:
-        return None if node.state == s.STATE_INACCESSIBLE else tag("div.notice.tone-failed", describe_denial(error))
+        return None if entry.state == s.STATE_INACCESSIBLE else tag("div.notice.tone-failed", describe_denial(error))
 
 
-def _situation(page: f.Page, node: Node) -> Html | None:
-    if node.state == s.STATE_INACCESSIBLE:
-        return tag("div.notice.tone-failed", node.seen.reason)
-    if TONES.get(node.state, "failed") == "failed":
-        advice = f.dim("To learn more: ", page.command("why", node), "\nTo run it again: ", page.command("retry", node))
-        return tag("div.notice.tone-failed", node.seen.reason or "It has failed.", "\n", advice)
-    if node.state == s.STATE_FINISHED:
-        return _staleness(page, node)
-    doing = activity(page, node)
-    return tag(f"div.notice.{f.tone(node.state)}", doing) if doing else None
+def _situation(page: f.Page, entry: Entry) -> Html | None:
+    if entry.state == s.STATE_INACCESSIBLE:
+        return tag("div.notice.tone-failed", entry.status.reason)
+    if is_stuck(entry.state):
+        advice = f.dim(
+            "To learn more: ", page.command("why", entry), "\nTo run it again: ", page.command("retry", entry)
+        )
+        return tag("div.notice.tone-failed", entry.status.reason or "It has failed.", "\n", advice)
+    if entry.state == s.STATE_FINISHED:
+        return _staleness(page, entry)
+    doing = activity(page, entry)
+    return tag(f"div.notice.{f.tone(entry.state)}", doing) if doing else None
 
 
-def _staleness(page: f.Page, node: Node) -> Html | None:
+def _staleness(page: f.Page, entry: Entry) -> Html | None:
     try:
-        reasons = why_stale(node.job)
+        reasons = why_stale(entry.job)
     except (OSError, UserError):  # its record, or an input, cannot be read
         return None
-    advice = f.dim("To rerun it and all that used it: ", page.command("retry --fresh", node))
+    advice = f.dim("To rerun it and all that used it: ", page.command("retry --fresh", entry))
     return tag("div.notice.tone-queued", f"It is finished, but {'; '.join(reasons)}.\n", advice) if reasons else None
 
 
@@ -101,7 +104,7 @@ def _log(page: f.Page, records: JobRecords) -> Html | None:
         lines = [f"{chosen.name} is a link that leads out of the setup, so it is not shown."]
     is_cut = len(lines) == count < _MOST_LOG_LINES
     earlier = tag("a", "Earlier lines", href=page.here(lines=count * 10, log=chosen.name)) if is_cut else None
-    listed = logs[:_MOST_LOGS] + [chosen] * (chosen not in logs[:_MOST_LOGS])
+    listed = dict.fromkeys([*logs[:_MOST_LOGS], chosen])
     several_ids = len({(log.task, log.task_id) for log in logs if log.task}) > 1
     tabs = page.tabs("log", ((log.name, _label(log, several_ids)) for log in listed), chosen.name)
     return f.card("Log", tag("pre.log", "\n".join(lines)), aside=(earlier, tabs))
@@ -118,15 +121,15 @@ def _cut(text: str) -> str:
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}… ({len(text):,} characters)"
 
 
-def _arguments_card(page: f.Page, node: Node) -> Html:
+def _arguments_card(page: f.Page, entry: Entry) -> Html:
     def shown(value: object) -> Content:
         record = value if isinstance(value, dict) else {}
-        source = page.snapshot.nodes.get(record.get("job") or record.get("id") or "")
+        source = page.snapshot.entries.get(record.get("job") or record.get("id") or "")
         if source is None:
             return tag("code", _cut(_in_setup(record.get("file") or argument_records.as_text(value))))
         return tag("code", record.get("file")), f.dim(" of ") if "file" in record else None, page.link(source)
 
-    given = list(arguments(node.job))
+    given = list(arguments(entry.job))
     rows = ((route, shown(value)) for route, value in given[:_MOST_ARGUMENTS])
     listed = f.table((), rows, "pairs") if given else f.nothing("It takes none.")
     return f.card("Arguments", listed, aside=_rest(len(given), _MOST_ARGUMENTS))
@@ -140,26 +143,112 @@ def _rest(count: int, most: int) -> Html | None:
     return f.dim(f"the first {most:,} of {count:,}") if count > most else None
 
 
-def _outputs(node: Node) -> Html | None:
-    paths = list(node.job._sis_outputs.values())
+def _outputs(entry: Entry) -> Html | None:
+    paths = list(entry.job._sis_outputs.values())
     rows = ((path.path, content(path, _LONGEST_TEXT)) for path in paths[:_MOST_ROWS])
     return f.card("Outputs", f.table((), rows, "pairs"), aside=_rest(len(paths), _MOST_ROWS)) if paths else None
 
 
-def _inputs(page: f.Page, node: Node) -> Html | None:
+def _inputs(page: f.Page, entry: Entry) -> Html | None:
     def row(path: AbstractPath) -> tuple[Content, Content]:
-        source = None if path.creator is None else page.snapshot.nodes.get(path.creator._sis_id())
+        source = None if path.creator is None else page.snapshot.entries.get(path.creator._sis_id())
         if source is not None:
             return f.badge(source.state), (page.link(source), " ", f.dim(path.path))
         is_missing = path.get_path() in page.snapshot.missing_inputs
         return f.badge(s.STATE_INPUT_MISSING) if is_missing else f.dim("file"), tag("code", _in_setup(path.path))
 
-    rows = map(row, sorted(node.paths)[:_MOST_ROWS])
-    rest = _rest(len(node.paths), _MOST_ROWS)
-    return f.card("Inputs", f.table((), rows, "jobs"), aside=rest) if node.paths else None
+    rows = map(row, sorted(entry.paths)[:_MOST_ROWS])
+    rest = _rest(len(entry.paths), _MOST_ROWS)
+    return f.card("Inputs", f.table((), rows, "jobs"), aside=rest) if entry.paths else None
 
 
-def _users(page: f.Page, node: Node) -> Html | None:
-    rows = ((f.badge(user.state), page.link(user)) for user in by_urgency(node.users)[:_MOST_ROWS])
-    rest = _rest(len(node.users), _MOST_ROWS)
-    return f.card("Used by", f.table((), rows, "jobs"), aside=rest) if node.users else None
+def _users(page: f.Page, entry: Entry) -> Html | None:
+    rows = ((f.badge(user.state), page.link(user)) for user in by_urgency(entry.users)[:_MOST_ROWS])
+    rest = _rest(len(entry.users), _MOST_ROWS)
+    return f.card("Used by", f.table((), rows, "jobs"), aside=rest) if entry.users else None
+
+
+_MOST_ATTEMPTS = 30
+_MOST_RESTARTS = 5
+_TONES = {Cause.SUCCEEDED: "finished", Cause.INTERRUPTED: "held", Cause.LOST: "held", Cause.WITHDRAWN: "waiting"}
+_CURVES = ("memory (GB)", "CPU (%)", "GPU (%)")
+
+
+def outcome(run: AttemptRow) -> tuple[str, str]:
+    """A word for it, and its colour."""
+    if run.cause is not None:
+        return run.cause.replace("_", " "), _TONES.get(Cause(run.cause), "failed")
+    if run.number is None:
+        return "by the original", "waiting"
+    return ("running", "running") if run.started else ("queued", "queued")
+
+
+def restart_text(restart: RestartRow) -> str:
+    checkpoint = "" if restart.checkpoint is None else f" (newest checkpoint: step {restart.checkpoint:,})"
+    return f"restarted: {restart.detail or restart.cause}{checkpoint}"
+
+
+def attempts_card(page: f.Page, records: JobRecords, runs: list[AttemptRow]) -> Html | None:
+    def restarts(run: AttemptRow) -> Content:
+        earlier = len(run.restarts) - _MOST_RESTARTS
+        lines = [f"{f.moment(one.time)} {restart_text(one)}" for one in run.restarts[-_MOST_RESTARTS:]]
+        if earlier > 0:
+            lines.insert(0, f.plural(earlier, "earlier restart"))
+        return (tag("div.dim", line) for line in lines)
+
+    def row(run: AttemptRow) -> tuple[Content, ...]:
+        word, tone = outcome(run)
+        waited = run.started - run.submitted if run.started and run.submitted else None
+        log = run.log and tag("a", "log", href=page.here(log=run.log))
+        return (
+            (f"{run.task}.{run.task_id} ", f.dim(f"#{run.number}") if run.number else None),
+            tag(f"span.badge.tone-{tone}", word),
+            f.moment(run.started) if run.started else None,
+            None if waited is None else f.duration(waited),
+            f.duration(run.hours * 3600) if run.hours else None,
+            (run.host, f.dim(f" and {run.nodes - 1} more") if run.host and run.nodes > 1 else None),
+            (restarts(run), run.detail, " ", log if run.detail else None),
+        )
+
+    heads = ("Task", "Outcome", "Started", "Waited", "Ran", "Host", "")
+    gpu_hours = sum(run.gpu_hours for run in runs)
+    notes = [f"the last {_MOST_ATTEMPTS} of {len(runs):,}"] if len(runs) > _MOST_ATTEMPTS else []
+    if gpu_hours:
+        notes.append(f"{gpu_hours:,.2f} GPU-hours")
+    listed = f.table(heads, map(row, runs[-_MOST_ATTEMPTS:]), "attempts")
+    return f.card("Attempts", listed, aside=f.dim("; ".join(notes))) if runs else None
+
+
+def usage_card(records: JobRecords, runs: list[AttemptRow]) -> Html | None:
+    run = next((run for run in reversed(runs) if run.hours), None)
+    usage = {} if run is None else records.usage(run.task, run.task_id)
+    if run is None or not usage:
+        return None
+    peak = usage.get("max") or {}
+    figures: list[tuple[str, float, float, Callable[[float], str]]] = [
+        ("Time", run.hours, amount(run.rqmt, "time"), lambda hours: f.duration(hours * 3600)),
+        ("Peak memory", amount(peak, "rss"), amount(run.rqmt, "mem"), "{:.3g} GB".format),
+        ("Peak CPUs", amount(peak, "cpu") / 100, amount(run.rqmt, "cpu"), "{:.3g}".format),
+    ]
+    gauges = (
+        tag(
+            "div.gauge",
+            tag("div", name, f.dim(tag("b", text(used)), f" of {text(asked)}" if asked else None)),
+            f.meter(used / asked, "queued" if used > 0.9 * asked else "running") if asked else None,
+        )
+        for name, used, asked, text in figures
+    )
+    whose = f.dim(f"{run.task}.{run.task_id}", ", on its first node" if run.nodes > 1 else None)
+    return f.card("Usage", tag("div.charts", gauges), _usage_curves(usage.get("samples") or []), aside=whose)
+
+
+def _usage_curves(samples: list[list[Any]]) -> Html | None:
+    if len(samples) < 2:
+        return None
+    unit_s, unit = next((one for one in ((3600, "h"), (60, "min")) if samples[-1][0] > 3 * one[0]), (1, "s"))
+    curves = {
+        name: points
+        for column, name in enumerate(_CURVES, 1)
+        if (points := [(row[0] / unit_s, row[column]) for row in samples if row[column] is not None])
+    }
+    return charts(curves, f"after {{}} {unit}", from_zero=True) if curves else None

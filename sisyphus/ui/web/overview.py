@@ -1,14 +1,14 @@
-"""The first view: what needs the user, what is under way, and how far each output has come."""
+"""The lists: what needs the user, what is under way, how far each output has come, and all jobs."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
 from sisyphus import global_constants as s
 from sisyphus.ui.web import frame as f
-from sisyphus.ui.web.activity import job_rows
-from sisyphus.ui.web.files import content
+from sisyphus.ui.web.activity import content, job_rows
 from sisyphus.ui.web.html import Content, Html, tag
-from sisyphus.ui.web.snapshot import NOT_NEEDED, TONES, Node, Output, by_urgency, outside_files, reach, urgency
+from sisyphus.views.search import select
+from sisyphus.views.snapshot import NOT_NEEDED, Entry, Output, by_urgency, outside_files, reach, state_counts, urgency
 
 _MOST_ROWS = 10
 _MOST_WAITING = 5
@@ -18,9 +18,9 @@ Row = tuple[Content, ...]
 
 
 def render(page: f.Page) -> Html:
-    nodes = [node for node in page.snapshot.nodes.values() if node.state != NOT_NEEDED]
-    counts = f.state_counts(nodes)
-    if not nodes and not page.snapshot.outputs:
+    entries = [entry for entry in page.snapshot.entries.values() if entry.state != NOT_NEEDED]
+    counts = state_counts(entries)
+    if not entries and not page.snapshot.outputs:
         return page.document("Overview", f.nothing("The config registers no output. Call tk.register_output()."))
     tiles = (
         tag(
@@ -34,20 +34,20 @@ def render(page: f.Page) -> Html:
     done = counts.get(s.STATE_FINISHED, 0)
     return page.document(
         f.counts_text(dict(list(counts.items())[:2])) or "Overview",
-        tag("h1", f"{done:,} of {f.plural(len(nodes), 'job')} finished"),
+        tag("h1", f"{done:,} of {f.plural(len(entries), 'job')} finished"),
         f.states_bar(counts),
         tag("div.tiles", tiles),
-        _section(page, "Needs attention", nodes, ("failed", "held"), _MOST_ROWS, _missing_inputs(page)),
-        _section(page, "Under way", nodes, ("running", "queued"), _MOST_ROWS),
-        _section(page, "Up next", nodes, ("ready", "waiting"), _MOST_WAITING),
-        tag("div.columns", _outputs(page), _classes(page, nodes)),
+        _section(page, "Needs attention", entries, ("failed", "held"), _MOST_ROWS, _missing_inputs(page)),
+        _section(page, "Under way", entries, ("running", "queued"), _MOST_ROWS),
+        _section(page, "Up next", entries, ("ready", "waiting"), _MOST_WAITING),
+        tag("div.columns", _outputs(page), _classes(page, entries)),
     )
 
 
 def _section(
-    page: f.Page, title: str, nodes: list[Node], tones: tuple[str, ...], most: int, further: Sequence[Row] = ()
+    page: f.Page, title: str, entries: list[Entry], tones: tuple[str, ...], most: int, further: Sequence[Row] = ()
 ) -> Html | None:
-    chosen = by_urgency(node for node in nodes if TONES.get(node.state, "failed") in tones)
+    chosen = by_urgency(entry for entry in entries if f.TONES.get(entry.state, "failed") in tones)
     rows = [*job_rows(page, chosen[:most]), *further]
     rest = chosen[most:]
     more = tag("a", f"{len(rest):,} more", href=page.url(f.JOBS, {"state": rest[0].state})) if rest else None
@@ -71,10 +71,12 @@ def _outputs(page: f.Page) -> Html | None:
         return lacks_a_file or not snapshot.blocked.isdisjoint(output.makers)
 
     def order(output: Output) -> tuple[bool, int, str]:
-        return not is_blocked(output), min((urgency(node.state) for node in output.makers), default=99), output.name
+        return not is_blocked(output), min((urgency(entry.state) for entry in output.makers), default=99), output.name
 
     def row(output: Output) -> Row:
-        counts = f.state_counts(node for node in reach(output.makers, "inputs") if node.state != NOT_NEEDED)
+        counts = state_counts(
+            entry for entry in reach(output.makers, lambda one: one.inputs) if entry.state != NOT_NEEDED
+        )
         done, total = counts.get(s.STATE_FINISHED, 0), sum(counts.values())
         target = page.url(f.JOB + output.makers[0].id) if len(output.makers) == 1 else None
         if is_blocked(output):
@@ -93,11 +95,11 @@ def _outputs(page: f.Page) -> Html | None:
     return f.card("Outputs", f.table((), rows, "shares"), aside=more) if snapshot.outputs else None
 
 
-def _classes(page: f.Page, nodes: list[Node]) -> Html:
+def _classes(page: f.Page, entries: list[Entry]) -> Html:
     by_kind = defaultdict(list)
-    for node in nodes:
-        by_kind[node.kind].append(node)
-    counted = {kind: f.state_counts(members) for kind, members in by_kind.items()}
+    for entry in entries:
+        by_kind[entry.kind].append(entry)
+    counted = {kind: state_counts(members) for kind, members in by_kind.items()}
     kinds = sorted(counted, key=lambda kind: (urgency(next(iter(counted[kind]))), -len(by_kind[kind])))
     rows = (
         (
@@ -109,3 +111,17 @@ def _classes(page: f.Page, nodes: list[Node]) -> Html:
     )
     more = f.dim(f"{len(kinds) - _MOST_ROWS:,} more") if len(kinds) > _MOST_ROWS else None
     return f.card("Classes", f.table((), rows, "shares"), aside=more)
+
+
+_PER_PAGE = 100
+
+
+def render_list(page: f.Page) -> Html:
+    state = page.filters.pop("state", None)
+    found = select(page.snapshot, page.filters)
+    counts = state_counts(found)
+    choices = [(None, f"all {len(found):,}"), *((one, f"{one} {count:,}") for one, count in counts.items())]
+    shown, pager = page.paged(by_urgency(entry for entry in found if state in (None, entry.state)), _PER_PAGE)
+    toolbar = tag("div.toolbar", page.tabs("state", choices, state), page.active_filters())
+    listed = f.table((), job_rows(page, shown), "jobs") if shown else f.nothing("No job matches.")
+    return page.document("Jobs", tag("section.card", toolbar, listed, pager))

@@ -5,14 +5,14 @@ from http import HTTPStatus
 from importlib import resources
 
 from sisyphus.ui.web import frame as f
-from sisyphus.ui.web import graph_view, job_list, job_view, overview, timeline
+from sisyphus.ui.web import graph_view, job_view, overview, timeline
 from sisyphus.ui.web.html import tag
 from sisyphus.ui.web.server import Request, Response
-from sisyphus.ui.web.snapshot import Snapshot
+from sisyphus.views.snapshot import Snapshot
 
 _VIEWS = {
     f.OVERVIEW: overview.render,
-    f.JOBS: job_list.render,
+    f.JOBS: overview.render_list,
     f.GRAPH: graph_view.render,
     f.GRAPH.rstrip("/"): graph_view.render,
     f.TIMELINE: timeline.render,
@@ -35,7 +35,7 @@ class Site:
         page = f.Page(request, self._snapshot(), self._configs)
         if request.path in _VIEWS:
             return Response(_VIEWS[request.path](page))
-        if request.path.startswith(f.JOB) and (node := page.snapshot.nodes.get(request.path.removeprefix(f.JOB))):
-            return Response(job_view.render(page, node))
+        if request.path.startswith(f.JOB) and (entry := page.snapshot.entries.get(request.path.removeprefix(f.JOB))):
+            return Response(job_view.render(page, entry))
         missing = page.document("Not found", tag("h1", "Not found"), f.dim("This graph has no such job or page."))
         return Response(missing, HTTPStatus.NOT_FOUND)

@@ -13,11 +13,11 @@ from sisyphus.model.job_parts import folder_of
 from sisyphus.store.job_records import JobRecords
 from sisyphus.ui.web import frame as f
 from sisyphus.ui.web.html import Html, tag
-from sisyphus.ui.web.runs import outcome, restart_text
-from sisyphus.ui.web.search import select
-from sisyphus.ui.web.snapshot import Node
-from sisyphus.views.access import passing_over_denial
+from sisyphus.ui.web.job_view import outcome, restart_text
 from sisyphus.views.attempts import AttemptRow, attempts
+from sisyphus.views.search import select
+from sisyphus.views.snapshot import Entry
+from sisyphus.views.states import passing_over_denial
 
 _LANES = 50
 _MOST_SPANS = 300
@@ -31,13 +31,14 @@ _LEGEND = {"queued": "queued", "running": "running", "finished": "succeeded", "h
 def render(page: f.Page) -> Html:
     now, hours = time.time(), page.number("hours", 0)
     since = now - hours * _HOUR if hours else 0
-    changed = {node: _changed_at(node) for node in select(page.snapshot, page.filters)}
-    active = [node for node, at in changed.items() if at > since or node.state in WITH_ENGINE]
-    shown, pager = page.paged(sorted(active, key=lambda node: -changed[node]), _LANES)
+    changed = {entry: _changed_at(entry) for entry in select(page.snapshot, page.filters)}
+    active = [entry for entry, at in changed.items() if at > since or entry.state in WITH_ENGINE]
+    shown, pager = page.paged(sorted(active, key=lambda entry: -changed[entry]), _LANES)
     runs = {
-        node: [run for run in _runs(node, changed[node]) if _begin(run) and _end(node, run) > since] for node in shown
+        entry: [run for run in _runs(entry, changed[entry]) if _begin(run) and _end(entry, run) > since]
+        for entry in shown
     }
-    lanes = sorted(((node, own) for node, own in runs.items() if own), key=lambda lane: _begin(lane[1][0]))
+    lanes = sorted(((entry, own) for entry, own in runs.items() if own), key=lambda lane: _begin(lane[1][0]))
     legend = (tag(f"span.key.tone-{tone}", name) for tone, name in _LEGEND.items())
     windows = tag("span.buttons", page.tabs("hours", _WINDOWS.items(), page.query.get("hours")))
     toolbar = tag("div.toolbar", legend, page.active_filters(), windows)
@@ -47,19 +48,19 @@ def render(page: f.Page) -> Html:
     return page.document("Timeline", tag("section.card", toolbar, chart, pager))
 
 
-def _changed_at(node: Node) -> float:
+def _changed_at(entry: Entry) -> float:
     """One look at the folder ranks the jobs, so that only the shown ones have their records read."""
-    if node.state == s.STATE_RUNNING:
+    if entry.state == s.STATE_RUNNING:
         return math.inf
     with contextlib.suppress(OSError):
-        return 0 if node.state == s.STATE_WAITING else os.stat(folder_of(node.job).path).st_mtime
+        return 0 if entry.state == s.STATE_WAITING else os.stat(folder_of(entry.job).path).st_mtime
     return 0
 
 
-def _runs(node: Node, changed_at: float) -> list[AttemptRow]:
-    folder = folder_of(node.job).path
-    with passing_over_denial(node.id):
-        return _past_runs(folder, changed_at) if node.state == s.STATE_FINISHED else attempts(JobRecords(folder))
+def _runs(entry: Entry, changed_at: float) -> list[AttemptRow]:
+    folder = folder_of(entry.job).path
+    with passing_over_denial(entry.id):
+        return _past_runs(folder, changed_at) if entry.state == s.STATE_FINISHED else attempts(JobRecords(folder))
     return []
 
 
@@ -72,15 +73,15 @@ def _begin(run: AttemptRow) -> float:
     return run.submitted or run.started or 0
 
 
-def _end(node: Node, run: AttemptRow) -> float:
-    if run.ended is None and node.state in WITH_ENGINE:
+def _end(entry: Entry, run: AttemptRow) -> float:
+    if run.ended is None and entry.state in WITH_ENGINE:
         return time.time()
     return run.ended or (run.started or _begin(run)) + run.hours * _HOUR
 
 
-def _chart(page: f.Page, lanes: list[tuple[Node, list[AttemptRow]]], since: float) -> Html:
+def _chart(page: f.Page, lanes: list[tuple[Entry, list[AttemptRow]]], since: float) -> Html:
     first = max(since, min(_begin(run) for _, runs in lanes for run in runs))
-    last = max(first + 1, *(_end(node, run) for node, runs in lanes for run in runs))
+    last = max(first + 1, *(_end(entry, run) for entry, runs in lanes for run in runs))
     wanted = (last - first) / _MOST_TICKS
     tick = next((tick for tick in _TICKS_S if tick >= wanted), math.ceil(wanted / _DAY) * _DAY)
     first_tick = -(first + time.localtime(first).tm_gmtoff) % tick
@@ -90,9 +91,9 @@ def _chart(page: f.Page, lanes: list[tuple[Node, list[AttemptRow]]], since: floa
         left, width = (max(begin, first) - first) / length, (end - max(begin, first)) / length
         return tag(kind, style=f"left:{left:.2%};width:{width:.2%}", title=title) if width >= 0 else None
 
-    def spans(node: Node, runs: list[AttemptRow]) -> Iterator[Html | None]:
+    def spans(entry: Entry, runs: list[AttemptRow]) -> Iterator[Html | None]:
         for run in runs[-_MOST_SPANS:]:
-            name, end, (word, tone) = f"{run.task}.{run.task_id} #{run.number}", _end(node, run), outcome(run)
+            name, end, (word, tone) = f"{run.task}.{run.task_id} #{run.number}", _end(entry, run), outcome(run)
             if run.submitted:
                 left_at = run.started or end
                 title = f"{name} queued for {f.duration(left_at - run.submitted)}"
@@ -109,5 +110,5 @@ def _chart(page: f.Page, lanes: list[tuple[Node, list[AttemptRow]]], since: floa
         for offset in (first_tick + n * tick for n in range(math.floor((length - first_tick) / tick) + 1))
     )
     axis = tag("div.lane.axis", f.dim(time.strftime("%b %d, %Y", time.localtime(first))), tag("div.track", labels))
-    rows = (tag("div.lane", page.link(node), tag("div.track", spans(node, runs))) for node, runs in lanes)
+    rows = (tag("div.lane", page.link(entry), tag("div.track", spans(entry, runs))) for entry, runs in lanes)
     return tag("div.timeline", axis, rows)

@@ -14,8 +14,7 @@ from sisyphus.base.process import ProcessId
 from sisyphus.store.job_records import JobRecords
 from sisyphus.store.records import Cause, CheckpointLayout, Claim, Intent, Outcome, Policy, Restart, Step, Verdict
 from sisyphus.store.task_files import TaskFiles
-from sisyphus.views.attempts import attempts
-from sisyphus.views.restarts import losses
+from sisyphus.views.attempts import attempts, losses
 from sisyphus.worker.usage import UsageHistory
 
 GPUS = """

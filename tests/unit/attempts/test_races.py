@@ -138,14 +138,14 @@ def test_an_id_that_is_found_due_twice_in_one_turn_is_asked_about_once():
     job, asked = Work(), []
     tk.register_output("out", job.output_path("out"))
     driver = Driver(tk.sis_graph, LocalEngine())
-    driver.may_submit = lambda job, again: bool(asked.append(job))
+    driver.tasks.may_submit = lambda job, again: bool(asked.append(job))
     job._sis_setup_directory()
     driver.work()
     driver.scheduler.started = True
     for _ in ("a worker's note", "a poll"):
-        driver.observe(job._sis_id(), 0, [1])
+        driver.tasks.observe(job._sis_id(), 0, [1])
     driver.work()
-    driver.stop_engine()
+    driver.tasks.stop_engine()
     assert asked == [job]
 
 

@@ -152,6 +152,20 @@ def test_a_checkpoint_that_is_one_file_is_available_once_whole_and_kept_under_th
     assert str(saved).endswith("/output/checkpoints/step-5") and pathlib.Path(saved).read_text() == "weights 5"
 
 
+def test_asking_for_a_pinned_checkpoint_writes_nothing_and_securing_it_keeps_it():
+    train = started()
+    path, results = train.checkpoint(1), train.on_checkpoint(evaluate)
+    for one in (path, results):
+        one.hold_for(Step(one), tk.sis_graph)
+    file, folder = save(train, 1), pathlib.Path(folder_of(train).path)
+    before = set(folder.rglob("*"))
+    assert path.available() and not results.available() and len(tk.sis_graph.jobs()) == 2
+    assert set(folder.rglob("*")) == before
+    path.secure()
+    shutil.rmtree(file.parent)
+    assert path.available() and pathlib.Path(path, "weights").read_text() == "weights 1"
+
+
 def test_a_training_that_finished_without_a_keeper_offers_its_checkpoints():
     train = started(LIGHTNING)
     save(train, 9), save(train, 10)

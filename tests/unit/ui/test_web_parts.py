@@ -8,21 +8,22 @@ import re
 import pytest
 
 from sisyphus import Job
+from sisyphus.manager.scheduler import JobStatus
 from sisyphus.ui.web.charts import charts, ticks
-from sisyphus.ui.web.folding import edges_between, fold
 from sisyphus.ui.web.frame import duration
-from sisyphus.ui.web.layout import BOX_HEIGHT, BOX_WIDTH, lay_out
-from sisyphus.ui.web.snapshot import Node, Seen
+from sisyphus.ui.web.graph_view import BOX_HEIGHT, BOX_WIDTH, lay_out
+from sisyphus.views.folding import edges_between, fold
+from sisyphus.views.snapshot import Entry
 
 
 def graph(size, classes, parents):
     jobs = [object.__new__(type(f"Kind{n}", (Job,), {})) for n in range(classes)]
-    nodes = []
+    entries = []
     for n in range(size):
-        inputs = [nodes[index] for index in parents(n)] if n else []
+        inputs = [entries[index] for index in parents(n)] if n else []
         depth = max((source.depth + 1 for source in inputs), default=0)
-        nodes.append(Node(jobs[n % classes], f"job{n}", [], Seen("waiting"), [], inputs, depth=depth))
-    return nodes
+        entries.append(Entry(jobs[n % classes], f"job{n}", [], lambda _: JobStatus("waiting"), inputs, depth=depth))
+    return entries
 
 
 SHAPES = {
@@ -35,12 +36,12 @@ SHAPES = {
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_ten_thousand_jobs_of_any_shape_become_few_boxes_that_do_not_overlap(shape):
-    nodes = graph(10_000, *SHAPES[shape])
-    boxes = fold(nodes, {nodes[5000]}, None)
-    assert 1 < len(boxes) <= 121 and boxes[0].nodes == [nodes[5000]]
-    assert sorted(node.id for box in boxes for node in box.nodes) == sorted(node.id for node in nodes)
-    assert all(box.group.holds(node) for box in boxes[1:] for node in box.nodes)
-    edges, _ = edges_between(boxes)
+    entries = graph(10_000, *SHAPES[shape])
+    boxes = fold(entries, 120, {entries[5000]})
+    assert 1 < len(boxes) <= 121 and boxes[0].entries == [entries[5000]]
+    assert sorted(entry.id for box in boxes for entry in box.entries) == sorted(entry.id for entry in entries)
+    assert all(box.group.holds(entry) for box in boxes[1:] for entry in box.entries)
+    edges, _ = edges_between(boxes, 300)
     layout = lay_out(len(boxes), tuple(edges), True)
     assert sorted(layout.curves) == edges and len(layout.corners) == len(boxes)
     for (x, y), (other_x, other_y) in itertools.combinations(layout.corners.values(), 2):

@@ -1,24 +1,18 @@
-"""Questions to the user, and what may be written to a terminal."""
+"""Questions to the user, and commands for them to paste."""
 
 import functools
 import os
-import re
 import shlex
 import sys
 from collections.abc import Sequence
 from typing import TextIO
 
+from sisyphus.base.notices import printable
 from sisyphus.job import Job, created_jobs
 from sisyphus.loader import loading
 from sisyphus.model.config_names import is_config
 
-_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x1b\][^\x07\x1b\n]*\x07|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LONG_FORMS = {"yes": "y", "no": "n", "never": "n"}
-
-
-def printable(text: str) -> str:
-    """A log or a job's name must not be able to steer the user's terminal."""
-    return _ESCAPES.sub("", text)
 
 
 def ask(prompt: str) -> str | None:

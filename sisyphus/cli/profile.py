@@ -25,9 +25,9 @@ _SCHEDULING = "scheduling"
 # By the first part of a module's name after "sisyphus.", or the first two.
 _KINDS = {
     **dict.fromkeys(("hash", "identity.object_state", "identity.hashed_file"), _HASHING),
-    **dict.fromkeys(("store", "manager.overlap", "manager.needs", "manager.read_ahead"), _FILESYSTEM),
+    **dict.fromkeys(("store", "manager.needs"), _FILESYSTEM),
     **dict.fromkeys(("engine", "engines"), _ENGINE),
-    **dict.fromkeys(("manager", "attempts", "cli", "worker"), _SCHEDULING),
+    **dict.fromkeys(("manager", "attempts", "cli", "ui", "worker"), _SCHEDULING),
 }
 
 

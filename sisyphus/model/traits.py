@@ -1,0 +1,100 @@
+"""How a library job, and its paths, describe themselves to the core, which tests for no such class."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from sisyphus.job_path import AbstractPath, Path
+from sisyphus.model.frozen_code import SCRIPT_SUFFIXES
+
+if TYPE_CHECKING:
+    from sisyphus.graph import OutputTarget, SISGraph
+    from sisyphus.job import Job
+
+
+class PlannedGroup(NamedTuple):
+    """Of a gang. The amounts are for each worker."""
+
+    name: str
+    workers: int
+    cpu: float
+    gpu: int
+    mem: float
+    image: str | None
+    env: dict[str, str]
+    command: list[str]
+
+
+class Traits:
+    """Those of an ordinary job. They are no methods of Job, since any name there could clash with a recipe's."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def scripts(self) -> list[str]:
+        """The programs that it runs, by absolute path. STAGE_CODE freezes those that no job makes."""
+        paths = [path for path in list(self.job._sis_inputs) if path.creator is None]
+        return sorted(path.get_path() for path in paths if path.path.endswith(SCRIPT_SUFFIXES))
+
+    def unhashed_names(self) -> Collection[str]:
+        """The arguments that are known not to enter the id."""
+        return self.job._sis_dropped_kwargs
+
+    def constructed_again(self, arguments: dict[str, Any]) -> None:
+        """Another construction has given the same id."""
+
+    def grow(self) -> None:
+        """Adds the targets that follow from what the job has written so far."""
+
+    def tend(self) -> None:
+        """A manager has told the job's early paths of everyone who needs them. This one may write."""
+
+    # What `sis plan` shows
+
+    def program(self) -> list[str] | None:
+        """What its ranks run, after the interpreter."""
+        return None
+
+    def variables(self) -> dict[str, str]:
+        """Those that it sets for its ranks."""
+        return {}
+
+    def groups(self) -> list[PlannedGroup]:
+        return []
+
+
+@functools.singledispatch
+def traits_of(job: Job) -> Traits:
+    """A library job registers its own with `traits_of.register(ItsClass, ItsTraits)`."""
+    return Traits(job)
+
+
+class EarlyPath(Path):
+    """It comes and goes while its creator runs. Once available it is whole, so no consumer waits for it to age."""
+
+    # Only a manager calls these three, and only they write.
+
+    def hold_for(self, holder: Job | OutputTarget, graph: SISGraph) -> None:
+        """An unfinished job, or a target, of this graph needs it."""
+
+    def release_for(self, holder: Job | OutputTarget) -> None:
+        """That job is finished, or that target reached."""
+
+    def secure(self) -> None:
+        """Called before each look at it, so that what is found available stays so."""
+
+    # Queries
+
+    def gathered(self) -> Sequence[AbstractPath]:
+        """The paths that it stands for so far. Any thread may ask."""
+        return ()
+
+    def versions(self) -> dict[str, str | None]:
+        """What can be made again under this name, and a sign of which it is now."""
+        return {}
+
+    def why_missing(self) -> str | None:
+        """Why it will not become available, and what to do. None while it still may."""
+        return None
