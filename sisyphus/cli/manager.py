@@ -18,8 +18,8 @@ from sisyphus.cli.command import (
 )
 from sisyphus.engine import process_engine
 from sisyphus.graph import graph
-from sisyphus.manager import Manager, session_of
 from sisyphus.manager.driver import Driver
+from sisyphus.manager.manager import Manager, session_of
 
 _TIME_TO_LEAVE_S = 1
 

@@ -1,57 +1,11 @@
 """The manager, which computes the targets of a graph."""
 
-from __future__ import annotations
-
-import threading
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
-from sisyphus.engine import EngineBase
-from sisyphus.graph import SISGraph
 from sisyphus.job import Job
-
-if TYPE_CHECKING:
-    from sisyphus.ui.terminal.session import Session
+from sisyphus.manager.manager import Manager
 
 __all__ = ["Manager", "create_aliases"]
-
-
-class Manager(threading.Thread):
-    """Computes a graph's targets. `run()` works in this thread and `start()` in another; both set `exit_status`."""
-
-    def __init__(
-        self,
-        sis_graph: SISGraph,
-        job_engine: EngineBase,
-        link_outputs: bool = True,
-        *,
-        clear_errors_once: bool = False,
-        clear_interrupted_once: bool = False,
-        ignore_once: bool = False,
-        start_computations: bool = False,
-        interactive: bool = False,
-    ) -> None:
-        from sisyphus.ui.terminal.session import Options, Session  # this class has always talked to the user
-
-        super().__init__(name="manager")
-        self.sis_graph = sis_graph
-        self.job_engine = job_engine
-        self.exit_status: int | None = None
-        options = Options(
-            link_outputs, clear_errors_once, clear_interrupted_once, ignore_once, start_computations, interactive
-        )
-        self._session = Session(sis_graph, job_engine, options)
-
-    def run(self) -> None:
-        self.exit_status = self._session.run()
-
-    def stop(self) -> None:
-        """Ends the run within a second. Submitted tasks go on."""
-        self._session.stop()
-
-
-def session_of(manager: Manager) -> Session:
-    return manager._session
 
 
 def create_aliases(jobs: Iterable[Job]) -> None:
