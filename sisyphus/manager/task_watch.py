@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from sisyphus import global_settings as gs
 from sisyphus.attempts.lease import beat_interval_s
-from sisyphus.manager.driver import Driver
+from sisyphus.manager.driver import Tasks, call_hook
 from sisyphus.manager.scheduler import WITH_ENGINE
 from sisyphus.store.inbox import Inbox, subject_of
 
@@ -21,9 +21,9 @@ def next_poll_at(began: float) -> float:
 
 
 class TaskWatch:
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._engines = list({id(engine): engine for engine in driver.engine._sis_members().values()}.values())
+    def __init__(self, tasks: Tasks) -> None:
+        self._tasks = tasks
+        self._engines = list({id(engine): engine for engine in tasks.engine._sis_members().values()}.values())
         self._inbox: Inbox | None = None
         self._has_unannounced = False
         self._poll_at = self._inbox_at = 0.0
@@ -35,21 +35,21 @@ class TaskWatch:
 
     @property
     def wake_at(self) -> float:
-        if not self._driver.in_flight:
+        if not self._tasks.in_flight:
             return float("inf")
         return min(self._poll_at, self._beat_at, self._inbox_at if self._expects_notes else float("inf"))
 
     @property
     def _expects_notes(self) -> bool:
-        return self._has_unannounced or self._driver.awaits_remote_workers
+        return self._has_unannounced or self._tasks.awaits_remote_workers
 
     def turn(self) -> None:
         self.hear_engines()
         now = time.monotonic()
-        if self._driver.in_flight and self._expects_notes and now >= self._inbox_at:
+        if self._tasks.in_flight and self._expects_notes and now >= self._inbox_at:
             self._inbox_at = now + _INBOX_POLL_S
             self._read_inbox()
-        if now >= self._beat_at and (self._driver.in_flight or self._driver.outbox.waiting):
+        if now >= self._beat_at and (self._tasks.in_flight or self._tasks.outbox.waiting):
             self._beat(now)
         if now >= self._poll_at:
             self.poll()
@@ -64,16 +64,16 @@ class TaskWatch:
         return bool(changed)
 
     def poll(self) -> None:
-        driver, began = self._driver, time.monotonic()
+        tasks, began = self._tasks, time.monotonic()
         if began >= self._round_at:
             self._round_at = began + gs.WAIT_PERIOD_BETWEEN_CHECKS
-            if driver.in_flight:
-                driver.call_hook("The engine's reset_cache()", driver.engine.reset_cache)
-        self._has_unannounced = driver.awaits_remote_workers = False
-        for name in list(driver.in_flight):
+            if tasks.in_flight:
+                call_hook("The engine's reset_cache()", tasks.engine.reset_cache)
+        self._has_unannounced = tasks.awaits_remote_workers = False
+        for name in list(tasks.in_flight):
             task_ids = self._active_ids(name)
             if not task_ids:
-                del driver.in_flight[name]
+                del tasks.in_flight[name]
             unannounced = [n for n in task_ids if not any(one._sis_reports_end_of(name, n) for one in self._engines)]
             self._has_unannounced |= bool(unannounced)
             self._observe(name, unannounced)
@@ -96,22 +96,22 @@ class TaskWatch:
             self._inbox.keep_open()
             self._poll_at = 0  # for what ended before there was an inbox
         notes = self._inbox.take_notes()
-        for name, (job_id, _) in list(self._driver.in_flight.items()) if notes else ():
+        for name, (job_id, _) in list(self._tasks.in_flight.items()) if notes else ():
             task_name = name.removeprefix(f"{job_id}.")
-            noted = notes.get(subject_of(self._driver.job(job_id)._sis_path(), task_name))
+            noted = notes.get(subject_of(self._tasks.agenda.job(job_id)._sis_path(), task_name))
             if noted:
                 self._observe(name, set(noted).intersection(self._active_ids(name)))
 
     def _active_ids(self, name: str) -> list[int]:
-        job_id, step = self._driver.in_flight[name]
-        steps = self._driver.scheduler.jobs[job_id].steps
+        job_id, step = self._tasks.in_flight[name]
+        steps = self._tasks.agenda.scheduler.jobs[job_id].steps
         statuses = steps.statuses if steps is not None and steps.current == step else {}
         return [task_id for task_id, status in statuses.items() if status.state in WITH_ENGINE]
 
     def _observe(self, name: str, task_ids: Iterable[int]) -> None:
-        driver = self._driver
-        if task_ids and name in driver.in_flight:
-            job_id, step = driver.in_flight[name]
-            steps = driver.scheduler.jobs[job_id].steps
+        tasks = self._tasks
+        if task_ids and name in tasks.in_flight:
+            job_id, step = tasks.in_flight[name]
+            steps = tasks.agenda.scheduler.jobs[job_id].steps
             if steps is not None and steps.current == step:
-                driver.guarded(job_id, lambda: driver.observe(job_id, step, sorted(set(task_ids))))
+                tasks.agenda.guarded(job_id, lambda: tasks.observe(job_id, step, sorted(set(task_ids))))

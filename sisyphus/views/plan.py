@@ -1,47 +1,30 @@
 """What a manager would submit, worked out as it would, but without writing anything."""
 
 import contextlib
-import os
-import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sisyphus import global_constants as s
 from sisyphus.backend import containers
 from sisyphus.base import notices
 from sisyphus.base.errors import describe_exception
 from sisyphus.engine import EngineBase, with_engine_key
-from sisyphus.identity.path_search import find_paths
 from sisyphus.job import Job
-from sisyphus.job_path import Variable
-from sisyphus.jobs import GangJob, TrainingJob, script_arguments
 from sisyphus.manager.outbox import Batch
 from sisyphus.manager.scheduler import TO_SUBMIT
 from sisyphus.manager.submitter import Planned, plan_submission
 from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_progress import bound_tasks, is_held, tasks_of
+from sisyphus.model.traits import PlannedGroup, traits_of
 from sisyphus.store.records import Rqmt
 from sisyphus.store.task_files import History
 from sisyphus.task import Task, job_of
 from sisyphus.views.attempts import amount
-from sisyphus.views.naming import Names
-from sisyphus.views.overview import Overview
+from sisyphus.views.search import Names
+from sisyphus.views.snapshot import Overview
 
 _Places = dict[Hashable, str | None]
-
-
-class Group(NamedTuple):
-    """Of a gang. The amounts are for each worker."""
-
-    name: str
-    workers: int
-    cpu: float
-    gpu: int
-    mem: float
-    image: str | None
-    env: dict[str, str]
-    command: list[str]
 
 
 class Submission(NamedTuple):
@@ -61,7 +44,7 @@ class Submission(NamedTuple):
     command: Sequence[str] = ()
     script: str | None = None
     program: list[str] | None = None
-    groups: Sequence[Group] = ()
+    groups: Sequence[PlannedGroup] = ()
 
 
 class Problem(NamedTuple):
@@ -97,7 +80,7 @@ def plan(overview: Overview, names: Names, jobs: Sequence[Job], brief: bool = Fa
             with notices.silenced() if is_waiting else contextlib.nullcontext():
                 tasks = bound_tasks(job) if is_waiting else tasks_of(job)
             for task in tasks:
-                task_ids = status.ids_in(*TO_SUBMIT) if task is status.task else task.task_ids()
+                task_ids = status.ids_in(*TO_SUBMIT) if task.name() == status.task else task.task_ids()
                 submissions += _submissions(
                     overview.engine, task, task_ids, names.short(job), is_waiting, places if brief else {}
                 )
@@ -138,8 +121,8 @@ def _submissions(
             env=_chosen_variables(job, preview.env),
             command=list(preview.command),
             script=preview.script or None,
-            program=_program(job),
-            groups=_groups(job),
+            program=traits_of(job).program(),
+            groups=traits_of(job).groups(),
         )
 
 
@@ -171,40 +154,4 @@ def _chosen_variables(job: Job, engine_env: Mapping[str, str]) -> dict[str, str]
     environment = job._sis_environment
     values = environment.applied_to(_Unexpanded(), engine_env)
     chosen = {name: values[name] for name in sorted({*engine_env, *environment.names_set_by_job()})}
-    if isinstance(job, TrainingJob):
-        chosen |= {name: _foreseen(_known_to(job), value) for name, value in job.env.items()}
-    return chosen
-
-
-def _program(job: Job) -> list[str] | None:
-    """What the ranks of a training run, after the interpreter."""
-    if not isinstance(job, TrainingJob):
-        return None
-    start = [job.script] if job.module is None else ["-m", job.module]
-    return [_foreseen(_known_to(job), word) for word in (*start, *script_arguments.flattened(job.args))]
-
-
-def _groups(job: Job) -> list[Group]:
-    if not isinstance(job, GangJob):
-        return []
-    groups = []
-    for name, group in job._all_groups.items():
-        image = group.image or job.rqmt.get("image")
-        known = {"PYTHON": "python3" if image else sys.executable, "OUT_DIR": job.out_dir.get_path()}
-        variables = {**(group.env or {}), **(group.hashed_env or {})}
-        env = {variable: _foreseen(known, value) for variable, value in variables.items()}
-        command = [_foreseen(known, word) for word in script_arguments.flattened(group.command)]
-        amounts = group.cpu, group.gpu, float(group.mem)
-        groups.append(Group(name, group.count, *amounts, os.fspath(image) if image else None, env, command))
-    return groups
-
-
-def _known_to(job: TrainingJob) -> dict[str, Any]:
-    return {"OUT_DIR": job.out_dir.get_path(), "NODES": job.nodes, "PROCS_PER_NODE": job.procs_per_node}
-
-
-def _foreseen(known: dict[str, Any], value: Any) -> str:
-    with contextlib.suppress(Exception), script_arguments.placeholders(**known):
-        if all(path.is_set() for path in find_paths(value) if isinstance(path, Variable)):
-            return str(value)
-    return "<known when it runs>"
+    return chosen | traits_of(job).variables()
