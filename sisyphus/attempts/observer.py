@@ -12,7 +12,7 @@ from sisyphus import global_settings as gs
 from sisyphus.attempts import foreign
 from sisyphus.attempts.lease import Lease
 from sisyphus.attempts.logs import note
-from sisyphus.attempts.policy import as_seen_from_outside, decide, judge, with_verdict
+from sisyphus.attempts.policy import Status, as_seen_from_outside, decide, judge, with_verdict
 from sisyphus.attempts.verdicts import (
     WITHDRAWN,
     cancel_unclaimed,
@@ -36,13 +36,6 @@ from sisyphus.store.records import Cause, Claim, Intent, Outcome, Rqmt, Step
 from sisyphus.store.registry_files import RegistryFiles
 from sisyphus.store.task_files import Attempt, History, TaskFiles
 from sisyphus.task import Task, files_of, job_of, policy_of, typed_rqmt
-
-
-class Status(NamedTuple):
-    """Of one task id."""
-
-    state: str
-    why: str = ""
 
 
 class FoundWorker(NamedTuple):

@@ -12,6 +12,13 @@ WITH_ENGINE = (*ACTIVE, states.STATE_QUEUE_ERROR)
 TO_SUBMIT = (states.STATE_RUNNABLE, states.STATE_INTERRUPTED_RESUMABLE)
 
 
+class Status(NamedTuple):
+    """Of one task id."""
+
+    state: str
+    why: str = ""
+
+
 class RetryCounts(NamedTuple):
     failures: int = 0  # the task's own fault
     interruptions: int = 0  # the machines' or the scheduler's

@@ -15,6 +15,7 @@ from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus import graph
 from sisyphus.attempts.observer import Observer
+from sisyphus.attempts.policy import WITH_ENGINE
 from sisyphus.backend.adapter import backend_of, backends_of
 from sisyphus.backend.requirements import why_refused
 from sisyphus.base import invocation, settings_files, units, visible_gpus
@@ -33,7 +34,7 @@ from sisyphus.manager.driver import Driver
 from sisyphus.manager.loop import Loop
 from sisyphus.manager.orphans import adopt_orphans
 from sisyphus.manager.removal import clear
-from sisyphus.manager.scheduler import FAILED, WITH_ENGINE
+from sisyphus.manager.scheduler import FAILED
 from sisyphus.manager.stopper import Stopper
 from sisyphus.model import job_setup
 from sisyphus.model.job_parts import folder_of
@@ -291,7 +292,7 @@ class _Run:
         self._engine = engine
         self._detach: bool = options.detach
         self._driver = Driver(graph.graph_for(job), engine)
-        self._loop = Loop(self._driver, upkeep=False)
+        self._loop = Loop(self._driver)
         self._reporter = Reporter(self._driver)
         self._is_interrupted = False
         self._why_waiting = ""
@@ -311,7 +312,7 @@ class _Run:
             if self._is_interrupted:
                 return self._stop()
         finally:
-            self._driver.stop_engine()
+            self._driver.tasks.stop_engine()
         self.logs.copy(to_the_end=not self._loop.stopping)
         return self._conclude()
 
@@ -336,7 +337,7 @@ class _Run:
         task = tasks_of(self._job)[0]
         backend = backend_of(last_used(self._engine, task, files_of(task, 1).history()))
         is_queued = state == s.STATE_QUEUE and not backend.queues_in_manager
-        return (is_queued or state == s.STATE_RUNNING) and not self._driver.outbox.waiting
+        return (is_queued or state == s.STATE_RUNNING) and not self._driver.tasks.outbox.waiting
 
     def _stop(self) -> int:
         logging.info("Stopping it. Another Ctrl-C leaves without waiting for its end.")

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from sisyphus.job import Job
-from sisyphus.manager.links import Links as _Links
 from sisyphus.manager.manager import Manager
 
 __all__ = ["Manager", "create_aliases"]
@@ -11,6 +10,8 @@ __all__ = ["Manager", "create_aliases"]
 
 def create_aliases(jobs: Iterable[Job]) -> None:
     """Makes the links under alias/ for these jobs."""
-    links = _Links()
+    from sisyphus.manager.links import Links
+
+    links = Links()
     for job in jobs:
         links.link_aliases(job)

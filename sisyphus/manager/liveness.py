@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 
 from sisyphus import global_settings as gs
-from sisyphus.attempts.observer import Observer, Status
-from sisyphus.attempts.policy import WITH_ENGINE
+from sisyphus.attempts.observer import Observer
+from sisyphus.attempts.policy import WITH_ENGINE, Status
 from sisyphus.engine import process_engine
 from sisyphus.job import Job
 from sisyphus.store import records, work_directory

@@ -15,7 +15,7 @@ import psutil
 from sisyphus import global_settings as gs
 from sisyphus.attempts.foreign import original_worker
 from sisyphus.attempts.observer import Observer, why_unseen, workers_of
-from sisyphus.attempts.policy import STOPPED_BY_USER
+from sisyphus.attempts.policy import STOPPED_BY_USER, TO_SUBMIT, WITH_ENGINE, Status
 from sisyphus.attempts.verdicts import cancel_unclaimed
 from sisyphus.backend import Backend, Handle
 from sisyphus.backend.adapter import locate
@@ -25,9 +25,7 @@ from sisyphus.base.process import user_name
 from sisyphus.base.wording import some
 from sisyphus.engine import process_engine
 from sisyphus.job import Job
-from sisyphus.manager.events import Status
 from sisyphus.manager.liveness import submitted_ids
-from sisyphus.manager.scheduler import TO_SUBMIT, WITH_ENGINE
 from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_progress import tasks_of
 from sisyphus.store.records import Cause, NewerFormat, Outcome

@@ -11,8 +11,9 @@ from typing import Any
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus import logging_format
+from sisyphus.backend.adapter import backend_of
 from sisyphus.base.errors import BadValue, UserError
-from sisyphus.engine import EngineBase, process_engine
+from sisyphus.engine import EngineBase, last_used, process_engine
 from sisyphus.graph import graph, graph_for
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
@@ -21,14 +22,14 @@ from sisyphus.manager import Manager
 from sisyphus.manager import events as e
 from sisyphus.manager.driver import Driver
 from sisyphus.manager.loop import Loop
+from sisyphus.manager.outbox import submit_ready_ids
 from sisyphus.manager.scheduler import FAILED
-from sisyphus.manager.submitter import submit_ready_ids
 from sisyphus.task import Task, files_of
 from sisyphus.toolkit import BlockedWorkflow
 from sisyphus.ui.console.querying import Subject, get_job
 from sisyphus.ui.console.serial_engine import SerialEngine
 from sisyphus.ui.terminal.reporter import Reporter
-from sisyphus.ui.terminal.text import sis_command
+from sisyphus.ui.text import sis_command
 from sisyphus.worker import task_process
 
 _POLL_S = 0.02
@@ -52,7 +53,7 @@ def run(obj: Any, quiet: bool = False) -> None:
     """Computes the paths and jobs in `obj` on this machine, one task at a time. `quiet` shows only failures."""
     engine = SerialEngine()
     driver = Driver(graph_for(obj), engine)
-    loop, reporter = Loop(driver, upkeep=False), Reporter(driver)
+    loop, reporter = Loop(driver), Reporter(driver)
 
     def announce(change: e.Announce) -> None:
         loop.note(change)
@@ -69,7 +70,7 @@ def run(obj: Any, quiet: bool = False) -> None:
         engine.cancel_own_tasks()
         raise
     finally:
-        driver.stop_engine()
+        driver.tasks.stop_engine()
     if not quiet:
         engine.echo_logs(0)
     if driver.scheduler.open_targets:
@@ -89,7 +90,7 @@ def _configs_set_aside() -> Iterator[None]:
 def _obstacles(driver: Driver) -> Iterator[str]:
     for job_id, job in sorted(driver.scheduler.jobs.items()):
         if job.state not in (s.STATE_FINISHED, s.STATE_WAITING):
-            yield f"{job.state}: {driver.job(job_id)}"
+            yield f"{job.state}: {driver.agenda.job(job_id)}"
     for watch in driver.needs.missing():
         yield f"{s.STATE_INPUT_MISSING}: {watch.path.get_path()}"
 
@@ -154,7 +155,7 @@ def submit_next_task(job: Job | AbstractPath, setup_directory: bool = True) -> N
     engine.reset_cache()
     if task_ids := submit_ready_ids(engine, task, set_up=setup_directory or not job._sis_setup()):
         logging.info("Submitted task %s of %s", task.name(), job)
-        _see_them_start(engine._sis_last_used(task, files_of(task, task_ids[0]).history()), task, task_ids)
+        _see_them_start(last_used(engine, task, files_of(task, task_ids[0]).history()), task, task_ids)
     else:
         logging.warning("Task %s of %s was not submitted: its state is %s.", task.name(), job, task.state(engine))
 
@@ -166,7 +167,7 @@ def _see_them_start(engine: EngineBase, task: Task, task_ids: list[int]) -> None
         attempt = files_of(task, task_id).history().open_attempt
         return attempt is not None and attempt.claim is None and engine.task_state(task, task_id) != s.STATE_UNKNOWN
 
-    for task_id in task_ids if engine._sis_queue_dies_with_manager else ():
+    for task_id in task_ids if backend_of(engine).queues_in_manager else ():
         while is_waiting(task_id):
             time.sleep(_POLL_S)
             engine.reset_cache()

@@ -5,6 +5,7 @@ from collections import Counter, deque
 
 import pytest
 
+from sisyphus.attempts.policy import Status
 from sisyphus.manager import events as e
 from sisyphus.manager.scheduler import Scheduler, combined_state
 
@@ -19,7 +20,7 @@ def needs(*jobs):
 
 
 def observed(job, *states, step=0):
-    return e.Observed(job, step, {n: e.Status(state) for n, state in enumerate(states, 1) if state})
+    return e.Observed(job, step, {n: Status(state) for n, state in enumerate(states, 1) if state})
 
 
 class Story(Scheduler):
@@ -125,7 +126,7 @@ def test_a_job_without_ids_is_finished_at_once():
 def test_only_runnable_and_resumable_ids_are_submitted_and_the_reason_is_kept():
     story = job_with_tasks(5)
     states = ["finished", "runnable", "running", "interrupted_resumable", "interrupted_not_resumable"]
-    statuses = {n: e.Status(state, "it was killed" * (n > 3)) for n, state in enumerate(states, 1)}
+    statuses = {n: Status(state, "it was killed" * (n > 3)) for n, state in enumerate(states, 1)}
     story.expect(e.Observed("a", 0, statuses), e.Submit("a", 0, [2, 4], "it was killed"))
     assert story.active_ids == 3
 
@@ -214,7 +215,7 @@ class World:
         while self.settle() or self.running:
             job, step, n = self.running.pop(self.random.randrange(len(self.running)))
             self.states[job, step, n] = "error" if job in self.failing else "finished"
-            self.tell(e.Observed(job, step, {n: e.Status(self.states[job, step, n])}))
+            self.tell(e.Observed(job, step, {n: Status(self.states[job, step, n])}))
 
     def tell(self, event):
         self.actions += self.scheduler.handle(event)
