@@ -14,7 +14,7 @@ from sisyphus.backend import Refused
 from sisyphus.backend.values import Rqmt
 from sisyphus.base import units
 from sisyphus.base.errors import BadValue, UserError
-from sisyphus.engines.text_file import read_text
+from sisyphus.store.filesystem import read_handwritten
 
 _LIMITS = {"time": "max_time", "mem": "max_mem"}  # what is raised after a task ran out, and may be capped instead
 
@@ -183,7 +183,7 @@ def _parse(path: str) -> dict[str, Any]:
     else:
         import tomli as tomllib
 
-    text = read_text(path)
+    text = read_handwritten(path)
     try:
         document = tomllib.loads(text)
     except RecursionError:

@@ -109,6 +109,7 @@ class BatchBackend(Backend):
         self._declared = () if isinstance(source, str | os.PathLike) else tuple(source)
         self._pace = max_queued, max_submit_rate
         self._node: BatchNode | None = None  # only in a worker: a manager may itself run in somebody's job
+        self._others: Mapping[str, BatchBackend] = {}  # for further clusters, by name
         self._begin()
 
     def _begin(self) -> None:
@@ -161,10 +162,12 @@ class BatchBackend(Backend):
     # Before submission
 
     def start(self) -> None:
-        self.queue.in_background = True
+        for backend in (self, *self._others.values()):
+            backend.queue.in_background = True
 
     def stop(self) -> None:
-        self.queue.in_background = False
+        for backend in (self, *self._others.values()):
+            backend.queue.in_background = False
 
     def partitions(self) -> Sequence[Partition]:
         table = self._declared if self._cluster_file is None else read_partitions(self._cluster_file)

@@ -16,7 +16,7 @@ from sisyphus.base.errors import BadValue, excerpt
 from sisyphus.base.hostlist import TooLarge, expand_hosts, named_hosts
 from sisyphus.base.limits import MOST_HOSTS
 from sisyphus.engines.spool.entries import HostSlots
-from sisyphus.engines.text_file import read_text
+from sisyphus.store.filesystem import read_handwritten
 
 _BROKEN_FOR_S = 600
 _MOST_SLOTS = 4096
@@ -134,7 +134,7 @@ def place(hosts: Sequence[Host], taken: Mapping[str, Collection[int]], demand: D
 def read_hostfile(path: str) -> list[Host]:
     """As people, Open MPI, MPICH and DeepSpeed write them."""
     try:
-        text = read_text(path)
+        text = read_handwritten(path)
     except OSError as error:
         raise BadValue(f"The host file {path} cannot be read: {error.strerror}. Check that file.") from None
     return parse_hosts(text.split("\n"), f"{path}, line")

@@ -33,7 +33,7 @@ from sisyphus.engines.batch.engine import BatchBackend, BatchEngine, BatchNode, 
 from sisyphus.engines.batch.queue import Entry, Listing, interval_s
 from sisyphus.engines.batch.scheduler import Command, Tag
 from sisyphus.engines.partitions import Partition
-from sisyphus.engines.sge import qstat, qsub_options, script
+from sisyphus.engines.sge import qstat, script, site
 from sisyphus.engines.sge.site import GRID_ENGINE, Site
 
 
@@ -72,9 +72,7 @@ class SonOfGridEngine(BatchEngine):
     def options(self, rqmt: Rqmt) -> list[str]:
         """The options of qsub for these requirements."""
         backend = self._backend
-        return qsub_options.resource_options(
-            rqmt, backend.slots(rqmt), backend.site.resources(), self._memory_resources
-        )
+        return site.resource_options(rqmt, backend.slots(rqmt), backend.site.resources(), self._memory_resources)
 
     def get_job_node_hostnames(self) -> list[str]:
         return script.hosts_of_slots(self._backend.inherited) or super().get_job_node_hostnames()
@@ -128,7 +126,7 @@ class GridEngineBackend(BatchBackend):
     def place(self, request: Request) -> Placement:
         if expanded := re.search(r"\$(HOME|USER|JOB_ID|JOB_NAME|HOSTNAME|TASK_ID)", gs.BASE_DIR):
             raise Refused(f"Grid Engine would expand the {expanded[0]} in {gs.BASE_DIR}. Rename that folder.")
-        rqmt = qsub_options.checked(dict(request.resources))
+        rqmt = site.checked(dict(request.resources))
         workers = request.resources.nodes + request.resources.spare_nodes
         chosen, rqmt = requests.place(self.partitions(), request, rqmt, request.asked, workers, self._limits)
         resources = requests.placed(self.with_partitions(rqmt, chosen), request)
@@ -158,7 +156,7 @@ class GridEngineBackend(BatchBackend):
         except DeferSubmission:
             return {}
 
-    def slots(self, rqmt: Rqmt) -> qsub_options.Slots | None:
+    def slots(self, rqmt: Rqmt) -> site.Slots | None:
         workers, slots = units.node_count(rqmt) + units.spare_count(rqmt), int(units.amount(rqmt, "multi_node_slots"))
         if workers > 1 and slots > 1:
             raise Refused("it has multi_node_slots beside nodes or spare_nodes, but a job has one -pe. Keep one.")
@@ -167,12 +165,12 @@ class GridEngineBackend(BatchBackend):
             per_host = self.site.slots_per_host(name)
             if per_host is None:
                 fitting = [one for one in self.site.environments() if self.site.slots_per_host(one)]
-                raise qsub_options.refusal_of_environment(name, fitting)
-            return qsub_options.Slots(name, workers * per_host, per_host)
+                raise site.refusal_of_environment(name, fitting)
+            return site.Slots(name, workers * per_host, per_host)
         if slots:
-            return qsub_options.Slots(self.engine.pe_name, slots, 1)
+            return site.Slots(self.engine.pe_name, slots, 1)
         cpus = requests.cpu_count(rqmt)
-        return qsub_options.Slots(self.cpus_pe, cpus, cpus) if self.cpus_pe and cpus > 1 else None
+        return site.Slots(self.cpus_pe, cpus, cpus) if self.cpus_pe and cpus > 1 else None
 
     def _first_array(self, task_ids: list[int]) -> tuple[int, list[int]]:
         """One call takes one range, with one step."""

@@ -8,8 +8,7 @@ from sisyphus import global_settings as gs
 from sisyphus.backend import Allocation, Submission
 from sisyphus.base.process import umask
 from sisyphus.engines.batch.scheduler import END_VARIABLE, PARTITION_VARIABLE, Command, Start, Tag
-from sisyphus.engines.sge.qsub_options import seconds
-from sisyphus.engines.sge.site import GRID_ENGINE
+from sisyphus.engines.sge.site import GRID_ENGINE, seconds
 
 CONTEXT_KEY = "uphill"
 

@@ -11,7 +11,7 @@ from sisyphus.engines.batch.checks import against_limits, silence, try_submittin
 from sisyphus.engines.batch.engine import BatchBackend
 from sisyphus.engines.batch.queue import NoAnswer
 from sisyphus.engines.partitions import Partition, has_gpus
-from sisyphus.engines.slurm import control, squeue
+from sisyphus.engines.slurm import control
 
 SINFO = ["sinfo", "--noheader", "--exact", "--format=%P|%a|%l|%s|%D|%m|%c|%G|%t"]
 
@@ -88,8 +88,8 @@ def check(backend: BatchBackend) -> Iterator[Finding]:
 
 def _check_commands(backend: BatchBackend) -> Iterator[Finding]:
     version = re.search(r"\b\d\d\.\d\d\b", " ".join(backend.ask(["sinfo", "--version"]).lines))
-    if version and version[0] < squeue.OLDEST_SLURM:
-        yield error(f"This is Slurm {version[0]}, and Uphill needs {squeue.OLDEST_SLURM}.", "Ask for an upgrade.")
+    if version and version[0] < control.OLDEST_SLURM:
+        yield error(f"This is Slurm {version[0]}, and Uphill needs {control.OLDEST_SLURM}.", "Ask for an upgrade.")
     try:
         backend.read_queue(None)
     except NoAnswer as trouble:

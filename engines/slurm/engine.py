@@ -35,7 +35,7 @@ from sisyphus.engines.batch.queue import Entry, Listing
 from sisyphus.engines.batch.scheduler import LARGEST_BUNDLE, Accepted, Command, Reply, Tag, key_of, receipt_of
 from sisyphus.engines.batch.submissions import Member
 from sisyphus.engines.partitions import Partition, limit_of
-from sisyphus.engines.slurm import checks, control, placement, sbatch_args, script, squeue
+from sisyphus.engines.slurm import checks, control, placement, sbatch_args, script
 from sisyphus.engines.slurm.control import SLURM
 from sisyphus.store import filesystem
 from sisyphus.store.job_folder import bundle_logs, prepare_bundle_logs, work_dir_path
@@ -92,6 +92,7 @@ class SlurmBackend(BatchBackend):
     dry_run = ["sbatch", "--test-only"]
     largest_bundle = 1
     engine: SlurmEngine
+    _others: dict[str, SlurmBackend]
     _remote: str | None = None  # the cluster that each command must name
 
     def _begin(self) -> None:
@@ -99,16 +100,6 @@ class SlurmBackend(BatchBackend):
         self.accounting = control.Accounting(self.ask)
         self._site_limits = functools.cache(lambda: control.partition_limits(self.ask))
         self._config = control.Config(self.ask)
-        if self._remote is None:
-            self._others: dict[str, SlurmBackend] = {}  # by cluster
-
-    def start(self) -> None:
-        for backend in (self, *self._others.values()):
-            backend.queue.in_background = True
-
-    def stop(self) -> None:
-        for backend in (self, *self._others.values()):
-            backend.queue.in_background = False
 
     def check(self) -> Iterable[Finding]:
         return checks.check(self)
@@ -273,7 +264,7 @@ class SlurmBackend(BatchBackend):
     # After submission
 
     def read_queue(self, before: Listing | None) -> list[Entry]:
-        return squeue.read(self.ask, before, self.queue.colleagues, self.queue.shown)
+        return control.read_queue(self.ask, before, self.queue.colleagues, self.queue.shown)
 
     def _explained(self, handle: Handle, state: QueueState) -> Answer:
         start, jobs = SLURM.start_of(handle.allocation), SLURM.jobs_of(handle)

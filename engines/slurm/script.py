@@ -156,10 +156,6 @@ def create_tag_file(folder: str, tag: Tag) -> None:
     filesystem.write_atomically(file, b"")
 
 
-def tag_in(file: str) -> Tag | None:
-    return Tag.parse(file[file.rfind("uphill:") :].replace("/", ""))
-
-
 # In a worker, with no Slurm command, since a container may have none.
 
 _OF_THE_JOB = ("SLURM_JOB_ID", "SLURM_JOBID", "SLURM_JOB_NODELIST", "SLURM_NODE_ALIASES", "SLURM_WORKING_CLUSTER")

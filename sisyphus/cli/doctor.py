@@ -12,7 +12,7 @@ from sisyphus.cli.command import (
     add_configs,
 )
 from sisyphus.cli.context import Context, with_context
-from sisyphus.doctor import engine_checks, setup_checks, test_tasks
+from sisyphus.doctor import setup_checks, test_tasks
 from sisyphus.engine import EngineBase, process_engine
 
 _INDENT = " " * len("  warning  ")
@@ -43,11 +43,11 @@ def _checks(context: Context) -> Iterator[tuple[str, Callable[[], Iterable[Findi
     options = context.options
     yield "Settings", setup_checks.check_settings
     yield "Config", lambda: _config(context)  # before the rest, because it may change settings
-    yield "Engine", lambda: engine_checks.check(process_engine())
+    yield "Engine", lambda: setup_checks.check_engines(process_engine())
     engine = _engine_if_any()
     yield (
         "Filesystem",
-        lambda: setup_checks.check_filesystem(engine is not None and engine_checks.leaves_this_machine(engine)),
+        lambda: setup_checks.check_filesystem(engine is not None and setup_checks.leaves_this_machine(engine)),
     )
     yield "Environment", lambda: setup_checks.check_environment(engine)
     if engine is not None:

@@ -32,10 +32,10 @@ from sisyphus.jobs.training.job import run_ranks_in
 from sisyphus.manager import events as e
 from sisyphus.manager.driver import Driver
 from sisyphus.manager.loop import Loop
-from sisyphus.manager.orphans import adopt_orphans
 from sisyphus.manager.removal import clear
 from sisyphus.manager.scheduler import FAILED
 from sisyphus.manager.stopper import Stopper
+from sisyphus.manager.task_watch import adopt_orphans
 from sisyphus.model import job_setup
 from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_progress import tasks_of

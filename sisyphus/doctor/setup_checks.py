@@ -1,4 +1,4 @@
-"""Checks the setup itself: its settings, the variables that would not reach a task, and its filesystem."""
+"""Checks the setup itself: its settings, its engines, the variables that would not reach a task, and its filesystem."""
 
 import difflib
 import fnmatch
@@ -18,7 +18,7 @@ from sisyphus.backend.values import Finding, error, ok, warning
 from sisyphus.base import settings_files
 from sisyphus.base.errors import UserError
 from sisyphus.base.wording import readable_size
-from sisyphus.engine import EngineBase
+from sisyphus.engine import EngineBase, EngineSelector
 from sisyphus.model import environment
 from sisyphus.store.job_folder import work_dir_path
 from sisyphus.ui.text import sis_command
@@ -189,3 +189,19 @@ def _kind_of_filesystem(place: str) -> str:
     mounts = {one.mountpoint: one.fstype for one in psutil.disk_partitions(all=True)}
     above = [point for point in mounts if os.path.isabs(point) and os.path.commonpath([real, point]) == point]
     return mounts[max(above, key=len)] if above else "unknown"
+
+
+def check_engines(engine: EngineBase) -> Iterator[Finding]:
+    if isinstance(engine, EngineSelector) and "short" not in engine.engines:
+        yield error(
+            "The EngineSelector has no engine 'short', which mini tasks need.", "Add a LocalEngine by that name."
+        )
+    for backend in backends_of(engine):
+        try:
+            yield from backend.check()
+        except UserError as problem:  # the other engines are still worth a look
+            yield error(str(problem), "")
+
+
+def leaves_this_machine(engine: EngineBase) -> bool:
+    return any(backend.is_remote for backend in backends_of(engine))

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 
-from sisyphus.base.limits import LONGEST_LOG_TAIL
+from sisyphus.base.limits import LARGEST_TEXT_FILE, LONGEST_LOG_TAIL
 
 NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)  # what link() then says of a file of our own
 
@@ -299,3 +299,14 @@ def link_file(source: str, target: str) -> None:
         import shutil
 
         shutil.copy2(source, target)
+
+
+def read_handwritten(path: str) -> str:
+    """A short text file. Bytes that are no UTF-8 become U+FFFD, which does no harm in a comment."""
+    with open(path, encoding="utf-8", errors="replace") as file:
+        text = file.read(LARGEST_TEXT_FILE + 1)
+    if len(text) > LARGEST_TEXT_FILE:
+        raise OSError(errno.EFBIG, f"It is larger than {LARGEST_TEXT_FILE >> 20} MiB")
+    if "\0" in text:
+        raise OSError(errno.EILSEQ, "It is not UTF-8 text")
+    return text.replace("\ufeff", "")  # files that were joined have several byte-order marks

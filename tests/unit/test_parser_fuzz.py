@@ -21,7 +21,7 @@ from sisyphus.engines.hosts.pool import read_hostfile
 from sisyphus.engines.partitions import limit_of, read_partitions
 from sisyphus.engines.sge import qstat
 from sisyphus.engines.sge.site import Site
-from sisyphus.engines.slurm import control, placement, squeue
+from sisyphus.engines.slurm import control, placement
 from sisyphus.store import literals, metrics_file, records
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "300"))
@@ -107,7 +107,7 @@ def test_mem_and_time():
 
 def test_what_slurm_says():
     line = "\x1f".join(["7", "12", "RUNNING", "None", "a.run", "/lab", str(Tag("0f", 1000, ["abcdefgh"]))])
-    entries = results(lambda text: squeue.parse_entries(text.split("\n"), None), line, refusal=())
+    entries = results(lambda text: control.parse_entries(text.split("\n"), None), line, refusal=())
     assert {entry.state for found in entries for entry in found} == {"running"}  # nothing garbled passes for ended
     states = results(lambda text: control.Accounting(answering(text)).states("7_1"), "7_1|TIMEOUT|a", refusal=())
     assert {"TIMEOUT"} in states

@@ -19,7 +19,7 @@ from sisyphus.loader import loading
 from sisyphus.manager import events as e
 from sisyphus.manager.driver import Driver
 from sisyphus.manager.loop import Loop
-from sisyphus.manager.orphans import adopt_orphans
+from sisyphus.manager.task_watch import adopt_orphans
 from sisyphus.manager.upkeep import Upkeep
 from sisyphus.store.job_folder import work_dir_path
 from sisyphus.ui.terminal.reporter import Reporter

@@ -8,8 +8,7 @@ from sisyphus.base.hostlist import expand_hosts
 from sisyphus.engines.batch.queue import Listing, Queue
 from sisyphus.engines.batch.scheduler import Reply, Tag
 from sisyphus.engines.slurm import script
-from sisyphus.engines.slurm.control import Accounting, termination_info
-from sisyphus.engines.slurm.squeue import parse_entries, read
+from sisyphus.engines.slurm.control import Accounting, parse_entries, read_queue, termination_info
 
 
 def line(state, job="7", index="1", name="lab.A.x.run", folder="/nowhere", comment="(null)"):
@@ -17,7 +16,7 @@ def line(state, job="7", index="1", name="lab.A.x.run", folder="/nowhere", comme
 
 
 def queue_of(ask):
-    return Queue("Slurm", lambda before: read(ask, before))
+    return Queue("Slurm", lambda before: read_queue(ask, before))
 
 
 def states_in_turn(*slurm_states):
