@@ -1,5 +1,8 @@
+import pytest
 from contracts.engine_contract import EngineContract
 
 
 class TestSlurmEngine(EngineContract):
-    pass
+    @pytest.fixture
+    def site(self, site):
+        return site
