@@ -202,7 +202,7 @@ class HostsBackend(SpoolBackend):
             host, known = entry.header.places[index].host, self._failed_on.setdefault(entry.key, set())
             if host not in known:
                 known.add(host)
-                call = entry.files.call_if_readable()
+                call = entry.call_if_readable()
                 where = "" if call is None else f" See {os.path.relpath(output_file(call.output, host))}"
                 logging.warning(
                     "A worker ended with status %d on %s, which its task now avoids.%s", status, host, where
@@ -218,7 +218,7 @@ class HostsBackend(SpoolBackend):
         taken: dict[str, set[int]] = {}
         for entry in self._spool.by_id.values():
             for index, (host, slots) in enumerate(entry.header.places):
-                if not (entry is but_for or entry.is_over or index in entry.state.ended):
+                if not (entry is but_for or entry.is_over or index in entry.ended):
                     taken.setdefault(host, set()).update(slots)
         return taken
 
@@ -250,12 +250,12 @@ class HostsBackend(SpoolBackend):
             is_free = False
         if entry is None or not is_free:
             if entry is not None:
-                entry.files.remove()
+                entry.remove()
                 entry.is_over = True
             return False
         for index, host in enumerate(hosts):
             on_end = functools.partial(self._note_start, waiting, entry, index)
-            argv = starter.command(entry.files, index, detach=True)
+            argv = starter.command(entry, index, detach=True)
             self._connections.run(host, argv, lambda: not entry.is_over, on_end)
         return True
 
@@ -264,16 +264,16 @@ class HostsBackend(SpoolBackend):
             return
         host = entry.header.places[index].host
         with contextlib.suppress(OSError):
-            filesystem.refresh(entry.files.path)
+            filesystem.refresh(entry.path)
             was_open = not entry.is_over
             entry.look()
-            if index in entry.state.arrived or entry.has_started:
+            if index in entry.arrived or entry.has_started:
                 return  # only the connection was lost
             if not failure.was_reached:
                 self._pool.set_aside(host, failure.message)
             if not was_open or entry.is_over:
                 return
-            call = entry.files.call()
+            call = entry.call()
             if not entry.call_off():
                 return
             if failure.was_reached:

@@ -113,14 +113,14 @@ class RayBackend(SpoolBackend):
         bundle, labels, groups = _bundle(submission.resources), self._labels(submission.resources), []
         for task_id in submission.task_ids:
             entry = self._add(submission, task_id)
-            commands = [starter.command(entry.files, index, detach=False) for index in range(entry.header.workers)]
-            self._cluster.ask("start", entry.files.id, commands=commands, bundle=bundle, labels=labels)
-            self._watched[entry.files.id] = self._cluster.connections
-            groups.append(([task_id], f"uphill-{entry.files.id}"))
+            commands = [starter.command(entry, index, detach=False) for index in range(entry.header.workers)]
+            self._cluster.ask("start", entry.id, commands=commands, bundle=bundle, labels=labels)
+            self._watched[entry.id] = self._cluster.connections
+            groups.append(([task_id], f"uphill-{entry.id}"))
         return groups
 
     def _why_waiting(self, handle: Handle, entries: Sequence[Entry]) -> str:
-        if any(entry.state.arrived or entry.has_started for entry in entries):
+        if any(entry.arrived or entry.has_started for entry in entries):
             return ""
         for other in filter(self._is_on_another_cluster, entries):
             stop = shlex.join(["sis", "stop", os.path.relpath(os.path.dirname(handle.log_folder), gs.BASE_DIR)])
@@ -160,30 +160,30 @@ class RayBackend(SpoolBackend):
                     self._note_failure(entry, message["failure"])
         for entry in self._spool.by_id.values():
             if self._needs_watching(entry) and self._cluster.room:
-                self._cluster.ask("watch", entry.files.id, workers=entry.header.workers)
-                self._watched[entry.files.id] = self._cluster.connections
+                self._cluster.ask("watch", entry.id, workers=entry.header.workers)
+                self._watched[entry.id] = self._cluster.connections
         self._release()
 
     def _needs_watching(self, entry: Entry) -> bool:
         """Whether it may never have reached Ray, or nobody would hear that its actors fail."""
         if entry.has_started or entry.is_over or self._is_on_another_cluster(entry):
             return False
-        if entry.files.id in self._watched:
-            return not self._cluster.is_connected() or self._watched[entry.files.id] != self._cluster.connections
+        if entry.id in self._watched:
+            return not self._cluster.is_connected() or self._watched[entry.id] != self._cluster.connections
         is_old = time.monotonic() - entry.seen_since > gs.HEARTBEAT_TIMEOUT
         return is_old or entry.header.owner.is_alive() is False
 
     def _note_failure(self, entry: Entry, failure: str) -> None:
         """Workers that have started are followed by their files alone."""
-        filesystem.refresh(entry.files.path)
+        filesystem.refresh(entry.path)
         entry.look()
         if not entry.is_over and not entry.has_started:
-            self._explain(entry.files.call_if_readable(), "ray", failure)
+            self._explain(entry.call_if_readable(), "ray", failure)
             entry.call_off()
 
     def _note_end(self, entry: Entry) -> None:
-        self._watched.pop(entry.files.id, None)
-        self._to_release.append(entry.files.id)
+        self._watched.pop(entry.id, None)
+        self._to_release.append(entry.id)
 
     def _release(self) -> None:
         """The actors do this themselves, unless they never ran or were all lost."""

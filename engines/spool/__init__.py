@@ -16,7 +16,7 @@ from sisyphus.backend import Allocation, Answer, Backend, Handle, NodeEnvironmen
 from sisyphus.base import visible_gpus
 from sisyphus.base.errors import UserError, why_unwritable
 from sisyphus.base.process import ProcessId, umask
-from sisyphus.engines.spool.entries import Entry, EntryFiles, Header, HostSlots, Spool, WorkerCall, output_file
+from sisyphus.engines.spool.entries import Entry, Header, HostSlots, Spool, WorkerCall, output_file
 from sisyphus.engines.spool.starter import ALLOCATION_VARIABLE
 from sisyphus.store import filesystem
 from sisyphus.store.job_folder import spool_folder, work_dir_path
@@ -89,11 +89,11 @@ class SpoolBackend(Backend, Watcher):
         for handle in handles:
             for entry in self._spool.of(handle.name, handle.task_id):
                 if not entry.has_started:
-                    self._explain(entry.files.call_if_readable(), self.kind, "It was cancelled.")
+                    self._explain(entry.call_if_readable(), self.kind, "It was cancelled.")
                 try:
                     entry.cancel()
                 except PermissionError:
-                    raise UserError(f"{handle.name} is not cancelled: {why_unwritable(entry.files.path)}") from None
+                    raise UserError(f"{handle.name} is not cancelled: {why_unwritable(entry.path)}") from None
 
     def events(self) -> list[tuple[str, int]]:
         self._scan_if_due()
@@ -126,8 +126,8 @@ class SpoolBackend(Backend, Watcher):
             grace=gs.STOP_GRACE_PERIOD,
             umask=umask(),
         )
-        files = EntryFiles.create(self._spool.folder, header, call, private)
-        return self._spool.find(files.id) or Entry(files, header)
+        entry = Entry.create(self._spool.folder, header, call, private)
+        return self._spool.find(entry.id) or entry
 
     def _why_waiting(self, handle: Handle, entries: Sequence[Entry]) -> str:
         return ""
@@ -177,11 +177,11 @@ class SpoolBackend(Backend, Watcher):
         # Listening writes, which a command that takes one look should not. `sis stop` waits, and so must listen.
         has_waited = time.monotonic() - entry.seen_since > beat_interval_s(entry.header.heartbeat_timeout)
         for index in entry.end_the_silent() if self._is_managing or has_waited else ():
-            host = entry.files.host(index)
+            host = entry.host(index)
             logging.warning("%s has fallen silent. It ran a worker of %s.", host, entry.header.name)
             self._note_lost(host)
         entry.look()
-        if self._is_managing and entry.state.ended:
+        if self._is_managing and entry.ended:
             self._note_exits(entry)
         if entry.is_over or entry.has_started != had_started:
             self._changed.append(entry.key)
@@ -189,7 +189,7 @@ class SpoolBackend(Backend, Watcher):
             self._spool.forget(entry)
             if self._is_managing:
                 self._note_end(entry)
-                entry.files.remove()
+                entry.remove()
 
 
 class _StartedNode(NodeEnvironment):

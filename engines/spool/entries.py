@@ -50,36 +50,50 @@ class WorkerCall(NamedTuple):
     umask: int | None = None
 
 
-class EntryState(NamedTuple):
-    """Workers are known by their index."""
-
-    arrived: frozenset[int] = frozenset()
-    ended: frozenset[int] = frozenset()
-    is_decided: bool = False
-    is_cancelled: bool = False
+def output_file(prefix: str, host: str) -> str:
+    """One for each host, because NFS cannot append from several. A dotted number would pass for a task id."""
+    return f"{prefix}.on-{host.replace('.', '_')}"
 
 
-class EntryFiles:
-    def __init__(self, path: str) -> None:
+class Entry:
+    """One task id in the spool: its folder, and what was last seen there. Workers are known by their index."""
+
+    def __init__(self, path: str, header: Header) -> None:
         self.path = path
         self.id = os.path.basename(path)
+        self.header = header
+        self.key = header.name, header.task_id
+        self.arrived: set[int] = set()
+        self.ended: set[int] = set()
+        self.has_started = self.is_cancelled = self.is_over = False
+        self.seen_since = time.monotonic()
+        self._statuses: dict[int, int | None] = {}
+        self._leases: dict[int, Lease] = {}
+        self._listen_at = 0.0
 
     @classmethod
-    def create(cls, folder: str, header: Header, call: WorkerCall, private: bool) -> "EntryFiles":
+    def create(cls, folder: str, header: Header, call: WorkerCall, private: bool) -> "Entry":
         """It appears whole. `private` hides the call from other users, since variables may hold secrets."""
-        files = cls(os.path.join(folder, os.urandom(8).hex()))
-        draft = filesystem.draft_name(files.path)
+        path = os.path.join(folder, os.urandom(8).hex())
+        draft = filesystem.draft_name(path)
         filesystem.make_folder(draft)
         header = header._replace(origin=copies.origin_of(folder))
         try:
             for name, record, mode in (("booking", header, 0o666), ("call", call, 0o600 if private else 0o666)):
                 with open(os.open(f"{draft}/{name}", os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
                     file.write(records.encode(record))
-            os.rename(draft, files.path)
+            os.rename(draft, path)
         except BaseException:
             filesystem.remove_tree(draft)
             raise
-        return files
+        return cls(path, header)
+
+    @classmethod
+    def read(cls, path: str) -> "Entry | None":
+        with records.passing_over_newer():
+            header = records.read(f"{path}/booking", Header.parse)
+            return None if header is None else cls(path, header)
+        return None
 
     def remove(self) -> None:
         """Several may try, and none needs to succeed."""
@@ -87,11 +101,6 @@ class EntryFiles:
         with contextlib.suppress(OSError):
             os.rename(self.path, draft)
             filesystem.remove_tree(draft)
-
-    def header(self) -> Header | None:
-        with records.passing_over_newer():
-            return records.read(f"{self.path}/booking", Header.parse)
-        return None
 
     def call(self) -> WorkerCall | None:
         return records.read(f"{self.path}/call", lambda data: build(WorkerCall, data))
@@ -102,22 +111,24 @@ class EntryFiles:
             return self.call()
         return None
 
-    def is_copy(self, header: Header) -> bool:
-        folder, origin = os.path.dirname(self.path), header.origin
+    def is_copy(self) -> bool:
+        folder, origin = os.path.dirname(self.path), self.header.origin
         if origin is None and (call := self.call_if_readable()) is not None:
             origin = copies.origin_in(call.cwd, folder)
         return origin is not None and copies.is_copy(folder, origin)
 
-    def state(self) -> EntryState | None:
-        """None once the entry is removed."""
+    def look(self) -> None:
         names = filesystem.listing(self.path)
         if "booking" not in names:
-            return None
-
-        def indices(kind: str) -> frozenset[int]:
-            return frozenset(int(name.removeprefix(kind)) for name in names if name.startswith(kind))
-
-        return EntryState(indices("arrival."), indices("exit."), "gate" in names, "cancel" in names)
+            self.is_over = True  # it was removed
+            return
+        self.arrived, self.ended = (
+            {int(name.removeprefix(kind)) for name in names if name.startswith(kind)} for kind in ("arrival.", "exit.")
+        )
+        self.is_cancelled = "cancel" in names
+        self.has_started = self.has_started or ("gate" in names and bool(self._field("gate", "start")))
+        was_called_off = "gate" in names and not self.has_started
+        self.is_over = was_called_off or len(self.ended) == self.header.workers
 
     def arrive(self, index: int, host: str) -> bool:
         """False if this worker's place is taken."""
@@ -129,65 +140,18 @@ class EntryFiles:
     def decide(self, start: bool) -> bool:
         """Whether the workers start. The first decision holds for all, and is returned."""
         filesystem.publish(f"{self.path}/gate", records.encode({"start": start}))
-        return self.starts()
-
-    def starts(self) -> bool:
         return bool(self._field("gate", "start"))
 
     def write_heartbeat(self, index: int, beat: int) -> None:
         filesystem.write_atomically(f"{self.path}/heartbeat.{index}", records.encode(Heartbeat(beat)))
 
-    def heartbeat(self, index: int) -> Heartbeat | None:
-        return records.read(f"{self.path}/heartbeat.{index}", Heartbeat.parse)
-
     def record_exit(self, index: int, status: int | None) -> bool:
         """Without a status the host is lost. False if someone else has said otherwise."""
         return filesystem.publish(f"{self.path}/exit.{index}", records.encode({"status": status}))
 
-    def exit_status(self, index: int) -> int | None:
-        status: int | None = self._field(f"exit.{index}", "status")
-        return status
-
-    def cancel(self) -> None:
-        filesystem.publish(f"{self.path}/cancel", b"")
-
-    def _field(self, name: str, field: str) -> Any:
-        return records.read(f"{self.path}/{name}", lambda data: data[field])
-
-
-def output_file(prefix: str, host: str) -> str:
-    """One for each host, because NFS cannot append from several. A dotted number would pass for a task id."""
-    return f"{prefix}.on-{host.replace('.', '_')}"
-
-
-class Entry:
-    """One task id in the spool, as last seen."""
-
-    def __init__(self, files: EntryFiles, header: Header) -> None:
-        self.files = files
-        self.header = header
-        self.state = EntryState()
-        self.has_started = False
-        self.is_over = False
-        self.seen_since = time.monotonic()
-        self._statuses: dict[int, int | None] = {}
-        self._leases: dict[int, Lease] = {}
-        self._listen_at = 0.0
-
-    @property
-    def key(self) -> tuple[str, int]:
-        return self.header.name, self.header.task_id
-
-    def look(self) -> None:
-        state = self.files.state()
-        self.state = state or self.state
-        self.has_started = self.has_started or (self.state.is_decided and self.files.starts())
-        was_called_off = self.state.is_decided and not self.has_started
-        self.is_over = state is None or was_called_off or len(state.ended) == self.header.workers
-
     def statuses(self) -> dict[int, int | None]:
         """Of the workers that have ended."""
-        self._statuses |= {index: self.files.exit_status(index) for index in self.state.ended - self._statuses.keys()}
+        self._statuses |= {n: self._field(f"exit.{n}", "status") for n in self.ended - self._statuses.keys()}
         return self._statuses
 
     def breakdowns(self) -> dict[int, int]:
@@ -197,14 +161,14 @@ class Entry:
     def call_off(self) -> bool:
         """Keeps all workers from starting. False if it is too late."""
         with contextlib.suppress(FileNotFoundError):
-            self.files.decide(start=False)
+            self.decide(start=False)
         self.look()
         return self.is_over and not self.has_started
 
     def cancel(self) -> None:
         if not self.call_off():
             with contextlib.suppress(FileNotFoundError):
-                self.files.cancel()
+                filesystem.publish(f"{self.path}/cancel", b"")
 
     def end_the_silent(self) -> list[int]:
         """To be called often. Returns the workers that it has just declared lost."""
@@ -212,14 +176,17 @@ class Entry:
         if now < self._listen_at or self.is_over:
             return []
         self._listen_at = now + beat_interval_s(timeout_s)
-        can_write = filesystem.can_write(self.files.path)  # which also drops a cached listing
+        can_write = filesystem.can_write(self.path)  # which also drops a cached listing
         lost = []
-        for index in self.state.arrived - self.state.ended:
+        for index in self.arrived - self.ended:
             lease = self._leases.setdefault(index, Lease(timeout_s))
-            lease.observe(self.files.heartbeat(index), now, can_write)
-            if lease.expired and self.files.record_exit(index, None):
+            lease.observe(records.read(f"{self.path}/heartbeat.{index}", Heartbeat.parse), now, can_write)
+            if lease.expired and self.record_exit(index, None):
                 lost.append(index)
         return lost
+
+    def _field(self, name: str, field: str) -> Any:
+        return records.read(f"{self.path}/{name}", lambda data: data[field])
 
 
 class Spool:
@@ -238,14 +205,12 @@ class Spool:
     def find(self, entry_id: str) -> Entry | None:
         """By name, since a cached listing may lack it. The caller knows that it once existed."""
         if entry_id not in self.by_id:
-            files = EntryFiles(f"{self.folder}/{entry_id}")
-            header = files.header()
-            if header is None:
+            entry = Entry.read(f"{self.folder}/{entry_id}")
+            if entry is None:
                 return None
-            if files.is_copy(header):
+            if entry.is_copy():
                 self._copied.add(entry_id)
                 return None
-            entry = Entry(files, header)
             entry.look()
             self.by_id[entry_id] = entry
             self._by_key.setdefault(entry.key, []).append(entry)
@@ -257,7 +222,7 @@ class Spool:
                 self.find(name)
 
     def forget(self, entry: Entry) -> None:
-        del self.by_id[entry.files.id]
+        del self.by_id[entry.id]
         self._by_key[entry.key].remove(entry)
         if not self._by_key[entry.key]:
             del self._by_key[entry.key]

@@ -19,7 +19,7 @@ from sisyphus.attempts.logs import note
 from sisyphus.base import descendants, settings_files, visible_gpus
 from sisyphus.base.invocation import PACKAGE_FOLDER
 from sisyphus.base.process import host_name
-from sisyphus.engines.spool.entries import Entry, EntryFiles, WorkerCall, output_file
+from sisyphus.engines.spool.entries import Entry, WorkerCall, output_file
 from sisyphus.store import filesystem
 from sisyphus.worker.children import STOP_SIGNALS, Signals
 
@@ -31,9 +31,9 @@ _SHORT_PAUSE_S, _LONG_PAUSE_S = 0.02, 0.5
 _PR_SET_PDEATHSIG = 1
 
 
-def command(files: EntryFiles, index: int, detach: bool) -> list[str]:
+def command(entry: Entry, index: int, detach: bool) -> list[str]:
     """If it does not detach, it stays until all workers of the entry have ended."""
-    return [*call_of_main(__name__), files.path, str(index), "detach" if detach else "stay"]
+    return [*call_of_main(__name__), entry.path, str(index), "detach" if detach else "stay"]
 
 
 def call_of_main(module: str) -> list[str]:
@@ -49,22 +49,21 @@ def main() -> None:
     path, index, mode = sys.argv[1:]
     del os.environ[settings_files.FILES_VARIABLE]
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray blocks some, which a task would inherit
-    files = EntryFiles(path)
     try:
         _await_folder(os.path.dirname(path))
-        header, call = files.header(), files.call()
-        if header is None or call is None:
+        entry = Entry.read(path)
+        if entry is None or (call := entry.call()) is None:
             return  # it was called off
-        host = header.places[int(index)].host if header.places else host_name()
+        host = entry.header.places[int(index)].host if entry.header.places else host_name()
         os.chdir(call.cwd)
         if call.umask is not None:  # a login's own would keep colleagues from continuing the task
             os.umask(call.umask)
         output = filesystem.open_for_append(output_file(call.output, host))
-        if not files.arrive(int(index), host):
+        if not entry.arrive(int(index), host):
             sys.exit(f"Worker {index} of {path} was started before.")
     except OSError as error:
-        if filesystem.can_write(os.path.dirname(path)) and files.state() is None:
-            return
+        if filesystem.can_write(os.path.dirname(path)) and "booking" not in filesystem.listing(path):
+            return  # it was removed
         sys.exit(f"{error.filename}: {error.strerror}. Each host must see the setup under this path, and write to it.")
     if mode == "detach":
         _detach()
@@ -74,7 +73,7 @@ def main() -> None:
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.closerange(3, 1024)  # a runner waits until all that it passed on is closed
-    _Starter(Entry(files, header), int(index), host, call).run(stay=mode == "stay")
+    _Starter(entry, int(index), host, call).run(stay=mode == "stay")
 
 
 def _await_folder(folder: str) -> None:
@@ -99,7 +98,6 @@ def _detach() -> None:
 class _Starter:
     def __init__(self, entry: Entry, index: int, host: str, call: WorkerCall) -> None:
         self._entry = entry
-        self._files = entry.files
         self._index = index
         self._host = host
         self._call = call
@@ -121,17 +119,17 @@ class _Starter:
             self._until(self._all_have_ended)
         # A manager that chooses the hosts must learn where a worker broke down. It then removes the entry.
         if self._entry.is_over and not (self._entry.header.places and self._entry.breakdowns()):
-            self._files.remove()
+            self._entry.remove()
 
     def _gate_is_decided(self, deadline: float) -> bool:
         entry = self._entry
         if entry.has_started or entry.is_over:
             return True
-        filesystem.refresh(self._files.path)
-        missing = entry.header.workers - len(entry.state.arrived)
-        gives_up = bool(entry.state.ended or self._signals.received or (missing and time.monotonic() > deadline))
+        filesystem.refresh(self._entry.path)
+        missing = entry.header.workers - len(entry.arrived)
+        gives_up = bool(entry.ended or self._signals.received or (missing and time.monotonic() > deadline))
         if gives_up or not missing:
-            if not self._files.decide(start=not gives_up):
+            if not self._entry.decide(start=not gives_up):
                 self._say(f"No worker was started. {missing} of {entry.header.workers} hosts had not come.")
             entry.look()
         return entry.has_started or entry.is_over
@@ -167,16 +165,16 @@ class _Starter:
             env.pop(visible_gpus.ROCR, None)  # slots count all GPUs of the host
             env |= visible_gpus.showing([str(slot) for slot in header.places[self._index].slots], env)
         allocation = {
-            "id": self._files.id,
+            "id": self._entry.id,
             "task_id": header.task_id,
-            "hosts": [place.host for place in header.places] or list(map(self._files.host, range(header.workers))),
+            "hosts": [place.host for place in header.places] or list(map(self._entry.host, range(header.workers))),
             "node_name": self._host,
         }
         return env | {ALLOCATION_VARIABLE: json.dumps(allocation)}
 
     def _worker_is_done(self) -> bool:
         self._reap()
-        if self._status is not None or self._entry.is_over or self._index in self._entry.state.ended:
+        if self._status is not None or self._entry.is_over or self._index in self._entry.ended:
             return True  # also if this host was given up: its slots may be another task's by now
         if not self._stopped_because and self._worker is not None and (why := self._reason_to_stop()):
             self._stopped_because = why
@@ -184,7 +182,7 @@ class _Starter:
         return False
 
     def _reason_to_stop(self) -> str | None:
-        if self._entry.state.is_cancelled:
+        if self._entry.is_cancelled:
             return "it was cancelled"
         if self._signals.received is not None:
             return f"its starter received {self._signals.received.name}"
@@ -192,7 +190,7 @@ class _Starter:
         statuses = self._entry.statuses()
         failed = [index for index, status in statuses.items() if status]
         if len(failed) > self._entry.header.spares:
-            return f"the one on {self._files.host(failed[-1])} ended with status {statuses[failed[-1]]}"
+            return f"the one on {self._entry.host(failed[-1])} ended with status {statuses[failed[-1]]}"
         return None
 
     def _reap(self) -> None:
@@ -207,7 +205,7 @@ class _Starter:
 
     def _record_exit(self) -> bool:
         if not self._entry.is_over:
-            self._files.record_exit(self._index, self._status)
+            self._entry.record_exit(self._index, self._status)
             self._entry.look()
         return True
 
@@ -232,7 +230,7 @@ class _Starter:
             self._beat_at = now + beat_interval_s(self._entry.header.heartbeat_timeout)
             self._beats += 1
             with contextlib.suppress(OSError):
-                self._files.write_heartbeat(self._index, self._beats)
+                self._entry.write_heartbeat(self._index, self._beats)
         self._entry.look()
 
     def _say(self, text: str) -> None:
