@@ -18,8 +18,8 @@ from sisyphus.jobs.selection.checkpointed import CheckpointedJob
 from sisyphus.model import task_context
 from sisyphus.model.job_parts import folder_of
 from sisyphus.model.task_context import TaskContext
-from sisyphus.store import metrics_file, reopening
-from sisyphus.store.board import Board
+from sisyphus.store import archive, metrics_file
+from sisyphus.store.gang_files import GenerationFiles
 from sisyphus.store.records import CheckpointLayout, Policy, RecoveryRules, Rqmt
 from sisyphus.task import Task, with_policy
 
@@ -217,7 +217,7 @@ class RecoverableJob(CheckpointedJob):
     def _resume_point(self, has_other_start: bool = False) -> str:
         """The checkpoint to continue from, if any. Node 0 chooses for all, since their views of the disk may differ."""
         context = own_context()
-        shared = Board(context.board)
+        shared = GenerationFiles(context.board)
         if context.node_rank == 0:
             chosen = self._choose_checkpoint(context, has_other_start)
             if len(context.hosts) > 1:
@@ -229,7 +229,7 @@ class RecoverableJob(CheckpointedJob):
         folder, layout = folder_of(self).path, self._checkpoint_layout()
         is_fresh = self._mode == "disabled" or (self._mode == "fault" and not context.continues_run)
         if is_fresh and (done_file := self._done_file_in_job()):
-            reopening.set_done_file_aside(folder_of(self), done_file)
+            archive.set_done_file_aside(folder_of(self), done_file)
         finding.look_again(folder, layout)
         newest = None if is_fresh else finding.newest_whole(folder, layout)
         for skipped in () if is_fresh else finding.checkpoints(folder, layout):
@@ -294,7 +294,7 @@ def own_context() -> TaskContext:
     return context
 
 
-def awaited(shared: Board, name: str) -> Any:
+def awaited(shared: GenerationFiles, name: str) -> Any:
     """If it never comes, the node that owed it has failed, and the supervisor ends this process."""
     pause_s = 0.005
     while (value := shared.get(name)) is None:

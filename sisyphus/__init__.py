@@ -4,7 +4,7 @@ import importlib as _importlib
 import typing as _t
 
 from sisyphus import global_settings as gs
-from sisyphus.base import old_names, recipe_finder, settings_files
+from sisyphus.base import old_names, settings_files
 
 __all__ = ["Job", "Path", "Task", "gs", "setup_path", "tk"]
 __version__ = "0.1.0"
@@ -36,5 +36,5 @@ else:
 
 
 old_names.install()
-recipe_finder.install_recipe_finder()
+settings_files.install_recipe_finder()
 settings_files.load_at_import()  # last, because a settings file may import any of the names above

@@ -16,7 +16,7 @@ from typing import Any
 from sisyphus.base.errors import UserError, UserTypeError
 from sisyphus.base.process import host_name
 from sisyphus.model import task_context
-from sisyphus.store import board, filesystem, records
+from sisyphus.store import filesystem, gang_files, records
 
 __all__ = [
     "Rendezvous",
@@ -113,15 +113,15 @@ def stop_requested() -> bool:
     context = task_context.current()
     if context is None or not os.path.exists(context.stop_flag):
         return False
-    raise_flag(board.ALERTED)
+    raise_flag(gang_files.ALERTED)
     return True
 
 
 @functools.cache
 def raise_flag(flag: str) -> None:
     context = task_context.current()
-    if context is not None and context.board and (flag != board.DONE or _speaks_for_the_task()):
-        board.Board(context.board).raise_flag(flag)
+    if context is not None and context.board and (flag != gang_files.DONE or _speaks_for_the_task()):
+        gang_files.GenerationFiles(context.board).raise_flag(flag)
 
 
 def _speaks_for_the_task() -> bool:
@@ -173,14 +173,14 @@ class _Names:
                 f"runtime.names cannot hold the value of {name!r}: {error}. Give strings, numbers, lists and dicts."
             ) from None
         if folder:
-            board.Board(folder).set(key, json.loads(text))
+            gang_files.GenerationFiles(folder).set(key, json.loads(text))
         else:
             self._in_this_process[key] = text
 
     def get(self, name: str, default: Any = None) -> Any:
         key, folder = self._key(name), self._folder()
         if folder:
-            return board.Board(folder).get(key, default)
+            return gang_files.GenerationFiles(folder).get(key, default)
         return json.loads(self._in_this_process[key]) if key in self._in_this_process else default
 
     def wait(self, name: str, timeout: float | None = 600) -> Any:

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 from sisyphus import global_settings as gs
 from sisyphus.base import notices, units
 from sisyphus.base.errors import BadValue, UserAttributeError, user_line
-from sisyphus.base.limits import MOST_TASK_IDS
-from sisyphus.base.units import from_numpy
+from sisyphus.base.units import MOST_TASK_IDS, from_numpy
 from sisyphus.model.job_parts import folder_of
 from sisyphus.store.records import Policy, Rqmt
 from sisyphus.store.task_files import TaskFiles

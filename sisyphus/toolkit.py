@@ -172,7 +172,7 @@ def setup_path(package: str) -> RelPath:
 
 def hashed_file(path: str | os.PathLike[str]) -> Path:
     """A file that is hashed by its content: editing it reruns the jobs that use it, and moving it does not."""
-    from sisyphus.identity.hashed_file import hashed_path
+    from sisyphus.job_path import hashed_path
 
     return hashed_path(path)
 

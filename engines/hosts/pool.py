@@ -14,7 +14,7 @@ from sisyphus import global_settings as gs
 from sisyphus.base import notices
 from sisyphus.base.errors import BadValue, excerpt
 from sisyphus.base.hostlist import TooLarge, expand_hosts, named_hosts
-from sisyphus.base.limits import MOST_HOSTS
+from sisyphus.base.units import MOST_HOSTS
 from sisyphus.engines.spool.entries import HostSlots
 from sisyphus.store.filesystem import read_handwritten
 

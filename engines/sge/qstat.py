@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from sisyphus import global_settings as gs
-from sisyphus.base.limits import MOST_TASK_IDS
 from sisyphus.base.process import user_name
+from sisyphus.base.units import MOST_TASK_IDS
 from sisyphus.engines.batch.queue import Entry, NoAnswer
 from sisyphus.engines.batch.scheduler import Ask, Tag
 from sisyphus.engines.sge.script import CONTEXT_KEY

@@ -37,7 +37,7 @@ from sisyphus.jobs.selection.checkpointed import CheckpointTraits
 from sisyphus.model.traits import PlannedGroup, traits_of
 from sisyphus.rendezvous import addresses
 from sisyphus.runtime import CONTROLLER
-from sisyphus.store.board import Board
+from sisyphus.store.gang_files import GenerationFiles
 from sisyphus.store.records import Rqmt
 from sisyphus.task import Task, bind, typed_rqmt
 
@@ -266,7 +266,7 @@ def _own_address() -> str:
 
 def _masters(workers: Sequence[Worker], address: str) -> dict[str, Any]:
     """By group. The node of its first worker chooses for all."""
-    shared = Board(own_context().board)
+    shared = GenerationFiles(own_context().board)
     try:
         allowed = units.port_range(gs.MASTER_PORT_RANGE)
         holders = {name: addresses.reserve_port(allowed) for name, number in workers if number == 0}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from sisyphus.base import units
 from sisyphus.base.errors import BadValue
 from sisyphus.base.hostlist import expand_hosts
-from sisyphus.base.limits import MOST_IN_A_COUNT
+from sisyphus.base.units import MOST_IN_A_COUNT
 from sisyphus.jobs import script_arguments
 from sisyphus.jobs.script_arguments import RANK_VARIABLES
 from sisyphus.runtime import CONTROLLER

@@ -10,14 +10,14 @@ from typing import Any
 
 from sisyphus.base import notices
 from sisyphus.base.errors import BadValue
-from sisyphus.checkpoints.kept_copies import Kept
+from sisyphus.checkpoints import kept_copies
+from sisyphus.checkpoints.kept_copies import KeptCheckpoints
 from sisyphus.job import Job
 from sisyphus.job_path import Path
 from sisyphus.jobs.selection.checkpoint_path import CheckpointPath
 from sisyphus.jobs.selection.results import Builder, CheckpointResults, Collections
 from sisyphus.model.job_parts import folder_of
 from sisyphus.model.traits import Traits, traits_of
-from sisyphus.store import pins
 from sisyphus.store.records import CheckpointLayout
 
 
@@ -35,8 +35,8 @@ class Retention:
         return folder_of(self._job).path
 
     @property
-    def kept(self) -> Kept:
-        return Kept(self.folder, self._layout())
+    def kept(self) -> KeptCheckpoints:
+        return KeptCheckpoints(self.folder, self._layout())
 
     @property
     def has_pins(self) -> bool:
@@ -52,7 +52,7 @@ class Retention:
             self._pins.pop(holder, None)
             self._unwritten.discard(holder)
         with self.forgiving():
-            pins.unpin(self.folder, holder, step)
+            kept_copies.unpin(self.folder, holder, step)
 
     def write_pins(self, again: bool = False) -> None:
         if again:
@@ -65,7 +65,7 @@ class Retention:
             for holder in self._unwritten:
                 for step in self._pins[holder]:
                     if at_risk is None or step in at_risk or (step is None and at_risk):
-                        pins.pin(self.folder, holder, step)
+                        kept_copies.pin(self.folder, holder, step)
             self._unwritten.clear()
 
     def secure(self, step: int) -> None:

@@ -13,9 +13,9 @@ from typing import Any
 from sisyphus import global_settings as gs
 from sisyphus import runtime
 from sisyphus.backend import containers
-from sisyphus.base import invocation, notices, recipe_finder, units
+from sisyphus.base import invocation, notices, settings_files, units
 from sisyphus.base.errors import BadValue
-from sisyphus.base.limits import MOST_IN_A_COUNT
+from sisyphus.base.units import MOST_IN_A_COUNT
 from sisyphus.delayed_ops import DelayedBase
 from sisyphus.job_path import Path
 from sisyphus.jobs import script_arguments
@@ -248,7 +248,7 @@ def _recipe_folder(module: str) -> str | None:
     top = module.partition(".")[0]
     spec = importlib.util.find_spec(top)
     places = [] if spec is None else [*(spec.submodule_search_locations or ()), spec.origin or ""]
-    return next((f for f in recipe_finder.folders_for(top) if f in map(os.path.dirname, places)), None)
+    return next((f for f in settings_files.folders_for(top) if f in map(os.path.dirname, places)), None)
 
 
 def run_ranks_in(job: TrainingJob, folder: str) -> None:

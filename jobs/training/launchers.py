@@ -13,7 +13,7 @@ from sisyphus.base.errors import UserError
 from sisyphus.base.invocation import PACKAGE_FOLDER
 from sisyphus.jobs.recovery import awaited, own_context
 from sisyphus.rendezvous.addresses import interface_towards
-from sisyphus.store.board import Board
+from sisyphus.store.gang_files import GenerationFiles
 from sisyphus.worker import rank_shim
 from sisyphus.worker.processes import LAUNCHER, MPI_AGENT, ProcessSpec, mpi_daemon_key, workers_path
 
@@ -100,7 +100,7 @@ def _mpirun(launch: Launch) -> list[ProcessSpec]:
         return [*ranks, _launcher("mpirun", argv, env)]
     if hosts.index(hosts[context.node_rank]) != context.node_rank:
         return ranks  # another node on this host has the daemon
-    command = awaited(Board(context.board), mpi_daemon_key(hosts[context.node_rank]))
+    command = awaited(GenerationFiles(context.board), mpi_daemon_key(hosts[context.node_rank]))
     return [*ranks, _launcher(f"mpirun {context.node_rank}", ["sh", "-c", command], env)]
 
 

@@ -1,6 +1,6 @@
 """Tells from a counter whether a process on another machine is alive, without comparing clocks."""
 
-from sisyphus.store.registry_files import NodeEntry
+from sisyphus.store.gang_files import NodeEntry
 
 
 class Lease:

@@ -139,7 +139,7 @@ def send(pids: set[int], *signals: int) -> None:
                 os.kill(pid, number)
 
 
-class Keeper:
+class Reaper:
     """A process that sleeps until the supervisor is killed, and then ends what the supervisor left behind."""
 
     def __init__(self, label: int, grace_s: float) -> None:

@@ -4,7 +4,7 @@ import itertools
 import re
 
 from sisyphus.base.errors import BadValue, excerpt
-from sisyphus.base.limits import LONGEST_HOST_NAME, MOST_HOSTS
+from sisyphus.base.units import LONGEST_HOST_NAME, MOST_HOSTS
 
 _HOST = re.compile(r"(?:[^,\[\]]|\[[^\[\]]*\])+")
 _RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?")

@@ -1,10 +1,12 @@
-"""Applies settings files and SIS_* variables to `gs`."""
+"""Applies the settings: their files and SIS_* variables to `gs`, and IMPORT_PATHS to Python's imports."""
 
 import contextlib
 import functools
 import os
 import sys
-from types import CodeType
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
@@ -19,6 +21,7 @@ DEFAULT_LIMITS_HOOK = gs.check_engine_limits  # taken before any settings file h
 
 missing_files: list[str] = []  # reported by the commands only, so that a mere import stays quiet
 sources: dict[str, bytes] = {}  # of the files, as they were when they ran
+frozen_folder: Callable[[str], str] | None = None  # set in a task that runs a snapshot
 
 
 class Start(NamedTuple):
@@ -108,3 +111,24 @@ def literal_or_text(text: str) -> Any:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError):
         return text
+
+
+def folders_for(name: str) -> list[str]:
+    """The folders in which IMPORT_PATHS lets the top-level module `name` be found."""
+    folders = []
+    for entry in gs.IMPORT_PATHS:
+        folder, only = os.path.split(entry)
+        if only in ("", name):
+            # A task runs in its job's folder, yet may still import a recipe.
+            folders += [os.path.normpath(os.path.join(root, folder)) for root in (gs.BASE_DIR, os.getcwd())]
+    return list(dict.fromkeys(map(frozen_folder or str, folders)))
+
+
+class _RecipeFinder:
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, folders_for(name), target) if path is None else None
+
+
+def install_recipe_finder() -> None:
+    sys.meta_path.append(_RecipeFinder())

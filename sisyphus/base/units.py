@@ -1,4 +1,4 @@
-"""Numbers as users give them: NumPy's, and the gigabytes and hours of requirements."""
+"""Numbers as users give them, and how much is accepted. docs/reference/limits.md states those figures."""
 
 import math
 import numbers
@@ -6,7 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from sisyphus.base.errors import BadValue
-from sisyphus.base.limits import MOST_IN_A_COUNT
+
+MOST_HOSTS = 100_000  # in a list or a file
+LONGEST_HOST_NAME = 255
+MOST_IN_A_COUNT = 100_000  # nodes, processes, jobs of a chain, tasks of a job
+MOST_TASK_IDS = 1_000_000
+LARGEST_TEXT_FILE = 16 << 20
+LONGEST_LOG_LINE = 1 << 20
+LONGEST_LOG_TAIL = 16 << 20
+_GIGABYTES = {"K": 1024**-2, "M": 1024**-1, "G": 1, "T": 1024}
+_LARGEST_AMOUNT = 1e15  # in bytes or seconds, it is still a finite number
 
 
 def is_numpy_scalar(value: Any) -> bool:
@@ -26,10 +35,6 @@ def from_numpy(value: Any) -> Any:
     if isinstance(value, numbers.Real):
         return float(value)
     return complex(value) if isinstance(value, numbers.Complex) else value
-
-
-_GIGABYTES = {"K": 1024**-2, "M": 1024**-1, "G": 1, "T": 1024}
-_LARGEST_AMOUNT = 1e15  # in bytes or seconds, it is still a finite number
 
 
 def gigabytes(mem: Any) -> float:

@@ -1,23 +1,78 @@
-"""Hard-linked copies of a training's checkpoints, which outlive the script's pruning for as long as they are pinned.
+"""Keeps the checkpoints that other jobs need: pins say which, and hard-linked copies outlive the script's pruning.
+
+A holder is any text that names who needs it, such as a job id. A pin lasts until its holder releases it.
 
 The training's node 0 and any manager may work here at once, so each change is one rename or link.
 """
 
 import contextlib
+import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from sisyphus import global_constants as names
 from sisyphus.checkpoints import finding
-from sisyphus.store import filesystem, metrics_file, pins, records
+from sisyphus.store import filesystem, metrics_file, records
 from sisyphus.store.filesystem import link_tree
 from sisyphus.store.records import CheckpointLayout
+from sisyphus.store.task_files import PINS, PRIVATE
 
+_EVERY, _RELEASED = "every", "released"
 LAST = "last_checkpoint"  # under output/
-
 _KEPT = f"{finding.CHECKPOINTS}.kept"
 _SERIES = "series.json"
+
+
+def pin(job_folder: str, holder: str, step: int | None = None) -> None:
+    """None pins every step, also those to come. Pin first and then look: a checkpoint that is there then stays."""
+    if step is not None:
+        filesystem.remove(_path(job_folder, holder, f"{_RELEASED}-{step}"))
+    _write(job_folder, holder, _EVERY if step is None else str(step))
+
+
+def unpin(job_folder: str, holder: str, step: int | None = None) -> None:
+    """Releases one step, even of a pin on every step. None releases all that the holder has."""
+    listed = filesystem.listing(_folder(job_folder))
+    if step is None:
+        for name in sorted(listed):  # "every" goes before its exceptions
+            if name.endswith(f".{_key(holder)}"):
+                filesystem.remove(f"{_folder(job_folder)}/{name}")
+        return
+    if f"{_EVERY}.{_key(holder)}" in listed:
+        _write(job_folder, holder, f"{_RELEASED}-{step}")
+    filesystem.remove(_path(job_folder, holder, str(step)))
+
+
+def pinned(job_folder: str, steps: Iterable[int]) -> set[int]:
+    """Those of `steps` that someone needs."""
+    listed = filesystem.listing(_folder(job_folder))
+    pins = [name.partition(".") for name in listed]
+    single = {what for what, _, _ in pins}
+    wanting_all = [key for what, _, key in pins if what == _EVERY]
+    return {
+        step
+        for step in steps
+        if str(step) in single or any(f"{_RELEASED}-{step}.{key}" not in listed for key in wanting_all)
+    }
+
+
+def _write(job_folder: str, holder: str, what: str) -> None:
+    if f"{what}.{_key(holder)}" not in filesystem.listing(_folder(job_folder)):
+        filesystem.make_folder(_folder(job_folder))
+        filesystem.write_atomically(_path(job_folder, holder, what), records.encode({"holder": holder}))
+
+
+def _folder(job_folder: str) -> str:
+    return f"{job_folder}/{PRIVATE}/{PINS}"
+
+
+def _path(job_folder: str, holder: str, what: str) -> str:
+    return f"{_folder(job_folder)}/{what}.{_key(holder)}"
+
+
+def _key(holder: str) -> str:
+    return hashlib.sha256(holder.encode(errors="backslashreplace")).hexdigest()[:16]
 
 
 class Survey(NamedTuple):
@@ -39,7 +94,7 @@ def series_of(job_folder: str) -> str | None:
     return records.read(path, lambda record: str(record["id"])) if filesystem.is_visible(path) else None
 
 
-class Kept:
+class KeptCheckpoints:
     def __init__(self, job_folder: str, layout: CheckpointLayout) -> None:
         self._job_folder = job_folder
         self._layout = layout
@@ -93,7 +148,7 @@ class Kept:
     def catch_up(self) -> None:
         """Keeps what is pinned, and notes all that is whole."""
         found = self.survey()
-        for step in sorted(pins.pinned(self._job_folder, found.named - found.kept)):
+        for step in sorted(pinned(self._job_folder, found.named - found.kept)):
             self.keep(step)
         for step in found.named - found.seen:
             if self._original(step):
@@ -118,7 +173,7 @@ class Kept:
         """Deletes the copies that the script has pruned and that nobody needs any longer."""
         found = self.survey()
         pruned = found.kept - found.named
-        for step in pruned - pins.pinned(self._job_folder, pruned) if pruned else ():
+        for step in pruned - pinned(self._job_folder, pruned) if pruned else ():
             if os.path.islink(self._usual(step)):
                 filesystem.remove(self._usual(step))
             with contextlib.suppress(FileNotFoundError):

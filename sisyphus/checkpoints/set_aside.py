@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sisyphus.checkpoints import finding
 from sisyphus.checkpoints.finding import Checkpoint
-from sisyphus.checkpoints.kept_copies import Kept, series_of
+from sisyphus.checkpoints.kept_copies import KeptCheckpoints, series_of
 from sisyphus.store import filesystem, records
 from sisyphus.store.records import CheckpointLayout
 from sisyphus.store.task_files import PRIVATE
@@ -36,7 +36,7 @@ def begin(job_folder: str, layout: CheckpointLayout, before: Checkpoint, trial: 
     folder = finding.folder_of(job_folder, layout)
     newer = [(step, path) for step, path in finding.candidates(folder, layout) if step > before.step]
     links = {link: os.readlink(link) for _, path in newer for link in _links_beside(path)}
-    aside = Kept(job_folder, layout).withdraw(newer)
+    aside = KeptCheckpoints(job_folder, layout).withdraw(newer)
 
     def inside(path: str) -> str:
         return os.path.relpath(path, job_folder)

@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from sisyphus.checkpoints import finding, wholeness
+from sisyphus.checkpoints import finding, kept_copies, wholeness
 from sisyphus.checkpoints.finding import BEGUN, RECOVER_INFO, WHOLE
-from sisyphus.store import filesystem, pins, records
+from sisyphus.store import filesystem, records
 from sisyphus.store.records import CheckpointLayout
 
 _PERMANENT = "uphill.keep"
@@ -68,7 +68,7 @@ def _is_unfinished(path: str) -> bool:
 
 def _is_pinned(folder: str, step: int) -> bool:
     job_folder = finding.job_folder_of(folder)
-    return job_folder is not None and bool(pins.pinned(job_folder, [step]))
+    return job_folder is not None and bool(kept_copies.pinned(job_folder, [step]))
 
 
 def _hidden(path: str) -> str:

@@ -25,8 +25,8 @@ from sisyphus.cli import launch_settings, streams
 from sisyphus.cli.command import Parser, typed_arguments
 from sisyphus.engine import EngineBase, last_used, process_engine, route
 from sisyphus.engines import HostsEngine, LocalEngine
-from sisyphus.identity.hashed_file import hashed_path
 from sisyphus.job import Job
+from sisyphus.job_path import hashed_path
 from sisyphus.jobs import Recovery, TrainingJob
 from sisyphus.jobs.training.job import run_ranks_in
 from sisyphus.manager import events as e

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from sisyphus.base.errors import UserError
-from sisyphus.base.limits import LONGEST_LOG_TAIL
+from sisyphus.base.units import LONGEST_LOG_TAIL
 from sisyphus.cli.command import (
     Parser,
     add_configs,

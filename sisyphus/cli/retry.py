@@ -24,7 +24,7 @@ from sisyphus.manager.removal import job_folders, live_roots
 from sisyphus.manager.scheduler import FAILED
 from sisyphus.model.job_parts import folder_of
 from sisyphus.provenance.staging import describe_frozen
-from sisyphus.store import reopening, snapshots, work_directory
+from sisyphus.store import archive, snapshots, work_directory
 from sisyphus.task import files_of, policy_of
 from sisyphus.ui.terminal.removing import refuse_if_kept
 from sisyphus.views.search import job_on_disk
@@ -92,12 +92,12 @@ def _stopped_outside_the_config(context: Context, words: list[str]) -> list[Job]
 
 def _was_stopped(job: Job) -> bool:
     folder = folder_of(job)
-    return bool(reopening.stopped_ids(folder)) and not work_directory.is_launched_run(folder.path)
+    return bool(archive.stopped_ids(folder)) and not work_directory.is_launched_run(folder.path)
 
 
 def _take_back_stops(context: Context, jobs: list[Job]) -> int:
     for job in jobs:
-        for task_name, task_id in sorted(reopening.stopped_ids(folder_of(job))):
+        for task_name, task_id in sorted(archive.stopped_ids(folder_of(job))):
             folder_of(job).task(task_name, task_id).reopen()
     retried = [Retried(job._sis_id(), job._sis_path()) for job in jobs]
     lines = [f"{one.name} continues in place, once a manager runs its config." for one in retried]
@@ -146,10 +146,10 @@ def _each(context: Context, jobs: list[Job], troubles: list[str]) -> list[Retrie
 def _continue(context: Context, job: Job) -> bool:
     status = context.overview.status(job)
     folder = folder_of(job)
-    stopped = set() if status.state == s.STATE_FINISHED else reopening.stopped_ids(folder)
+    stopped = set() if status.state == s.STATE_FINISHED else archive.stopped_ids(folder)
     failed = {(status.task, task_id) for task_id in status.ids_in(*FAILED)} if status.task else set()
     if failed - stopped and not status.ids_in(*WITH_ENGINE):  # the fix is in the present code
-        reopening.release_code(folder)
+        archive.release_code(folder)
     for task_name, task_id in sorted(failed | stopped):
         folder.task(task_name, task_id).reopen()
     if (failed or stopped) and (frozen := snapshots.frozen_for(folder.path)) is not None:
@@ -250,14 +250,14 @@ def _reopen(context: Context, job: Job) -> Retried:
     if reason := live_roots(job_folders()).why(folder.path):
         refuse_if_kept(removal.Result({}, {folder.path: reason}, {}))
     tasks = job._sis_tasks()
-    reopening.unpack(folder)
-    reopening.release_code(folder)
+    archive.unpack(folder)
+    archive.release_code(folder)
     for task in reversed(tasks):
         if done_file := policy_of(task).done_file:
-            reopening.set_done_file_aside(folder, done_file)
+            archive.set_done_file_aside(folder, done_file)
         for task_id in task.task_ids():
             files_of(task, task_id).reopen()
-    reopening.unmark(folder)
+    archive.unmark(folder)
     return Retried(job._sis_id(), name)
 
 

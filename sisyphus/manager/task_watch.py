@@ -16,7 +16,7 @@ from sisyphus.backend.adapter import backend_of, backends_of
 from sisyphus.base.errors import UserError
 from sisyphus.engine import EngineBase, members
 from sisyphus.manager.driver import Tasks, call_hook
-from sisyphus.store.inbox import Inbox, subject_of
+from sisyphus.store.hints import Inbox, subject_of
 from sisyphus.store.job_folder import JobFolder, work_dir_path
 
 SHORTEST_POLL_S = 0.25

@@ -15,9 +15,9 @@ from sisyphus.manager import events as e
 from sisyphus.manager.driver import Driver
 from sisyphus.model.job_parts import folder_of
 from sisyphus.model.traits import EarlyPath
-from sisyphus.provenance.staleness import Present
-from sisyphus.store import sources
-from sisyphus.store.indexes import CHECKED, CLEANED, JobIndex
+from sisyphus.provenance.staleness import StalenessCheck
+from sisyphus.store import snapshots
+from sisyphus.store.hints import CHECKED, CLEANED, JobIndex
 from sisyphus.store.overlap import BATCH, overlapped
 
 _PATIENCE_S = 2
@@ -103,7 +103,7 @@ class StaleWatch(_Background):
             self._run("stale", lambda: self._look(new, again, finished))
 
     def _look(self, new: list[Job], again: list[Job], finished: set[Job]) -> None:
-        present = Present()
+        present = StalenessCheck()
         if self._checked is None:
             self._checked = CHECKED.read()
         for job in dict.fromkeys([*finished, *self._unseen_behind(new), *again]):
@@ -122,13 +122,13 @@ class StaleWatch(_Background):
                     self._with_early_inputs.add(job)
                 yield job
 
-    def _check(self, job: Job, present: Present, checked: dict[str, str], just_finished: bool) -> None:
+    def _check(self, job: Job, present: StalenessCheck, checked: dict[str, str], just_finished: bool) -> None:
         job_id, signature = job._sis_id(), present.signature(job)
         if not just_finished and checked.get(job_id) == signature:
             return
         if not (job._sis_is_finished or folder_of(job).is_finished()):
             return
-        recorded = sources.sources_of(folder_of(job).path)
+        recorded = snapshots.sources_of(folder_of(job).path)
         if just_finished and (edited := sorted({name for task in recorded.values() for name in task.edited})):
             self._edited[job] = edited
         if reasons := present.changes(job, recorded):
@@ -161,7 +161,7 @@ class StaleWatch(_Background):
 def _remedy(command: str) -> str:
     return (
         f"A stale job is not rerun by itself. To rerun one and all that used it: `{command}`, "
-        f"then start the manager. To accept its result, delete {sources.SOURCES} in its folder."
+        f"then start the manager. To accept its result, delete {snapshots.SOURCES} in its folder."
     )
 
 

@@ -7,17 +7,17 @@ import sys
 from typing import TYPE_CHECKING
 
 from sisyphus import global_settings as gs
-from sisyphus.base import recipe_finder
+from sisyphus.base import settings_files
 from sisyphus.model.job_parts import folder_of
 from sisyphus.store import snapshots
-from sisyphus.store.snapshots import Frozen
+from sisyphus.store.snapshots import FrozenCode
 
 if TYPE_CHECKING:
     from sisyphus.job import Job
 
 SCRIPT_SUFFIXES = (".py", ".sh")
 
-active: Frozen | None = None
+active: FrozenCode | None = None
 scripts: dict[str, str] = {}  # paths among the job's inputs resolve to these copies by themselves
 
 
@@ -34,13 +34,13 @@ def original(path: str) -> str:
     return path if active is None else snapshots.original_of(path, active.folder)
 
 
-def activate(frozen: Frozen) -> None:
+def activate(frozen: FrozenCode) -> None:
     global active
     active = frozen
     scripts.update(
         {os.path.join(gs.BASE_DIR, name): f"{frozen.folder}/{copy}" for name, copy in frozen.scripts.items()}
     )
-    recipe_finder.frozen_folder = staged
+    settings_files.frozen_folder = staged
     folders = [(staged(folder := os.path.abspath(entry)), folder, entry) for entry in sys.path]
     sys.path[:] = [one for copy, folder, entry in folders for one in ([entry] if copy == folder else [copy, entry])]
     # settings.py may have imported a recipe, and the rest of its package would then come from the live folder.

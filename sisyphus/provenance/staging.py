@@ -10,16 +10,16 @@ from typing import NamedTuple
 from sisyphus import global_settings as gs
 from sisyphus.base import notices
 from sisyphus.base.errors import UserError
-from sisyphus.identity.hashed_file import check_unchanged
 from sisyphus.job import Job
+from sisyphus.job_path import check_unchanged
 from sisyphus.model import frozen_code
 from sisyphus.model.job_parts import folder_of
 from sisyphus.model.traits import traits_of
-from sisyphus.provenance import fingerprints
-from sisyphus.provenance.code_version import git_commit, recipe_folder
+from sisyphus.provenance import staleness
+from sisyphus.provenance.task_sources import git_commit, recipe_folder
 from sisyphus.store import snapshots
 from sisyphus.store.job_folder import JobFolder
-from sisyphus.store.snapshots import Frozen, content_name
+from sisyphus.store.snapshots import FrozenCode, content_name
 
 _SOURCES = ".py .pyi .pyx .sh .bash .pl .awk .lua .c .cc .cpp .cu .cuh .h .hpp"
 _CONFIGURATION = ".yaml .yml .toml .json .jsonnet .ini .cfg .conf .config .gin .j2 .jinja"
@@ -136,7 +136,7 @@ def prepare_code(job: Job) -> None:
     frozen = snapshots.frozen_for(folder_of(job).path)
     new = _freeze(job) if frozen is None and gs.STAGE_CODE else None
     for path in job._sis_inputs:
-        if path.creator is None and (frozen is None or fingerprints.name_of(path.get_path()) not in frozen.scripts):
+        if path.creator is None and (frozen is None or staleness.name_of(path.get_path()) not in frozen.scripts):
             check_unchanged(path)
     if new is not None:
         snapshots.assign(folder_of(job).path, new)
@@ -144,20 +144,20 @@ def prepare_code(job: Job) -> None:
         logging.warning("%s does not see your edits. %s", job, describe_frozen(frozen))
 
 
-def describe_frozen(frozen: Frozen) -> str:
+def describe_frozen(frozen: FrozenCode) -> str:
     return (
         f"It runs the code as it was on {time.strftime('%Y-%m-%d at %H:%M', time.localtime(frozen.time))}. "
         f"For the present code, clear it, or delete {snapshots.RECORD} in its folder before it is submitted."
     )
 
 
-def _is_behind(job: Job, frozen: Frozen) -> bool:
+def _is_behind(job: Job, frozen: FrozenCode) -> bool:
     pairs = ((os.path.join(gs.BASE_DIR, name), f"{frozen.folder}/{copy}") for name, copy in frozen.scripts.items())
-    edited = any(fingerprints.digest_of(live) != fingerprints.digest_of(copy) for live, copy in pairs)
+    edited = any(staleness.digest_of(live) != staleness.digest_of(copy) for live, copy in pairs)
     return edited or frozen_code.has_outgrown_its_snapshot(job)
 
 
-def _freeze(job: Job) -> Frozen:
+def _freeze(job: Job) -> FrozenCode:
     named = {path: os.path.realpath(path) if os.path.islink(path) else path for path in traits_of(job).scripts()}
     scripts = {path: os.path.normpath(real) for path, real in named.items() if _may_change(real)}
     roots = dict.fromkeys([*_recipe_roots(job), *map(_project_of, scripts.values()), *scripts.values()])
@@ -165,8 +165,8 @@ def _freeze(job: Job) -> Frozen:
     key = snapshot, recipe_folder(folder_of(job).path)
     if key not in _commits:
         _commits[key] = git_commit(key[1])
-    names = {fingerprints.name_of(path): snapshots.name_inside(real) for path, real in scripts.items()}
-    return Frozen(snapshot, names, _commits[key], time.time())
+    names = {staleness.name_of(path): snapshots.name_inside(real) for path, real in scripts.items()}
+    return FrozenCode(snapshot, names, _commits[key], time.time())
 
 
 def _snapshot_of(roots: tuple[str, ...]) -> str:
@@ -207,7 +207,7 @@ def _recipe_roots(job: Job) -> Iterator[str]:
 def _project_of(script: str) -> str:
     """What the script may import from: its top folder in the setup, else its git repository, else its own folder."""
     if script.startswith(f"{gs.BASE_DIR}/"):
-        top, *rest = fingerprints.name_of(script).split("/")
+        top, *rest = staleness.name_of(script).split("/")
         return f"{gs.BASE_DIR}/{top}" if rest else gs.BASE_DIR
     folder = os.path.dirname(script)
     while folder not in ("/", os.path.expanduser("~")):

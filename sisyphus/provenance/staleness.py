@@ -1,37 +1,44 @@
-"""Whether a finished job was made from something that has changed since. It only reads, and calls no hook."""
+"""Whether what a finished job was made from has changed. A worker records fingerprints, and a manager compares."""
 
 import functools
+import hashlib
 import os
+import stat
+import sys
 from collections.abc import Hashable, Iterator, Mapping
+from types import CodeType
 from typing import Any
 
 from sisyphus import global_settings as gs
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, Path
 from sisyphus.model.job_parts import folder_of
-from sisyphus.model.traits import Traits, traits_of
-from sisyphus.provenance import fingerprints
-from sisyphus.store import sources
-from sisyphus.store.sources import TaskSources
+from sisyphus.model.traits import EarlyPath, Traits, traits_of
+from sisyphus.store import snapshots
+from sisyphus.store.snapshots import TaskSources
+
+LARGEST_DIGESTED = 1 << 20
+_ARGUMENT = "argument "
+_PYTHON = ".".join(map(str, (*sys.version_info[:3], sys.flags.optimize)))  # bytecode differs between them
 
 
 def why_stale(job: Job) -> list[str]:
-    """Each reason completes "it is finished, but". For many jobs, use one Present."""
-    return Present().why_stale(job)
+    """Each reason completes "it is finished, but". For many jobs, use one StalenessCheck."""
+    return StalenessCheck().why_stale(job)
 
 
-class Present:
+class StalenessCheck:
     """Things as they are now. Each outside file is looked at once."""
 
     def __init__(self) -> None:
-        self._status = functools.cache(fingerprints.status_of)
-        self._digest = functools.cache(fingerprints.digest_of)
+        self._status = functools.cache(status_of)
+        self._digest = functools.cache(digest_of)
         self._methods = functools.cache(_methods_of)
         self._signatures: dict[Hashable, str] = {}
 
     def why_stale(self, job: Job) -> list[str]:
         folder = folder_of(job)
-        reasons = self.changes(job, sources.sources_of(folder.path))
+        reasons = self.changes(job, snapshots.sources_of(folder.path))
         is_finished = reasons and (job._sis_is_finished or folder.is_finished())
         return reasons if is_finished else []
 
@@ -42,20 +49,20 @@ class Present:
         """As long as it stays the same, so does the answer. It needs nothing from the job's folder."""
         is_plain = type(traits_of(job)).scripts is Traits.scripts and all(map(_is_plain_output, list(job._sis_inputs)))
         is_plain = is_plain and not job._sis_hidden_state
-        outside, versions = ((), {}) if is_plain else (_outside_names(job), fingerprints.versions_of(job))
+        outside, versions = ((), {}) if is_plain else (_outside_names(job), versions_of(job))
         key = type(job), frozenset(outside), frozenset(versions.items())
         if key not in self._signatures:  # the jobs of a sweep have one
             files = [(name, self._status(os.path.join(gs.BASE_DIR, name))) for name in sorted(key[1])]
             state = files, sorted(key[2]), self._methods(type(job))
-            self._signatures[key] = fingerprints.digest(repr(state).encode())
+            self._signatures[key] = digest(repr(state).encode())
         return self._signatures[key]
 
     def _changes(self, job: Job, task_name: str, recorded: TaskSources) -> Iterator[str]:
         for name in sorted(recorded.files.keys() & _outside_names(job)):
             if self._differs(os.path.join(gs.BASE_DIR, name), recorded.files[name]):
                 yield f"{name} has changed since it ran"
-        yield from fingerprints.changed_versions(job, recorded.versions)
-        if fingerprints.method_differs(recorded.method, fingerprints.method_of(type(job), task_name)):
+        yield from changed_versions(job, recorded.versions)
+        if method_differs(recorded.method, method_of(type(job), task_name)):
             yield f"{type(job).__name__}.{task_name}() has changed since it ran"
 
     def _differs(self, path: str, recorded: list[Any]) -> bool:
@@ -72,10 +79,84 @@ def _is_plain_output(path: AbstractPath) -> bool:
 
 def _outside_names(job: Job) -> set[str]:
     paths = [path.get_path() for path in list(job._sis_inputs) if path.creator is None]
-    return set(map(fingerprints.name_of, [*paths, *traits_of(job).scripts()]))
+    return set(map(name_of, [*paths, *traits_of(job).scripts()]))
 
 
 def _methods_of(kind: type) -> str:
     """Any of them may be a task."""
     names = sorted({name for base in kind.__mro__ if base not in (Job, object) for name in vars(base)})
-    return fingerprints.digest(repr([fingerprints.method_of(kind, name) for name in names]).encode())
+    return digest(repr([method_of(kind, name) for name in names]).encode())
+
+
+def name_of(path: str) -> str:
+    """Relative if it lies in the setup, which may move."""
+    return path.removeprefix(f"{gs.BASE_DIR}/")
+
+
+def status_of(path: str) -> tuple[int, int] | None:
+    """A file's size and time of modification. None for a folder, or what is not there."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return (status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
+
+
+def digest_of(path: str) -> str | None:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(LARGEST_DIGESTED + 1)
+    except OSError:
+        return None
+    return digest(data) if len(data) <= LARGEST_DIGESTED else None
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def versions_of(job: Job) -> dict[str, str]:
+    early = [path for path in list(job._sis_inputs) if isinstance(path, EarlyPath)]
+    inputs = {what: version for path in early for what, version in path.versions().items() if version is not None}
+    hidden = job._sis_hidden_state.items()
+    return inputs | {_ARGUMENT + route: f"{fingerprint}@{job._sis_origin}" for route, (fingerprint, *_) in hidden}
+
+
+def changed_versions(job: Job, recorded: Mapping[str, str]) -> Iterator[str]:
+    """Each completes "it is finished, but"."""
+    for name, version in versions_of(job).items():
+        if not name.startswith(_ARGUMENT) and recorded.get(name, version) != version:
+            yield f"it used earlier {name}"
+    for route, (fingerprint, what, remedy) in job._sis_hidden_state.items():
+        earlier, _, origin = recorded.get(_ARGUMENT + route, "").partition("@")
+        if method_differs(earlier or None, fingerprint):
+            yield (
+                f"argument {route} at {job._sis_origin} differs from the one that it ran with, from {origin}: "
+                f"the id does not cover {what}. {remedy.removesuffix('.')}"
+            )
+            return
+
+
+@functools.cache
+def method_of(kind: type, name: str) -> str | None:
+    """Of a task's own code, without comments and layout. None for a library job, whose results stay valid."""
+    function: Any = getattr(kind, name, None)
+    function = getattr(function, "__wrapped__", function)
+    code = getattr(function, "__code__", None)
+    if not isinstance(code, CodeType) or str(function.__module__).partition(".")[0] == "sisyphus":
+        return None
+    return f"{_PYTHON}:{digest(repr(_essence(code, function.__doc__)).encode())}"
+
+
+def method_differs(recorded: str | None, present: str | None) -> bool:
+    """For fingerprints of the form "VERSIONS:DIGEST", which compare only under the same versions."""
+    if recorded is None or present is None:
+        return False
+    return recorded != present and recorded.partition(":")[0] == present.partition(":")[0]
+
+
+def _essence(value: Any, docstring: str | None = None) -> Any:
+    if isinstance(value, CodeType):
+        constants = value.co_consts[1:] if docstring else value.co_consts
+        return value.co_code, value.co_names, [_essence(one) for one in constants]
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value

@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 
 from sisyphus.base.process import host_name
 from sisyphus.rendezvous import addresses
+from sisyphus.store.gang_files import Roster
 from sisyphus.store.records import Cause, Outcome
-from sisyphus.store.registry_files import Roster
 
 
 class Generation(NamedTuple):

@@ -7,8 +7,8 @@ from sisyphus.attempts.lease import Lease, Watch
 from sisyphus.rendezvous import addresses
 from sisyphus.rendezvous.addresses import Network
 from sisyphus.rendezvous.gang import AllStopped, Generation
+from sisyphus.store.gang_files import End, NodeEntry, RegistryFiles, Roster
 from sisyphus.store.records import Cause, Outcome
-from sisyphus.store.registry_files import End, NodeEntry, RegistryFiles, Roster
 
 
 class Rules(NamedTuple):

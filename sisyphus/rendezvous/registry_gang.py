@@ -7,8 +7,8 @@ from sisyphus.attempts.lease import Lease, Watch, beat_interval_s
 from sisyphus.rendezvous.addresses import Network, NoFreePort, candidates
 from sisyphus.rendezvous.gang import AllStopped, Generation
 from sisyphus.rendezvous.master import Ending, Master, Rules, is_near, loss_of
+from sisyphus.store.gang_files import End, NodeEntry, RegistryFiles, Roster
 from sisyphus.store.records import Cause, Outcome
-from sisyphus.store.registry_files import End, NodeEntry, RegistryFiles, Roster
 
 _SHORTEST_PAUSE_S = 0.005
 _LONGEST_PAUSE_S = 0.25

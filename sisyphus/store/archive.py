@@ -1,16 +1,20 @@
-"""Clean-up: packs a finished job's logs and markers into finished.tar.gz."""
+"""Packs a finished job into finished.tar.gz, and reopens one. After each step the job is either finished or open."""
 
 import contextlib
 import os
+import re
 import tarfile
 
 from sisyphus import global_constants as names
 from sisyphus import global_settings as gs
-from sisyphus.store import filesystem, literals
-from sisyphus.store.task_files import PINS, PRIVATE
+from sisyphus.base.errors import UserError
+from sisyphus.store import filesystem, literals, snapshots, work_directory
+from sisyphus.store.job_folder import JobFolder
+from sisyphus.store.task_files import FINISHED, PINS, PRIVATE, STOPPED
 
 _ABANDONED_AFTER_S = 3600  # until then a draft may be another manager's archive in the making
 DAMAGE_ERRORS = (tarfile.TarError, *literals.GZIP_ERRORS)
+_STOP_MARKER = re.compile(rf"{STOPPED}\.(\w+)\.(\d+)")
 
 
 def is_cleanable(folder: str) -> bool:
@@ -77,3 +81,39 @@ def _pack(folder: str, members: list[str], archive: str) -> None:
             os.fsync(file.fileno())
         with contextlib.suppress(FileExistsError):
             os.link(draft, archive)  # not a rename, which could replace the archive of a faster manager
+
+
+def stopped_ids(folder: JobFolder) -> set[tuple[str, int]]:
+    """By task name and id. One that finished all the same stays so."""
+    listed = folder.names()
+    matches = filter(None, map(_STOP_MARKER.fullmatch, listed))
+    return {(match[1], int(match[2])) for match in matches if f"{FINISHED}.{match[1]}.{match[2]}" not in listed}
+
+
+def unpack(folder: JobFolder) -> None:
+    """Undoes clean-up, as far as the archive goes. The job stays finished."""
+    if not folder.has_archive():
+        return
+    archive = f"{folder.path}/{names.JOB_FINISHED_ARCHIVE}"
+    try:
+        with tarfile.open(archive) as tar:
+            tar.extraction_filter = getattr(tarfile, "tar_filter", None)
+            tar.extractall(folder.path, [one for one in tar if not os.path.lexists(f"{folder.path}/{one.name}")])
+    except DAMAGE_ERRORS as error:
+        raise UserError(f"{archive} cannot be unpacked: {error}. Start the job over with --fresh.") from None
+    folder.mark_finished()
+    filesystem.remove(archive)
+
+
+def set_done_file_aside(folder: JobFolder, name: str) -> None:
+    if os.path.lexists(path := os.path.join(folder.path, name)):
+        work_directory.move(path, ".before")
+
+
+def release_code(folder: JobFolder) -> None:
+    """Its next submission takes a new snapshot, if any."""
+    filesystem.remove(f"{folder.path}/{snapshots.RECORD}")
+
+
+def unmark(folder: JobFolder) -> None:
+    filesystem.remove(f"{folder.path}/{names.JOB_FINISHED_MARKER}")

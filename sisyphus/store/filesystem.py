@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 
-from sisyphus.base.limits import LARGEST_TEXT_FILE, LONGEST_LOG_TAIL
+from sisyphus.base.units import LARGEST_TEXT_FILE, LONGEST_LOG_TAIL
 
 NO_HARD_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS)  # what link() then says of a file of our own
 

@@ -1,26 +1,29 @@
-"""Frozen copies of code under work/.uphill/code/. Equal trees are one folder, and equal files one inode."""
+"""The code that a job runs, as frozen copies under work/.uphill/code/, and the record of what it has run with."""
 
 import contextlib
 import hashlib
 import os
+import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.store import filesystem, records
-from sisyphus.store.task_files import PRIVATE
+from sisyphus.store.task_files import PRIVATE, TaskFiles
 
 RECORD = f"{PRIVATE}/code.json"  # in a job's folder
 
 _SETUP, _OUTSIDE, _FILES = "setup", "outside", "files"
 _EXECUTABLE = ".x"
+SOURCES = f"{PRIVATE}/sources.json"  # in a job's folder; clean-up leaves it
+_NUMBERED = re.compile(r"(claim|code)\.(\d+)")
 
 
 class EditedMeanwhile(Exception):
     pass
 
 
-class Frozen(NamedTuple):
+class FrozenCode(NamedTuple):
     """The code that a job's tasks run."""
 
     snapshot: str  # its folder; a relative name starts from the setup
@@ -37,12 +40,12 @@ class Frozen(NamedTuple):
         return os.path.basename(self.snapshot)
 
 
-def frozen_for(job_folder: str) -> Frozen | None:
+def frozen_for(job_folder: str) -> FrozenCode | None:
     path = f"{job_folder}/{RECORD}"
-    return records.read_flat(path, Frozen) if filesystem.is_visible(path) else None
+    return records.read_flat(path, FrozenCode) if filesystem.is_visible(path) else None
 
 
-def assign(job_folder: str, frozen: Frozen) -> None:
+def assign(job_folder: str, frozen: FrozenCode) -> None:
     """Of two managers the first wins."""
     filesystem.make_folder(f"{job_folder}/{PRIVATE}")
     path, record = f"{job_folder}/{RECORD}", records.encode(frozen)
@@ -109,3 +112,42 @@ def refer_to(snapshot: str, path: str) -> None:
     """Lets frozen code find what lies beside it and was left out. These links are no part of a snapshot's identity."""
     with contextlib.suppress(FileExistsError, FileNotFoundError, PermissionError):
         os.symlink(path, f"{os.path.join(gs.BASE_DIR, snapshot)}/{name_inside(path)}")
+
+
+class AttemptCode(NamedTuple):
+    snapshot: str | None
+    files: dict[str, str]  # digests of the loaded recipes and the scripts
+
+
+class TaskSources(NamedTuple):
+    """As at the start of a task's latest attempt."""
+
+    files: dict[str, list[Any]]  # outside inputs: size, time of modification, and a digest or None
+    versions: dict[str, str]  # of inputs that may be made again under the same name, such as checkpoints
+    method: str | None  # "PYTHON:DIGEST"
+    edited: list[str]  # code that changed between the task's submission and that attempt
+
+
+def sources_of(job_folder: str) -> dict[str, TaskSources]:
+    """By task. Empty if nothing was recorded."""
+
+    def parse(record: dict[str, Any]) -> dict[str, TaskSources]:
+        return {name: records.build(TaskSources, task) for name, task in dict(record["tasks"]).items()}
+
+    return records.read(f"{job_folder}/{SOURCES}", parse) or {}
+
+
+def write_sources(job_folder: str, task_name: str, sources: TaskSources) -> None:
+    """For one writer at a time."""
+    earlier = sources_of(job_folder) if filesystem.is_visible(f"{job_folder}/{SOURCES}") else {}
+    filesystem.write_atomically(f"{job_folder}/{SOURCES}", records.encode({"tasks": earlier | {task_name: sources}}))
+
+
+def record_code(files: TaskFiles, code: AttemptCode) -> AttemptCode | None:
+    """For the attempt under way. Returns the record before it."""
+    matches = filter(None, map(_NUMBERED.fullmatch, filesystem.listing(files.records_folder)))
+    found = [(match[1], int(match[2])) for match in matches]
+    current, recorded = (max((n for kind, n in found if kind == wanted), default=0) for wanted in ("claim", "code"))
+    before = records.read_flat(f"{files.records_folder}/code.{recorded}", AttemptCode) if recorded else None
+    filesystem.write_atomically(f"{files.records_folder}/code.{current}", records.encode(code))
+    return before

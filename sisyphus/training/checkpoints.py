@@ -12,7 +12,7 @@ import torch
 from sisyphus.base.errors import UserError, UserTypeError
 from sisyphus.checkpoints import finding, wholeness, writing
 from sisyphus.checkpoints.finding import Checkpoint
-from sisyphus.checkpoints.kept_copies import Kept
+from sisyphus.checkpoints.kept_copies import KeptCheckpoints
 from sisyphus.checkpoints.wholeness import Block
 from sisyphus.model import task_context
 from sisyphus.store import filesystem, metrics_file
@@ -184,7 +184,7 @@ class Checkpoints:
         if not damaged:
             return
         if (job_folder := finding.job_folder_of(self._folder)) is not None:
-            aside = Kept(job_folder, _LAYOUT).withdraw(list(damaged.items()))
+            aside = KeptCheckpoints(job_folder, _LAYOUT).withdraw(list(damaged.items()))
         else:
             aside = finding.move_aside(self._folder, damaged.values())
         log.warning("Moved the damaged %s to %s.", ", ".join(map(os.path.basename, damaged.values())), aside)

@@ -12,8 +12,8 @@ from sisyphus import runtime
 from sisyphus.base.errors import UserError, UserTypeError
 from sisyphus.checkpoints import finding
 from sisyphus.model import task_context
-from sisyphus.store import board, metrics_file
-from sisyphus.store.board import TeardownFiles
+from sisyphus.store import gang_files, metrics_file
+from sisyphus.store.gang_files import GenerationFiles
 
 # The variables for rank, world size and local rank. An inner launcher inherits those of an outer one, so it is first.
 _TORCH = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
@@ -60,12 +60,12 @@ log = logging.getLogger("sisyphus.training")
 def done() -> None:
     """Says that this rank's results are written, and on rank 0 that the training is complete. Call it last."""
     if place().rank == 0:  # the others may get here while it is still writing
-        runtime.raise_flag(board.DONE)
+        runtime.raise_flag(gang_files.DONE)
     context = task_context.current()
     # A child has its rank's variables, but cannot speak for it.
     if context is not None and context.board and multiprocessing.parent_process() is None:
         with contextlib.suppress(OSError):  # it matters only if the exit goes wrong
-            TeardownFiles(context.board).say_done(os.environ)
+            GenerationFiles(context.board).say_done(os.environ)
 
 
 def log_metrics(step: SupportsIndex, /, **values: Any) -> None:

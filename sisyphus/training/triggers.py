@@ -12,7 +12,7 @@ from typing import Any
 
 from sisyphus import runtime
 from sisyphus.base.errors import BadValue
-from sisyphus.store import board
+from sisyphus.store import gang_files
 from sisyphus.training import agreement
 from sisyphus.training.progress import StepInfo, as_step, whole_number
 
@@ -51,7 +51,7 @@ def _note() -> None:
     global _is_requested
     _is_requested = True
     with contextlib.suppress(OSError):  # it would surface in whatever line the signal interrupted
-        runtime.raise_flag(board.ALERTED)
+        runtime.raise_flag(gang_files.ALERTED)
 
 
 def should_stop() -> bool:

@@ -15,9 +15,8 @@ from sisyphus.job_path import Variable
 from sisyphus.model import job_setup
 from sisyphus.model.job_parts import folder_of
 from sisyphus.model.traits import traits_of
-from sisyphus.provenance import argument_trees
-from sisyphus.provenance.argument_trees import ABSENT, Tree, is_path, job_of, share_an_alias, text_of, value_of, varying
-from sisyphus.store import filesystem, literals
+from sisyphus.store import argument_records, filesystem, literals
+from sisyphus.store.argument_records import ABSENT, Tree, is_path, job_of, share_an_alias, text_of, value_of, varying
 from sisyphus.store.job_folder import JobFolder, work_dir_path
 from sisyphus.store.job_records import JobRecords
 from sisyphus.views.attempts import attempts
@@ -48,19 +47,19 @@ class JobArguments:
             while len(created_jobs) > known:  # loading registers it, but the config does not build it
                 created_jobs.popitem()
         self.paths_are_absolute = True
-        return {name: argument_trees.with_creators(tree) for name, tree in arguments.items()}
+        return {name: argument_records.with_creators(tree) for name, tree in arguments.items()}
 
     @functools.cached_property
     def info(self) -> str | None:
         if self.job is None:
-            return argument_trees.info_of(self.folder)
+            return argument_records.info_of(self.folder)
         with notices.silenced():
             return "".join(f"{line}\n" for line in job_setup.info_lines(self.job))
 
     @functools.cached_property
     def trees_from_text(self) -> dict[str, Tree] | None:
         """Coarser, and comparable only with their like."""
-        return None if self.info is None else argument_trees.from_info(self.info)
+        return None if self.info is None else argument_records.from_info(self.info)
 
     @functools.cached_property
     def unhashed(self) -> set[str]:
@@ -106,7 +105,7 @@ def siblings(job: Job) -> list[str]:
     names = [
         name for name in filesystem.listing(parent) if name.startswith(prefix) and not f"{name}.".startswith(f"{own}.")
     ]
-    names.sort(key=lambda name: argument_trees.set_up_age_s(JobFolder(f"{parent}/{name}")))
+    names.sort(key=lambda name: argument_records.set_up_age_s(JobFolder(f"{parent}/{name}")))
     return list(dict.fromkeys(f"{kind}.{name.split('.')[1]}" for name in names))
 
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from sisyphus.base.errors import UserError
-from sisyphus.base.limits import LONGEST_LOG_LINE, LONGEST_LOG_TAIL
+from sisyphus.base.units import LONGEST_LOG_LINE, LONGEST_LOG_TAIL
 from sisyphus.runtime import CONTROLLER
 from sisyphus.store.job_records import JobRecords, LogFile
 from sisyphus.views.attempts import AttemptRow, attempts

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
-from sisyphus.base import recipe_finder
+from sisyphus.base import settings_files
 from sisyphus.base.errors import UserError
 from sisyphus.graph import OutputPath
 from sisyphus.job import Job
@@ -248,7 +248,7 @@ def config_functions(named: Iterable[str]) -> Iterator[ConfigFunction]:
     """In the default config, the config package and the named files. They are parsed, and not run."""
     files = [gs.CONFIG_FILE_DEFAULT, *(name for name in named if name.endswith(".py"))]
     roots = dict.fromkeys(map(os.path.abspath, files), os.getcwd())
-    for root in (os.getcwd(), *recipe_finder.folders_for(gs.CONFIG_PREFIX)):
+    for root in (os.getcwd(), *settings_files.folders_for(gs.CONFIG_PREFIX)):
         roots |= dict.fromkeys(_python_files(os.path.join(root, gs.CONFIG_PREFIX)), root)
     for file, root in sorted(roots.items()):
         module = os.path.relpath(file, root).removesuffix(".py").removesuffix("/__init__").replace("/", ".")

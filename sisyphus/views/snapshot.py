@@ -18,7 +18,7 @@ from sisyphus.job_path import AbstractPath, availability_hook
 from sisyphus.manager.scheduler import FAILED, JobStatus
 from sisyphus.model.job_parts import folder_of
 from sisyphus.model.traits import EarlyPath, traits_of
-from sisyphus.provenance.staleness import Present
+from sisyphus.provenance.staleness import StalenessCheck
 from sisyphus.views.states import StateReader, broken_by, creators_of, inputs_of, real, with_hooks
 
 if TYPE_CHECKING:
@@ -186,7 +186,7 @@ class Overview(StateReader, Snapshot):
 
     def __init__(self, graph: SISGraph, engine: EngineBase) -> None:
         self.gaps: dict[str, str] = {}  # by job: what its hook raised instead of adding to the graph
-        self._present = Present()
+        self._present = StalenessCheck()
         self._grown: set[Job] = set()
         StateReader.__init__(self, engine)
         targets = (target for target in added_targets(graph) if target in graph.targets)  # an update() may add more

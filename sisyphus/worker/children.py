@@ -130,7 +130,7 @@ class Children:
         self.label = descendants.node_label(allocation_id)
         self.peak_rss_kb = 0
         self.cpu_s = 0.0
-        self.keeper: descendants.Keeper | None = None
+        self.keeper: descendants.Reaper | None = None
         self._signals = signals
         self._grace_s = grace_s
         self._has_any = False
@@ -179,7 +179,7 @@ class Children:
             os._exit(127)
 
     def start_keeper(self) -> None:
-        self.keeper = self.keeper or descendants.Keeper(self.label, self._grace_s)
+        self.keeper = self.keeper or descendants.Reaper(self.label, self._grace_s)
 
     def dismiss_keeper(self) -> None:
         if self.keeper is not None:

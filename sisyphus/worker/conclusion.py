@@ -24,8 +24,8 @@ from sisyphus.checkpoints.set_aside import Trial
 from sisyphus.engine import EngineBase
 from sisyphus.rendezvous.gang import Gang
 from sisyphus.store import faulty_hosts
-from sisyphus.store.board import ALERTED, CUT_SHORT, DONE, WARNED, Board, TeardownFiles
-from sisyphus.store.inbox import notify_managers
+from sisyphus.store.gang_files import ALERTED, CUT_SHORT, DONE, WARNED, GenerationFiles
+from sisyphus.store.hints import notify_managers
 from sisyphus.store.job_folder import JobFolder
 from sisyphus.store.records import Cause, Outcome, Policy, Restart, Step
 from sisyphus.store.task_files import History, TaskFiles
@@ -74,7 +74,7 @@ class Conclusion:
 
     def _warning(self, generation: int) -> str:
         """Of what went wrong after the work was done."""
-        warnings = TeardownFiles(self._files.registry_folder(self._claimed.number, generation)).warnings()
+        warnings = GenerationFiles(self._files.registry_folder(self._claimed.number, generation)).warnings()
         more = f", and {len(warnings) - 1} more like it" if warnings[1:] else ""
         return f"{warnings[0]}{more}" if warnings else ""
 
@@ -85,7 +85,7 @@ class Conclusion:
         if not may_be_cut_short or not all_succeeded or outcome.cause not in (Cause.SUCCEEDED, Cause.INTERRUPTED):
             return outcome
         done_file = policy.done_file and os.path.join(self._files.job_folder, policy.done_file)
-        board = Board(self._files.registry_folder(self._claimed.number, generation))
+        board = GenerationFiles(self._files.registry_folder(self._claimed.number, generation))
         flags = settled_flags(board, done_file)
         if DONE in flags:
             return Outcome(Cause.SUCCEEDED)

@@ -18,7 +18,7 @@ from sisyphus import logging_format
 from sisyphus.attempts.logs import redirect_output
 from sisyphus.base import errors, settings_files
 from sisyphus.base.process import ProcessId
-from sisyphus.provenance import code_version, fingerprints
+from sisyphus.provenance import staleness, task_sources
 from sisyphus.store import literals, records
 from sisyphus.worker import add_arguments, main, usage
 from sisyphus.worker.channel import Channel, Message
@@ -109,9 +109,9 @@ def _warm_up(parser: argparse.ArgumentParser) -> None:
     parser.parse_args(["job", "task", "1", "--engine", "short", "--redirect_output"])
     records.decode(records.encode(ProcessId.own()), dict, "")
     literals.unpickled(literals.pickled(None))
-    fingerprints.digest(b"")
+    staleness.digest(b"")
     errors.user_line()
     usage.user_name()
     time.strftime("%c")
-    code_version.note_modules_without_recipes()
+    task_sources.note_modules_without_recipes()
     gc.freeze()  # or each worker's first collection would copy every page

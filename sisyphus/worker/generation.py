@@ -18,15 +18,15 @@ from sisyphus.base.descendants import Shutdown
 from sisyphus.base.process import ProcessId, host_name
 from sisyphus.base.units import port_range
 from sisyphus.model.task_context import TaskContext
-from sisyphus.provenance.code_version import recipes_commit
+from sisyphus.provenance.task_sources import recipes_commit
 from sisyphus.rendezvous.addresses import Network
 from sisyphus.rendezvous.gang import Gang, SoloGang
 from sisyphus.rendezvous.master import Rules
 from sisyphus.rendezvous.registry_gang import RegistryGang
-from sisyphus.store import board, faulty_hosts, filesystem
-from sisyphus.store.inbox import notify_managers
+from sisyphus.store import faulty_hosts, filesystem, gang_files
+from sisyphus.store.gang_files import NodeEntry, RegistryFiles
+from sisyphus.store.hints import notify_managers
 from sisyphus.store.records import Cause, Outcome, Policy
-from sisyphus.store.registry_files import NodeEntry, RegistryFiles
 from sisyphus.store.task_files import TaskFiles
 from sisyphus.worker.failures import last_words
 from sisyphus.worker.node import NodeProcesses
@@ -112,7 +112,7 @@ class TaskRun:
         self._gang = gang
         self._files, self._context = assignment.files, assignment.context
         self._policy = policy
-        self._board = board.Board(self._context.board)
+        self._board = gang_files.GenerationFiles(self._context.board)
         self._warned_pids: set[int] = set()
         self._warn_again_at = math.inf
         self._is_warned = False
@@ -143,7 +143,7 @@ class TaskRun:
     def report(self, outcome: Outcome) -> None:
         if outcome.cause is Cause.SUCCEEDED:
             self._gang.report_success()
-        elif self._is_warned and not outcome.hung and (self._warned_pids or board.ALERTED in self._board.flags()):
+        elif self._is_warned and not outcome.hung and (self._warned_pids or gang_files.ALERTED in self._board.flags()):
             # Scripts exit in many ways once they have saved. A true failure will show again in the next attempt.
             detail = f"it stopped after the warning of its time limit ({outcome.detail})"
             self._gang.report_failure(Outcome(Cause.INTERRUPTED, detail, outcome.log, planned=True))
@@ -159,13 +159,13 @@ class TaskRun:
         with contextlib.suppress(OSError):
             filesystem.touch(self._context.stop_flag)
             if end.cause is not Cause.SUCCEEDED and self.node.user_pids():
-                self._board.raise_flag(board.ALERTED)
+                self._board.raise_flag(gang_files.ALERTED)
 
     def warn(self) -> None:
         if self._is_warned:
             return
         with contextlib.suppress(OSError):  # then it is tried again
-            self._board.raise_flag(board.WARNED)
+            self._board.raise_flag(gang_files.WARNED)
             filesystem.touch(self._context.stop_flag)
             self._is_warned, self._warn_again_at = True, 0
             if self._context.node_rank == 0:
@@ -177,7 +177,7 @@ class TaskRun:
         self._warn_again_at = now + _HANDLER_PAUSE_S
         for pid in self.node.user_pids() - self._warned_pids:
             if handlers := descendants.handlers_of(signal.SIGUSR1, pid):
-                self._board.raise_flag(board.ALERTED)
+                self._board.raise_flag(gang_files.ALERTED)
                 descendants.send(handlers, signal.SIGUSR1)
                 self._warned_pids.add(pid)
 

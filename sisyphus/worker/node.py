@@ -14,7 +14,7 @@ from sisyphus.attempts.logs import banner, note
 from sisyphus.backend.containers import PID_FILE_VARIABLE
 from sisyphus.base import descendants
 from sisyphus.base.process import ProcessId
-from sisyphus.store.board import DONE, Board
+from sisyphus.store.gang_files import DONE, GenerationFiles
 from sisyphus.store.records import Cause, Outcome
 from sisyphus.worker import rank_shim
 from sisyphus.worker.channel import Channel, Message
@@ -271,7 +271,7 @@ class NodeProcesses:
     def _first_failure(self, now: float) -> Outcome | None:
         """Once a controller is done, its workers may fail, however long the task then takes to end."""
         first, grave = self._failures.first(now), self._grave_failures.first(now)
-        board = Board(self._context.board)
+        board = GenerationFiles(self._context.board)
         with contextlib.suppress(OSError):
             if first != grave and (board.get(_CONTROLLER_IS_DONE) or DONE in board.flags()):
                 return grave
@@ -330,7 +330,7 @@ class NodeProcesses:
         else:
             if spec.role == RANK and spec.patience_s:
                 with contextlib.suppress(OSError):
-                    Board(self._context.board).set(_CONTROLLER_IS_DONE, True)
+                    GenerationFiles(self._context.board).set(_CONTROLLER_IS_DONE, True)
             return
         if spec.role != OPTIONAL:
             self.lacks_step |= _is_srun(spec) and not self._has_step_begun(spec)
@@ -351,7 +351,7 @@ class NodeProcesses:
     def _patience_s(self, spec: ProcessSpec) -> float:
         """In a gang, one failure causes the next within milliseconds, and nodes keep time less well than that."""
         if spec.patience_s and spec.role != LAUNCHER and self._place:
-            board, own = Board(self._context.board), self._context.node_rank
+            board, own = GenerationFiles(self._context.board), self._context.node_rank
             with contextlib.suppress(OSError):
                 if board.get(_FIRST_TO_FAIL, own) != own:
                     return spec.patience_s + _LATECOMERS_PATIENCE_S

@@ -11,7 +11,7 @@ from sisyphus import runtime
 from sisyphus.backend.containers import PID_FILE_VARIABLE
 from sisyphus.model import task_context
 from sisyphus.store import filesystem
-from sisyphus.store.board import ALERTED, CUT_SHORT, DONE, Board
+from sisyphus.store.gang_files import ALERTED, CUT_SHORT, DONE, GenerationFiles
 from sisyphus.worker.channel import Channel
 from sisyphus.worker.exit import flush_output
 
@@ -61,7 +61,7 @@ def run_processes(
     """Returns when all ranks on this node have completed their work. If one fails, the supervisor ends the task."""
     context = task_context.current()
     assert _supervisor is not None and context is not None
-    board = Board(context.board)
+    board = GenerationFiles(context.board)
     flush_output()
     _note_done_file(board, done_file)
     # A scheduler signals every process. This one must see the ranks through saving, and maybe finishing.
@@ -99,13 +99,13 @@ def torchrun_defaults() -> dict[str, str]:
     }
 
 
-def _note_done_file(board: Board, done_file: str | None) -> None:
+def _note_done_file(board: GenerationFiles, done_file: str | None) -> None:
     """To tell one that this run writes from one that an earlier run has left."""
     if done_file is not None and (version := _version(done_file)) is not None:
         board.set(_EARLIER, version)
 
 
-def settled_flags(board: Board, done_file: str | None) -> frozenset[str]:
+def settled_flags(board: GenerationFiles, done_file: str | None) -> frozenset[str]:
     """After a signal, only a new done_file counts as DONE. With no signal, a script may find nothing left to do."""
     flags = board.settled_flags(done_file)
     if done_file is not None and ALERTED in flags and board.get(_EARLIER) == _version(done_file):
@@ -128,4 +128,4 @@ def mpi_daemon_key(host: str) -> str:
 if __name__ == "__main__":  # as MPI_AGENT, it leaves the command for that host's task to pick up
     _context = task_context.current()
     assert _context is not None
-    Board(_context.board).set(mpi_daemon_key(sys.argv[1]), " ".join(sys.argv[2:]))
+    GenerationFiles(_context.board).set(mpi_daemon_key(sys.argv[1]), " ".join(sys.argv[2:]))

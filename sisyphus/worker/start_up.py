@@ -12,7 +12,7 @@ from sisyphus.engine import EngineBase, members, process_engine, route
 from sisyphus.job import Job
 from sisyphus.job_path import Path
 from sisyphus.model import frozen_code
-from sisyphus.store.snapshots import Frozen
+from sisyphus.store.snapshots import FrozenCode
 
 _NO_FOLDER = "<uphill>"
 
@@ -89,7 +89,7 @@ def set_up(setup: dict[str, Any], own_env: dict[str, str]) -> _Entry:
     load_settings()
     activate_engine(setup["engine"])
     if setup["snapshot"] is not None:
-        frozen_code.activate(Frozen(**setup["snapshot"]))
+        frozen_code.activate(FrozenCode(**setup["snapshot"]))
     importlib.import_module(setup["recipe"])
     Path.cacheing_enabled = True
     own.restore()

@@ -20,14 +20,13 @@ from sisyphus.backend.adapter import active_node
 from sisyphus.base import descendants, settings_files, units
 from sisyphus.base.errors import UserError, describe_exception
 from sisyphus.engine import EngineBase
-from sisyphus.identity.hashed_file import FileEdited
 from sisyphus.job import Job
-from sisyphus.job_path import Path
+from sisyphus.job_path import FileEdited, Path
 from sisyphus.model import task_context
 from sisyphus.model.job_progress import tasks_of
 from sisyphus.model.task_context import TaskContext
-from sisyphus.provenance import code_version
-from sisyphus.provenance.input_wait import await_inputs
+from sisyphus.provenance import task_sources
+from sisyphus.provenance.task_sources import await_inputs
 from sisyphus.store.job_folder import JobFolder
 from sisyphus.store.records import Cause, Outcome, Rqmt, build, plain
 from sisyphus.store.task_files import TaskFiles
@@ -59,7 +58,7 @@ def question(files: TaskFiles) -> Message:
 
 
 def _load_job(files: TaskFiles) -> Job:
-    code_version.use_snapshot(files.job_folder)
+    task_sources.use_snapshot(files.job_folder)
     job: Job = JobFolder(files.job_folder).load_job()
     job._sis_inputs = set(list(job._sis_inputs))  # noqa: C414  # old pickles hash members before they are complete
     return job
@@ -164,7 +163,7 @@ def _run(assignment: Assignment, engine: EngineBase, engine_name: str, log: str 
         engine.init_worker(task)
         redirect_output(log)  # engines written for the original put a link to their own log in its place
     if assignment.context.node_rank == 0:
-        code_version.record_sources(job, files)
+        task_sources.record_sources(job, files)
 
     if gs.check_engine_limits is not settings_files.DEFAULT_LIMITS_HOOK:
         with contextlib.suppress(Exception):  # it may call set_env, but it may also work only where the manager runs

@@ -14,7 +14,7 @@ from sisyphus.base import descendants
 from sisyphus.checkpoints import finding
 from sisyphus.model.task_context import TaskContext
 from sisyphus.store import filesystem
-from sisyphus.store.board import DONE, ENDING, IDLE, Board, TeardownFiles
+from sisyphus.store.gang_files import DONE, ENDING, IDLE, GenerationFiles
 from sisyphus.store.records import Cause, CheckpointLayout, Outcome, RecoveryRules
 from sisyphus.store.task_files import TaskFiles
 from sisyphus.worker.children import STOP_SIGNALS
@@ -53,7 +53,7 @@ class Watchdog:
         self.look_at = 0.0
         self._files = files
         self._number = number
-        self._board, self._teardown = Board(context.board), TeardownFiles(context.board)
+        self._board, self._teardown = GenerationFiles(context.board), GenerationFiles(context.board)
         self._nodes = len(context.hosts)
         self._layout = layout
         self._timeout_s = timeout_s
@@ -111,7 +111,7 @@ class Teardown:
     def __init__(self, context: TaskContext, patience_s: float) -> None:
         self.look_at = 0.0
         self.given_up: set[str] = set()  # by subject; one that is stuck in the kernel may never end
-        self._files = TeardownFiles(context.board)
+        self._files = GenerationFiles(context.board)
         self._node_rank, self._nodes = context.node_rank, len(context.hosts)
         self._patience_s = patience_s
         self._activities: dict[str, _Activity] = {}

@@ -13,9 +13,9 @@ from unittest import mock
 from sisyphus.base.process import ProcessId
 from sisyphus.rendezvous.master import Rules
 from sisyphus.rendezvous.registry_gang import RegistryGang
-from sisyphus.store import records, registry_files
+from sisyphus.store import gang_files, records
+from sisyphus.store.gang_files import NodeEntry, RegistryFiles
 from sisyphus.store.records import Cause, Outcome
-from sisyphus.store.registry_files import NodeEntry, RegistryFiles
 from sisyphus.store.task_files import TaskFiles
 
 TIMEOUT_S = 30
@@ -164,7 +164,7 @@ class World:
     @contextlib.contextmanager
     def in_place(self):
         with (
-            mock.patch.multiple(registry_files, _files=self.files, _make_folder=lambda path: None),
+            mock.patch.multiple(gang_files, _files=self.files, _make_folder=lambda path: None),
             mock.patch.object(records, "read_published", self.files.read_published),
         ):
             yield

@@ -12,9 +12,9 @@ from simulation import recipe, system
 from sisyphus.attempts.claims import ClaimRefused, TaskSpec
 from sisyphus.attempts.foreign import OWN_USAGE_KEY
 from sisyphus.base import descendants
-from sisyphus.provenance import code_version
+from sisyphus.provenance import task_sources
 from sisyphus.rendezvous import addresses as real_addresses
-from sisyphus.store import board
+from sisyphus.store import gang_files
 from sisyphus.store.records import Cause, Outcome
 from sisyphus.task import policy_of
 from sisyphus.worker import add_arguments, node, usage
@@ -75,7 +75,7 @@ class Run:
             self._world.kernel.after(self._linger_s, lambda: self._end(outcome))
 
     def save_and_stop(self):
-        self._world.files.put(self.worker.host, f"{self.board}/{board.ALERTED}", b"")
+        self._world.files.put(self.worker.host, f"{self.board}/{gang_files.ALERTED}", b"")
         self._end(Outcome(Cause.FAILED, "it saved and left"))
 
     def orphan(self):
@@ -252,7 +252,7 @@ def install():
         (descendants.labelled, _labelled),
         (descendants.send, _send),
         (descendants.terminate_worker, lambda pid: terminate(system.world, system.world.kernel.processes[pid])),
-        (code_version.recipes_commit, lambda _: None),
+        (task_sources.recipes_commit, lambda _: None),
         (sisyphus.worker.main._ask_job, _ask_job),
         (sisyphus.worker.main.admit, _watching(sisyphus.worker.main.admit)),
     ):

@@ -15,7 +15,7 @@ from support.harness import DATA
 from sisyphus.base import units
 from sisyphus.base.errors import UserError
 from sisyphus.base.hostlist import expand_counts, expand_hosts
-from sisyphus.base.limits import MOST_HOSTS
+from sisyphus.base.units import MOST_HOSTS
 from sisyphus.engines.batch.scheduler import Reply, Tag
 from sisyphus.engines.hosts.pool import read_hostfile
 from sisyphus.engines.partitions import limit_of, read_partitions

@@ -7,7 +7,6 @@ import pytest
 from support.harness import DATA
 from support.inspect_lab import data, jobs, lab, stdout
 
-from sisyphus.provenance import argument_trees
 from sisyphus.store import argument_records
 
 CHAIN = """
@@ -88,7 +87,7 @@ def test_the_originals_jobs_are_followed_into_a_cleaned_one(setup, saved_jobs_lo
 
 def differing(before, after):
     trees = [argument_records.record("", {"args": value})["arguments"] for value in (before, after)]
-    return [(route, *map(argument_trees.text_of, values)) for _, route, values in argument_trees.varying(trees)]
+    return [(route, *map(argument_records.text_of, values)) for _, route, values in argument_records.varying(trees)]
 
 
 def test_a_command_line_is_compared_by_its_options():
@@ -106,10 +105,10 @@ def test_a_command_line_is_compared_by_its_options():
 
 def test_the_text_in_an_info_file_is_compared_inside_literals():
     info = "PARAMETER: c: {{'lr': {}, 'f': <function f at 0x{}>, 'p': <Path /a/work/m/J.{}/output/o>}}\nALIAS: a\n"
-    trees = [argument_trees.from_info(info.format(*values)) for values in ((1, "a1", "A" * 12), (2, "b2", "B" * 12))]
-    (_, lr, values), (_, path, paths) = argument_trees.varying(trees)
+    trees = [argument_records.from_info(info.format(*values)) for values in ((1, "a1", "A" * 12), (2, "b2", "B" * 12))]
+    (_, lr, values), (_, path, paths) = argument_records.varying(trees)
     assert (lr, values) == ('c["lr"]', ["1", "2"])
-    assert (path, list(map(argument_trees.job_of, paths))) == ('c["p"]', ["m/J." + "A" * 12, "m/J." + "B" * 12])
+    assert (path, list(map(argument_records.job_of, paths))) == ('c["p"]', ["m/J." + "A" * 12, "m/J." + "B" * 12])
 
 
 def test_the_nearest_job_is_found_in_a_sweep_too_large_to_compare_in_full(setup):

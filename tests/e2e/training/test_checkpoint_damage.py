@@ -10,9 +10,8 @@ from support import ranks
 from support.training_lab import prepare, runs
 
 from sisyphus.base.errors import UserError
-from sisyphus.checkpoints import wholeness
-from sisyphus.checkpoints.kept_copies import Kept
-from sisyphus.store import pins
+from sisyphus.checkpoints import kept_copies, wholeness
+from sisyphus.checkpoints.kept_copies import KeptCheckpoints
 from sisyphus.store.records import CheckpointLayout
 from sisyphus.training import RecoverInfo
 
@@ -137,8 +136,8 @@ def test_a_read_error_on_one_rank_stops_all_and_is_no_damage(tmp_path, saved):
 
 def test_the_kept_copy_of_a_damaged_checkpoint_does_not_pass_for_the_step(tmp_path, saved):
     folder = copy(saved, tmp_path / "output/checkpoints", [1, 2])
-    kept, env = Kept(str(tmp_path), CheckpointLayout()), {"UPHILL_CHECKPOINT_DIR": folder}
-    pins.pin(str(tmp_path), "evaluation", 2)
+    kept, env = KeptCheckpoints(str(tmp_path), CheckpointLayout()), {"UPHILL_CHECKPOINT_DIR": folder}
+    kept_copies.pin(str(tmp_path), "evaluation", 2)
     kept.catch_up()
     spoil(folder / "step-2" / SHARD)
     ranks.run(tmp_path, 1, "count_up", total=0, env=env)

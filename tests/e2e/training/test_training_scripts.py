@@ -9,9 +9,9 @@ import pytest
 from support import ranks
 from support.harness import DATA, ROOT
 
+from sisyphus.checkpoints import kept_copies
 from sisyphus.jobs import Parallel
 from sisyphus.model.parallel import resolved, to_variable
-from sisyphus.store import pins
 from sisyphus.training import read_metrics
 
 STOPPED = 128 + signal.SIGTERM
@@ -103,11 +103,11 @@ def test_pipeline_stages_keep_their_own_weights_under_one_name(tmp_path):
 def test_pruning_keeps_the_newest_the_pinned_the_permanent_and_what_is_not_ours(tmp_path):
     folder = tmp_path / "output/checkpoints"
     (folder / "step-0").mkdir(parents=True)
-    pins.pin(str(tmp_path), "evaluation", 2)
+    kept_copies.pin(str(tmp_path), "evaluation", 2)
     env = {"UPHILL_CHECKPOINT_DIR": folder}
     ranks.run(tmp_path, 1, "save_steps", env=env, steps=range(1, 8), permanent=[4])
     assert steps_in(folder) == [0, 2, 4, 6, 7]
-    pins.unpin(str(tmp_path), "evaluation")
+    kept_copies.unpin(str(tmp_path), "evaluation")
     ranks.run(tmp_path, 1, "save_steps", env=env, steps=[8], keep=1)
     assert steps_in(folder) == [0, 4, 8]
 

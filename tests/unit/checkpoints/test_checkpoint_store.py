@@ -8,10 +8,10 @@ import zipfile
 import pytest
 
 from sisyphus.base.errors import UserError
-from sisyphus.checkpoints import finding
-from sisyphus.checkpoints.kept_copies import Kept
+from sisyphus.checkpoints import finding, kept_copies
+from sisyphus.checkpoints.kept_copies import KeptCheckpoints
 from sisyphus.jobs import CheckpointPattern
-from sisyphus.store import metrics_file, pins
+from sisyphus.store import metrics_file
 from sisyphus.store.records import CheckpointLayout
 
 OURS = CheckpointLayout()
@@ -99,10 +99,10 @@ def test_broken_files_make_way_for_a_restart_and_all_for_a_fresh_start(tmp_path)
     assert ([one.step for one in broken], aside) == ([100], str(tmp_path / "output/out.aside.0001"))
     assert finding.set_aside_broken(str(tmp_path), LIGHTNING) == ([], "")
 
-    assert Kept(str(tmp_path), LIGHTNING).set_aside() == (1, str(tmp_path / "output/out.aside.0002"))
+    assert KeptCheckpoints(str(tmp_path), LIGHTNING).set_aside() == (1, str(tmp_path / "output/out.aside.0002"))
     assert (tmp_path / "output/out.aside.0002" / old).read_bytes() == zipped()
     assert (tmp_path / "output/out.aside.0002/metrics.jsonl").exists()
-    assert Kept(str(tmp_path), LIGHTNING).set_aside() == (0, "")
+    assert KeptCheckpoints(str(tmp_path), LIGHTNING).set_aside() == (0, "")
 
 
 @pytest.mark.parametrize(
@@ -126,16 +126,16 @@ def test_an_unusable_pattern_is_refused(arguments, complaint):
 
 def test_a_step_stays_pinned_until_each_holder_has_released_it(tmp_path):
     job, steps = str(tmp_path), [1, 2, 3]
-    pins.pin(job, "lab/Evaluate.a", 2)
-    assert pins.pinned(job, steps) == {2}
-    pins.pin(job, "selection")
-    pins.unpin(job, "selection", 1)
-    pins.unpin(job, "selection", 2)
-    assert pins.pinned(job, steps) == {2, 3}
-    pins.unpin(job, "lab/Evaluate.a", 2)
-    assert pins.pinned(job, steps) == {3}
-    pins.unpin(job, "selection")
-    assert pins.pinned(job, steps) == set()
+    kept_copies.pin(job, "lab/Evaluate.a", 2)
+    assert kept_copies.pinned(job, steps) == {2}
+    kept_copies.pin(job, "selection")
+    kept_copies.unpin(job, "selection", 1)
+    kept_copies.unpin(job, "selection", 2)
+    assert kept_copies.pinned(job, steps) == {2, 3}
+    kept_copies.unpin(job, "lab/Evaluate.a", 2)
+    assert kept_copies.pinned(job, steps) == {3}
+    kept_copies.unpin(job, "selection")
+    assert kept_copies.pinned(job, steps) == set()
 
 
 def test_metrics_are_those_of_the_run_that_counts_after_restarts_and_a_torn_line(tmp_path):

@@ -19,7 +19,7 @@ from sisyphus.jobs import CheckpointPattern, SelectBestJob, TrainingJob
 from sisyphus.manager.scheduler import Steps
 from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_progress import tasks_of
-from sisyphus.store import metrics_file, pins
+from sisyphus.store import metrics_file
 from sisyphus.tools import sis_hash
 from sisyphus.ui.terminal.live import activity_of
 
@@ -138,7 +138,7 @@ def test_a_selection_that_is_impossible_says_why(scores, message):
 
 def test_a_checkpoint_that_is_one_file_is_available_once_whole_and_kept_under_the_usual_name():
     train = started(LIGHTNING)
-    pins.pin(folder_of(train).path, "a job", 5)
+    kept_copies.pin(folder_of(train).path, "a job", 5)
     path = train.checkpoint(5)
     file = save(train, 5)
     file.write_text("")
@@ -180,7 +180,7 @@ def test_a_checkpoint_that_is_pruned_while_it_is_linked_is_not_kept_in_part(monk
     train = started()
     file = save(train, 1)
     file.with_name("optimizer").write_text("moments")
-    pins.pin(folder_of(train).path, "a job", 1)
+    kept_copies.pin(folder_of(train).path, "a job", 1)
     link = os.link
 
     def link_then_prune(source, target):
@@ -199,7 +199,7 @@ def test_a_checkpoint_that_cannot_be_linked_is_copied_and_a_full_disk_ends_no_tr
 ):
     train = started()
     file = save(train, 1)
-    pins.pin(folder_of(train).path, "a job", 1)
+    kept_copies.pin(folder_of(train).path, "a job", 1)
     link = os.link
 
     def refuse(source, target):
@@ -220,7 +220,7 @@ def test_a_fresh_start_moves_checkpoints_and_copies_aside_and_says_how_many(patt
     folder = folder_of(train).path
     train._start_afresh()
     assert not caplog.text
-    pins.pin(folder, "a job")
+    kept_copies.pin(folder, "a job")
     first = save(train, 1)
     save(train, 2)
     train._keep_checkpoints(final=True)
@@ -236,10 +236,10 @@ def test_a_fresh_start_moves_checkpoints_and_copies_aside_and_says_how_many(patt
 
 def test_clean_up_of_a_finished_training_leaves_its_pins():
     train = started()
-    pins.pin(folder_of(train).path, "a job", 1)
+    kept_copies.pin(folder_of(train).path, "a job", 1)
     finish(train)
     train._sis_cleanup()
-    assert folder_of(train).has_archive() and pins.pinned(folder_of(train).path, [1, 2]) == {1}
+    assert folder_of(train).has_archive() and kept_copies.pinned(folder_of(train).path, [1, 2]) == {1}
 
 
 def test_the_live_view_shows_the_latest_metrics():

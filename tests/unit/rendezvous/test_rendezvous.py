@@ -27,8 +27,8 @@ from sisyphus.rendezvous.addresses import (
 )
 from sisyphus.rendezvous.master import Rules
 from sisyphus.rendezvous.registry_gang import RegistryGang
+from sisyphus.store.gang_files import NodeEntry, RegistryFiles
 from sisyphus.store.records import Cause, Outcome
-from sisyphus.store.registry_files import NodeEntry, RegistryFiles
 from sisyphus.store.task_files import TaskFiles
 
 TIMEOUT_S = 30

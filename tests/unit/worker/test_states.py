@@ -6,8 +6,8 @@ import pytest
 
 from sisyphus.attempts.policy import STOPPED_BY_USER
 from sisyphus.rendezvous.gang import Generation
+from sisyphus.store.gang_files import Roster
 from sisyphus.store.records import Cause, Outcome
-from sisyphus.store.registry_files import Roster
 from sisyphus.worker.states import (
     Aborting,
     Action,

@@ -1,4 +1,4 @@
-"""Which code an attempt runs, and from which outside files."""
+"""The code and the inputs that an attempt starts from: waits for them, and records them."""
 
 import contextlib
 import itertools
@@ -6,19 +6,23 @@ import logging
 import os
 import subprocess
 import sys
+import time
+from collections.abc import Callable
 
 from sisyphus import global_settings as gs
-from sisyphus.base import recipe_finder
+from sisyphus import job_path
+from sisyphus.base import settings_files
 from sisyphus.base.errors import UserError
 from sisyphus.job import Job
+from sisyphus.job_path import AbstractPath, availability_hook
 from sisyphus.model import frozen_code
-from sisyphus.model.traits import traits_of
-from sisyphus.provenance import fingerprints
-from sisyphus.provenance.input_wait import wait_for
+from sisyphus.model.traits import EarlyPath, traits_of
+from sisyphus.provenance import staleness
 from sisyphus.store import filesystem, snapshots
 from sisyphus.store.argument_records import BY_CONTENT
-from sisyphus.store.job_folder import JobFolder, work_dir_path
-from sisyphus.store.sources import AttemptCode, TaskSources, record_code, write_sources
+from sisyphus.store.job_folder import JobFolder, output_size, work_dir_path
+from sisyphus.store.records import OutputSizes
+from sisyphus.store.snapshots import AttemptCode, TaskSources, record_code, write_sources
 from sisyphus.store.task_files import TaskFiles
 
 _TIMEOUT_S = 5
@@ -43,7 +47,7 @@ def recipes_commit(job_folder: str) -> str | None:
 def recipe_folder(job_folder: str) -> str:
     """That of the job's package, since labs keep a repository for each; else the setup."""
     package = os.path.relpath(job_folder, work_dir_path()).partition("/")[0]
-    roots = recipe_finder.folders_for(package)
+    roots = settings_files.folders_for(package)
     return next(filter(os.path.isdir, [*(os.path.join(root, package) for root in roots), *roots, gs.BASE_DIR]))
 
 
@@ -66,7 +70,7 @@ def use_snapshot(job_folder: str) -> None:
     def is_there() -> bool:
         return filesystem.is_visible(frozen.folder)
 
-    if not is_there() and not wait_for(is_there, gs.WAIT_PERIOD_FOR_INPUTS_AVAILABLE, f"{frozen.snapshot} to appear"):
+    if not is_there() and not _wait_for(is_there, gs.WAIT_PERIOD_FOR_INPUTS_AVAILABLE, f"{frozen.snapshot} to appear"):
         raise UserError(
             f"The job's code snapshot {frozen.snapshot} is gone. "
             f"To go on with the present code, delete {snapshots.RECORD} in the job's folder."
@@ -81,8 +85,8 @@ def record_sources(job: Job, files: TaskFiles) -> None:
     with contextlib.suppress(OSError):  # the task may succeed all the same
         edited = _record_code(job, files)
         if files.task_id == 1:
-            method = fingerprints.method_of(type(job), files.task_name)
-            sources = TaskSources(_outside_files(job), fingerprints.versions_of(job), method, edited)
+            method = staleness.method_of(type(job), files.task_name)
+            sources = TaskSources(_outside_files(job), staleness.versions_of(job), method, edited)
             write_sources(files.job_folder, files.task_name, sources)
 
 
@@ -91,7 +95,7 @@ def _record_code(job: Job, files: TaskFiles) -> list[str]:
     code = (*_loaded_recipes(), *frozen_code.class_files(type(job)).values(), *traits_of(job).scripts())
     paths = {_name(path): path for path in code}
     digests = {
-        name: digest for name, path in paths.items() if (digest := fingerprints.digest_of(frozen_code.staged(path)))
+        name: digest for name, path in paths.items() if (digest := staleness.digest_of(frozen_code.staged(path)))
     }
     before = record_code(files, AttemptCode(frozen_code.active and frozen_code.active.snapshot, digests))
     edited: list[str] = []
@@ -122,13 +126,74 @@ def _outside_files(job: Job) -> dict[str, list[object]]:
     for path in dict.fromkeys([*map(frozen_code.staged, traits_of(job).scripts()), *sorted(named)]):
         if path in by_content or frozen_code.original(path).startswith(work) or JobFolder.containing(path):
             continue
-        if (status := fingerprints.status_of(path)) is not None:
-            if is_digested := status[0] <= min(budget, fingerprints.LARGEST_DIGESTED):
+        if (status := staleness.status_of(path)) is not None:
+            if is_digested := status[0] <= min(budget, staleness.LARGEST_DIGESTED):
                 budget -= status[0]
-            found[_name(path)] = [*status, fingerprints.digest_of(path) if is_digested else None]
+            found[_name(path)] = [*status, staleness.digest_of(path) if is_digested else None]
     return found
 
 
 def _name(path: str) -> str:
     live = next((live for live, copy in frozen_code.scripts.items() if copy == path), None)
-    return fingerprints.name_of(live or frozen_code.original(path))
+    return staleness.name_of(live or frozen_code.original(path))
+
+
+def await_inputs(job: Job, submitted_elsewhere: bool) -> None:
+    records: dict[str, OutputSizes | None] = {}  # of finished jobs, by folder
+    for path in sorted(job._sis_inputs):
+        file = path.get_path()
+        if _await_existence(path, file, submitted_elsewhere):
+            if not isinstance(path, EarlyPath):
+                _await_content(file, records)
+            job_path.check_unchanged(path)
+        elif gs.TASK_INPUTS_MUST_BE_AVAILABLE:
+            raise UserError(
+                f"The input {file} does not exist on this host. Restore it, or clear the job that should have made it."
+            )
+        else:
+            logging.warning("The input %s does not exist.", file)
+
+
+def _await_existence(path: AbstractPath, file: str, submitted_elsewhere: bool) -> bool:
+    def exists() -> bool:
+        hook = availability_hook(path)
+        return bool(hook(path)) if hook is not None else filesystem.is_visible(file)
+
+    if (availability_hook(path) is None and os.path.exists(file)) or exists():
+        return True
+    limit_s = gs.WAIT_PERIOD_FOR_INPUTS_AVAILABLE
+    made_by = JobFolder.containing(file)
+    late = submitted_elsewhere or (made_by is not None and made_by[0].output_may_still_appear(made_by[1], limit_s))
+    return late and _wait_for(exists, limit_s, f"{file} to appear")
+
+
+def _await_content(file: str, records: dict[str, OutputSizes | None]) -> None:
+    limit_s = gs.WAIT_PERIOD_MTIME_OF_INPUTS
+    made_by = JobFolder.containing(file) if filesystem.age_s(file) < limit_s else None
+    if made_by is None:
+        return
+    folder, name = made_by
+
+    def is_whole() -> bool:
+        if folder.path not in records:
+            if not folder.is_finished():  # released early: only its age can vouch for it
+                return filesystem.age_s(file) >= limit_s
+            records[folder.path] = folder.output_sizes()
+        record = records[folder.path]
+        size = None if record is None else record.sizes.get(name)
+        return size is None or size == output_size(file)
+
+    if not is_whole():
+        _wait_for(is_whole, limit_s - max(filesystem.age_s(file), 0), f"{file} to be complete")
+
+
+def _wait_for(condition: Callable[[], bool], limit_s: float, subject: str) -> bool:
+    logging.info("Waiting up to %.0f s for %s", limit_s, subject)
+    deadline = time.monotonic() + limit_s
+    pause_s = 0.01
+    while (left_s := deadline - time.monotonic()) > 0:
+        time.sleep(min(pause_s, left_s))
+        if condition():
+            return True
+        pause_s = min(pause_s * 1.5, 0.5)
+    return False
