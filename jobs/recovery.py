@@ -16,10 +16,10 @@ from sisyphus.checkpoints import finding
 from sisyphus.jobs.script_arguments import plain_number
 from sisyphus.jobs.selection.checkpointed import CheckpointedJob
 from sisyphus.model import task_context
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.task_context import TaskContext
 from sisyphus.store import archive, metrics_file
 from sisyphus.store.gang_files import GenerationFiles
+from sisyphus.store.job_folder import folder_of
 from sisyphus.store.records import CheckpointLayout, Policy, RecoveryRules, Rqmt
 from sisyphus.task import Task, with_policy
 

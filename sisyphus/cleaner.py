@@ -12,10 +12,11 @@ from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError
 from sisyphus.graph import OutputCall, OutputTarget, added_targets, graph, reach
 from sisyphus.job import Job
+from sisyphus.job_path import creators_of
 from sisyphus.loader import config_manager, loading
 from sisyphus.manager.removal import check_configs_are_loaded, job_folders, live_roots, named_roots
-from sisyphus.model.job_parts import creators_of, folder_of
 from sisyphus.store import removals, work_directory
+from sisyphus.store.job_folder import folder_of
 from sisyphus.store.reach import Reach
 from sisyphus.store.reach import place as _place
 from sisyphus.ui.terminal.removing import absolute as _absolute

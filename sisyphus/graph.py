@@ -14,8 +14,7 @@ from sisyphus.hash import short_hash
 from sisyphus.identity.object_state import Unhashable
 from sisyphus.identity.path_search import PathSearch, find_paths
 from sisyphus.job import Job
-from sisyphus.job_path import AbstractPath, Path
-from sisyphus.model.job_parts import creators_of
+from sisyphus.job_path import AbstractPath, Path, creators_of
 from sisyphus.model.traits import traits_of
 
 __all__ = ["OutputCall", "OutputPath", "OutputReport", "OutputTarget", "SISGraph", "graph"]

@@ -17,9 +17,8 @@ from sisyphus.job_path import AbstractPath, Path, Variable, add_user
 from sisyphus.model import job_creation, job_progress, job_setup
 from sisyphus.model.environment import EnvironmentModifier
 from sisyphus.model.job_creation import created_jobs
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_progress import tasks_of
-from sisyphus.store.job_folder import JobFolder
+from sisyphus.store.job_folder import JobFolder, folder_of
 from sisyphus.store.records import Rqmt
 from sisyphus.task import Task
 

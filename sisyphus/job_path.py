@@ -348,3 +348,7 @@ def _content_digest(file: str) -> str:
                 digest.update(block)
         _content_digests[version] = f"sha256:{digest.hexdigest()}"
     return _content_digests[version]
+
+
+def creators_of(job: Job) -> Iterable[Job]:
+    return (path.creator for path in job._sis_inputs if path.creator is not None)

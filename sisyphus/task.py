@@ -11,7 +11,7 @@ from sisyphus import global_settings as gs
 from sisyphus.base import notices, units
 from sisyphus.base.errors import BadValue, UserAttributeError, user_line
 from sisyphus.base.units import MOST_TASK_IDS, from_numpy
-from sisyphus.model.job_parts import folder_of
+from sisyphus.store.job_folder import folder_of
 from sisyphus.store.records import Policy, Rqmt
 from sisyphus.store.task_files import TaskFiles
 

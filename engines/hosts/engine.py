@@ -26,8 +26,8 @@ from sisyphus.backend import (
 )
 from sisyphus.backend.values import Rqmt, error, ok, warning
 from sisyphus.base import notices
+from sisyphus.base.notices import counted
 from sisyphus.base.process import host_name
-from sisyphus.base.wording import counted
 from sisyphus.engine import BackendEngine
 from sisyphus.engines.hosts.pool import Demand, Host, Pool, place, suitable
 from sisyphus.engines.hosts.runners import Connections, Failure, Runner

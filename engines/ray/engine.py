@@ -15,7 +15,7 @@ from sisyphus.backend.values import Rqmt, ok, warning
 from sisyphus.base import notices, units
 from sisyphus.base.errors import BadValue, UserError
 from sisyphus.base.measuring import GIGABYTE
-from sisyphus.base.wording import counted
+from sisyphus.base.notices import counted
 from sisyphus.engine import BackendEngine
 from sisyphus.engines.ray.driver import Cluster, RayNode
 from sisyphus.engines.spool import SpoolBackend, starter

@@ -16,8 +16,8 @@ from sisyphus.job import Job
 from sisyphus.job_path import Path
 from sisyphus.jobs.selection.checkpoint_path import CheckpointPath
 from sisyphus.jobs.selection.results import Builder, CheckpointResults, Collections
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.traits import Traits, traits_of
+from sisyphus.store.job_folder import folder_of
 from sisyphus.store.records import CheckpointLayout
 
 

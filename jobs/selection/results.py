@@ -24,8 +24,8 @@ from sisyphus.jobs.selection.checkpoint_path import (
     retention_of,
     series_of,
 )
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.traits import EarlyPath
+from sisyphus.store.job_folder import folder_of
 
 if TYPE_CHECKING:
     from sisyphus.jobs.selection.checkpointed import CheckpointedJob

@@ -14,11 +14,10 @@ from sisyphus.backend.requirements import Planned, plan_submission
 from sisyphus.base.process import ProcessId
 from sisyphus.engine import EngineBase
 from sisyphus.job import Job
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_progress import check_inputs_still_finished
 from sisyphus.provenance.staging import prepare_code
 from sisyphus.store import copies, filesystem, removals
-from sisyphus.store.job_folder import work_dir_path
+from sisyphus.store.job_folder import folder_of, work_dir_path
 from sisyphus.store.records import Cause, Intent, Outcome, Step
 from sisyphus.store.task_files import History
 from sisyphus.task import Task, files_of, job_of, policy_of

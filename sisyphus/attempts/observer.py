@@ -30,9 +30,9 @@ from sisyphus.base.descendants import Shutdown, sweep_of
 from sisyphus.base.errors import UserError
 from sisyphus.base.process import ProcessId
 from sisyphus.engine import EngineBase, route
-from sisyphus.model.job_parts import folder_of
 from sisyphus.store.gang_files import RegistryFiles
 from sisyphus.store.hints import heartbeat_of
+from sisyphus.store.job_folder import folder_of
 from sisyphus.store.records import Cause, Claim, Intent, Outcome, Rqmt, Step
 from sisyphus.store.task_files import Attempt, History, TaskFiles
 from sisyphus.task import Task, files_of, job_of, policy_of, typed_rqmt

@@ -18,8 +18,7 @@ from sisyphus.base import visible_gpus
 from sisyphus.base.errors import BadValue, UserError
 from sisyphus.base.invocation import PACKAGE_FOLDER
 from sisyphus.base.process import host_name
-from sisyphus.model.job_parts import folder_of
-from sisyphus.store.job_folder import work_dir_path
+from sisyphus.store.job_folder import folder_of, work_dir_path
 from sisyphus.store.records import Rqmt
 from sisyphus.task import job_of, needs_of
 

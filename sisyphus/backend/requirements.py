@@ -13,8 +13,8 @@ from sisyphus.backend.values import CAPABILITIES, Placement, Refused, Request, R
 from sisyphus.base import units
 from sisyphus.base.errors import BadValue, UserError
 from sisyphus.engine import EngineBase, class_name_of, last_used, route, with_engine_key
-from sisyphus.model.job_parts import folder_of
 from sisyphus.store import faulty_hosts
+from sisyphus.store.job_folder import folder_of
 from sisyphus.store.literals import SUBMISSION_NOTES
 from sisyphus.store.records import Rqmt, plain
 from sisyphus.store.task_files import History

@@ -1,10 +1,10 @@
-"""What is said on the side: warnings about probable mistakes, with repeats folded, and how far a long step has come."""
+"""What is said on the side, as warnings and as progress, and how numbers and lists stand in any message."""
 
 import logging
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from sisyphus.base.errors import user_line
@@ -116,3 +116,26 @@ def watched(describe: Callable[[], str]) -> Iterator[None]:
     finally:
         over.set()
         thread.join()
+
+
+def duration(hours: float) -> str:
+    seconds = max(0, hours * 3600)
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{hours:.1f} h"
+
+
+def some(names: Sequence[str], limit: int = 3) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def counted(number: float, noun: str) -> str:
+    return f"{number:.10g} {noun}{'' if number == 1 else 's'}"
+
+
+def readable_size(size: float) -> str:
+    for unit in "KMG":
+        size /= 1024
+        if size < 1000:
+            return f"{size:.1f}{unit}"
+    return f"{size / 1024:.1f}T"

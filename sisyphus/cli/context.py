@@ -8,22 +8,31 @@ import json
 import logging
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TextIO
 
+from sisyphus import global_constants as s
 from sisyphus.base.errors import UserError
-from sisyphus.base.notices import printable
-from sisyphus.base.wording import some
+from sisyphus.base.notices import printable, some
 from sisyphus.cli.command import load_configs
 from sisyphus.cli.streams import stdout_for_the_answer_alone
-from sisyphus.cli.text import coloured, one_line
 from sisyphus.engine import process_engine
 from sisyphus.graph import graph
 from sisyphus.job import Job
+from sisyphus.manager.scheduler import FAILED
 from sisyphus.model.config_names import FORMS, is_config
 from sisyphus.ui.text import sis_command
 from sisyphus.views.search import Names, UnknownJob, job_on_disk, jobs_to_steer
 from sisyphus.views.snapshot import Overview
+
+_COLOURS = {
+    **dict.fromkeys((*FAILED, s.STATE_QUEUE_ERROR, s.STATE_INACCESSIBLE, s.STATE_INPUT_MISSING), 31),
+    **dict.fromkeys((s.STATE_QUEUE, s.STATE_HOLD, s.STATE_INTERRUPTED_RESUMABLE), 33),
+    s.STATE_RUNNING: 36,
+    s.STATE_FINISHED: 32,
+}
+_STATE_CELL = re.compile(rf"(?:^|(?<=  ))({'|'.join(_COLOURS)})(?=  |$)")
 
 
 class Context:
@@ -166,3 +175,20 @@ def choose(context: Context, words: Sequence[str], job_named: Callable[[str], Jo
             logging.error("%s", message)
         raise UnknownJob(f"{unknown[-1]}\nNothing was done to any job." if len(words) > 1 else unknown[-1])
     return list(chosen.values())
+
+
+def coloured(line: str) -> str:
+    return _STATE_CELL.sub(lambda state: f"\x1b[{_COLOURS[state[0]]}m{state[0]}\x1b[0m", line, count=1)
+
+
+def one_line(value: object) -> str:
+    return "" if value is None else " ".join(printable(str(value)).split())
+
+
+def columns(rows: Iterable[Sequence[object]], indent: str = "") -> Iterator[str]:
+    """Columns that are empty throughout take no room. Scripts read these lines, so none is wrapped or cut."""
+    from tabulate import tabulate
+
+    filled = filter(any, zip(*(map(one_line, row) for row in rows), strict=True))
+    table = tabulate(zip(*filled, strict=True), tablefmt="plain", disable_numparse=True)
+    return (indent + line for line in table.splitlines())

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from sisyphus import global_settings as gs
 from sisyphus.backend.values import Finding, error, ok
 from sisyphus.base.errors import describe_exception
-from sisyphus.base.wording import counted
+from sisyphus.base.notices import counted
 from sisyphus.cli.command import (
     Parser,
     add_configs,

@@ -15,14 +15,13 @@ from sisyphus import cleaner
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError
 from sisyphus.base.invocation import default_command
+from sisyphus.base.notices import counted, readable_size, some
 from sisyphus.base.process import user_name
-from sisyphus.base.wording import counted, readable_size, some
 from sisyphus.cli.command import (
     Parser,
     add_configs,
 )
-from sisyphus.cli.context import Context, with_context
-from sisyphus.cli.text import columns
+from sisyphus.cli.context import Context, columns, with_context
 from sisyphus.manager.removal import Removal, shown
 from sisyphus.store import removals, work_directory
 from sisyphus.store.job_folder import JobFolder

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from sisyphus import global_constants as s
-from sisyphus.base.wording import some
+from sisyphus.base.notices import some
 from sisyphus.cli.command import (
     Parser,
     add_configs,
@@ -13,8 +13,7 @@ from sisyphus.cli.command import (
     count,
     warn_of_overrides,
 )
-from sisyphus.cli.context import Context, with_context
-from sisyphus.cli.text import one_line
+from sisyphus.cli.context import Context, one_line, with_context
 from sisyphus.views.folding import Box, edges_between, fold
 from sisyphus.views.snapshot import Entry, is_stuck, state_counts
 

@@ -20,7 +20,7 @@ from sisyphus.backend.adapter import backend_of, backends_of
 from sisyphus.backend.requirements import why_refused
 from sisyphus.base import invocation, settings_files, units, visible_gpus
 from sisyphus.base.errors import BadValue, UserError
-from sisyphus.base.wording import counted
+from sisyphus.base.notices import counted
 from sisyphus.cli import launch_settings, streams
 from sisyphus.cli.command import Parser, typed_arguments
 from sisyphus.engine import EngineBase, last_used, process_engine, route
@@ -37,8 +37,8 @@ from sisyphus.manager.scheduler import FAILED
 from sisyphus.manager.stopper import Stopper
 from sisyphus.manager.task_watch import adopt_orphans
 from sisyphus.model import job_setup
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_progress import tasks_of
+from sisyphus.store.job_folder import folder_of
 from sisyphus.store.records import Rqmt
 from sisyphus.task import bind, files_of
 from sisyphus.ui.terminal.log_stream import LogStream

@@ -14,11 +14,10 @@ from sisyphus.cli.command import (
     count,
     warn_of_overrides,
 )
-from sisyphus.cli.context import Context, with_context
-from sisyphus.cli.text import columns
+from sisyphus.cli.context import Context, columns, with_context
 from sisyphus.job import Job
 from sisyphus.manager.liveness import is_live, live_ids
-from sisyphus.model.job_parts import folder_of
+from sisyphus.store.job_folder import folder_of
 from sisyphus.store.job_records import JobRecords, LogFile
 from sisyphus.views import job_logs
 

@@ -4,13 +4,12 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from sisyphus.base.wording import counted, some
+from sisyphus.base.notices import counted, some
 from sisyphus.cli.command import (
     Parser,
     add_configs,
 )
-from sisyphus.cli.context import Context, with_context
-from sisyphus.cli.text import columns, one_line
+from sisyphus.cli.context import Context, columns, one_line, with_context
 from sisyphus.views.plan import Plan, Submission, plan
 
 _MOST_SHOWN = 20

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 
-from sisyphus.base.wording import counted, duration
+from sisyphus.base.notices import counted, duration
 from sisyphus.cli.command import (
     Parser,
     add_configs,
 )
-from sisyphus.cli.context import Context, with_context
-from sisyphus.cli.text import columns
+from sisyphus.cli.context import Context, columns, with_context
 from sisyphus.views.attempts import TaskReport, report
 
 

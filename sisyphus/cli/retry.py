@@ -8,23 +8,22 @@ from typing import NamedTuple
 from sisyphus import global_constants as s
 from sisyphus.attempts.policy import WITH_ENGINE
 from sisyphus.base.errors import UserError, describe_denial, describe_exception
-from sisyphus.base.wording import some
+from sisyphus.base.notices import some
 from sisyphus.cli.command import (
     JOBS_HELP,
     Parser,
     add_configs,
     add_job,
 )
-from sisyphus.cli.context import Choice, Context, choose, with_context
-from sisyphus.cli.text import one_line
+from sisyphus.cli.context import Choice, Context, choose, one_line, with_context
 from sisyphus.job import Job
 from sisyphus.manager import removal
 from sisyphus.manager.liveness import is_live
 from sisyphus.manager.removal import job_folders, live_roots
 from sisyphus.manager.scheduler import FAILED
-from sisyphus.model.job_parts import folder_of
 from sisyphus.provenance.staging import describe_frozen
 from sisyphus.store import archive, snapshots, work_directory
+from sisyphus.store.job_folder import folder_of
 from sisyphus.task import files_of, policy_of
 from sisyphus.ui.terminal.removing import refuse_if_kept
 from sisyphus.views.search import job_on_disk

@@ -4,20 +4,19 @@ import logging
 from collections.abc import Iterator
 
 from sisyphus.base.errors import UserError
-from sisyphus.base.wording import counted, some
+from sisyphus.base.notices import counted, some
 from sisyphus.cli.command import (
     JOBS_HELP,
     Parser,
     add_configs,
     add_job,
 )
-from sisyphus.cli.context import Choice, Context, choose, with_context
-from sisyphus.cli.text import one_line
+from sisyphus.cli.context import Choice, Context, choose, one_line, with_context
 from sisyphus.job import Job
 from sisyphus.manager.liveness import is_live
 from sisyphus.manager.stopper import Stopped, Stopper
-from sisyphus.model.job_parts import folder_of
 from sisyphus.store import work_directory
+from sisyphus.store.job_folder import folder_of
 from sisyphus.views.states import why_inaccessible
 
 

@@ -11,8 +11,7 @@ from sisyphus.cli.command import (
     Parser,
     add_configs,
 )
-from sisyphus.cli.context import Context, with_context
-from sisyphus.cli.text import columns, one_line
+from sisyphus.cli.context import Context, columns, one_line, with_context
 from sisyphus.views.comparison import Row, table
 from sisyphus.views.search import jobs_matching
 

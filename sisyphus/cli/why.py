@@ -5,15 +5,14 @@ import time
 from collections.abc import Iterator
 
 from sisyphus import global_constants as s
-from sisyphus.base.wording import duration
+from sisyphus.base.notices import duration
 from sisyphus.cli.command import (
     Parser,
     add_configs,
     add_job,
 )
-from sisyphus.cli.context import Context, with_context
+from sisyphus.cli.context import Context, columns, one_line, with_context
 from sisyphus.cli.status import describe
-from sisyphus.cli.text import columns, one_line
 from sisyphus.job import Job
 from sisyphus.views.attempts import AttemptRow
 from sisyphus.views.why import Cause, Why

@@ -17,7 +17,7 @@ from sisyphus.backend.adapter import backends_of
 from sisyphus.backend.values import Finding, error, ok, warning
 from sisyphus.base import settings_files
 from sisyphus.base.errors import UserError
-from sisyphus.base.wording import readable_size
+from sisyphus.base.notices import readable_size
 from sisyphus.engine import EngineBase, EngineSelector
 from sisyphus.model import environment
 from sisyphus.store.job_folder import work_dir_path

@@ -27,9 +27,9 @@ from sisyphus.job import Job
 from sisyphus.manager import events as e
 from sisyphus.manager.driver import Driver
 from sisyphus.manager.loop import Loop
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_progress import tasks_of
 from sisyphus.store import filesystem, work_directory
+from sisyphus.store.job_folder import folder_of
 from sisyphus.task import Task, files_of
 
 _CONNECT_TIMEOUT_S = 60

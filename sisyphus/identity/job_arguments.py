@@ -16,7 +16,7 @@ from sisyphus.base import notices
 from sisyphus.base.errors import BadValue, UserTypeError
 from sisyphus.hash import short_hash
 from sisyphus.identity.object_state import SCALARS, Unhashable, remedy_for, state_of
-from sisyphus.model.job_parts import creators_of
+from sisyphus.job_path import creators_of
 
 if TYPE_CHECKING:
     from sisyphus.identity.hidden_state import HiddenState

@@ -16,6 +16,7 @@ from sisyphus.base.errors import UserError, describe_exception, is_denial
 from sisyphus.engine import EngineBase, route
 from sisyphus.graph import OutputPath, OutputReport, OutputTarget, SISGraph, added_targets, paths_completed_by, reach
 from sisyphus.job import Job
+from sisyphus.job_path import creators_of
 from sisyphus.loader import loading
 from sisyphus.manager import events as e
 from sisyphus.manager.agenda import NOTHING, Agenda, Prefetched
@@ -24,10 +25,9 @@ from sisyphus.manager.needs import Needs
 from sisyphus.manager.outbox import Held, Outbox
 from sisyphus.manager.scheduler import FAILED
 from sisyphus.model import job_progress
-from sisyphus.model.job_parts import creators_of, folder_of
 from sisyphus.model.job_progress import tasks_of
 from sisyphus.store import filesystem, removals
-from sisyphus.store.job_folder import HOLD
+from sisyphus.store.job_folder import HOLD, folder_of
 from sisyphus.task import job_of, typed_rqmt
 
 

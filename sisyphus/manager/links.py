@@ -26,11 +26,11 @@ from sisyphus.graph import (
     update_frequency_of,
 )
 from sisyphus.job import Job, created_jobs
+from sisyphus.job_path import creators_of
 from sisyphus.manager.needs import describe_absence, was_never_written
-from sisyphus.model.job_parts import creators_of
 from sisyphus.store import filesystem, work_directory
+from sisyphus.store.filesystem import overlapped
 from sisyphus.store.job_folder import work_dir_path
-from sisyphus.store.overlap import overlapped
 
 _REVIEW_DELAY_S = 3
 _REPORTS_SLICE_S = 0.05

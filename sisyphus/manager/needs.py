@@ -12,10 +12,10 @@ from sisyphus.graph import OutputTarget, SISGraph
 from sisyphus.job import Job, created_jobs
 from sisyphus.job_path import AbstractPath, availability_hook
 from sisyphus.manager.events import Need
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_progress import follows_creator
 from sisyphus.model.traits import EarlyPath, traits_of
 from sisyphus.store import filesystem
+from sisyphus.store.job_folder import folder_of
 
 
 class Watch(NamedTuple):

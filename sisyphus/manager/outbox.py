@@ -14,7 +14,7 @@ from sisyphus.attempts.policy import TO_SUBMIT
 from sisyphus.backend import Backend, DeferSubmission, Submission
 from sisyphus.backend.adapter import NamedReceipt
 from sisyphus.engine import EngineBase
-from sisyphus.model.job_parts import folder_of
+from sisyphus.store.job_folder import folder_of
 from sisyphus.task import Task, files_of, job_of
 
 _NOT_SENT = object()  # in the place of a receipt

@@ -16,12 +16,11 @@ from sisyphus.base.notices import Progress
 from sisyphus.base.process import ProcessId
 from sisyphus.graph import graph, line_of
 from sisyphus.job import Job
-from sisyphus.job_path import AbstractPath
+from sisyphus.job_path import AbstractPath, creators_of
 from sisyphus.loader import config_manager, loading
 from sisyphus.manager.liveness import is_live
-from sisyphus.model.job_parts import creators_of, folder_of
 from sisyphus.store import filesystem, records, removals, work_directory
-from sisyphus.store.job_folder import JobFolder, work_dir_path
+from sisyphus.store.job_folder import JobFolder, folder_of, work_dir_path
 from sisyphus.store.reach import Inputs, Reach, place
 from sisyphus.store.records import Cause, Step
 from sisyphus.store.task_files import FINISHED, History

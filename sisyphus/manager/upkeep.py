@@ -13,12 +13,12 @@ from sisyphus.base.notices import printable
 from sisyphus.job import Job
 from sisyphus.manager import events as e
 from sisyphus.manager.driver import Driver
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.traits import EarlyPath
 from sisyphus.provenance.staleness import StalenessCheck
 from sisyphus.store import snapshots
+from sisyphus.store.filesystem import BATCH, overlapped
 from sisyphus.store.hints import CHECKED, CLEANED, JobIndex
-from sisyphus.store.overlap import BATCH, overlapped
+from sisyphus.store.job_folder import folder_of
 
 _PATIENCE_S = 2
 _PAUSE_S = 2  # between two rounds, so that each has enough to do

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from sisyphus import global_settings as gs
 from sisyphus.base import settings_files
-from sisyphus.model.job_parts import folder_of
 from sisyphus.store import snapshots
+from sisyphus.store.job_folder import folder_of
 from sisyphus.store.snapshots import FrozenCode
 
 if TYPE_CHECKING:

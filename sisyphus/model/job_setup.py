@@ -12,9 +12,8 @@ from sisyphus.base import notices
 from sisyphus.base.errors import UserTypeError
 from sisyphus.identity import job_arguments
 from sisyphus.model import frozen_code
-from sisyphus.model.job_parts import folder_of
 from sisyphus.store import argument_records, literals
-from sisyphus.store.job_folder import LAUNCHED
+from sisyphus.store.job_folder import LAUNCHED, folder_of
 
 if TYPE_CHECKING:
     from sisyphus.job import Job

@@ -13,12 +13,11 @@ from sisyphus.base.errors import UserError
 from sisyphus.job import Job
 from sisyphus.job_path import check_unchanged
 from sisyphus.model import frozen_code
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.traits import traits_of
 from sisyphus.provenance import staleness
 from sisyphus.provenance.task_sources import git_commit, recipe_folder
 from sisyphus.store import snapshots
-from sisyphus.store.job_folder import JobFolder
+from sisyphus.store.job_folder import JobFolder, folder_of
 from sisyphus.store.snapshots import FrozenCode, content_name
 
 _SOURCES = ".py .pyi .pyx .sh .bash .pl .awk .lua .c .cc .cpp .cu .cuh .h .hpp"

@@ -12,9 +12,9 @@ from typing import Any
 from sisyphus import global_settings as gs
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, Path
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.traits import EarlyPath, Traits, traits_of
 from sisyphus.store import snapshots
+from sisyphus.store.job_folder import folder_of
 from sisyphus.store.snapshots import TaskSources
 
 LARGEST_DIGESTED = 1 << 20

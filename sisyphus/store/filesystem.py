@@ -3,8 +3,10 @@
 import contextlib
 import errno
 import os
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from sisyphus.base.units import LARGEST_TEXT_FILE, LONGEST_LOG_TAIL
 
@@ -14,6 +16,12 @@ _VISIBILITY_TIMEOUT_S = 75  # NFS may remember "not found" for a minute
 _LONGEST_TAIL = 256 * 1024
 _AT_FDCWD, _AT_STATX_FORCE_SYNC, _STATX_SIZE = -100, 0x2000, 0x200
 _CANNOT_LINK = (errno.EXDEV, errno.EMLINK, *NO_HARD_LINKS)
+_Result = TypeVar("_Result")
+BATCH = 1024  # few enough for the answers to be fresh when they are used
+FEWEST = 16
+_PROBES = 4
+_SLOW_S = 0.0001  # on a local disk, threads would only get in each other's way
+_THREADS = 32
 
 
 def draft_name(path: str) -> str:
@@ -310,3 +318,33 @@ def read_handwritten(path: str) -> str:
     if "\0" in text:
         raise OSError(errno.EILSEQ, "It is not UTF-8 text")
     return text.replace("\ufeff", "")  # files that were joined have several byte-order marks
+
+
+def overlapped(reads: Sequence[Callable[[], _Result] | None]) -> list[_Result | None]:
+    """None for a read that is missing or fails. Its caller repeats that one where it can deal with the error."""
+    results: list[_Result | None] = [None] * len(reads)
+    todo = iter([(index, read) for index, read in enumerate(reads) if read is not None])
+
+    def perform(entries: Iterator[tuple[int, Callable[[], _Result]]]) -> None:
+        for index, read in entries:
+            with contextlib.suppress(Exception):
+                results[index] = read()
+
+    waits = []
+    for _, entry in zip(range(_PROBES), todo, strict=False):
+        began = _time_spent_waiting()
+        perform(iter([entry]))
+        waits.append(_time_spent_waiting() - began)
+    count = min(_THREADS, len(reads) // 2) if sum(wait > _SLOW_S for wait in waits) > _PROBES // 2 else 0
+    # Daemons, so that Ctrl-C waits for no file server.
+    threads = [threading.Thread(target=perform, args=(todo,), name="read", daemon=True) for _ in range(count)]
+    for thread in threads:
+        thread.start()
+    perform(todo)
+    for thread in threads:
+        thread.join()
+    return results
+
+
+def _time_spent_waiting() -> float:
+    return time.perf_counter() - time.thread_time()

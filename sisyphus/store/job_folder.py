@@ -1,12 +1,14 @@
 """One job's folder in the work directory."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os
 import stat
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sisyphus import global_constants as names
 from sisyphus import global_settings as gs
@@ -15,6 +17,9 @@ from sisyphus.base.process import host_name
 from sisyphus.store import filesystem, literals, records, task_files
 from sisyphus.store.records import OutputSizes, Rqmt
 from sisyphus.store.task_files import PRIVATE, History, TaskFiles
+
+if TYPE_CHECKING:
+    from sisyphus.job import Job
 
 HOLD = "hold"
 LAUNCHED = "STARTED BY: sis launch"  # a line of the info file
@@ -42,7 +47,7 @@ class JobFolder:
         self.path = path
 
     @classmethod
-    def containing(cls, output: str) -> "tuple[JobFolder, str] | None":
+    def containing(cls, output: str) -> tuple[JobFolder, str] | None:
         """The job folder in which a file lies, and the file's name under output/, going by its path alone."""
         separator = f"/{names.JOB_OUTPUT}/"
         end = output.find(separator)
@@ -256,3 +261,7 @@ def _remove_old(folder: str) -> None:
         if filesystem.age_s(f"{folder}/{name}") > _KEPT_FOR_S:
             with contextlib.suppress(OSError):
                 filesystem.remove_tree(f"{folder}/{name}")
+
+
+def folder_of(job: Job) -> JobFolder:
+    return JobFolder(job._sis_path(abspath=True))

@@ -14,7 +14,7 @@ from sisyphus.attempts.foreign import OWN_USAGE_KEY
 from sisyphus.base import units
 from sisyphus.checkpoints import finding
 from sisyphus.job import Job
-from sisyphus.model.job_parts import folder_of
+from sisyphus.store.job_folder import folder_of
 from sisyphus.store.job_records import JobRecords
 from sisyphus.store.records import Cause, Policy, Restart, Rqmt, Step, Verdict
 from sisyphus.store.task_files import Attempt

@@ -13,11 +13,10 @@ from sisyphus.base import notices
 from sisyphus.job import Job, created_jobs
 from sisyphus.job_path import Variable
 from sisyphus.model import job_setup
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.traits import traits_of
 from sisyphus.store import argument_records, filesystem, literals
 from sisyphus.store.argument_records import ABSENT, Tree, is_path, job_of, share_an_alias, text_of, value_of, varying
-from sisyphus.store.job_folder import JobFolder, work_dir_path
+from sisyphus.store.job_folder import JobFolder, folder_of, work_dir_path
 from sisyphus.store.job_records import JobRecords
 from sisyphus.views.attempts import attempts
 from sisyphus.views.search import Names, job_on_disk

@@ -12,9 +12,9 @@ from sisyphus.base import notices
 from sisyphus.base.errors import describe_exception
 from sisyphus.engine import EngineBase
 from sisyphus.job import Job
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_progress import bound_tasks, is_held, tasks_of
 from sisyphus.model.traits import PlannedGroup, traits_of
+from sisyphus.store.job_folder import folder_of
 from sisyphus.store.records import Rqmt
 from sisyphus.store.task_files import History
 from sisyphus.task import Task, job_of

@@ -16,10 +16,9 @@ from sisyphus.base.errors import UserError
 from sisyphus.graph import OutputPath
 from sisyphus.job import Job
 from sisyphus.manager.liveness import stand_in
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_setup import argument_record
 from sisyphus.store import argument_records, work_directory
-from sisyphus.store.job_folder import JobFolder, work_dir_path
+from sisyphus.store.job_folder import JobFolder, folder_of, work_dir_path
 from sisyphus.views.folding import Group
 from sisyphus.views.snapshot import Entry, Overview, Snapshot, aliases, is_output, output_name, reach
 from sisyphus.views.states import creators_of

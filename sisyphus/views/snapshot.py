@@ -16,9 +16,9 @@ from sisyphus.graph import OutputPath, OutputReport, OutputTarget, SISGraph, add
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, availability_hook
 from sisyphus.manager.scheduler import FAILED, JobStatus
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.traits import EarlyPath, traits_of
 from sisyphus.provenance.staleness import StalenessCheck
+from sisyphus.store.job_folder import folder_of
 from sisyphus.views.states import StateReader, broken_by, creators_of, inputs_of, real, with_hooks
 
 if TYPE_CHECKING:

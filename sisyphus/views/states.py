@@ -17,9 +17,9 @@ from sisyphus.job import Job, created_jobs
 from sisyphus.job_path import AbstractPath
 from sisyphus.manager.needs import must_be_on_disk, was_never_written, why_missing
 from sisyphus.manager.scheduler import JobFacts, JobStatus, Steps, combined_state, job_status
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_progress import bound_tasks, completed_fraction_of, follows_creator, is_held, job_info, tasks_of
 from sisyphus.model.traits import EarlyPath
+from sisyphus.store.job_folder import folder_of
 from sisyphus.store.job_records import JobRecords
 from sisyphus.store.task_files import History
 from sisyphus.task import Task, needs_of

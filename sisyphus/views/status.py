@@ -13,8 +13,8 @@ from sisyphus.base.errors import describe_denial
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
 from sisyphus.manager.scheduler import JobStatus
-from sisyphus.model.job_parts import folder_of
 from sisyphus.store import metrics_file
+from sisyphus.store.job_folder import folder_of
 from sisyphus.store.task_files import TaskFiles
 from sisyphus.views.attempts import amount
 from sisyphus.views.search import Names

@@ -13,9 +13,8 @@ from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, availability_hook
 from sisyphus.manager.needs import describe_absence, why_missing
 from sisyphus.manager.scheduler import FAILED
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.traits import EarlyPath
-from sisyphus.store.job_folder import HOLD
+from sisyphus.store.job_folder import HOLD, folder_of
 from sisyphus.store.job_records import JobRecords, LogFile
 from sisyphus.store.records import Cause as Ending
 from sisyphus.store.task_files import TaskFiles

@@ -6,8 +6,8 @@ import re
 from simulation import recipe
 from simulation.filesystem import ROOT
 from sisyphus import global_settings as gs
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_progress import tasks_of
+from sisyphus.store.job_folder import folder_of
 from sisyphus.store.records import Cause
 from sisyphus.task import job_of
 

@@ -45,7 +45,7 @@ class PlainNames(_ListsFaults):
     def faults(self, graph):
         for module in sorted(graph.find_descendants("sisyphus")):
             stem = Path(*module.split("."))
-            file = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
+            file = stem.with_suffix(".py") if stem.with_suffix(".py").exists() else stem / "__init__.py"
             tree = ast.parse(file.read_text())
             defined = set(_defined_in(tree))
             if PRIVATE.match(stem.name):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import sisyphus
 from sisyphus.cli.main import build_parser
-from sisyphus.ui.web import frame, site
+from sisyphus.ui.web import frame, serving
 
 LISTING = Path(__file__).parents[1] / "data" / "public-api.txt"
 SETTINGS_MODULES = ("sisyphus.global_settings", "sisyphus.global_constants")
@@ -16,7 +16,7 @@ SETTINGS_MODULES = ("sisyphus.global_settings", "sisyphus.global_constants")
 
 def current():
     lines = set(_command_line("sis", build_parser()))
-    lines.update(f"sis web serves {route}" for route in [*site._VIEWS, f"{frame.JOB}<id>"])
+    lines.update(f"sis web serves {route}" for route in [*serving._VIEWS, f"{frame.JOB}<id>"])
     for name in ["sisyphus", *(module.name for module in pkgutil.iter_modules(sisyphus.__path__, "sisyphus."))]:
         if not name.rpartition(".")[2].startswith("_"):
             module = importlib.import_module(name)

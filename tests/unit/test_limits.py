@@ -20,9 +20,9 @@ from sisyphus.engines import LocalEngine, SlurmEngine
 from sisyphus.engines.hosts.pool import Host, read_hostfile
 from sisyphus.engines.partitions import read_partitions
 from sisyphus.jobs import TrainingJob, WorkerGroup
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_progress import tasks_of
 from sisyphus.store import archive, filesystem
+from sisyphus.store.job_folder import folder_of
 from sisyphus.store.job_records import JobRecords
 from sisyphus.ui.terminal.log_stream import LogStream
 from sisyphus.views import job_logs

@@ -16,9 +16,8 @@ from sisyphus.graph import OutputPath, added_targets, graph, name_below_output
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
 from sisyphus.manager.removal import job_folders, live_roots
-from sisyphus.model.job_parts import folder_of
 from sisyphus.store import work_directory
-from sisyphus.store.job_folder import JobFolder, work_dir_path
+from sisyphus.store.job_folder import JobFolder, folder_of, work_dir_path
 from sisyphus.store.reach import Reach
 from sisyphus.tools import hardlink_or_copy
 

@@ -14,9 +14,9 @@ from sisyphus.graph import OutputTarget, graph, walk
 from sisyphus.identity.path_search import find_paths
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, Variable
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_setup import argument_text
 from sisyphus.store import filesystem
+from sisyphus.store.job_folder import folder_of
 from sisyphus.store.job_records import JobRecords
 from sisyphus.views import job_logs
 from sisyphus.views.search import Names, jobs_matching

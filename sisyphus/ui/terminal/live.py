@@ -17,9 +17,9 @@ from sisyphus.base.notices import printable
 from sisyphus.job import Job
 from sisyphus.manager.driver import Driver
 from sisyphus.manager.scheduler import FAILED, Steps
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_progress import completed_fraction_of, job_info
 from sisyphus.store import metrics_file
+from sisyphus.store.job_folder import folder_of
 from sisyphus.task import Task, files_of, job_of
 from sisyphus.ui.text import can_redraw
 

@@ -8,9 +8,8 @@ from typing import Any
 
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import BadValue, UserError
-from sisyphus.base.notices import printable
+from sisyphus.base.notices import printable, readable_size
 from sisyphus.base.parameters import check_mode, one_or_many
-from sisyphus.base.wording import readable_size
 from sisyphus.graph import graph, inputs_first
 from sisyphus.job import Job, created_jobs
 from sisyphus.job_path import AbstractPath

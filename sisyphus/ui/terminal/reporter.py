@@ -14,18 +14,17 @@ from sisyphus.base import notices
 from sisyphus.base.errors import UserError
 from sisyphus.base.notices import printable
 from sisyphus.job import Job, created_jobs
-from sisyphus.job_path import AbstractPath, availability_hook
+from sisyphus.job_path import AbstractPath, availability_hook, creators_of
 from sisyphus.manager import events as e
 from sisyphus.manager.driver import Driver
 from sisyphus.manager.needs import Watch, describe_absence
 from sisyphus.manager.scheduler import FAILED
 from sisyphus.manager.task_watch import next_poll_at
-from sisyphus.model.job_parts import creators_of, folder_of
 from sisyphus.model.job_progress import job_info
 from sisyphus.model.job_setup import argument_record
 from sisyphus.model.traits import traits_of
 from sisyphus.store import argument_records, filesystem
-from sisyphus.store.job_folder import JobFolder
+from sisyphus.store.job_folder import JobFolder, folder_of
 from sisyphus.store.records import Cause, Restart
 from sisyphus.store.snapshots import frozen_for
 from sisyphus.store.task_files import TaskFiles

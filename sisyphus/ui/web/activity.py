@@ -6,9 +6,9 @@ import time
 from typing import NamedTuple
 
 from sisyphus import global_constants as s
-from sisyphus.base.wording import readable_size
+from sisyphus.base.notices import readable_size
 from sisyphus.job_path import AbstractPath
-from sisyphus.model.job_parts import folder_of
+from sisyphus.store.job_folder import folder_of
 from sisyphus.ui.web import frame as f
 from sisyphus.ui.web.charts import number
 from sisyphus.ui.web.html import Content, Html, tag

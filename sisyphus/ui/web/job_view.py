@@ -7,9 +7,9 @@ from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError, describe_denial
 from sisyphus.job_path import AbstractPath
-from sisyphus.model.job_parts import folder_of
 from sisyphus.provenance.staleness import why_stale
 from sisyphus.store import argument_records, metrics_file
+from sisyphus.store.job_folder import folder_of
 from sisyphus.store.job_records import JobRecords, LogFile
 from sisyphus.store.records import Cause, NewerFormat
 from sisyphus.ui.web import frame as f

@@ -1,24 +1,57 @@
-"""Keeps the page supplied with snapshots: from a manager's knowledge, or by looking for itself."""
+"""Leads each address to its view, and keeps the views supplied with snapshots. No address becomes a file name."""
 
 import contextlib
 import math
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from http import HTTPStatus
+from importlib import resources
 from typing import Any
 
 from sisyphus.engine import process_engine
 from sisyphus.graph import SISGraph, graph_for
 from sisyphus.job import Job
 from sisyphus.manager.driver import Driver
-from sisyphus.ui.web.server import serving
-from sisyphus.ui.web.site import Site
+from sisyphus.ui.web import frame as f
+from sisyphus.ui.web import graph_view, job_view, overview, timeline
+from sisyphus.ui.web.html import tag
+from sisyphus.ui.web.server import Request, Response, serving
 from sisyphus.views.snapshot import Overview, Snapshot, snapshot_of
 
+_VIEWS = {
+    f.OVERVIEW: overview.render,
+    f.JOBS: overview.render_list,
+    f.GRAPH: graph_view.render,
+    f.GRAPH.rstrip("/"): graph_view.render,
+    f.TIMELINE: timeline.render,
+}
+_STATIC = {"page.css": "text/css", "page.js": "text/javascript", "icon.svg": "image/svg+xml"}
 _SHORTEST_LIFE_S = 1
 _DUTY = 10  # taking snapshots uses at most a tenth of the time
 _PATIENCE_S = 0.5
+
+
+class Site:
+    def __init__(self, snapshot: Callable[[], Snapshot], configs: Sequence[str]) -> None:
+        self._snapshot = snapshot
+        self._configs = configs
+        folder = resources.files("sisyphus.ui.web") / "static"
+        self._static = {
+            f"/static/{name}": Response((folder / name).read_text("utf-8"), kind=kind) for name, kind in _STATIC.items()
+        }
+
+    def answer(self, request: Request) -> Response:
+        if request.path in self._static:
+            return self._static[request.path]
+        page = f.Page(request, self._snapshot(), self._configs)
+        if request.path in _VIEWS:
+            return Response(_VIEWS[request.path](page))
+        if request.path.startswith(f.JOB) and (entry := page.snapshot.entries.get(request.path.removeprefix(f.JOB))):
+            return Response(job_view.render(page, entry))
+        missing = page.document("Not found", tag("h1", "Not found"), f.dim("This graph has no such job or page."))
+        return Response(missing, HTTPStatus.NOT_FOUND)
 
 
 def show_jobs_in_webserver(port: int, jobs: Any) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from sisyphus import global_constants as s
 from sisyphus.attempts.policy import WITH_ENGINE
-from sisyphus.model.job_parts import folder_of
+from sisyphus.store.job_folder import folder_of
 from sisyphus.store.job_records import JobRecords
 from sisyphus.ui.web import frame as f
 from sisyphus.ui.web.html import Html, tag

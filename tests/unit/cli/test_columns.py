@@ -1,6 +1,6 @@
 """The plain tables of the commands."""
 
-from sisyphus.cli.text import columns
+from sisyphus.cli.context import columns
 
 
 def test_cells_line_up_and_an_empty_column_takes_no_room():

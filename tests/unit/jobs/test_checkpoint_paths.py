@@ -17,9 +17,9 @@ from sisyphus.base.errors import UserError
 from sisyphus.checkpoints import kept_copies
 from sisyphus.jobs import CheckpointPattern, SelectBestJob, TrainingJob
 from sisyphus.manager.scheduler import Steps
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_progress import tasks_of
 from sisyphus.store import metrics_file
+from sisyphus.store.job_folder import folder_of
 from sisyphus.tools import sis_hash
 from sisyphus.ui.terminal.live import activity_of
 

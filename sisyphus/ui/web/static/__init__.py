@@ -1,1 +1,0 @@
-"""The files that the page loads. As a package, this folder gets into every build."""
