@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from sisyphus.base.errors import UserError
-from sisyphus.base.limits import LONGEST_LOG_TAIL
+from sisyphus.base.units import LONGEST_LOG_TAIL
 from sisyphus.cli.command import (
     Parser,
     add_configs,
@@ -14,11 +14,10 @@ from sisyphus.cli.command import (
     count,
     warn_of_overrides,
 )
-from sisyphus.cli.context import Context, with_context
-from sisyphus.cli.text import columns
+from sisyphus.cli.context import Context, columns, with_context
 from sisyphus.job import Job
 from sisyphus.manager.liveness import is_live, live_ids
-from sisyphus.model.job_parts import folder_of
+from sisyphus.store.job_folder import folder_of
 from sisyphus.store.job_records import JobRecords, LogFile
 from sisyphus.views import job_logs
 

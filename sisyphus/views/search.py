@@ -11,15 +11,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
-from sisyphus.base import recipe_finder
+from sisyphus.base import settings_files
 from sisyphus.base.errors import UserError
 from sisyphus.graph import OutputPath
 from sisyphus.job import Job
 from sisyphus.manager.liveness import stand_in
-from sisyphus.model.job_parts import folder_of
 from sisyphus.model.job_setup import argument_record
 from sisyphus.store import argument_records, work_directory
-from sisyphus.store.job_folder import JobFolder, work_dir_path
+from sisyphus.store.job_folder import JobFolder, folder_of, work_dir_path
 from sisyphus.views.folding import Group
 from sisyphus.views.snapshot import Entry, Overview, Snapshot, aliases, is_output, output_name, reach
 from sisyphus.views.states import creators_of
@@ -248,7 +247,7 @@ def config_functions(named: Iterable[str]) -> Iterator[ConfigFunction]:
     """In the default config, the config package and the named files. They are parsed, and not run."""
     files = [gs.CONFIG_FILE_DEFAULT, *(name for name in named if name.endswith(".py"))]
     roots = dict.fromkeys(map(os.path.abspath, files), os.getcwd())
-    for root in (os.getcwd(), *recipe_finder.folders_for(gs.CONFIG_PREFIX)):
+    for root in (os.getcwd(), *settings_files.folders_for(gs.CONFIG_PREFIX)):
         roots |= dict.fromkeys(_python_files(os.path.join(root, gs.CONFIG_PREFIX)), root)
     for file, root in sorted(roots.items()):
         module = os.path.relpath(file, root).removesuffix(".py").removesuffix("/__init__").replace("/", ".")
