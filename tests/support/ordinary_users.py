@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import psutil
+import tabulate
 
 import sisyphus
 
@@ -27,7 +28,7 @@ def public_sis(with_torch=False):
     if with_torch:
         unwanted = shutil.ignore_patterns("__editable__*", "ray")
         shutil.copytree(Path(psutil.__file__).parents[1], packages, ignore=unwanted, dirs_exist_ok=True)
-    for package in (sisyphus, psutil):
+    for package in (sisyphus, psutil, tabulate):
         folder = Path(package.__file__).parent
         shutil.copytree(
             folder, packages / folder.name, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True

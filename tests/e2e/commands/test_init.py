@@ -29,7 +29,9 @@ def test_the_table_has_what_sinfo_says_and_marks_the_rest(setup, tmp_path):
         import json
         from sisyphus import gs
         fields = "name", "gpus_per_node", "gpu_type", "max_time", "max_mem", "max_nodes"
-        print(json.dumps([[getattr(one, key) for key in fields] for one in gs.engine().engines["long"]._partitions()]))
+        from sisyphus.backend.adapter import backend_of
+        table = backend_of(gs.engine().engines["long"]).partitions()
+        print(json.dumps([[getattr(one, key) for key in fields] for one in table]))
     """)
     assert json.loads(table) == [
         ["cpu", None, None, 40 / 60, 1464, None],

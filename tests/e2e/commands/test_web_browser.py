@@ -18,7 +18,7 @@ print("this is rank", os.environ["RANK"], flush=True)
 runtime.report_progress(30, 120)
 if os.environ["RANK"] == "0":
     for step, loss in enumerate([4, 3, float("nan"), 2.5], 1):
-        metrics_file.append(_metrics.file_of(".."), step * 10, {"loss": loss})
+        metrics_file.append(metrics_file.file_of(".."), step * 10, {"loss": loss})
 while not os.path.exists(os.environ["GO"]):
     time.sleep(0.02)
 print(*range(300), "the end", sep="\\n")

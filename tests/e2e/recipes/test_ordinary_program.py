@@ -84,11 +84,8 @@ def test_threads_of_settings_their_imports_and_the_engine_serve_each_node_in_eac
                 wait_for("0.1")
                 raise RuntimeError("once")
 
-        def recovering(task):
-            from sisyphus.store.records import Policy, RecoveryRules
-            return Policy(resumable=True, recovery=RecoveryRules(retries=1))
-
-        Task._policy = recovering
+        from sisyphus.store.records import Policy, RecoveryRules
+        Task._own_policy = Policy(resumable=True, recovery=RecoveryRules(retries=1))
     """
     settings = """
         CLEANUP_ENVIRONMENT = False
