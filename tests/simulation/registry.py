@@ -164,7 +164,7 @@ class World:
     @contextlib.contextmanager
     def in_place(self):
         with (
-            mock.patch.multiple(gang_files, _files=self.files, _make_folder=lambda path: None),
+            mock.patch.multiple(gang_files, filesystem=self.files, _make_folder=lambda path: None),
             mock.patch.object(records, "read_published", self.files.read_published),
         ):
             yield
