@@ -31,7 +31,7 @@ from sisyphus.store.task_files import TaskFiles
 from sisyphus.worker.failures import last_words
 from sisyphus.worker.node import NodeProcesses
 from sisyphus.worker.task_process import Assignment
-from sisyphus.worker.watchdog import Watchdog, long_timeout_s
+from sisyphus.worker.watchdog import Watchdog
 
 _HANDLER_PAUSE_S = 0.25  # a rank that is still starting may install its handler later
 _STACK_DUMP_S = 5
@@ -122,9 +122,7 @@ class TaskRun:
             with contextlib.suppress(OSError):
                 filesystem.remove(self._files.progress_file(number))  # an earlier generation's
             if rules.hang_timeout is not None:
-                self._watchdog = Watchdog(
-                    self._files, number, self._context, policy.checkpoints, rules.hang_timeout, long_timeout_s(rules)
-                )
+                self._watchdog = Watchdog(self._files, number, self._context, policy, rules.hang_timeout)
 
     def pause_s(self, now: float) -> float:
         look_at = math.inf if self._watchdog is None else self._watchdog.look_at

@@ -15,7 +15,7 @@ from sisyphus.checkpoints import finding
 from sisyphus.model.task_context import TaskContext
 from sisyphus.store import filesystem
 from sisyphus.store.gang_files import DONE, ENDING, IDLE, GenerationFiles
-from sisyphus.store.records import Cause, CheckpointLayout, Outcome, RecoveryRules
+from sisyphus.store.records import Cause, Outcome, Policy, RecoveryRules
 from sisyphus.store.task_files import TaskFiles
 from sisyphus.worker.children import STOP_SIGNALS
 from sisyphus.worker.failures import outcome_of_status
@@ -41,42 +41,35 @@ def long_timeout_s(rules: RecoveryRules | None) -> float:
 class Watchdog:
     """Runs on the master, where rank 0 reports its steps."""
 
-    def __init__(
-        self,
-        files: TaskFiles,
-        number: int,
-        context: TaskContext,
-        layout: CheckpointLayout | None,
-        timeout_s: float,
-        long_s: float,
-    ) -> None:
+    def __init__(self, files: TaskFiles, number: int, context: TaskContext, policy: Policy, timeout_s: float) -> None:
+        long_s = long_timeout_s(policy.recovery)
         self.look_at = 0.0
         self._files = files
         self._number = number
-        self._board, self._teardown = GenerationFiles(context.board), GenerationFiles(context.board)
+        self._shared = GenerationFiles(context.board)
         self._nodes = len(context.hosts)
-        self._layout = layout
+        self._layout = policy.checkpoints
         self._timeout_s = timeout_s
-        self._long_s = long_s
-        self._silence, self._long_silence, self._startup = Lease(timeout_s), Lease(self._long_s), Lease(self._long_s)
+        self._interval_s = min(timeout_s, long_s) / _LOOKS_PER_TIMEOUT
+        self._silence, self._long_silence, self._startup = Lease(timeout_s), Lease(long_s), Lease(long_s)
 
     def advance(self, now: float) -> Outcome | None:
         if now < self.look_at:
             return None
-        self.look_at = now + min(self._timeout_s, self._long_s) / _LOOKS_PER_TIMEOUT
+        self.look_at = now + self._interval_s
         progress = self._files.progress(self._number)
         checkpoint = self._newest_checkpoint()
-        signs = (self._log_sizes() if progress is None else progress.step, checkpoint, self._teardown.count_done())
+        signs = (self._log_sizes() if progress is None else progress.step, checkpoint, self._shared.count_done())
         can_write = filesystem.can_write(self._files.job_folder)
         self._silence.observe(signs, now, can_write)
         self._long_silence.observe(signs, now, can_write)
         self._startup.observe(None, now, can_write)
         is_starting = progress is None and not self._startup.expired  # output alone does not say that it has started
-        is_past_last_step = (progress is not None and progress.step == progress.total) or DONE in self._board.flags()
+        is_past_last_step = (progress is not None and progress.step == progress.total) or DONE in self._shared.flags()
         is_saving = is_past_last_step or (checkpoint is not None and not checkpoint[1])
         if not self._silence.expired or is_starting or (is_saving and not self._long_silence.expired):
             return None
-        if self._teardown.count_nodes(ENDING) == self._nodes:
+        if self._shared.count_nodes(ENDING) == self._nodes:
             return None  # the work is done, and each node sees its own ranks out
         sign = "wrote no output" if progress is None else f"stayed at step {progress.step:g}"
         detail = f"it hung: it {sign} for more than {self._timeout_s:g} s. Each rank's log ends with its Python stack"
