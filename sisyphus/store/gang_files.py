@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -140,13 +139,6 @@ class GenerationFiles:
 
     def flags(self) -> frozenset[str]:
         return filesystem.listing(self._folder) & {DONE, ALERTED, WARNED, CUT_SHORT}
-
-    def settled_flags(self, done_file: str | None) -> frozenset[str]:
-        """Past this host's cache. A done_file that exists counts as DONE."""
-        filesystem.refresh(self._folder)
-        if done_file is not None:
-            filesystem.refresh(os.path.dirname(done_file))
-        return self.flags() | ({DONE} if done_file is not None and filesystem.is_visible(done_file) else frozenset())
 
     def set(self, name: str, value: Any) -> None:
         """`value` is anything that JSON can hold."""

@@ -85,8 +85,7 @@ class Conclusion:
         if not may_be_cut_short or not all_succeeded or outcome.cause not in (Cause.SUCCEEDED, Cause.INTERRUPTED):
             return outcome
         done_file = policy.done_file and os.path.join(self._files.job_folder, policy.done_file)
-        board = GenerationFiles(self._files.registry_folder(self._claimed.number, generation))
-        flags = settled_flags(board, done_file)
+        flags = settled_flags(self._files.registry_folder(self._claimed.number, generation), done_file)
         if DONE in flags:
             return Outcome(Cause.SUCCEEDED)
         is_plain = policy.checkpoints is None

@@ -23,12 +23,12 @@ LAUNCHER = "launcher"  # it starts others, here or elsewhere, and gets no signal
 
 MPI_AGENT = __name__  # the module that mpirun calls in place of ssh
 
+_EARLIER = "uphill: the done_file before this run"
 _CHORE_INTERVAL_S = 0.2
 _FOR_THE_RANKS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 _supervisor: Channel | None = None
 _workers_path = ""
-_EARLIER = "uphill: the done_file before this run"
 
 
 class CutShort(BaseException):
@@ -63,7 +63,8 @@ def run_processes(
     assert _supervisor is not None and context is not None
     board = GenerationFiles(context.board)
     flush_output()
-    _note_done_file(board, done_file)
+    if done_file is not None and (version := _version(done_file)) is not None:
+        board.set(_EARLIER, version)  # to tell one that this run writes from one that an earlier run has left
     # A scheduler signals every process. This one must see the ranks through saving, and maybe finishing.
     before = {number: signal.signal(number, lambda *_: board.raise_flag(ALERTED)) for number in _FOR_THE_RANKS}
     _supervisor.send({"start": [_with_pid_file(spec, context.board)._asdict() for spec in specs]})
@@ -73,7 +74,7 @@ def run_processes(
         sys.exit("The supervisor is gone.")
     for number, handler in before.items():
         signal.signal(number, handler)
-    flags = settled_flags(board, done_file)
+    flags = settled_flags(context.board, done_file)
     if DONE not in flags and (ALERTED in flags or done_file is not None):
         board.raise_flag(CUT_SHORT)
         raise CutShort
@@ -99,18 +100,17 @@ def torchrun_defaults() -> dict[str, str]:
     }
 
 
-def _note_done_file(board: GenerationFiles, done_file: str | None) -> None:
-    """To tell one that this run writes from one that an earlier run has left."""
-    if done_file is not None and (version := _version(done_file)) is not None:
-        board.set(_EARLIER, version)
-
-
-def settled_flags(board: GenerationFiles, done_file: str | None) -> frozenset[str]:
-    """After a signal, only a new done_file counts as DONE. With no signal, a script may find nothing left to do."""
-    flags = board.settled_flags(done_file)
-    if done_file is not None and ALERTED in flags and board.get(_EARLIER) == _version(done_file):
-        return board.flags()
-    return flags
+def settled_flags(folder: str, done_file: str | None) -> frozenset[str]:
+    """A generation's flags, past this host's cache. A done_file that exists counts as DONE."""
+    filesystem.refresh(folder)
+    board = GenerationFiles(folder)
+    flags = board.flags()
+    if done_file is None:
+        return flags
+    filesystem.refresh(os.path.dirname(done_file))
+    # After a signal, only a new one counts. With no signal, a script may find nothing left to do.
+    is_left_over = ALERTED in flags and board.get(_EARLIER) == _version(done_file)
+    return flags | {DONE} if filesystem.is_visible(done_file) and not is_left_over else flags
 
 
 def _version(path: str) -> list[int] | None:
