@@ -209,7 +209,7 @@ class _Names:
     def _key(name: str) -> str:
         if not isinstance(name, str):
             raise UserTypeError(f'runtime.names got {name!r} as a name. Give a string, as in "actor/0".')
-        return f"user: {name}"  # ours share the board
+        return f"user: {name}"  # ours lie in the same folder
 
 
 names = _Names()

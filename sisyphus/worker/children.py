@@ -130,7 +130,7 @@ class Children:
         self.label = descendants.node_label(allocation_id)
         self.peak_rss_kb = 0
         self.cpu_s = 0.0
-        self.keeper: descendants.Reaper | None = None
+        self.reaper: descendants.Reaper | None = None
         self._signals = signals
         self._grace_s = grace_s
         self._has_any = False
@@ -178,13 +178,13 @@ class Children:
         finally:
             os._exit(127)
 
-    def start_keeper(self) -> None:
-        self.keeper = self.keeper or descendants.Reaper(self.label, self._grace_s)
+    def start_reaper(self) -> None:
+        self.reaper = self.reaper or descendants.Reaper(self.label, self._grace_s)
 
-    def dismiss_keeper(self) -> None:
-        if self.keeper is not None:
-            self.keeper.dismiss()
-        self.keeper = None
+    def dismiss_reaper(self) -> None:
+        if self.reaper is not None:
+            self.reaper.dismiss()
+        self.reaper = None
 
     def ended(self) -> dict[int, int]:
         """Statuses by pid, since the last call. Adopted orphans are among them."""
@@ -202,7 +202,7 @@ class Children:
             with contextlib.suppress(psutil.Error):
                 if child.status() != psutil.STATUS_ZOMBIE:
                     pids.add(child.pid)
-        return pids - {self.keeper and self.keeper.pid, _resource_tracker_pid()}
+        return pids - {self.reaper and self.reaper.pid, _resource_tracker_pid()}
 
     def _reap(self) -> None:
         while True:

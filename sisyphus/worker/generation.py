@@ -112,7 +112,7 @@ class TaskRun:
         self._gang = gang
         self._files, self._context = assignment.files, assignment.context
         self._policy = policy
-        self._board = gang_files.GenerationFiles(self._context.board)
+        self._shared = gang_files.GenerationFiles(self._context.board)
         self._warned_pids: set[int] = set()
         self._warn_again_at = math.inf
         self._is_warned = False
@@ -141,7 +141,7 @@ class TaskRun:
     def report(self, outcome: Outcome) -> None:
         if outcome.cause is Cause.SUCCEEDED:
             self._gang.report_success()
-        elif self._is_warned and not outcome.hung and (self._warned_pids or gang_files.ALERTED in self._board.flags()):
+        elif self._is_warned and not outcome.hung and (self._warned_pids or gang_files.ALERTED in self._shared.flags()):
             # Scripts exit in many ways once they have saved. A true failure will show again in the next attempt.
             detail = f"it stopped after the warning of its time limit ({outcome.detail})"
             self._gang.report_failure(Outcome(Cause.INTERRUPTED, detail, outcome.log, planned=True))
@@ -157,13 +157,13 @@ class TaskRun:
         with contextlib.suppress(OSError):
             filesystem.touch(self._context.stop_flag)
             if end.cause is not Cause.SUCCEEDED and self.node.user_pids():
-                self._board.raise_flag(gang_files.ALERTED)
+                self._shared.raise_flag(gang_files.ALERTED)
 
     def warn(self) -> None:
         if self._is_warned:
             return
         with contextlib.suppress(OSError):  # then it is tried again
-            self._board.raise_flag(gang_files.WARNED)
+            self._shared.raise_flag(gang_files.WARNED)
             filesystem.touch(self._context.stop_flag)
             self._is_warned, self._warn_again_at = True, 0
             if self._context.node_rank == 0:
@@ -175,7 +175,7 @@ class TaskRun:
         self._warn_again_at = now + _HANDLER_PAUSE_S
         for pid in self.node.user_pids() - self._warned_pids:
             if handlers := descendants.handlers_of(signal.SIGUSR1, pid):
-                self._board.raise_flag(gang_files.ALERTED)
+                self._shared.raise_flag(gang_files.ALERTED)
                 descendants.send(handlers, signal.SIGUSR1)
                 self._warned_pids.add(pid)
 

@@ -25,7 +25,7 @@ from sisyphus.worker.task_process import Assignment
 from sisyphus.worker.watchdog import Rank, Teardown
 
 _EXIT_PATIENCE_S = 60  # for threads and exit handlers of a task whose method has returned
-_KEEPER_AFTER_S = 0.1  # a shorter task is not worth another fork; the manager sweeps up after it
+_REAPER_AFTER_S = 0.1  # a shorter task is not worth another fork; the manager sweeps up after it
 _LATECOMERS_PATIENCE_S = 3  # the node that failed first may be slow to say so
 _FIRST_TO_FAIL = "uphill: the node that failed first"
 _CONTROLLER_IS_DONE = "uphill: the controller is done"
@@ -177,9 +177,9 @@ class NodeProcesses:
     @property
     def pause_s(self) -> float:
         is_exiting = self._task_pid is not None and self._returned_at is not None
-        is_young = self._task_pid is not None and self._children.keeper is None
+        is_young = self._task_pid is not None and self._children.reaper is None
         if is_young or is_exiting or self._failures or self._foreign:
-            return _KEEPER_AFTER_S
+            return _REAPER_AFTER_S
         return self._teardown.look_at - time.monotonic() if self.ran_ranks else math.inf
 
     @property
@@ -229,8 +229,8 @@ class NodeProcesses:
             self._is_task_waiting = False
             with contextlib.suppress(ConnectionError):
                 self._channel.send({"succeeded": True})
-        if (self._task_pid is not None or self._own) and now - self._started_at >= _KEEPER_AFTER_S:
-            self._children.start_keeper()
+        if (self._task_pid is not None or self._own) and now - self._started_at >= _REAPER_AFTER_S:
+            self._children.start_reaper()
         return self._result(now)
 
     def let_go(self) -> None:
@@ -271,9 +271,9 @@ class NodeProcesses:
     def _first_failure(self, now: float) -> Outcome | None:
         """Once a controller is done, its workers may fail, however long the task then takes to end."""
         first, grave = self._failures.first(now), self._grave_failures.first(now)
-        board = GenerationFiles(self._context.board)
+        shared = GenerationFiles(self._context.board)
         with contextlib.suppress(OSError):
-            if first != grave and (board.get(_CONTROLLER_IS_DONE) or DONE in board.flags()):
+            if first != grave and (shared.get(_CONTROLLER_IS_DONE) or DONE in shared.flags()):
                 return grave
         return first
 
@@ -351,9 +351,9 @@ class NodeProcesses:
     def _patience_s(self, spec: ProcessSpec) -> float:
         """In a gang, one failure causes the next within milliseconds, and nodes keep time less well than that."""
         if spec.patience_s and spec.role != LAUNCHER and self._place:
-            board, own = GenerationFiles(self._context.board), self._context.node_rank
+            shared, own = GenerationFiles(self._context.board), self._context.node_rank
             with contextlib.suppress(OSError):
-                if board.get(_FIRST_TO_FAIL, own) != own:
+                if shared.get(_FIRST_TO_FAIL, own) != own:
                     return spec.patience_s + _LATECOMERS_PATIENCE_S
-                board.set(_FIRST_TO_FAIL, own)
+                shared.set(_FIRST_TO_FAIL, own)
         return spec.patience_s

@@ -61,12 +61,12 @@ def run_processes(
     """Returns when all ranks on this node have completed their work. If one fails, the supervisor ends the task."""
     context = task_context.current()
     assert _supervisor is not None and context is not None
-    board = GenerationFiles(context.board)
+    shared = GenerationFiles(context.board)
     flush_output()
     if done_file is not None and (version := _version(done_file)) is not None:
-        board.set(_EARLIER, version)  # to tell one that this run writes from one that an earlier run has left
+        shared.set(_EARLIER, version)  # to tell one that this run writes from one that an earlier run has left
     # A scheduler signals every process. This one must see the ranks through saving, and maybe finishing.
-    before = {number: signal.signal(number, lambda *_: board.raise_flag(ALERTED)) for number in _FOR_THE_RANKS}
+    before = {number: signal.signal(number, lambda *_: shared.raise_flag(ALERTED)) for number in _FOR_THE_RANKS}
     _supervisor.send({"start": [_with_pid_file(spec, context.board)._asdict() for spec in specs]})
     while while_waiting is not None and not select.select([_supervisor], [], [], _CHORE_INTERVAL_S)[0]:
         while_waiting()
@@ -76,7 +76,7 @@ def run_processes(
         signal.signal(number, handler)
     flags = settled_flags(context.board, done_file)
     if DONE not in flags and (ALERTED in flags or done_file is not None):
-        board.raise_flag(CUT_SHORT)
+        shared.raise_flag(CUT_SHORT)
         raise CutShort
 
 
@@ -103,13 +103,13 @@ def torchrun_defaults() -> dict[str, str]:
 def settled_flags(folder: str, done_file: str | None) -> frozenset[str]:
     """A generation's flags, past this host's cache. A done_file that exists counts as DONE."""
     filesystem.refresh(folder)
-    board = GenerationFiles(folder)
-    flags = board.flags()
+    shared = GenerationFiles(folder)
+    flags = shared.flags()
     if done_file is None:
         return flags
     filesystem.refresh(os.path.dirname(done_file))
     # After a signal, only a new one counts. With no signal, a script may find nothing left to do.
-    is_left_over = ALERTED in flags and board.get(_EARLIER) == _version(done_file)
+    is_left_over = ALERTED in flags and shared.get(_EARLIER) == _version(done_file)
     return flags | {DONE} if filesystem.is_visible(done_file) and not is_left_over else flags
 
 

@@ -196,7 +196,7 @@ class Supervisor:
                 if run is not None:
                     run.node.close()
                     self._closed = run.node
-                self._children.dismiss_keeper()
+                self._children.dismiss_reaper()
             case Do.CONFIRM_STOP:
                 if self._closed is not None and self._closed.has_succeeded:
                     gang.report_success()

@@ -186,7 +186,7 @@ def test_processes_are_gone_before_anything_else_happens(steps):
             assert event is Seen.PROCESSES_GONE
         if isinstance(before, WITH_PROCESSES):
             assert Do.CONCLUDE not in actions and Do.LEAVE not in actions
-            if not isinstance(after, WITH_PROCESSES) and event is not Seen.CRASH:  # the keeper then ends them
+            if not isinstance(after, WITH_PROCESSES) and event is not Seen.CRASH:  # the reaper then ends them
                 assert event is Seen.PROCESSES_GONE and Do.CLOSE_TASK in actions
 
 
