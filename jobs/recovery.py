@@ -25,6 +25,7 @@ from sisyphus.task import Task, with_policy
 
 if TYPE_CHECKING:
     from sisyphus.worker.processes import ProcessSpec
+
 _MODES = ("auto", "fault", "resume", "disabled")
 _RESUME_FROM = "uphill: resume from"
 _DIAGNOSTICS = {
@@ -186,11 +187,14 @@ class RecoverableJob(CheckpointedJob):
 
     def _task(self, rqmt: Rqmt, needs: Collection[str] = ()) -> Task:
         self._check_recovery()
-        rqmt = rqmt | ({"spare_nodes": self.spare_nodes} if self.spare_nodes else {})
-        rqmt = rqmt | ({"chain": self.chain} if self.chain > 1 else {})
+        needs = {*needs, containers.OWN_CONTAINERS}
+        if self.spare_nodes:
+            rqmt = rqmt | {"spare_nodes": self.spare_nodes}
+        if self.chain > 1:
+            rqmt = rqmt | {"chain": self.chain}
+            needs.add("chain")
         is_resumable = self._mode != "disabled"
         task = Task("run", resume="run" if is_resumable else None, rqmt=rqmt)
-        needs = {*needs, containers.OWN_CONTAINERS, *(["chain"] if self.chain > 1 else [])}
         rules = None if self.recover is None else _rules_of(self.recover)
         policy = Policy(
             is_resumable, checkpoints=self._checkpoint_layout(), recovery=rules, done_file=self._done_file_in_job()
@@ -203,11 +207,9 @@ class RecoverableJob(CheckpointedJob):
 
     def _checkpoint_layout(self) -> CheckpointLayout:
         named = self.checkpoints
-        return (
-            CheckpointLayout()
-            if named is None
-            else CheckpointLayout(named.pattern, named.complete, self._ranks_per_checkpoint())
-        )
+        if named is None:
+            return CheckpointLayout()
+        return CheckpointLayout(named.pattern, named.complete, self._ranks_per_checkpoint())
 
     def _done_file_in_job(self) -> str | None:
         return self.done_file and f"{names.JOB_OUTPUT}/{finding.OUT}/{self.done_file}"

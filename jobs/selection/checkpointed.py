@@ -38,10 +38,6 @@ class Retention:
     def kept(self) -> KeptCheckpoints:
         return KeptCheckpoints(self.folder, self._layout())
 
-    @property
-    def has_pins(self) -> bool:
-        return bool(self._pins)
-
     def pin(self, holder: str, step: int | None = None) -> None:
         self._pins.setdefault(holder, set()).add(step)
         self._unwritten.add(holder)
@@ -70,7 +66,7 @@ class Retention:
 
     def secure(self, step: int) -> None:
         """Before a manager hands a checkpoint out. The training may have failed, and then has no node 0."""
-        if self.has_pins and not self._job._sis_finished():
+        if self._pins and not self._job._sis_finished():
             self.write_pins()
             with self.forgiving():
                 self.kept.keep(step)
@@ -126,8 +122,7 @@ class CheckpointedJob(Job):
         count, aside = self._sis_retention.kept.set_aside()
         if count:
             where = os.path.relpath(aside, self._sis_retention.folder)
-            noun = "checkpoint" if count == 1 else "checkpoints"
-            logging.warning("Starting afresh: moved %d old %s to %s.", count, noun, where)
+            logging.warning("Starting afresh: moved %s to %s.", notices.counted(count, "old checkpoint"), where)
 
     # Known to this process alone
 

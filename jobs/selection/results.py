@@ -14,7 +14,7 @@ from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError, UserTypeError, describe_exception, user_line
 from sisyphus.graph import OutputTarget, SISGraph, added_targets, graph
 from sisyphus.hash import short_hash
-from sisyphus.identity.object_state import Unhashable
+from sisyphus.identity.object_state import Unhashable, is_filled
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, Path, sort_key
 from sisyphus.jobs.selection.checkpoint_path import (
@@ -86,7 +86,7 @@ def _identity(function: Any) -> Any:
     if not isinstance(function, FunctionType):
         return function
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    captured = {name: cell.cell_contents for name, cell in cells if _is_filled(cell)}
+    captured = {name: cell.cell_contents for name, cell in cells if is_filled(cell)}
     return function.__module__, function.__qualname__, captured, function.__defaults__, function.__kwdefaults__
 
 
@@ -96,14 +96,10 @@ def _frozen(function: Any) -> Any:
         return functools.partial(_frozen(function.func), *function.args, **function.keywords)
     if not isinstance(function, FunctionType) or not function.__closure__:
         return function
-    cells = tuple(CellType(cell.cell_contents) if _is_filled(cell) else cell for cell in function.__closure__)
+    cells = tuple(CellType(cell.cell_contents) if is_filled(cell) else cell for cell in function.__closure__)
     twin = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__, cells)
     twin.__kwdefaults__ = function.__kwdefaults__
     return twin
-
-
-def _is_filled(cell: CellType) -> bool:
-    return cell != CellType()
 
 
 class _StepTarget(OutputTarget):

@@ -105,9 +105,8 @@ class KeptCheckpoints:
 
     def survey(self) -> Survey:
         listed = [name.partition("-") for name in filesystem.listing(self._folder)]
-        seen, kept = (
-            {int(n) for kind, _, n in listed if kind == wanted and n.isdigit()} for wanted in ("seen", "step")
-        )
+        seen = {int(n) for kind, _, n in listed if kind == "seen" and n.isdigit()}
+        kept = {int(n) for kind, _, n in listed if kind == "step" and n.isdigit()}
         own = finding.candidates(finding.folder_of(self._job_folder, self._layout), self._layout)
         return Survey(seen | kept, kept, {step for step, _ in own})
 
@@ -193,10 +192,8 @@ class KeptCheckpoints:
         """Moves all checkpoints, copies and metrics. Returns how many steps, and where to ("" for nowhere)."""
         found = self.survey()
         folder, metrics = finding.folder_of(self._job_folder, self._layout), metrics_file.file_of(self._job_folder)
-        paths, has_metrics = (
-            [path for _, path in finding.candidates(folder, self._layout)],
-            filesystem.is_visible(metrics),
-        )
+        paths = [path for _, path in finding.candidates(folder, self._layout)]
+        has_metrics = filesystem.is_visible(metrics)
         aside = finding.move_aside(folder, paths) if paths or has_metrics or found.seen else ""
         if has_metrics:
             os.rename(metrics, f"{aside}/{metrics_file.NAME}")

@@ -9,7 +9,7 @@ import hashlib
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterator
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from sisyphus import global_settings as gs
@@ -163,7 +163,7 @@ class _Digester:
         if isinstance(value, type):
             body = {name: item for name, item in vars(value).items() if name[:2] != "__" or callable(item)}
             return value.__qualname__, value.__bases__, body
-        cells = [cell.cell_contents for cell in value.__closure__ or () if _is_bound(cell)]
+        cells = [cell.cell_contents for cell in value.__closure__ or () if object_state.is_filled(cell)]
         return value.__qualname__, value.__code__, cells, value.__defaults__, value.__kwdefaults__
 
     def _tensor(self, tensor: Any) -> Iterator[Any]:
@@ -207,14 +207,6 @@ def _attributes(mapping: dict[Any, Any]) -> Any:
     if not isinstance(state, dict):
         return state
     return {name: value for name, value in state.items() if name not in mapping or mapping[name] is not value}
-
-
-def _is_bound(cell: CellType) -> bool:
-    try:
-        cell.cell_contents  # noqa: B018
-    except ValueError:
-        return False
-    return True
 
 
 @functools.cache

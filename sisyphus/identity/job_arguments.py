@@ -47,13 +47,7 @@ def _parameters(init: Callable[..., Any]) -> tuple[Callable[..., dict[str, Any]]
     parameters = list(inspect.signature(init, follow_wrapped=False).parameters.values())
     positional = [one.name for one in parameters[1:] if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
     variadic = [one.name for one in parameters[1:] if one.kind in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
-    return _make_binder(parameters), positional, variadic
-
-
-def _make_binder(parameters: list[Any]) -> Callable[..., dict[str, Any]]:
-    """A function with these parameters: Python then does the binding, exactly and many times faster."""
-    import inspect
-
+    # The binder is a function with these parameters: Python then does the binding, exactly and many times faster.
     bare = inspect.Signature([one.replace(default=one.empty, annotation=one.empty) for one in parameters])
     entries = ", ".join(f"{one.name!r}: {one.name}" for one in parameters[1:])
     scope: dict[str, Any] = {}
@@ -62,7 +56,7 @@ def _make_binder(parameters: list[Any]) -> Callable[..., dict[str, Any]]:
     optional = [one for one in parameters if one.default is not one.empty]
     binder.__defaults__ = tuple(one.default for one in optional if one.kind is not one.KEYWORD_ONLY)
     binder.__kwdefaults__ = {one.name: one.default for one in optional if one.kind is one.KEYWORD_ONLY}
-    return binder
+    return binder, positional, variadic
 
 
 def checked_tags(tags: Any) -> set[str]:

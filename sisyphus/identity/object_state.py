@@ -87,6 +87,10 @@ def hides_state(obj: Any) -> bool:
     return _may_hide_state(kind)
 
 
+def is_filled(cell: types.CellType) -> bool:
+    return cell != types.CellType()
+
+
 def _is_importable(function: types.FunctionType) -> bool:
     """Not so for a wrapper that has only taken another function's name."""
     found: Any = sys.modules.get(function.__module__)

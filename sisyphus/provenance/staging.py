@@ -26,11 +26,12 @@ _CODE_SUFFIXES = tuple(f"{_SOURCES} {_CONFIGURATION}".split())
 _LARGEST_FILE = 1 << 20
 _MOST_IN_A_FOLDER_WITHOUT_PYTHON = 200
 _MOST_ENTRIES = 100_000
+_TRIES = 3
 _SCAN_DUTY = 10  # a scan is reused for this many times as long as it took, so that a sweep needs only one
 
 _contents: dict[str, tuple[tuple[int, ...], str]] = {}
 _scans: dict[str, tuple[float, "Scan"]] = {}
-_TRIES = 3
+_latest: dict[tuple[str, ...], tuple[list["Scan"], str]] = {}  # by roots: the snapshot, and what it was made from
 _commits: dict[tuple[str, str], str | None] = {}  # by snapshot and recipe folder
 
 
@@ -46,10 +47,6 @@ def scan(root: str) -> Scan:
         ended = time.monotonic()
         _scans[root] = ended + _SCAN_DUTY * (ended - began), found
     return _scans[root][1]
-
-
-def forget_scans() -> None:
-    _scans.clear()
 
 
 def content_of(path: str) -> str:
@@ -128,9 +125,6 @@ def _is_code(entry: os.DirEntry[str]) -> bool:
     return "." not in entry.name and bool(entry.stat().st_mode & 0o100) and entry.stat().st_size <= _LARGEST_FILE
 
 
-_latest: dict[tuple[str, ...], tuple[list[Scan], str]] = {}  # by roots: the snapshot, and what it was made from
-
-
 def prepare_code(job: Job) -> None:
     frozen = snapshots.frozen_for(folder_of(job).path)
     new = _freeze(job) if frozen is None and gs.STAGE_CODE else None
@@ -177,7 +171,7 @@ def _snapshot_of(roots: tuple[str, ...]) -> str:
         try:
             snapshot = snapshots.take({path: content for one in scans for path, content in one.files.items()})
         except snapshots.EditedMeanwhile as error:
-            forget_scans()
+            _scans.clear()
             edited = str(error)
             continue
         for path in (path for one in scans for path in one.others):

@@ -53,13 +53,10 @@ class JobFolder:
         end = output.find(separator)
         while end != -1:
             folder = cls(output[:end])
-            if "." in os.path.basename(folder.path) and folder._looks_like_a_job():
+            if "." in os.path.basename(folder.path) and os.path.exists(f"{folder.path}/{names.JOB_INFO}"):
                 return folder, output[end + len(separator) :]
             end = output.find(separator, end + 1)
         return None
-
-    def _looks_like_a_job(self) -> bool:
-        return os.path.exists(f"{self.path}/{names.JOB_INFO}")
 
     def names(self) -> frozenset[str]:
         return filesystem.listing(self.path)

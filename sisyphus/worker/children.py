@@ -34,11 +34,8 @@ class Signals:
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
         self._before: dict[int, Any] = {signal.SIGCHLD: signal.signal(signal.SIGCHLD, lambda *_: None)}
         for number in noted:
-            self._note(number)
-
-    def _note(self, number: int) -> None:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
-            self._before[number] = signal.signal(number, self._handle)
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
+                self._before[number] = signal.signal(number, self._handle)
 
     def note_warning(self) -> None:
         """Schedulers send it to every process of a task, so it is one that harms none."""

@@ -226,9 +226,8 @@ class Supervisor:
         if not self._fence.check_if_stale():
             return Seen.SUPERSEDED
         teardown = Teardown(assignment.context, long_timeout_s(self._claimed.spec.policy.recovery))
-        node = NodeProcesses(
-            self._children, assignment, None if self._output is Output.TERMINAL else log, name, teardown
-        )
+        own_log = None if self._output is Output.TERMINAL else log
+        node = NodeProcesses(self._children, assignment, own_log, name, teardown)
         self._run = TaskRun(node, self._gang, assignment, self._claimed)
         return None
 

@@ -82,7 +82,10 @@ def main(supervisor: Channel, options: argparse.Namespace) -> NoReturn:
     redirect_output(order["log"])
     files = JobFolder(order["job_folder"]).task(order["task_name"], order["task_id"])
     if "context" not in order:
-        _answer(supervisor, files, options)
+        try:
+            supervisor.send(_describe(files, _load_engine(options)))
+        finally:
+            exit_promptly(0)
     assignment = Assignment(files, order["rqmt"], build(TaskContext, order["context"]), order["submitted_elsewhere"])
     own_pid, end = os.getpid(), Exit()
     _log_the_line_of_a_segfault()
@@ -122,13 +125,6 @@ def _load_engine(options: argparse.Namespace) -> EngineBase:
     engine = start_up.activate_engine(options.engine)
     engine.get_task_id(options.task_id)  # a site's engine may keep the answer for its init_worker
     return engine
-
-
-def _answer(supervisor: Channel, files: TaskFiles, options: argparse.Namespace) -> NoReturn:
-    try:
-        supervisor.send(_describe(files, _load_engine(options)))
-    finally:
-        exit_promptly(0)
 
 
 def _describe(files: TaskFiles, engine: EngineBase) -> Message:
