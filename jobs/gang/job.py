@@ -237,7 +237,7 @@ def _place_among(hosts: Sequence[str]) -> int:
 
 def _worker_variables(groups: Groups, workers: Sequence[Worker]) -> list[dict[str, str]]:
     """For each worker. It sees only its own GPUs, so to torch it is a node with one rank."""
-    address = _own_address()
+    address = addresses.own_address_towards(own_context().master_addr)  # on the network over which the nodes have met
     masters = _masters(workers, address)
     interfaces = {name: value for name, value in runtime.rendezvous().env.items() if name.endswith("_SOCKET_IFNAME")}
     gpus = iter(_own_gpus(sum(groups[worker.group].gpu for worker in workers)))
@@ -255,13 +255,6 @@ def _worker_variables(groups: Groups, workers: Sequence[Worker]) -> list[dict[st
         }
         for name, number in workers
     ]
-
-
-def _own_address() -> str:
-    """The one on the network over which the nodes have met."""
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((own_context().master_addr, 9))  # only looks up the route; nothing is sent
-        return str(probe.getsockname()[0])
 
 
 def _masters(workers: Sequence[Worker], address: str) -> dict[str, Any]:

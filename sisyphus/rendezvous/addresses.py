@@ -66,14 +66,18 @@ def master_address(own: Sequence[str], others: Sequence[tuple[Sequence[str], Seq
     return str(max(map(ipaddress.IPv4Interface, [LOOPBACK, *own]), key=merit).ip)
 
 
+def own_address_towards(address: str) -> str:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((address, 9))  # only looks up the route; nothing is sent
+        return str(probe.getsockname()[0])
+
+
 def interface_towards(address: str) -> str | None:
     """The name of the interface through which this host reaches `address`."""
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        try:
-            probe.connect((address, 9))  # only looks up the route; nothing is sent
-        except OSError:
-            return None
-        source = probe.getsockname()[0]
+    try:
+        source = own_address_towards(address)
+    except OSError:
+        return None
     return next((name for name, own in _interfaces() if str(own.ip) == source), None)
 
 
