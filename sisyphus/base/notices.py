@@ -12,13 +12,13 @@ from sisyphus.base.errors import user_line
 log = logging.getLogger("sisyphus")
 
 _MOST_LINES_OF_A_KIND = 5
+_FIRST_AFTER_S = 2
+_LONGEST_PAUSE_S = 15
 _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x1b\][^\x07\x1b\n]*\x07|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 _shown: set[tuple[str, str]] = set()
 _held_back: dict[str, dict[str, tuple[str, int]]] | None = None
 _silent = False
-_FIRST_AFTER_S = 2
-_LONGEST_PAUSE_S = 15
 
 
 def printable(text: str) -> str:

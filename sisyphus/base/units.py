@@ -93,7 +93,8 @@ def count(rqmt: dict[str, Any], key: str, unit: str, least: int) -> int:
 def amount(rqmt: Mapping[str, Any], key: str) -> float:
     number = number_in(rqmt.get(key) or 0)
     if number is None or not 0 <= number < _LARGEST_AMOUNT or (key == "gpu" and number % 1):
-        raise BadValue(f"{key}={rqmt[key]!r} is not an amount. Give a {'whole ' * (key == 'gpu')}number from 0 up.")
+        wanted = "whole number" if key == "gpu" else "number"
+        raise BadValue(f"{key}={rqmt[key]!r} is not an amount. Give a {wanted} from 0 up.")
     return number
 
 

@@ -118,7 +118,7 @@ def _compare(before: Any, after: Any, route: str) -> Iterator[Difference]:
 
 def _compare_parts(step: str, before: dict[Any, Any], after: dict[Any, Any], route: str) -> Iterator[Difference]:
     for key in before | after:
-        yield from _compare(before.get(key, "(absent)"), after.get(key, "(absent)"), route + step.format(key))
+        yield from _compare(before.get(key, ABSENT), after.get(key, ABSENT), route + step.format(key))
 
 
 def as_text(value: Any) -> str:
