@@ -79,7 +79,7 @@ class Run:
         self._end(Outcome(Cause.FAILED, "it saved and left"))
 
     def orphan(self):
-        """What it has started outlives a killed worker until the keeper has ended that."""
+        """What it has started outlives a killed worker until the reaper has ended that."""
         self.send(signal.SIGTERM)
         self._world.kernel.after(_KEEPERS_GRACE_S, lambda: self.send(signal.SIGKILL))
 
@@ -134,7 +134,7 @@ class Children:
         run = system.world.kernel.process.run
         return {run.pid} if run is not None and run.is_alive else set()
 
-    def dismiss_keeper(self):
+    def dismiss_reaper(self):
         pass
 
 
