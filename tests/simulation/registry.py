@@ -47,6 +47,9 @@ class Filesystem:
         self.operations += 1
         self.world.between_operations()
 
+    def make_subfolder(self, path):
+        pass
+
     def listing(self, folder):
         self._step()
         names = self._cached(folder, self.world.listing_cache_s, lambda: frozenset(self.folders[folder]))
@@ -164,7 +167,7 @@ class World:
     @contextlib.contextmanager
     def in_place(self):
         with (
-            mock.patch.multiple(gang_files, filesystem=self.files, _make_folder=lambda path: None),
+            mock.patch.object(gang_files, "filesystem", self.files),
             mock.patch.object(records, "read_published", self.files.read_published),
         ):
             yield
