@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sisyphus import global_constants as s
@@ -123,7 +123,7 @@ class StateReader:
         if not listed:
             kind = type(job), tasks[0].name(), repr(rqmts[0]), repr(needs_of(tasks[0]))
             if kind not in self._accepted:  # of a sweep's new jobs, one asks for all
-                self._check_submission(tasks[0], dict.fromkeys(tasks[0].task_ids()[:1], History()))
+                self._check_submission(tasks[0])
                 self._accepted.add(kind)
             return
         id_counts = [len(task.task_ids()) for task in tasks]
@@ -133,18 +133,20 @@ class StateReader:
                 steps.set(task_id, status)
             if combined_state(steps.counts) != s.STATE_FINISHED:
                 facts.steps = steps
-                due = [task_id for task_id, status in steps.statuses.items() if status.state in TO_SUBMIT]
-                if due and not facts.held:
-                    self._check_submission(task, folder.histories(task.name(), due[:1]))
+                if any(steps.counts[state] for state in TO_SUBMIT) and not facts.held:
+                    self._check_submission(task)
                 return
         facts.finished = True
 
-    def _check_submission(self, task: Task, histories: Mapping[int, History]) -> None:
-        """Raises what would keep a manager from submitting it."""
+    def _check_submission(self, task: Task) -> None:
+        """Raises what would keep a manager from submitting it.
+
+        As for a first attempt: a later one would run `update_rqmt`, and ask the scheduler how the last has ended.
+        """
         from sisyphus.backend.requirements import plan_submission
 
-        for task_id, history in histories.items():
-            plan_submission(self.engine, task, task_id, history)
+        for task_id in task.task_ids()[:1]:
+            plan_submission(self.engine, task, task_id, History())
 
 
 def broken_by(error: Exception) -> JobStatus:

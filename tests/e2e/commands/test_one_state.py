@@ -3,7 +3,7 @@
 import re
 
 from support.harness import wait_until
-from support.inspect_lab import data, lab, snapshot, states
+from support.inspect_lab import RECIPE, data, lab, snapshot, states
 from support.web_lab import Client
 
 CONSOLE = """
@@ -74,6 +74,33 @@ def test_a_job_that_its_engine_refuses_is_an_error_everywhere(setup):
     assert seen == dict.fromkeys(seen, "error")
     setup.write("go")
     manager.wait(status=1)
+
+
+TELLING = """
+class Telling(Step):
+    def tasks(self):
+        print("tasks were listed")
+        yield Task("run", resume="run", update_rqmt=update_rqmt)
+
+def update_rqmt(last_rqmt, last_usage):
+    print("rqmt was updated")
+    return last_rqmt
+"""
+
+
+def telling_lab(setup):
+    lab(setup, """output(Telling("one", does="wait_for('go')"))""").recipe(RECIPE + TELLING)
+
+
+def test_the_state_of_an_interrupted_job_is_found_without_updating_its_rqmt(setup):
+    telling_lab(setup)
+    manager = setup.start_manager()
+    wait_until(setup.runs)
+    setup.sis("stop", "one")
+    manager.wait(status=1)
+    setup.sis("retry", "one")
+    assert "rqmt was updated" in setup.sis("plan")
+    assert "rqmt was updated" not in setup.sis("status")
 
 
 TRAINING = """
