@@ -12,7 +12,7 @@ from sisyphus.base import notices
 from sisyphus.base.errors import describe_exception
 from sisyphus.engine import EngineBase
 from sisyphus.job import Job
-from sisyphus.model.job_progress import bound_tasks, is_held, tasks_of
+from sisyphus.model.job_progress import bound_tasks, is_held
 from sisyphus.model.traits import PlannedGroup, traits_of
 from sisyphus.store.job_folder import folder_of
 from sisyphus.store.records import Rqmt
@@ -76,7 +76,7 @@ def plan(overview: Overview, names: Names, jobs: Sequence[Job], brief: bool = Fa
         is_waiting, tasks = status.state == s.STATE_WAITING, None
         try:
             with notices.silenced() if is_waiting else contextlib.nullcontext():
-                tasks = bound_tasks(job) if is_waiting else tasks_of(job)
+                tasks = overview.tasks.get(job._sis_id()) or bound_tasks(job)
             for task in tasks:
                 task_ids = status.ids_in(*TO_SUBMIT) if task.name() == status.task else task.task_ids()
                 submissions += _submissions(

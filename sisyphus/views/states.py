@@ -33,6 +33,7 @@ class StateReader:
     def __init__(self, engine: EngineBase | None) -> None:
         """None stands for that of settings.py."""
         self.statuses: dict[str, JobStatus] = {}
+        self.tasks: dict[str, list[Task]] = {}  # of the jobs whose inputs exist
         self._engine = engine
         self._finished: dict[str, bool] = {}
         self._accepted: set[tuple[object, ...]] = set()
@@ -97,15 +98,15 @@ class StateReader:
         if self.is_finished(job):
             return _FINISHED
         if (job_id := job._sis_id()) not in self.statuses:
-            facts, tasks = JobFacts(), list[Task]()
+            facts = JobFacts()
             try:
-                self._gather(job, facts, tasks)
+                self._gather(job, facts)
             except Exception as error:
                 facts.broken, facts.denied = describe_exception(error), is_denial(error)
-            self.statuses[job_id] = job_status(facts, [task.name() for task in tasks])
+            self.statuses[job_id] = job_status(facts, [task.name() for task in self.tasks.get(job_id, ())])
         return self.statuses[job_id]
 
-    def _gather(self, job: Job, facts: JobFacts, tasks: list[Task]) -> None:
+    def _gather(self, job: Job, facts: JobFacts) -> None:
         """In the order in which a manager finds them out. What was found before an exception stays."""
         waited_for = self._open_inputs[job._sis_id()] = []
         if not all(map(self.is_available, job._sis_inputs)):
@@ -118,7 +119,8 @@ class StateReader:
         facts.ready, facts.held = not waited_for, is_held(job)
         if waited_for or (facts.held and not listed):
             return
-        tasks += tasks_of(job) if listed else bound_tasks(job)  # a new job's are kept only once it is set up
+        # A job keeps its tasks only once it is set up.
+        tasks = self.tasks[job._sis_id()] = tasks_of(job) if listed else bound_tasks(job)
         rqmts = [task.rqmt() for task in tasks]
         if not listed:
             kind = type(job), tasks[0].name(), repr(rqmts[0]), repr(needs_of(tasks[0]))

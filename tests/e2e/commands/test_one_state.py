@@ -92,6 +92,11 @@ def telling_lab(setup):
     lab(setup, """output(Telling("one", does="wait_for('go')"))""").recipe(RECIPE + TELLING)
 
 
+def test_a_plan_lists_the_tasks_of_a_new_job_once(setup):
+    telling_lab(setup)
+    assert setup.sis("plan").count("tasks were listed") == 1
+
+
 def test_the_state_of_an_interrupted_job_is_found_without_updating_its_rqmt(setup):
     telling_lab(setup)
     manager = setup.start_manager()
