@@ -24,10 +24,10 @@ _SCHEDULING = "scheduling"
 
 # By the first part of a module's name after "sisyphus.", or the first two.
 _KINDS = {
-    **dict.fromkeys(("hash", "identity.object_state", "identity.hashed_file"), _HASHING),
-    **dict.fromkeys(("store", "manager.needs"), _FILESYSTEM),
-    **dict.fromkeys(("engine", "engines"), _ENGINE),
-    **dict.fromkeys(("manager", "attempts", "cli", "ui", "worker"), _SCHEDULING),
+    **dict.fromkeys(("hash", "identity.object_state"), _HASHING),
+    **dict.fromkeys(("store", "checkpoints", "manager.needs"), _FILESYSTEM),
+    **dict.fromkeys(("engine", "engines", "backend"), _ENGINE),
+    **dict.fromkeys(("manager", "attempts", "provenance", "cli", "ui", "worker"), _SCHEDULING),
 }
 
 
