@@ -6,12 +6,7 @@ from typing import Any
 from sisyphus import toolkit
 from sisyphus.base import invocation
 from sisyphus.base.errors import UserError
-from sisyphus.cli.command import (
-    Parser,
-    add_configs,
-    load_configs,
-    warn_of_overrides,
-)
+from sisyphus.cli.command import Parser, add_configs, load_configs, warn_of_overrides
 
 _BANNER = """The graph is tk.sis_graph. A job can be given by its name. Some of what tk offers:
   tk.get_job("train")    tk.find_jobs(state="error")    tk.find_jobs("train/*", lr=0.001)

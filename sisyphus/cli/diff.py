@@ -4,11 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from sisyphus import global_constants as s
-from sisyphus.cli.command import (
-    Parser,
-    add_configs,
-    add_job,
-)
+from sisyphus.cli.command import Parser, add_configs, add_job
 from sisyphus.cli.context import Context, with_context
 from sisyphus.job import Job, created_jobs
 from sisyphus.views.comparison import Change, Comparer, siblings

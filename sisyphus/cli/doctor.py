@@ -7,10 +7,7 @@ from sisyphus import global_settings as gs
 from sisyphus.backend.values import Finding, error, ok
 from sisyphus.base.errors import describe_exception
 from sisyphus.base.notices import counted
-from sisyphus.cli.command import (
-    Parser,
-    add_configs,
-)
+from sisyphus.cli.command import Parser, add_configs
 from sisyphus.cli.context import Context, with_context
 from sisyphus.doctor import setup_checks, test_tasks
 from sisyphus.engine import EngineBase, process_engine

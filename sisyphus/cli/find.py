@@ -5,10 +5,7 @@ from collections.abc import Iterator
 
 from sisyphus.base.errors import UserError
 from sisyphus.base.notices import some
-from sisyphus.cli.command import (
-    Parser,
-    add_configs,
-)
+from sisyphus.cli.command import Parser, add_configs
 from sisyphus.cli.context import Context, columns, with_context
 from sisyphus.views.search import ConfigFunction, compiled, config_functions, jobs_named
 from sisyphus.views.status import JobRow, OutputRow, job_row, output_rows

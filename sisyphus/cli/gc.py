@@ -17,10 +17,7 @@ from sisyphus.base.errors import UserError
 from sisyphus.base.invocation import default_command
 from sisyphus.base.notices import counted, readable_size, some
 from sisyphus.base.process import user_name
-from sisyphus.cli.command import (
-    Parser,
-    add_configs,
-)
+from sisyphus.cli.command import Parser, add_configs
 from sisyphus.cli.context import Context, columns, with_context
 from sisyphus.manager.removal import Removal, shown
 from sisyphus.store import removals, work_directory

@@ -6,13 +6,7 @@ from typing import NamedTuple
 
 from sisyphus import global_constants as s
 from sisyphus.base.notices import some
-from sisyphus.cli.command import (
-    Parser,
-    add_configs,
-    add_job,
-    count,
-    warn_of_overrides,
-)
+from sisyphus.cli.command import Parser, add_configs, add_job, count, warn_of_overrides
 from sisyphus.cli.context import Context, one_line, with_context
 from sisyphus.views.folding import Box, edges_between, fold
 from sisyphus.views.snapshot import Entry, is_stuck, state_counts

@@ -6,9 +6,7 @@ import os
 import shlex
 
 from sisyphus.base.errors import UserError
-from sisyphus.cli.command import (
-    Parser,
-)
+from sisyphus.cli.command import Parser
 from sisyphus.engines.batch import scheduler
 from sisyphus.engines.slurm import checks
 

@@ -7,13 +7,7 @@ from collections.abc import Iterator
 
 from sisyphus.base.errors import UserError
 from sisyphus.base.units import LONGEST_LOG_TAIL
-from sisyphus.cli.command import (
-    Parser,
-    add_configs,
-    add_job,
-    count,
-    warn_of_overrides,
-)
+from sisyphus.cli.command import Parser, add_configs, add_job, count, warn_of_overrides
 from sisyphus.cli.context import Context, columns, with_context
 from sisyphus.job import Job
 from sisyphus.manager.liveness import is_live, live_ids

@@ -11,11 +11,7 @@ from collections.abc import Callable, Iterator
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError
 from sisyphus.cli import streams
-from sisyphus.cli.command import (
-    Parser,
-    add_configs,
-    load_configs,
-)
+from sisyphus.cli.command import Parser, add_configs, load_configs
 from sisyphus.engine import process_engine
 from sisyphus.graph import graph
 from sisyphus.manager.driver import Driver

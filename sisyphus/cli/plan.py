@@ -5,10 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from sisyphus.base.notices import counted, some
-from sisyphus.cli.command import (
-    Parser,
-    add_configs,
-)
+from sisyphus.cli.command import Parser, add_configs
 from sisyphus.cli.context import Context, columns, one_line, with_context
 from sisyphus.views.plan import Plan, Submission, plan
 

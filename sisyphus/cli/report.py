@@ -3,10 +3,7 @@
 from collections.abc import Iterator
 
 from sisyphus.base.notices import counted, duration
-from sisyphus.cli.command import (
-    Parser,
-    add_configs,
-)
+from sisyphus.cli.command import Parser, add_configs
 from sisyphus.cli.context import Context, columns, with_context
 from sisyphus.views.attempts import TaskReport, report
 

@@ -9,12 +9,7 @@ from sisyphus import global_constants as s
 from sisyphus.attempts.policy import WITH_ENGINE
 from sisyphus.base.errors import UserError, describe_denial, describe_exception
 from sisyphus.base.notices import some
-from sisyphus.cli.command import (
-    JOBS_HELP,
-    Parser,
-    add_configs,
-    add_job,
-)
+from sisyphus.cli.command import JOBS_HELP, Parser, add_configs, add_job
 from sisyphus.cli.context import Choice, Context, choose, one_line, with_context
 from sisyphus.job import Job
 from sisyphus.manager import removal

@@ -8,11 +8,7 @@ from collections.abc import Callable
 
 from sisyphus import cleaner, toolkit
 from sisyphus.base.errors import UserError
-from sisyphus.cli.command import (
-    Parser,
-    load_configs,
-    warn_of_overrides,
-)
+from sisyphus.cli.command import Parser, load_configs, warn_of_overrides
 from sisyphus.cli.gc import append_used
 
 

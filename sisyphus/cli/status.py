@@ -7,10 +7,7 @@ from collections.abc import Iterator
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus.base.notices import counted, duration, some
-from sisyphus.cli.command import (
-    Parser,
-    add_configs,
-)
+from sisyphus.cli.command import Parser, add_configs
 from sisyphus.cli.context import Context, columns, one_line, with_context
 from sisyphus.views.snapshot import urgency
 from sisyphus.views.status import JobRow, Summary, summary

@@ -5,12 +5,7 @@ from collections.abc import Iterator
 
 from sisyphus.base.errors import UserError
 from sisyphus.base.notices import counted, some
-from sisyphus.cli.command import (
-    JOBS_HELP,
-    Parser,
-    add_configs,
-    add_job,
-)
+from sisyphus.cli.command import JOBS_HELP, Parser, add_configs, add_job
 from sisyphus.cli.context import Choice, Context, choose, one_line, with_context
 from sisyphus.job import Job
 from sisyphus.manager.liveness import is_live

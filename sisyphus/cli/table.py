@@ -7,10 +7,7 @@ from typing import Any
 
 from sisyphus.base.errors import UserError
 from sisyphus.base.notices import printable
-from sisyphus.cli.command import (
-    Parser,
-    add_configs,
-)
+from sisyphus.cli.command import Parser, add_configs
 from sisyphus.cli.context import Context, columns, one_line, with_context
 from sisyphus.views.comparison import Row, table
 from sisyphus.views.search import jobs_matching

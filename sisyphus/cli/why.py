@@ -6,11 +6,7 @@ from collections.abc import Iterator
 
 from sisyphus import global_constants as s
 from sisyphus.base.notices import duration
-from sisyphus.cli.command import (
-    Parser,
-    add_configs,
-    add_job,
-)
+from sisyphus.cli.command import Parser, add_configs, add_job
 from sisyphus.cli.context import Context, columns, one_line, with_context
 from sisyphus.cli.status import describe
 from sisyphus.job import Job

@@ -97,16 +97,7 @@ def _submissions(
         nodes, kind = planned.workers, (planned.key, repr(rqmt), len(ids))
         gpu_hours = len(ids) * nodes * amount(rqmt, "gpu") * amount(rqmt, "time")
         brief = Submission(
-            job._sis_id(),
-            name,
-            task.name(),
-            ids,
-            provisional,
-            backend.kind,
-            places.get(kind),
-            nodes,
-            rqmt,
-            gpu_hours,
+            job._sis_id(), name, task.name(), ids, provisional, backend.kind, places.get(kind), nodes, rqmt, gpu_hours
         )
         if kind in places:
             yield brief
