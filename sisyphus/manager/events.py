@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 from sisyphus.attempts.policy import Status
 from sisyphus.global_constants import STATE_ERROR
@@ -154,28 +154,9 @@ class Announce(NamedTuple):
 
 Action = Inspect | Prepare | SetUp | ListTasks | Observe | Submit | MarkFinished | Reach | Announce
 
-# Traces
-
 
 def trace_line(event: Event, actions: Sequence[Action]) -> str:
     def record(one: Event | Action) -> dict[str, Any]:
         return {"type": type(one).__name__, **one._asdict()}
 
     return json.dumps({"event": record(event), "actions": [record(action) for action in actions]}, default=str)
-
-
-def traced_event(line: str) -> Event:
-    """Restores what JSON does not have: tuples, and numbers as keys."""
-
-    def hashable(key: Any) -> Hashable:
-        return tuple(key) if isinstance(key, list) else str(key)
-
-    fields = json.loads(line)["event"]
-    if "key" in fields:
-        fields["key"] = hashable(fields["key"])
-    if "needs" in fields:
-        fields["needs"] = [Need(hashable(key), creator) for key, creator in fields["needs"]]
-    if "statuses" in fields:
-        fields["statuses"] = {int(task_id): Status(*status) for task_id, status in fields["statuses"].items()}
-    event: Event = {kind.__name__: kind for kind in get_args(Event)}[fields.pop("type")](**fields)
-    return event

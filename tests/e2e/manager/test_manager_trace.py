@@ -1,8 +1,12 @@
 """`sis manager --trace`."""
 
+import json
+from typing import get_args
+
 from support.manager_recipe import prepare, result
 
-from sisyphus.manager.events import trace_line, traced_event
+from sisyphus.attempts.policy import Status
+from sisyphus.manager.events import Event, Need, trace_line
 from sisyphus.manager.scheduler import Scheduler
 
 CONFIG = """
@@ -12,6 +16,22 @@ output("bad", first.out)
 output("held").hold()
 output("starved", tk.Path("absent.txt"))
 """
+
+
+def traced_event(line):
+    """Restores what JSON does not have: tuples, and numbers as keys."""
+
+    def hashable(key):
+        return tuple(key) if isinstance(key, list) else str(key)
+
+    fields = json.loads(line)["event"]
+    if "key" in fields:
+        fields["key"] = hashable(fields["key"])
+    if "needs" in fields:
+        fields["needs"] = [Need(hashable(key), creator) for key, creator in fields["needs"]]
+    if "statuses" in fields:
+        fields["statuses"] = {int(task_id): Status(*status) for task_id, status in fields["statuses"].items()}
+    return {kind.__name__: kind for kind in get_args(Event)}[fields.pop("type")](**fields)
 
 
 def test_a_trace_replays_to_the_same_actions(setup):
