@@ -23,6 +23,7 @@ SHORTEST_POLL_S = 0.25
 
 _POLL_DUTY = 200  # polling takes at most this fraction's inverse of the time, however slow the filesystem
 _INBOX_POLL_S = 0.2
+_MOST_NAMED = 10
 
 
 def next_poll_at(began: float) -> float:
@@ -125,9 +126,6 @@ class TaskWatch:
             steps = tasks.agenda.scheduler.jobs[job_id].steps
             if steps is not None and steps.current == step:
                 tasks.agenda.guarded(job_id, lambda: tasks.observe(job_id, step, sorted(set(task_ids))))
-
-
-_MOST_NAMED = 10
 
 
 def adopt_orphans(engine: EngineBase) -> None:

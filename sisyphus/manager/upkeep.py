@@ -20,10 +20,11 @@ from sisyphus.store.filesystem import BATCH, overlapped
 from sisyphus.store.hints import CHECKED, CLEANED, JobIndex
 from sisyphus.store.job_folder import folder_of
 
-_PATIENCE_S = 2
+_STALE_PATIENCE_S = 2
 _PAUSE_S = 2  # between two rounds, so that each has enough to do
 _MOST_LISTED = 10
 _MOST_UNSAVED = 500
+_CLEANUP_PATIENCE_S = 5
 
 
 class _Background:
@@ -87,7 +88,7 @@ class StaleWatch(_Background):
 
     def finish(self, jobs: Collection[Job]) -> None:
         """Gives it a moment. The next manager goes on where it stopped."""
-        deadline = time.monotonic() + _PATIENCE_S
+        deadline = time.monotonic() + _STALE_PATIENCE_S
         if self._join(deadline):
             self._start(jobs, recheck=True)
         if not self._join(deadline):
@@ -165,9 +166,6 @@ def _remedy(command: str) -> str:
     )
 
 
-_PATIENCE_AT_EXIT_S = 5
-
-
 class Cleanup(_Background):
     """Archives finished jobs. That may be cut off anywhere, and the next clean-up repeats it."""
 
@@ -200,7 +198,7 @@ class Cleanup(_Background):
 
     def finish(self, jobs: Iterable[Job]) -> None:
         """Gives the sweep under way a moment, and adds one if the next was about to start."""
-        deadline = time.monotonic() + _PATIENCE_AT_EXIT_S
+        deadline = time.monotonic() + _CLEANUP_PATIENCE_S
         self._join(deadline)
         if self.due_at < deadline:
             self.sweep(jobs)

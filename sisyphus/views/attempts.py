@@ -21,6 +21,10 @@ from sisyphus.store.task_files import Attempt
 from sisyphus.views.snapshot import class_of
 from sisyphus.views.states import passing_over_denial
 
+_TIME_MARGIN, _MEMORY_MARGIN = 1.5, 1.25
+_SPARE_HOURS, _SPARE_GIGABYTES = 0.1, 0.25  # with less to spare, an interrupted task's request is doubled
+_CPU_SLACK = 0.1  # the supervisor's own share must not cost a core
+
 
 class RestartRow(NamedTuple):
     time: float
@@ -179,11 +183,6 @@ def _saved_at(records: JobRecords, policy: Policy, step: int) -> float | None:
         with contextlib.suppress(KeyError, OSError):
             return os.path.getmtime(found[step])
     return None
-
-
-_TIME_MARGIN, _MEMORY_MARGIN = 1.5, 1.25
-_SPARE_HOURS, _SPARE_GIGABYTES = 0.1, 0.25  # with less to spare, an interrupted task's request is doubled
-_CPU_SLACK = 0.1  # the supervisor's own share must not cost a core
 
 
 class TaskReport(NamedTuple):

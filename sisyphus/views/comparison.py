@@ -23,6 +23,10 @@ from sisyphus.views.search import Names, job_on_disk
 from sisyphus.views.snapshot import Overview, class_of
 from sisyphus.views.states import passing_over_denial
 
+_MOST_COMPARED = 100
+_FURTHEST_UPSTREAM = 20
+_LARGEST_VARIABLE = 1 << 16
+
 
 class JobArguments:
     def __init__(self, job_id: str) -> None:
@@ -106,9 +110,6 @@ def siblings(job: Job) -> list[str]:
     ]
     names.sort(key=lambda name: argument_records.set_up_age_s(JobFolder(f"{parent}/{name}")))
     return list(dict.fromkeys(f"{kind}.{name.split('.')[1]}" for name in names))
-
-
-_MOST_COMPARED = 100
 
 
 class Change(NamedTuple):
@@ -225,10 +226,6 @@ def _may_be_one_file(one: Tree, other: Tree) -> bool:
         return False
     shorter, longer = sorted((one["name"], other["name"]), key=len)
     return bool(longer.endswith(f"/{shorter}"))
-
-
-_FURTHEST_UPSTREAM = 20
-_LARGEST_VARIABLE = 1 << 16
 
 
 class Row(NamedTuple):

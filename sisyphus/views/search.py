@@ -25,6 +25,8 @@ from sisyphus.views.states import creators_of
 
 _MOST_LISTED = 10
 _MOST_LINKS_FOLLOWED = 40
+_ONLY_IN_A_REGEX = re.compile(r"[|^$+({\\]|\.\*")
+_HASH = re.compile(r"\.[0-9A-Za-z]{12}$")
 
 
 class UnknownJob(UserError):
@@ -182,10 +184,6 @@ def _former_link(name: str) -> str | None:
     """An alias or an output that the config no longer has."""
     links = (os.path.join(top, name) for top in (gs.ALIAS_DIR, gs.OUTPUT_DIR))
     return next(filter(job_on_disk, links), None)
-
-
-_ONLY_IN_A_REGEX = re.compile(r"[|^$+({\\]|\.\*")
-_HASH = re.compile(r"\.[0-9A-Za-z]{12}$")
 
 
 class ConfigFunction(NamedTuple):

@@ -24,6 +24,19 @@ from sisyphus.task import Task, files_of, job_of
 from sisyphus.ui.text import can_redraw
 
 _MOST_METRICS = 4
+_REDRAW_S = 0.25
+_READING_DUTY = 100  # reading progress takes at most this fraction's inverse of the time
+_GAP = "  "
+_SHORTEST_TEXT = 6
+STATE_STYLES = {  # in the order shown
+    s.STATE_RUNNING: "cyan",
+    s.STATE_QUEUE: "yellow",
+    s.STATE_RUNNABLE: "",
+    s.STATE_WAITING: "dim",
+    s.STATE_HOLD: "magenta",
+    s.STATE_FINISHED: "green",
+    **dict.fromkeys((*FAILED, s.STATE_QUEUE_ERROR, s.STATE_INACCESSIBLE, s.STATE_INPUT_MISSING), "red"),
+}
 
 
 class Activity(NamedTuple):
@@ -75,21 +88,6 @@ def _latest_metrics(job: Job) -> str:
 
 def _one_line(text: str) -> str:
     return " ".join(printable(text).split())
-
-
-_REDRAW_S = 0.25
-_READING_DUTY = 100  # reading progress takes at most this fraction's inverse of the time
-_GAP = "  "
-_SHORTEST_TEXT = 6
-STATE_STYLES = {  # in the order shown
-    s.STATE_RUNNING: "cyan",
-    s.STATE_QUEUE: "yellow",
-    s.STATE_RUNNABLE: "",
-    s.STATE_WAITING: "dim",
-    s.STATE_HOLD: "magenta",
-    s.STATE_FINISHED: "green",
-    **dict.fromkeys((*FAILED, s.STATE_QUEUE_ERROR, s.STATE_INACCESSIBLE, s.STATE_INPUT_MISSING), "red"),
-}
 
 
 class LiveView:

@@ -34,6 +34,8 @@ from sisyphus.ui.text import sis_command
 _MOST_LISTED = 100
 _MOST_EXPLAINED = 5
 _MOST_TARGETS = 3
+_MOST_COMPARED = 30
+_MOST_DIFFERENCES = 3
 _COUNTS_INTERVAL_S = 1
 _STOPPED = "stopped"
 
@@ -319,10 +321,6 @@ def _describe_restart(restart: Restart) -> str:
         "It has no checkpoint yet" if restart.checkpoint is None else f"Its checkpoint is step {restart.checkpoint}"
     )
     return f"{outcome.detail.rstrip('.')}{where}. {progress}."
-
-
-_MOST_COMPARED = 30
-_MOST_DIFFERENCES = 3
 
 
 def why_new(job: Job) -> str | None:

@@ -27,6 +27,10 @@ _MOST_ARGUMENTS = 1000
 _MOST_CHARTS = 36
 _MOST_LOGS = 300
 _LONGEST_TEXT = 2000
+_MOST_ATTEMPTS = 30
+_MOST_RESTARTS = 5
+_TONES = {Cause.SUCCEEDED: "finished", Cause.INTERRUPTED: "held", Cause.LOST: "held", Cause.WITHDRAWN: "waiting"}
+_CURVES = ("memory (GB)", "CPU (%)", "GPU (%)")
 
 
 def render(page: f.Page, entry: Entry) -> Html:
@@ -166,12 +170,6 @@ def _users(page: f.Page, entry: Entry) -> Html | None:
     rows = ((f.badge(user.state), page.link(user)) for user in by_urgency(entry.users)[:_MOST_ROWS])
     rest = _rest(len(entry.users), _MOST_ROWS)
     return f.card("Used by", f.table((), rows, "jobs"), aside=rest) if entry.users else None
-
-
-_MOST_ATTEMPTS = 30
-_MOST_RESTARTS = 5
-_TONES = {Cause.SUCCEEDED: "finished", Cause.INTERRUPTED: "held", Cause.LOST: "held", Cause.WITHDRAWN: "waiting"}
-_CURVES = ("memory (GB)", "CPU (%)", "GPU (%)")
 
 
 def outcome(run: AttemptRow) -> tuple[str, str]:

@@ -13,6 +13,7 @@ from sisyphus.views.snapshot import NOT_NEEDED, Entry, Output, by_urgency, outsi
 _MOST_ROWS = 10
 _MOST_WAITING = 5
 _MOST_OUTPUTS = 100
+_PER_PAGE = 100
 
 Row = tuple[Content, ...]
 
@@ -111,9 +112,6 @@ def _classes(page: f.Page, entries: list[Entry]) -> Html:
     )
     more = f.dim(f"{len(kinds) - _MOST_ROWS:,} more") if len(kinds) > _MOST_ROWS else None
     return f.card("Classes", f.table((), rows, "shares"), aside=more)
-
-
-_PER_PAGE = 100
 
 
 def render_list(page: f.Page) -> Html:
