@@ -17,11 +17,8 @@ from sisyphus.loader import config_manager, loading
 from sisyphus.manager.removal import check_configs_are_loaded, job_folders, live_roots, named_roots
 from sisyphus.store import removals, work_directory
 from sisyphus.store.job_folder import folder_of
-from sisyphus.store.reach import Reach
-from sisyphus.store.reach import place as _place
-from sisyphus.ui.terminal.removing import absolute as _absolute
-from sisyphus.ui.terminal.removing import matches as _matches
-from sisyphus.ui.terminal.removing import remove_folders as _remove_folders
+from sisyphus.store.reach import Reach, place
+from sisyphus.ui.terminal.removing import absolute, matches, remove_folders
 
 __all__ = [
     "cleanup_jobs",
@@ -158,12 +155,12 @@ def _is_ready_callback(target: OutputTarget) -> bool:
 def _folders_read_by_name(jobs: list[Job]) -> list[str]:
     """Job folders that paths without a creator lead into."""
     reach = named_roots(jobs)
-    folders = work_directory.job_folders(_absolute(gs.WORK_DIR), enter=lambda folder: True)
+    folders = work_directory.job_folders(absolute(gs.WORK_DIR), enter=lambda folder: True)
     return [_named_like(gs.WORK_DIR, folder) for folder in folders if reach.why(folder)]
 
 
 def _named_like(top: str, folder: str) -> str:
-    return os.path.join(top, os.path.relpath(folder, _absolute(top)))
+    return os.path.join(top, os.path.relpath(folder, absolute(top)))
 
 
 def _with_parents(codes: dict[str, int]) -> dict[str, int]:
@@ -213,21 +210,21 @@ def search_for_unused(
     codes = _codes(job_dirs)
     if not codes:
         raise UserError("No job is in use, so all would be removed. Load a config that registers the outputs to keep.")
-    parents = {_place(folder) for folder, code in codes.items() if code == _PARENT}
+    parents = {place(folder) for folder, code in codes.items() if code == _PARENT}
     used = _used(folder for folder, code in codes.items() if code != _PARENT)
-    listed = {_place(folder) for folder, code in codes.items() if code != _PARENT}
+    listed = {place(folder) for folder, code in codes.items() if code != _PARENT}
 
     def enter(folder: str) -> bool:
-        return _place(folder) not in listed and (_place(folder) in parents or not os.path.islink(folder))
+        return place(folder) not in listed and (place(folder) in parents or not os.path.islink(folder))
 
     top = gs.WORK_DIR if current is None else current
-    found = [one for one in work_directory.job_folders(_absolute(top), enter, removals.is_left_over) if _is_ours(one)]
+    found = [one for one in work_directory.job_folders(absolute(top), enter, removals.is_left_over) if _is_ours(one)]
     kept = used.keeps(found)
-    unused = [folder for folder in found if folder not in kept and _place(folder) not in parents]
+    unused = [folder for folder in found if folder not in kept and place(folder) not in parents]
     if verbose:
         logging.info("%d of %d job folders in %s are unused.", len(unused), len(found), top)
     names = (_named_like(top, folder) for folder in unused)
-    return {name for name in names if _matches(name, filter_unused)}
+    return {name for name in names if matches(name, filter_unused)}
 
 
 def _is_ours(folder: str) -> bool:
@@ -241,7 +238,7 @@ def _used(folders: Iterable[str]) -> Reach:
     """A job in use may be a link to the folder of its former id, and its outputs may be links into any other."""
     reach = Reach()
     for folder in folders:
-        if os.path.lexists(_absolute(folder)):
+        if os.path.lexists(absolute(folder)):
             reach.add_job(folder, f"a link in {folder} leads into it")
     return reach
 
@@ -250,10 +247,10 @@ def find_too_low_keep_value(job_dirs: _JobDirs, min_keep_value: int, filter_remo
     """The folders in `job_dirs` that nothing needs and whose keep value is below the minimum."""
     codes = _codes(job_dirs)
     low = {folder for folder, code in codes.items() if _keep_value(code) < min_keep_value}
-    low = {folder for folder in low if _matches(folder, filter_removed_jobs)}
+    low = {folder for folder in low if matches(folder, filter_removed_jobs)}
     used = _used(folder for folder, code in codes.items() if folder not in low and code != _PARENT)
-    kept = used.keeps([_absolute(folder) for folder in low])
-    return {folder for folder in low if _absolute(folder) not in kept}
+    kept = used.keeps([absolute(folder) for folder in low])
+    return {folder for folder in low if absolute(folder) not in kept}
 
 
 def save_remove_list(to_remove: Iterable[str], outfile: _File) -> None:
@@ -288,4 +285,4 @@ def remove_directories(
     Only job folders go, and none that a queued or running job needs. Of a link only the link goes.
     """
     folders = load_remove_list(dirs) if isinstance(dirs, str | os.PathLike) else dirs
-    _remove_folders(folders, message, move_postfix, mode, force, filter_printed)
+    remove_folders(folders, message, move_postfix, mode, force, filter_printed)

@@ -42,10 +42,7 @@ def _checks(context: Context) -> Iterator[tuple[str, Callable[[], Iterable[Findi
     yield "Config", lambda: _config(context)  # before the rest, because it may change settings
     yield "Engine", lambda: setup_checks.check_engines(process_engine())
     engine = _engine_if_any()
-    yield (
-        "Filesystem",
-        lambda: setup_checks.check_filesystem(engine is not None and setup_checks.leaves_this_machine(engine)),
-    )
+    yield "Filesystem", lambda: setup_checks.check_filesystem(engine)
     yield "Environment", lambda: setup_checks.check_environment(engine)
     if engine is not None:
         yield "Signals", lambda: test_tasks.check_wrapper(engine)

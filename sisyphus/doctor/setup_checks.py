@@ -133,7 +133,7 @@ _ONE_HOST = ("btrfs", "ext2", "ext3", "ext4", "overlay", "tmpfs", "xfs", "zfs")
 _MOVE = "Make work a link to a folder on another filesystem."
 
 
-def check_filesystem(must_be_shared: bool) -> Iterator[Finding]:
+def check_filesystem(engine: EngineBase | None) -> Iterator[Finding]:
     work = os.path.normpath(work_dir_path())
     if os.path.islink(work) and not os.path.exists(work):
         yield error(f"{work} is a link to {os.readlink(work)}, which does not exist.", "Mount it, or create it.")
@@ -150,7 +150,7 @@ def check_filesystem(must_be_shared: bool) -> Iterator[Finding]:
     kind = _kind_of_filesystem(place)
     yield from problems or [ok(f"{place} ({kind}) can be written, and has hard and symbolic links.")]
     yield from _room(place)
-    if must_be_shared and kind in _ONE_HOST:
+    if kind in _ONE_HOST and engine is not None and any(backend.is_remote for backend in backends_of(engine)):
         yield warning(
             f"{place} is on a disk of this machine ({kind}), but tasks run on others.",
             "Unless it is exported under the same path, move the setup to a shared filesystem.",
@@ -201,7 +201,3 @@ def check_engines(engine: EngineBase) -> Iterator[Finding]:
             yield from backend.check()
         except UserError as problem:  # the other engines are still worth a look
             yield error(str(problem), "")
-
-
-def leaves_this_machine(engine: EngineBase) -> bool:
-    return any(backend.is_remote for backend in backends_of(engine))

@@ -156,14 +156,12 @@ class StaleWatch(_Background):
         if len(stale) > _MOST_LISTED:
             logging.warning("stale: and %d more", len(stale) - _MOST_LISTED)
         if stale:
-            logging.warning("%s", printable(_remedy(self._command("retry", "--fresh", min(stale)))))
-
-
-def _remedy(command: str) -> str:
-    return (
-        f"A stale job is not rerun by itself. To rerun one and all that used it: `{command}`, "
-        f"then start the manager. To accept its result, delete {snapshots.SOURCES} in its folder."
-    )
+            logging.warning(
+                "A stale job is not rerun by itself. To rerun one and all that used it: `%s`, "
+                "then start the manager. To accept its result, delete %s in its folder.",
+                printable(self._command("retry", "--fresh", min(stale))),
+                snapshots.SOURCES,
+            )
 
 
 class Cleanup(_Background):

@@ -118,13 +118,11 @@ def _by_requirements(engine: EngineBase, task: Task, task_ids: list[int]) -> lis
     folder = folder_of(job_of(task))
     histories = folder.histories(task.name(), task_ids) if folder.exists() else dict.fromkeys(task_ids, History())
     groups: dict[str, tuple[Planned, list[int]]] = {}
-    fresh = None  # ids without a past all get the same
+    fresh: Planned | None = None  # ids without a past all get the same
     for task_id, history in histories.items():
         if not history.finished:
             is_fresh = history == History()
-            planned: Planned = (
-                fresh if is_fresh and fresh is not None else plan_submission(engine, task, task_id, history)
-            )
+            planned = fresh if is_fresh and fresh is not None else plan_submission(engine, task, task_id, history)
             fresh = planned if is_fresh else fresh
             groups.setdefault(repr(planned.resources), (planned, []))[1].append(task_id)
     return list(groups.values())
