@@ -229,6 +229,8 @@ def _tree(root: _Vertex, wanted: set[_Vertex] | None, expanded: set[Job]) -> Ite
         node, branch, indent = stack.pop()
         job = _job_of(node)
         name = node._sis_path() if isinstance(node, Job) else node.rel_path()
+        if job is not None and not reader.is_finished(job):
+            reader.update(job)
         state = reader.state(job) if job is not None else path_state(node)  # type: ignore[arg-type]
         inputs = [] if job is None else [path for path in sorted(job._sis_inputs) if wanted is None or path in wanted]
         yield f"{branch}{name} {state}" + (" ..." if inputs and job in expanded else "")

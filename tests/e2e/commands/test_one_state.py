@@ -108,6 +108,17 @@ def test_the_state_of_an_interrupted_job_is_found_without_updating_its_rqmt(setu
     assert "rqmt was updated" not in setup.sis("status")
 
 
+def test_print_graph_lets_a_dynamic_job_add_its_inputs(setup):
+    dynamic = """
+class Dynamic(Step):
+    def update(self):
+        self.add_input(Step("added").out)
+"""
+    lab(setup, """output(Dynamic("one"))""").recipe(RECIPE + dynamic)
+    printed = setup.python("from sisyphus import tk; tk.config_manager.load_configs(); tk.print_graph()")
+    assert re.search(r"Dynamic\S+ waiting\n'- \S+Step\S+ runnable", printed)
+
+
 TRAINING = """
 from sisyphus.jobs import SelectBestJob, TrainingJob
 train = TrainingJob("train.py").add_alias("train")
