@@ -21,6 +21,7 @@ from sisyphus.store.task_files import TaskFiles
 from sisyphus.views import job_logs
 from sisyphus.views.attempts import AttemptRow, attempts
 from sisyphus.views.comparison import siblings
+from sisyphus.views.plan import plan
 from sisyphus.views.search import Names
 from sisyphus.views.snapshot import Overview, urgency
 from sisyphus.views.states import real, why_inaccessible
@@ -107,7 +108,11 @@ class Why:
         status = self._overview.status(job)
         if status.state in (*TO_SUBMIT, *FAILED) and (denial := why_inaccessible(job, to_write=True)):
             cause = cause._replace(reason="\n".join(filter(None, [cause.reason, denial])))
-        if status.broken:
+        # Unlike a state, a plan covers the later tasks, and what `update_rqmt` makes of an interrupted one.
+        refused = plan(self._overview, self._names, [job]).refused if status.state in TO_SUBMIT else []
+        if refused:
+            cause = cause._replace(reason=refused[0].reason)
+        if status.broken or refused:
             return cause._replace(advice="It cannot be submitted. Fix that, then:", commands=[self._manager])
         if status.state == s.STATE_HOLD and job._sis_hold_job:
             return cause._replace(advice="Remove job.hold() from the config, then:", commands=[self._manager])

@@ -76,6 +76,18 @@ def test_a_job_that_its_engine_refuses_is_an_error_everywhere(setup):
     manager.wait(status=1)
 
 
+def test_why_names_a_later_task_that_would_be_refused(setup):
+    greedy = """
+class Greedy(Array):
+    def tasks(self):
+        yield Task("prepare")
+        yield Task("run", args=[1], rqmt={"gpu": 64})
+"""
+    lab(setup, """output(Greedy(), "one")""").recipe(RECIPE + greedy)
+    (cause,) = data(setup, "why", "one")["causes"]
+    assert cause["state"] == "runnable" and "task 'run' is refused" in cause["reason"]
+
+
 TELLING = """
 class Telling(Step):
     def tasks(self):
