@@ -83,7 +83,8 @@ def job_row(overview: Overview, names: Names, job: Job) -> JobRow:
 def with_task(row: JobRow, job: Job, status: JobStatus, most_ids: int) -> JobRow:
     """Adds how far its present task has come, by the files of at most so many running ids."""
     counts = Counter(one.state for one in status.ids.values())
-    row = row._replace(task=status.task, task_ids=dict(counts), reason=status.reason.rpartition("\n")[2] or None)
+    reason = status.broken.rpartition("\n")[2] or status.reason
+    row = row._replace(task=status.task, task_ids=dict(counts), reason=reason or None)
     if status.task is None or not counts[s.STATE_RUNNING]:
         return row
     folder = folder_of(job)
