@@ -7,10 +7,7 @@ from sisyphus import global_settings as gs
 from sisyphus.backend.values import Finding, error, ok
 from sisyphus.base.errors import describe_exception
 from sisyphus.base.notices import counted
-from sisyphus.cli.command import (
-    Parser,
-    add_configs,
-)
+from sisyphus.cli.command import Parser, add_configs
 from sisyphus.cli.context import Context, with_context
 from sisyphus.doctor import setup_checks, test_tasks
 from sisyphus.engine import EngineBase, process_engine
@@ -45,10 +42,7 @@ def _checks(context: Context) -> Iterator[tuple[str, Callable[[], Iterable[Findi
     yield "Config", lambda: _config(context)  # before the rest, because it may change settings
     yield "Engine", lambda: setup_checks.check_engines(process_engine())
     engine = _engine_if_any()
-    yield (
-        "Filesystem",
-        lambda: setup_checks.check_filesystem(engine is not None and setup_checks.leaves_this_machine(engine)),
-    )
+    yield "Filesystem", lambda: setup_checks.check_filesystem(engine)
     yield "Environment", lambda: setup_checks.check_environment(engine)
     if engine is not None:
         yield "Signals", lambda: test_tasks.check_wrapper(engine)

@@ -12,7 +12,7 @@ from sisyphus.base import notices
 from sisyphus.base.errors import describe_exception
 from sisyphus.engine import EngineBase
 from sisyphus.job import Job
-from sisyphus.model.job_progress import bound_tasks, is_held, tasks_of
+from sisyphus.model.job_progress import bound_tasks, is_held
 from sisyphus.model.traits import PlannedGroup, traits_of
 from sisyphus.store.job_folder import folder_of
 from sisyphus.store.records import Rqmt
@@ -76,7 +76,7 @@ def plan(overview: Overview, names: Names, jobs: Sequence[Job], brief: bool = Fa
         is_waiting, tasks = status.state == s.STATE_WAITING, None
         try:
             with notices.silenced() if is_waiting else contextlib.nullcontext():
-                tasks = bound_tasks(job) if is_waiting else tasks_of(job)
+                tasks = overview.tasks.get(job._sis_id()) or bound_tasks(job)
             for task in tasks:
                 task_ids = status.ids_in(*TO_SUBMIT) if task.name() == status.task else task.task_ids()
                 submissions += _submissions(
@@ -97,16 +97,7 @@ def _submissions(
         nodes, kind = planned.workers, (planned.key, repr(rqmt), len(ids))
         gpu_hours = len(ids) * nodes * amount(rqmt, "gpu") * amount(rqmt, "time")
         brief = Submission(
-            job._sis_id(),
-            name,
-            task.name(),
-            ids,
-            provisional,
-            backend.kind,
-            places.get(kind),
-            nodes,
-            rqmt,
-            gpu_hours,
+            job._sis_id(), name, task.name(), ids, provisional, backend.kind, places.get(kind), nodes, rqmt, gpu_hours
         )
         if kind in places:
             yield brief
@@ -127,13 +118,11 @@ def _by_requirements(engine: EngineBase, task: Task, task_ids: list[int]) -> lis
     folder = folder_of(job_of(task))
     histories = folder.histories(task.name(), task_ids) if folder.exists() else dict.fromkeys(task_ids, History())
     groups: dict[str, tuple[Planned, list[int]]] = {}
-    fresh = None  # ids without a past all get the same
+    fresh: Planned | None = None  # ids without a past all get the same
     for task_id, history in histories.items():
         if not history.finished:
             is_fresh = history == History()
-            planned: Planned = (
-                fresh if is_fresh and fresh is not None else plan_submission(engine, task, task_id, history)
-            )
+            planned = fresh if is_fresh and fresh is not None else plan_submission(engine, task, task_id, history)
             fresh = planned if is_fresh else fresh
             groups.setdefault(repr(planned.resources), (planned, []))[1].append(task_id)
     return list(groups.values())

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from sisyphus import global_constants as s
@@ -33,6 +33,7 @@ class StateReader:
     def __init__(self, engine: EngineBase | None) -> None:
         """None stands for that of settings.py."""
         self.statuses: dict[str, JobStatus] = {}
+        self.tasks: dict[str, list[Task]] = {}  # of the jobs whose inputs exist
         self._engine = engine
         self._finished: dict[str, bool] = {}
         self._accepted: set[tuple[object, ...]] = set()
@@ -97,15 +98,15 @@ class StateReader:
         if self.is_finished(job):
             return _FINISHED
         if (job_id := job._sis_id()) not in self.statuses:
-            facts, tasks = JobFacts(), list[Task]()
+            facts = JobFacts()
             try:
-                self._gather(job, facts, tasks)
+                self._gather(job, facts)
             except Exception as error:
                 facts.broken, facts.denied = describe_exception(error), is_denial(error)
-            self.statuses[job_id] = job_status(facts, [task.name() for task in tasks])
+            self.statuses[job_id] = job_status(facts, [task.name() for task in self.tasks.get(job_id, ())])
         return self.statuses[job_id]
 
-    def _gather(self, job: Job, facts: JobFacts, tasks: list[Task]) -> None:
+    def _gather(self, job: Job, facts: JobFacts) -> None:
         """In the order in which a manager finds them out. What was found before an exception stays."""
         waited_for = self._open_inputs[job._sis_id()] = []
         if not all(map(self.is_available, job._sis_inputs)):
@@ -118,12 +119,13 @@ class StateReader:
         facts.ready, facts.held = not waited_for, is_held(job)
         if waited_for or (facts.held and not listed):
             return
-        tasks += tasks_of(job) if listed else bound_tasks(job)  # a new job's are kept only once it is set up
+        # A job keeps its tasks only once it is set up.
+        tasks = self.tasks[job._sis_id()] = tasks_of(job) if listed else bound_tasks(job)
         rqmts = [task.rqmt() for task in tasks]
         if not listed:
             kind = type(job), tasks[0].name(), repr(rqmts[0]), repr(needs_of(tasks[0]))
             if kind not in self._accepted:  # of a sweep's new jobs, one asks for all
-                self._check_submission(tasks[0], dict.fromkeys(tasks[0].task_ids()[:1], History()))
+                self._check_submission(tasks[0])
                 self._accepted.add(kind)
             return
         id_counts = [len(task.task_ids()) for task in tasks]
@@ -133,18 +135,20 @@ class StateReader:
                 steps.set(task_id, status)
             if combined_state(steps.counts) != s.STATE_FINISHED:
                 facts.steps = steps
-                due = [task_id for task_id, status in steps.statuses.items() if status.state in TO_SUBMIT]
-                if due and not facts.held:
-                    self._check_submission(task, folder.histories(task.name(), due[:1]))
+                if any(steps.counts[state] for state in TO_SUBMIT) and not facts.held:
+                    self._check_submission(task)
                 return
         facts.finished = True
 
-    def _check_submission(self, task: Task, histories: Mapping[int, History]) -> None:
-        """Raises what would keep a manager from submitting it."""
+    def _check_submission(self, task: Task) -> None:
+        """Raises what would keep a manager from submitting it.
+
+        As for a first attempt: a later one would run `update_rqmt`, and ask the scheduler how the last has ended.
+        """
         from sisyphus.backend.requirements import plan_submission
 
-        for task_id, history in histories.items():
-            plan_submission(self.engine, task, task_id, history)
+        for task_id in task.task_ids()[:1]:
+            plan_submission(self.engine, task, task_id, History())
 
 
 def broken_by(error: Exception) -> JobStatus:

@@ -3,7 +3,7 @@
 import re
 
 from support.harness import wait_until
-from support.inspect_lab import data, lab, snapshot, states
+from support.inspect_lab import RECIPE, data, lab, snapshot, states
 from support.web_lab import Client
 
 CONSOLE = """
@@ -74,6 +74,61 @@ def test_a_job_that_its_engine_refuses_is_an_error_everywhere(setup):
     assert seen == dict.fromkeys(seen, "error")
     setup.write("go")
     manager.wait(status=1)
+
+
+def test_why_names_a_later_task_that_would_be_refused(setup):
+    greedy = """
+class Greedy(Array):
+    def tasks(self):
+        yield Task("prepare")
+        yield Task("run", args=[1], rqmt={"gpu": 64})
+"""
+    lab(setup, """output(Greedy(), "one")""").recipe(RECIPE + greedy)
+    (cause,) = data(setup, "why", "one")["causes"]
+    assert cause["state"] == "runnable" and "task 'run' is refused" in cause["reason"]
+
+
+TELLING = """
+class Telling(Step):
+    def tasks(self):
+        print("tasks were listed")
+        yield Task("run", resume="run", update_rqmt=update_rqmt)
+
+def update_rqmt(last_rqmt, last_usage):
+    print("rqmt was updated")
+    return last_rqmt
+"""
+
+
+def telling_lab(setup):
+    lab(setup, """output(Telling("one", does="wait_for('go')"))""").recipe(RECIPE + TELLING)
+
+
+def test_a_plan_lists_the_tasks_of_a_new_job_once(setup):
+    telling_lab(setup)
+    assert setup.sis("plan").count("tasks were listed") == 1
+
+
+def test_the_state_of_an_interrupted_job_is_found_without_updating_its_rqmt(setup):
+    telling_lab(setup)
+    manager = setup.start_manager()
+    wait_until(setup.runs)
+    setup.sis("stop", "one")
+    manager.wait(status=1)
+    setup.sis("retry", "one")
+    assert "rqmt was updated" in setup.sis("plan")
+    assert "rqmt was updated" not in setup.sis("status")
+
+
+def test_print_graph_lets_a_dynamic_job_add_its_inputs(setup):
+    dynamic = """
+class Dynamic(Step):
+    def update(self):
+        self.add_input(Step("added").out)
+"""
+    lab(setup, """output(Dynamic("one"))""").recipe(RECIPE + dynamic)
+    printed = setup.python("from sisyphus import tk; tk.config_manager.load_configs(); tk.print_graph()")
+    assert re.search(r"Dynamic\S+ waiting\n'- \S+Step\S+ runnable", printed)
 
 
 TRAINING = """
