@@ -183,7 +183,7 @@ def _parse(path: str) -> dict[str, Any]:
     else:
         import tomli as tomllib
 
-    text = read_handwritten(path)
+    text = "\n".join(map(_with_lower_case_heading, read_handwritten(path).split("\n")))
     try:
         document = tomllib.loads(text)
     except RecursionError:
@@ -196,10 +196,15 @@ def _parse(path: str) -> dict[str, Any]:
     return document
 
 
+def _with_lower_case_heading(line: str) -> str:
+    """TOML keeps no order between headings in different cases, and the order decides."""
+    word = line.lstrip(" \t[")[: len("partitions")]
+    is_heading = line.lstrip().startswith("[") and word.lower().startswith("partition")
+    return line.replace(word, word.lower(), 1) if is_heading else line
+
+
 def _tables(document: dict[str, Any]) -> list[dict[str, Any]]:
     tables: list[dict[str, Any]] = []
-    if len({key.lower() for key in document}) < len(document):  # TOML keeps no order between them, and that decides
-        raise BadValue(f"its headings differ in case ({', '.join(document)}). {_FORM}")
     for key, value in document.items():
         if key.lower() not in ("partition", "partitions"):
             raise BadValue(f"it has the unknown entry {key!r}. {_FORM}")

@@ -121,8 +121,8 @@ def test_a_cluster_file_in_another_encoding_is_read_or_says_so():
             read_partitions.__wrapped__(saved(content))
     with pytest.raises(UserError, match="'max_time' in two spellings"):
         read_partitions.__wrapped__(saved(text + "max_time = 1\nMax-Time = 2"))
-    with pytest.raises(UserError, match=r"headings differ in case \(partition, Partition\)"):
-        read_partitions.__wrapped__(saved(text + '[[Partition]]\nname = "b"\n[[partition]]\nname = "c"'))
+    mixed = read_partitions.__wrapped__(saved(text + '[[ Partition ]]\nname = "B"\n[[partition]]\nname = "c"'))
+    assert [one.name for one in mixed] == ["cpu", "B", "c"]
     with pytest.raises(UserError, match="non-breaking spaces"):
         read_partitions.__wrapped__(saved(text.replace(" =", "\xa0=")))
 
