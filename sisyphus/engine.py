@@ -136,7 +136,8 @@ class BackendEngine(EngineBase):
     ) -> tuple[str, Any]:
         submission = Submission(name, task_name, task_ids, call, logpath, Resources(rqmt))
         if isinstance(ours := _passing.get(), Submission):
-            resources = Resources({"chain": ours.resources.chain, "avoid": ours.resources.avoid, **rqmt})
+            has_own_avoid = rqmt.get("avoid") != ours.resources.get("avoid")
+            resources = Resources(rqmt, avoid=None if has_own_avoid else ours.resources.avoid)
             submission = dataclasses.replace(
                 submission, resources=resources, cluster=ours.cluster, warning_s=ours.warning_s, mounts=ours.mounts
             )

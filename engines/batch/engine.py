@@ -215,7 +215,7 @@ class BatchBackend(Backend):
                 if not submission.resources.avoid:
                     raise
                 # The other nodes may lack what the task needs.
-                submission = dataclasses.replace(submission, resources=submission.resources | {"avoid": ()})
+                submission = dataclasses.replace(submission, resources=Resources(submission.resources, avoid=()))
         self.submissions.forget_found(list(accepted))
         receipt = receipt_of({task_id: job for (_, task_id), job in accepted.items()})
         for (_, task_id), job in accepted.items() if submission.resources.chain > 1 else ():

@@ -66,6 +66,7 @@ def checked(rqmt: Rqmt, command: str, passed_on: Iterable[str]) -> Rqmt:
     """A copy in one form. `passed_on` are the keys whose text reaches the command."""
     for key in ("cpu", "mem", "time"):
         units.amount(rqmt, key)
+    units.count(rqmt, "chain", "jobs", least=1)
     rqmt, own_args = dict(rqmt), f"{command}_args"
     if "gpu" in rqmt:
         rqmt["gpu"] = int(units.amount(rqmt, "gpu"))
@@ -125,16 +126,11 @@ def with_partitions(rqmt: Rqmt, chosen: Sequence[Partition], own_args: str) -> R
     return rqmt
 
 
-def placed(rqmt: Rqmt, request: Request) -> Resources:
-    """With what the request had beside its keys."""
-    return Resources(rqmt | {"chain": request.resources.chain, "avoid": request.resources.avoid})
-
-
 def for_options(resources: Resources) -> Rqmt:
     """What `options()` gets, to which a host that is avoided is one more to exclude."""
     rqmt = dict(resources)
     if resources.avoid:
-        rqmt["exclude"] = [*([joined(rqmt["exclude"])] if rqmt.get("exclude") else []), *resources.avoid]
+        rqmt["exclude"] = ",".join(joined(hosts) for hosts in (rqmt.get("exclude"), resources.avoid) if hosts)
     return rqmt
 
 

@@ -24,6 +24,7 @@ from sisyphus.backend import (
     QueueState,
     Refused,
     Request,
+    Resources,
     Submission,
 )
 from sisyphus.backend.values import Rqmt, ok, warning
@@ -129,7 +130,7 @@ class GridEngineBackend(BatchBackend):
         rqmt = site.checked(dict(request.resources))
         workers = request.resources.nodes + request.resources.spare_nodes
         chosen, rqmt = requests.place(self.partitions(), request, rqmt, request.asked, workers, self._limits)
-        resources = requests.placed(self.with_partitions(rqmt, chosen), request)
+        resources = Resources(self.with_partitions(rqmt, chosen), avoid=request.resources.avoid)
         with contextlib.suppress(DeferSubmission):  # the submission waits for the answer
             self.engine.options(dict(resources))
             if workers > 1 and resources.gpu:
@@ -137,7 +138,7 @@ class GridEngineBackend(BatchBackend):
         if resources.avoid:
             usable = self.site.usable_hosts(requests.partition_names(resources))
             usable &= set(resources.nodelist or usable)
-            resources |= {"avoid": requests.avoidable(resources, usable, workers)}
+            resources = Resources(resources, avoid=requests.avoidable(resources, usable, workers))
         return Placement(resources, cluster=self._cluster())
 
     def _warn_of_unbooked_gpus(self) -> None:

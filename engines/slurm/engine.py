@@ -180,7 +180,7 @@ class SlurmBackend(BatchBackend):
         rqmt = placement.place(self.partitions(), request, self._site_limits, self._sbatch_variables())
         if not is_placed_by_site:
             placement.warn_of_unused_gpu_mem(self.partitions(), request, rqmt)
-        resources = requests.placed(sbatch_args.with_exclude_as_key(rqmt) if wanted.avoid else rqmt, request)
+        resources = Resources(sbatch_args.with_exclude_as_key(rqmt) if wanted.avoid else rqmt, avoid=wanted.avoid)
         cluster = self._named_cluster(resources)
         if cluster is not None and ("," in cluster or cluster == "all"):
             raise Refused(f"with --clusters={cluster} nobody would know where to look for it. Name one cluster.")
@@ -292,7 +292,7 @@ def _with_avoidable(backend: BatchBackend, resources: Resources) -> Resources:
     usable = control.usable_nodes(backend.ask, requests.partition_names(resources))
     required = set(resources.nodelist)
     others = max(placement.worker_count(resources) - len(required), 0)
-    return resources | {"avoid": requests.avoidable(resources, usable - required, others)}
+    return Resources(resources, avoid=requests.avoidable(resources, usable - required, others))
 
 
 class _SlurmEnding(Ending):
@@ -367,9 +367,7 @@ class _SlurmNode(BatchNode):
         before = [] if shown is None else requests.hosts_in(shown.excluded)
         others = [host for host in before if host.partition(".")[0] not in blamed]
         rqmt = sbatch_args.with_exclude_as_key(placement.checked(dict(resources)))
-        excluded = requests.for_options(_with_avoidable(self._backend, Resources(rqmt | {"avoid": avoid}))).get(
-            "exclude"
-        )
+        excluded = requests.for_options(_with_avoidable(self._backend, Resources(rqmt, avoid=avoid))).get("exclude")
         return [*others, requests.joined(excluded)] if excluded else others
 
     def release(self, allocation: str, workers: int, keep_chain: bool) -> None:

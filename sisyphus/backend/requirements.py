@@ -65,7 +65,7 @@ def plan_submission(selector: EngineBase, task: Task, task_id: int, history: His
         backend = backend_of(engine)
         resources = Resources(containers.checked(final, has_gateway=bool(getattr(engine, "gateway", None))))
         if policy_of(task).recovery is not None and (faulty := faulty_hosts.current()):
-            resources |= {"avoid": faulty}
+            resources = Resources(resources, avoid=faulty)
         _check_capabilities(class_name_of(engine), backend.capabilities, resources, needs_of(task))
         planned = Planned(key, backend, asked, raised, backend.place(_request(task, resources, asked, history.started)))
         if planned.workers > 1:
@@ -117,7 +117,7 @@ def _check_capabilities(
     }
     for name, ability in CAPABILITIES.items():
         if name not in offered and (counted.get(name) or name in needs):
-            need = f"{name}={value}" if (value := resources.as_dict().get(name)) else name
+            need = f"{name}={value}" if (value := resources.get(name)) else name
             raise Refused(
                 f"it needs {need}, but {engine_name} cannot {ability}. Send it to an engine that can, or do without."
             )

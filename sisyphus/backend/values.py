@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
@@ -50,21 +50,14 @@ class Resources(Mapping[str, Any]):  # noqa: PLW1641  # no mapping has a hash
 
     nodes: int
     spare_nodes: int
-    chain: int  # how many jobs to queue, each behind the last
-    avoid: tuple[str, ...]  # hosts to keep off, as far as the task can do without them
     _keys: Rqmt
+    _avoid: tuple[str, ...] | None
 
-    def __init__(self, rqmt: Mapping[str, Any]) -> None:
+    def __init__(self, rqmt: Mapping[str, Any], *, avoid: Iterable[str] | None = None) -> None:
+        """`avoid` is Uphill's own choice of such hosts. It outranks the key, and stays out of the mapping."""
         keys = units.normalised(dict(rqmt))
-        chain, avoid = units.count(keys, "chain", "jobs", least=1), keys.pop("avoid", None)
-        keys.pop("chain", None)
-        vars(self).update(
-            nodes=units.node_count(keys),
-            spare_nodes=units.spare_count(keys),
-            chain=chain,
-            avoid=tuple(named_hosts(avoid, "avoid")),
-            _keys=keys,
-        )
+        vars(self).update(nodes=units.node_count(keys), spare_nodes=units.spare_count(keys), _keys=keys)
+        vars(self).update(_avoid=None if avoid is None else tuple(avoid))
 
     # These are read at first use, since an EngineBase may take what we would refuse, such as gpu="a100:2".
 
@@ -100,17 +93,25 @@ class Resources(Mapping[str, Any]):  # noqa: PLW1641  # no mapping has a hash
     def exclude(self) -> tuple[str, ...]:
         return tuple(named_hosts(self.get("exclude"), "exclude"))
 
+    @functools.cached_property
+    def avoid(self) -> tuple[str, ...]:
+        """Hosts to keep off, as far as the task can do without them."""
+        return tuple(named_hosts(self.get("avoid"), "avoid")) if self._avoid is None else self._avoid
+
+    @functools.cached_property
+    def chain(self) -> int:
+        """How many jobs to queue, each behind the last."""
+        return units.count(self._keys, "chain", "jobs", least=1)
+
     def as_dict(self) -> Rqmt:
-        """As records have it: with `chain` and `avoid` where they apply. The constructor takes that too."""
+        """As records have it: with the hosts that are really avoided."""
         rqmt = dict(self._keys)
-        if self.chain > 1:
-            rqmt["chain"] = self.chain
-        if self.avoid:
-            rqmt["avoid"] = list(self.avoid)
+        if self._avoid is not None and (self._avoid or "avoid" in rqmt):
+            rqmt["avoid"] = list(self._avoid)
         return rqmt
 
     def __or__(self, changes: Mapping[str, Any]) -> Resources:
-        return Resources({**self.as_dict(), **changes})
+        return Resources({**self, **changes}, avoid=None if "avoid" in changes else self._avoid)
 
     def __getitem__(self, key: str) -> Any:
         return self._keys[key]

@@ -15,15 +15,17 @@ from sisyphus.model.job_progress import tasks_of
 from sisyphus.task import files_of
 
 
-def submission(tmp_path, **rqmt):
+def submission(tmp_path, faulty=None, **rqmt):
     (tmp_path / "job/engine").mkdir(parents=True)
-    return Submission("a.run", "run", [1], ["sis"], f"{tmp_path}/job/engine", Resources(rqmt), warning_s=90)
+    resources = Resources(rqmt, avoid=faulty)
+    return Submission("a.run", "run", [1], ["sis"], f"{tmp_path}/job/engine", resources, warning_s=90)
 
 
 def test_resources_are_frozen_and_keep_a_sites_keys_apart_from_ours():
-    resources = Resources({"mem": "512M", "nodes": 2, "licence": "x", "chain": 3, "avoid": "n[1-2]"})
+    resources = Resources({"mem": "512M", "nodes": 2, "licence": "x", "chain": 3}, avoid=["n1", "n2"])
     assert (resources.mem, resources.nodes, resources.chain, resources.avoid) == (0.5, 2, 3, ("n1", "n2"))
-    assert dict(resources) == {"mem": 0.5, "nodes": 2, "licence": "x"}
+    assert dict(resources) == {"mem": 0.5, "nodes": 2, "licence": "x", "chain": 3}
+    assert (resources | {"mem": 1}).avoid == (resources | {"avoid": "n[1-2]"}).avoid == ("n1", "n2")
     assert Resources(resources.as_dict()) == resources != resources | {"avoid": ()}
     with pytest.raises(dataclasses.FrozenInstanceError):
         resources.nodes = 3
@@ -36,8 +38,8 @@ def test_an_engine_base_gets_what_the_user_wrote_even_if_we_would_refuse_it(tmp_
         def submit_call(self, call, logpath, rqmt, name, task_name, task_ids):
             return "own", rqmt
 
-    odd = submission(tmp_path, gpu="a100:2", avoid=["n1"])
-    assert backend_of(Own()).submit(odd) == ("own", {"gpu": "a100:2"})
+    odd = submission(tmp_path, faulty=["n1"], gpu="a100:2", chain="nightly", avoid={"rack": 3})
+    assert backend_of(Own()).submit(odd) == ("own", {"gpu": "a100:2", "chain": "nightly", "avoid": {"rack": 3}})
     with pytest.raises(BadValue, match="gpu='a100:2'"):
         assert odd.resources.gpu
 
@@ -47,7 +49,7 @@ def test_a_subclass_that_wraps_submit_call_loses_nothing_that_its_rqmt_does_not_
 
     class Site(SlurmEngine):
         def submit_call(self, call, logpath, rqmt, *rest):
-            assert rqmt == {"time": 1, "exclude": "n9"}
+            assert rqmt == {"time": 1, "exclude": "n9", "chain": 2}
             return super().submit_call(["nice", *call], logpath, rqmt | {"qos": "low"}, *rest)
 
         def system_call(self, command, send_to_stdin=None):
@@ -55,7 +57,7 @@ def test_a_subclass_that_wraps_submit_call_loses_nothing_that_its_rqmt_does_not_
             return [b"%d" % len(sent)], [], 0
 
     backend = backend_of(Site())
-    receipt = backend.submit(submission(tmp_path, time=1, exclude="n9", avoid=["n1"], chain=2))
+    receipt = backend.submit(submission(tmp_path, faulty=["n1"], time=1, exclude="n9", chain=2))
     assert receipt == ("slurm", [([1], "1"), ([1], "2")]) and "chain" in backend.capabilities
     for command, script in sent:
         assert {"--qos=low", "--exclude=n9,n1", "--signal=URG@90"} <= set(command) and "nice sis" in script
