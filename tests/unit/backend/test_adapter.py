@@ -6,7 +6,7 @@ import pytest
 from support.in_process import Step, empty_model  # noqa: F401
 
 from sisyphus.attempts.observer import Observer
-from sisyphus.backend import Answer, Backend, QueueState, Resources, Submission
+from sisyphus.backend import Answer, Backend, QueueState, Request, Resources, Submission
 from sisyphus.backend.adapter import backend_of
 from sisyphus.base.errors import BadValue
 from sisyphus.engine import EngineBase, EngineSelector
@@ -61,6 +61,19 @@ def test_a_subclass_that_wraps_submit_call_loses_nothing_that_its_rqmt_does_not_
     assert receipt == ("slurm", [([1], "1"), ([1], "2")]) and "chain" in backend.capabilities
     for command, script in sent:
         assert {"--qos=low", "--exclude=n9,n1", "--signal=URG@90"} <= set(command) and "nice sis" in script
+
+
+@pytest.mark.parametrize(("written", "faulty"), [({"avoid": "n[1-2]"}, None), ({}, ["n1", "n2"])])
+def test_slurm_avoids_only_the_hosts_that_a_task_can_do_without(tmp_path, written, faulty):
+    class Site(SlurmEngine):
+        def system_call(self, command, send_to_stdin=None):
+            return [b"n1 all* idle", b"n2 all* idle", b"n3 all* idle"] if "--Node" in command else [], [], 0
+
+    backend, written = backend_of(Site()), written | {"chain": 2}
+    placed = backend.place(Request(Resources(written | {"nodes": 2}, avoid=faulty))).resources
+    assert {key: placed[key] for key in ("avoid", "chain") if key in placed} == written
+    assert (placed.as_dict()["avoid"], placed.chain) == (["n2"], 2)
+    assert "--exclude=n2" in backend.render(dataclasses.replace(submission(tmp_path), resources=placed)).command
 
 
 def test_a_subclass_that_overrides_task_state_is_believed():
