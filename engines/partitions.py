@@ -44,11 +44,7 @@ class Partition:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or len(self.name.replace(",", " ").split()) != 1:
             raise BadValue(f"{self.name!r} is not the name of one partition. Declare each partition by itself.")
-        for field, convert in (
-            ("gpu_mem", units.gigabytes),
-            ("max_mem", units.gigabytes),
-            ("max_time", _hours),
-        ):
+        for field, convert in (("gpu_mem", units.gigabytes), ("max_mem", units.gigabytes), ("max_time", _hours)):
             if getattr(self, field) is not None:
                 try:
                     object.__setattr__(self, field, convert(getattr(self, field)))

@@ -99,9 +99,9 @@ class EngineBase:
 class BackendEngine(EngineBase):
     """Gives a backend the original's methods, for recipes to call and for a site to override."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, default_rqmt: Rqmt | None = None) -> None:
         self._backend = backend
-        self.default_rqmt: Rqmt = dict(backend.default_rqmt)
+        self.default_rqmt = dict(backend.default_rqmt) if default_rqmt is None else default_rqmt
 
     def start_engine(self) -> None:
         self._backend.start()

@@ -60,9 +60,8 @@ class BatchEngine(BackendEngine, abc.ABC):  # its metaclass is part of the id of
     _backend: BatchBackend
 
     def __init__(self, backend: BatchBackend, default_rqmt: Rqmt | None, gateway: str | None, timeout_s: float) -> None:
-        super().__init__(backend)
+        super().__init__(backend, default_rqmt)
         check_positive(self, command_timeout=timeout_s)
-        self.default_rqmt = self.default_rqmt if default_rqmt is None else default_rqmt
         self.gateway = gateway
         self._timeout_s = timeout_s
 

@@ -92,19 +92,15 @@ class Queue:
         self.colleagues: tuple[str, ...] = ()  # whose jobs are asked for too
         self.asked_for: tuple[str, ...] = ()  # those of them that the last listing had in mind
         self.shown: set[str] = set()  # those of whom a job was ever listed
+        self.last: Listing | None = None
         self._gone: dict[str, Entry] = {}
         self._scheduler = scheduler
         self._read = read
-        self._listing: Listing | None = None
         self._thread: threading.Thread | None = None
         self._due_at: float | None = None
         self._failures = 0
         self._refusal: UserError | None = None
         self._reasons_shown: set[str] = set()
-
-    @property
-    def last(self) -> Listing | None:
-        return self._listing
 
     def include(self, colleague: str) -> None:
         if colleague not in self.colleagues:
@@ -116,7 +112,7 @@ class Queue:
 
     def find(self, element: str) -> Entry | None:
         """Also one that an earlier listing had. Unlike a job that was never listed, that has surely ended."""
-        return (self._listing and self._listing.by_id.get(element)) or self._gone.get(element)
+        return (self.last and self.last.by_id.get(element)) or self._gone.get(element)
 
     def listing(self) -> Listing | None:
         """The latest answer, renewed if it is time. None if there never was one, which is not an empty queue."""
@@ -129,7 +125,7 @@ class Queue:
             self._thread.join(None if not self.in_background else _FIRST_ANSWER_S if is_first else 0)
         if self._refusal is not None and self.in_background:  # a worker must reach its verdict all the same
             raise UserError(str(self._refusal))
-        return self._listing
+        return self.last
 
     def renewed(self) -> Listing | None:
         """For the rare question that an older answer would get wrong."""
@@ -137,13 +133,13 @@ class Queue:
             self._thread.join()
         self._due_at = time.monotonic() + interval_s()
         self._query()
-        return self._listing
+        return self.last
 
     def _query(self) -> None:
         asked_at, asked_at_wall = time.monotonic(), time.time()
         colleagues = self.colleagues
         try:
-            entries = self._read(self._listing)
+            entries = self._read(self.last)
         except UserError as refusal:
             self._refusal = refusal
             if not self.in_background:
@@ -158,13 +154,13 @@ class Queue:
         self._failures, self._refusal = 0, None
         listing = Listing(entries, asked_at, asked_at_wall)
         self._note_gone(listing)
-        self._listing, self.asked_for = listing, colleagues
+        self.last, self.asked_for = listing, colleagues
         self.shown |= {entry.colleague for entry in entries if entry.colleague}
         if self.in_background:
             self._show_new_reasons(listing)
 
     def _note_gone(self, listing: Listing) -> None:
-        for element, entry in () if self._listing is None else self._listing.by_id.items():
+        for element, entry in () if self.last is None else self.last.by_id.items():
             if element not in listing.by_id:
                 self._gone[element] = entry._replace(state=gs.STATE_UNKNOWN)
         while len(self._gone) > _MOST_REMEMBERED:

@@ -109,6 +109,7 @@ LARGEST_BUNDLE = 100  # its tag names every member, and is part of a path
 
 _KEY_LENGTH = 8
 _TAG = re.compile(r"uphill:([0-9a-f]+):(?:(\d+)|bundle):([\w-]+)")
+_LOGGED_JOB = re.compile(r"(\d+)(?:\+(\d+))?(?:;\S+)?")
 
 
 def key_of(work_dir: str, name: str, task_id: int | None = None) -> str:
@@ -206,9 +207,6 @@ class Scheduler(NamedTuple):
         jobs, started = self.jobs_of(handle), {start.element for start in map(self.start_of, handle.used) if start}
         places = [place for place, job in enumerate(jobs) if self.element(job, handle.task_id) in started]
         return jobs[max(places, default=0) :]
-
-
-_LOGGED_JOB = re.compile(r"(\d+)(?:\+(\d+))?(?:;\S+)?")
 
 
 def receipt_of(accepted: Mapping[int, Accepted]) -> list[tuple[list[int], str]]:

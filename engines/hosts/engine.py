@@ -60,9 +60,7 @@ class HostsEngine(BackendEngine):
         default_rqmt: Rqmt | None = None,
     ) -> None:
         pool = Pool(hostfile, hosts, include, exclude)
-        super().__init__(HostsBackend(pool, Runner(runner, runner_args), env, export))
-        if default_rqmt is not None:
-            self.default_rqmt = default_rqmt
+        super().__init__(HostsBackend(pool, Runner(runner, runner_args), env, export), default_rqmt)
 
 
 class _Waiting(NamedTuple):
@@ -248,10 +246,11 @@ class HostsBackend(SpoolBackend):
         except OSError as problem:
             notices.warn("booking", f"Tasks wait, because no host can be booked: {problem}", where="")
             is_free = False
-        if entry is None or not is_free:
-            if entry is not None:
-                entry.remove()
-                entry.is_over = True
+        if entry is None:
+            return False
+        if not is_free:
+            entry.remove()
+            entry.is_over = True
             return False
         for index, host in enumerate(hosts):
             on_end = functools.partial(self._note_start, waiting, entry, index)

@@ -71,10 +71,9 @@ class Runner:
             target = f"{host.user}@{host.name}" if host.user else host.name
             remote = shlex.join(argv).replace("%", "%%")  # pdsh would expand %h, %u and %n
             return Command(["pdsh", "-S", "-N", *self._arguments, "-w", target, remote], env)
-        unbound = (
-            [] if any(word.lstrip("-").startswith("bind-to") for word in self._arguments) else ["--bind-to", "none"]
-        )
-        options = [*unbound, *self._arguments, "--host", host.name, "-np", "1"]
+        options = [*self._arguments, "--host", host.name, "-np", "1"]
+        if not any(word.lstrip("-").startswith("bind-to") for word in self._arguments):
+            options = ["--bind-to", "none", *options]
         # Open MPI 4 reads the first and 5 the second, where a user may still have set only the first.
         old, new = "OMPI_MCA_plm_rsh_args", "PRTE_MCA_plm_ssh_args"
         env = _appended(old, ssh) | _appended(new, ssh, default=os.environ.get(old, ""))

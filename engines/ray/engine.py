@@ -46,9 +46,7 @@ class RayEngine(BackendEngine):
                 f'RayEngine got address={address!r}. Give the head\'s host and port, as in "10.0.0.1:6379". '
                 "It neither looks for a cluster nor starts one."
             )
-        super().__init__(RayBackend(address, autoscaling, env, export))
-        if default_rqmt is not None:
-            self.default_rqmt = default_rqmt
+        super().__init__(RayBackend(address, autoscaling, env, export), default_rqmt)
 
 
 class RayBackend(SpoolBackend):

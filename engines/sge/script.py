@@ -21,23 +21,15 @@ def array_command(submission: Submission, name: str, tag: Tag, options: list[str
     """The ids have one step."""
     task_ids, rqmt = submission.task_ids, submission.resources
     step = task_ids[1] - task_ids[0] if len(task_ids) > 1 else 1
-    argv = [
-        "qsub",
-        "-terse",
-        "-cwd",
-        "-N",
-        name,
-        "-j",
-        "y",
-        "-o",
-        f"{submission.log_folder}/{submission.task_name}.$JOB_ID.$TASK_ID",
-    ]
+    output = f"{submission.log_folder}/{submission.task_name}.$JOB_ID.$TASK_ID"
+    argv = ["qsub", "-terse", "-cwd", "-N", name, "-j", "y", "-o", output]
     argv += ["-S", "/bin/sh", "-C", ""]  # no line of the script is an option, whatever text it quotes
     argv += [*options, "-ac", f"{CONTEXT_KEY}={tag}", "-t", f"{task_ids[0]}-{task_ids[-1]}:{step}"]
     exports = [f"export {key}={shlex.quote(value)}" for key, value in env.items()]
     exports.append(f"umask {umask():03o}")  # Grid Engine's own would keep colleagues from continuing the task
     shared = [f"{_START_VARIABLE}=$(date +%s)", f"{PARTITION_VARIABLE}=$QUEUE"]
-    shared += [f"{END_VARIABLE}=$(($(date +%s) + {seconds(rqmt)}))"] if "time" in rqmt else []
+    if "time" in rqmt:
+        shared.append(f"{END_VARIABLE}=$(($(date +%s) + {seconds(rqmt)}))")
     body = ['export PATH="$PATH:$SGE_O_PATH"', *exports]
     if rqmt.nodes + rqmt.spare_nodes > 1:
         body += _on_each_host(submission, shared, exports, has_spares=rqmt.spare_nodes > 0)
@@ -48,9 +40,8 @@ def array_command(submission: Submission, name: str, tag: Tag, options: list[str
 
 def _on_each_host(submission: Submission, shared: list[str], exports: list[str], has_spares: bool) -> list[str]:
     """qrsh would split a command anew, so it gets a script on its input. Output bypasses it: its host may be lost."""
-    output = (
-        f'{shlex.quote(f"{submission.log_folder}/{submission.task_name}")}."$JOB_ID.$SGE_TASK_ID.${_NODE_VARIABLE}"'
-    )
+    prefix = shlex.quote(f"{submission.log_folder}/{submission.task_name}")
+    output = f'{prefix}."$JOB_ID.$SGE_TASK_ID.${_NODE_VARIABLE}"'
     worker = f"cd {shlex.quote(gs.BASE_DIR)} && exec {_worker(submission)} </dev/null >>{output} 2>&1"
     remote = shlex.quote("\n".join([*exports, worker]))
     # Without spares, a worker that cannot even start would leave the others waiting.

@@ -146,15 +146,11 @@ def resource_options(
     sharing = 1 if slots is None else slots.sharing
     wanted: dict[str, Any] = {}
     for name in memory_resources if "mem" in rqmt else ():
-        wanted[name] = _memory(
-            units.gigabytes(rqmt.get("rss", rqmt["mem"])) if name == "h_rss" else rqmt["mem"], sharing
-        )
+        gigabytes = units.gigabytes(rqmt.get("rss", rqmt["mem"])) if name == "h_rss" else rqmt["mem"]
+        wanted[name] = _memory(gigabytes, sharing)
     size = rqmt.get("file_size", _DEFAULT_FILE_SIZE_GB)
-    wanted["h_fsize"] = (
-        size
-        if isinstance(size, str) and size[-1:].isalpha()
-        else f"{math.ceil(units.amount({'file_size': size}, 'file_size'))}G"
-    )
+    has_unit = isinstance(size, str) and size[-1:].isalpha()
+    wanted["h_fsize"] = size if has_unit else f"{math.ceil(units.amount({'file_size': size}, 'file_size'))}G"
     if rqmt.get("gpu") or "gpu" in resources or not resources:
         wanted["gpu"] = _share(rqmt.get("gpu") or 0, resources.get("gpu"), sharing)
     if counts_cpus(resources):

@@ -195,9 +195,7 @@ def termination_info(states: Collection[str], output: str) -> dict[str, Any]:
 def partition_limits(ask: Ask) -> dict[str, dict[str, float]]:
     """The longest `time` and the largest `mem` by partition. The default partition is also under ""."""
     limits: dict[str, dict[str, float]] = {}
-    for fields in (
-        line.split() for line in ask(["sinfo", "--noheader", "--exact", "--all", "--format=%P %l %m"]).lines
-    ):
+    for fields in map(str.split, ask(["sinfo", "--noheader", "--exact", "--all", "--format=%P %l %m"]).lines):
         if len(fields) == 3 and fields[2].isdecimal():
             for name in {fields[0].rstrip("*"), "" if fields[0].endswith("*") else fields[0]}:
                 mem = max(int(fields[2]) // 1024, limits.get(name, {}).get("mem", 1))

@@ -21,6 +21,13 @@ _PASSED_ON = (
     *("partition", "account", "qos", "nodelist", "exclude", "begin", "deadline"),
     *("mail_user", "mail_type", "comment"),
 )
+_WARNING_SLACK_S = 60
+_LONGEST_WARNING_S = 65535
+_NOT_FOR_USERS = {
+    "input": "Uphill finds its jobs in the queue by their standard input",
+    "wrap": "it would replace the task",
+    "test-only": "no job would be queued. To see what would be, use sis plan",
+}
 
 
 def node_count(rqmt: Mapping[str, Any]) -> int:
@@ -78,15 +85,6 @@ def _gres(rqmt: Rqmt, own: list[sbatch_args.Option]) -> list[str]:
         gpus = ":".join(filter(None, ["gpu", rqmt.get("gpu_name"), str(rqmt["gpu"])]))
         resources = [gpus, *(one for one in resources if one.lower() != "none")]
     return [f"--gres={','.join(resources)}"] if resources else []
-
-
-_WARNING_SLACK_S = 60
-_LONGEST_WARNING_S = 65535
-_NOT_FOR_USERS = {
-    "input": "Uphill finds its jobs in the queue by their standard input",
-    "wrap": "it would replace the task",
-    "test-only": "no job would be queued. To see what would be, use sis plan",
-}
 
 
 def place(

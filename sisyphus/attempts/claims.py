@@ -19,6 +19,10 @@ from sisyphus.store.job_folder import JobFolder
 from sisyphus.store.records import Cause, Claim, Outcome, Policy, Rqmt, Step
 from sisyphus.store.task_files import History, TaskFiles
 
+ON_ITS_OWN = "own-"  # starts the allocation id of a worker whose engine names none
+_GIVEN_UP = (Cause.LOST, Cause.NEVER_STARTED)
+_SWEEP_PAUSE_S = 0.02
+
 
 class TaskSpec(NamedTuple):
     policy: Policy
@@ -107,9 +111,6 @@ def _claim(
             return ClaimedAttempt(number, spec, claim, history, True, admitted_at)
 
 
-ON_ITS_OWN = "own-"  # starts the allocation id of a worker whose engine names none
-
-
 def _has_ended(files: TaskFiles, history: History, number: int, claim: Claim, backend: Backend) -> bool:
     if claim.allocation is not None and backend.node().succeeds(claim.allocation):
         return True
@@ -139,10 +140,6 @@ def _check_unannounced(history: History, policy: Policy, force: bool) -> None:
     queued_by_original = not history.attempts and not history.error
     if decision.step is not Step.SUBMIT and not queued_by_original and not force:
         raise ClaimRefused(f"its state is {decision.state}. To run it again all the same, add --force_resume")
-
-
-_GIVEN_UP = (Cause.LOST, Cause.NEVER_STARTED)
-_SWEEP_PAUSE_S = 0.02
 
 
 def await_predecessor(files: TaskFiles, claimed: ClaimedAttempt) -> None:

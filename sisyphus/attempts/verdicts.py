@@ -11,6 +11,8 @@ from sisyphus.store import copies
 from sisyphus.store.records import Cause, Claim, Outcome, Policy, Step
 from sisyphus.store.task_files import Attempt, History, TaskFiles
 
+WITHDRAWN = Outcome(Cause.WITHDRAWN, "its manager ended before it started")
+
 
 def give_verdict(files: TaskFiles, number: int, policy: Policy, history: History, outcome: Outcome) -> bool:
     verdict = judge(policy, history, number, outcome, time.time(), newest_step(files, policy))
@@ -79,6 +81,3 @@ def settled_history(files: TaskFiles, history: History) -> History:
     else:
         return history
     return files.history()
-
-
-WITHDRAWN = Outcome(Cause.WITHDRAWN, "its manager ended before it started")

@@ -1,7 +1,6 @@
 """Makes a backend of any EngineBase, so that the core talks to nothing else."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -86,7 +85,7 @@ class Adapter(Backend):
 def backend_of(engine: EngineBase) -> Backend:
     """Of an engine that is no selector."""
     own = own_backend(engine)
-    if own is not None and not any(map(functools.partial(_overrides, engine), ("submit_call", "task_state"))):
+    if own is not None and not (_overrides(engine, "submit_call") or _overrides(engine, "task_state")):
         return own
     if id(engine) not in _adapters:
         _adapters[id(engine)] = Adapter(engine)
