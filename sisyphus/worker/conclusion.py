@@ -123,16 +123,16 @@ class Conclusion:
     def _tell_engine(self, has_lost_nodes: bool) -> None:
         """After the verdict, since the scheduler may answer by ending this process."""
         files, claimed, resources = self._files, self._claimed, Resources(self._claimed.spec.rqmt)
-        if self._policy.recovery is None and not has_lost_nodes and resources.chain == 1:
+        if self._policy.recovery is None and not has_lost_nodes and not resources.get("chain"):
             return
         verdict = files.verdict(claimed.number)
         goes_on = verdict.step is Step.SUBMIT
         if goes_on and verdict.outcome.planned and self._policy.recovery is not None:
-            resources |= {"avoid": faulty_hosts.current() or resources.avoid}
+            resources = Resources(resources, avoid=faulty_hosts.current() or None)
             if answer := self._backend.node().requeue(resources, faulty_hosts.expired()):
                 note(files.log, answer)
                 return
-        if has_lost_nodes or (resources.chain > 1 and not goes_on):
+        if has_lost_nodes or (resources.get("chain") and not goes_on):
             self._backend.node().release(str(claimed.claim.allocation), claimed.claim.workers, keep_chain=goes_on)
 
     def _stop_if_cancelled(self) -> bool:

@@ -7,6 +7,7 @@ import pkgutil
 from pathlib import Path
 
 import sisyphus
+from sisyphus.backend import contract
 from sisyphus.cli.main import build_parser
 from sisyphus.ui.web import frame, serving
 
@@ -17,6 +18,7 @@ SETTINGS_MODULES = ("sisyphus.global_settings", "sisyphus.global_constants")
 def current():
     lines = set(_command_line("sis", build_parser()))
     lines.update(f"sis web serves {route}" for route in [*serving._VIEWS, f"{frame.JOB}<id>"])
+    lines.update(f"{contract.__name__}.{name}" for name in contract.__all__)  # its tests may change
     for name in ["sisyphus", *(module.name for module in pkgutil.iter_modules(sisyphus.__path__, "sisyphus."))]:
         if not name.rpartition(".")[2].startswith("_"):
             module = importlib.import_module(name)
