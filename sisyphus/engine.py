@@ -99,9 +99,9 @@ class EngineBase:
 class BackendEngine(EngineBase):
     """Gives a backend the original's methods, for recipes to call and for a site to override."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, default_rqmt: Rqmt | None = None) -> None:
         self._backend = backend
-        self.default_rqmt: Rqmt = dict(backend.default_rqmt)
+        self.default_rqmt = dict(backend.default_rqmt) if default_rqmt is None else default_rqmt
 
     def start_engine(self) -> None:
         self._backend.start()
@@ -136,7 +136,8 @@ class BackendEngine(EngineBase):
     ) -> tuple[str, Any]:
         submission = Submission(name, task_name, task_ids, call, logpath, Resources(rqmt))
         if isinstance(ours := _passing.get(), Submission):
-            resources = Resources({"chain": ours.resources.chain, "avoid": ours.resources.avoid, **rqmt})
+            has_own_avoid = rqmt.get("avoid") != ours.resources.get("avoid")
+            resources = Resources(rqmt, avoid=None if has_own_avoid else ours.resources.avoid)
             submission = dataclasses.replace(
                 submission, resources=resources, cluster=ours.cluster, warning_s=ours.warning_s, mounts=ours.mounts
             )

@@ -60,9 +60,8 @@ class BatchEngine(BackendEngine, abc.ABC):  # its metaclass is part of the id of
     _backend: BatchBackend
 
     def __init__(self, backend: BatchBackend, default_rqmt: Rqmt | None, gateway: str | None, timeout_s: float) -> None:
-        super().__init__(backend)
+        super().__init__(backend, default_rqmt)
         check_positive(self, command_timeout=timeout_s)
-        self.default_rqmt = self.default_rqmt if default_rqmt is None else default_rqmt
         self.gateway = gateway
         self._timeout_s = timeout_s
 
@@ -215,7 +214,7 @@ class BatchBackend(Backend):
                 if not submission.resources.avoid:
                     raise
                 # The other nodes may lack what the task needs.
-                submission = dataclasses.replace(submission, resources=submission.resources | {"avoid": ()})
+                submission = dataclasses.replace(submission, resources=Resources(submission.resources, avoid=()))
         self.submissions.forget_found(list(accepted))
         receipt = receipt_of({task_id: job for (_, task_id), job in accepted.items()})
         for (_, task_id), job in accepted.items() if submission.resources.chain > 1 else ():
