@@ -29,14 +29,14 @@ from sisyphus.base import visible_gpus
 from sisyphus.base.errors import BadValue, UserError
 from sisyphus.engine import BackendEngine
 from sisyphus.engines.batch import requests
-from sisyphus.engines.batch.queue import Entry, Listing, Queue, interval_s, may_share_work_dir
+from sisyphus.engines.batch.queue import Listing, Queue, QueueEntry, interval_s, may_share_work_dir
 from sisyphus.engines.batch.scheduler import (
     EARLIER_VARIABLE,
     PARTITION_VARIABLE,
     Accepted,
     Command,
+    Dialect,
     Reply,
-    Scheduler,
     Start,
     Tag,
     decoded,
@@ -87,7 +87,7 @@ def check_positive(engine: BatchEngine, **arguments: object) -> None:
 class BatchBackend(Backend):
     """Submits each task as a job array, and finds it again by its tag."""
 
-    scheduler: ClassVar[Scheduler]
+    scheduler: ClassVar[Dialect]
     dry_run: ClassVar[list[str]]  # the command that only says whether a job would be taken
     submits_in_thread = True
 
@@ -121,7 +121,7 @@ class BatchBackend(Backend):
     # What differs between schedulers
 
     @abc.abstractmethod
-    def read_queue(self, before: Listing | None) -> list[Entry]: ...
+    def read_queue(self, before: Listing | None) -> list[QueueEntry]: ...
 
     @abc.abstractmethod
     def with_partitions(self, rqmt: Rqmt, chosen: Sequence[Partition]) -> Rqmt: ...
@@ -303,7 +303,7 @@ class BatchBackend(Backend):
     def _states_of_untagged(self) -> Mapping[tuple[str, int], str]:
         return self.engine.queue_state()
 
-    def _entries(self, handle: Handle) -> list[Entry]:
+    def _entries(self, handle: Handle) -> list[QueueEntry]:
         known = {} if self.queue.last is None else self.queue.last.by_key
         of_array, in_bundle = self._keys(handle)
         return known.get((of_array, handle.task_id)) or known.get((in_bundle, None), [])
@@ -323,10 +323,10 @@ class BatchBackend(Backend):
             return ""  # a number stands for a user without a name here, who cannot be asked for
         return f"it was submitted by {colleague}, and {self.scheduler.name} shows you none of their jobs"
 
-    def listed(self, element: str) -> Entry | None:
+    def listed(self, element: str) -> QueueEntry | None:
         return None if self.queue.last is None else self.queue.last.by_id.get(element)
 
-    def _is_for(self, entry: Entry, handle: Handle) -> bool:
+    def _is_for(self, entry: QueueEntry, handle: Handle) -> bool:
         """The number alone may be that of another cluster's job, or of the job of a setup that was copied."""
         if handle.cluster is not None and handle.cluster != self._cluster():
             return False
@@ -368,7 +368,7 @@ class BatchBackend(Backend):
         if reply is not None and reply.status != 0 and not any("does not exist" in line for line in reply.lines):
             raise UserError(f"{self.scheduler.name} did not cancel {name}: {reply.text}. Try again, or use {command}.")
 
-    def _serves_others(self, entry: Entry) -> bool:
+    def _serves_others(self, entry: QueueEntry) -> bool:
         """Such a bundle goes on. The marker of a stopped member ends its worker, or turns it away."""
         return entry.tag is not None and entry.tag.offset is None and not self._given_up.issuperset(entry.tag.keys)
 
@@ -411,7 +411,7 @@ class BatchNode(NodeEnvironment):
         was_awaited = before.element.partition(scheduler.index_separator)[0] in earlier_in_chain
         return was_awaited or (now.element == before.element and now.number > before.number)
 
-    def _chained_to(self, start: Start) -> list[Entry]:
+    def _chained_to(self, start: Start) -> list[QueueEntry]:
         listing = self._backend.queue.renewed()
         return [] if listing is None else listing.chained_to(start.element)
 

@@ -24,7 +24,7 @@ class NoAnswer(Exception):
     """A query failed, which is not an empty queue."""
 
 
-class Entry(NamedTuple):
+class QueueEntry(NamedTuple):
     """One item of an array."""
 
     id: str  # as the scheduler's commands take it
@@ -44,14 +44,14 @@ class Entry(NamedTuple):
 
 
 class Listing:
-    def __init__(self, entries: Iterable[Entry], asked_at: float, asked_at_wall: float) -> None:
+    def __init__(self, entries: Iterable[QueueEntry], asked_at: float, asked_at_wall: float) -> None:
         self.asked_at = asked_at
         self.asked_at_wall = asked_at_wall
         self.by_id = {entry.id: entry for entry in entries}
         self.by_token = {entry.tag.token: entry for entry in self.by_id.values() if entry.tag is not None}
         self.live = [entry for entry in self.by_id.values() if not entry.has_ended]
         self.ours = [entry for entry in self.live if may_share_work_dir(entry.folder)]
-        self.by_key: dict[tuple[str, int | None], list[Entry]] = {}  # several for a chain, the earliest first
+        self.by_key: dict[tuple[str, int | None], list[QueueEntry]] = {}  # several for a chain, the earliest first
         self.states_by_name: dict[tuple[str, int], str] = {}  # of this work directory's jobs without a tag
         for entry in sorted(self.live, key=lambda one: int(one.array_id)):
             if entry.tag is not None:
@@ -61,12 +61,12 @@ class Listing:
             elif may_share_work_dir(entry.folder):
                 self.states_by_name.setdefault((entry.name, entry.index), entry.state)
 
-    def untagged(self, name: str, indices: set[int]) -> list[Entry]:
+    def untagged(self, name: str, indices: set[int]) -> list[QueueEntry]:
         """Those that surely belong to this work directory, and so may be cancelled."""
         named = (entry for entry in self.ours if entry.tag is None and entry.name == name and entry.index in indices)
         return [entry for entry in named if os.path.isdir(entry.folder)]
 
-    def chained_to(self, element: str) -> list[Entry]:
+    def chained_to(self, element: str) -> list[QueueEntry]:
         """The jobs that wait in the same chain, the last first."""
         job = self.by_id.get(element)
         if job is None or job.tag is None:
@@ -86,14 +86,14 @@ def may_share_work_dir(folder: str) -> bool:
 
 
 class Queue:
-    def __init__(self, scheduler: str, read: Callable[[Listing | None], list[Entry]]) -> None:
+    def __init__(self, scheduler: str, read: Callable[[Listing | None], list[QueueEntry]]) -> None:
         """`read` gets the listing before, and raises NoAnswer, or UserError if asking again would not help."""
         self.in_background = False  # in a manager, where a query that hangs must not hold up other work
         self.colleagues: tuple[str, ...] = ()  # whose jobs are asked for too
         self.asked_for: tuple[str, ...] = ()  # those of them that the last listing had in mind
         self.shown: set[str] = set()  # those of whom a job was ever listed
         self.last: Listing | None = None
-        self._gone: dict[str, Entry] = {}
+        self._gone: dict[str, QueueEntry] = {}
         self._scheduler = scheduler
         self._read = read
         self._thread: threading.Thread | None = None
@@ -110,7 +110,7 @@ class Queue:
             if not self._failures:
                 self._due_at = None
 
-    def find(self, element: str) -> Entry | None:
+    def find(self, element: str) -> QueueEntry | None:
         """Also one that an earlier listing had. Unlike a job that was never listed, that has surely ended."""
         return (self.last and self.last.by_id.get(element)) or self._gone.get(element)
 

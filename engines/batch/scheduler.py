@@ -173,7 +173,7 @@ class Start(NamedTuple):
     number: int
 
 
-class Scheduler(NamedTuple):
+class Dialect(NamedTuple):
     kind: str  # in records
     name: str
     cancel_command: str

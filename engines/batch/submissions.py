@@ -12,7 +12,7 @@ from sisyphus import global_settings as gs
 from sisyphus.backend import DeferSubmission
 from sisyphus.base.errors import UserError
 from sisyphus.engines.batch.queue import Queue, interval_s
-from sisyphus.engines.batch.scheduler import NOT_FOUND, TIMED_OUT, Accepted, Command, Reply, Scheduler, Tag
+from sisyphus.engines.batch.scheduler import NOT_FOUND, TIMED_OUT, Accepted, Command, Dialect, Reply, Tag
 
 Member = tuple[str, int]  # a task's name and one of its ids
 
@@ -31,7 +31,7 @@ class Submissions:
 
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: Dialect,
         call: Callable[[list[str], str], Reply],
         queue: Queue,
         max_queued: int | None,

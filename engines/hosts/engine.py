@@ -32,7 +32,7 @@ from sisyphus.engine import BackendEngine
 from sisyphus.engines.hosts.pool import Demand, Host, Pool, place, suitable
 from sisyphus.engines.hosts.runners import Connections, Failure, Runner
 from sisyphus.engines.spool import SpoolBackend, starter
-from sisyphus.engines.spool.entries import Entry, HostSlots, output_file
+from sisyphus.engines.spool.entries import HostSlots, SpoolEntry, output_file
 from sisyphus.store import filesystem
 
 _POLL_S = 0.05
@@ -195,7 +195,7 @@ class HostsBackend(SpoolBackend):
     def _note_lost(self, host: str) -> None:
         self._pool.set_aside(host, "its heartbeat has stopped")
 
-    def _note_exits(self, entry: Entry) -> None:
+    def _note_exits(self, entry: SpoolEntry) -> None:
         for index, status in entry.breakdowns().items():
             host, known = entry.header.places[index].host, self._failed_on.setdefault(entry.key, set())
             if host not in known:
@@ -212,7 +212,7 @@ class HostsBackend(SpoolBackend):
         else:
             self._pool.set_aside(host.name, failure.message)
 
-    def _taken(self, but_for: Entry | None = None) -> dict[str, set[int]]:
+    def _taken(self, but_for: SpoolEntry | None = None) -> dict[str, set[int]]:
         taken: dict[str, set[int]] = {}
         for entry in self._spool.by_id.values():
             for index, (host, slots) in enumerate(entry.header.places):
@@ -258,7 +258,7 @@ class HostsBackend(SpoolBackend):
             self._connections.run(host, argv, lambda: not entry.is_over, on_end)
         return True
 
-    def _note_start(self, waiting: _Waiting, entry: Entry, index: int, failure: Failure | None) -> None:
+    def _note_start(self, waiting: _Waiting, entry: SpoolEntry, index: int, failure: Failure | None) -> None:
         if failure is None:
             return
         host = entry.header.places[index].host
@@ -289,7 +289,7 @@ def _demand(resources: Resources) -> Demand:
     return Demand(resources.nodes + resources.spare_nodes, max(1, resources.gpu), *hosts)
 
 
-def _is_abandoned(entry: Entry) -> bool:
+def _is_abandoned(entry: SpoolEntry) -> bool:
     """Its manager may have ended before it had connected to every host."""
     is_late = time.monotonic() - entry.seen_since > gs.RENDEZVOUS_TIMEOUT
     return entry.header.owner.is_alive() is False or is_late

@@ -33,7 +33,7 @@ _BAD_OPTION = re.compile(
 _SHOWN_CHARACTERS = 600
 
 
-class Command(NamedTuple):
+class RemoteCommand(NamedTuple):
     argv: list[str]
     env: dict[str, str]  # on top of the manager's
 
@@ -59,25 +59,25 @@ class Runner:
                 f"apt install {PACKAGES[self.program]}), or choose another of: {', '.join(PACKAGES)}."
             )
 
-    def render(self, host: Host, argv: Sequence[str]) -> Command:
+    def render(self, host: Host, argv: Sequence[str]) -> RemoteCommand:
         """The user's options come first, because ssh keeps the first value that it is given."""
         timeout_s = max(1, math.ceil(gs.WAIT_PERIOD_SSH_TIMEOUT))
         ssh = ["-o", "BatchMode=yes", "-o", f"ConnectTimeout={timeout_s}", *(["-l", host.user] if host.user else [])]
         if self.program == "ssh":
-            return Command(["ssh", *self._arguments, *ssh, "-T", "--", host.name, shlex.join(argv)], {})
+            return RemoteCommand(["ssh", *self._arguments, *ssh, "-T", "--", host.name, shlex.join(argv)], {})
         if self.program == "pdsh":
             env = {"PDSH_RCMD_TYPE": os.environ.get("PDSH_RCMD_TYPE", "ssh")}
             env |= _appended("PDSH_SSH_ARGS_APPEND", ssh[:4])
             target = f"{host.user}@{host.name}" if host.user else host.name
             remote = shlex.join(argv).replace("%", "%%")  # pdsh would expand %h, %u and %n
-            return Command(["pdsh", "-S", "-N", *self._arguments, "-w", target, remote], env)
+            return RemoteCommand(["pdsh", "-S", "-N", *self._arguments, "-w", target, remote], env)
         options = [*self._arguments, "--host", host.name, "-np", "1"]
         if not any(word.lstrip("-").startswith("bind-to") for word in self._arguments):
             options = ["--bind-to", "none", *options]
         # Open MPI 4 reads the first and 5 the second, where a user may still have set only the first.
         old, new = "OMPI_MCA_plm_rsh_args", "PRTE_MCA_plm_ssh_args"
         env = _appended(old, ssh) | _appended(new, ssh, default=os.environ.get(old, ""))
-        return Command(["mpirun", *options, *argv], env)
+        return RemoteCommand(["mpirun", *options, *argv], env)
 
 
 def _appended(variable: str, words: Sequence[str], default: str = "") -> dict[str, str]:
@@ -92,7 +92,7 @@ class _Request(NamedTuple):
 
 
 class _Connection:
-    def __init__(self, request: _Request, command: Command) -> None:
+    def __init__(self, request: _Request, command: RemoteCommand) -> None:
         self.request = request
         self._program = command.argv[0]
         self._patience_s = _PATIENCE_IN_TIMEOUTS * max(1, gs.WAIT_PERIOD_SSH_TIMEOUT)

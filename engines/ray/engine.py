@@ -19,7 +19,7 @@ from sisyphus.base.notices import counted
 from sisyphus.engine import BackendEngine
 from sisyphus.engines.ray.driver import Cluster, RayNode
 from sisyphus.engines.spool import SpoolBackend, starter
-from sisyphus.engines.spool.entries import Entry
+from sisyphus.engines.spool.entries import SpoolEntry
 from sisyphus.store import filesystem
 
 _ADDRESS = re.compile(r"([\w.-]+|\[[0-9A-Fa-f:]+\]):\d{1,5}")
@@ -117,7 +117,7 @@ class RayBackend(SpoolBackend):
             groups.append(([task_id], f"uphill-{entry.id}"))
         return groups
 
-    def _why_waiting(self, handle: Handle, entries: Sequence[Entry]) -> str:
+    def _why_waiting(self, handle: Handle, entries: Sequence[SpoolEntry]) -> str:
         if any(entry.arrived or entry.has_started for entry in entries):
             return ""
         for other in filter(self._is_on_another_cluster, entries):
@@ -125,7 +125,7 @@ class RayBackend(SpoolBackend):
             return f"it went to Ray at {other.header.cluster}. If it is no longer there, give it up with: {stop}"
         return "Ray has not placed it yet"
 
-    def _is_on_another_cluster(self, entry: Entry) -> bool:
+    def _is_on_another_cluster(self, entry: SpoolEntry) -> bool:
         """Ours would not know its placement group, and take it for gone."""
         return entry.header.cluster not in (None, self._cluster.address)
 
@@ -162,7 +162,7 @@ class RayBackend(SpoolBackend):
                 self._watched[entry.id] = self._cluster.connections
         self._release()
 
-    def _needs_watching(self, entry: Entry) -> bool:
+    def _needs_watching(self, entry: SpoolEntry) -> bool:
         """Whether it may never have reached Ray, or nobody would hear that its actors fail."""
         if entry.has_started or entry.is_over or self._is_on_another_cluster(entry):
             return False
@@ -171,7 +171,7 @@ class RayBackend(SpoolBackend):
         is_old = time.monotonic() - entry.seen_since > gs.HEARTBEAT_TIMEOUT
         return is_old or entry.header.owner.is_alive() is False
 
-    def _note_failure(self, entry: Entry, failure: str) -> None:
+    def _note_failure(self, entry: SpoolEntry, failure: str) -> None:
         """Workers that have started are followed by their files alone."""
         filesystem.refresh(entry.path)
         entry.look()
@@ -179,7 +179,7 @@ class RayBackend(SpoolBackend):
             self._explain(entry.call_if_readable(), "ray", failure)
             entry.call_off()
 
-    def _note_end(self, entry: Entry) -> None:
+    def _note_end(self, entry: SpoolEntry) -> None:
         self._watched.pop(entry.id, None)
         self._to_release.append(entry.id)
 

@@ -31,7 +31,7 @@ from sisyphus.backend.values import Rqmt, ok, warning
 from sisyphus.base import notices, units
 from sisyphus.engines.batch import checks, requests
 from sisyphus.engines.batch.engine import BatchBackend, BatchEngine, BatchNode, Partitions, passed_on
-from sisyphus.engines.batch.queue import Entry, Listing, interval_s
+from sisyphus.engines.batch.queue import Listing, QueueEntry, interval_s
 from sisyphus.engines.batch.scheduler import Command, Tag
 from sisyphus.engines.partitions import Partition
 from sisyphus.engines.sge import qstat, script, site
@@ -157,7 +157,7 @@ class GridEngineBackend(BatchBackend):
         except DeferSubmission:
             return {}
 
-    def slots(self, rqmt: Rqmt) -> site.Slots | None:
+    def slots(self, rqmt: Rqmt) -> site.ParallelSlots | None:
         workers, slots = units.node_count(rqmt) + units.spare_count(rqmt), int(units.amount(rqmt, "multi_node_slots"))
         if workers > 1 and slots > 1:
             raise Refused("it has multi_node_slots beside nodes or spare_nodes, but a job has one -pe. Keep one.")
@@ -167,11 +167,11 @@ class GridEngineBackend(BatchBackend):
             if per_host is None:
                 fitting = [one for one in self.site.environments() if self.site.slots_per_host(one)]
                 raise site.refusal_of_environment(name, fitting)
-            return site.Slots(name, workers * per_host, per_host)
+            return site.ParallelSlots(name, workers * per_host, per_host)
         if slots:
-            return site.Slots(self.engine.pe_name, slots, 1)
+            return site.ParallelSlots(self.engine.pe_name, slots, 1)
         cpus = requests.cpu_count(rqmt)
-        return site.Slots(self.cpus_pe, cpus, cpus) if self.cpus_pe and cpus > 1 else None
+        return site.ParallelSlots(self.cpus_pe, cpus, cpus) if self.cpus_pe and cpus > 1 else None
 
     def _first_array(self, task_ids: list[int]) -> tuple[int, list[int]]:
         """One call takes one range, with one step."""
@@ -195,7 +195,7 @@ class GridEngineBackend(BatchBackend):
 
     # After submission
 
-    def read_queue(self, before: Listing | None) -> list[Entry]:
+    def read_queue(self, before: Listing | None) -> list[QueueEntry]:
         return self._qstat.read(self.engine.auto_clean_eqw and self.queue.in_background, self.queue.colleagues)
 
     def _cluster(self) -> str | None:

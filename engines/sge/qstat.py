@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 from sisyphus import global_settings as gs
 from sisyphus.base.process import user_name
 from sisyphus.base.units import MOST_TASK_IDS
-from sisyphus.engines.batch.queue import Entry, NoAnswer
+from sisyphus.engines.batch.queue import NoAnswer, QueueEntry
 from sisyphus.engines.batch.scheduler import Ask, Tag
 from sisyphus.engines.sge.script import CONTEXT_KEY
 
@@ -28,7 +28,7 @@ _FIELD = re.compile(r"(job_number|cwd|context|scheduling info|error reason)\s*\d
 _ERROR_STAMP = re.compile(r"^\S+ \S+ \[\d+:\d+\]: (error: )?")
 
 
-class Row(NamedTuple):
+class QstatRow(NamedTuple):
     job: str
     index: int  # type: ignore[assignment]
     letters: str
@@ -49,7 +49,7 @@ class Qstat:
         self._asked: Counter[str] = Counter()
         self._cleared: Counter[str] = Counter()
 
-    def read(self, clear_errors: bool, colleagues: Iterable[str] = ()) -> list[Entry]:
+    def read(self, clear_errors: bool, colleagues: Iterable[str] = ()) -> list[QueueEntry]:
         reply = self._ask(["qstat", "-xml", "-f", "-ne", "-u", ",".join([user_name(os.getuid()), *colleagues])])
         try:
             rows = parse_rows("\n".join(reply.lines)) if reply.status == 0 else None
@@ -63,10 +63,10 @@ class Qstat:
         return self._clear(entries) if clear_errors else entries
 
     @staticmethod
-    def _ignored_ids(row: Row) -> set[str]:
+    def _ignored_ids(row: QstatRow) -> set[str]:
         return {row.job, f"{row.job}.{row.index}"}
 
-    def _learn(self, rows: list[Row]) -> None:
+    def _learn(self, rows: list[QstatRow]) -> None:
         jobs = dict.fromkeys(row.job for row in rows)
         self._details = {job: details for job, details in self._details.items() if job in jobs}
         self._asked = Counter({job: self._asked[job] for job in jobs})
@@ -82,13 +82,15 @@ class Qstat:
                 raise NoAnswer(f"qstat failed: {reply.text}")
             self._details |= parse_details(reply.lines)
 
-    def _entry(self, row: Row) -> Entry:
+    def _entry(self, row: QstatRow) -> QueueEntry:
         details, state = self._details.get(row.job, Details()), _our_state(row.letters)
         reason = "" if state == gs.STATE_RUNNING else "on hold" if row.letters.startswith("h") else details.reason
         element = f"{row.job}.{row.index}"
-        return Entry(element, row.job, row.index, state, row.letters, reason, row.name, details.folder, details.tag)
+        return QueueEntry(
+            element, row.job, row.index, state, row.letters, reason, row.name, details.folder, details.tag
+        )
 
-    def _clear(self, entries: list[Entry]) -> list[Entry]:
+    def _clear(self, entries: list[QueueEntry]) -> list[QueueEntry]:
         """An error is often a folder that the node did not see yet. One that stays is shown."""
         failed = {
             entry.id: entry
@@ -103,7 +105,7 @@ class Qstat:
         return [entry._replace(state=gs.STATE_QUEUE) if entry.id in failed else entry for entry in entries]
 
 
-def _is_ours(entry: Entry) -> bool:
+def _is_ours(entry: QueueEntry) -> bool:
     return bool(entry.folder) and os.path.realpath(entry.folder) == os.path.realpath(gs.BASE_DIR)
 
 
@@ -114,7 +116,7 @@ def _our_state(letters: str) -> str:
     return gs.STATE_QUEUE_ERROR if "E" in letters else gs.STATE_QUEUE if "q" in letters else gs.STATE_RUNNING
 
 
-def parse_rows(text: str) -> list[Row]:
+def parse_rows(text: str) -> list[QstatRow]:
     """A job on several hosts is listed under each."""
     root = ElementTree.fromstring(text[max(text.find("<job_info"), 0) : text.rfind(">") + 1])
     queues = [queue for queue in root.iter("Queue-List") if "u" in queue.findtext("state", "")]
@@ -123,13 +125,13 @@ def parse_rows(text: str) -> list[Row]:
     return [row._replace(letters=UNREACHABLE) if key in away else row for key, row in rows.items()]
 
 
-def _rows(parent: ElementTree.Element) -> Iterator[Row]:
+def _rows(parent: ElementTree.Element) -> Iterator[QstatRow]:
     for job in parent.iter("job_list"):
         number, letters = job.findtext("JB_job_number", "0"), job.findtext("state", "")
         for first, last, step in _RANGE.findall(job.findtext("tasks") or "1"):
             indices = range(int(first), int(last or first) + 1, int(step or 1))
             for index in indices[:1] if int(last or first) > MOST_TASK_IDS else indices:  # that array is not ours
-                yield Row(number, index, letters, job.findtext("JB_name", ""))
+                yield QstatRow(number, index, letters, job.findtext("JB_name", ""))
 
 
 def parse_details(lines: Iterable[str]) -> dict[str, Details]:

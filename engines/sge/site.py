@@ -12,9 +12,9 @@ from sisyphus.base import units
 from sisyphus.base.errors import BadValue
 from sisyphus.engines.batch import requests
 from sisyphus.engines.batch.requests import cpu_count, hosts_in, joined
-from sisyphus.engines.batch.scheduler import TIMED_OUT, Ask, Scheduler
+from sisyphus.engines.batch.scheduler import TIMED_OUT, Ask, Dialect
 
-GRID_ENGINE = Scheduler(
+GRID_ENGINE = Dialect(
     kind="sge",
     name="Grid Engine",
     cancel_command="qdel",
@@ -113,7 +113,7 @@ _FROM_NOW = re.compile(rf"now(?:\+(\d+)({'|'.join(_SECONDS)})s?)?")
 _DEFAULT_FILE_SIZE_GB = 50
 
 
-class Slots(NamedTuple):
+class ParallelSlots(NamedTuple):
     """What is asked of a parallel environment."""
 
     environment: str
@@ -140,7 +140,7 @@ def seconds(rqmt: Mapping[str, Any]) -> int:
 
 
 def resource_options(
-    rqmt: Rqmt, slots: Slots | None, resources: Mapping[str, Resource], memory_resources: Sequence[str]
+    rqmt: Rqmt, slots: ParallelSlots | None, resources: Mapping[str, Resource], memory_resources: Sequence[str]
 ) -> list[str]:
     """Without `resources`, the site is taken to be set up as the original expects."""
     sharing = 1 if slots is None else slots.sharing

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError
 from sisyphus.base.process import user_name
-from sisyphus.engines.batch.queue import Entry, Listing, NoAnswer, interval_s
-from sisyphus.engines.batch.scheduler import Ask, Scheduler, Tag
+from sisyphus.engines.batch.queue import Listing, NoAnswer, QueueEntry, interval_s
+from sisyphus.engines.batch.scheduler import Ask, Dialect, Tag
 
-SLURM = Scheduler(
+SLURM = Dialect(
     kind="slurm",
     name="Slurm",
     cancel_command="scancel",
@@ -229,7 +229,7 @@ _MAY_COME_BACK = ("PREEMPTED", "NODE_FAIL")  # ended, unless the next listing sh
 
 def read_queue(
     ask: Ask, before: Listing | None, colleagues: Iterable[str] = (), shown: Container[str] = ()
-) -> list[Entry]:
+) -> list[QueueEntry]:
     """A query for each user, so that an answer tells whose jobs Slurm is willing to show."""
     entries = {entry.id: entry for entry in parse_entries(_lines(ask, None), before)}
     for colleague in colleagues:
@@ -261,7 +261,7 @@ def _lines(ask: Ask, user: str | None) -> list[str]:
     raise NoAnswer(f"squeue failed: {reply.errors}")
 
 
-def parse_entries(lines: Iterable[str], before: Listing | None) -> list[Entry]:
+def parse_entries(lines: Iterable[str], before: Listing | None) -> list[QueueEntry]:
     entries = []
     for fields in (line.split(_SEPARATOR, 6) for line in lines):
         if len(fields) != 7 or not fields[0].strip().isdecimal():
@@ -274,7 +274,7 @@ def parse_entries(lines: Iterable[str], before: Listing | None) -> list[Entry]:
         last = None if before is None else before.by_id.get(element)
         ours = _our_state(state, stayed=last is not None and last.own_state == state)
         reason = "" if reason == "None" else reason
-        entries.append(Entry(element, array_id, index, ours, state, reason, name, folder, tag))
+        entries.append(QueueEntry(element, array_id, index, ours, state, reason, name, folder, tag))
     return entries
 
 

@@ -31,7 +31,7 @@ from sisyphus.base import notices
 from sisyphus.base.errors import why_unwritable
 from sisyphus.engines.batch import requests
 from sisyphus.engines.batch.engine import BatchBackend, BatchEngine, BatchNode, Partitions, check_positive, passed_on
-from sisyphus.engines.batch.queue import Entry, Listing
+from sisyphus.engines.batch.queue import Listing, QueueEntry
 from sisyphus.engines.batch.scheduler import LARGEST_BUNDLE, Accepted, Command, Reply, Tag, key_of, receipt_of
 from sisyphus.engines.batch.submissions import Member
 from sisyphus.engines.partitions import Partition, limit_of
@@ -263,7 +263,7 @@ class SlurmBackend(BatchBackend):
 
     # After submission
 
-    def read_queue(self, before: Listing | None) -> list[Entry]:
+    def read_queue(self, before: Listing | None) -> list[QueueEntry]:
         return control.read_queue(self.ask, before, self.queue.colleagues, self.queue.shown)
 
     def _explained(self, handle: Handle, state: QueueState) -> Answer:

@@ -16,7 +16,7 @@ from sisyphus.backend import Allocation, Answer, Backend, Handle, NodeEnvironmen
 from sisyphus.base import visible_gpus
 from sisyphus.base.errors import UserError, why_unwritable
 from sisyphus.base.process import ProcessId, umask
-from sisyphus.engines.spool.entries import Entry, Header, HostSlots, Spool, WorkerCall, output_file
+from sisyphus.engines.spool.entries import Header, HostSlots, Spool, SpoolEntry, WorkerCall, output_file
 from sisyphus.engines.spool.starter import ALLOCATION_VARIABLE
 from sisyphus.store import filesystem
 from sisyphus.store.job_folder import spool_folder, work_dir_path
@@ -108,7 +108,7 @@ class SpoolBackend(Backend, Watcher):
 
     def _add(
         self, submission: Submission, task_id: int, places: Sequence[HostSlots] = (), private: bool = True
-    ) -> Entry:
+    ) -> SpoolEntry:
         resources = submission.resources
         workers, spares = resources.nodes + resources.spare_nodes, resources.spare_nodes
         header = Header(ProcessId.own(), submission.name, task_id, workers, spares, places, gs.HEARTBEAT_TIMEOUT)
@@ -126,10 +126,10 @@ class SpoolBackend(Backend, Watcher):
             grace=gs.STOP_GRACE_PERIOD,
             umask=umask(),
         )
-        entry = Entry.create(self._spool.folder, header, call, private)
+        entry = SpoolEntry.create(self._spool.folder, header, call, private)
         return self._spool.find(entry.id) or entry
 
-    def _why_waiting(self, handle: Handle, entries: Sequence[Entry]) -> str:
+    def _why_waiting(self, handle: Handle, entries: Sequence[SpoolEntry]) -> str:
         return ""
 
     def _advance(self) -> None:
@@ -138,10 +138,10 @@ class SpoolBackend(Backend, Watcher):
     def _note_lost(self, host: str) -> None:
         """Its starter's heartbeat has stopped."""
 
-    def _note_exits(self, entry: Entry) -> None:
+    def _note_exits(self, entry: SpoolEntry) -> None:
         """Runs after each look at an entry of which a worker has ended, while a manager works."""
 
-    def _note_end(self, entry: Entry) -> None:
+    def _note_end(self, entry: SpoolEntry) -> None:
         """No worker of this entry is left."""
 
     @staticmethod
@@ -172,7 +172,7 @@ class SpoolBackend(Backend, Watcher):
         if self._is_managing:
             self._advance()
 
-    def _follow(self, entry: Entry) -> None:
+    def _follow(self, entry: SpoolEntry) -> None:
         had_started = entry.has_started
         # Listening writes, which a command that takes one look should not. `sis stop` waits, and so must listen.
         has_waited = time.monotonic() - entry.seen_since > beat_interval_s(entry.header.heartbeat_timeout)

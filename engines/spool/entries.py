@@ -55,7 +55,7 @@ def output_file(prefix: str, host: str) -> str:
     return f"{prefix}.on-{host.replace('.', '_')}"
 
 
-class Entry:
+class SpoolEntry:
     """One task id in the spool: its folder, and what was last seen there. Workers are known by their index."""
 
     def __init__(self, path: str, header: Header) -> None:
@@ -72,7 +72,7 @@ class Entry:
         self._listen_at = 0.0
 
     @classmethod
-    def create(cls, folder: str, header: Header, call: WorkerCall, private: bool) -> "Entry":
+    def create(cls, folder: str, header: Header, call: WorkerCall, private: bool) -> "SpoolEntry":
         """It appears whole. `private` hides the call from other users, since variables may hold secrets."""
         path = os.path.join(folder, os.urandom(8).hex())
         draft = filesystem.draft_name(path)
@@ -89,7 +89,7 @@ class Entry:
         return cls(path, header)
 
     @classmethod
-    def read(cls, path: str) -> "Entry | None":
+    def read(cls, path: str) -> "SpoolEntry | None":
         with records.passing_over_newer():
             header = records.read(f"{path}/booking", Header.parse)
             return None if header is None else cls(path, header)
@@ -194,18 +194,18 @@ class Spool:
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        self.by_id: dict[str, Entry] = {}
+        self.by_id: dict[str, SpoolEntry] = {}
         self._copied: set[str] = set()  # with the setup: they are another's
-        self._by_key: dict[tuple[str, int], list[Entry]] = {}
+        self._by_key: dict[tuple[str, int], list[SpoolEntry]] = {}
 
-    def of(self, name: str, task_id: int) -> list[Entry]:
+    def of(self, name: str, task_id: int) -> list[SpoolEntry]:
         """Usually one. The last attempt's workers may still be leaving when the next is booked."""
         return [one for one in self._by_key.get((name, task_id), ()) if not one.is_over]
 
-    def find(self, entry_id: str) -> Entry | None:
+    def find(self, entry_id: str) -> SpoolEntry | None:
         """By name, since a cached listing may lack it. The caller knows that it once existed."""
         if entry_id not in self.by_id:
-            entry = Entry.read(f"{self.folder}/{entry_id}")
+            entry = SpoolEntry.read(f"{self.folder}/{entry_id}")
             if entry is None:
                 return None
             if entry.is_copy():
@@ -221,7 +221,7 @@ class Spool:
             if not name.startswith("."):
                 self.find(name)
 
-    def forget(self, entry: Entry) -> None:
+    def forget(self, entry: SpoolEntry) -> None:
         del self.by_id[entry.id]
         self._by_key[entry.key].remove(entry)
         if not self._by_key[entry.key]:

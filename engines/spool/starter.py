@@ -19,7 +19,7 @@ from sisyphus.attempts.logs import note
 from sisyphus.base import descendants, settings_files, visible_gpus
 from sisyphus.base.invocation import PACKAGE_FOLDER
 from sisyphus.base.process import host_name
-from sisyphus.engines.spool.entries import Entry, WorkerCall, output_file
+from sisyphus.engines.spool.entries import SpoolEntry, WorkerCall, output_file
 from sisyphus.store import filesystem
 from sisyphus.worker.children import STOP_SIGNALS, Signals
 
@@ -31,7 +31,7 @@ _SHORT_PAUSE_S, _LONG_PAUSE_S = 0.02, 0.5
 _PR_SET_PDEATHSIG = 1
 
 
-def command(entry: Entry, index: int, detach: bool) -> list[str]:
+def command(entry: SpoolEntry, index: int, detach: bool) -> list[str]:
     """If it does not detach, it stays until all workers of the entry have ended."""
     return [*call_of_main(__name__), entry.path, str(index), "detach" if detach else "stay"]
 
@@ -51,7 +51,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray blocks some, which a task would inherit
     try:
         _await_folder(os.path.dirname(path))
-        entry = Entry.read(path)
+        entry = SpoolEntry.read(path)
         if entry is None or (call := entry.call()) is None:
             return  # it was called off
         host = entry.header.places[int(index)].host if entry.header.places else host_name()
@@ -96,7 +96,7 @@ def _detach() -> None:
 
 
 class _Starter:
-    def __init__(self, entry: Entry, index: int, host: str, call: WorkerCall) -> None:
+    def __init__(self, entry: SpoolEntry, index: int, host: str, call: WorkerCall) -> None:
         self._entry = entry
         self._index = index
         self._host = host

@@ -73,7 +73,7 @@ def wait_until(condition: Callable[[], Any], timeout_s: float = 180) -> Any:
     return result
 
 
-class Running:
+class RunningCommand:
     """A command in the background. Its output goes to a file, which `output` reads at any time."""
 
     def __init__(self, process: "subprocess.Popen[bytes]", log: Path) -> None:
@@ -130,7 +130,7 @@ class Setup:
         env: Mapping[str, str] | None = None,
         answers: str | None = None,
         command: Sequence[str] = (),
-    ) -> Running:
+    ) -> RunningCommand:
         log = self.path.parent / f"{self.path.name}.output.{len(self._started)}"
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(("SIS_", "CUDA_VISIBLE"))}
         with log.open("wb") as output:
@@ -148,7 +148,7 @@ class Setup:
             with contextlib.suppress(BrokenPipeError), process.stdin:
                 process.stdin.write(answers.encode())
         self._started.append(process)
-        return Running(process, log)
+        return RunningCommand(process, log)
 
     def sis(self, *arguments: object, status: int | None = 0, **options: Any) -> str:
         """Runs a command to its end, checks its exit status, and returns stdout and stderr together."""
@@ -157,7 +157,7 @@ class Setup:
     def manager(self, *arguments: object, **options: Any) -> str:
         return self.sis("manager", "-r", *arguments, **options)
 
-    def start_manager(self, *arguments: object, **options: Any) -> Running:
+    def start_manager(self, *arguments: object, **options: Any) -> RunningCommand:
         return self.start("manager", "-r", *arguments, **options)
 
     def python(self, code: str, **options: Any) -> str:

@@ -21,6 +21,10 @@ from sisyphus.store.task_files import History
 from sisyphus.task import Task, files_of, id_count, job_of, needs_of, origin_of, policy_of, rqmt_hook_of, typed_rqmt
 
 
+class CannotPlace(UserError):
+    """The backend cannot say here and now whether it takes a task, as when its cluster is out of reach."""
+
+
 class Planned(NamedTuple):
     """What is to be submitted for one task id, and where."""
 
@@ -73,6 +77,8 @@ def plan_submission(selector: EngineBase, task: Task, task_id: int, history: His
         return planned
     except (Refused, BadValue) as refusal:
         raise UserError(f"{origin_of(task)}: task {task.name()!r} is refused: {refusal}") from None
+    except UserError as error:
+        raise CannotPlace(str(error)) from None
 
 
 def why_refused(engine: EngineBase, task: Task, rqmt: Mapping[str, Any]) -> str | None:

@@ -79,7 +79,7 @@ def silenced() -> Iterator[None]:
         _silent = before
 
 
-class Progress:
+class ProgressLine:
     """Plain lines, further and further apart, so that they mix well with what a config prints."""
 
     def __init__(self, describe: Callable[[], str]) -> None:
@@ -103,7 +103,7 @@ class Progress:
 @contextmanager
 def watched(describe: Callable[[], str]) -> Iterator[None]:
     """For a step that cannot stop to tell."""
-    progress, over = Progress(describe), threading.Event()
+    progress, over = ProgressLine(describe), threading.Event()
 
     def watch() -> None:
         while not over.wait(progress.due_at - time.monotonic()):

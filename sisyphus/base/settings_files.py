@@ -24,7 +24,7 @@ sources: dict[str, bytes] = {}  # of the files, as they were when they ran
 frozen_folder: Callable[[str], str] | None = None  # set in a task that runs a snapshot
 
 
-class Start(NamedTuple):
+class ProcessState(NamedTuple):
     """How a process stands before its settings run. They may change any of it, and must not do so twice."""
 
     cwd: str
@@ -33,7 +33,7 @@ class Start(NamedTuple):
     argv: list[str]
 
     @classmethod
-    def now(cls) -> "Start":
+    def now(cls) -> "ProcessState":
         return cls(os.getcwd(), dict(os.environ), list(sys.path), list(sys.argv))
 
     def restore(self) -> None:
@@ -43,7 +43,7 @@ class Start(NamedTuple):
         sys.path[:], sys.argv[:] = self.path, self.argv
 
 
-start: Start | None = None  # until the settings are loaded
+start: ProcessState | None = None  # until the settings are loaded
 
 
 def load_at_import() -> None:
@@ -63,7 +63,7 @@ def failure(error: Exception) -> UserError:
 
 def load() -> None:
     global start
-    start = Start.now()
+    start = ProcessState.now()
     vars(gs)["sisyphus"] = sys.modules["sisyphus"]  # settings files may use the name without importing it
     for name in filter(None, os.environ.get(FILES_VARIABLE, _DEFAULT_FILE).split(":")):
         _apply_file(current_file(name))

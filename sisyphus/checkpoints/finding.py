@@ -71,7 +71,7 @@ class Checkpoint(NamedTuple):
 
 class _Contents(NamedTuple):
     sizes: dict[str, int]
-    blocks: list[wholeness.Block]  # none in a checkpoint that was saved without checksums
+    blocks: list[wholeness.FileBlock]  # none in a checkpoint that was saved without checksums
 
     @classmethod
     def parse(cls, record: dict[str, Any]) -> "_Contents":
@@ -135,7 +135,7 @@ def has_checksums(path: str) -> bool:
     return bool(blocks_of(path, [RECOVER_INFO]))
 
 
-def blocks_of(path: str, parts: Collection[str]) -> list[wholeness.Block]:
+def blocks_of(path: str, parts: Collection[str]) -> list[wholeness.FileBlock]:
     """Those with checksums, in these roles or files."""
     contents = records.read(f"{path}/{WHOLE}", _Contents.parse) if was_finished(path) else None
     return [] if contents is None else [block for block in contents.blocks if block.file.partition("/")[0] in parts]

@@ -17,7 +17,7 @@ _NEVER_EMPTY = (".ckpt", ".pt", ".pth", ".bin", ".npz", ".distcp", ".safetensors
 _LONGEST_JSON = 64 * 1024**2
 
 
-class Block(NamedTuple):
+class FileBlock(NamedTuple):
     file: str  # inside the checkpoint
     offset: int
     size: int
@@ -51,13 +51,13 @@ def of(data: bytes) -> list[str]:
     return hasher.checksums()
 
 
-def blocks(file: str, size: int, checksums: Iterable[str]) -> list[Block]:
+def blocks(file: str, size: int, checksums: Iterable[str]) -> list[FileBlock]:
     """Raises ValueError if they are too few or too many."""
     pairs = zip(range(0, size, _BLOCK), checksums, strict=True)
-    return [Block(file, offset, min(_BLOCK, size - offset), checksum) for offset, checksum in pairs]
+    return [FileBlock(file, offset, min(_BLOCK, size - offset), checksum) for offset, checksum in pairs]
 
 
-def damage(checkpoint: str, to_check: Sequence[Block]) -> str:
+def damage(checkpoint: str, to_check: Sequence[FileBlock]) -> str:
     """Names the first file whose content has changed, if any. One that cannot be read is an error, and no damage."""
     from concurrent.futures import ThreadPoolExecutor
 
@@ -69,7 +69,7 @@ def damage(checkpoint: str, to_check: Sequence[Block]) -> str:
     return ""
 
 
-def _read(checkpoint: str, block: Block) -> str:
+def _read(checkpoint: str, block: FileBlock) -> str:
     path, hashed, left = f"{checkpoint}/{block.file}", _new_hash(), block.size
     buffer = memoryview(bytearray(min(_READ_AT_ONCE, left)))
     try:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from sisyphus.base.notices import counted, some
 from sisyphus.cli.command import Parser, add_configs
 from sisyphus.cli.context import Context, columns, one_line, with_context
-from sisyphus.views.plan import Plan, Submission, plan
+from sisyphus.views.plan import Plan, PlannedSubmission, plan
 
 _MOST_SHOWN = 20
 _SIZES = ("cpu", "gpu", "gpu_mem", "mem", "time")
@@ -33,13 +33,13 @@ def run(context: Context) -> int:
     return 1 if found.refused else 0
 
 
-def _costliest(submissions: list[Submission], limit: int | None) -> list[Submission]:
+def _costliest(submissions: list[PlannedSubmission], limit: int | None) -> list[PlannedSubmission]:
     """In their own order."""
     chosen = set(map(id, sorted(submissions, key=lambda one: -one.gpu_hours)[:limit]))
     return [one for one in submissions if id(one) in chosen]
 
 
-def _lines(found: Plan, detailed: list[Submission], everything: bool) -> Iterator[str]:
+def _lines(found: Plan, detailed: list[PlannedSubmission], everything: bool) -> Iterator[str]:
     limit = None if everything else _MOST_SHOWN
     shown = _costliest(detailed, limit)
     for submission in shown:
@@ -72,7 +72,7 @@ def _lines(found: Plan, detailed: list[Submission], everything: bool) -> Iterato
         yield f"Not counted, as their tasks cannot be listed before their inputs exist: {names}"
 
 
-def _place(submission: Submission) -> str:
+def _place(submission: PlannedSubmission) -> str:
     return submission.engine + (f" {submission.partition}" if submission.partition else "")
 
 
@@ -80,7 +80,7 @@ def _cost(gpu_hours: float) -> str:
     return f"{round(gpu_hours, 2):.10g} GPU-hours"
 
 
-def _described(one: Submission, with_script: bool) -> Iterator[str]:
+def _described(one: PlannedSubmission, with_script: bool) -> Iterator[str]:
     ids = f", {len(one.task_ids)} ids" if one.task_ids[1:] else ""
     when = ", once its inputs exist" if one.provisional else ""
     yield f"{one_line(one.name)}: task {one.task}{ids}, on {_place(one)}{when}"

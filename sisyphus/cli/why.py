@@ -11,7 +11,7 @@ from sisyphus.cli.context import Context, columns, one_line, with_context
 from sisyphus.cli.status import describe
 from sisyphus.job import Job
 from sisyphus.views.attempts import AttemptRow
-from sisyphus.views.why import Cause, Why
+from sisyphus.views.why import RootCause, Why
 
 _MOST_IN_FULL = 3
 _MOST_NAMED = 20
@@ -53,7 +53,7 @@ def _notes(context: Context, why: Why, job: Job) -> Iterator[str]:
         yield f"It could not add its further jobs:\n{overview.gaps[job._sis_id()]}"
 
 
-def _lines(name: str, state: str, causes: list[Cause], notes: list[str]) -> Iterator[str]:
+def _lines(name: str, state: str, causes: list[RootCause], notes: list[str]) -> Iterator[str]:
     if state in (s.STATE_WAITING, s.STATE_FINISHED):
         yield f"{name} waits for:" if causes else f"{name} is {state}."
     for index, cause in enumerate(causes[:_MOST_IN_FULL]):
@@ -69,12 +69,12 @@ def _lines(name: str, state: str, causes: list[Cause], notes: list[str]) -> Iter
         yield from ("", *notes)
 
 
-def _in_brief(cause: Cause) -> tuple[object, ...]:
+def _in_brief(cause: RootCause) -> tuple[object, ...]:
     name, reason = (cause.path, None) if cause.job is None else (cause.job.name, cause.job.reason)
     return cause.state, name, reason or (cause.reason or "").partition("\n")[0]
 
 
-def _in_full(cause: Cause) -> Iterator[str]:
+def _in_full(cause: RootCause) -> Iterator[str]:
     job = cause.job
     yield f"{cause.state}  {one_line(cause.path) if job is None else f'{one_line(job.name)}  {job.folder}'}"
     if job is not None and (facts := describe(job._replace(reason=None))):

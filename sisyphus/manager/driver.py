@@ -202,7 +202,7 @@ class Driver:
         return self.tasks.send(more_to_come=self.busy)
 
     def _perform(self, action: e.Action, prefetched: Prefetched) -> None:
-        if isinstance(action, e.Reach):
+        if isinstance(action, e.ReachTarget):
             self.targets.reach(action.target)
         elif isinstance(action, e.Announce):
             self.on_announce(action)

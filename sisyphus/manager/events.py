@@ -142,7 +142,7 @@ class MarkFinished(NamedTuple):
     job: str
 
 
-class Reach(NamedTuple):
+class ReachTarget(NamedTuple):
     target: int
 
 
@@ -152,7 +152,7 @@ class Announce(NamedTuple):
     before: str | None
 
 
-Action = Inspect | Prepare | SetUp | ListTasks | Observe | Submit | MarkFinished | Reach | Announce
+Action = Inspect | Prepare | SetUp | ListTasks | Observe | Submit | MarkFinished | ReachTarget | Announce
 
 
 def trace_line(event: Event, actions: Sequence[Action]) -> str:

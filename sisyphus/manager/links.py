@@ -15,7 +15,7 @@ from sisyphus import global_settings as gs
 from sisyphus import graph
 from sisyphus.base import notices
 from sisyphus.base.errors import describe_denial, describe_exception
-from sisyphus.base.notices import Progress, printable
+from sisyphus.base.notices import ProgressLine, printable
 from sisyphus.graph import (
     OutputPath,
     OutputReport,
@@ -56,7 +56,7 @@ class Links:
         self._to_alias: deque[Job] = deque()
         self._to_link: deque[OutputPath] = deque()
         self._to_point: deque[tuple[_Link, str | None]] = deque()  # each with where it leads now
-        self._progress: Progress | None = None
+        self._progress: ProgressLine | None = None
         self._n_checked = 0
         self._owners: dict[str, object] = {}
         self._reached: list[OutputPath] = []
@@ -91,7 +91,7 @@ class Links:
         if not self.busy and time.monotonic() >= self._review_at:
             self._review()
         while self.busy and time.monotonic() < deadline:
-            self._progress = self._progress or Progress(
+            self._progress = self._progress or ProgressLine(
                 lambda: f"Updating aliases and outputs: {self._n_checked:,} done"
             )
             if self._to_point:

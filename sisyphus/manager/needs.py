@@ -18,7 +18,7 @@ from sisyphus.store import filesystem
 from sisyphus.store.job_folder import folder_of
 
 
-class Watch(NamedTuple):
+class WatchedPath(NamedTuple):
     path: AbstractPath
     user: Job | None  # the first job found waiting for it
     unwritten: bool = False  # its creator is finished, but the file is not there
@@ -28,7 +28,7 @@ class Watch(NamedTuple):
 class Needs:
     def __init__(self, graph: SISGraph) -> None:
         self.jobs: dict[str, Job] = {}
-        self.watched: dict[Hashable, Watch] = {}
+        self.watched: dict[Hashable, WatchedPath] = {}
         self._by_creator: dict[str, list[Hashable]] = {}
         self._known: set[Hashable] = set()
         self._new: list[Hashable] = []
@@ -48,9 +48,9 @@ class Needs:
             self.jobs.setdefault(creator, created_jobs.get(creator, path.creator))
             if follows_creator(path):
                 return Need(creator, creator)
-        return Need(self._watch(_key_of(path), Watch(path, user)), creator)
+        return Need(self._watch(_key_of(path), WatchedPath(path, user)), creator)
 
-    def _watch(self, key: Hashable, watch: Watch) -> Hashable:
+    def _watch(self, key: Hashable, watch: WatchedPath) -> Hashable:
         if key not in self._known:
             self._known.add(key)
             self._new.append(key)
@@ -71,7 +71,7 @@ class Needs:
             return []
         keys = [("file", path.get_path()) for path in paths]
         return [
-            Need(self._watch(key, Watch(path, job, unwritten=True)), None)
+            Need(self._watch(key, WatchedPath(path, job, unwritten=True)), None)
             for key, path in zip(keys, paths, strict=True)
         ]
 
@@ -98,7 +98,7 @@ class Needs:
             elif isinstance(watch.path, EarlyPath):
                 self.watched[key] = watch._replace(why_missing=why_missing(watch.path))
 
-    def missing(self) -> list[Watch]:
+    def missing(self) -> list[WatchedPath]:
         """The watched paths that no job is going to make."""
         return [watch for watch in self.watched.values() if _is_missing(watch)]
 
@@ -141,7 +141,7 @@ def _key_of(path: AbstractPath) -> Hashable:
     return creator, path.path, id(type(path)), id(availability_hook(path))  # a user's callable need not be hashable
 
 
-def _is_missing(watch: Watch) -> bool:
+def _is_missing(watch: WatchedPath) -> bool:
     if watch.path.creator is None:
         return True
     return watch.why_missing is not None if isinstance(watch.path, EarlyPath) else watch.path.creator._sis_is_finished
@@ -179,7 +179,7 @@ def describe_absence(creator: Job, output: str) -> str:
     return "never wrote it" if record.sizes[output] is None else "the file has since been deleted"
 
 
-def _is_available(watch: Watch) -> bool:
+def _is_available(watch: WatchedPath) -> bool:
     if watch.unwritten:
         return filesystem.is_visible(watch.path.get_path())
     try:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError
-from sisyphus.base.notices import Progress
+from sisyphus.base.notices import ProgressLine
 from sisyphus.base.process import ProcessId
 from sisyphus.graph import graph, line_of
 from sisyphus.job import Job
@@ -188,7 +188,7 @@ def _place_to_clear(folder: JobFolder) -> str:
 def live_roots(folders: Collection[str]) -> Reach:
     """Those of them that are queued or running, and what they read."""
     live, looked_at = {}, 0
-    progress = Progress(lambda: f"Looking for queued and running jobs: {looked_at:,} of {len(folders):,} folders")
+    progress = ProgressLine(lambda: f"Looking for queued and running jobs: {looked_at:,} of {len(folders):,} folders")
     published = dict(removals.published_inputs())
     for folder in folders:
         looked_at += 1

@@ -178,7 +178,7 @@ class Scheduler:
             self.open_targets[waiter] += change
             if not self.open_targets[waiter]:
                 del self.open_targets[waiter]
-                yield e.Reach(waiter)
+                yield e.ReachTarget(waiter)
             return
         self.jobs[waiter].open_needs += change
         yield from self._announce(waiter) if self.jobs[waiter].open_needs else [e.Prepare(waiter)]

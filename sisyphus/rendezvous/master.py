@@ -19,7 +19,7 @@ class Rules(NamedTuple):
     expected_hosts: Sequence[str] = ()
 
 
-class Ending(NamedTuple):
+class GenerationEnd(NamedTuple):
     """A node's reason to end the generation."""
 
     outcome: Outcome
@@ -50,7 +50,7 @@ class Master:
 
     def review(
         self, own: NodeEntry, latest: Generation | None, previous: End, now: float, can_write: bool
-    ) -> Ending | AllStopped | Roster | None:
+    ) -> GenerationEnd | AllStopped | Roster | None:
         """What is to be done now."""
         members = () if latest is None else latest.roster.ids
         ids = sorted({*self._files.node_ids(), *members} - {own.id, *previous.silent})
@@ -63,16 +63,16 @@ class Master:
 
         if latest is not None and latest.end is None:
             if _have_succeeded(latest, entries):
-                return Ending(Outcome(Cause.SUCCEEDED))
+                return GenerationEnd(Outcome(Cause.SUCCEEDED))
             if missed := next((node for node in members if node in lost), None):
-                return Ending(loss_of(missed, entries[missed], latest), silent=lost)
+                return GenerationEnd(loss_of(missed, entries[missed], latest), silent=lost)
             return self._cut_off(own, others, latest.roster.master_addr, latest, now, can_write)
 
         busy = [node for node in members if node in entries and not _has_stopped(entries[node], latest)]
         newly_lost = [node for node in lost if node in busy or node not in previous.dropped]
         if newly_lost and (previous.obstacle is None or set(busy) & set(lost)):
             missed = min(newly_lost, key=lambda node: node not in members)
-            return Ending(loss_of(missed, entries[missed], latest), silent=lost)
+            return GenerationEnd(loss_of(missed, entries[missed], latest), silent=lost)
         if busy:
             return None
         if previous.obstacle is not None or not self.may_start:
@@ -94,7 +94,7 @@ class Master:
 
     def _gather(
         self, own: NodeEntry, others: list[NodeEntry], latest: Generation | None, now: float, can_write: bool
-    ) -> Ending | Roster | None:
+    ) -> GenerationEnd | Roster | None:
         far = [(entry.addresses, entry.reached) for entry in others if entry.probed == own.id]
         address = addresses.master_address(own.addresses, far)
         ready = [
@@ -111,7 +111,7 @@ class Master:
             )
         self._gathering.observe(latest and latest.number, now, can_write)
         if self._gathering.expired:
-            return Ending(Outcome(Cause.LOST, self._who_is_missing([own, *others])), is_last=True)
+            return GenerationEnd(Outcome(Cause.LOST, self._who_is_missing([own, *others])), is_last=True)
         return self._cut_off(own, others, address, None, now, can_write)
 
     def _cut_off(
@@ -122,7 +122,7 @@ class Master:
         running: Generation | None,
         now: float,
         can_write: bool,
-    ) -> Ending | None:
+    ) -> GenerationEnd | None:
         """A node that cannot reach the master is lost, unless most cannot."""
         far = [entry for entry in others if entry.probed == own.id]
         for entry in far:
@@ -141,7 +141,7 @@ class Master:
         )
         if running is None:
             detail += ". If a firewall is in the way, set MASTER_PORT_RANGE to ports that it lets through"
-        return Ending(Outcome(Cause.LOST, detail), unfit=[own.id if is_own_fault else cut.id])
+        return GenerationEnd(Outcome(Cause.LOST, detail), unfit=[own.id if is_own_fault else cut.id])
 
     def _who_is_missing(self, entries: list[NodeEntry]) -> str:
         came = sorted(entry.process.host for entry in entries)

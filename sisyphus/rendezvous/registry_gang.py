@@ -6,7 +6,7 @@ from typing import Any
 from sisyphus.attempts.lease import Lease, Watch, beat_interval_s
 from sisyphus.rendezvous.addresses import Network, NoFreePort, candidates
 from sisyphus.rendezvous.gang import AllStopped, Generation
-from sisyphus.rendezvous.master import Ending, Master, Rules, is_near, loss_of
+from sisyphus.rendezvous.master import GenerationEnd, Master, Rules, is_near, loss_of
 from sisyphus.store.gang_files import End, NodeEntry, RegistryFiles, Roster
 from sisyphus.store.records import Cause, Outcome
 
@@ -30,7 +30,7 @@ class RegistryGang:
         self._number = 0  # of the generation that has not ended
         self._roster: Roster | None = None  # its own
         self._previous = End(Outcome(Cause.SUCCEEDED))
-        self._wanted: Ending | None = None  # kept until it is on file, or overtaken
+        self._wanted: GenerationEnd | None = None  # kept until it is on file, or overtaken
         self._giving_up: Outcome | None = None
         self._master: Master | None = None
         self._watch = Watch(rules.heartbeat_timeout_s)
@@ -75,7 +75,7 @@ class RegistryGang:
 
     def report_failure(self, outcome: Outcome, is_unfit: bool = False) -> None:
         if self.latest is not None and self.latest.end is None:
-            self._wanted = self._wanted or Ending(outcome, unfit=[self._entry.id] if is_unfit else [])
+            self._wanted = self._wanted or GenerationEnd(outcome, unfit=[self._entry.id] if is_unfit else [])
             self._declare()
 
     def give_up(self, outcome: Outcome) -> None:
@@ -158,20 +158,20 @@ class RegistryGang:
             if master.has_far_nodes and not self._entry.beacon and self.obstacle is None:
                 self._update(beacon=self._network.open_beacon(self._entry.id))
         except NoFreePort as error:
-            self._wanted = Ending(Outcome(Cause.LOST, str(error)), is_last=True)
+            self._wanted = GenerationEnd(Outcome(Cause.LOST, str(error)), is_last=True)
             return
         self.all_stopped = step if isinstance(step, AllStopped) else None
-        if isinstance(step, Ending):
+        if isinstance(step, GenerationEnd):
             self._wanted = self._wanted or step
         elif isinstance(step, Roster) and self._roster is None and self._files.publish_roster(self._number, step):
             self._take_roster(step)
         elif self._roster is not None and not self._roster.ids:  # whoever voided it may have died before saying why
-            self._wanted = self._wanted or Ending(self._previous.outcome)
+            self._wanted = self._wanted or GenerationEnd(self._previous.outcome)
 
     def _watch_master(self, master_id: str, now: float) -> None:
         master = self._files.entry(master_id)
         if self._watch.is_lost(master_id, master, now, self._is_written):
-            self._wanted = self._wanted or Ending(loss_of(master_id, master, self.latest), silent=[master_id])
+            self._wanted = self._wanted or GenerationEnd(loss_of(master_id, master, self.latest), silent=[master_id])
         elif master is not None and master.beacon and not is_near(self._entry, master):
             self._probe(master, now)
 
@@ -187,7 +187,7 @@ class RegistryGang:
     def _declare(self) -> None:
         ending = self._wanted
         if ending is None and self._giving_up is not None and self.obstacle is None:
-            ending = Ending(self._giving_up, is_last=True)
+            ending = GenerationEnd(self._giving_up, is_last=True)
         if ending is None or self.is_dropped:
             return
         self._pause_s = _SHORTEST_PAUSE_S

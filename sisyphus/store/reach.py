@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sisyphus import global_constants as names
 from sisyphus import global_settings as gs
 from sisyphus.base import notices
-from sisyphus.base.notices import Progress
+from sisyphus.base.notices import ProgressLine
 from sisyphus.store import filesystem, literals
 from sisyphus.store.job_folder import work_dir_path
 from sisyphus.store.work_directory import JOB_NAME
@@ -30,7 +30,7 @@ class Reach:
         self._resolved: dict[str, str | None] = {}
         self._listings: dict[str, frozenset[str]] = {}
         self._searched: set[str] = set()
-        self._progress = Progress(lambda: f"Looking for links that lead into jobs: {len(self._searched):,} folders")
+        self._progress = ProgressLine(lambda: f"Looking for links that lead into jobs: {len(self._searched):,} folders")
         # An input that holds the whole setup would otherwise keep every job for ever.
         own = (work_dir_path(), *(os.path.join(gs.BASE_DIR, name) for name in (gs.ALIAS_DIR, gs.OUTPUT_DIR)))
         self._not_entered = {*map(place, own), *map(os.path.realpath, own)}

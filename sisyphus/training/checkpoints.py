@@ -13,7 +13,7 @@ from sisyphus.base.errors import UserError, UserTypeError
 from sisyphus.checkpoints import finding, wholeness, writing
 from sisyphus.checkpoints.finding import Checkpoint
 from sisyphus.checkpoints.kept_copies import KeptCheckpoints
-from sisyphus.checkpoints.wholeness import Block
+from sisyphus.checkpoints.wholeness import FileBlock
 from sisyphus.model import task_context
 from sisyphus.store import filesystem, metrics_file
 from sisyphus.store.records import CheckpointLayout
@@ -232,7 +232,7 @@ def _damage(path: str, roles: list[str]) -> str:
     return next((findings[one] for one in peers if findings[one]), "")
 
 
-def _share(blocks: list[Block], index: int, count: int) -> list[Block]:
+def _share(blocks: list[FileBlock], index: int, count: int) -> list[FileBlock]:
     """Of each role a stretch. Of a sharded one that is about what this rank loads next, and then finds in the cache."""
     share = []
     for _, group in itertools.groupby(blocks, lambda block: block.file.partition("/")[0]):

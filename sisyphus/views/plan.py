@@ -25,7 +25,7 @@ from sisyphus.views.snapshot import Overview
 _Places = dict[Hashable, str | None]
 
 
-class Submission(NamedTuple):
+class PlannedSubmission(NamedTuple):
     """Ids of one task with equal requirements. The fields are keys of `sis plan --json`."""
 
     job: str
@@ -52,7 +52,7 @@ class Problem(NamedTuple):
 
 
 class Plan(NamedTuple):
-    submissions: list[Submission]
+    submissions: list[PlannedSubmission]
     gpu_hours: float
     refused: list[Problem]
     unknown: list[Problem]  # these cannot list their tasks before their inputs exist
@@ -64,7 +64,7 @@ def plan(overview: Overview, names: Names, jobs: Sequence[Job], brief: bool = Fa
     With `brief`, of submissions that ask an engine for the same only the first has its variables and commands.
     """
     places: _Places = {}
-    submissions: list[Submission] = []
+    submissions: list[PlannedSubmission] = []
     refused: list[Problem] = []
     unknown: list[Problem] = []
     for job in jobs:
@@ -90,13 +90,13 @@ def plan(overview: Overview, names: Names, jobs: Sequence[Job], brief: bool = Fa
 
 def _submissions(
     engine: EngineBase, task: Task, task_ids: list[int], name: str, provisional: bool, places: _Places
-) -> Iterator[Submission]:
+) -> Iterator[PlannedSubmission]:
     job = job_of(task)
     for planned, ids in _by_requirements(engine, task, task_ids):
         backend, rqmt = planned.backend, planned.resources.as_dict()
         nodes, kind = planned.workers, (planned.key, repr(rqmt), len(ids))
         gpu_hours = len(ids) * nodes * amount(rqmt, "gpu") * amount(rqmt, "time")
-        brief = Submission(
+        brief = PlannedSubmission(
             job._sis_id(), name, task.name(), ids, provisional, backend.kind, places.get(kind), nodes, rqmt, gpu_hours
         )
         if kind in places:

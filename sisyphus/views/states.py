@@ -145,10 +145,11 @@ class StateReader:
 
         As for a first attempt: a later one would run `update_rqmt`, and ask the scheduler how the last has ended.
         """
-        from sisyphus.backend.requirements import plan_submission
+        from sisyphus.backend.requirements import CannotPlace, plan_submission
 
         for task_id in task.task_ids()[:1]:
-            plan_submission(self.engine, task, task_id, History())
+            with contextlib.suppress(CannotPlace):  # no answer is not "no"
+                plan_submission(self.engine, task, task_id, History())
 
 
 def broken_by(error: Exception) -> JobStatus:

@@ -16,7 +16,7 @@ from sisyphus.manager.scheduler import FAILED
 from sisyphus.model.traits import EarlyPath
 from sisyphus.store.job_folder import HOLD, folder_of
 from sisyphus.store.job_records import JobRecords, LogFile
-from sisyphus.store.records import Cause as Ending
+from sisyphus.store.records import Cause
 from sisyphus.store.task_files import TaskFiles
 from sisyphus.views import job_logs
 from sisyphus.views.attempts import AttemptRow, attempts
@@ -30,7 +30,7 @@ from sisyphus.views.status import JobRow, job_row
 _MOST_EXAMINED = 50  # further causes are only named
 
 
-class Cause(NamedTuple):
+class RootCause(NamedTuple):
     """The fields are keys of `sis why --json`."""
 
     state: str
@@ -54,7 +54,7 @@ class Why:
         self._command = command
         self._manager = command("manager", "-r")
 
-    def causes(self, job: Job) -> list[Cause]:
+    def causes(self, job: Job) -> list[RootCause]:
         """The most urgent first. A job that waits for nothing is its own cause."""
         overview = self._overview
         upstream = overview.reachable([job], overview.awaited)
@@ -76,8 +76,8 @@ class Why:
             return not why_inaccessible(job) and not job._sis_setup() and bool(siblings(job))
         return False
 
-    def _of_path(self, path: AbstractPath, user: Job) -> Cause:
-        cause = Cause(s.STATE_INPUT_MISSING, path=path.get_path())
+    def _of_path(self, path: AbstractPath, user: Job) -> RootCause:
+        cause = RootCause(s.STATE_INPUT_MISSING, path=path.get_path())
         needed_by = f"{self._names.short(user)}, constructed at {user._sis_origin}, needs it."
         if isinstance(path, EarlyPath):
             return cause._replace(reason=f"{why_missing(path)} {needed_by}")
@@ -94,9 +94,9 @@ class Why:
             commands=[self._command("retry", "--fresh", name), self._manager],
         )
 
-    def _of_job(self, job: Job, examine: bool) -> Cause:
+    def _of_job(self, job: Job, examine: bool) -> RootCause:
         status, row = self._overview.status(job), job_row(self._overview, self._names, job)
-        cause = Cause(status.state, row, reason=status.broken or row.reason)
+        cause = RootCause(status.state, row, reason=status.broken or row.reason)
         if not examine or status.state == s.STATE_INACCESSIBLE:
             return cause
         try:
@@ -104,7 +104,7 @@ class Why:
         except PermissionError as error:
             return cause._replace(reason="\n".join(filter(None, [cause.reason, describe_denial(error)])))
 
-    def _examined(self, cause: Cause, job: Job, row: JobRow) -> Cause:
+    def _examined(self, cause: RootCause, job: Job, row: JobRow) -> RootCause:
         status = self._overview.status(job)
         if status.state in (*TO_SUBMIT, *FAILED) and (denial := why_inaccessible(job, to_write=True)):
             cause = cause._replace(reason="\n".join(filter(None, [cause.reason, denial])))
@@ -129,7 +129,7 @@ class Why:
             return cause._replace(advice="The scheduler will not start it. To submit it anew:", commands=commands)
         return cause
 
-    def _with_history(self, cause: Cause, job: Job, task: str, task_id: int) -> Cause:
+    def _with_history(self, cause: RootCause, job: Job, task: str, task_id: int) -> RootCause:
         records = JobRecords(folder_of(job).path)
         rows = [row for row in attempts(records) if (row.task, row.task_id) == (task, task_id)]
         cause = cause._replace(task_id=task_id, attempts=rows)
@@ -143,7 +143,7 @@ class Why:
             return cause._replace(advice="To continue it:")
         remedy = "Raise its rqmt mem" if outcome is not None and outcome.out_of_memory else "Fix the cause"
         cause = cause._replace(advice=f"{remedy}, then continue in place (or add --fresh to start over):")
-        never_started = outcome is not None and outcome.cause is Ending.NEVER_STARTED
+        never_started = outcome is not None and outcome.cause is Cause.NEVER_STARTED
         log = next(_telling_logs(records, files, never_started), None)
         if log is None:
             return cause

@@ -19,7 +19,7 @@ from sisyphus.worker import children, start_up, task_process
 from sisyphus.worker.channel import Channel
 from sisyphus.worker.children import STOP_SIGNALS, SUPERVISOR_VARIABLE, Children, Signals
 from sisyphus.worker.generation import grace_s
-from sisyphus.worker.supervisor import Output, Supervisor
+from sisyphus.worker.supervisor import OutputMode, Supervisor
 
 
 def run(options: argparse.Namespace) -> int:
@@ -62,7 +62,7 @@ def _supervise(options: argparse.Namespace) -> int:
     signals.note_warning()
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # meant for the task, but often sent to its whole group
         signals.ignore(number)
-    output = Output.LOG if to_log_only else Output.TERMINAL if by_hand else Output.LOG_AND_ECHO
+    output = OutputMode.LOG if to_log_only else OutputMode.TERMINAL if by_hand else OutputMode.LOG_AND_ECHO
     processes = Children(allocation.id, signals, grace_s(claimed.spec.policy))
     outcome = Supervisor(files, engine, allocation, claimed, signals, processes, output).run()
     return int(by_hand and (outcome is None or outcome.cause is not Cause.SUCCEEDED))

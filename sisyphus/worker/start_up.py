@@ -81,7 +81,7 @@ def prepare_spawned_children(job: Job, engine_name: str) -> None:
 
 def set_up(setup: dict[str, Any], own_env: dict[str, str]) -> _Entry:
     """In the child: loads as the task's process did, in the folder and with the variables that it had then."""
-    own, start = settings_files.Start.now()._replace(env=own_env), settings_files.Start(**setup["start"])
+    own, start = settings_files.ProcessState.now()._replace(env=own_env), settings_files.ProcessState(**setup["start"])
     start.restore()
     gs.BASE_DIR = start.cwd
     settings_files.sources.update(setup["sources"])

@@ -34,7 +34,7 @@ _MOST_LOOKS = 3  # on a slow file server every look is late
 _USER_REQUESTS = {"USR1": Seen.USER_WARNING, "KILL": Seen.USER_KILL}
 
 
-class Output(enum.Enum):
+class OutputMode(enum.Enum):
     """Where the task writes."""
 
     LOG = enum.auto()
@@ -75,7 +75,7 @@ class Supervisor:
         claimed: ClaimedAttempt,
         signals: Signals,
         children: Children,
-        output: Output,
+        output: OutputMode,
     ) -> None:
         self._files, self._engine, self._allocation, self._claimed = files, engine, allocation, claimed
         self._signals, self._children, self._output = signals, children, output
@@ -221,12 +221,12 @@ class Supervisor:
         assignment, log, name = announce(self._files, self._allocation, self._claimed, self._gang)
         if self._is_first:
             self._recorder().write()
-        if self._output is Output.LOG_AND_ECHO and self._echo is None:
+        if self._output is OutputMode.LOG_AND_ECHO and self._echo is None:
             self._echo = Echo(log)
         if not self._fence.check_if_stale():
             return Seen.SUPERSEDED
         teardown = Teardown(assignment.context, long_timeout_s(self._claimed.spec.policy.recovery))
-        own_log = None if self._output is Output.TERMINAL else log
+        own_log = None if self._output is OutputMode.TERMINAL else log
         node = NodeProcesses(self._children, assignment, own_log, name, teardown)
         self._run = TaskRun(node, self._gang, assignment, self._claimed)
         return None

@@ -17,7 +17,7 @@ from sisyphus.job import Job, created_jobs
 from sisyphus.job_path import AbstractPath, availability_hook, creators_of
 from sisyphus.manager import events as e
 from sisyphus.manager.driver import Driver
-from sisyphus.manager.needs import Watch, describe_absence
+from sisyphus.manager.needs import WatchedPath, describe_absence
 from sisyphus.manager.scheduler import FAILED
 from sisyphus.manager.task_watch import next_poll_at
 from sisyphus.model.job_progress import job_info
@@ -240,7 +240,7 @@ class Reporter:
             logging.error("%s: and %d more", s.STATE_INPUT_MISSING, len(new) - _MOST_LISTED)
 
 
-def _describe_missing(watch: Watch) -> str:
+def _describe_missing(watch: WatchedPath) -> str:
     path, user = watch.path, watch.user
     needed_by = "An output needs it" if user is None else f"{user}, constructed at {user._sis_origin}, needs it"
     if watch.why_missing is not None:

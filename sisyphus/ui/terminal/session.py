@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError
-from sisyphus.base.notices import Progress
+from sisyphus.base.notices import ProgressLine
 from sisyphus.engine import EngineBase
 from sisyphus.graph import SISGraph, graph
 from sisyphus.job import Job
@@ -73,7 +73,7 @@ class Session:
     def _run(self) -> int:
         _check_work_dir()
         adopt_orphans(self.driver.tasks.engine)
-        progress = Progress(lambda: f"Looking at the work directory: {len(self.driver.scheduler.jobs):,} jobs")
+        progress = ProgressLine(lambda: f"Looking at the work directory: {len(self.driver.scheduler.jobs):,} jobs")
         while self.driver.busy:
             self.driver.work(budget_s=0.1)
             progress.tell_if_due()

@@ -19,7 +19,7 @@ _MOST_IDS_READ = 20
 _MOST_NAMED = 3
 
 
-class Progress(NamedTuple):
+class TrainingProgress(NamedTuple):
     fraction: float | None
     facts: str
     where: str
@@ -63,7 +63,7 @@ def _waits_for(page: f.Page, entry: Entry) -> Content:
     )
 
 
-def progress(entry: Entry) -> Progress | None:
+def progress(entry: Entry) -> TrainingProgress | None:
     """None unless a task of it is running."""
     status = entry.status
     if not (running := len(status.ids_in(s.STATE_RUNNING))):
@@ -78,7 +78,7 @@ def progress(entry: Entry) -> Progress | None:
         facts.append(f"step {row.step:,.10g}" + (f"/{row.total_steps:,.10g}" if row.total_steps else ""))
     facts += [f"{name} {number(value)}" for name, value in list((row.metrics or {}).items())[:2]]
     where = [f.duration(time.time() - row.started) if row.started else None, _some(list(row.hosts))]
-    return Progress(row.progress, " · ".join(filter(None, facts)), " on ".join(filter(None, where)))
+    return TrainingProgress(row.progress, " · ".join(filter(None, facts)), " on ".join(filter(None, where)))
 
 
 def content(path: AbstractPath, longest: int) -> Html:

@@ -11,7 +11,7 @@ from sisyphus import global_settings as gs
 from sisyphus.manager.scheduler import FAILED
 from sisyphus.ui.text import sis_command
 from sisyphus.ui.web.html import Content, Html, join, tag
-from sisyphus.ui.web.server import Request
+from sisyphus.ui.web.server import HttpRequest
 from sisyphus.views.search import FILTERS
 from sisyphus.views.snapshot import NOT_NEEDED, Entry, Snapshot
 
@@ -37,7 +37,7 @@ _MENU = {OVERVIEW: "Overview", GRAPH: "Graph", JOBS: "Jobs", TIMELINE: "Timeline
 class Page:
     """One request, with the snapshot that answers it."""
 
-    def __init__(self, request: Request, snapshot: Snapshot, configs: Sequence[str]) -> None:
+    def __init__(self, request: HttpRequest, snapshot: Snapshot, configs: Sequence[str]) -> None:
         self.path, self.query, self._token = request
         self.snapshot = snapshot
         self._configs = configs

@@ -38,7 +38,7 @@ Point = tuple[float, float]
 Edge = tuple[int, int]
 
 
-class Layout(NamedTuple):
+class Drawing(NamedTuple):
     width: float
     height: float
     corners: dict[int, Point]  # the upper left one of each box
@@ -46,7 +46,7 @@ class Layout(NamedTuple):
 
 
 @functools.lru_cache(maxsize=32)
-def lay_out(boxes: int, edges: tuple[Edge, ...], sideways: bool) -> Layout:
+def lay_out(boxes: int, edges: tuple[Edge, ...], sideways: bool) -> Drawing:
     if importlib.util.find_spec("pygraphviz") is None:
         raise UserError('Drawing the graph needs the extra "web". In a clone of Uphill, run: pip install ".[web]"')
     source = (
@@ -67,13 +67,13 @@ def lay_out(boxes: int, edges: tuple[Edge, ...], sideways: bool) -> Layout:
     return _parse(done.stdout)
 
 
-def _parse(plain: str) -> Layout:
+def _parse(plain: str) -> Drawing:
     (_, _, width, height), *lines = (line.split() for line in plain.replace("\\\n", "").splitlines())
 
     def point(x: str, y: str) -> Point:
         return float(x) * _INCH, (float(height) - float(y)) * _INCH
 
-    layout = Layout(float(width) * _INCH, float(height) * _INCH, {}, {})
+    layout = Drawing(float(width) * _INCH, float(height) * _INCH, {}, {})
     for kind, *fields in lines:
         if kind == "node":
             x, y = point(*fields[1:3])
@@ -134,7 +134,7 @@ def _fits_better_sideways(boxes: list[Box]) -> bool:
     return broad > _BROADEST_ROW or sideways <= max(broad * (BOX_WIDTH + 18) / _SCREEN, long * (BOX_HEIGHT + 36))
 
 
-def _drawing(page: f.Page, boxes: list[Box], layout: Layout, found: set[Entry]) -> Html:
+def _drawing(page: f.Page, boxes: list[Box], layout: Drawing, found: set[Entry]) -> Html:
     def interest(index: int) -> tuple[bool, bool, int]:
         entries = boxes[index].entries
         is_unfolded = Group.parse(page.query.get("open", "")).holds(entries[0])

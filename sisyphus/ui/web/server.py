@@ -21,7 +21,7 @@ _POLICY = (
 _HEADERS = {"Content-Security-Policy": _POLICY, "Referrer-Policy": "no-referrer", "X-Content-Type-Options": "nosniff"}
 
 
-class Request(NamedTuple):
+class HttpRequest(NamedTuple):
     path: str
     query: dict[str, str]  # without the token
     token: str  # it goes into each link, since a cookie would also go to other users' ports
@@ -33,7 +33,7 @@ class Response(NamedTuple):
     kind: str = "text/html"
 
 
-Site = Callable[[Request], Response]
+Site = Callable[[HttpRequest], Response]
 
 
 class _Application:
@@ -57,7 +57,7 @@ class _Application:
             return Response("", HTTPStatus.METHOD_NOT_ALLOWED)
         path = environ["PATH_INFO"].encode("latin-1").decode(errors="replace")
         try:
-            return self._site(Request(path, query, self.token))
+            return self._site(HttpRequest(path, query, self.token))
         except Exception as error:
             text = f"This page could not be made:\n{describe_exception(error)}"
             logging.warning("%s", text)

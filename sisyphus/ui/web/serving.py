@@ -17,7 +17,7 @@ from sisyphus.manager.driver import Driver
 from sisyphus.ui.web import frame as f
 from sisyphus.ui.web import graph_view, job_view, overview, timeline
 from sisyphus.ui.web.html import tag
-from sisyphus.ui.web.server import Request, Response, serving
+from sisyphus.ui.web.server import HttpRequest, Response, serving
 from sisyphus.views.snapshot import Overview, Snapshot, snapshot_of
 
 _VIEWS = {
@@ -33,7 +33,7 @@ _DUTY = 10  # taking snapshots uses at most a tenth of the time
 _PATIENCE_S = 0.5
 
 
-class Site:
+class Routes:
     def __init__(self, snapshot: Callable[[], Snapshot], configs: Sequence[str]) -> None:
         self._snapshot = snapshot
         self._configs = configs
@@ -42,7 +42,7 @@ class Site:
             f"/static/{name}": Response((folder / name).read_text("utf-8"), kind=kind) for name, kind in _STATIC.items()
         }
 
-    def answer(self, request: Request) -> Response:
+    def answer(self, request: HttpRequest) -> Response:
         if request.path in self._static:
             return self._static[request.path]
         page = f.Page(request, self._snapshot(), self._configs)
@@ -62,17 +62,17 @@ def show_jobs_in_webserver(port: int, jobs: Any) -> None:
 def serve_graph(port: int, graph: SISGraph, configs: Sequence[str] = ()) -> None:
     """Until Ctrl-C. It looks in this thread, because that runs the jobs' hooks, and only while someone watches."""
     watcher = _Watcher(graph)
-    with _announced(Site(watcher.snapshot, configs), port), contextlib.suppress(KeyboardInterrupt):
+    with _announced(Routes(watcher.snapshot, configs), port), contextlib.suppress(KeyboardInterrupt):
         watcher.run()
 
 
 def serve_manager(port: int, driver: Driver, configs: Sequence[str]) -> contextlib.AbstractContextManager[None]:
     """Shows what the manager already knows, and so asks no engine."""
-    return _announced(Site(_ManagersKnowledge(driver).snapshot, configs), port)
+    return _announced(Routes(_ManagersKnowledge(driver).snapshot, configs), port)
 
 
 @contextlib.contextmanager
-def _announced(site: Site, port: int) -> Iterator[None]:
+def _announced(site: Routes, port: int) -> Iterator[None]:
     with serving(site.answer, port) as address:
         print(f"The jobs are shown at {address}", file=sys.stderr, flush=True)
         yield

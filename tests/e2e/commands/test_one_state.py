@@ -76,6 +76,16 @@ def test_a_job_that_its_engine_refuses_is_an_error_everywhere(setup):
     manager.wait(status=1)
 
 
+def test_a_job_whose_engine_cannot_be_asked_from_here_is_runnable(setup):
+    lab(setup, 'output(Step("one"))')
+    setup.settings("""
+        def engine():
+            from sisyphus.engines import HostsEngine
+            return HostsEngine(hosts=["localhost"], runner="pdsh")
+    """)
+    assert "runnable(1)" in setup.sis("status", env={"PATH": "/nonexistent"})
+
+
 def test_why_names_a_later_task_that_would_be_refused(setup):
     greedy = """
 class Greedy(Array):

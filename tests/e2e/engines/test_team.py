@@ -23,7 +23,7 @@ from support.harness import Setup, is_alive, wait_until
 from support.ordinary_users import COLLEAGUE, OWNER, sis_as
 
 from sisyphus.base.process import ProcessId
-from sisyphus.engines.spool.entries import Entry, Header, Spool, WorkerCall
+from sisyphus.engines.spool.entries import Header, Spool, SpoolEntry, WorkerCall
 
 # It has no room until the test says otherwise.
 BUSY_ENGINE = """
@@ -175,7 +175,7 @@ class TestCopies(Locally):
     def test_a_copy_does_not_follow_the_originals_spool(self, site, copy_of):
         header = Header(ProcessId.own(), "lab/Step.x.run", 1, 1, 0, [], 30)
         call = WorkerCall([], str(site.path), {}, "", "", has_gpus=False, start_timeout=1, grace=1)
-        Entry.create(str(site / "work/.uphill/ray"), header, call, private=True)
+        SpoolEntry.create(str(site / "work/.uphill/ray"), header, call, private=True)
         (site / "link").symlink_to(site / "work")
         folders = [site / "work", site / "link", copy_of() / "work"]
         spools = [Spool(f"{folder}/.uphill/ray") for folder in folders]

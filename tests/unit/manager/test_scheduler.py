@@ -56,20 +56,20 @@ def test_a_new_job_goes_from_set_up_to_its_target():
     story.expect(observed("a", "runnable"), e.Submit("a", 0, [1], ""))
     story.expect(observed("a", "running"))
     story.expect(observed("a", "finished"), e.MarkFinished("a"))
-    story.expect(e.Finished("a"), e.Reach(0))
+    story.expect(e.Finished("a"), e.ReachTarget(0))
     assert (story.open_targets, story.active_ids, +story.counts) == ({}, 0, {"finished": 1})
 
 
 def test_a_target_that_needs_nothing_is_reached_at_once():
-    Story().expect(e.TargetAdded(0, []), e.Reach(0))
+    Story().expect(e.TargetAdded(0, []), e.ReachTarget(0))
 
 
 def test_a_job_that_many_need_is_inspected_once_and_awaited_once():
     story = Story()
     story.expect(e.TargetAdded(0, needs("a", "a")), e.Inspect("a"))
     story.expect(e.TargetAdded(1, needs("a")))
-    story.expect(e.Finished("a"), e.Reach(0), e.Reach(1))
-    story.expect(e.TargetAdded(2, needs("a")), e.Reach(2))
+    story.expect(e.Finished("a"), e.ReachTarget(0), e.ReachTarget(1))
+    story.expect(e.TargetAdded(2, needs("a")), e.ReachTarget(2))
 
 
 def test_a_job_is_prepared_when_its_last_input_arrives():
@@ -169,7 +169,7 @@ def test_a_cleared_job_starts_from_its_first_step():
 def test_a_job_that_was_finished_elsewhere_stays_finished_whatever_arrives_late():
     story = job_with_tasks(1)
     story.handle(observed("a", "running"))
-    story.expect(e.Finished("a"), e.Reach(0))
+    story.expect(e.Finished("a"), e.ReachTarget(0))
     for late in (e.WasSetUp("a"), e.TasksListed("a", [1]), observed("a", "runnable"), e.Broken("a", "no folder")):
         story.expect(late)
     assert (story.state("a"), story.active_ids) == ("finished", 0)
@@ -249,7 +249,7 @@ class World:
                 assert job not in self.finished
                 self.finished.add(job)
                 self.tell(e.Finished(job))
-            case e.Reach(target):
+            case e.ReachTarget(target):
                 assert target not in self.reached
                 self.reached.add(target)
 
