@@ -84,12 +84,13 @@ def storm(site, faults, team, dice, kills, mean_pause_s, violations):
         site.reap()
 
 
-def calm(site, violations):
+def calm(site, faults, violations):
     """Lets the managers finish. Returns early if no task has given a sign of life for long."""
     if all(manager.signalled_at is not None for manager in site.managers):
         site.start_manager()
     n_events, changed_at = 0, time.monotonic()
     while site.managers:
+        faults.repair()
         time.sleep(1)
         ended_managers(site, violations)
         site.reap()
@@ -107,7 +108,7 @@ def run(engine, seed, options, folder, weights):
         team = Team(site, dice)
         storm(site, faults, team, dice, options.kills, _MEAN_PAUSE_S[engine], violations)
         faults.repair(everything=True)
-        calm(site, violations)
+        calm(site, faults, violations)
         team.collect(violations, wait=True)
         events = site.events()
         violations += check(plan, events, site.results(), expected_results(plan) | {TRAINING: weights})

@@ -14,6 +14,7 @@ from chaos.plan import TRAINING
 CLUSTER = str(Path(__file__).resolve().parents[1] / "testbed" / "cluster")
 NODES = 3
 
+_ADMIN_PAUSE_S = 20
 _TRAINING_REST_S = 15  # it takes seconds to start, and is to be struck in its steps as well
 
 
@@ -126,6 +127,7 @@ class SlurmFaults(Faults):
         super().__init__(site, dice)
         self._dead_node = None
         self._node_back_at = self._controller_back_at = None
+        self._admin_looks_at = 0
 
     def node(self):
         if self._dead_node is None:
@@ -151,6 +153,12 @@ class SlurmFaults(Faults):
         if self._dead_node is not None and now >= self._node_back_at and self._controller_back_at is None:
             self._revive(f"node{self._dead_node}")
             self._dead_node = None
+        if time.monotonic() >= self._admin_looks_at and self._controller_back_at is None:
+            self._admin_looks_at = time.monotonic() + _ADMIN_PAUSE_S
+            # A controller that has forgotten its last jobs uses their ids again, and drains the nodes that object.
+            resume = "sinfo -h -N -p cpu -t drain -o %N | xargs -I NODE scontrol update nodename=NODE state=resume"
+            with contextlib.suppress(subprocess.CalledProcessError):
+                cluster("exec", "head", "sh", "-c", resume)
 
     def _revive(self, host):
         try:
