@@ -14,7 +14,7 @@ from sisyphus.backend import Refused
 from sisyphus.backend.values import Rqmt
 from sisyphus.base import units
 from sisyphus.base.errors import BadValue, UserError
-from sisyphus.store.filesystem import read_handwritten
+from sisyphus.base.filesystem import read_handwritten
 
 _LIMITS = {"time": "max_time", "mem": "max_mem"}  # what is raised after a task ran out, and may be capped instead
 

@@ -13,10 +13,11 @@ import os
 import time
 from typing import Any
 
+from sisyphus.base import filesystem, versioned_json
 from sisyphus.base.errors import UserError, UserTypeError
 from sisyphus.base.process import host_name
 from sisyphus.model import task_context
-from sisyphus.store import filesystem, gang_files, records
+from sisyphus.store import gang_files, records
 
 __all__ = [
     "Rendezvous",
@@ -140,7 +141,7 @@ def report_progress(step: float, total: float | None = None) -> None:
         _progress_written_at = now
         progress = records.Progress(float(step), None if total is None else float(total))
         with contextlib.suppress(OSError):  # a full disk is no reason to lose a training here
-            filesystem.write_atomically(context.progress_file, records.encode(progress))
+            filesystem.write_atomically(context.progress_file, versioned_json.encode(progress))
 
 
 def _as_number(value: Any) -> int | float:

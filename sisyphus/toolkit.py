@@ -12,14 +12,14 @@ from typing import Any
 from sisyphus import global_settings as gs
 from sisyphus import graph
 from sisyphus.async_workflow import async_context, async_gather, async_run
-from sisyphus.base import invocation
+from sisyphus.base import filesystem, invocation
 from sisyphus.base.errors import UserError, UserTypeError, user_line
 from sisyphus.block import block, set_root_block, sub_block
 from sisyphus.delayed_ops import Delayed
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, Path, Variable
 from sisyphus.loader import config_manager
-from sisyphus.store import filesystem, literals
+from sisyphus.store import literals
 from sisyphus.store.job_folder import JobFolder
 from sisyphus.tools import extract_paths, sh
 

@@ -27,6 +27,7 @@ from sisyphus.backend import (
 from sisyphus.backend.values import Rqmt
 from sisyphus.base import visible_gpus
 from sisyphus.base.errors import BadValue, UserError
+from sisyphus.base.settings_files import work_dir_path
 from sisyphus.engine import BackendEngine
 from sisyphus.engines.batch import requests
 from sisyphus.engines.batch.queue import Listing, Queue, QueueEntry, interval_s, may_share_work_dir
@@ -46,7 +47,6 @@ from sisyphus.engines.batch.scheduler import (
 )
 from sisyphus.engines.batch.submissions import Member, Submissions
 from sisyphus.engines.partitions import VARIABLE, Partition, has_gpus, read_partitions
-from sisyphus.store.job_folder import work_dir_path
 
 Partitions = Iterable[Partition] | str | os.PathLike[str] | None
 

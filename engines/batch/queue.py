@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError
+from sisyphus.base.settings_files import work_dir_path
 from sisyphus.engines.batch.scheduler import Tag
-from sisyphus.store.job_folder import work_dir_path
 
 _LONGEST_BACKOFF_S = 300
 _FIRST_ANSWER_S = 10

@@ -25,7 +25,7 @@ from sisyphus.backend import (
     Submission,
 )
 from sisyphus.backend.values import Rqmt, error, ok, warning
-from sisyphus.base import notices
+from sisyphus.base import filesystem, notices
 from sisyphus.base.notices import counted
 from sisyphus.base.process import host_name
 from sisyphus.engine import BackendEngine
@@ -33,7 +33,6 @@ from sisyphus.engines.hosts.pool import Demand, Host, Pool, place, suitable
 from sisyphus.engines.hosts.runners import Connections, Failure, Runner
 from sisyphus.engines.spool import SpoolBackend, starter
 from sisyphus.engines.spool.entries import HostSlots, SpoolEntry, output_file
-from sisyphus.store import filesystem
 
 _POLL_S = 0.05
 
@@ -244,7 +243,7 @@ class HostsBackend(SpoolBackend):
             taken = self._taken(but_for=entry)
             is_free = all(taken.get(host, set()).isdisjoint(slots) for host, slots in places)
         except OSError as problem:
-            notices.warn("booking", f"Tasks wait, because no host can be booked: {problem}", where="")
+            notices.warn("no host", f"Tasks wait, because no host can be chosen: {problem}", where="")
             is_free = False
         if entry is None:
             return False

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from sisyphus import global_settings as gs
 from sisyphus.base import notices
 from sisyphus.base.errors import BadValue, excerpt
+from sisyphus.base.filesystem import read_handwritten
 from sisyphus.base.hostlist import TooLarge, expand_hosts, named_hosts
 from sisyphus.base.units import MOST_HOSTS
 from sisyphus.engines.spool.entries import HostSlots
-from sisyphus.store.filesystem import read_handwritten
 
 _BROKEN_FOR_S = 600
 _MOST_SLOTS = 4096

@@ -35,7 +35,6 @@ from sisyphus.engine import BackendEngine
 from sisyphus.engines.local import slots
 from sisyphus.engines.local.launcher import Launcher, WorkerCommand
 from sisyphus.engines.local.slots import Demand, Slots
-from sisyphus.model import task_context
 
 _PARAMETERS = {"cpu": "cpus", "gpu": "gpus"}
 _LOCK_POLL_S = 0.25
@@ -70,7 +69,7 @@ class LocalEngine(BackendEngine):
                 f"LocalEngine has the GPUs {','.join(gpu_ids)}, but lock_gpus=True gives each to one task at a time. "
                 "Name each once, or do without lock_gpus."
             )
-        lock_gpus = lock_gpus and task_context.current() is None  # a task would wait for its own locks
+        lock_gpus = lock_gpus and not invocation.in_task()  # a task would wait for its own locks
         super().__init__(LocalBackend(Slots(limits, gpu_ids), env or {}, lock_gpus))
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError
 from sisyphus.base.invocation import default_command
+from sisyphus.base.ipc import Channel, Message
 from sisyphus.base.process import ProcessId
-from sisyphus.worker.channel import Channel, Message
 
 
 class WorkerCommand(NamedTuple):

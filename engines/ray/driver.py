@@ -19,8 +19,8 @@ from typing import IO, Any, NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError
+from sisyphus.base.ipc import Channel, Message
 from sisyphus.engines.spool.starter import call_of_main
-from sisyphus.worker.channel import Channel, Message
 
 NAMESPACE = "uphill"
 
@@ -82,7 +82,7 @@ class Cluster:
         return max(0, _MOST_UNANSWERED - self._unanswered) if self.is_connected() else 0
 
     def ask(self, action: str, entry_id: str, **details: object) -> None:
-        """Only if there is `room`. If the driver has just died, the next one is told to watch what was booked."""
+        """Only if there is `room`. If the driver has just died, the next one is told to watch what was spooled."""
         if self._channel is not None:
             self._unanswered += 1
             with contextlib.suppress(OSError):

@@ -12,7 +12,7 @@ from typing import Any
 from sisyphus import global_settings as gs
 from sisyphus.backend import Finding, Handle, Placement, Preview, Refused, Request, Resources, Submission
 from sisyphus.backend.values import Rqmt, ok, warning
-from sisyphus.base import notices, units
+from sisyphus.base import filesystem, notices, units
 from sisyphus.base.errors import BadValue, UserError
 from sisyphus.base.measuring import GIGABYTE
 from sisyphus.base.notices import counted
@@ -20,7 +20,6 @@ from sisyphus.engine import BackendEngine
 from sisyphus.engines.ray.driver import Cluster, RayNode
 from sisyphus.engines.spool import SpoolBackend, starter
 from sisyphus.engines.spool.entries import SpoolEntry
-from sisyphus.store import filesystem
 
 _ADDRESS = re.compile(r"([\w.-]+|\[[0-9A-Fa-f:]+\]):\d{1,5}")
 _NODE_ID_LABEL = "ray.io/node-id"

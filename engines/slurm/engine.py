@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import enum
 import functools
@@ -24,11 +25,11 @@ from sisyphus.backend import (
     Request,
     Resources,
     Submission,
-    containers,
 )
 from sisyphus.backend.values import CAPABILITIES, Rqmt
-from sisyphus.base import notices
+from sisyphus.base import filesystem, notices
 from sisyphus.base.errors import why_unwritable
+from sisyphus.base.settings_files import work_dir_path
 from sisyphus.engines.batch import requests
 from sisyphus.engines.batch.engine import BatchBackend, BatchEngine, BatchNode, Partitions, check_positive, passed_on
 from sisyphus.engines.batch.queue import Listing, QueueEntry
@@ -37,9 +38,8 @@ from sisyphus.engines.batch.submissions import Member
 from sisyphus.engines.partitions import Partition, limit_of
 from sisyphus.engines.slurm import checks, control, placement, sbatch_args, script
 from sisyphus.engines.slurm.control import SLURM
-from sisyphus.store import filesystem
-from sisyphus.store.job_folder import bundle_logs, prepare_bundle_logs, work_dir_path
 
+_BUNDLE_LOGS_KEPT_S = 30 * 24 * 3600
 _LONGEST_BUNDLED_H = 1
 
 
@@ -167,11 +167,9 @@ class SlurmBackend(BatchBackend):
         if odd := re.search(r"[\n\r\\]", folder := work_dir_path()):
             raise Refused(f"Slurm cannot work with the {odd[0]!r} in {folder!r}. Rename that folder.")
         requests.check_host_counts(wanted)
-        for image in filter(containers.needs_slurm, containers.images_in(wanted)):
-            if not self._has_container_plugin:
-                raise Refused(
-                    f"its image {image} needs srun's --container-image, which this site lacks. Use a .sif image."
-                )
+        if request.images and not self._has_container_plugin:
+            image = request.images[0]
+            raise Refused(f"its image {image} needs srun's --container-image, which this site lacks. Use a .sif image.")
         # A hook that has changed where the task goes, or options() of a subclass, may have gone by gpu_mem.
         is_placed_by_site = type(self.engine).options is not SlurmEngine.options or any(
             wanted.get(key) != request.asked.get(key)
@@ -236,7 +234,7 @@ class SlurmBackend(BatchBackend):
         comes_back = resources.chain > 1 or resources.get("requeue")
         if comes_back or placement.worker_count(resources) > 1 or placement.array_limit(resources):
             return 1
-        if why := why_unwritable(bundle_logs()):
+        if why := why_unwritable(script.bundle_logs()):
             notices.warn("bundles", f"Tasks are not bundled: {why}", where="")
             return 1
         names, site_limits = requests.partition_names(resources), self._site_limits()
@@ -254,8 +252,9 @@ class SlurmBackend(BatchBackend):
             tag = there.submissions.tag(None, [key_of(self._work_dir, *member) for member in rest])
             hours = len(rest) * placement.minutes(resources) / 60
             options = self.engine.options(requests.for_options(resources) | {"time": hours})
-            prepare_bundle_logs()
-            script.create_tag_file(bundle_logs(), tag)
+            filesystem.make_folder(script.bundle_logs())
+            _remove_old_logs(script.bundle_logs())
+            script.create_tag_file(script.bundle_logs(), tag)
             command = script.bundle_command(list(rest.values()), tag, options, passed_on())
             accepted |= there._send(command, list(rest), resources)
         there.submissions.forget_found(list(accepted))
@@ -293,6 +292,14 @@ def _with_avoidable(backend: BatchBackend, resources: Resources) -> Resources:
     required = set(resources.nodelist)
     others = max(placement.worker_count(resources) - len(required), 0)
     return Resources(resources, avoid=requests.avoidable(resources, usable - required, others))
+
+
+@functools.cache
+def _remove_old_logs(folder: str) -> None:
+    for name in filesystem.listing(folder):
+        if filesystem.age_s(f"{folder}/{name}") > _BUNDLE_LOGS_KEPT_S:
+            with contextlib.suppress(OSError):
+                filesystem.remove_tree(f"{folder}/{name}")
 
 
 class _SlurmEnding(Ending):
@@ -350,6 +357,13 @@ class _SlurmNode(BatchNode):
 
     def launcher_variables(self) -> Mapping[str, str]:
         return script.launcher_environment(self._backend.inherited)
+
+    def container_command(self, image: str, mounts: Sequence[str], workdir: str) -> list[str]:
+        allocation = self.allocation()
+        if allocation is None or allocation.node_name is None:
+            return []
+        step = ["srun", "--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={allocation.node_name}", "--export=ALL"]
+        return [*step, *script.container_options(image, mounts, workdir)]
 
     def requeue(self, resources: Resources, pardoned: Sequence[str]) -> str | None:
         start = self._backend.own_start()

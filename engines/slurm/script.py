@@ -3,17 +3,17 @@
 import os
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from sisyphus import global_settings as gs
-from sisyphus.backend import Allocation, Resources, Submission, containers
+from sisyphus.backend import Allocation, Resources, Submission
+from sisyphus.base import filesystem
 from sisyphus.base.hostlist import expand_counts, expand_hosts
+from sisyphus.base.settings_files import private_folder
 from sisyphus.engines.batch.requests import cpu_count
 from sisyphus.engines.batch.scheduler import END_VARIABLE, PARTITION_VARIABLE, SITE_SETTINGS, Command, Start, Tag
 from sisyphus.engines.slurm import placement
 from sisyphus.engines.slurm.control import SLURM
-from sisyphus.store import filesystem
-from sisyphus.store.job_folder import bundle_logs
 
 OFFSET_VARIABLE = "UPHILL_TASK_OFFSET"
 
@@ -53,6 +53,10 @@ def bundle_command(members: Sequence[Submission], tag: Tag, options: list[str], 
         )
     output = f"{_as_pattern(bundle_logs())}/%A"
     return _command(f"uphill.bundle-of-{len(members)}", "1", output, tag, options, body)
+
+
+def bundle_logs() -> str:
+    return private_folder("bundles")
 
 
 def output_file(logpath: str, task_name: str, array_id: str, index: int | str, offset: int) -> str:
@@ -115,12 +119,17 @@ def _srun(submission: Submission, *more: str, nodes: int | None = None, shell_wo
     if rqmt.get("gpu_bind"):
         options.append(f"--gpu-bind={rqmt['gpu_bind']}")
     if submission.mounts is not None:
-        options += containers.slurm_options(rqmt["image"], submission.mounts)
-        options.append(f"--container-workdir={gs.BASE_DIR}")
+        options += container_options(rqmt["image"], submission.mounts, gs.BASE_DIR)
     srun = f'srun --cpus-per-task="${{SLURM_CPUS_PER_TASK:-{cpu_count(rqmt)}}}"'
     if rqmt.get("exclusive") is True:  # a step that names no number of CPUs has all of the job's
         srun = "env -u SLURM_CPUS_PER_TASK -u SLURM_CPUS_PER_GPU -u SLURM_TRES_PER_TASK srun --cpu-bind=none"
     return f"{srun} {shell_words}{shlex.join(options)} \\\n    {shlex.join(submission.argv)}"
+
+
+def container_options(image: str, mounts: Iterable[str], workdir: str) -> list[str]:
+    escaped = (re.sub(r"([,:\\])", r"\\\1", path) for path in mounts)
+    binds = ",".join(f"{path}:{path}" for path in escaped)
+    return [f"--container-image={image}", f"--container-mounts={binds}", f"--container-workdir={workdir}"]
 
 
 def _own_output(submission: Submission, task_id: int | str) -> str:

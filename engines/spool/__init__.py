@@ -11,15 +11,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sisyphus import global_settings as gs
-from sisyphus.attempts.lease import beat_interval_s
 from sisyphus.backend import Allocation, Answer, Backend, Handle, NodeEnvironment, QueueState, Submission, Watcher
-from sisyphus.base import visible_gpus
+from sisyphus.base import filesystem, visible_gpus
 from sisyphus.base.errors import UserError, why_unwritable
-from sisyphus.base.process import ProcessId, umask
+from sisyphus.base.process import ProcessId, beat_interval_s, umask
+from sisyphus.base.settings_files import private_folder, work_dir_path
 from sisyphus.engines.spool.entries import Header, HostSlots, Spool, SpoolEntry, WorkerCall, output_file
 from sisyphus.engines.spool.starter import ALLOCATION_VARIABLE
-from sisyphus.store import filesystem
-from sisyphus.store.job_folder import spool_folder, work_dir_path
 
 # What a worker needs to find the same code and settings as the manager.
 _ALWAYS_EXPORTED = ("SIS_*", "UPHILL_*", "PYTHON*", "PATH", "LD_LIBRARY_PATH", "VIRTUAL_ENV", "CONDA_PREFIX")
@@ -55,7 +53,7 @@ class SpoolBackend(Backend, Watcher):
 
     def room(self, submission: Submission) -> Sequence[int]:
         if why := why_unwritable(self._spool.folder):
-            raise UserError(f"The task cannot be booked: {why}")
+            raise UserError(f"The task cannot be submitted: {why}")
         return submission.task_ids
 
     def poll(self, handle: Handle) -> Answer:
@@ -67,7 +65,7 @@ class SpoolBackend(Backend, Watcher):
         self._scan_if_due()
         entries = self._spool.of(handle.name, handle.task_id)
         if not entries and _is_in_another_spool(handle):
-            return Answer(QueueState.CANNOT_TELL, f"it was booked in {handle.work_dir}")
+            return Answer(QueueState.CANNOT_TELL, f"it was submitted from {handle.work_dir}")
         if not entries:
             return Answer(QueueState.UNLISTED)
         if all(entry.has_started for entry in entries):
@@ -104,7 +102,7 @@ class SpoolBackend(Backend, Watcher):
 
     @functools.cached_property
     def _spool(self) -> Spool:
-        return Spool(spool_folder(self.kind))
+        return Spool(private_folder(self.kind))
 
     def _add(
         self, submission: Submission, task_id: int, places: Sequence[HostSlots] = (), private: bool = True

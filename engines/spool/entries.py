@@ -6,10 +6,10 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sisyphus.attempts.lease import Lease, beat_interval_s
-from sisyphus.base.process import ProcessId
-from sisyphus.store import copies, filesystem, records
-from sisyphus.store.records import Heartbeat, Origin, build
+from sisyphus.base import copies, filesystem, versioned_json
+from sisyphus.base.copies import Origin
+from sisyphus.base.process import Lease, ProcessId, beat_interval_s
+from sisyphus.base.versioned_json import build
 
 _KILLED = 128  # a shell adds the signal's number to it
 
@@ -81,7 +81,7 @@ class SpoolEntry:
         try:
             for name, record, mode in (("booking", header, 0o666), ("call", call, 0o600 if private else 0o666)):
                 with open(os.open(f"{draft}/{name}", os.O_WRONLY | os.O_CREAT, mode), "wb") as file:
-                    file.write(records.encode(record))
+                    file.write(versioned_json.encode(record))
             os.rename(draft, path)
         except BaseException:
             filesystem.remove_tree(draft)
@@ -90,8 +90,8 @@ class SpoolEntry:
 
     @classmethod
     def read(cls, path: str) -> "SpoolEntry | None":
-        with records.passing_over_newer():
-            header = records.read(f"{path}/booking", Header.parse)
+        with versioned_json.passing_over_newer():
+            header = versioned_json.read(f"{path}/booking", Header.parse)
             return None if header is None else cls(path, header)
         return None
 
@@ -103,7 +103,7 @@ class SpoolEntry:
             filesystem.remove_tree(draft)
 
     def call(self) -> WorkerCall | None:
-        return records.read(f"{self.path}/call", lambda data: build(WorkerCall, data))
+        return versioned_json.read(f"{self.path}/call", lambda data: build(WorkerCall, data))
 
     def call_if_readable(self) -> WorkerCall | None:
         """A colleague's is private."""
@@ -132,22 +132,24 @@ class SpoolEntry:
 
     def arrive(self, index: int, host: str) -> bool:
         """False if this worker's place is taken."""
-        return filesystem.publish(f"{self.path}/arrival.{index}", records.encode({"host": host, "pid": os.getpid()}))
+        return filesystem.publish(
+            f"{self.path}/arrival.{index}", versioned_json.encode({"host": host, "pid": os.getpid()})
+        )
 
     def host(self, index: int) -> str:
         return str(self._field(f"arrival.{index}", "host") or "")
 
     def decide(self, start: bool) -> bool:
         """Whether the workers start. The first decision holds for all, and is returned."""
-        filesystem.publish(f"{self.path}/gate", records.encode({"start": start}))
+        filesystem.publish(f"{self.path}/gate", versioned_json.encode({"start": start}))
         return bool(self._field("gate", "start"))
 
     def write_heartbeat(self, index: int, beat: int) -> None:
-        filesystem.write_atomically(f"{self.path}/heartbeat.{index}", records.encode(Heartbeat(beat)))
+        filesystem.write_atomically(f"{self.path}/heartbeat.{index}", versioned_json.encode({"beat": beat}))
 
     def record_exit(self, index: int, status: int | None) -> bool:
         """Without a status the host is lost. False if someone else has said otherwise."""
-        return filesystem.publish(f"{self.path}/exit.{index}", records.encode({"status": status}))
+        return filesystem.publish(f"{self.path}/exit.{index}", versioned_json.encode({"status": status}))
 
     def statuses(self) -> dict[int, int | None]:
         """Of the workers that have ended."""
@@ -180,13 +182,13 @@ class SpoolEntry:
         lost = []
         for index in self.arrived - self.ended:
             lease = self._leases.setdefault(index, Lease(timeout_s))
-            lease.observe(records.read(f"{self.path}/heartbeat.{index}", Heartbeat.parse), now, can_write)
+            lease.observe(self._field(f"heartbeat.{index}", "beat"), now, can_write)
             if lease.expired and self.record_exit(index, None):
                 lost.append(index)
         return lost
 
     def _field(self, name: str, field: str) -> Any:
-        return records.read(f"{self.path}/{name}", lambda data: data[field])
+        return versioned_json.read(f"{self.path}/{name}", lambda data: data[field])
 
 
 class Spool:
@@ -199,7 +201,7 @@ class Spool:
         self._by_key: dict[tuple[str, int], list[SpoolEntry]] = {}
 
     def of(self, name: str, task_id: int) -> list[SpoolEntry]:
-        """Usually one. The last attempt's workers may still be leaving when the next is booked."""
+        """Usually one. The last attempt's workers may still be leaving when the next is submitted."""
         return [one for one in self._by_key.get((name, task_id), ()) if not one.is_over]
 
     def find(self, entry_id: str) -> SpoolEntry | None:

@@ -14,14 +14,12 @@ from collections.abc import Callable
 
 import psutil
 
-from sisyphus.attempts.lease import beat_interval_s
-from sisyphus.attempts.logs import note
-from sisyphus.base import descendants, settings_files, visible_gpus
+from sisyphus.base import descendants, filesystem, settings_files, visible_gpus
 from sisyphus.base.invocation import PACKAGE_FOLDER
-from sisyphus.base.process import host_name
+from sisyphus.base.ipc import STOP_SIGNALS, Signals
+from sisyphus.base.notices import note
+from sisyphus.base.process import beat_interval_s, host_name
 from sisyphus.engines.spool.entries import SpoolEntry, WorkerCall, output_file
-from sisyphus.store import filesystem
-from sisyphus.worker.children import STOP_SIGNALS, Signals
 
 ALLOCATION_VARIABLE = "UPHILL_ALLOCATION"
 

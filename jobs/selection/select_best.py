@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from sisyphus.base import filesystem
 from sisyphus.base.errors import BadValue, UserError, UserTypeError
 from sisyphus.delayed_ops import DelayedBase
 from sisyphus.identity.path_search import find_paths
 from sisyphus.job import Job
 from sisyphus.job_path import Path
 from sisyphus.jobs.selection.results import CheckpointResults
-from sisyphus.store import filesystem
 from sisyphus.task import Task
 
 _Collections = CheckpointResults | Sequence[CheckpointResults] | Mapping[str, CheckpointResults]

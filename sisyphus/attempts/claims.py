@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.attempts.foreign import original_worker
-from sisyphus.attempts.lease import beat_interval_s
 from sisyphus.attempts.policy import STOPPED_BY_USER, as_seen_from_outside, continues_run, decide
 from sisyphus.attempts.verdicts import end_copied, give_verdict, own_ending, settled_history, stop_if_cancelled
 from sisyphus.backend import Allocation, Backend, QueueState, Resources
 from sisyphus.backend.handles import handle_of
+from sisyphus.base import copies, filesystem
 from sisyphus.base.descendants import sweep_of
-from sisyphus.base.process import ProcessId
-from sisyphus.store import copies, filesystem, removals
+from sisyphus.base.process import ProcessId, beat_interval_s
+from sisyphus.store import removals
 from sisyphus.store.job_folder import JobFolder
-from sisyphus.store.records import Cause, Claim, Outcome, Policy, Rqmt, Step
+from sisyphus.store.records import Cause, Claim, Outcome, Policy, Step
 from sisyphus.store.task_files import History, TaskFiles
 
 ON_ITS_OWN = "own-"  # starts the allocation id of a worker whose engine names none
@@ -26,7 +26,7 @@ _SWEEP_PAUSE_S = 0.02
 
 class TaskSpec(NamedTuple):
     policy: Policy
-    rqmt: Rqmt
+    resources: Resources
 
 
 class ClaimedAttempt(NamedTuple):
@@ -99,11 +99,10 @@ def _claim(
         if attempt is None:
             _check_unannounced(history, spec.policy, force)
         number = history.next_number if attempt is None else attempt.number
-        resources = Resources(spec.rqmt)
-        nodes, is_on_its_own = backend.node().node_count(resources), allocation.id.startswith(ON_ITS_OWN)
+        nodes, is_on_its_own = backend.node().node_count(spec.resources), allocation.id.startswith(ON_ITS_OWN)
         if nodes > 1 and is_on_its_own:
             raise ClaimRefused(f"it needs {nodes} nodes, which only an engine can start. Run it with `sis manager`")
-        spares = 0 if is_on_its_own else resources.spare_nodes
+        spares = 0 if is_on_its_own else spec.resources.spare_nodes
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "")
         origin = copies.origin_of(files.job_folder)
         claim = Claim(allocation.id, backend.kind, ProcessId.own(), nodes, gpus, time.time(), spares, origin)
@@ -123,7 +122,7 @@ def _has_ended(files: TaskFiles, history: History, number: int, claim: Claim, ba
 
 def _spec(history: History, ask_job: Callable[[], TaskSpec]) -> TaskSpec:
     intent = history.last_intent
-    return ask_job() if intent is None else TaskSpec(intent.policy, intent.rqmt)
+    return ask_job() if intent is None else TaskSpec(intent.policy, Resources(intent.rqmt))
 
 
 def _check_unfinished(history: History, allocation: Allocation) -> None:

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import psutil
 
 from sisyphus import global_settings as gs
+from sisyphus.base import copies, filesystem
+from sisyphus.base.copies import Origin
 from sisyphus.base.process import ProcessId, host_name
-from sisyphus.store import copies, filesystem
-from sisyphus.store.job_folder import work_dir_path
-from sisyphus.store.records import Origin
+from sisyphus.base.settings_files import work_dir_path
 from sisyphus.store.task_files import TaskFiles
 
 OWN_USAGE_KEY = "attempt"  # only our usage files have it

@@ -11,13 +11,15 @@ from sisyphus.attempts.policy import decide
 from sisyphus.attempts.verdicts import cancel_unclaimed, settled_history
 from sisyphus.backend import Backend, Submission
 from sisyphus.backend.requirements import Planned, plan_submission
+from sisyphus.base import copies, filesystem
 from sisyphus.base.process import ProcessId
+from sisyphus.base.settings_files import work_dir_path
 from sisyphus.engine import EngineBase
 from sisyphus.job import Job
 from sisyphus.model.job_progress import check_inputs_still_finished
 from sisyphus.provenance.staging import prepare_code
-from sisyphus.store import copies, filesystem, removals
-from sisyphus.store.job_folder import folder_of, work_dir_path
+from sisyphus.store import removals
+from sisyphus.store.job_folder import folder_of
 from sisyphus.store.records import Cause, Intent, Outcome, Step
 from sisyphus.store.task_files import History
 from sisyphus.task import Task, files_of, job_of, policy_of

@@ -5,12 +5,12 @@ import io
 import os
 import shlex
 import sys
-import time
 from collections.abc import Sequence
 
 from sisyphus import __version__
+from sisyphus.base import filesystem
+from sisyphus.base.notices import timestamp
 from sisyphus.base.process import host_name
-from sisyphus.store import filesystem
 
 BANNER_MARK = "==== "
 
@@ -21,17 +21,8 @@ def run_name(attempt: int, restarts: int = 0) -> str:
 
 def banner(log: str, run: str, subject: str, command: Sequence[str] = ()) -> None:
     repeated = "RETRY OR CONTINUE TASK: " if run != run_name(1) and filesystem.tail(log, 1) else ""
-    line = f"{BANNER_MARK}{repeated}{subject}, {run}, host {host_name()}, {_now()}, Uphill {__version__}"
+    line = f"{BANNER_MARK}{repeated}{subject}, {run}, host {host_name()}, {timestamp()}, Uphill {__version__}"
     filesystem.append_line(log, f"{line}\n$ {shlex.join(command)}" if command else line)
-
-
-def note(log: str, text: str) -> None:
-    with contextlib.suppress(OSError):
-        filesystem.append_line(log, f"[{_now()}] {text}")
-
-
-def _now() -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S")
 
 
 def redirect_output(log: str | None) -> None:

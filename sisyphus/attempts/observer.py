@@ -10,8 +10,6 @@ from typing import NamedTuple
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus.attempts import foreign
-from sisyphus.attempts.lease import Lease
-from sisyphus.attempts.logs import note
 from sisyphus.attempts.policy import Status, as_seen_from_outside, decide, judge, with_verdict
 from sisyphus.attempts.verdicts import (
     WITHDRAWN,
@@ -28,7 +26,8 @@ from sisyphus.backend.handles import TaskHandle
 from sisyphus.base import notices
 from sisyphus.base.descendants import Shutdown, sweep_of
 from sisyphus.base.errors import UserError
-from sisyphus.base.process import ProcessId
+from sisyphus.base.notices import note
+from sisyphus.base.process import Lease, ProcessId
 from sisyphus.engine import EngineBase, route
 from sisyphus.store.gang_files import RegistryFiles
 from sisyphus.store.hints import heartbeat_of

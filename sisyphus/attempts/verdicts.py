@@ -5,9 +5,9 @@ import time
 from sisyphus.attempts.policy import as_seen_from_outside, judge
 from sisyphus.backend import Backend, Ending
 from sisyphus.backend.handles import handle_of
+from sisyphus.base import copies
 from sisyphus.base.process import ProcessId
 from sisyphus.checkpoints import finding
-from sisyphus.store import copies
 from sisyphus.store.records import Cause, Claim, Outcome, Policy, Step
 from sisyphus.store.task_files import Attempt, History, TaskFiles
 

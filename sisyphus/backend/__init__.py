@@ -176,6 +176,10 @@ class NodeEnvironment:
         """Those that the scheduler's own launcher needs, such as srun."""
         return {}
 
+    def container_command(self, image: str, mounts: Sequence[str], workdir: str) -> list[str]:
+        """The words in front of a command that run it on this node in one of a request's `images`."""
+        return []
+
     def succeeds(self, allocation: str) -> bool:
         """Whether the scheduler started this allocation in place of that one, which has therefore ended."""
         return False

@@ -9,7 +9,7 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from sisyphus import global_settings as gs
@@ -18,7 +18,8 @@ from sisyphus.base import visible_gpus
 from sisyphus.base.errors import BadValue, UserError
 from sisyphus.base.invocation import PACKAGE_FOLDER
 from sisyphus.base.process import host_name
-from sisyphus.store.job_folder import folder_of, work_dir_path
+from sisyphus.base.settings_files import work_dir_path
+from sisyphus.store.job_folder import folder_of
 from sisyphus.store.records import Rqmt
 from sisyphus.task import job_of, needs_of
 
@@ -77,6 +78,10 @@ def images_in(rqmt: Mapping[str, Any]) -> list[str]:
     return [image for image in (rqmt.get("image"), *(rqmt.get("images") or ())) if isinstance(image, str) and image]
 
 
+def scheduler_images(rqmt: Mapping[str, Any]) -> list[str]:
+    return [image for image in images_in(rqmt) if needs_slurm(image)]
+
+
 def needs_slurm(image: str) -> bool:
     """Whether it is in a form that only Slurm's --container-image takes."""
     return _SLURMS_FORM.fullmatch(image) is not None and not _URI.fullmatch(image)
@@ -128,27 +133,21 @@ def image_variables(env: Mapping[str, str]) -> dict[str, str]:
     return {name: env[name] for name in sorted(names) if name in env}
 
 
-def slurm_options(image: str, mounts: Iterable[str]) -> list[str]:
-    escaped = (re.sub(r"([,:\\])", r"\\\1", path) for path in mounts)
-    return [f"--container-image={image}", f"--container-mounts={','.join(f'{path}:{path}' for path in escaped)}"]
-
-
 def _in_slurm_step(
     argv: Sequence[str], env: Mapping[str, str], image: str, job: Job | None, chosen: Collection[str]
 ) -> tuple[list[str], dict[str, str]]:
     node = active_node()
-    allocation, srun = node.allocation(), shutil.which("srun", path=_SEARCH_PATH)
-    if allocation is None or allocation.node_name is None or srun is None:
+    step = node.container_command(image, _binds(job), os.getcwd())
+    program = step and shutil.which(step[0], path=_SEARCH_PATH)
+    if not program:
         raise UserError(f"The image {image} needs Slurm's --container-image, but this is no Slurm job. Use a .sif.")
-    options = ["--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={allocation.node_name}", "--export=ALL"]
-    options += [*slurm_options(image, _binds(job)), f"--container-workdir={os.getcwd()}"]
     # The image's own variables would win. The values travel under other names, since a command is logged.
     kept = {f"UPHILL_KEPT_{n}": key for n, key in enumerate(sorted({*chosen, *visible_gpus.VARIABLES} & env.keys()))}
     restore = " ".join(["exec env", *(f'{shlex.quote(key)}="${carrier}"' for carrier, key in kept.items()), '"$@"'])
     carried = {carrier: env[key] for carrier, key in kept.items()}
     carried[PID_FILE_VARIABLE] = os.devnull  # until run_processes names one
     script = f'echo $$ >"${PID_FILE_VARIABLE}"; {restore}'
-    return [srun, *options, "sh", "-c", script, "sh", *argv], {**env, **carried, **node.launcher_variables()}
+    return [program, *step[1:], "sh", "-c", script, "sh", *argv], {**env, **carried, **node.launcher_variables()}
 
 
 def _apptainer(command: list[str], image: str, gpus: bool, job: Job | None) -> tuple[list[str], str]:

@@ -12,11 +12,12 @@ from sisyphus.backend.adapter import backend_of
 from sisyphus.backend.values import CAPABILITIES, Placement, Refused, Request, Resources, Submission
 from sisyphus.base import units
 from sisyphus.base.errors import BadValue, UserError
+from sisyphus.base.versioned_json import plain
 from sisyphus.engine import EngineBase, class_name_of, last_used, route, with_engine_key
 from sisyphus.store import faulty_hosts
 from sisyphus.store.job_folder import folder_of
 from sisyphus.store.literals import SUBMISSION_NOTES
-from sisyphus.store.records import Rqmt, plain
+from sisyphus.store.records import Rqmt
 from sisyphus.store.task_files import History
 from sisyphus.task import Task, files_of, id_count, job_of, needs_of, origin_of, policy_of, rqmt_hook_of, typed_rqmt
 
@@ -100,6 +101,7 @@ def _request(task: Task, resources: Resources, asked: Mapping[str, Any], has_sta
         is_resumable=task.resumeable(),
         warning_s=_warning_s(task),
         id_count=id_count(task),
+        images=containers.scheduler_images(resources),
         job=str(job_of(task)),
         task_name=task.name(),
         origin=origin_of(task),
@@ -119,7 +121,7 @@ def _check_capabilities(
         "nodes": resources.nodes > 1,
         "spare_nodes": resources.spare_nodes > 0,
         "multi_node_slots": resources.multi_node_slots > 1,
-        "container_image": any(map(containers.needs_slurm, containers.images_in(resources))),
+        "container_image": bool(containers.scheduler_images(resources)),
     }
     for name, ability in CAPABILITIES.items():
         if name not in offered and (counted.get(name) or name in needs):

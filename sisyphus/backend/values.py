@@ -141,6 +141,7 @@ class Request:
     is_resumable: bool = False
     warning_s: float | None = None  # how long before its time limit it wants to hear of that; None without recovery
     id_count: int = 1  # of its task
+    images: Sequence[str] = ()  # that only the scheduler can start
     # For messages:
     job: str = ""
     task_name: str = ""

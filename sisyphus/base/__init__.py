@@ -1,1 +1,1 @@
-"""What every layer uses: errors, settings, units and processes."""
+"""What every layer uses: errors, settings, units, files and processes."""

@@ -6,6 +6,7 @@ import sys
 
 from sisyphus.global_constants import CMD_WORKER
 
+CONTEXT_VARIABLE = "UPHILL_CONTEXT"
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _OWN_SCRIPT = os.path.join(PACKAGE_FOLDER, "__main__.py")
 
@@ -38,6 +39,11 @@ def default_command() -> list[str]:
 
 def in_worker() -> bool:
     return bool(getattr(sys.modules.get("sisyphus.toolkit"), "_sis_running_in_worker", False))
+
+
+def in_task() -> bool:
+    """In its process, or in one that it has started."""
+    return CONTEXT_VARIABLE in os.environ
 
 
 def in_manager() -> bool:

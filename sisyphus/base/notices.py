@@ -5,8 +5,9 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+from sisyphus.base import filesystem
 from sisyphus.base.errors import user_line
 
 log = logging.getLogger("sisyphus")
@@ -139,3 +140,13 @@ def readable_size(size: float) -> str:
         if size < 1000:
             return f"{size:.1f}{unit}"
     return f"{size / 1024:.1f}T"
+
+
+def note(file: str, text: str) -> None:
+    """Adds a line to a log, if it can."""
+    with suppress(OSError):
+        filesystem.append_line(file, f"[{timestamp()}] {text}")
+
+
+def timestamp() -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S")

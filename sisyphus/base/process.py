@@ -1,4 +1,4 @@
-"""Names a process so that a reused pid, or the same pid on another machine, is never mistaken for it."""
+"""Tells whether a process is alive: on this host by its id, and on another by a counter, without comparing clocks."""
 
 import contextlib
 import functools
@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 
 class ProcessId(NamedTuple):
+    """A reused pid, or the same pid on another machine, is never mistaken for it."""
+
     host: str
     pid_space: str
     pid: int
@@ -96,3 +98,30 @@ def _portable_start_time(pid: int) -> float | None:
         return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time()
     except psutil.Error:
         return None
+
+
+class Lease:
+    """Runs out when the observed value stays the same for `timeout_s` of the observer's own time."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._value: object = None
+        self._looked_at: float | None = None
+        self._silent_s = 0.0
+
+    def observe(self, value: object, now: float, can_write: bool = True) -> None:
+        """`can_write`: whether the observer's own writes succeed. If not, the silence says nothing."""
+        if value != self._value or self._looked_at is None:
+            self._value, self._silent_s = value, 0.0
+        elif can_write:
+            # A long gap means that the observer was stalled, probably by the same file server as the observed.
+            self._silent_s += min(now - self._looked_at, self._timeout_s / 4)
+        self._looked_at = now
+
+    @property
+    def expired(self) -> bool:
+        return self._silent_s >= self._timeout_s
+
+
+def beat_interval_s(timeout_s: float) -> float:
+    return timeout_s / 6

@@ -15,6 +15,7 @@ from sisyphus.base.invocation import started_as_sis, started_as_worker
 from sisyphus.base.old_names import current_file
 from sisyphus.base.units import from_numpy
 
+PRIVATE = ".uphill"  # the folder of our own records, in the work directory and in each job
 FILES_VARIABLE = "SIS_GLOBAL_SETTINGS_FILE"
 _DEFAULT_FILE = "settings.py"
 DEFAULT_LIMITS_HOOK = gs.check_engine_limits  # taken before any settings file has run
@@ -132,3 +133,13 @@ class _RecipeFinder:
 
 def install_recipe_finder() -> None:
     sys.meta_path.append(_RecipeFinder())
+
+
+def work_dir_path() -> str:
+    """Absolute, with links unresolved. Recipes may change WORK_DIR, so it is read at each call."""
+    return os.path.join(gs.BASE_DIR, gs.WORK_DIR)
+
+
+def private_folder(name: str) -> str:
+    """In the work directory, for what belongs to no job."""
+    return os.path.join(work_dir_path(), PRIVATE, name)

@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sisyphus import global_constants as names
+from sisyphus.base import filesystem, versioned_json
 from sisyphus.base.errors import UserError
 from sisyphus.checkpoints import wholeness
-from sisyphus.store import filesystem, records
 from sisyphus.store.records import CheckpointLayout
 
 OUT, CHECKPOINTS = "out", "checkpoints"  # a training's folders under output/
@@ -137,7 +137,7 @@ def has_checksums(path: str) -> bool:
 
 def blocks_of(path: str, parts: Collection[str]) -> list[wholeness.FileBlock]:
     """Those with checksums, in these roles or files."""
-    contents = records.read(f"{path}/{WHOLE}", _Contents.parse) if was_finished(path) else None
+    contents = versioned_json.read(f"{path}/{WHOLE}", _Contents.parse) if was_finished(path) else None
     return [] if contents is None else [block for block in contents.blocks if block.file.partition("/")[0] in parts]
 
 
@@ -168,7 +168,7 @@ def flaw_of(path: str, layout: CheckpointLayout) -> str:
 def _flaw_of_ours(path: str) -> str:
     if not was_finished(path):
         return "its save did not finish"
-    contents = records.read(f"{path}/{WHOLE}", _Contents.parse)
+    contents = versioned_json.read(f"{path}/{WHOLE}", _Contents.parse)
     if contents is None:
         return f"{WHOLE} is damaged"
     for name, size in contents.sizes.items():

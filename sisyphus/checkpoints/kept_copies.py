@@ -12,11 +12,13 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from sisyphus import global_constants as names
+from sisyphus.base import filesystem, versioned_json
+from sisyphus.base.filesystem import link_tree
+from sisyphus.base.settings_files import PRIVATE
 from sisyphus.checkpoints import finding
-from sisyphus.store import filesystem, metrics_file, records
-from sisyphus.store.filesystem import link_tree
+from sisyphus.store import metrics_file
 from sisyphus.store.records import CheckpointLayout
-from sisyphus.store.task_files import PINS, PRIVATE
+from sisyphus.store.task_files import PINS
 
 _EVERY, _RELEASED = "every", "released"
 LAST = "last_checkpoint"  # under output/
@@ -60,7 +62,7 @@ def pinned(job_folder: str, steps: Iterable[int]) -> set[int]:
 def _write(job_folder: str, holder: str, what: str) -> None:
     if f"{what}.{_key(holder)}" not in filesystem.listing(_folder(job_folder)):
         filesystem.make_folder(_folder(job_folder))
-        filesystem.write_atomically(_path(job_folder, holder, what), records.encode({"holder": holder}))
+        filesystem.write_atomically(_path(job_folder, holder, what), versioned_json.encode({"holder": holder}))
 
 
 def _folder(job_folder: str) -> str:
@@ -91,7 +93,7 @@ def name_of(step: int) -> str:
 def series_of(job_folder: str) -> str | None:
     """Tells this training's checkpoints from those that it had before it was cleared or started afresh."""
     path = f"{job_folder}/{names.JOB_OUTPUT}/{_KEPT}/{_SERIES}"
-    return records.read(path, lambda record: str(record["id"])) if filesystem.is_visible(path) else None
+    return versioned_json.read(path, lambda record: str(record["id"])) if filesystem.is_visible(path) else None
 
 
 class KeptCheckpoints:
@@ -227,7 +229,7 @@ class KeptCheckpoints:
     def _begin_series(self) -> None:
         if _SERIES not in filesystem.listing(self._folder):
             filesystem.make_subfolder(self._folder)
-            filesystem.publish(f"{self._folder}/{_SERIES}", records.encode({"id": os.urandom(8).hex()}))
+            filesystem.publish(f"{self._folder}/{_SERIES}", versioned_json.encode({"id": os.urandom(8).hex()}))
 
 
 def _point(link: str, target: str) -> None:

@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from sisyphus.base import filesystem, versioned_json
+from sisyphus.base.settings_files import PRIVATE
 from sisyphus.checkpoints import finding
 from sisyphus.checkpoints.finding import Checkpoint
 from sisyphus.checkpoints.kept_copies import KeptCheckpoints, series_of
-from sisyphus.store import filesystem, records
 from sisyphus.store.records import CheckpointLayout
-from sisyphus.store.task_files import PRIVATE
 
 _RECORD = f"{PRIVATE}/trial.json"
 
@@ -28,7 +28,7 @@ class Trial(NamedTuple):
 def read(job_folder: str) -> Trial | None:
     path = f"{job_folder}/{_RECORD}"
     filesystem.refresh(os.path.dirname(path))  # another host may have been the master
-    return records.read_flat(path, Trial) if filesystem.is_visible(path) else None
+    return versioned_json.read_flat(path, Trial) if filesystem.is_visible(path) else None
 
 
 def begin(job_folder: str, layout: CheckpointLayout, before: Checkpoint, trial: Trial) -> str:
@@ -68,4 +68,4 @@ def _links_beside(path: str) -> list[str]:
 
 
 def _write(job_folder: str, trial: Trial) -> None:
-    filesystem.write_atomically(f"{job_folder}/{_RECORD}", records.encode(trial))
+    filesystem.write_atomically(f"{job_folder}/{_RECORD}", versioned_json.encode(trial))

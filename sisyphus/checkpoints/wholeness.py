@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
+from sisyphus.base import filesystem
 from sisyphus.base.errors import UserError
-from sisyphus.store import filesystem
 
 _BLOCK = 64 * 1024**2  # part of the format
 _READ_AT_ONCE = 1024**2  # it is hashed while it is still in the processor's cache

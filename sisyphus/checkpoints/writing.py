@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from sisyphus.base import filesystem, versioned_json
 from sisyphus.checkpoints import finding, kept_copies, wholeness
 from sisyphus.checkpoints.finding import BEGUN, RECOVER_INFO, WHOLE
-from sisyphus.store import filesystem, records
 from sisyphus.store.records import CheckpointLayout
 
 _PERMANENT = "uphill.keep"
@@ -35,9 +35,9 @@ def begin(folder: str, step: int, roles: Iterable[str]) -> str:
 
 def finish(path: str, recover_info: Any, sizes: Mapping[str, int], checksums: Mapping[str, list[str]]) -> None:
     """Both have every file of every role, as its writer knows it: this host may not see them all yet."""
-    info = records.encode(recover_info)
+    info = versioned_json.encode(recover_info)
     filesystem.write_atomically(f"{path}/{RECOVER_INFO}", info, durable=True)
-    marker = records.encode(
+    marker = versioned_json.encode(
         {"sizes": {**sizes, RECOVER_INFO: len(info)}, "checksums": {**checksums, RECOVER_INFO: wholeness.of(info)}}
     )
     filesystem.write_atomically(f"{path}/{WHOLE}", marker, durable=True)

@@ -18,9 +18,9 @@ from sisyphus.backend.values import Finding, error, ok, warning
 from sisyphus.base import settings_files
 from sisyphus.base.errors import UserError
 from sisyphus.base.notices import readable_size
+from sisyphus.base.settings_files import work_dir_path
 from sisyphus.engine import EngineBase, EngineSelector
 from sisyphus.model import environment
-from sisyphus.store.job_folder import work_dir_path
 from sisyphus.ui.text import sis_command
 
 _LIKELY_TYPO = 0.88

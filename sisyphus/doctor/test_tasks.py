@@ -20,7 +20,7 @@ from sisyphus import global_settings as gs
 from sisyphus import runtime
 from sisyphus.backend.adapter import backends_of, locate
 from sisyphus.backend.values import Finding, error, ok, warning
-from sisyphus.base import invocation
+from sisyphus.base import filesystem, invocation
 from sisyphus.engine import EngineBase
 from sisyphus.graph import graph_for
 from sisyphus.job import Job
@@ -28,7 +28,7 @@ from sisyphus.manager import events as e
 from sisyphus.manager.driver import Driver
 from sisyphus.manager.loop import Loop
 from sisyphus.model.job_progress import tasks_of
-from sisyphus.store import filesystem, work_directory
+from sisyphus.store import work_directory
 from sisyphus.store.job_folder import folder_of
 from sisyphus.task import Task, files_of
 

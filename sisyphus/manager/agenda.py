@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from sisyphus import global_constants as s
 from sisyphus.base.errors import describe_exception, is_denial
+from sisyphus.base.filesystem import BATCH, FEWEST, overlapped
 from sisyphus.job import Job
 from sisyphus.manager import events as e
 from sisyphus.manager.scheduler import JobStatus, Scheduler, job_status
 from sisyphus.model.job_progress import tasks_of
-from sisyphus.store.filesystem import BATCH, FEWEST, overlapped
 from sisyphus.store.job_folder import JobFolder, folder_of
 from sisyphus.store.task_files import History
 from sisyphus.task import Task

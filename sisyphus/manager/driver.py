@@ -11,7 +11,7 @@ from sisyphus.attempts.intents import announce
 from sisyphus.attempts.observer import Observer
 from sisyphus.attempts.policy import WITH_ENGINE
 from sisyphus.backend.adapter import backend_of
-from sisyphus.base import notices
+from sisyphus.base import filesystem, notices
 from sisyphus.base.errors import UserError, describe_exception, is_denial
 from sisyphus.engine import EngineBase, route
 from sisyphus.graph import OutputPath, OutputReport, OutputTarget, SISGraph, added_targets, paths_completed_by, reach
@@ -26,7 +26,7 @@ from sisyphus.manager.outbox import Held, Outbox
 from sisyphus.manager.scheduler import FAILED
 from sisyphus.model import job_progress
 from sisyphus.model.job_progress import tasks_of
-from sisyphus.store import filesystem, removals
+from sisyphus.store import removals
 from sisyphus.store.job_folder import HOLD, folder_of
 from sisyphus.task import job_of, typed_rqmt
 

@@ -13,9 +13,11 @@ from typing import NamedTuple, TypeVar
 
 from sisyphus import global_settings as gs
 from sisyphus import graph
-from sisyphus.base import notices
+from sisyphus.base import filesystem, notices
 from sisyphus.base.errors import describe_denial, describe_exception
+from sisyphus.base.filesystem import overlapped
 from sisyphus.base.notices import ProgressLine, printable
+from sisyphus.base.settings_files import work_dir_path
 from sisyphus.graph import (
     OutputPath,
     OutputReport,
@@ -28,9 +30,7 @@ from sisyphus.graph import (
 from sisyphus.job import Job, created_jobs
 from sisyphus.job_path import creators_of
 from sisyphus.manager.needs import describe_absence, was_never_written
-from sisyphus.store import filesystem, work_directory
-from sisyphus.store.filesystem import overlapped
-from sisyphus.store.job_folder import work_dir_path
+from sisyphus.store import work_directory
 
 _REVIEW_DELAY_S = 3
 _REPORTS_SLICE_S = 0.05

@@ -8,10 +8,12 @@ from collections.abc import Iterator
 from sisyphus import global_settings as gs
 from sisyphus.attempts.observer import Observer
 from sisyphus.attempts.policy import WITH_ENGINE, Status
+from sisyphus.base import versioned_json
+from sisyphus.base.settings_files import work_dir_path
 from sisyphus.engine import process_engine
 from sisyphus.job import Job
-from sisyphus.store import records, work_directory
-from sisyphus.store.job_folder import JobFolder, work_dir_path
+from sisyphus.store import work_directory
+from sisyphus.store.job_folder import JobFolder
 from sisyphus.task import Task, recorded_task
 
 _TAGGED = re.compile(r"([^.]+\.[0-9A-Za-z]{12})\.(.{1,79})")
@@ -19,7 +21,7 @@ _TAGGED = re.compile(r"([^.]+\.[0-9A-Za-z]{12})\.(.{1,79})")
 
 def is_live(folder: str) -> bool:
     """Whether one of its tasks is queued or running. In doubt it is."""
-    with records.passing_over_newer(), contextlib.suppress(OSError):
+    with versioned_json.passing_over_newer(), contextlib.suppress(OSError):
         return any(live_ids(folder))
     return True
 

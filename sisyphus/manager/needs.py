@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from sisyphus import global_settings as gs
-from sisyphus.base import notices
+from sisyphus.base import filesystem, notices
 from sisyphus.base.errors import describe_exception
 from sisyphus.graph import OutputTarget, SISGraph
 from sisyphus.job import Job, created_jobs
@@ -14,7 +14,6 @@ from sisyphus.job_path import AbstractPath, availability_hook
 from sisyphus.manager.events import Need
 from sisyphus.model.job_progress import follows_creator
 from sisyphus.model.traits import EarlyPath, traits_of
-from sisyphus.store import filesystem
 from sisyphus.store.job_folder import folder_of
 
 

@@ -11,16 +11,18 @@ from types import FunctionType, ModuleType
 from typing import NamedTuple
 
 from sisyphus import global_settings as gs
+from sisyphus.base import filesystem, versioned_json
 from sisyphus.base.errors import UserError
 from sisyphus.base.notices import ProgressLine
 from sisyphus.base.process import ProcessId
+from sisyphus.base.settings_files import work_dir_path
 from sisyphus.graph import graph, line_of
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, creators_of
 from sisyphus.loader import config_manager, loading
 from sisyphus.manager.liveness import is_live
-from sisyphus.store import filesystem, records, removals, work_directory
-from sisyphus.store.job_folder import JobFolder, folder_of, work_dir_path
+from sisyphus.store import removals, work_directory
+from sisyphus.store.job_folder import JobFolder, folder_of
 from sisyphus.store.reach import Inputs, Reach, place
 from sisyphus.store.records import Cause, Step
 from sisyphus.store.task_files import FINISHED, History
@@ -225,7 +227,7 @@ def _may_exist(folder: str) -> bool:
 def _is_under_way(folder: str) -> bool:
     """In doubt it is."""
     job = JobFolder(folder)
-    with records.passing_over_newer(), contextlib.suppress(PermissionError):
+    with versioned_json.passing_over_newer(), contextlib.suppress(PermissionError):
         job.refresh_records()
         submitted = work_directory.submitted_ids(folder)
         tasks = [job.task(name, task_id) for name, task_ids in submitted.items() for task_id in task_ids]

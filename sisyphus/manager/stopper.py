@@ -23,12 +23,13 @@ from sisyphus.base.descendants import terminate_worker
 from sisyphus.base.errors import UserError
 from sisyphus.base.notices import some
 from sisyphus.base.process import user_name
+from sisyphus.base.versioned_json import NewerFormat
 from sisyphus.engine import process_engine
 from sisyphus.job import Job
 from sisyphus.manager.liveness import submitted_ids
 from sisyphus.model.job_progress import tasks_of
 from sisyphus.store.job_folder import folder_of
-from sisyphus.store.records import Cause, NewerFormat, Outcome
+from sisyphus.store.records import Cause, Outcome
 from sisyphus.store.task_files import History, TaskFiles
 from sisyphus.task import Task, files_of, policy_of
 

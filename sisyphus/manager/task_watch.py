@@ -8,16 +8,17 @@ from collections.abc import Iterable
 
 from sisyphus import global_settings as gs
 from sisyphus.attempts.foreign import LocalWorker, running_here
-from sisyphus.attempts.lease import beat_interval_s
 from sisyphus.attempts.observer import workers_of
 from sisyphus.attempts.policy import WITH_ENGINE
 from sisyphus.backend import Handle, Resources
 from sisyphus.backend.adapter import backend_of, backends_of
 from sisyphus.base.errors import UserError
+from sisyphus.base.process import beat_interval_s
+from sisyphus.base.settings_files import work_dir_path
 from sisyphus.engine import EngineBase, members
 from sisyphus.manager.driver import Tasks, call_hook
 from sisyphus.store.hints import Inbox, subject_of
-from sisyphus.store.job_folder import JobFolder, work_dir_path
+from sisyphus.store.job_folder import JobFolder
 
 SHORTEST_POLL_S = 0.25
 

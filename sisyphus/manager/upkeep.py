@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus.base import notices
+from sisyphus.base.filesystem import BATCH, overlapped
 from sisyphus.base.notices import printable
 from sisyphus.job import Job
 from sisyphus.manager import events as e
@@ -16,7 +17,6 @@ from sisyphus.manager.driver import Driver
 from sisyphus.model.traits import EarlyPath
 from sisyphus.provenance.staleness import StalenessCheck
 from sisyphus.store import snapshots
-from sisyphus.store.filesystem import BATCH, overlapped
 from sisyphus.store.hints import CHECKED, CLEANED, JobIndex
 from sisyphus.store.job_folder import folder_of
 

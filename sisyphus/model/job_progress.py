@@ -7,11 +7,10 @@ import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from sisyphus.base import notices
+from sisyphus.base import filesystem, notices
 from sisyphus.base.errors import BadValue, UserError, source_line
 from sisyphus.base.units import MOST_IN_A_COUNT
 from sisyphus.job_path import AbstractPath, availability_hook, creators_of
-from sisyphus.store import filesystem
 from sisyphus.store.job_folder import folder_of
 from sisyphus.task import Task, bind, origin_of, typed_rqmt
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-VARIABLE = "UPHILL_CONTEXT"
+from sisyphus.base.invocation import CONTEXT_VARIABLE
 
 
 class TaskContext(NamedTuple):
@@ -37,13 +37,13 @@ _current: TaskContext | None = None
 def enter(context: TaskContext) -> None:
     global _current
     _current = context
-    os.environ[VARIABLE] = json.dumps(context._asdict())
+    os.environ[CONTEXT_VARIABLE] = json.dumps(context._asdict())
 
 
 def current() -> TaskContext | None:
     """None outside a task."""
     global _current
-    if _current is None and VARIABLE in os.environ:
-        fields = json.loads(os.environ[VARIABLE])  # a script's own Python may have another release than its worker
+    if _current is None and CONTEXT_VARIABLE in os.environ:
+        fields = json.loads(os.environ[CONTEXT_VARIABLE])  # a script may have another release than its worker
         _current = TaskContext(**{name: fields[name] for name in TaskContext._fields if name in fields})
     return _current

@@ -11,16 +11,17 @@ from collections.abc import Callable
 
 from sisyphus import global_settings as gs
 from sisyphus import job_path
-from sisyphus.base import settings_files
+from sisyphus.base import filesystem, settings_files
 from sisyphus.base.errors import UserError
+from sisyphus.base.settings_files import work_dir_path
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, availability_hook
 from sisyphus.model import frozen_code
 from sisyphus.model.traits import EarlyPath, traits_of
 from sisyphus.provenance import staleness
-from sisyphus.store import filesystem, snapshots
+from sisyphus.store import snapshots
 from sisyphus.store.argument_records import BY_CONTENT
-from sisyphus.store.job_folder import JobFolder, output_size, work_dir_path
+from sisyphus.store.job_folder import JobFolder, output_size
 from sisyphus.store.records import OutputSizes
 from sisyphus.store.snapshots import AttemptCode, TaskSources, record_code, write_sources
 from sisyphus.store.task_files import TaskFiles

@@ -3,9 +3,9 @@
 import os
 from typing import NamedTuple, Protocol
 
-from sisyphus.base.process import host_name
+from sisyphus.base.process import Lease, host_name
 from sisyphus.rendezvous import addresses
-from sisyphus.store.gang_files import Roster
+from sisyphus.store.gang_files import NodeEntry, Roster
 from sisyphus.store.records import Cause, Outcome
 
 
@@ -122,3 +122,18 @@ class SoloGang:
 
     def close(self) -> None:
         self._port.close()
+
+
+class Watch:
+    """The leases that one node holds on others."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._leases: dict[str, Lease] = {}
+
+    def is_lost(self, node_id: str, entry: NodeEntry | None, now: float, can_write: bool) -> bool:
+        if entry is not None and (entry.left or entry.process.is_alive() is False):
+            return True
+        lease = self._leases.setdefault(node_id, Lease(self._timeout_s))
+        lease.observe(entry and entry.beat, now, can_write)
+        return lease.expired

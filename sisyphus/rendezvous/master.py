@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sisyphus.attempts.lease import Lease, Watch
+from sisyphus.base.process import Lease
 from sisyphus.rendezvous import addresses
 from sisyphus.rendezvous.addresses import Network
-from sisyphus.rendezvous.gang import AllStopped, Generation
+from sisyphus.rendezvous.gang import AllStopped, Generation, Watch
 from sisyphus.store.gang_files import End, NodeEntry, RegistryFiles, Roster
 from sisyphus.store.records import Cause, Outcome
 

@@ -3,9 +3,9 @@
 import contextlib
 from typing import Any
 
-from sisyphus.attempts.lease import Lease, Watch, beat_interval_s
+from sisyphus.base.process import Lease, beat_interval_s
 from sisyphus.rendezvous.addresses import Network, NoFreePort, candidates
-from sisyphus.rendezvous.gang import AllStopped, Generation
+from sisyphus.rendezvous.gang import AllStopped, Generation, Watch
 from sisyphus.rendezvous.master import GenerationEnd, Master, Rules, is_near, loss_of
 from sisyphus.store.gang_files import End, NodeEntry, RegistryFiles, Roster
 from sisyphus.store.records import Cause, Outcome

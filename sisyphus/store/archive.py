@@ -7,10 +7,12 @@ import tarfile
 
 from sisyphus import global_constants as names
 from sisyphus import global_settings as gs
+from sisyphus.base import filesystem
 from sisyphus.base.errors import UserError
-from sisyphus.store import filesystem, literals, snapshots, work_directory
+from sisyphus.base.settings_files import PRIVATE
+from sisyphus.store import literals, snapshots, work_directory
 from sisyphus.store.job_folder import JobFolder
-from sisyphus.store.task_files import FINISHED, PINS, PRIVATE, STOPPED
+from sisyphus.store.task_files import FINISHED, PINS, STOPPED
 
 _ABANDONED_AFTER_S = 3600  # until then a draft may be another manager's archive in the making
 DAMAGE_ERRORS = (tarfile.TarError, *literals.GZIP_ERRORS)

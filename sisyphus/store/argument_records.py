@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from sisyphus import global_constants as names
 from sisyphus import global_settings as gs
+from sisyphus.base import filesystem
 from sisyphus.base.old_names import name_in_ids
 from sisyphus.identity.object_state import SCALARS, state_of
-from sisyphus.store import filesystem
 from sisyphus.store.job_folder import JobFolder
 
 BY_CONTENT = "uphill/hashed_file"  # the origin of a path that is hashed by content

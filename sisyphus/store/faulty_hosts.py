@@ -4,10 +4,9 @@ import time
 import urllib.parse
 from typing import NamedTuple
 
+from sisyphus.base import filesystem, versioned_json
 from sisyphus.base.errors import why_unwritable
-from sisyphus.store import filesystem, records
-from sisyphus.store.job_folder import work_dir_path
-from sisyphus.store.task_files import PRIVATE
+from sisyphus.base.settings_files import private_folder
 
 
 class _Blame(NamedTuple):
@@ -21,7 +20,7 @@ def blame(host: str, for_s: float, log: str) -> None:
         filesystem.append_line(log, f"Other jobs will not know to keep off {host}: {why}")
         return
     filesystem.make_folder(_folder())
-    record = records.encode(_Blame(host, time.time() + for_s, log))
+    record = versioned_json.encode(_Blame(host, time.time() + for_s, log))
     filesystem.write_atomically(f"{_folder()}/{urllib.parse.quote(host, safe='')}", record)
 
 
@@ -37,10 +36,10 @@ def _blames() -> list[_Blame]:
     names = (name for name in filesystem.listing(_folder()) if not filesystem.is_draft(name))
     found = []
     for name in names:
-        with records.passing_over_newer():
-            found.append(records.read_flat(f"{_folder()}/{name}", _Blame))
+        with versioned_json.passing_over_newer():
+            found.append(versioned_json.read_flat(f"{_folder()}/{name}", _Blame))
     return [one for one in found if one is not None]
 
 
 def _folder() -> str:
-    return f"{work_dir_path()}/{PRIVATE}/faulty_hosts"
+    return private_folder("faulty_hosts")

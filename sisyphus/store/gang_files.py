@@ -5,9 +5,10 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from sisyphus.base import filesystem, versioned_json
 from sisyphus.base.process import ProcessId
-from sisyphus.store import filesystem, records
-from sisyphus.store.records import Outcome, build
+from sisyphus.base.versioned_json import build
+from sisyphus.store.records import Outcome
 from sisyphus.store.task_files import TaskFiles
 
 _ENTRY = "node."
@@ -80,26 +81,26 @@ class RegistryFiles:
         return _ids_in(self._nodes)
 
     def entry(self, node_id: str) -> NodeEntry | None:
-        return records.read(f"{self._nodes}/{_ENTRY}{node_id}", NodeEntry.parse)
+        return versioned_json.read(f"{self._nodes}/{_ENTRY}{node_id}", NodeEntry.parse)
 
     def entries(self) -> list[NodeEntry]:
         # The workers of releases without spares keep theirs in the folder of their only generation.
         folder = self._nodes if self.node_ids() else self._folder(0)
-        found = (records.read(f"{folder}/{_ENTRY}{node_id}", NodeEntry.parse) for node_id in _ids_in(folder))
+        found = (versioned_json.read(f"{folder}/{_ENTRY}{node_id}", NodeEntry.parse) for node_id in _ids_in(folder))
         return [entry for entry in found if entry is not None]
 
     def published(self, generation: int, known: Roster | None) -> tuple[Roster | None, End | None]:
         folder = self._folder(generation)
         names = filesystem.listing(folder)
-        roster = known or (records.read_flat(f"{folder}/{_ROSTER}", Roster) if _ROSTER in names else None)
-        return roster, records.read(f"{folder}/{_END}", End.parse) if roster and _END in names else None
+        roster = known or (versioned_json.read_flat(f"{folder}/{_ROSTER}", Roster) if _ROSTER in names else None)
+        return roster, versioned_json.read(f"{folder}/{_END}", End.parse) if roster and _END in names else None
 
     def register(self, entry: NodeEntry) -> None:
         filesystem.make_subfolder(self._nodes)
         self.write_entry(entry)
 
     def write_entry(self, entry: NodeEntry) -> None:
-        filesystem.write_atomically(f"{self._nodes}/{_ENTRY}{entry.id}", records.encode(entry))
+        filesystem.write_atomically(f"{self._nodes}/{_ENTRY}{entry.id}", versioned_json.encode(entry))
 
     def enter(self, generation: int) -> None:
         filesystem.make_subfolder(self._folder(generation))
@@ -109,7 +110,7 @@ class RegistryFiles:
         folder = self._folder(generation)
         if _MASTER not in filesystem.listing(folder) and self._publish(generation, _MASTER, candidate):
             return candidate.id
-        master = records.read(f"{folder}/{_MASTER}", NodeEntry.parse)
+        master = versioned_json.read(f"{folder}/{_MASTER}", NodeEntry.parse)
         return None if master is None else master.id
 
     def publish_roster(self, generation: int, roster: Roster) -> bool:
@@ -119,7 +120,7 @@ class RegistryFiles:
         return self._publish(generation, _END, end)
 
     def _publish(self, generation: int, name: str, record: Any) -> bool:
-        return filesystem.publish(f"{self._folder(generation)}/{name}", records.encode(record))
+        return filesystem.publish(f"{self._folder(generation)}/{name}", versioned_json.encode(record))
 
     def _folder(self, generation: int) -> str:
         return self._task.registry_folder(self._number, generation)
@@ -144,12 +145,14 @@ class GenerationFiles:
         """`value` is anything that JSON can hold."""
         json.dumps(value)  # a record would turn anything else into text
         filesystem.make_folder(self._folder)
-        filesystem.write_atomically(f"{self._folder}/{_file(name)}", records.encode({"name": name, "value": value}))
+        filesystem.write_atomically(
+            f"{self._folder}/{_file(name)}", versioned_json.encode({"name": name, "value": value})
+        )
 
     def get(self, name: str, default: Any = None) -> Any:
         if _file(name) not in filesystem.listing(self._folder):
             return default
-        record = records.read(f"{self._folder}/{_file(name)}", dict)
+        record = versioned_json.read(f"{self._folder}/{_file(name)}", dict)
         return default if record is None else record["value"]
 
     def say_done(self, env: Mapping[str, str]) -> None:

@@ -8,19 +8,18 @@ import hashlib
 import os
 from collections.abc import Mapping
 
-from sisyphus.base import notices
+from sisyphus.base import filesystem, notices, versioned_json
 from sisyphus.base.errors import why_unwritable
 from sisyphus.base.process import ProcessId
-from sisyphus.store import filesystem, records
-from sisyphus.store.job_folder import work_dir_path
-from sisyphus.store.task_files import PRIVATE, TaskFiles
+from sisyphus.base.settings_files import private_folder
+from sisyphus.store.task_files import TaskFiles
 
 _ABANDONED_AFTER_S = 24 * 3600
 _SIGN_OF_LIFE = ".alive"
 
 
 def _inboxes() -> str:
-    return os.path.join(work_dir_path(), PRIVATE, "inbox")
+    return private_folder("inbox")
 
 
 def _inbox_of(manager: ProcessId) -> str:
@@ -89,8 +88,8 @@ class JobIndex:
         self._name = name
 
     def read(self) -> dict[str, str]:
-        with contextlib.suppress(OSError, records.NewerFormat):
-            return records.read(self._file, lambda cache: dict(cache["jobs"])) or {}
+        with contextlib.suppress(OSError, versioned_json.NewerFormat):
+            return versioned_json.read(self._file, lambda cache: dict(cache["jobs"])) or {}
         return {}
 
     def update(self, changes: Mapping[str, str | None]) -> None:
@@ -98,11 +97,11 @@ class JobIndex:
         jobs = {job_id: text for job_id, text in {**self.read(), **changes}.items() if text is not None}
         with contextlib.suppress(OSError):
             filesystem.make_subfolder(os.path.dirname(self._file))
-            filesystem.write_atomically(self._file, records.encode({"jobs": jobs}))
+            filesystem.write_atomically(self._file, versioned_json.encode({"jobs": jobs}))
 
     @property
     def _file(self) -> str:
-        return os.path.join(work_dir_path(), PRIVATE, self._name)
+        return private_folder(self._name)
 
 
 CHECKED = JobIndex("checked.json")  # the state in which each was not stale

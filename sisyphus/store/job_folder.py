@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import stat
 import time
@@ -11,12 +10,13 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from sisyphus import global_constants as names
-from sisyphus import global_settings as gs
+from sisyphus.base import filesystem, versioned_json
 from sisyphus.base.errors import UserError
 from sisyphus.base.process import host_name
-from sisyphus.store import filesystem, literals, records, task_files
+from sisyphus.base.settings_files import PRIVATE
+from sisyphus.store import literals, task_files
 from sisyphus.store.records import OutputSizes, Rqmt
-from sisyphus.store.task_files import PRIVATE, History, TaskFiles
+from sisyphus.store.task_files import History, TaskFiles
 
 if TYPE_CHECKING:
     from sisyphus.job import Job
@@ -28,16 +28,6 @@ _OUTPUT_SIZES = f"{PRIVATE}/outputs.json"
 _RUN = f"{PRIVATE}/run.json"
 _MOST_OUTPUTS_CHECKED = 1000
 _LONGEST_NAME = 255
-_KEPT_FOR_S = 30 * 24 * 3600
-
-
-def work_dir_path() -> str:
-    """Absolute, with links unresolved. Recipes may change WORK_DIR, so it is read at each call."""
-    return os.path.join(gs.BASE_DIR, gs.WORK_DIR)
-
-
-def spool_folder(engine_kind: str) -> str:
-    return os.path.join(work_dir_path(), PRIVATE, engine_kind)
 
 
 class JobFolder:
@@ -147,7 +137,7 @@ class JobFolder:
         for job_id, folder in inputs.items():
             name = job_id.replace("/", "_") if len(job_id) <= _LONGEST_NAME else os.path.basename(job_id)
             self._link_input(f"{self.path}/{names.JOB_INPUT}/{name}", folder)
-        filesystem.write_atomically(f"{self.path}/{ARGUMENTS}", records.encode(arguments))
+        filesystem.write_atomically(f"{self.path}/{ARGUMENTS}", versioned_json.encode(arguments))
         filesystem.write_atomically(f"{self.path}/{names.JOB_INFO}", info.encode(errors="backslashreplace"))
         filesystem.write_atomically(f"{self.path}/{names.JOB_SAVE}", saved_job)
 
@@ -179,10 +169,10 @@ class JobFolder:
             return record | {"arguments": dict(record["arguments"])}
 
         path, data = f"{self.path}/{ARGUMENTS}", self.read(ARGUMENTS)
-        with records.passing_over_newer():
-            record = records.decode(data, parse, path)
+        with versioned_json.passing_over_newer():
+            record = versioned_json.decode(data, parse, path)
             if record is None and data is not None:
-                records.warn_of_damage(path)
+                versioned_json.warn_of_damage(path)
             return record
         return None
 
@@ -202,8 +192,8 @@ class JobFolder:
     def run_id(self) -> str:
         """The same on every node and across restarts, and new once the job is cleared."""
         path = f"{self.path}/{_RUN}"
-        filesystem.publish(path, records.encode({"id": os.urandom(8).hex()}), durable=True)
-        return records.read(path, lambda record: str(record["id"])) or os.path.basename(self.path)
+        filesystem.publish(path, versioned_json.encode({"id": os.urandom(8).hex()}), durable=True)
+        return versioned_json.read(path, lambda record: str(record["id"])) or os.path.basename(self.path)
 
     # Outputs
 
@@ -214,7 +204,7 @@ class JobFolder:
             filesystem.remove(path)
             return
         sizes = {name: output_size(f"{self.path}/{names.JOB_OUTPUT}/{name}") for name in outputs}
-        filesystem.write_atomically(path, records.encode(OutputSizes(host_name(), sizes, time.time())))
+        filesystem.write_atomically(path, versioned_json.encode(OutputSizes(host_name(), sizes, time.time())))
 
     def outputs_are_stale(self) -> bool:
         """Whether this host still remembers as missing an output that a listing shows."""
@@ -223,8 +213,8 @@ class JobFolder:
         return not all(os.path.lexists(f"{folder}/{name}") for name in shown)
 
     def output_sizes(self) -> OutputSizes | None:
-        with records.passing_over_newer():
-            return records.read_flat(f"{self.path}/{_OUTPUT_SIZES}", OutputSizes)
+        with versioned_json.passing_over_newer():
+            return versioned_json.read_flat(f"{self.path}/{_OUTPUT_SIZES}", OutputSizes)
         return None
 
     def output_may_still_appear(self, name: str, lag_s: float) -> bool:
@@ -241,23 +231,6 @@ def output_size(path: str) -> int | None:
     except OSError:
         return None
     return status.st_size if stat.S_ISREG(status.st_mode) else -1
-
-
-def bundle_logs() -> str:
-    return os.path.join(work_dir_path(), PRIVATE, "bundles")
-
-
-def prepare_bundle_logs() -> None:
-    filesystem.make_folder(bundle_logs())
-    _remove_old(bundle_logs())
-
-
-@functools.cache
-def _remove_old(folder: str) -> None:
-    for name in filesystem.listing(folder):
-        if filesystem.age_s(f"{folder}/{name}") > _KEPT_FOR_S:
-            with contextlib.suppress(OSError):
-                filesystem.remove_tree(f"{folder}/{name}")
 
 
 def folder_of(job: Job) -> JobFolder:

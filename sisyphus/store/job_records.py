@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
 from sisyphus import global_constants as names
-from sisyphus.base import notices
-from sisyphus.store import filesystem, literals
+from sisyphus.base import filesystem, notices
+from sisyphus.base.settings_files import PRIVATE
+from sisyphus.base.versioned_json import decode, passing_over_newer
+from sisyphus.store import literals
 from sisyphus.store.archive import DAMAGE_ERRORS
-from sisyphus.store.records import Claim, Intent, Restart, Verdict, decode, passing_over_newer
-from sisyphus.store.task_files import ERROR, FINISHED, PRIVATE, Attempt, attempt_numbers
+from sisyphus.store.records import Claim, Intent, Restart, Verdict
+from sisyphus.store.task_files import ERROR, FINISHED, Attempt, attempt_numbers
 
 _LOG = re.compile(rf"{names.JOB_LOG}\.(\w+)\.(\d+)(?:\.(.+))?")
 _TASK_ID = re.compile(rf"(?:{PRIVATE}/|{names.JOB_LOG}\.|{names.PLOGGING_FILE}\.)(\w+)\.(\d+)(?:[./].*)?")

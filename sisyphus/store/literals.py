@@ -11,9 +11,10 @@ from typing import Any
 
 from sisyphus.base import notices
 from sisyphus.base.errors import UserError, UserTypeError
+from sisyphus.base.filesystem import age_s, read_published, write_atomically
 from sisyphus.base.units import from_numpy
-from sisyphus.store.filesystem import age_s, read_published, write_atomically
-from sisyphus.store.records import Rqmt, warn_of_damage
+from sisyphus.base.versioned_json import warn_of_damage
+from sisyphus.store.records import Rqmt
 
 GZIP_ERRORS = (EOFError, gzip.BadGzipFile, zlib.error)
 _GZIP_MAGIC = b"\x1f\x8b"

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from sisyphus import global_constants as names
-from sisyphus.store import filesystem, records
+from sisyphus.base import filesystem, versioned_json
 
 NAME = "metrics.jsonl"  # under output/
 
@@ -42,7 +42,7 @@ def rewind(path: str, step: int) -> None:
 
 def _append(path: str, record: dict[str, Any]) -> None:
     with open(filesystem.open_for_append(path), "ab") as file:
-        line = records.encode(record)
+        line = versioned_json.encode(record)
         file.write(b"\n" + line if _ends_in_mid_line(path) else line)
 
 
@@ -63,7 +63,7 @@ def curves(path: str) -> dict[str, list[Point]]:
 def latest(path: str) -> dict[str, Point]:
     """Reads only the end of the file, so it may miss a name that was last logged long ago."""
     lines = filesystem.tail(path, _LINES_FOR_LATEST).encode().splitlines() if filesystem.is_visible(path) else []
-    with records.passing_over_newer():
+    with versioned_json.passing_over_newer():
         return {name: points[-1] for name, points in _replay(lines, path).items()}
     return {}
 
@@ -71,7 +71,7 @@ def latest(path: str) -> dict[str, Point]:
 def _replay(lines: Iterable[bytes], source: str) -> dict[str, list[Point]]:
     found: dict[str, list[Point]] = {}
     for line in lines:
-        record = records.decode(line, _parse, source)
+        record = versioned_json.decode(line, _parse, source)
         if isinstance(record, int):
             for points in found.values():
                 _drop_from(points, record + 1)

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from sisyphus import global_constants as names
 from sisyphus import global_settings as gs
-from sisyphus.base import notices
+from sisyphus.base import filesystem, notices
 from sisyphus.base.notices import ProgressLine
-from sisyphus.store import filesystem, literals
-from sisyphus.store.job_folder import work_dir_path
+from sisyphus.base.settings_files import work_dir_path
+from sisyphus.store import literals
 from sisyphus.store.work_directory import JOB_NAME
 
 _MOST_LINKS_IN_A_PATH = 40  # as in Linux

@@ -13,11 +13,11 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from sisyphus.base import filesystem, versioned_json
 from sisyphus.base.errors import UserError
 from sisyphus.base.process import ProcessId
+from sisyphus.base.settings_files import work_dir_path
 from sisyphus.global_constants import JOB_INFO
-from sisyphus.store import filesystem, records
-from sisyphus.store.job_folder import work_dir_path
 from sisyphus.store.reach import Inputs, Reach
 
 _NOTICE, _READER = ".removal.", ".reader."
@@ -97,7 +97,7 @@ def protect_inputs(job_folder: str) -> None:
 
 
 def _object_to(path: str, reach: Reach) -> None:
-    notice = records.read(path, _Notice.parse)
+    notice = versioned_json.read(path, _Notice.parse)
     if notice is None:
         return
     if notice.remover.is_alive() is False or filesystem.age_s(path) > _ABANDONED_AFTER_S:
@@ -146,7 +146,9 @@ def published_inputs() -> Iterator[tuple[str, list[str]]]:
     for name in filesystem.listing(work_dir_path()):
         if name.startswith(_READER):
             with contextlib.suppress(PermissionError):  # then its author has yet to look for notices
-                if found := records.read(_in_work(name), lambda data: (_in_work(data["folder"]), list(data["jobs"]))):
+                if found := versioned_json.read(
+                    _in_work(name), lambda data: (_in_work(data["folder"]), list(data["jobs"]))
+                ):
                     yield found
 
 
@@ -160,7 +162,7 @@ def _reader_record(job_folder: str) -> str:
 
 
 def _write_for_all(path: str, record: Any) -> None:
-    filesystem.write_atomically(path, records.encode(record))
+    filesystem.write_atomically(path, versioned_json.encode(record))
     os.chmod(path, 0o644)
 
 

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
-from sisyphus.store import filesystem, records
-from sisyphus.store.task_files import PRIVATE, TaskFiles
+from sisyphus.base import filesystem, versioned_json
+from sisyphus.base.settings_files import PRIVATE
+from sisyphus.store.task_files import TaskFiles
 
 RECORD = f"{PRIVATE}/code.json"  # in a job's folder
 
@@ -42,13 +43,13 @@ class FrozenCode(NamedTuple):
 
 def frozen_for(job_folder: str) -> FrozenCode | None:
     path = f"{job_folder}/{RECORD}"
-    return records.read_flat(path, FrozenCode) if filesystem.is_visible(path) else None
+    return versioned_json.read_flat(path, FrozenCode) if filesystem.is_visible(path) else None
 
 
 def assign(job_folder: str, frozen: FrozenCode) -> None:
     """Of two managers the first wins."""
     filesystem.make_folder(f"{job_folder}/{PRIVATE}")
-    path, record = f"{job_folder}/{RECORD}", records.encode(frozen)
+    path, record = f"{job_folder}/{RECORD}", versioned_json.encode(frozen)
     if not filesystem.publish(path, record, durable=True) and frozen_for(job_folder) is None:
         filesystem.write_atomically(path, record, durable=True)  # over a damaged one
 
@@ -132,15 +133,17 @@ def sources_of(job_folder: str) -> dict[str, TaskSources]:
     """By task. Empty if nothing was recorded."""
 
     def parse(record: dict[str, Any]) -> dict[str, TaskSources]:
-        return {name: records.build(TaskSources, task) for name, task in dict(record["tasks"]).items()}
+        return {name: versioned_json.build(TaskSources, task) for name, task in dict(record["tasks"]).items()}
 
-    return records.read(f"{job_folder}/{SOURCES}", parse) or {}
+    return versioned_json.read(f"{job_folder}/{SOURCES}", parse) or {}
 
 
 def write_sources(job_folder: str, task_name: str, sources: TaskSources) -> None:
     """For one writer at a time."""
     earlier = sources_of(job_folder) if filesystem.is_visible(f"{job_folder}/{SOURCES}") else {}
-    filesystem.write_atomically(f"{job_folder}/{SOURCES}", records.encode({"tasks": earlier | {task_name: sources}}))
+    filesystem.write_atomically(
+        f"{job_folder}/{SOURCES}", versioned_json.encode({"tasks": earlier | {task_name: sources}})
+    )
 
 
 def record_code(files: TaskFiles, code: AttemptCode) -> AttemptCode | None:
@@ -148,6 +151,6 @@ def record_code(files: TaskFiles, code: AttemptCode) -> AttemptCode | None:
     matches = filter(None, map(_NUMBERED.fullmatch, filesystem.listing(files.records_folder)))
     found = [(match[1], int(match[2])) for match in matches]
     current, recorded = (max((n for kind, n in found if kind == wanted), default=0) for wanted in ("claim", "code"))
-    before = records.read_flat(f"{files.records_folder}/code.{recorded}", AttemptCode) if recorded else None
-    filesystem.write_atomically(f"{files.records_folder}/code.{current}", records.encode(code))
+    before = versioned_json.read_flat(f"{files.records_folder}/code.{recorded}", AttemptCode) if recorded else None
+    filesystem.write_atomically(f"{files.records_folder}/code.{current}", versioned_json.encode(code))
     return before

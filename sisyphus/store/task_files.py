@@ -7,13 +7,14 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from sisyphus.base import copies, filesystem, versioned_json
 from sisyphus.base.errors import why_unwritable
 from sisyphus.base.process import ProcessId
+from sisyphus.base.settings_files import PRIVATE
 from sisyphus.global_constants import JOB_FINISHED_ARCHIVE, JOB_FINISHED_MARKER
-from sisyphus.store import copies, filesystem, literals, records
+from sisyphus.store import literals
 from sisyphus.store.records import Cause, Claim, Heartbeat, Intent, Outcome, Progress, Restart, Rqmt, Step, Verdict
 
-PRIVATE = ".uphill"
 FINISHED = "finished"
 ERROR = "error"
 STOPPED = "stopped"
@@ -163,7 +164,7 @@ class TaskFiles:
         return [
             Attempt(
                 number,
-                records.read(f"{self.records_folder}/intent.{number}", Intent.parse)
+                versioned_json.read(f"{self.records_folder}/intent.{number}", Intent.parse)
                 if f"intent.{number}" in names
                 else None,
                 self.claim(number) if f"claim.{number}" in names else None,
@@ -181,7 +182,7 @@ class TaskFiles:
 
     def _restarts(self, number: int, names: frozenset[str]) -> list[Restart]:
         mine = (name for name in names if name.startswith(f"restart.{number}."))
-        found = (records.read(f"{self.records_folder}/{name}", Restart.parse) for name in mine)
+        found = (versioned_json.read(f"{self.records_folder}/{name}", Restart.parse) for name in mine)
         return sorted(filter(None, found), key=lambda restart: restart.generation)
 
     def copied_from(self, record: Intent | Claim | None) -> str | None:
@@ -212,14 +213,14 @@ class TaskFiles:
 
     def _read_if_listed(self, name: str, kind: type[_Record]) -> _Record | None:
         is_listed = name in filesystem.listing(self.records_folder)
-        return records.read_flat(f"{self.records_folder}/{name}", kind) if is_listed else None
+        return versioned_json.read_flat(f"{self.records_folder}/{name}", kind) if is_listed else None
 
     def claim(self, number: int) -> Claim:
         path = f"{self.records_folder}/claim.{number}"
-        return records.read(path, Claim.parse) or _DAMAGED_CLAIM._replace(time=filesystem.written_at(path))
+        return versioned_json.read(path, Claim.parse) or _DAMAGED_CLAIM._replace(time=filesystem.written_at(path))
 
     def verdict(self, number: int) -> Verdict:
-        return records.read(f"{self.records_folder}/verdict.{number}", Verdict.parse) or _DAMAGED_VERDICT
+        return versioned_json.read(f"{self.records_folder}/verdict.{number}", Verdict.parse) or _DAMAGED_VERDICT
 
     def is_current(self, number: int, allocation: str) -> bool:
         """False once the attempt has a verdict, or the job's folder was cleared or removed under it."""
@@ -262,7 +263,7 @@ class TaskFiles:
     def publish(self, number: int, record: Intent | Claim | Verdict) -> bool:
         """True for the one caller whose record counts."""
         path = f"{self.records_folder}/{type(record).__name__.lower()}.{number}"
-        data, durable = records.encode(record), isinstance(record, Verdict) and record.marker is not None
+        data, durable = versioned_json.encode(record), isinstance(record, Verdict) and record.marker is not None
         try:
             return filesystem.publish(path, data, durable=durable)
         except FileNotFoundError:
@@ -294,7 +295,7 @@ class TaskFiles:
 
     def record_restart(self, number: int, restart: Restart) -> bool:
         path = f"{self.records_folder}/restart.{number}.{restart.generation}"
-        return filesystem.publish(path, records.encode(restart))
+        return filesystem.publish(path, versioned_json.encode(restart))
 
     def mark_stopped(self, why: str) -> None:
         """Nothing starts this id while the marker exists, and its workers end at their next heartbeat."""
@@ -315,7 +316,7 @@ class TaskFiles:
             filesystem.remove(self.path(marker))
 
     def write_heartbeat(self, number: int, beat: int) -> None:
-        filesystem.write_atomically(f"{self.records_folder}/heartbeat.{number}", records.encode(Heartbeat(beat)))
+        filesystem.write_atomically(f"{self.records_folder}/heartbeat.{number}", versioned_json.encode(Heartbeat(beat)))
 
     def write_usage(self, usage: dict[str, Any]) -> None:
         literals.write_usage(self.path("usage"), usage)

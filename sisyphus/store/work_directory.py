@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterable, Iterator
 
 from sisyphus import global_constants as names
 from sisyphus import global_settings as gs
+from sisyphus.base import filesystem
 from sisyphus.base.errors import describe_unwritable
-from sisyphus.store import filesystem, literals, task_files
-from sisyphus.store.job_folder import LAUNCHED, JobFolder, work_dir_path
+from sisyphus.base.settings_files import PRIVATE, work_dir_path
+from sisyphus.store import literals, task_files
+from sisyphus.store.job_folder import LAUNCHED, JobFolder
 
 JOB_NAME = re.compile(r"(?P<id>\w+\.[0-9A-Za-z]{12})(?P<suffix>\..*)?")
 _OUR_SUFFIX = re.compile(r".*\.(cleared\.\d+|cleanup|removed)\b")
@@ -113,7 +115,7 @@ def submitted_ids(folder: str) -> dict[str, set[int]]:
             task_name = name.partition(".")[2]
             found[task_name] = set(task_files.submissions_of(folder, task_name, listed))
     started = [name.partition(".")[2] for name in listed if name.startswith(f"{names.PLOGGING_FILE}.")]
-    for name in [*started, *filesystem.listing(f"{folder}/{task_files.PRIVATE}")]:
+    for name in [*started, *filesystem.listing(f"{folder}/{PRIVATE}")]:
         if match := _TASK_AND_ID.fullmatch(name):
             found.setdefault(match[1], set()).add(int(match[2]))
     return found

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
+from sisyphus.base import filesystem
 from sisyphus.base.errors import UserError, UserTypeError
 from sisyphus.checkpoints import finding, wholeness, writing
 from sisyphus.checkpoints.finding import Checkpoint
 from sisyphus.checkpoints.kept_copies import KeptCheckpoints
 from sisyphus.checkpoints.wholeness import FileBlock
 from sisyphus.model import task_context
-from sisyphus.store import filesystem, metrics_file
+from sisyphus.store import metrics_file
 from sisyphus.store.records import CheckpointLayout
 from sisyphus.training import agreement, launch, role_files, triggers
 from sisyphus.training.launch import log

@@ -5,9 +5,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from sisyphus.base import versioned_json
 from sisyphus.base.errors import BadValue, UserError
 from sisyphus.checkpoints import finding, wholeness
-from sisyphus.store import records
 from sisyphus.store.records import CheckpointLayout
 
 
@@ -53,15 +53,15 @@ class RecoverInfo(NamedTuple):
     def read(cls, checkpoint: "str | os.PathLike[str]") -> "RecoverInfo":
         path = os.fspath(checkpoint)
         flaw = flaw_of(path) or wholeness.damage(path, finding.blocks_of(path, [finding.RECOVER_INFO]))
-        info = None if flaw else records.read(f"{path}/{finding.RECOVER_INFO}", cls._parse)
+        info = None if flaw else versioned_json.read(f"{path}/{finding.RECOVER_INFO}", cls._parse)
         if info is None:
             raise unusable(path, flaw or f"{finding.RECOVER_INFO} is damaged")
         return info
 
     @classmethod
     def _parse(cls, data: dict[str, Any]) -> "RecoverInfo":
-        steps = {name: records.build(StepInfo, data[name]) for name in ("last_step", "next_step")}
-        return records.build(cls, data | steps)
+        steps = {name: versioned_json.build(StepInfo, data[name]) for name in ("last_step", "next_step")}
+        return versioned_json.build(cls, data | steps)
 
 
 def unusable(path: str, flaw: str) -> UserError:

@@ -24,13 +24,12 @@ from torch.distributed import HashStore, PrefixStore, TCPStore, rendezvous  # ty
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from sisyphus import runtime
-from sisyphus.base import visible_gpus
+from sisyphus.base import filesystem, versioned_json, visible_gpus
 from sisyphus.base.errors import UserError, UserTypeError
 from sisyphus.base.process import host_name
 from sisyphus.model import task_context
 from sisyphus.model.parallel import GROUPS, PARALLEL_VARIABLE, Parallel, from_variable, resolved
 from sisyphus.rendezvous import addresses
-from sisyphus.store import filesystem, records
 from sisyphus.training import agreement, launch, triggers
 from sisyphus.training.launch import Place
 
@@ -140,9 +139,9 @@ def _store_of_launch(place: Place, timeout: timedelta) -> Iterator[TCPStore]:
             store = TCPStore(addresses.LOOPBACK, 0, place.world_size, True, timeout, wait_for_workers=False)
             others = [record["addresses"] for record in _awaited(entries, timeout)]
             address = addresses.master_address(own, [(one, addresses.candidates(own, one)) for one in others])
-            filesystem.write_atomically(f"{stem}.0", records.encode({"address": address, "port": store.port}))
+            filesystem.write_atomically(f"{stem}.0", versioned_json.encode({"address": address, "port": store.port}))
         else:
-            filesystem.write_atomically(f"{stem}.{place.rank}", records.encode({"addresses": own}))
+            filesystem.write_atomically(f"{stem}.{place.rank}", versioned_json.encode({"addresses": own}))
             (master,) = _awaited([f"{stem}.0"], timeout)
             address = master["address"]
             store = TCPStore(address, master["port"], place.world_size, False, timeout)
@@ -173,7 +172,7 @@ def _awaited(paths: list[str], timeout: timedelta) -> list[dict[str, Any]]:
             raise UserError(f"The ranks {ranks} did not appear in {folder}, which they may not share. {_REMEDY}")
         time.sleep(0.05)
         filesystem.refresh(folder)
-    return [records.read(path, dict) or {} for path in paths]
+    return [versioned_json.read(path, dict) or {} for path in paths]
 
 
 def _leave() -> None:

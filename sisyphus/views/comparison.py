@@ -9,14 +9,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
-from sisyphus.base import notices
+from sisyphus.base import filesystem, notices
+from sisyphus.base.settings_files import work_dir_path
 from sisyphus.job import Job, created_jobs
 from sisyphus.job_path import Variable
 from sisyphus.model import job_setup
 from sisyphus.model.traits import traits_of
-from sisyphus.store import argument_records, filesystem, literals
+from sisyphus.store import argument_records, literals
 from sisyphus.store.argument_records import ABSENT, Tree, is_path, job_of, share_an_alias, text_of, value_of, varying
-from sisyphus.store.job_folder import JobFolder, folder_of, work_dir_path
+from sisyphus.store.job_folder import JobFolder, folder_of
 from sisyphus.store.job_records import JobRecords
 from sisyphus.views.attempts import attempts
 from sisyphus.views.search import Names, job_on_disk

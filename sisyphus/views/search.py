@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 from sisyphus import global_settings as gs
 from sisyphus.base import settings_files
 from sisyphus.base.errors import UserError
+from sisyphus.base.settings_files import work_dir_path
 from sisyphus.graph import OutputPath
 from sisyphus.job import Job
 from sisyphus.manager.liveness import stand_in
 from sisyphus.model.job_setup import argument_record
 from sisyphus.store import argument_records, work_directory
-from sisyphus.store.job_folder import JobFolder, folder_of, work_dir_path
+from sisyphus.store.job_folder import JobFolder, folder_of
 from sisyphus.views.folding import Group
 from sisyphus.views.snapshot import Entry, Overview, Snapshot, aliases, is_output, output_name, reach
 from sisyphus.views.states import creators_of

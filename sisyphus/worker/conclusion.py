@@ -4,7 +4,6 @@ import os
 import time
 
 from sisyphus.attempts.claims import ClaimedAttempt
-from sisyphus.attempts.logs import note
 from sisyphus.attempts.policy import (
     STOPPED_BY_USER,
     is_crash,
@@ -18,6 +17,7 @@ from sisyphus.attempts.policy import (
 from sisyphus.attempts.verdicts import give_verdict, newest_step, own_ending, stop_if_cancelled
 from sisyphus.backend import Resources
 from sisyphus.backend.adapter import backend_of
+from sisyphus.base.notices import note
 from sisyphus.checkpoints import finding, set_aside
 from sisyphus.checkpoints.kept_copies import series_of
 from sisyphus.checkpoints.set_aside import Trial
@@ -121,7 +121,7 @@ class Conclusion:
 
     def _tell_engine(self, has_lost_nodes: bool) -> None:
         """After the verdict, since the scheduler may answer by ending this process."""
-        files, claimed, resources = self._files, self._claimed, Resources(self._claimed.spec.rqmt)
+        files, claimed, resources = self._files, self._claimed, self._claimed.spec.resources
         if self._policy.recovery is None and not has_lost_nodes and not resources.get("chain"):
             return
         verdict = files.verdict(claimed.number)

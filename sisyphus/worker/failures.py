@@ -5,9 +5,9 @@ import re
 import signal
 
 from sisyphus.attempts.logs import BANNER_MARK
-from sisyphus.store import filesystem
+from sisyphus.base import filesystem
+from sisyphus.base.ipc import STOP_SIGNALS
 from sisyphus.store.records import Cause, Outcome
-from sisyphus.worker.children import STOP_SIGNALS
 
 KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # as Python and as a shell report it
 # How torch reports that some other rank has died. That one is the failure worth showing, and it may exit later.

@@ -16,13 +16,12 @@ from typing import NoReturn
 
 from sisyphus import logging_format
 from sisyphus.attempts.logs import redirect_output
-from sisyphus.base import errors, settings_files
+from sisyphus.base import errors, settings_files, versioned_json
+from sisyphus.base.ipc import Channel, Message, Signals
 from sisyphus.base.process import ProcessId
 from sisyphus.provenance import staleness, task_sources
-from sisyphus.store import literals, records
+from sisyphus.store import literals
 from sisyphus.worker import add_arguments, main, usage
-from sisyphus.worker.channel import Channel, Message
-from sisyphus.worker.children import Signals
 from sisyphus.worker.exit import exit_promptly
 
 _USED_BY_SETUPS = (
@@ -107,7 +106,7 @@ def _warm_up(parser: argparse.ArgumentParser) -> None:
     logging_format.log_to_stderr(logging.INFO)
     settings_files.compile_ahead()
     parser.parse_args(["job", "task", "1", "--engine", "short", "--redirect_output"])
-    records.decode(records.encode(ProcessId.own()), dict, "")
+    versioned_json.decode(versioned_json.encode(ProcessId.own()), dict, "")
     literals.unpickled(literals.pickled(None))
     staleness.digest(b"")
     errors.user_line()

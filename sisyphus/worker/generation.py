@@ -10,11 +10,12 @@ from collections.abc import Callable
 
 from sisyphus import global_settings as gs
 from sisyphus.attempts.claims import ClaimedAttempt
-from sisyphus.attempts.logs import banner, note, run_name
+from sisyphus.attempts.logs import banner, run_name
 from sisyphus.attempts.policy import continues_run, is_kill, runs_of
 from sisyphus.backend import Allocation
-from sisyphus.base import descendants
+from sisyphus.base import descendants, filesystem
 from sisyphus.base.descendants import Shutdown
+from sisyphus.base.notices import note
 from sisyphus.base.process import ProcessId, host_name
 from sisyphus.base.units import port_range
 from sisyphus.model.task_context import TaskContext
@@ -23,7 +24,7 @@ from sisyphus.rendezvous.addresses import Network
 from sisyphus.rendezvous.gang import Gang, SoloGang
 from sisyphus.rendezvous.master import Rules
 from sisyphus.rendezvous.registry_gang import RegistryGang
-from sisyphus.store import faulty_hosts, filesystem, gang_files
+from sisyphus.store import faulty_hosts, gang_files
 from sisyphus.store.gang_files import NodeEntry, RegistryFiles
 from sisyphus.store.hints import notify_managers
 from sisyphus.store.records import Cause, Outcome, Policy
@@ -87,8 +88,8 @@ def announce(
         master_port=roster.master_port,
         generation=generation.restarts,
         restart_count=sum(len(runs_of(attempt)) for attempt in earlier) + generation.restarts,
-        cpus=claimed.spec.rqmt.get("cpu", 1),
-        gpus=claimed.spec.rqmt.get("gpu") or 0,
+        cpus=claimed.spec.resources.get("cpu", 1),
+        gpus=claimed.spec.resources.get("gpu") or 0,
         end_time=allocation.end_time,
         stop_flag=files.stop_flag(claimed.number, generation.number, node_rank),
         progress_file=files.progress_file(claimed.number),
@@ -96,11 +97,11 @@ def announce(
         continues_run=generation.restarts > 0 or continues_run(claimed.history._replace(attempts=earlier)),
         node_names=roster.names,
         meeting=f"{roster.ids[0]}.{generation.number}",
-        exclusive_cpus=allocation.cpus if claimed.spec.rqmt.get("exclusive") is True else None,
+        exclusive_cpus=allocation.cpus if claimed.spec.resources.get("exclusive") is True else None,
     )
     intent = claimed.history.last_intent
     elsewhere = intent is None or intent.submitter.host != host_name()
-    return Assignment(files, claimed.spec.rqmt, context, elsewhere), log, name
+    return Assignment(files, claimed.spec.resources, context, elsewhere), log, name
 
 
 class TaskRun:

@@ -8,16 +8,16 @@ import time
 
 from sisyphus import global_settings as gs
 from sisyphus.attempts.claims import ON_ITS_OWN, ClaimRefused, TaskSpec, admit, await_predecessor
-from sisyphus.backend import Allocation
+from sisyphus.backend import Allocation, Resources
 from sisyphus.backend.adapter import backend_of
 from sisyphus.base import settings_files
 from sisyphus.base.errors import UserError
+from sisyphus.base.ipc import STOP_SIGNALS, Channel, Signals
 from sisyphus.store.job_folder import JobFolder
 from sisyphus.store.records import Cause, Policy
 from sisyphus.store.task_files import TaskFiles
 from sisyphus.worker import children, start_up, task_process
-from sisyphus.worker.channel import Channel
-from sisyphus.worker.children import STOP_SIGNALS, SUPERVISOR_VARIABLE, Children, Signals
+from sisyphus.worker.children import SUPERVISOR_VARIABLE, Children
 from sisyphus.worker.generation import grace_s
 from sisyphus.worker.supervisor import OutputMode, Supervisor
 
@@ -89,7 +89,7 @@ def _ask_job(files: TaskFiles) -> TaskSpec:
     finally:
         signals.restore()
     if not answers:  # it cannot be loaded; the attempt will say why, in its log
-        return TaskSpec(Policy(), {})
+        return TaskSpec(Policy(), Resources({}))
     if "error" in answers[0]:
         raise UserError(answers[0]["error"])
-    return TaskSpec(Policy.parse(answers[0]["policy"]), answers[0]["rqmt"])
+    return TaskSpec(Policy.parse(answers[0]["policy"]), Resources(answers[0]["rqmt"]))

@@ -10,14 +10,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sisyphus.attempts.logs import banner, note
+from sisyphus.attempts.logs import banner
 from sisyphus.backend.containers import PID_FILE_VARIABLE
 from sisyphus.base import descendants
+from sisyphus.base.ipc import Channel, Message
+from sisyphus.base.notices import note
 from sisyphus.base.process import ProcessId
 from sisyphus.store.gang_files import DONE, GenerationFiles
 from sisyphus.store.records import Cause, Outcome
 from sisyphus.worker import rank_shim
-from sisyphus.worker.channel import Channel, Message
 from sisyphus.worker.children import Children
 from sisyphus.worker.failures import Failures, outcome_of_status
 from sisyphus.worker.processes import LAUNCHER, OPTIONAL, RANK, WORKER, ProcessSpec

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from sisyphus import runtime
 from sisyphus.backend.containers import PID_FILE_VARIABLE
+from sisyphus.base import filesystem
+from sisyphus.base.ipc import Channel
 from sisyphus.model import task_context
-from sisyphus.store import filesystem
 from sisyphus.store.gang_files import ALERTED, CUT_SHORT, DONE, GenerationFiles
-from sisyphus.worker.channel import Channel
 from sisyphus.worker.exit import flush_output
 
 # Roles

@@ -10,16 +10,16 @@ from collections.abc import Iterator
 
 from sisyphus import global_settings as gs
 from sisyphus.attempts.claims import ClaimedAttempt
-from sisyphus.attempts.lease import beat_interval_s
 from sisyphus.attempts.logs import Echo
 from sisyphus.backend import Allocation
 from sisyphus.base.descendants import Shutdown
-from sisyphus.base.process import host_name
+from sisyphus.base.ipc import Signals
+from sisyphus.base.process import beat_interval_s, host_name
 from sisyphus.engine import EngineBase
 from sisyphus.store.records import Cause, Outcome
 from sisyphus.store.task_files import TaskFiles
 from sisyphus.worker import states
-from sisyphus.worker.children import Children, Signals
+from sisyphus.worker.children import Children
 from sisyphus.worker.conclusion import Conclusion
 from sisyphus.worker.generation import GracefulStop, TaskRun, announce, grace_s, join_gang, open_log
 from sisyphus.worker.node import NodeProcesses
@@ -317,5 +317,5 @@ class Supervisor:
 
     def _recorder(self) -> UsageRecorder:
         if self._usage is None:
-            self._usage = UsageRecorder(self._files, self._engine, self._claimed.spec.rqmt, self._claimed.number)
+            self._usage = UsageRecorder(self._files, self._engine, self._claimed.spec.resources, self._claimed.number)
         return self._usage

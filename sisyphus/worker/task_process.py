@@ -19,6 +19,8 @@ from sisyphus.backend import Resources, containers
 from sisyphus.backend.adapter import active_node
 from sisyphus.base import descendants, settings_files, units
 from sisyphus.base.errors import UserError, describe_exception
+from sisyphus.base.ipc import Channel, Message
+from sisyphus.base.versioned_json import build, plain
 from sisyphus.engine import EngineBase
 from sisyphus.job import Job
 from sisyphus.job_path import FileEdited, Path
@@ -28,11 +30,10 @@ from sisyphus.model.task_context import TaskContext
 from sisyphus.provenance import task_sources
 from sisyphus.provenance.task_sources import await_inputs
 from sisyphus.store.job_folder import JobFolder
-from sisyphus.store.records import Cause, Outcome, Rqmt, build, plain
+from sisyphus.store.records import Cause, Outcome
 from sisyphus.store.task_files import TaskFiles
 from sisyphus.task import Task, calls_of, policy_of, typed_rqmt
 from sisyphus.worker import processes, start_up
-from sisyphus.worker.channel import Channel, Message
 from sisyphus.worker.exit import Exit, exit_promptly, flush_output, prepare_for_failure
 from sisyphus.worker.failures import KILLED
 
@@ -42,14 +43,14 @@ AT_START, ON_ERROR = "start", "error"
 
 class Assignment(NamedTuple):
     files: TaskFiles
-    rqmt: Rqmt
+    resources: Resources
     context: TaskContext
     submitted_elsewhere: bool
 
     def order(self) -> Message:
         """What makes `main` run the task."""
-        run = {"rqmt": self.rqmt, "context": self.context._asdict(), "submitted_elsewhere": self.submitted_elsewhere}
-        return question(self.files) | run
+        run = {"rqmt": self.resources.as_dict(), "context": self.context._asdict()}
+        return question(self.files) | run | {"submitted_elsewhere": self.submitted_elsewhere}
 
 
 def question(files: TaskFiles) -> Message:
@@ -86,7 +87,8 @@ def main(supervisor: Channel, options: argparse.Namespace) -> NoReturn:
             supervisor.send(_describe(files, _load_engine(options)))
         finally:
             exit_promptly(0)
-    assignment = Assignment(files, order["rqmt"], build(TaskContext, order["context"]), order["submitted_elsewhere"])
+    context = build(TaskContext, order["context"])
+    assignment = Assignment(files, Resources(order["rqmt"]), context, order["submitted_elsewhere"])
     own_pid, end = os.getpid(), Exit()
     _log_the_line_of_a_segfault()
     outputs = None
@@ -164,7 +166,7 @@ def _run(assignment: Assignment, engine: EngineBase, engine_name: str, log: str 
     if gs.check_engine_limits is not settings_files.DEFAULT_LIMITS_HOOK:
         with contextlib.suppress(Exception):  # it may call set_env, but it may also work only where the manager runs
             engine.get_rqmt(task, files.task_id, update=False)
-    resources = Resources(assignment.rqmt)
+    resources = assignment.resources
     engine_env = {**containers.image_variables(os.environ), **active_node().variables(resources)}
     debug = os.environ.pop(DEBUG_VARIABLE, None)
     environment = job._sis_environment.applied_to(os.environ, engine_env)

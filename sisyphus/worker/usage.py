@@ -11,11 +11,11 @@ import psutil
 
 from sisyphus import global_settings as gs
 from sisyphus.attempts.foreign import OWN_USAGE_KEY
-from sisyphus.attempts.logs import note
+from sisyphus.backend import Resources
 from sisyphus.base.measuring import Gpus
+from sisyphus.base.notices import note
 from sisyphus.base.process import host_name
 from sisyphus.engine import EngineBase
-from sisyphus.store.records import Rqmt
 from sisyphus.store.task_files import TaskFiles
 
 _FIRST_SAMPLE_S = 0.5
@@ -51,7 +51,7 @@ class UsageHistory:
 
 
 class UsageRecorder:
-    def __init__(self, files: TaskFiles, engine: EngineBase, rqmt: Rqmt, number: int) -> None:
+    def __init__(self, files: TaskFiles, engine: EngineBase, resources: Resources, number: int) -> None:
         self._files = files
         self._engine = engine
         self._started_at = self._written_at = time.monotonic()
@@ -60,7 +60,7 @@ class UsageRecorder:
         self._peak = dict(self._current)
         self._history = UsageHistory()
         self._mean_cpu: dict[str, float] = {}
-        self._gpu_count = rqmt["gpu"] if isinstance(rqmt.get("gpu"), int | float) else 0
+        self._gpu_count = resources["gpu"] if isinstance(resources.get("gpu"), int | float) else 0
         self._gpus: Gpus | None = None
         self._noted_rss = 0.0
         self._has_complained = False
@@ -68,7 +68,7 @@ class UsageRecorder:
             "pid": os.getpid(),
             "user": user_name(),
             "host": host_name(),
-            "requested_resources": rqmt,
+            "requested_resources": resources.as_dict(),
             OWN_USAGE_KEY: number,
         }
 

@@ -8,16 +8,15 @@ from typing import NamedTuple
 
 import psutil
 
-from sisyphus.attempts.lease import Lease
-from sisyphus.attempts.logs import note
-from sisyphus.base import descendants
+from sisyphus.base import descendants, filesystem
+from sisyphus.base.ipc import STOP_SIGNALS
+from sisyphus.base.notices import note
+from sisyphus.base.process import Lease
 from sisyphus.checkpoints import finding
 from sisyphus.model.task_context import TaskContext
-from sisyphus.store import filesystem
 from sisyphus.store.gang_files import DONE, ENDING, IDLE, GenerationFiles
 from sisyphus.store.records import Cause, Outcome, Policy, RecoveryRules
 from sisyphus.store.task_files import TaskFiles
-from sisyphus.worker.children import STOP_SIGNALS
 from sisyphus.worker.failures import outcome_of_status
 
 _LOOKS_PER_TIMEOUT = 5

@@ -137,7 +137,7 @@ def test_a_worker_creates_a_log_that_its_node_remembers_from_before_it_was_delet
     code = f"""
 import os
 import sys
-from sisyphus.store.filesystem import append_line
+from sisyphus.base.filesystem import append_line
 os.stat({str(log)!r})
 assert os.system("ssh node2 rm {log}") == 0
 append_line({str(log)!r}, "new")

@@ -6,11 +6,13 @@ import os
 import signal
 from types import SimpleNamespace
 
+import sisyphus.base.ipc
 import sisyphus.worker.children
 import sisyphus.worker.main
 from simulation import recipe, system
 from sisyphus.attempts.claims import ClaimRefused, TaskSpec
 from sisyphus.attempts.foreign import OWN_USAGE_KEY
+from sisyphus.backend import Resources
 from sisyphus.base import descendants
 from sisyphus.provenance import task_sources
 from sisyphus.rendezvous import addresses as real_addresses
@@ -220,7 +222,7 @@ def _send(pids, *signals):
 
 def _ask_job(files):
     task = system.world.judge.record_of(files.job_folder, *_task_and_id(files)).task
-    return TaskSpec(policy_of(task), task.rqmt())
+    return TaskSpec(policy_of(task), Resources(task.rqmt()))
 
 
 def _watching(admit):
@@ -245,7 +247,7 @@ def install():
     for real, stand_in in (
         (node.NodeProcesses, NodeProcesses),
         (sisyphus.worker.children.Children, Children),
-        (sisyphus.worker.children.Signals, Signals),
+        (sisyphus.base.ipc.Signals, Signals),
         (usage.UsageRecorder, UsageRecorder),
         (real_addresses.Network, Network),
         (real_addresses.reserve_port, lambda *_: port),

@@ -15,9 +15,9 @@ from simulation.judge import FINISHES, Judge
 from simulation.kernel import Host, Kernel
 from sisyphus import global_settings as gs
 from sisyphus.base import errors
+from sisyphus.base.versioned_json import decode
 from sisyphus.manager import Manager
 from sisyphus.store import literals
-from sisyphus.store.records import decode
 from sisyphus.task import files_of
 
 _ENGINES = {"slurm": engines.Slurm, "local": engines.Local, "own": engines.SitesOwn}

@@ -13,7 +13,7 @@ from support.in_process import Step, empty_model  # noqa: F401
 from sisyphus import Task, tk
 from sisyphus.backend import Request, Resources
 from sisyphus.backend.adapter import backend_of
-from sisyphus.base import units
+from sisyphus.base import filesystem, units
 from sisyphus.base.errors import UserError
 from sisyphus.base.hostlist import expand_counts, expand_hosts
 from sisyphus.engines import LocalEngine, SlurmEngine
@@ -21,7 +21,7 @@ from sisyphus.engines.hosts.pool import Host, read_hostfile
 from sisyphus.engines.partitions import read_partitions
 from sisyphus.jobs import TrainingJob, WorkerGroup
 from sisyphus.model.job_progress import tasks_of
-from sisyphus.store import archive, filesystem
+from sisyphus.store import archive
 from sisyphus.store.job_folder import folder_of
 from sisyphus.store.job_records import JobRecords
 from sisyphus.ui.terminal.log_stream import LogStream

@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import pytest
 from support.harness import DATA
 
-from sisyphus.base import units
+from sisyphus.base import units, versioned_json
 from sisyphus.base.errors import UserError
 from sisyphus.base.hostlist import expand_counts, expand_hosts
 from sisyphus.base.units import MOST_HOSTS
@@ -155,10 +155,13 @@ def recorded(name):
 @pytest.mark.parametrize("kind", [records.Intent, records.Claim, records.Verdict], ids=lambda kind: kind.__name__)
 def test_records_are_whole_or_absent(kind):
     def decode(text):
-        return records.decode(text.encode(), kind.parse, "")
+        return versioned_json.decode(text.encode(), kind.parse, "")
 
     samples = recorded(f"{kind.__name__.lower()}.1")
-    assert {type(record) for record in results(decode, *samples, refusal=records.NewerFormat)} == {kind, type(None)}
+    assert {type(record) for record in results(decode, *samples, refusal=versioned_json.NewerFormat)} == {
+        kind,
+        type(None),
+    }
     assert not any(decode(samples[0][:length]) for length in range(len(samples[0].rstrip())))
 
 
@@ -170,5 +173,5 @@ def test_the_originals_files_and_metrics(saved):
     assert all(isinstance(usage, dict) for usage in usages)
     lines = [{"step": 1, "time": 2.5, "values": {"loss": 0.5}}, {"rewind": 1}]
     sample = "\n".join(json.dumps({"format": 1, **line}) for line in lines)
-    for curves in results(lambda text: metrics_file.curves(saved(text)), sample, refusal=records.NewerFormat):
+    for curves in results(lambda text: metrics_file.curves(saved(text)), sample, refusal=versioned_json.NewerFormat):
         assert all(isinstance(point.value, float) for points in curves.values() for point in points)

@@ -12,12 +12,13 @@ from typing import Any
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError
 from sisyphus.base.parameters import check_mode, one_or_many
+from sisyphus.base.settings_files import work_dir_path
 from sisyphus.graph import OutputPath, added_targets, graph, name_below_output
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
 from sisyphus.manager.removal import job_folders, live_roots
 from sisyphus.store import work_directory
-from sisyphus.store.job_folder import JobFolder, folder_of, work_dir_path
+from sisyphus.store.job_folder import JobFolder, folder_of
 from sisyphus.store.reach import Reach
 from sisyphus.tools import hardlink_or_copy
 

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from sisyphus.base import filesystem
 from sisyphus.base.errors import BadValue, UserError
 from sisyphus.base.notices import printable, silenced
 from sisyphus.base.parameters import one_or_many
@@ -15,7 +16,6 @@ from sisyphus.identity.path_search import find_paths
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, Variable
 from sisyphus.model.job_setup import argument_text
-from sisyphus.store import filesystem
 from sisyphus.store.job_folder import folder_of
 from sisyphus.store.job_records import JobRecords
 from sisyphus.views import job_logs

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from sisyphus.attempts.logs import BANNER_MARK
-from sisyphus.store import filesystem
+from sisyphus.base import filesystem
 from sisyphus.store.job_records import JobRecords, LogFile
 from sisyphus.views import job_logs
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus.attempts.policy import STOPPED_BY_USER, Status
-from sisyphus.base import notices
+from sisyphus.base import filesystem, notices
 from sisyphus.base.errors import UserError
 from sisyphus.base.notices import printable
 from sisyphus.job import Job, created_jobs
@@ -23,7 +23,7 @@ from sisyphus.manager.task_watch import next_poll_at
 from sisyphus.model.job_progress import job_info
 from sisyphus.model.job_setup import argument_record
 from sisyphus.model.traits import traits_of
-from sisyphus.store import argument_records, filesystem
+from sisyphus.store import argument_records
 from sisyphus.store.job_folder import JobFolder, folder_of
 from sisyphus.store.records import Cause, Restart
 from sisyphus.store.snapshots import frozen_for

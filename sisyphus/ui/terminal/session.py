@@ -12,6 +12,7 @@ from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError
 from sisyphus.base.notices import ProgressLine
+from sisyphus.base.settings_files import work_dir_path
 from sisyphus.engine import EngineBase
 from sisyphus.graph import SISGraph, graph
 from sisyphus.job import Job
@@ -21,7 +22,6 @@ from sisyphus.manager.driver import Driver
 from sisyphus.manager.loop import Loop
 from sisyphus.manager.task_watch import adopt_orphans
 from sisyphus.manager.upkeep import Upkeep
-from sisyphus.store.job_folder import work_dir_path
 from sisyphus.ui.terminal.reporter import Reporter
 from sisyphus.ui.text import ask, sis_command, someone_is_typing
 

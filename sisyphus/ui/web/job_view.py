@@ -6,12 +6,13 @@ from typing import Any
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError, describe_denial
+from sisyphus.base.versioned_json import NewerFormat
 from sisyphus.job_path import AbstractPath
 from sisyphus.provenance.staleness import why_stale
 from sisyphus.store import argument_records, metrics_file
 from sisyphus.store.job_folder import folder_of
 from sisyphus.store.job_records import JobRecords, LogFile
-from sisyphus.store.records import Cause, NewerFormat
+from sisyphus.store.records import Cause
 from sisyphus.ui.web import frame as f
 from sisyphus.ui.web.activity import activity, content, is_inside
 from sisyphus.ui.web.charts import charts

@@ -13,7 +13,7 @@ from support.harness import ROOT, SIS, wait_until
 from support.manager_recipe import folder, prepare
 
 from sisyphus.base import notices
-from sisyphus.store.filesystem import overlapped
+from sisyphus.base.filesystem import overlapped
 
 needs_cc = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and a C compiler")
 

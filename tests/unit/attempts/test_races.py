@@ -9,12 +9,12 @@ from sisyphus import Job, Task, gs, tk
 from sisyphus.attempts.claims import ClaimRefused, TaskSpec, admit, fencing_wait_s
 from sisyphus.attempts.intents import announce
 from sisyphus.attempts.verdicts import WITHDRAWN, cancel_unclaimed, give_verdict
-from sisyphus.backend import Allocation, NodeEnvironment
+from sisyphus.backend import Allocation, NodeEnvironment, Resources
 from sisyphus.backend.adapter import backend_of
+from sisyphus.base import filesystem
 from sisyphus.base.process import ProcessId
 from sisyphus.engines import LocalEngine
 from sisyphus.manager.driver import Driver
-from sisyphus.store import filesystem
 from sisyphus.store.records import Cause, Claim, Outcome, Step, Verdict
 from sisyphus.store.task_files import TaskFiles
 from sisyphus.task import files_of, policy_of
@@ -47,7 +47,11 @@ def run_far_away(files, number):
 def arrive(task, files):
     """As a worker that the scheduler has requeued."""
     return admit(
-        files, backend_of(LocalEngine()), Allocation("requeued"), lambda: TaskSpec(policy_of(task), {}), force=False
+        files,
+        backend_of(LocalEngine()),
+        Allocation("requeued"),
+        lambda: TaskSpec(policy_of(task), Resources({})),
+        force=False,
     )
 
 

@@ -13,9 +13,8 @@ import psutil
 import pytest
 from support.harness import wait_until
 
-from sisyphus.attempts.lease import Lease
 from sisyphus.base.errors import BadValue
-from sisyphus.base.process import ProcessId
+from sisyphus.base.process import Lease, ProcessId
 from sisyphus.base.units import port_range
 from sisyphus.rendezvous.addresses import (
     Network,

@@ -3,11 +3,24 @@
 import contextlib
 import functools
 import os
+from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
+from sisyphus.base import filesystem
 from sisyphus.base.process import ProcessId, host_name
-from sisyphus.store import filesystem
-from sisyphus.store.records import Origin
+from sisyphus.base.versioned_json import build
+
+
+class Origin(NamedTuple):
+    """The folder for which a record was written, as its writer saw it."""
+
+    path: str
+    inode: int | None
+    host: str
+
+    @classmethod
+    def within(cls, data: dict[str, Any]) -> "Origin | None":
+        return build(cls, data["origin"]) if data.get("origin") else None
 
 
 def origin_of(folder: str) -> Origin:
