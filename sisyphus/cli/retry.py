@@ -63,7 +63,10 @@ def run(context: Context) -> int:
     else:
         _check_none_is_finished(context, chosen)
         _check_access(context, [one.job for one in chosen if not one.by_pattern], to_write=True)
-        retried = _each(context, _concerned(context, named), troubles)
+        concerned = _concerned(context, named)
+        for job in filter(overview.is_finished, concerned):
+            _check_can_reopen(context, job)
+        retried = _each(context, concerned, troubles)
     for trouble in troubles:
         logging.error("%s", trouble)
     context.answer({"retried": retried}, _lines(context, chosen, retried) if retried or not troubles else [])
@@ -231,7 +234,7 @@ def _warn_of_lost_inputs(context: Context, jobs: list[Job]) -> None:
             )
 
 
-def _reopen(context: Context, job: Job) -> Retried:
+def _check_can_reopen(context: Context, job: Job) -> None:
     overview, folder, name = context.overview, folder_of(job), context.names.short(job)
     if os.path.islink(folder.path):
         raise UserError(
@@ -243,7 +246,10 @@ def _reopen(context: Context, job: Job) -> Retried:
     _check_none_is_live(context, overview.users(job))
     if reason := live_roots(job_folders()).why(folder.path):
         refuse_if_kept(removal.Result({}, {folder.path: reason}, {}))
-    tasks = job._sis_tasks()
+
+
+def _reopen(context: Context, job: Job) -> Retried:
+    folder, tasks = folder_of(job), job._sis_tasks()
     archive.unpack(folder)
     archive.release_code(folder)
     for task in reversed(tasks):
@@ -252,7 +258,7 @@ def _reopen(context: Context, job: Job) -> Retried:
         for task_id in task.task_ids():
             files_of(task, task_id).reopen()
     archive.unmark(folder)
-    return Retried(job._sis_id(), name)
+    return Retried(job._sis_id(), context.names.short(job))
 
 
 def _check_none_is_live(context: Context, jobs: list[Job]) -> None:

@@ -57,6 +57,15 @@ def test_fresh_and_reopen_take_several_jobs(copy):
     assert retried(copy, "--reopen", "done", "train.py") == ["done", "train.py"]
 
 
+def test_no_job_is_reopened_if_one_of_them_cannot_be(setup):
+    lab(setup, "for name in 'abc': output(Step(name))")
+    setup.manager()
+    linked = (setup / "alias/b").resolve()
+    linked.symlink_to(linked.rename(setup / "elsewhere"))
+    assert "b is a link" in setup.sis("retry", "--reopen", "a", "b", "c", status=1)
+    assert set(states(setup).values()) == {"finished"}
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
