@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import logging
+import os
 import signal
 import sys
 import time
@@ -18,6 +19,7 @@ from sisyphus.manager.driver import Driver
 from sisyphus.manager.manager import Manager, session_of
 
 _TIME_TO_LEAVE_S = 1
+_TRACE_START = b'{"event":'
 
 
 def add_arguments(parser: Parser) -> None:
@@ -106,6 +108,7 @@ def _tracing(path: str | None, driver: Driver) -> Iterator[None]:
         yield
         return
     try:
+        _check_holds_nothing_but_a_trace(path)
         file = open(path, "wb", buffering=0)  # unbuffered, so that a kill loses nothing
     except OSError as error:
         raise UserError(f"--trace {path} cannot be written: {error.strerror}. Name another file.") from None
@@ -120,6 +123,14 @@ def _tracing(path: str | None, driver: Driver) -> Iterator[None]:
     driver.agenda.trace = write
     with file:
         yield
+
+
+def _check_holds_nothing_but_a_trace(path: str) -> None:
+    """Whoever takes --trace for a switch names their config."""
+    if os.path.isfile(path):
+        with open(path, "rb") as file:
+            if file.read(len(_TRACE_START)) not in (b"", _TRACE_START):
+                raise UserError(f"--trace would overwrite {path}, which is no trace. Name a new file: --trace FILE")
 
 
 def _page(options: argparse.Namespace, driver: Driver) -> contextlib.AbstractContextManager[None]:

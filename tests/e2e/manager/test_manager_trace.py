@@ -57,3 +57,13 @@ def test_a_full_disk_ends_the_trace_but_not_the_run(setup):
     prepare(setup, 'output("one")')
     assert setup.manager("--trace", "/dev/full").count("The trace ends here") == 1
     assert result(setup, "one") == "one"
+
+
+def test_a_trace_replaces_an_earlier_one_but_no_config(setup):
+    prepare(setup, 'output("one")')
+    config = (setup / "config.py").read_text()
+    assert "--trace would overwrite config.py" in setup.sis("manager", "-r", "--trace", "config.py", status=1)
+    assert (setup / "config.py").read_text() == config
+    for _ in range(2):
+        setup.manager("--trace", "trace.jsonl")
+    assert (setup / "trace.jsonl").read_text().count('"type": "Started"') == 1
