@@ -174,7 +174,9 @@ def _lines(context: Context, chosen: list[Choice], retried: list[Retried]) -> It
     untouched = [one.job for one in chosen if not one.by_pattern and one.job not in affected]
     for job in untouched:
         name = context.names.short(job)
-        yield f"Nothing to retry: the state of {name} is {overview.state(job)}. See: {context.command('why', job)}"
+        is_broken = overview.status(job).broken
+        why = f"{name} cannot be submitted as it is" if is_broken else f"the state of {name} is {overview.state(job)}"
+        yield f"Nothing to retry: {why}. See: {context.command('why', job)}"
     taken_back = [job for job in affected if job._sis_id() in ids and overview.is_finished(job)]
     if not retried:
         if not untouched:

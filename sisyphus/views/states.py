@@ -11,6 +11,7 @@ from sisyphus.attempts.observer import Observer
 from sisyphus.attempts.policy import TO_SUBMIT, Status
 from sisyphus.base import notices
 from sisyphus.base.errors import describe_denial, describe_exception, is_denial
+from sisyphus.base.settings_files import DEFAULT_LIMITS_HOOK
 from sisyphus.engine import EngineBase, process_engine
 from sisyphus.graph import SISGraph
 from sisyphus.job import Job, created_jobs
@@ -21,6 +22,7 @@ from sisyphus.model.job_progress import bound_tasks, completed_fraction_of, foll
 from sisyphus.model.traits import EarlyPath
 from sisyphus.store.job_folder import folder_of
 from sisyphus.store.job_records import JobRecords
+from sisyphus.store.records import Rqmt
 from sisyphus.store.task_files import History
 from sisyphus.task import Task, needs_of
 
@@ -123,7 +125,7 @@ class StateReader:
         tasks = self.tasks[job._sis_id()] = tasks_of(job) if listed else bound_tasks(job)
         rqmts = [task.rqmt() for task in tasks]
         if not listed:
-            kind = type(job), tasks[0].name(), repr(rqmts[0]), repr(needs_of(tasks[0]))
+            kind = type(job), tasks[0].name(), repr((rqmts[0], self._by_hook(tasks[0]), needs_of(tasks[0])))
             if kind not in self._accepted:  # of a sweep's new jobs, one asks for all
                 self._check_submission(tasks[0])
                 self._accepted.add(kind)
@@ -139,6 +141,14 @@ class StateReader:
                     self._check_submission(task)
                 return
         facts.finished = True
+
+    def _by_hook(self, task: Task) -> Rqmt | None:
+        """What the user's check_engine_limits, if any, makes of it. That may go by anything in the job."""
+        if gs.check_engine_limits is DEFAULT_LIMITS_HOOK or not task.task_ids():
+            return None
+        from sisyphus.backend.requirements import requirements
+
+        return requirements(self.engine, task, task.task_ids()[0], History(), update=False).final
 
     def _check_submission(self, task: Task) -> None:
         """Raises what would keep a manager from submitting it.

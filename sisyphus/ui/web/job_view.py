@@ -66,9 +66,8 @@ def _situation(page: f.Page, entry: Entry) -> Html | None:
     if entry.state == s.STATE_INACCESSIBLE:
         return tag("div.notice.tone-failed", entry.status.reason)
     if is_stuck(entry.state):
-        advice = f.dim(
-            "To learn more: ", page.command("why", entry), "\nTo run it again: ", page.command("retry", entry)
-        )
+        again = () if entry.status.broken else ("\nTo run it again: ", page.command("retry", entry))
+        advice = f.dim("To learn more: ", page.command("why", entry), *again)
         return tag("div.notice.tone-failed", entry.status.reason or "It has failed.", "\n", advice)
     if entry.state == s.STATE_FINISHED:
         return _staleness(page, entry)

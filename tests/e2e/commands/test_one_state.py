@@ -72,8 +72,20 @@ def test_a_job_that_its_engine_refuses_is_an_error_everywhere(setup):
     wait_until(lambda: "error: Job<" in manager.output and reason in manager.output)
     seen = seen_without_a_manager(setup) | {"the manager's page": state_on(page_of(manager, setup))}
     assert seen == dict.fromkeys(seen, "error")
+    page = page_of(manager, setup)
+    assert "To run it again" not in page.page(f"/info/{page.job_id}")
+    assert "one cannot be submitted as it is" in setup.sis("retry", "one")
     setup.write("go")
     manager.wait(status=1)
+
+
+def test_of_jobs_that_ask_alike_the_one_that_a_hook_makes_too_large_is_an_error(setup):
+    hook = """
+def check_engine_limits(current_rqmt, task):
+    return current_rqmt | {"gpu": 64 if task._job.name == "b" else 0}
+"""
+    lab(setup, "for name in 'abc': output(Step(name))", hook)
+    assert states(setup) == {"a": "runnable", "b": "error", "c": "runnable"}
 
 
 def test_a_job_whose_engine_cannot_be_asked_from_here_is_runnable(setup):
