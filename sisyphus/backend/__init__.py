@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 from sisyphus.backend.values import (
+    CAPABILITIES,
     Allocation,
     Answer,
     DeferSubmission,
@@ -23,6 +24,7 @@ from sisyphus.backend.values import (
     Submission,
     warning,
 )
+from sisyphus.base.errors import BadValue
 
 __all__ = [
     "Allocation",
@@ -78,6 +80,8 @@ class Backend(abc.ABC):
 
     def __init_subclass__(cls) -> None:
         cls.kind = cls.kind or cls.__name__
+        if unknown := sorted(set(cls.capabilities) - CAPABILITIES.keys()):
+            raise BadValue(f"{cls.__name__} has the unknown capability {unknown[0]!r}. Use: {', '.join(CAPABILITIES)}.")
 
     @abc.abstractmethod
     def submit(self, submission: Submission) -> Any:

@@ -103,3 +103,8 @@ def test_a_sites_backend_in_a_selector_gets_its_receipt_back():
     assert files_of(task, 1).history().last_intent.engine == "Pbs"
     assert Observer(engine).statuses(task, [1]) == {1: ("queue", "job 7")}
     assert engine.task_state(task, 1) == "queue"
+
+
+def test_a_misspelt_capability_is_named():
+    with pytest.raises(BadValue, match=r"Typo has the unknown capability 'node'\. Use: nodes, "):
+        type("Typo", (Backend,), {"capabilities": frozenset({"node"})})
