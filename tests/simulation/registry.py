@@ -10,10 +10,11 @@ import random
 from collections import defaultdict
 from unittest import mock
 
+from sisyphus.base import versioned_json
 from sisyphus.base.process import ProcessId
 from sisyphus.rendezvous.master import Rules
 from sisyphus.rendezvous.registry_gang import RegistryGang
-from sisyphus.store import gang_files, records
+from sisyphus.store import gang_files
 from sisyphus.store.gang_files import NodeEntry, RegistryFiles
 from sisyphus.store.records import Cause, Outcome
 from sisyphus.store.task_files import TaskFiles
@@ -168,7 +169,7 @@ class World:
     def in_place(self):
         with (
             mock.patch.object(gang_files, "filesystem", self.files),
-            mock.patch.object(records, "read_published", self.files.read_published),
+            mock.patch.object(versioned_json, "read_published", self.files.read_published),
         ):
             yield
 
