@@ -242,7 +242,7 @@ class RecoverableJob(CheckpointedJob):
             finding.refuse_to_start_over(finding.checkpoints(folder, layout))
         if newest is None and self._mode == "resume" and not has_other_start:
             raise UserError(
-                f'Recovery(mode="resume") needs a whole checkpoint, but {finding.folder_of(folder, layout)} has '
+                f'Recovery(mode="resume") needs a whole checkpoint, but {finding.root_of(folder, layout)} has '
                 'none. Put one there, give init_from, or use mode="auto".'
             )
         if newest is None and self._mode is not None:

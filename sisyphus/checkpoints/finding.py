@@ -81,7 +81,7 @@ class _Contents(NamedTuple):
         return cls(sizes, [b for name in sizes for b in wholeness.blocks(name, sizes[name], record["checksums"][name])])
 
 
-def folder_of(job_folder: str, layout: CheckpointLayout) -> str:
+def root_of(job_folder: str, layout: CheckpointLayout) -> str:
     return f"{job_folder}/{names.JOB_OUTPUT}/{CHECKPOINTS if layout.pattern is None else OUT}"
 
 
@@ -97,15 +97,15 @@ def step_path(folder: str, step: int) -> str:
 
 def checkpoints(job_folder: str, layout: CheckpointLayout) -> list[Checkpoint]:
     """Whole or not, the newest first."""
-    return list(in_folder(folder_of(job_folder, layout), layout))
+    return list(in_folder(root_of(job_folder, layout), layout))
 
 
 def newest_whole(job_folder: str, layout: CheckpointLayout) -> Checkpoint | None:
-    return next((one for one in in_folder(folder_of(job_folder, layout), layout) if not one.flaw), None)
+    return next((one for one in in_folder(root_of(job_folder, layout), layout) if not one.flaw), None)
 
 
 def whole_at(job_folder: str, layout: CheckpointLayout, step: int) -> Checkpoint | None:
-    paths = [path for found, path in candidates(folder_of(job_folder, layout), layout) if found == step]
+    paths = [path for found, path in candidates(root_of(job_folder, layout), layout) if found == step]
     return next((Checkpoint(step, path) for path in paths if not flaw_of(path, layout)), None)
 
 
@@ -198,7 +198,7 @@ def files_in(folder: str) -> list[str]:
 
 def look_again(job_folder: str, layout: CheckpointLayout) -> None:
     """Before anything is decided: this host may remember a checkpoint as it was while another host was writing it."""
-    folder = folder_of(job_folder, layout)
+    folder = root_of(job_folder, layout)
     filesystem.refresh(folder)
     for one in in_folder(folder, layout):
         if not one.flaw:
@@ -215,7 +215,7 @@ def set_aside_broken(job_folder: str, layout: CheckpointLayout) -> tuple[list[Ch
 
     A framework would save into the remains, or under another name beside them. Ours replace theirs themselves.
     """
-    folder = folder_of(job_folder, layout)
+    folder = root_of(job_folder, layout)
     broken = []
     for one in in_folder(folder, layout) if layout.pattern is not None else ():
         if not one.flaw:

@@ -109,7 +109,7 @@ class KeptCheckpoints:
         listed = [name.partition("-") for name in filesystem.listing(self._folder)]
         seen = {int(n) for kind, _, n in listed if kind == "seen" and n.isdigit()}
         kept = {int(n) for kind, _, n in listed if kind == "step" and n.isdigit()}
-        own = finding.candidates(finding.folder_of(self._job_folder, self._layout), self._layout)
+        own = finding.candidates(finding.root_of(self._job_folder, self._layout), self._layout)
         return Survey(seen | kept, kept, {step for step, _ in own})
 
     def has(self, step: int) -> bool:
@@ -193,7 +193,10 @@ class KeptCheckpoints:
     def set_aside(self) -> tuple[int, str]:
         """Moves all checkpoints, copies and metrics. Returns how many steps, and where to ("" for nowhere)."""
         found = self.survey()
-        folder, metrics = finding.folder_of(self._job_folder, self._layout), metrics_file.file_of(self._job_folder)
+        folder, metrics = (
+            finding.root_of(self._job_folder, self._layout),
+            metrics_file.file_of(self._job_folder),
+        )
         paths = [path for _, path in finding.candidates(folder, self._layout)]
         has_metrics = filesystem.is_visible(metrics)
         aside = finding.move_aside(folder, paths) if paths or has_metrics or found.seen else ""
@@ -212,7 +215,7 @@ class KeptCheckpoints:
 
         Their copies go too: they are the same files, and would pass for the step when it is saved again.
         """
-        folder = finding.folder_of(self._job_folder, self._layout)
+        folder = finding.root_of(self._job_folder, self._layout)
         self._begin_series()
         aside = finding.move_aside(folder, [path for _, path in checkpoints])
         for step, _ in checkpoints:

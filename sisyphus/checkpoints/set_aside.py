@@ -33,7 +33,7 @@ def read(job_folder: str) -> Trial | None:
 
 def begin(job_folder: str, layout: CheckpointLayout, before: Checkpoint, trial: Trial) -> str:
     """Makes `before` the newest. Returns where in the job's folder the others went."""
-    folder = finding.folder_of(job_folder, layout)
+    folder = finding.root_of(job_folder, layout)
     newer = [(step, path) for step, path in finding.candidates(folder, layout) if step > before.step]
     links = {link: os.readlink(link) for _, path in newer for link in _links_beside(path)}
     aside = KeptCheckpoints(job_folder, layout).withdraw(newer)
@@ -54,7 +54,7 @@ def close(job_folder: str, layout: CheckpointLayout, trial: Trial, undo: bool) -
         path, source = f"{job_folder}/{place}", f"{job_folder}/{aside}"
         if filesystem.is_visible(source):
             if filesystem.is_visible(path):  # the trial has died while it saved that step
-                finding.move_aside(finding.folder_of(job_folder, layout), [path])
+                finding.move_aside(finding.root_of(job_folder, layout), [path])
             os.renames(source, path)
     for link, target in trial.links.items() if undo else ():
         filesystem.point_link(f"{job_folder}/{link}", target)

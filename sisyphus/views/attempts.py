@@ -179,7 +179,7 @@ def _runs(records: JobRecords, rows: Sequence[AttemptRow]) -> Iterator[_Run]:
 def _saved_at(records: JobRecords, policy: Policy, step: int) -> float | None:
     """None once the checkpoint has been pruned."""
     if policy.checkpoints is not None:
-        found = dict(finding.candidates(finding.folder_of(records.folder, policy.checkpoints), policy.checkpoints))
+        found = dict(finding.candidates(finding.root_of(records.folder, policy.checkpoints), policy.checkpoints))
         with contextlib.suppress(KeyError, OSError):
             return os.path.getmtime(found[step])
     return None

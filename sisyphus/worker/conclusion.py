@@ -173,7 +173,7 @@ def _reconsider_checkpoint(files: TaskFiles, policy: Policy, number: int, restar
     is_due = retries_left > 0 and found.failed_restarts >= (1 if retries_left == 1 else _FAILED_RESTARTS)
     if not is_due or has_trained or not is_crash(restart.outcome) or _is_spent(trial, step, history):
         return restart
-    whole = (one for one in finding.in_folder(finding.folder_of(folder, layout), layout) if not one.flaw)
+    whole = (one for one in finding.in_folder(finding.root_of(folder, layout), layout) if not one.flaw)
     newest, before = next(whole, None), next((one for one in whole if one.step < step), None)
     if newest is None or before is None or finding.has_checksums(newest.path):
         return restart

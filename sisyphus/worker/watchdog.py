@@ -78,7 +78,7 @@ class Watchdog:
         """Its step, and whether it is whole."""
         if self._layout is None:
             return None
-        folder = finding.folder_of(self._files.job_folder, self._layout)
+        folder = finding.root_of(self._files.job_folder, self._layout)
         newest = max(finding.candidates(folder, self._layout), default=None)
         return None if newest is None else (newest[0], not finding.flaw_of(newest[1], self._layout))
 
