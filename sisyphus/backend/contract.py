@@ -13,6 +13,8 @@ from typing import Any
 import psutil
 import pytest
 
+from sisyphus.base.filesystem import forget_size
+
 __all__ = ["BackendContract"]
 
 RECIPE_HEADER = '''
@@ -166,7 +168,10 @@ class Setup:
 
     def runs(self) -> list[str]:
         """The lines that tasks have left with note()."""
-        return (self / "runs.log").read_text().splitlines() if "runs.log" in os.listdir(self.path) else []
+        if "runs.log" not in os.listdir(self.path):
+            return []
+        forget_size(str(self / "runs.log"))
+        return (self / "runs.log").read_text().splitlines()
 
     def jobs(self, class_name: str) -> list[Path]:
         found = []

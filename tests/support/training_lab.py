@@ -84,5 +84,6 @@ def submissions(setup):
 def workers(setup, attempt=1):
     """The registry's entries, by node id."""
     folder = setup.job("TrainingJob") / f".uphill/run.1/nodes.{attempt}"
+    wait_until(folder.exists)  # this host may remember for a while that it was missing
     names = [name for name in os.listdir(folder) if name.startswith("node.")]
     return {entry["id"]: entry for entry in (json.loads((folder / name).read_text()) for name in names)}
