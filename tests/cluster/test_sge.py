@@ -10,7 +10,7 @@ from contracts.engine_contract import steps
 from support.harness import ROOT, SIS, wait_until
 from support.sge_site import grid_engine
 from support.slurm_site import cluster
-from support.training_lab import prepare, submissions, told
+from support.training_lab import prepare, submissions, told, workers
 
 HELD = {"qsub_args": "-h"}
 
@@ -267,6 +267,7 @@ def test_a_spare_takes_the_place_of_a_dead_node_in_the_same_job(site):
     prepare(site, "nodes=2, spare_nodes=1, recover=Recovery(after=0)", "meet()\nRUN or forever()")
     manager = site.start_manager()
     working = [told(site, f"0.{rank}")["host"] for rank in (0, 1)]
+    wait_until(lambda: len(workers(site)) == 3)  # the host that is about to die may have yet to start the spare
     remote = {path.suffix[1:] for path in (site.job("TrainingJob") / "engine").glob("*.node?")}
     node = next((host for host in working if host not in remote), working[0])  # that of the job's script, if it works
     cluster("kill-node", node)
