@@ -19,6 +19,7 @@ from sisyphus.manager.scheduler import FAILED
 from sisyphus.provenance.staging import describe_frozen
 from sisyphus.store import archive, snapshots, work_directory
 from sisyphus.store.job_folder import folder_of
+from sisyphus.store.reach import Reach
 from sisyphus.task import files_of, policy_of
 from sisyphus.ui.terminal.removing import refuse_if_kept
 from sisyphus.views.search import job_on_disk
@@ -64,8 +65,10 @@ def run(context: Context) -> int:
         _check_none_is_finished(context, chosen)
         _check_access(context, [one.job for one in chosen if not one.by_pattern], to_write=True)
         concerned = _concerned(context, named)
-        for job in filter(overview.is_finished, concerned):
-            _check_can_reopen(context, job)
+        if finished := [job for job in concerned if overview.is_finished(job)]:
+            live = live_roots(job_folders())
+            for job in finished:
+                _check_can_reopen(context, job, live)
         retried = _each(context, concerned, troubles)
     for trouble in troubles:
         logging.error("%s", trouble)
@@ -236,7 +239,7 @@ def _warn_of_lost_inputs(context: Context, jobs: list[Job]) -> None:
             )
 
 
-def _check_can_reopen(context: Context, job: Job) -> None:
+def _check_can_reopen(context: Context, job: Job, live: Reach) -> None:
     overview, folder, name = context.overview, folder_of(job), context.names.short(job)
     if os.path.islink(folder.path):
         raise UserError(
@@ -246,7 +249,7 @@ def _check_can_reopen(context: Context, job: Job) -> None:
     if absent := [path.rel_path() for path in sorted(job._sis_inputs) if not overview.is_available(path)]:
         raise UserError(f"{name} cannot run again without {some(absent)}. Compute that first, as an output.")
     _check_none_is_live(context, overview.users(job))
-    if reason := live_roots(job_folders()).why(folder.path):
+    if reason := live.why(folder.path):
         refuse_if_kept(removal.Result({}, {folder.path: reason}, {}))
 
 
