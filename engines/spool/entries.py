@@ -103,7 +103,7 @@ class SpoolEntry:
             filesystem.remove_tree(draft)
 
     def call(self) -> WorkerCall | None:
-        return versioned_json.read(f"{self.path}/call", lambda data: build(WorkerCall, data))
+        return versioned_json.read_flat(f"{self.path}/call", WorkerCall)
 
     def call_if_readable(self) -> WorkerCall | None:
         """A colleague's is private."""

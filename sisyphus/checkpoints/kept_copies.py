@@ -193,10 +193,8 @@ class KeptCheckpoints:
     def set_aside(self) -> tuple[int, str]:
         """Moves all checkpoints, copies and metrics. Returns how many steps, and where to ("" for nowhere)."""
         found = self.survey()
-        folder, metrics = (
-            finding.root_of(self._job_folder, self._layout),
-            metrics_file.file_of(self._job_folder),
-        )
+        folder = finding.root_of(self._job_folder, self._layout)
+        metrics = metrics_file.file_of(self._job_folder)
         paths = [path for _, path in finding.candidates(folder, self._layout)]
         has_metrics = filesystem.is_visible(metrics)
         aside = finding.move_aside(folder, paths) if paths or has_metrics or found.seen else ""
