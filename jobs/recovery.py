@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from sisyphus import global_constants as names
 from sisyphus.backend import containers
 from sisyphus.base.errors import BadValue, UserError
+from sisyphus.base.versioned_json import build
 from sisyphus.checkpoints import finding
 from sisyphus.jobs.script_arguments import plain_number
 from sisyphus.jobs.selection.checkpointed import CheckpointedJob
@@ -81,6 +82,10 @@ def _checked(argument: str, text: Any, field: str, example: str) -> str:
     return "/".join(parts)
 
 
+class _Default(int):
+    """A number that the user has not given."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Recovery:
     """docs/reference/recovery.md has the details. Times are in seconds."""
@@ -89,7 +94,7 @@ class Recovery:
 
     mode: str = "auto"
     retries: int = 3
-    after: float = 10
+    after: float = _Default(10)
     hang_timeout: float | None = None
     _: dataclasses.KW_ONLY
     startup_timeout: float | None = None
@@ -97,6 +102,7 @@ class Recovery:
     grace: float = 60
     node_faults: Sequence[str] = ()
     avoid_for: float = 3600
+    standby: bool = False
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -113,8 +119,15 @@ class Recovery:
                 raise BadValue(f"Recovery got {name}={value!r}. Give a number of seconds above 0, or None.")
         if self.startup_timeout is not None and self.hang_timeout is None:
             raise BadValue("Recovery got startup_timeout, which only the watchdog uses. Set hang_timeout too.")
+        if not isinstance(self.standby, bool):
+            raise BadValue(f"Recovery got standby={self.standby!r}. Give True or False.")
         rules = self.node_faults if isinstance(self.node_faults, list | tuple) else [self.node_faults]
         object.__setattr__(self, "node_faults", tuple(map(_checked_rule, rules)))
+
+    def __sis_state__(self) -> dict[str, Any]:
+        """A recipe's own job may hash it, so later fields stay out."""
+        state = {name: value for name, value in vars(self).items() if name != "standby"}
+        return state | {"after": int(self.after)} if isinstance(self.after, _Default) else state
 
 
 def _is_duration(value: Any) -> bool:
@@ -132,7 +145,8 @@ def _checked_rule(rule: Any) -> str:
 
 
 def _rules_of(recovery: Recovery) -> RecoveryRules:
-    rules = RecoveryRules(**{name: getattr(recovery, name) for name in RecoveryRules._fields})
+    given = {field.name: getattr(recovery, field.name) for field in dataclasses.fields(recovery)}
+    rules = build(RecoveryRules, given)._replace(skips_first_pause=isinstance(recovery.after, _Default))
     if recovery.mode == "disabled":  # it saves nothing, so a warning could only cut it short
         return rules._replace(retries=0, warning=0)
     return rules._replace(retries=0) if recovery.mode == "resume" else rules

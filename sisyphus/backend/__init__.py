@@ -172,6 +172,10 @@ class NodeEnvironment:
         """How many workers run the task, apart from spares."""
         return resources.nodes
 
+    def worker_count(self, resources: Resources) -> int:
+        """How many this allocation has, spares included. An elastic task may have got fewer than it asked for."""
+        return self.node_count(resources) + resources.spare_nodes
+
     def variables(self, resources: Resources) -> Mapping[str, str]:
         """For the task. They survive the clean-up of its environment."""
         return self._env

@@ -120,6 +120,7 @@ def _check_capabilities(
     counted = {
         "nodes": resources.nodes > 1,
         "spare_nodes": resources.spare_nodes > 0,
+        "min_nodes": resources.is_elastic,
         "multi_node_slots": resources.multi_node_slots > 1,
         "container_image": bool(containers.scheduler_images(resources)),
     }

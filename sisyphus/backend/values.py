@@ -19,6 +19,7 @@ Rqmt = dict[str, Any]
 CAPABILITIES = {
     "nodes": "run a task on several nodes",
     "spare_nodes": "keep spare nodes waiting",
+    "min_nodes": "run a task on fewer nodes than it wants, and add the others later",
     "multi_node_slots": "give a task the scheduler's slots on several hosts",
     "srun": "start ranks with srun",
     "nodelist": "keep a task to named hosts",
@@ -78,6 +79,16 @@ class Resources(Mapping[str, Any]):  # noqa: PLW1641  # no mapping has a hash
     def time(self) -> float:
         """In hours. 0 if none was asked for."""
         return units.amount(self, "time")
+
+    @functools.cached_property
+    def min_nodes(self) -> int:
+        """With how many it should start rather than wait. Unless it `is_elastic`, that is `nodes`."""
+        return units.min_node_count(self._keys)
+
+    @property
+    def is_elastic(self) -> bool:
+        """Then its spares are optional too, and the loss of a worker must not end the others."""
+        return self.get("min_nodes") is not None
 
     @functools.cached_property
     def multi_node_slots(self) -> int:
@@ -173,6 +184,7 @@ class Submission:
     cluster: str | None = None  # as in Placement
     warning_s: float | None = None  # as in Request
     mounts: Sequence[str] | None = None  # if given, the backend itself starts the worker in resources["image"]
+    joins: bool = False  # it adds nodes to an id that is running, and has a name of its own
 
     def command(self, task_id: int, allocation: str | None = None) -> list[str]:
         """For a worker whose NodeEnvironment tells nothing. Those of one id share a unique `allocation`."""

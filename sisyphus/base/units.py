@@ -75,6 +75,12 @@ def node_count(rqmt: dict[str, Any]) -> int:
     return count(rqmt, "nodes", "nodes", least=1)
 
 
+def min_node_count(rqmt: dict[str, Any]) -> int:
+    """All of its nodes, unless it is elastic."""
+    nodes = node_count(rqmt)
+    return nodes if rqmt.get("min_nodes") is None else min(count(rqmt, "min_nodes", "nodes", least=1), nodes)
+
+
 def spare_count(rqmt: dict[str, Any]) -> int:
     return count(rqmt, "spare_nodes", "nodes", least=0)
 

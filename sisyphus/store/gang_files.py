@@ -39,6 +39,9 @@ class NodeEntry(NamedTuple):
     beacon: int = 0  # the port at which a master shows that it can be reached
     probed: str = ""  # the master that `reached` is about
     reached: Sequence[str] = ()
+    request: int = 0  # the number of the JoinRequest that brought it; 0 in the allocation of the claim
+    time: float = 0  # when it came
+    lost: Sequence[str] = ()  # the nodes that a master has lost sight of, and no end has dropped yet
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "NodeEntry":
@@ -53,6 +56,7 @@ class Roster(NamedTuple):
     master_addr: str = ""
     master_port: int = 0
     names: Sequence[str] = ()
+    time: float = 0
 
 
 class End(NamedTuple):

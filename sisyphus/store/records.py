@@ -58,6 +58,8 @@ class RecoveryRules(NamedTuple):
     grace: float | None = None
     node_faults: Sequence[str] = ()
     avoid_for: float = 3600
+    standby: bool = False
+    skips_first_pause: bool = False  # of those since the last progress
 
 
 class Policy(NamedTuple):
@@ -70,6 +72,7 @@ class Policy(NamedTuple):
     checkpoints: CheckpointLayout | None = None  # where progress shows
     recovery: RecoveryRules | None = None
     done_file: str | None = None  # in the job's folder
+    sizes: Sequence[int] = ()  # the numbers of nodes on which an elastic task can run, the smallest first
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "Policy":
@@ -110,14 +113,37 @@ class Claim(NamedTuple):
     time: float
     spares: int = 0
     origin: Origin | None = None
+    sizes: Sequence[int] = ()  # as in Policy. Then `nodes` is what this allocation has, which may be less than the last
 
     @property
     def workers(self) -> int:
         return self.nodes + self.spares
 
+    @property
+    def has_registry(self) -> bool:
+        return self.workers > 1 or bool(self.sizes)
+
+    @property
+    def survives_losses(self) -> bool:
+        return self.spares > 0 or bool(self.sizes)
+
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "Claim":
         return build(cls, data | {"process": ProcessId(**data["process"]), "origin": Origin.within(data)})
+
+
+class JoinRequest(NamedTuple):
+    """The intent to submit more nodes for an attempt that runs short of them."""
+
+    name: str  # of its submission
+    submitter: ProcessId
+    nodes: int
+    min_nodes: int
+    time: float
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "JoinRequest":
+        return build(cls, data | {"submitter": ProcessId(**data["submitter"])})
 
 
 class Outcome(NamedTuple):
@@ -128,6 +154,7 @@ class Outcome(NamedTuple):
     planned: bool = False  # it stopped because it was warned of its time limit
     hung: bool = False
     faulty_host: str | None = None  # by one of the user's rules
+    resizing: bool = False  # it stopped to go on with another number of nodes
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "Outcome":
