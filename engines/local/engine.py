@@ -1,5 +1,6 @@
 """Runs tasks on the manager's machine."""
 
+import contextlib
 import dataclasses
 import itertools
 import logging
@@ -16,6 +17,7 @@ from sisyphus.backend import (
     Backend,
     Finding,
     Handle,
+    NodeEnvironment,
     Placement,
     Preview,
     QueueState,
@@ -32,12 +34,14 @@ from sisyphus.base.errors import BadValue
 from sisyphus.base.measuring import GIGABYTE
 from sisyphus.base.process import host_name
 from sisyphus.engine import BackendEngine
+from sisyphus.engines import sizes
 from sisyphus.engines.local import slots
 from sisyphus.engines.local.launcher import Launcher, WorkerCommand
 from sisyphus.engines.local.slots import Demand, Slots
 
 _PARAMETERS = {"cpu": "cpus", "gpu": "gpus"}
 _LOCK_POLL_S = 0.25
+_WORKERS_VARIABLE = "UPHILL_LOCAL_WORKERS"
 
 
 class LocalEngine(BackendEngine):
@@ -78,18 +82,25 @@ class _Run:
     """One task id, waiting or running."""
 
     key: tuple[str, int]  # its name and id
-    demand: Demand
+    resources: Resources
+    demand: Demand  # what it has taken, and until then the least with which it starts
     spares: int  # that are left
     order: int
     submission: Submission | None = None  # unless it was adopted
     gpus: list[str] = dataclasses.field(default_factory=list)
-    workers: set[int] = dataclasses.field(default_factory=set)
+    workers: dict[int, list[str]] = dataclasses.field(default_factory=dict)  # with the GPUs of each
     was_locked_out: bool = False
+
+
+class _LocalNode(NodeEnvironment):
+    def worker_count(self, resources: Resources) -> int:
+        told = os.environ.get(_WORKERS_VARIABLE) if resources.is_elastic else None
+        return int(told) if told else super().worker_count(resources)
 
 
 class LocalBackend(Backend, Watcher):
     kind = "local"
-    capabilities = frozenset({"nodes", "spare_nodes"})
+    capabilities = frozenset({"nodes", "spare_nodes", "min_nodes"})
     is_remote = False
     queues_in_manager = True
 
@@ -118,6 +129,9 @@ class LocalBackend(Backend, Watcher):
     def refresh(self) -> None:
         self._collect()
 
+    def node(self) -> NodeEnvironment:
+        return _LocalNode(self.env)
+
     def check(self) -> Iterator[Finding]:
         limits = self._slots.limits
         memory = psutil.virtual_memory().total / GIGABYTE
@@ -136,9 +150,10 @@ class LocalBackend(Backend, Watcher):
 
     def place(self, request: Request) -> Placement:
         resources, limits = request.resources, self._slots.limits
-        for key in self._slots.exceeded_by(resources):
-            nodes = slots.takers(resources, key)
-            if not request.has_started or key in self._slots.exceeded_by(Resources(request.asked)):
+        least = sizes.smallest(resources)
+        for key in self._slots.exceeded_by(least):
+            nodes = slots.takers(least, key)
+            if not request.has_started or key in self._slots.exceeded_by(sizes.smallest(Resources(request.asked))):
                 amount = float(resources[key])
                 each = f" ({amount:g} on each of {nodes} nodes)" if nodes > 1 else ""
                 raise Refused(
@@ -146,6 +161,10 @@ class LocalBackend(Backend, Watcher):
                     f"Ask for less, or raise LocalEngine({_PARAMETERS.get(key, key)}=...) in settings.py."
                 )
             resources |= {key: limits[key] / nodes}
+        if resources.is_elastic:
+            counts = sizes.worker_counts(resources)
+            most = next(n for n in counts if not self._slots.exceeded_by(sizes.with_workers(resources, n)))
+            sizes.warn_if_always_short(request, most, "the local engine")
         return Placement(resources)
 
     def render(self, submission: Submission) -> Preview:
@@ -157,12 +176,13 @@ class LocalBackend(Backend, Watcher):
         return submission.task_ids
 
     def submit(self, submission: Submission) -> str:
-        demand, spares = self._slots.demand(submission.resources), submission.resources.spare_nodes
+        resources = submission.resources
+        demand = self._slots.demand(sizes.smallest(resources))
         for task_id in submission.task_ids:
             key = submission.name, task_id
             if (earlier := self._runs.get(key)) and not earlier.workers:  # another manager withdrew it
                 self._waiting[earlier.demand].remove(earlier)
-            run = self._runs[key] = _Run(key, demand, spares, next(self._counter), submission)
+            run = self._runs[key] = _Run(key, resources, demand, resources.spare_nodes, next(self._counter), submission)
             self._waiting.setdefault(demand, deque()).append(run)
         self._start_what_fits()
         return host_name()
@@ -185,13 +205,18 @@ class LocalBackend(Backend, Watcher):
 
     def adopt(self, handle: Handle, resources: Resources, gpus_by_pid: Mapping[int, str]) -> None:
         key = handle.name, handle.task_id
-        if gpus_by_pid and key not in self._runs:
+        run = self._runs.get(key)
+        if run is not None and not (resources.is_elastic and run.workers):
+            return
+        if resources.is_elastic:  # those that have joined may be known by another name, or may come later
+            known = self._worker_pids()
+            gpus_by_pid = {pid: gpus for pid, gpus in gpus_by_pid.items() if known.isdisjoint(_lineage(pid))}
+        if gpus_by_pid:
             spares = max(0, len(gpus_by_pid) - resources.nodes)
-            run = self._runs[key] = _Run(key, self._slots.demand(resources), spares, next(self._counter))
-            run.gpus = [gpu for gpus in gpus_by_pid.values() for gpu in gpus.split(",") if gpu]
-            self._slots.take(run.demand, run.gpus)
-            for pid in gpus_by_pid:
-                self._launcher.watch(self._new_worker(run), pid)
+            run = self._runs[key] = run or _Run(key, resources, (), spares, next(self._counter))
+            for pid, gpus in gpus_by_pid.items():
+                self._launcher.watch(self._new_worker(run, visible_gpus.split(gpus)), pid)
+            self._count_anew(run)
 
     def reports_end_of(self, name: str, task_id: int) -> bool:
         run = self._runs.get((name, task_id))
@@ -213,16 +238,32 @@ class LocalBackend(Backend, Watcher):
         ended = self._launcher.ended()
         for key, status in ended:
             run = self._by_worker.pop(key)
-            run.workers.remove(key)
+            del run.workers[key]
             if not run.workers:
                 self._slots.give_back(run.demand, run.gpus)
                 self._forget(run)
+            elif run.resources.is_elastic:
+                self._count_anew(run)
+                self._changed.append(run.key)
             elif status != 0 and run.spares:
                 run.spares -= 1
             elif status != 0:  # it may never have registered, and the others would wait
                 self._terminate(run)
         if ended or (self._try_locks_at is not None and time.monotonic() >= self._try_locks_at):
             self._start_what_fits()
+
+    def _count_anew(self, run: _Run) -> None:
+        """Its workers have changed."""
+        self._slots.give_back(run.demand, run.gpus)
+        run.demand = self._demand(run.resources, len(run.workers))
+        run.gpus = list(itertools.chain(*run.workers.values()))
+        self._slots.take(run.demand, run.gpus)
+
+    def _demand(self, resources: Resources, workers: int) -> Demand:
+        return self._slots.demand(sizes.with_workers(resources, workers) if resources.is_elastic else resources)
+
+    def _worker_pids(self) -> set[int]:
+        return {process.pid for process in map(self._launcher.process, list(self._by_worker)) if process is not None}
 
     def _forget(self, run: _Run) -> None:
         if self._runs.get(run.key) is run:  # a worker may linger after its id was submitted again
@@ -242,42 +283,61 @@ class LocalBackend(Backend, Watcher):
             if queue and demand not in locked_out and self._slots.has_room_for(demand)
         ]:
             run = min(queues, key=lambda queue: queue[0].order)[0]
-            count, free = int(dict(run.demand)["gpu"]), self._slots.free_gpus()
-            if not (self._locks_gpus and count):
-                self._start(run, free[:count], [])
-            elif locks := slots.acquire(free, count):
-                try:
-                    self._start(run, list(locks), list(locks.values()))
-                finally:
-                    slots.close(locks.values())
-            else:
+            if not any(self._try_to_start(run, workers) for workers in sizes.worker_counts(run.resources)):
                 locked_out.add(run.demand)
                 if not run.was_locked_out:
                     run.was_locked_out = True
                     logging.info("%s waits for GPUs that other tasks on this host have locked.", run.key[0])
         self._try_locks_at = time.monotonic() + _LOCK_POLL_S if locked_out else None
 
-    def _start(self, run: _Run, gpus: list[str], locks: Sequence[int]) -> None:
+    def _try_to_start(self, run: _Run, workers: int) -> bool:
+        demand = self._demand(run.resources, workers)
+        if not self._slots.has_room_for(demand):
+            return False
+        count, free = int(dict(demand)["gpu"]), self._slots.free_gpus()
+        locks = slots.acquire(free, count) if self._locks_gpus and count else {}
+        if locks is None:
+            return False
+        try:
+            self._start(run, workers, list(locks) or free[:count], locks)
+        finally:
+            slots.close(locks.values())
+        return True
+
+    def _start(self, run: _Run, workers: int, gpus: list[str], locks: Mapping[str, int]) -> None:
         submission, task_id = run.submission, run.key[1]
         assert submission is not None
         self._waiting[run.demand].popleft()
-        run.gpus = gpus
+        run.demand, run.gpus = self._demand(run.resources, workers), gpus
         self._slots.take(run.demand, gpus)
-        nodes = submission.resources.nodes + run.spares
-        argv = submission.command(task_id, f"local-{os.urandom(8).hex()}" if nodes > 1 else None)
+        is_elastic = run.resources.is_elastic
+        argv = submission.command(task_id, f"local-{os.urandom(8).hex()}" if workers > 1 or is_elastic else None)
         # By this name the next manager finds the workers, even if its config no longer has their job.
         output = os.path.join(submission.log_folder, f"{submission.task_name}.{task_id}.local")
-        each = len(gpus) // nodes
-        shares = [gpus[node * each : (node + 1) * each] for node in range(nodes)]
-        commands = {self._new_worker(run): WorkerCommand(argv, self.variables_for(one), output) for one in shares}
-        self._launcher.start(commands, locks)
+        each, told = len(gpus) // workers, {_WORKERS_VARIABLE: str(workers)} if is_elastic else {}
+        shares = [gpus[node * each : (node + 1) * each] for node in range(workers)]
+        commands = {
+            self._new_worker(run, one): WorkerCommand(argv, self.variables_for(one) | told, output) for one in shares
+        }
+        if is_elastic and locks:  # each holds only its own, so that its loss frees them
+            for key, command in commands.items():
+                self._launcher.start({key: command}, [locks[gpu] for gpu in run.workers[key]])
+        else:
+            self._launcher.start(commands, list(locks.values()))
         self._changed.append(run.key)
 
-    def _new_worker(self, run: _Run) -> int:
+    def _new_worker(self, run: _Run, gpus: list[str]) -> int:
         key = next(self._counter)
-        run.workers.add(key)
+        run.workers[key] = gpus
         self._by_worker[key] = run
         return key
+
+
+def _lineage(pid: int) -> set[int]:
+    """A worker_wrapper may stand between the process that was started and the worker."""
+    with contextlib.suppress(psutil.Error):
+        return {pid, *(parent.pid for parent in psutil.Process(pid).parents())}
+    return {pid}
 
 
 def _gpu_ids(count: int, available_gpus: str) -> list[str]:
