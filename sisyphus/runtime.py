@@ -17,7 +17,7 @@ from sisyphus.base import filesystem, versioned_json
 from sisyphus.base.errors import UserError, UserTypeError
 from sisyphus.base.process import host_name
 from sisyphus.model import task_context
-from sisyphus.store import gang_files, records
+from sisyphus.store import gang_files, records, timing
 
 __all__ = [
     "Rendezvous",
@@ -129,15 +129,24 @@ def _speaks_for_the_task() -> bool:
     return os.environ.get("UPHILL_GROUP", CONTROLLER) == CONTROLLER
 
 
-def report_progress(step: float, total: float | None = None) -> None:
-    """Feeds the manager's view. Cheap enough for every step on every rank."""
-    global _progress_written_at
+def reporting_context() -> task_context.TaskContext | None:
+    """None except in a task's first rank."""
     context = task_context.current()
     is_first_rank = os.environ.get("LOCAL_RANK", "0") == "0" and _speaks_for_the_task()
-    if context is None or context.node_rank != 0 or not is_first_rank:
+    return context if context is not None and context.node_rank == 0 and is_first_rank else None
+
+
+def report_progress(step: float, total: float | None = None) -> None:
+    """Feeds the manager's view, and the account of where the time went. Cheap enough for every step on every rank."""
+    global _progress_written_at
+    context = reporting_context()
+    if context is None:
         return
     now = time.monotonic()
-    if step == total or now - _progress_written_at >= _PROGRESS_INTERVAL_S:
+    is_due = step == total or now - _progress_written_at >= _PROGRESS_INTERVAL_S
+    if context.board:
+        timing.stopwatch(context.board).note_step(float(step), is_due)
+    if is_due:
         _progress_written_at = now
         progress = records.Progress(float(step), None if total is None else float(total))
         with contextlib.suppress(OSError):  # a full disk is no reason to lose a training here

@@ -12,7 +12,7 @@ from sisyphus import runtime
 from sisyphus.base.errors import UserError, UserTypeError
 from sisyphus.checkpoints import finding
 from sisyphus.model import task_context
-from sisyphus.store import gang_files, metrics_file
+from sisyphus.store import gang_files, metrics_file, timing
 from sisyphus.store.gang_files import GenerationFiles
 
 # The variables for rank, world size and local rank. An inner launcher inherits those of an outer one, so it is first.
@@ -66,6 +66,14 @@ def done() -> None:
     if context is not None and context.board and multiprocessing.parent_process() is None:
         with contextlib.suppress(OSError):  # it matters only if the exit goes wrong
             GenerationFiles(context.board).say_done(os.environ)
+
+
+def saving() -> contextlib.AbstractContextManager[None]:
+    """Around whatever makes the loop wait for a save, so that `sis why` counts that time. Calls may be nested."""
+    context = runtime.reporting_context()
+    if context is None or not context.board:
+        return contextlib.nullcontext()
+    return timing.stopwatch(context.board).saving()
 
 
 def log_metrics(step: SupportsIndex, /, **values: Any) -> None:
