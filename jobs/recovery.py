@@ -13,7 +13,7 @@ from sisyphus import global_constants as names
 from sisyphus.backend import containers
 from sisyphus.base.errors import BadValue, UserError
 from sisyphus.base.versioned_json import build
-from sisyphus.checkpoints import finding
+from sisyphus.checkpoints import finding, world_sizes
 from sisyphus.jobs.script_arguments import plain_number
 from sisyphus.jobs.selection.checkpointed import CheckpointedJob
 from sisyphus.model import task_context
@@ -199,11 +199,13 @@ class RecoverableJob(CheckpointedJob):
     def _mode(self) -> str | None:
         return None if self.recover is None else self.recover.mode
 
-    def _task(self, rqmt: Rqmt, needs: Collection[str] = ()) -> Task:
+    def _task(self, rqmt: Rqmt, needs: Collection[str] = (), sizes: Sequence[int] = ()) -> Task:
         self._check_recovery()
         needs = {*needs, containers.OWN_CONTAINERS}
         if self.spare_nodes:
             rqmt = rqmt | {"spare_nodes": self.spare_nodes}
+        if sizes:
+            rqmt = rqmt | {"min_nodes": sizes[0]}
         if self.chain > 1:
             rqmt = rqmt | {"chain": self.chain}
             needs.add("chain")
@@ -211,12 +213,16 @@ class RecoverableJob(CheckpointedJob):
         task = Task("run", resume="run" if is_resumable else None, rqmt=rqmt)
         rules = None if self.recover is None else _rules_of(self.recover)
         policy = Policy(
-            is_resumable, checkpoints=self._checkpoint_layout(), recovery=rules, done_file=self._done_file_in_job()
+            is_resumable,
+            checkpoints=self._checkpoint_layout(),
+            recovery=rules,
+            done_file=self._done_file_in_job(),
+            sizes=sizes,
         )
         return with_policy(task, policy, needs)
 
-    def _ranks_per_checkpoint(self) -> int:
-        """How many files a checkpoint has for each name with {rank}."""
+    def _ranks_per_checkpoint(self, nodes: int | None = None) -> int:
+        """How many files a checkpoint has for each name with {rank}, by default at the full size."""
         return 1
 
     def _checkpoint_layout(self) -> CheckpointLayout:
@@ -235,13 +241,17 @@ class RecoverableJob(CheckpointedJob):
         context = own_context()
         shared = GenerationFiles(context.board)
         if context.node_rank == 0:
-            chosen = self._choose_checkpoint(context, has_other_start)
+            newest = self._choose_checkpoint(context, has_other_start)
+            chosen, step = ("", -1) if newest is None else (newest.path, newest.step)
+            if self.checkpoints is not None:
+                ranks = self._ranks_per_checkpoint(len(context.hosts))
+                world_sizes.record(folder_of(self).path, step, ranks, self._ranks_per_checkpoint())
             if len(context.hosts) > 1:
                 shared.set(_RESUME_FROM, chosen)
             return chosen
         return str(awaited(shared, _RESUME_FROM))
 
-    def _choose_checkpoint(self, context: TaskContext, has_other_start: bool) -> str:
+    def _choose_checkpoint(self, context: TaskContext, has_other_start: bool) -> finding.Checkpoint | None:
         folder, layout = folder_of(self).path, self._checkpoint_layout()
         is_fresh = self._mode == "disabled" or (self._mode == "fault" and not context.continues_run)
         if is_fresh and (done_file := self._done_file_in_job()):
@@ -261,12 +271,12 @@ class RecoverableJob(CheckpointedJob):
             )
         if newest is None and self._mode is not None:
             self._start_afresh()
-            return ""
+            return None
         if aside := finding.set_aside_broken(folder, layout)[1]:
             logging.warning("Moved what was skipped to %s.", os.path.relpath(aside, folder))
         if newest is not None:
             logging.info("Resuming from %s.", os.path.relpath(newest.path, folder))
-        return "" if newest is None else newest.path
+        return newest
 
     def _base_environment(self, own: Mapping[str, Any], resume_point: str) -> dict[str, str]:
         """The task's variables, then `own`, and what every process is told about recovery."""

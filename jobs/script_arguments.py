@@ -4,7 +4,7 @@ import contextlib
 import numbers
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from sisyphus.base.errors import BadValue, UserError, UserTypeError, user_line
 from sisyphus.delayed_ops import DelayedBase
@@ -15,6 +15,7 @@ from sisyphus.job_path import AbstractPath, Variable
 
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE")
 _values: Mapping[str, Any] = {}
+_Part = TypeVar("_Part")
 
 
 class Unhashed(DelayedBase):
@@ -66,6 +67,34 @@ class Placeholder(DelayedBase):
 
     def __repr__(self) -> str:
         return f"TrainingJob.{self.name}"
+
+
+class Accumulation(DelayedBase):
+    """A number of steps of gradient accumulation, which rises as nodes are lost, so that the batch stays the same."""
+
+    def __init__(self, steps: int) -> None:
+        steps = plain_number(steps)
+        if type(steps) is not int or steps < 1:
+            raise BadValue(f"TrainingJob.accumulation got {shown(steps)}. Give a whole number of steps from 1 up.")
+        self.steps = steps
+
+    def get(self) -> int:
+        if "FULL_NODES" not in _values:
+            raise UserError(
+                f"{self!r} has a value only while its job runs, so it cannot go into an f-string or str(). "
+                "Give it as an argument of its own, or use DelayedFormat."
+            )
+        return int(self.steps * _values["FULL_NODES"] // _values["NODES"])
+
+    def _sis_hash(self) -> bytes:
+        """That of the plain argument, so that it can take its place in a job that is half done."""
+        return sis_hash_helper(str(self.steps))
+
+    def _sis_record(self) -> str:
+        return str(self.steps)
+
+    def __repr__(self) -> str:
+        return f"TrainingJob.accumulation({self.steps})"
 
 
 @contextlib.contextmanager
@@ -156,13 +185,18 @@ def texts(args: Iterable[Any]) -> list[str]:
 
 def unhashed_parts(value: Any) -> list[Any]:
     """The contents of all Unhashed wrappers in `value`, also inside delayed values."""
-    if isinstance(value, Unhashed):
-        return flattened(value.values)
+    return flattened(parts_of_kind(Unhashed, value))
+
+
+def parts_of_kind(kind: type[_Part], value: Any) -> list[_Part]:
+    """The outermost ones in `value`, also inside delayed values."""
+    if isinstance(value, kind):
+        return [value]
     if isinstance(value, DelayedBase) and not isinstance(value, AbstractPath):
         value = vars(value)
     if isinstance(value, dict):
         value = list(value.values())
-    return [part for item in value for part in unhashed_parts(item)] if isinstance(value, list | tuple) else []
+    return [part for item in value for part in parts_of_kind(kind, item)] if isinstance(value, list | tuple) else []
 
 
 def foreseen(known: dict[str, Any], value: Any) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from sisyphus import global_settings as gs
@@ -125,18 +125,22 @@ class Task:
         return task_state(self, engine, task_id)
 
     def get_worker_call(self, task_id: int | None = None) -> list[str]:
-        command = gs.SIS_COMMAND.split() if isinstance(gs.SIS_COMMAND, str) else list(gs.SIS_COMMAND)
-        call = [*command, gs.CMD_WORKER, os.path.relpath(folder_of(self._job).path, gs.BASE_DIR), self._start]
-        if task_id is not None:
-            call.append(str(task_id))
-        wrapper = self._job._sis_worker_wrapper or gs.worker_wrapper
-        wrapped = wrapper(self._job, self._start, call)
-        if not isinstance(wrapped, list | tuple):
-            raise BadValue(f"worker_wrapper returned {wrapped!r}. It must return the command as a list of strings.")
-        return [str(word) for word in wrapped]
+        return worker_call_of(self, task_id)
 
 
 # What the core needs of a task. Its attributes keep the original's names, which saved jobs and ids hold.
+
+
+def worker_call_of(task: Task, task_id: int | None = None, options: Sequence[str] = ()) -> list[str]:
+    command = gs.SIS_COMMAND.split() if isinstance(gs.SIS_COMMAND, str) else list(gs.SIS_COMMAND)
+    call = [*command, gs.CMD_WORKER, *options, os.path.relpath(folder_of(task._job).path, gs.BASE_DIR), task._start]
+    if task_id is not None:
+        call.append(str(task_id))
+    wrapper = task._job._sis_worker_wrapper or gs.worker_wrapper
+    wrapped = wrapper(task._job, task._start, call)
+    if not isinstance(wrapped, list | tuple):
+        raise BadValue(f"worker_wrapper returned {wrapped!r}. It must return the command as a list of strings.")
+    return [str(word) for word in wrapped]
 
 
 def bind(task: Task, job: Job) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib.util
 import os
 import re
@@ -20,8 +21,9 @@ from sisyphus.delayed_ops import DelayedBase
 from sisyphus.job_path import Path
 from sisyphus.jobs import script_arguments
 from sisyphus.jobs.recovery import CheckpointPattern, RecoverableJob, Recovery, own_context, thread_variables
-from sisyphus.jobs.script_arguments import Placeholder, Unhashed, check_variables, plain_number
+from sisyphus.jobs.script_arguments import Accumulation, Placeholder, Unhashed, check_variables, plain_number
 from sisyphus.jobs.selection.checkpointed import CheckpointTraits
+from sisyphus.jobs.training.sizes import Shape, usable_sizes
 from sisyphus.model import frozen_code
 from sisyphus.model.parallel import PARALLEL_VARIABLE, Parallel, hashed_fields, resolved, to_variable
 from sisyphus.model.traits import traits_of
@@ -30,7 +32,7 @@ from sisyphus.task import Task
 LAUNCHERS = ("direct", "torchrun", "srun", "mpirun")
 _UNHASHED = (
     *("rqmt", "launcher", "launcher_args", "python", "env", "debug"),
-    *("spare_nodes", "recover", "checkpoints", "resume_args", "done_file", "chain"),
+    *("min_nodes", "spare_nodes", "recover", "checkpoints", "resume_args", "done_file", "chain"),
 )
 
 
@@ -44,6 +46,8 @@ def _check_arguments(given: Mapping[str, Any]) -> None:
     nodes, rqmt, launcher = given["nodes"], given["rqmt"] or {}, given["launcher"]
     if rqmt.get("nodes", nodes) != nodes:
         raise BadValue(f'TrainingJob got rqmt["nodes"]={rqmt["nodes"]!r} but nodes={nodes}. Set only nodes=.')
+    if "min_nodes" in rqmt:
+        raise BadValue('TrainingJob got rqmt["min_nodes"]. Give it as an argument, as in min_nodes=2.')
     if launcher not in LAUNCHERS:
         raise BadValue(f"TrainingJob has no launcher {launcher!r}. Choose from: {', '.join(LAUNCHERS)}.")
     if given["launcher_args"] and launcher == "direct":
@@ -89,6 +93,7 @@ class TrainingJob(RecoverableJob):
     LAST_CHECKPOINT = Placeholder("LAST_CHECKPOINT")
 
     # Jobs that were saved before these existed have none of their own.
+    min_nodes: int | None = None
     launcher_args: Sequence[Any] = ()
     resume_args: Sequence[Any] = ()
     init_from: Any = None
@@ -118,12 +123,14 @@ class TrainingJob(RecoverableJob):
         init_from: Path | str | None = None,
         parallel: Parallel | None = None,
         debug: bool = False,
+        min_nodes: int | None = None,
     ) -> None:
         _check_arguments(locals())
         self.script = _as_path(script)
         self.module = module
         self.args = script_arguments.normalised(args)
         self.nodes = int(nodes)
+        self.min_nodes = plain_number(min_nodes)
         self.procs_per_node = int(procs_per_node)
         self.rqmt = {"cpu": self.procs_per_node, **(rqmt or {})}
         self.launcher = launcher
@@ -134,8 +141,13 @@ class TrainingJob(RecoverableJob):
         self.init_from = _as_path(init_from)
         self.parallel = parallel
         self._set_up_recovery(recover, checkpoints, done_file, spare_nodes, chain, debug)
-        if parallel is not None and parallel.mode != "heuristic":  # that needs rqmt, which may still be edited
-            self._sizes()
+        if parallel is None or parallel.mode != "heuristic":  # that needs rqmt, which may still be edited
+            self._usable_sizes()
+
+    @staticmethod
+    def accumulation(steps: int) -> DelayedBase:
+        """For `args`: `steps` on all nodes, and on fewer as many more as keep the global batch the same."""
+        return Accumulation(steps)
 
     @classmethod
     def hash(cls, parsed_args: dict[str, Any]) -> str:
@@ -155,9 +167,15 @@ class TrainingJob(RecoverableJob):
         return super().hash({**program, "args": args, "world_size": int(nodes) * int(procs), **later})
 
     def tasks(self) -> Iterator[Task]:
-        self._sizes()
+        sizes = self._usable_sizes()
         self._warn_of_shared_gpus()
-        yield self._task({**self.rqmt, "nodes": self.nodes}, needs=["srun"] if self.launcher == "srun" else [])
+        yield self._task({**self.rqmt, "nodes": self.nodes}, ["srun"] if self.launcher == "srun" else [], sizes)
+
+    def _usable_sizes(self) -> list[int]:
+        given = [self.args, self.resume_args, self.launcher_args, self.env]
+        accumulations = script_arguments.parts_of_kind(Accumulation, given)
+        full = Shape(self.nodes, self.procs_per_node, self._groups(), [one.steps for one in accumulations])
+        return usable_sizes(full, self.min_nodes, self._mode, self.launcher, self.parallel)
 
     def _warn_of_shared_gpus(self) -> None:
         gpus = units.number_in(self.rqmt.get("gpu") or 0) or 0
@@ -185,16 +203,14 @@ class TrainingJob(RecoverableJob):
         from sisyphus.worker.processes import ProcessSpec
 
         context, image = own_context(), self.rqmt.get("image")
-        gpus = int(context.gpus)
+        gpus, nodes = int(context.gpus), len(context.hosts)
         resume_point = self._resume_point(has_other_start=self.init_from is not None)
         start = resume_point or ("" if self.init_from is None else str(self.init_from))
-        with script_arguments.placeholders(
-            OUT_DIR=self.out_dir.get_path(), NODES=self.nodes, PROCS_PER_NODE=self.procs_per_node, LAST_CHECKPOINT=start
-        ):
+        with script_arguments.placeholders(**self._placeholders(nodes), LAST_CHECKPOINT=start):
             program = [frozen_code.staged(str(self.script))] if self.module is None else ["-m", self.module]
             args = script_arguments.texts([*self.args, *(self.resume_args if start else ())])
             launcher_args = script_arguments.texts(self.launcher_args)
-            env = self._node_environment(resume_point)
+            env = self._node_environment(resume_point, nodes)
         python = self._interpreter(default="python3" if image else sys.executable)
         argv = [python, "-u", *program, *args]
         chosen = [*context.chosen_variables, *self.env]
@@ -208,10 +224,15 @@ class TrainingJob(RecoverableJob):
         launch = Launch(ranks, env, launcher_args, sys.executable if image else python, gpus, grace_s)
         self._run_processes(processes(self.launcher, launch))
 
-    def _ranks_per_checkpoint(self) -> int:
-        return self.nodes * self.procs_per_node
+    def _ranks_per_checkpoint(self, nodes: int | None = None) -> int:
+        return (nodes or self.nodes) * self.procs_per_node
 
-    def _sizes(self) -> Parallel | None:
+    def _placeholders(self, nodes: int) -> dict[str, Any]:
+        counts = {"NODES": nodes, "FULL_NODES": self.nodes, "PROCS_PER_NODE": self.procs_per_node}
+        return {"OUT_DIR": self.out_dir.get_path(), **counts}
+
+    def _groups(self) -> Parallel | None:
+        """At the full size."""
         gpu_mem = self.rqmt.get("gpu_mem") if self.parallel else None
         world_size, gigabytes = self.nodes * self.procs_per_node, gpu_mem and units.gigabytes(gpu_mem)
         return self.parallel and resolved(self.parallel, world_size, self.procs_per_node, gigabytes)
@@ -221,16 +242,17 @@ class TrainingJob(RecoverableJob):
         name = default if self.python is None else str(self.python)
         return os.path.join(gs.BASE_DIR, name) if os.sep in name else name
 
-    def _node_environment(self, resume_point: str) -> dict[str, str]:
+    def _node_environment(self, resume_point: str, nodes: int) -> dict[str, str]:
         env = self._base_environment({**runtime.rendezvous().env, **self.env}, resume_point)
         env |= thread_variables(self.env, float(own_context().cpus) / self.procs_per_node)
-        env |= {"WORLD_SIZE": str(self.nodes * self.procs_per_node), "LOCAL_WORLD_SIZE": str(self.procs_per_node)}
+        env |= {"WORLD_SIZE": str(nodes * self.procs_per_node), "LOCAL_WORLD_SIZE": str(self.procs_per_node)}
         if self.module is not None and (folder := _recipe_folder(self.module)):
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), folder]))
         if self.init_from is not None:
             env["UPHILL_INIT_FROM"] = str(self.init_from)
-        if (sizes := self._sizes()) is not None:
-            env[PARALLEL_VARIABLE] = to_variable(sizes)
+        if (groups := self._groups()) is not None:
+            data = nodes * self.procs_per_node // (groups.model * groups.pipe)
+            env[PARALLEL_VARIABLE] = to_variable(dataclasses.replace(groups, data=data))
         return env
 
 
@@ -279,9 +301,7 @@ class _Traits(CheckpointTraits):
         return {name: self._foreseen(value) for name, value in self.job.env.items()}
 
     def _foreseen(self, value: Any) -> str:
-        job = self.job
-        known = {"OUT_DIR": job.out_dir.get_path(), "NODES": job.nodes, "PROCS_PER_NODE": job.procs_per_node}
-        return script_arguments.foreseen(known, value)
+        return script_arguments.foreseen(self.job._placeholders(self.job.nodes), value)
 
 
 traits_of.register(TrainingJob, _Traits)

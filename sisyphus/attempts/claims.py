@@ -7,7 +7,13 @@ from typing import NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.attempts.foreign import original_worker
-from sisyphus.attempts.policy import STOPPED_BY_USER, as_seen_from_outside, continues_run, decide
+from sisyphus.attempts.policy import (
+    STOPPED_BY_USER,
+    as_seen_from_outside,
+    continues_run,
+    decide,
+    pause_before_restart_s,
+)
 from sisyphus.attempts.verdicts import end_copied, give_verdict, own_ending, settled_history, stop_if_cancelled
 from sisyphus.backend import Allocation, Backend, QueueState, Resources
 from sisyphus.backend.handles import handle_of
@@ -34,16 +40,18 @@ class ClaimedAttempt(NamedTuple):
     spec: TaskSpec
     claim: Claim
     history: History
-    is_owner: bool  # the others are further nodes of the same allocation
+    is_owner: bool  # the others are further nodes
     admitted_at: float  # on the monotonic clock
+    request: int = 0  # the number of the JoinRequest, if this worker is of another allocation than the claim
 
     def pause_s(self) -> float:
         """What is left of the pause that the user asked for between two runs."""
         rules, attempts = self.spec.policy.recovery, reversed(self.history.attempts)
         last = next((attempt.verdict for attempt in attempts if attempt.verdict is not None), None)
-        if rules is None or last is None or last.outcome.planned or not continues_run(self.history):
+        if rules is None or last is None or self.request or not continues_run(self.history):
             return 0
-        return min(max(last.time + rules.after - time.time(), 0), rules.after)
+        pause_s = pause_before_restart_s(rules, self.history) if last.outcome.cause.ran else rules.after
+        return min(max(last.time + pause_s - time.time(), 0), pause_s)
 
 
 class ClaimRefused(Exception):
@@ -63,6 +71,16 @@ def admit(
     return claimed
 
 
+def admit_to_running(files: TaskFiles, number: int, request: int) -> ClaimedAttempt:
+    """For a worker that was submitted to join attempt `number`. It never begins one."""
+    admitted_at, history = time.monotonic(), files.history(fresh=True)
+    attempt, intent = history.open_attempt, history.last_intent
+    if attempt is None or attempt.number != number or attempt.claim is None or intent is None or history.stopped:
+        raise ClaimRefused(f"attempt {number}, which it was to join, has ended")
+    spec = TaskSpec(intent.policy, Resources(intent.rqmt))
+    return ClaimedAttempt(number, spec, attempt.claim, history, False, admitted_at, request)
+
+
 def _claim(
     files: TaskFiles, backend: Backend, allocation: Allocation, ask_job: Callable[[], TaskSpec], force: bool
 ) -> ClaimedAttempt:
@@ -78,7 +96,7 @@ def _claim(
             end_copied(files, attempt, _spec(history, ask_job).policy, history, source)
             continue
         if attempt is not None and attempt.claim is not None:
-            if attempt.claim.allocation == allocation.id and attempt.claim.workers > 1:
+            if attempt.claim.allocation == allocation.id and attempt.claim.has_registry:
                 return ClaimedAttempt(
                     attempt.number, _spec(history, ask_job), attempt.claim, history, False, admitted_at
                 )
@@ -102,10 +120,14 @@ def _claim(
         nodes, is_on_its_own = backend.node().node_count(spec.resources), allocation.id.startswith(ON_ITS_OWN)
         if nodes > 1 and is_on_its_own:
             raise ClaimRefused(f"it needs {nodes} nodes, which only an engine can start. Run it with `sis manager`")
-        spares = 0 if is_on_its_own else spec.resources.spare_nodes
+        workers = nodes if is_on_its_own else backend.node().worker_count(spec.resources)
+        sizes = [*(size for size in spec.policy.sizes if size < nodes), nodes] if spec.resources.is_elastic else []
+        nodes = min(nodes, workers)
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "")
         origin = copies.origin_of(files.job_folder)
-        claim = Claim(allocation.id, backend.kind, ProcessId.own(), nodes, gpus, time.time(), spares, origin)
+        claim = Claim(
+            allocation.id, backend.kind, ProcessId.own(), nodes, gpus, time.time(), workers - nodes, origin, sizes
+        )
         if files.publish(number, claim):
             return ClaimedAttempt(number, spec, claim, history, True, admitted_at)
 
@@ -157,7 +179,7 @@ def fencing_wait_s(files: TaskFiles, claimed: ClaimedAttempt) -> float:
     if (predecessor := _given_up(files, claimed)) is None:
         return 0
     number, claim = predecessor
-    if claim.process.is_alive() is False:
+    if claim.process.is_alive() is False and not files.join_requests(number):
         return 0
     return max(2 * beat_interval_s(gs.HEARTBEAT_TIMEOUT) - files.verdict_age_s(number, claimed.number), 0)
 

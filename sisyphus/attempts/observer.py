@@ -40,6 +40,7 @@ from sisyphus.task import Task, files_of, job_of, policy_of, typed_rqmt
 class FoundWorker(NamedTuple):
     process: ProcessId
     gpus: str
+    has_joined: bool = False  # from another allocation
 
 
 _RUNNING = Status(s.STATE_RUNNING)
@@ -215,6 +216,8 @@ class Observer:
             self._adopt(backend, handle, history.last_intent.rqmt if history.last_intent else {}, alive)
             return _RUNNING
         answer = backend.poll(handle)
+        if answer.state is not QueueState.RUNNING and _may_outlive_allocation(files, number, is_alive):
+            answer = Answer(QueueState.UNLISTED, answer.reason)
         if answer.is_listed:
             return Status(answer.state.value, answer.reason if answer.state is QueueState.QUEUED else "")
         if answer.state is QueueState.NO_ANSWER:
@@ -259,6 +262,12 @@ class Observer:
         if end(files, seen.number, policy_of(task), history, outcome) and history.started:
             note(files.log, f"The manager ended attempt {seen.number}: {outcome.detail}.")
         return files.history()
+
+
+def _may_outlive_allocation(files: TaskFiles, number: int, is_alive: Mapping[FoundWorker, bool | None]) -> bool:
+    """Nodes that have joined from other allocations may go on alone."""
+    has_joined = any(worker.has_joined and alive is None for worker, alive in is_alive.items())
+    return has_joined and files.silent_s(number) <= gs.HEARTBEAT_TIMEOUT
 
 
 def _if_reported(backend: Backend, task: Task, task_id: int) -> Status | None:
@@ -307,7 +316,7 @@ def why_unseen(handle: TaskHandle, answer: Answer) -> str:
 
 def workers_of(files: TaskFiles, number: int, claim: Claim) -> list[FoundWorker]:
     owner = FoundWorker(claim.process, claim.gpus)
-    if claim.workers <= 1:
+    if not claim.has_registry:
         return [owner]
     entries = RegistryFiles(files, number).entries()
-    return list({owner, *(FoundWorker(entry.process, entry.gpus) for entry in entries)})
+    return list({owner, *(FoundWorker(entry.process, entry.gpus, bool(entry.request)) for entry in entries)})

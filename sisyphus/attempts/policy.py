@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from sisyphus import global_constants as states
-from sisyphus.store.records import Cause, Outcome, Policy, Restart, Step, Verdict
+from sisyphus.store.records import Cause, Outcome, Policy, RecoveryRules, Restart, Step, Verdict
 from sisyphus.store.task_files import ERROR, FINISHED, Attempt, History
 
 ACTIVE = (states.STATE_QUEUE, states.STATE_RUNNING)
@@ -54,11 +54,21 @@ def retry_counts(history: History) -> RetryCounts:
             if is_failure(run.outcome):
                 kills = found.kills + 1 if is_kill(run.outcome) else 0
                 found = found._replace(failures=found.failures + 1, kills=kills)
-            elif not (has_progressed and run.outcome.planned):
+            elif not (run.outcome.resizing or (has_progressed and run.outcome.planned)):
                 found = found._replace(interruptions=found.interruptions + 1, kills=0)
         if attempt.reopened or needs_user(attempt):
             found, reached = RetryCounts(), set()
     return found
+
+
+def pause_before_restart_s(rules: RecoveryRules | None, history: History, has_stepped: bool = False) -> float:
+    """After the last run in `history`. `has_stepped`: that run has reported a step, which it may not have saved."""
+    last = next((run for attempt in reversed(history.attempts) for run in reversed(runs_of(attempt))), None)
+    if rules is None or last is None or last.outcome.planned or last.outcome.resizing:
+        return 0
+    counts = retry_counts(history)
+    is_first = counts.failures + counts.interruptions <= 1 and (has_stepped or last.checkpoint is not None)
+    return 0 if rules.skips_first_pause and is_first else rules.after
 
 
 def runs_of(attempt: Attempt) -> list[Restart | Verdict]:
@@ -84,6 +94,7 @@ def continues_run(history: History) -> bool:
 
 
 STOPPED_BY_USER = "it was stopped by the user"
+RESIZED = Outcome(Cause.INTERRUPTED, "it stopped to change its number of nodes", resizing=True)
 _NO_CHECKPOINT = (
     ". No whole checkpoint was found. If the script saves any, check its checkpoints=CheckpointPattern(...)"
 )

@@ -60,15 +60,15 @@ class Adapter(Backend):
 
     def poll(self, handle: Handle) -> Answer:
         own = Answer(QueueState.CANNOT_TELL) if self._own is None else self._own.poll(handle)
-        if handle.allocation is not None:
+        task = handle.task if isinstance(handle, TaskHandle) else None
+        if handle.allocation is not None or task is None:  # the original's method knows only tasks
             return own
         if self._own is None and handle.missing_s is not None:
             if handle.missing_s < _LISTING_LAG_S:
                 return Answer(QueueState.NO_ANSWER)
             self._engine.reset_cache()
-        assert isinstance(handle, TaskHandle) and handle.task is not None
         with passing_through(dataclasses.replace(handle, missing_s=None)):
-            state = self._engine.task_state(handle.task, handle.task_id)
+            state = self._engine.task_state(task, handle.task_id)
         if state in _LISTED:
             return Answer(QueueState(state), own.reason if own.is_listed else "")
         if self._own is not None and not own.is_listed:

@@ -71,6 +71,8 @@ def plan_submission(selector: EngineBase, task: Task, task_id: int, history: His
         resources = Resources(containers.checked(final, has_gateway=bool(getattr(engine, "gateway", None))))
         if policy_of(task).recovery is not None and (faulty := faulty_hosts.current()):
             resources = Resources(resources, avoid=faulty)
+        if resources.is_elastic and (sizes := files_of(task, task_id).usable_among(policy_of(task).sizes)):
+            resources |= {"min_nodes": max(resources.min_nodes, sizes[0])}
         _check_capabilities(class_name_of(engine), backend.capabilities, resources, needs_of(task))
         planned = Planned(key, backend, asked, raised, backend.place(_request(task, resources, asked, history.started)))
         if planned.workers > 1:

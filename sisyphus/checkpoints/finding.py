@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from sisyphus import global_constants as names
 from sisyphus.base import filesystem, versioned_json
 from sisyphus.base.errors import UserError
-from sisyphus.checkpoints import wholeness
+from sisyphus.checkpoints import wholeness, world_sizes
 from sisyphus.store.records import CheckpointLayout
 
 OUT, CHECKPOINTS = "out", "checkpoints"  # a training's folders under output/
@@ -22,6 +22,7 @@ BEGUN = "uphill.begun"  # there from the first moment, which tells it from a scr
 WHOLE = "uphill.whole"  # written last: the size and the checksums of every file
 RECOVER_INFO = "recover_info.json"
 _STEP = re.compile(r"step-(\d+)")
+_RANK_WITH_SEPARATOR = re.compile(r"[-_.]\{rank[^}]*\}")
 
 
 def fields(pattern: str) -> list[str]:
@@ -56,6 +57,8 @@ def first_missing(folder: str, wanted: str, world_size: int) -> str | None:
     """`wanted` names something in `folder`, or with `{rank}` something for each rank."""
     names = [wanted.format(rank=rank) for rank in range(world_size if fields(wanted) else 1)]
     listed = filesystem.listing(folder)
+    if world_size == 1 and _RANK_WITH_SEPARATOR.sub("", wanted) in listed:  # as Hugging Face Trainer names them
+        return None
     for name in names:
         literal = name.replace("{", "{{").replace("}", "}}")
         if name not in listed and not matches(folder, literal):
@@ -178,9 +181,19 @@ def _flaw_of_ours(path: str) -> str:
     return ""
 
 
+def _writers_of(path: str, pattern: str, full_size: int) -> int:
+    """How many ranks have written it."""
+    root, *parts = path.rsplit("/", pattern.count("/") + 1)
+    found = (_expression(wanted).fullmatch(part) for wanted, part in zip(pattern.split("/"), parts, strict=False))
+    step = next((int(match[1]) for match in found if match and match.groups()), None)
+    job_folder = root.removesuffix(f"/{names.JOB_OUTPUT}/{OUT}")
+    return full_size if step is None else world_sizes.at(job_folder, step, full_size)
+
+
 def _flaw_of_theirs(path: str, layout: CheckpointLayout) -> str:
     for wanted in layout.complete:
-        if missing := first_missing(path, wanted, layout.world_size):
+        writers = _writers_of(path, str(layout.pattern), layout.world_size) if fields(wanted) else layout.world_size
+        if missing := first_missing(path, wanted, writers):
             return f"{missing} is missing"
     if not os.path.isdir(path):
         return "it is cut short" if not os.path.getsize(path) or wholeness.is_truncated(path) else ""

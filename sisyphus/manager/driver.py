@@ -20,6 +20,7 @@ from sisyphus.job_path import creators_of
 from sisyphus.loader import loading
 from sisyphus.manager import events as e
 from sisyphus.manager.agenda import NOTHING, Agenda, Prefetched
+from sisyphus.manager.growth import Growth
 from sisyphus.manager.links import Links
 from sisyphus.manager.needs import Needs
 from sisyphus.manager.outbox import Held, Outbox
@@ -100,6 +101,7 @@ class Tasks:
         self.engine = engine
         self.agenda = agenda
         self.outbox = Outbox()
+        self.growth = Growth(engine)
         self.awaits_remote_workers = False  # since the last poll
         self.in_flight: dict[str, tuple[str, int]] = {}  # by task name: the job and step that an engine may have
         self.may_submit: Callable[[Job, bool], bool] = lambda job, again: True
@@ -136,6 +138,7 @@ class Tasks:
             self.in_flight[name] = (job_id, step)
             return
         self._denied_since.pop(name, None)
+        self.growth.follow(task, statuses)
         if any(status.state in WITH_ENGINE for status in statuses.values()):
             self.in_flight[name] = (job_id, step)
         self.agenda.tell(e.Observed(job_id, step, statuses))

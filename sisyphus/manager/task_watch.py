@@ -49,7 +49,12 @@ class TaskWatch:
     def wake_at(self) -> float:
         if not self._tasks.in_flight:
             return float("inf")
-        return min(self._poll_at, self._beat_at, self._inbox_at if self._expects_notes else float("inf"))
+        return min(
+            self._poll_at,
+            self._beat_at,
+            self._tasks.growth.wake_at,
+            self._inbox_at if self._expects_notes else float("inf"),
+        )
 
     @property
     def _expects_notes(self) -> bool:
@@ -65,6 +70,7 @@ class TaskWatch:
             self._beat(now)
         if now >= self._poll_at:
             self.poll()
+        self._tasks.growth.turn(now)
 
     def hear_engines(self) -> bool:
         changed: dict[str, list[int]] = {}

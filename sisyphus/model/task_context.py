@@ -26,6 +26,8 @@ class TaskContext(NamedTuple):
     meeting: str = ""  # unique to the generation, and equal on all its nodes
     gpus: float = 0  # on each node, as submitted
     exclusive_cpus: int | None = None  # all of a node's, if the task has its nodes to itself
+    sizes: Sequence[int] = ()  # the numbers of nodes that an elastic task may have
+    sizes_file: str = ""  # where a script says which of them it can use
     # Filled in by the task's process, which alone has loaded the job:
     n_tasks: int = 1
     chosen_variables: Sequence[str] = ()  # set by the engine or the job, not by the defaults

@@ -17,6 +17,7 @@ class Generation(NamedTuple):
     node_rank: int | None  # None on a spare
     restarts: int  # how many such came before
     end: Outcome | None = None
+    is_resizing: bool = False  # its ranks should save and stop
 
 
 class AllStopped(NamedTuple):
@@ -35,6 +36,7 @@ class Gang(Protocol):
     is_dropped: bool
     is_presumed_dead: bool  # so its successors may be running already
     has_lost_nodes: bool
+    can_grow: bool  # for the master: enough nodes are waiting for a larger size
 
     @property
     def pause_s(self) -> float:
@@ -50,7 +52,7 @@ class Gang(Protocol):
         """The first ends the generation. An unfit node takes no part in the next."""
 
     def give_up(self, outcome: Outcome) -> None:
-        """Ends the generation, and rules out any other."""
+        """Ends the generation, and rules out any other. A node that has joined from outside rules out only itself."""
 
     def confirm_stop(self) -> None:
         """No process of the latest generation is left on this node."""
@@ -67,7 +69,7 @@ class SoloGang:
     """It needs no files."""
 
     pause_s = float("inf")
-    is_dropped = is_presumed_dead = has_lost_nodes = False
+    is_dropped = is_presumed_dead = has_lost_nodes = can_grow = False
 
     def __init__(self, node_name: str) -> None:
         self.all_stopped: AllStopped | None = None

@@ -1,5 +1,6 @@
 """The master's duties: it watches all nodes, waits for the old generation to be gone, and draws up the next."""
 
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,8 +13,8 @@ from sisyphus.store.records import Cause, Outcome
 
 
 class Rules(NamedTuple):
-    nodes: int
-    workers: int  # with the spares
+    sizes: Sequence[int]  # how many nodes a roster may have, the smallest first
+    workers: int  # that the first allocation has, with the spares
     heartbeat_timeout_s: float
     rendezvous_timeout_s: float
     expected_hosts: Sequence[str] = ()
@@ -27,9 +28,10 @@ class GenerationEnd(NamedTuple):
     unfit: Sequence[str] = ()  # alive, but of no use
     is_last: bool = False
 
-    def after(self, previous: End, rules: Rules, master: str | None) -> End:
+    def after(self, previous: End, dispensable: int, master: str | None) -> End:
+        """`dispensable`: how many nodes the attempt can lose in all."""
         dropped = {*previous.dropped, *self.silent}
-        is_short = rules.workers - len(dropped | {*self.unfit}) < rules.nodes
+        is_short = len(dropped | {*self.unfit}) > dispensable
         obstacle = previous.obstacle or (self.outcome if self.is_last or is_short else None)
         if obstacle is None:  # otherwise they stay, since the verdict may fall to them
             dropped |= {*self.unfit}
@@ -40,13 +42,15 @@ class GenerationEnd(NamedTuple):
 class Master:
     def __init__(self, files: RegistryFiles, rules: Rules, network: Network, may_start: bool) -> None:
         self.may_start = may_start
-        self.has_far_nodes = False
+        self.has_far_nodes = self.can_grow = False
+        self.lost: list[str] = []  # and not dropped yet
         self._files = files
         self._rules = rules
         self._network = network
         self._heartbeats = Watch(rules.heartbeat_timeout_s)
         self._connections: dict[str, Lease] = {}
         self._gathering = Lease(rules.rendezvous_timeout_s)
+        self._stragglers = Lease(rules.heartbeat_timeout_s)
 
     def review(
         self, own: NodeEntry, latest: Generation | None, previous: End, now: float, can_write: bool
@@ -59,6 +63,7 @@ class Master:
         unusable = {*lost, *previous.dropped}
         others = [entry for entry in entries.values() if entry is not None and entry.id not in unusable]
         self.has_far_nodes = any(not is_near(entry, own) for entry in others)
+        self.lost, self.can_grow = [node for node in lost if node not in previous.dropped], False
         entries[own.id] = own
 
         if latest is not None and latest.end is None:
@@ -66,6 +71,8 @@ class Master:
                 return GenerationEnd(Outcome(Cause.SUCCEEDED))
             if missed := next((node for node in members if node in lost), None):
                 return GenerationEnd(loss_of(missed, entries[missed], latest), silent=lost)
+            if len(members) < self._rules.sizes[-1] and len(others) >= len(members):
+                self.can_grow = self._size_for(len(_ready(own, others)[1]) + 1) > len(members)
             return self._cut_off(own, others, latest.roster.master_addr, latest, now, can_write)
 
         busy = [node for node in members if node in entries and not _has_stopped(entries[node], latest)]
@@ -77,7 +84,12 @@ class Master:
             return None
         if previous.obstacle is not None or not self.may_start:
             return self._all_stopped(latest, previous, entries)
-        return self._gather(own, others, latest, now, can_write)
+        expected = max(len(others) + 1, self._rules.workers - len(previous.dropped) if latest is None else 0)
+        return self._gather(own, others, expected, latest, now, can_write)
+
+    def _size_for(self, nodes: int) -> int:
+        """0 if they are too few for any."""
+        return max((size for size in self._files.usable_sizes(self._rules.sizes) if size <= nodes), default=0)
 
     def _all_stopped(
         self, latest: Generation | None, previous: End, entries: dict[str, NodeEntry | None]
@@ -93,21 +105,26 @@ class Master:
         return AllStopped(outcome, _have_succeeded(latest, entries))
 
     def _gather(
-        self, own: NodeEntry, others: list[NodeEntry], latest: Generation | None, now: float, can_write: bool
+        self,
+        own: NodeEntry,
+        others: list[NodeEntry],
+        expected: int,
+        latest: Generation | None,
+        now: float,
+        can_write: bool,
     ) -> GenerationEnd | Roster | None:
-        far = [(entry.addresses, entry.reached) for entry in others if entry.probed == own.id]
-        address = addresses.master_address(own.addresses, far)
-        ready = [
-            entry for entry in others if is_near(entry, own) or (entry.probed == own.id and address in entry.reached)
-        ]
-        if len(ready) + 1 >= self._rules.nodes:
-            seated = _seated(own, ready, () if latest is None else latest.roster.ids, self._rules.nodes)
+        address, ready = _ready(own, others)
+        size = self._size_for(len(ready) + 1)
+        self._stragglers.observe(latest and latest.number, now, can_write)
+        if size and (size >= self._size_for(expected) or self._stragglers.expired):
+            seated = _seated(own, ready, () if latest is None else latest.roster.ids, size)
             return Roster(
                 [entry.id for entry in seated],
                 [entry.process.host for entry in seated],
                 addresses.LOOPBACK if all(is_near(entry, own) for entry in seated) else address,
                 self._network.fresh_port(),
                 [entry.name or entry.process.host for entry in seated],
+                time.time(),
             )
         self._gathering.observe(latest and latest.number, now, can_write)
         if self._gathering.expired:
@@ -148,10 +165,19 @@ class Master:
         known = {name.split(".")[0] for entry in entries for name in (entry.name, entry.process.host)}
         missing = [host for host in self._rules.expected_hosts if host.split(".")[0] not in known]
         return (
-            f"only {len(came)} of {self._rules.nodes} nodes met in time (came: {', '.join(came)}"
+            f"only {len(came)} of {self._rules.sizes[-1]} nodes met in time (came: {', '.join(came)}"
             f"{'; missing: ' + ', '.join(missing) if missing else ''}). "
             "See the job's engine/ folder; if they were still starting, raise RENDEZVOUS_TIMEOUT"
         )
+
+
+def _ready(master: NodeEntry, others: list[NodeEntry]) -> tuple[str, list[NodeEntry]]:
+    """The master's address, and the nodes that have reached it."""
+    far = [(entry.addresses, entry.reached) for entry in others if entry.probed == master.id]
+    address = addresses.master_address(master.addresses, far)
+    return address, [
+        entry for entry in others if is_near(entry, master) or (entry.probed == master.id and address in entry.reached)
+    ]
 
 
 def is_near(one: NodeEntry, other: NodeEntry) -> bool:

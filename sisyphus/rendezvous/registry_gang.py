@@ -21,7 +21,7 @@ class RegistryGang:
         self.latest: Generation | None = None
         self.all_stopped: AllStopped | None = None
         self.obstacle: Outcome | None = None
-        self.is_dropped = self.is_presumed_dead = self.has_lost_nodes = False
+        self.is_dropped = self.is_presumed_dead = self.has_lost_nodes = self.can_grow = False
         self.master_id: str | None = None
         self._files = files
         self._entry = entry
@@ -35,6 +35,7 @@ class RegistryGang:
         self._master: Master | None = None
         self._watch = Watch(rules.heartbeat_timeout_s)
         self._election = Lease(rules.rendezvous_timeout_s)
+        self._abstention = Lease(beat_interval_s(rules.heartbeat_timeout_s))
         self._pause_s = _SHORTEST_PAUSE_S
         self._beat_at = self._probe_at = -float("inf")
         self._is_probing = False
@@ -80,7 +81,9 @@ class RegistryGang:
 
     def give_up(self, outcome: Outcome) -> None:
         if self._giving_up is None and self.latest is None:
-            came = f"{len(self._files.node_ids())} of {self._rules.nodes} nodes had met. See the job's engine/ folder"
+            came = (
+                f"{len(self._files.node_ids())} of {self._rules.sizes[-1]} nodes had met. See the job's engine/ folder"
+            )
             outcome = outcome._replace(detail=f"{outcome.detail} when only {came}")
         self._giving_up = self._giving_up or outcome
         self._declare()
@@ -113,9 +116,11 @@ class RegistryGang:
 
     def _follow(self) -> None:
         while not self.is_presumed_dead:
-            roster, end = self._files.published(self._number, self._roster)
+            roster, end, is_resizing = self._files.published(self._number, self._roster)
             if roster is not None and self._roster is None:
                 self._take_roster(roster)
+            if is_resizing and self.latest is not None and self.latest.number == self._number:
+                self.latest = self.latest._replace(is_resizing=True)
             if end is None:
                 return
             self._take_end(end)
@@ -130,7 +135,7 @@ class RegistryGang:
 
     def _take_end(self, end: End) -> None:
         self.is_dropped, self.is_presumed_dead = self._entry.id in end.dropped, self._entry.id in end.silent
-        self.has_lost_nodes = bool(end.dropped)
+        self.has_lost_nodes, self.can_grow = bool(end.dropped), False
         if self.latest is not None and self.latest.number == self._number:
             self.latest = self.latest._replace(end=end.outcome)
         if not self.is_presumed_dead:
@@ -144,8 +149,10 @@ class RegistryGang:
             self._network.hang_up()
 
     def _elect(self, now: float) -> None:
-        """A master stays until it is dropped."""
-        self.master_id = self.master_id or self._files.elect(self._number, self._entry)
+        """A master stays until it is dropped. The first allocation's nodes go first: only they can requeue it."""
+        self._abstention.observe(self._number, now)
+        candidate = self._entry if not self._entry.request or self._abstention.expired else None
+        self.master_id = self.master_id or self._files.elect(self._number, candidate)
         self._election.observe(self.master_id or self._number, now, self._is_written)
         if self.master_id is None and self._election.expired:
             self.give_up(Outcome(Cause.LOST, "the record of its master is unreadable"))
@@ -160,7 +167,11 @@ class RegistryGang:
         except NoFreePort as error:
             self._wanted = GenerationEnd(Outcome(Cause.LOST, str(error)), is_last=True)
             return
-        self.all_stopped = step if isinstance(step, AllStopped) else None
+        self.all_stopped, self.can_grow = step if isinstance(step, AllStopped) else None, master.can_grow
+        self._update(lost=tuple(master.lost))
+        if self.can_grow and self.latest is not None and not self.latest.is_resizing:
+            self._files.publish_resizing(self.latest.number)
+            self.latest = self.latest._replace(is_resizing=True)
         if isinstance(step, GenerationEnd):
             self._wanted = self._wanted or step
         elif isinstance(step, Roster) and self._roster is None and self._files.publish_roster(self._number, step):
@@ -187,7 +198,10 @@ class RegistryGang:
     def _declare(self) -> None:
         ending = self._wanted
         if ending is None and self._giving_up is not None and self.obstacle is None:
-            ending = GenerationEnd(self._giving_up, is_last=True)
+            has_joined = bool(self._entry.request)
+            ending = GenerationEnd(
+                self._giving_up, unfit=[self._entry.id] if has_joined else [], is_last=not has_joined
+            )
         if ending is None or self.is_dropped:
             return
         self._pause_s = _SHORTEST_PAUSE_S
@@ -196,5 +210,11 @@ class RegistryGang:
             if self._roster is None and self._files.publish_roster(self._number, Roster()):
                 self._take_roster(Roster())
             if self._roster is not None:
-                self._files.publish_end(self._number, ending.after(self._previous, self._rules, self.master_id))
+                self._files.publish_end(self._number, ending.after(self._previous, self._dispensable(), self.master_id))
             self._follow()
+
+    def _dispensable(self) -> int:
+        """Only an elastic attempt is joined by further nodes. A listing that lacks one errs towards giving up."""
+        workers, sizes = self._rules.workers, self._rules.sizes
+        came = max(workers, len(self._files.node_ids())) if sizes[1:] else workers
+        return came - self._files.usable_sizes(sizes)[0]

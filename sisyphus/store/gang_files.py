@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ DONE = "done"  # the script has said that its work is complete
 ALERTED = "alerted"  # a process has learnt that it should stop, so exit 0 may only mean "saved"
 WARNED = "warned"  # the time limit is near
 CUT_SHORT = "cut_short"  # the ranks of a node have exited with 0, but not said done where they had to
+RESIZING = "resizing"  # the ranks should save and stop, to go on with another number of nodes
 
 # States of a node
 ENDING = "ending"  # each of its ranks has exited, or has said that it is done
@@ -73,6 +75,14 @@ class End(NamedTuple):
         return build(cls, data | {key: Outcome.parse(data[key]) for key in ("outcome", "obstacle") if data[key]})
 
 
+class Published(NamedTuple):
+    """Of one generation."""
+
+    roster: Roster | None
+    end: End | None
+    is_resizing: bool
+
+
 class RegistryFiles:
     """A name is opened only when it is known to exist, so that no "not found" is ever cached."""
 
@@ -93,11 +103,25 @@ class RegistryFiles:
         found = (versioned_json.read(f"{folder}/{_ENTRY}{node_id}", NodeEntry.parse) for node_id in _ids_in(folder))
         return [entry for entry in found if entry is not None]
 
-    def published(self, generation: int, known: Roster | None) -> tuple[Roster | None, End | None]:
+    def published(self, generation: int, known: Roster | None) -> Published:
         folder = self._folder(generation)
         names = filesystem.listing(folder)
         roster = known or (versioned_json.read_flat(f"{folder}/{_ROSTER}", Roster) if _ROSTER in names else None)
-        return roster, versioned_json.read(f"{folder}/{_END}", End.parse) if roster and _END in names else None
+        end = versioned_json.read(f"{folder}/{_END}", End.parse) if roster and _END in names else None
+        return Published(roster, end, RESIZING in names)
+
+    def latest(self) -> tuple[Roster | None, End | None]:
+        """For an onlooker: the roster of the generation that is running, and the end of the last that is not."""
+        prefix = os.path.basename(self._folder(0)).removesuffix("0")
+        names = (name for name in filesystem.listing(self._task.records_folder) if name.startswith(prefix))
+        number = max((int(name.removeprefix(prefix)) for name in names), default=0)
+        roster, end, _ = self.published(number, None)
+        if end is not None:
+            return None, end
+        return roster if roster and roster.ids else None, self.published(number - 1, None).end if number else None
+
+    def usable_sizes(self, sizes: Sequence[int]) -> Sequence[int]:
+        return self._task.usable_among(sizes)
 
     def register(self, entry: NodeEntry) -> None:
         filesystem.make_subfolder(self._nodes)
@@ -109,11 +133,14 @@ class RegistryFiles:
     def enter(self, generation: int) -> None:
         filesystem.make_subfolder(self._folder(generation))
 
-    def elect(self, generation: int, candidate: NodeEntry) -> str | None:
+    def elect(self, generation: int, candidate: NodeEntry | None) -> str | None:
         """The id of the first candidate."""
         folder = self._folder(generation)
-        if _MASTER not in filesystem.listing(folder) and self._publish(generation, _MASTER, candidate):
-            return candidate.id
+        if _MASTER not in filesystem.listing(folder):
+            if candidate is None:
+                return None
+            if self._publish(generation, _MASTER, candidate):
+                return candidate.id
         master = versioned_json.read(f"{folder}/{_MASTER}", NodeEntry.parse)
         return None if master is None else master.id
 
@@ -122,6 +149,9 @@ class RegistryFiles:
 
     def publish_end(self, generation: int, end: End) -> bool:
         return self._publish(generation, _END, end)
+
+    def publish_resizing(self, generation: int) -> bool:
+        return self._publish(generation, RESIZING, {})
 
     def _publish(self, generation: int, name: str, record: Any) -> bool:
         return filesystem.publish(f"{self._folder(generation)}/{name}", versioned_json.encode(record))
@@ -143,7 +173,7 @@ class GenerationFiles:
         filesystem.touch(f"{self._folder}/{flag}")
 
     def flags(self) -> frozenset[str]:
-        return filesystem.listing(self._folder) & {DONE, ALERTED, WARNED, CUT_SHORT}
+        return filesystem.listing(self._folder) & {DONE, ALERTED, WARNED, CUT_SHORT, RESIZING}
 
     def set(self, name: str, value: Any) -> None:
         """`value` is anything that JSON can hold."""

@@ -199,6 +199,12 @@ class Progress(NamedTuple):
     total: float | None
 
 
+class UsableSizes(NamedTuple):
+    """The numbers of nodes among which a script can divide its batch."""
+
+    nodes: Sequence[int]
+
+
 class OutputSizes(NamedTuple):
     """What a finished task left, by name under output/: bytes, -1 for a folder, None if it wrote nothing."""
 

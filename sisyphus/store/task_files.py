@@ -13,13 +13,27 @@ from sisyphus.base.process import ProcessId
 from sisyphus.base.settings_files import PRIVATE
 from sisyphus.global_constants import JOB_FINISHED_ARCHIVE, JOB_FINISHED_MARKER
 from sisyphus.store import literals
-from sisyphus.store.records import Cause, Claim, Heartbeat, Intent, Outcome, Progress, Restart, Rqmt, Step, Verdict
+from sisyphus.store.records import (
+    Cause,
+    Claim,
+    Heartbeat,
+    Intent,
+    JoinRequest,
+    Outcome,
+    Progress,
+    Restart,
+    Rqmt,
+    Step,
+    UsableSizes,
+    Verdict,
+)
 
 FINISHED = "finished"
 ERROR = "error"
 STOPPED = "stopped"
 PINS = "pins"  # a folder in PRIVATE
 
+_SIZES = "sizes"
 _NUMBERED = re.compile(r"(?:intent|claim|verdict)\.(\d+)")
 _Record = TypeVar("_Record")
 _NOBODY = ProcessId("an unknown host", "", 0, 0)
@@ -118,6 +132,10 @@ class TaskFiles:
     def progress_file(self, number: int) -> str:
         return f"{self.records_folder}/progress.{number}"
 
+    @property
+    def sizes_file(self) -> str:
+        return f"{self.records_folder}/{_SIZES}"
+
     # Reading
 
     def history(self, fresh: bool = False) -> History:
@@ -184,6 +202,25 @@ class TaskFiles:
         mine = (name for name in names if name.startswith(f"restart.{number}."))
         found = (versioned_json.read(f"{self.records_folder}/{name}", Restart.parse) for name in mine)
         return sorted(filter(None, found), key=lambda restart: restart.generation)
+
+    def join_requests(self, number: int) -> dict[int, JoinRequest | None]:
+        """By their numbers, which count from 1. None for one that is damaged."""
+        prefix = f"join.{number}."
+        names = (name for name in filesystem.listing(self.records_folder) if name.startswith(prefix))
+        return {
+            int(name.removeprefix(prefix)): versioned_json.read(f"{self.records_folder}/{name}", JoinRequest.parse)
+            for name in names
+        }
+
+    def usable_sizes(self) -> Sequence[int] | None:
+        """If a script has named any."""
+        found = self._read_if_listed(_SIZES, UsableSizes)
+        return None if found is None else found.nodes
+
+    def usable_among(self, sizes: Sequence[int]) -> Sequence[int]:
+        """The full size always is."""
+        usable = self.usable_sizes() if sizes[1:] else None
+        return sizes if usable is None else [size for size in sizes if size in usable or size == sizes[-1]]
 
     def copied_from(self, record: Intent | Claim | None) -> str | None:
         """The job folder whose submission or worker the record is about, if this one is only a copy of that."""
@@ -296,6 +333,9 @@ class TaskFiles:
     def record_restart(self, number: int, restart: Restart) -> bool:
         path = f"{self.records_folder}/restart.{number}.{restart.generation}"
         return filesystem.publish(path, versioned_json.encode(restart))
+
+    def record_join_request(self, number: int, index: int, request: JoinRequest) -> bool:
+        return filesystem.publish(f"{self.records_folder}/join.{number}.{index}", versioned_json.encode(request))
 
     def mark_stopped(self, why: str) -> None:
         """Nothing starts this id while the marker exists, and its workers end at their next heartbeat."""

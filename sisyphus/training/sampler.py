@@ -9,8 +9,13 @@ import torch
 from torch.utils.data import DataLoader
 
 from sisyphus import runtime
+from sisyphus.base import filesystem, versioned_json
 from sisyphus.base.errors import BadValue, UserError
+from sisyphus.model import task_context
+from sisyphus.store.gang_files import ALERTED, RESIZING
+from sisyphus.store.records import UsableSizes
 from sisyphus.training import agreement, triggers
+from sisyphus.training.launch import log
 from sisyphus.training.progress import FIRST, RecoverInfo, StepInfo, step_after, whole_number
 from sisyphus.training.world import current_world
 
@@ -38,6 +43,7 @@ class Sampler:
         """
         if loader is not None and loader.batch_sampler is not self:
             raise UserError("steps() got a loader with another order. Make it with DataLoader(batch_sampler=sampler).")
+        _keep_to_even_shares(self._batch_size, self._ranks)
         ends = [total, None if epochs is None else epochs * len(self)]
         last = min((end for end in ends if end is not None), default=None)
         while True:
@@ -96,6 +102,34 @@ class Sampler:
                 yield step, share, 0 if step.ends_epoch else int(places[start + size - 1]) + 1
                 step = step_after(step)
             offset = 0
+
+
+def _keep_to_even_shares(batch_size: int, ranks: int) -> None:
+    """Ranks average their gradients alike, so with shares of unequal length another size would train another model."""
+    context = task_context.current()
+    if context is None or not context.sizes:
+        return
+    nodes, full = len(context.hosts), context.sizes[-1]
+    even = [size for size in range(1, full + 1) if batch_size * nodes % (ranks * size) == 0]
+    if agreement.rank() == 0:
+        filesystem.write_atomically(context.sizes_file, versioned_json.encode(UsableSizes(even)))
+        if skipped := [str(size) for size in context.sizes[:-1] if size not in even]:
+            log.warning(
+                "A batch of %d cannot be shared evenly on %s nodes, so that size is not used.",
+                batch_size,
+                " or ".join(skipped),
+            )
+        if full not in even:
+            log.warning(
+                "A batch of %d cannot be shared evenly on all %d nodes, so fewer weigh its samples otherwise.",
+                batch_size,
+                full,
+            )
+    if nodes != full and nodes not in even:
+        agreement.gathered(None)  # the master must find the file
+        runtime.raise_flag(RESIZING)
+        runtime.raise_flag(ALERTED)
+        raise SystemExit(0)
 
 
 def position_of(sampler: Sampler) -> dict[str, Any]:

@@ -13,3 +13,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--force_resume", "--fr", action="store_true", help="run even if the task has failed or cannot resume"
     )
     parser.add_argument("--allocation", help=argparse.SUPPRESS)
+    parser.add_argument("--join", nargs=2, type=int, help=argparse.SUPPRESS)  # the attempt, and the request for it

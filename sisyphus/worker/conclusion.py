@@ -1,22 +1,27 @@
 """What the master does when a generation is over on all nodes: it restarts, or gives the attempt's verdict."""
 
+import contextlib
 import os
 import time
 
+from sisyphus.attempts import joins
 from sisyphus.attempts.claims import ClaimedAttempt
 from sisyphus.attempts.policy import (
+    RESIZED,
     STOPPED_BY_USER,
     is_crash,
     is_failure,
     judge,
     may_restart,
     needs_user,
+    pause_before_restart_s,
     retry_counts,
     with_verdict,
 )
 from sisyphus.attempts.verdicts import give_verdict, newest_step, own_ending, stop_if_cancelled
 from sisyphus.backend import Resources
 from sisyphus.backend.adapter import backend_of
+from sisyphus.base.errors import UserError
 from sisyphus.base.notices import note
 from sisyphus.checkpoints import finding, set_aside
 from sisyphus.checkpoints.kept_copies import series_of
@@ -24,7 +29,7 @@ from sisyphus.checkpoints.set_aside import Trial
 from sisyphus.engine import EngineBase
 from sisyphus.rendezvous.gang import Gang
 from sisyphus.store import faulty_hosts
-from sisyphus.store.gang_files import ALERTED, CUT_SHORT, DONE, WARNED, GenerationFiles
+from sisyphus.store.gang_files import ALERTED, CUT_SHORT, DONE, RESIZING, WARNED, GenerationFiles
 from sisyphus.store.hints import notify_managers
 from sisyphus.store.job_folder import JobFolder
 from sisyphus.store.records import Cause, Outcome, Policy, Restart, Step
@@ -60,8 +65,11 @@ class Conclusion:
         restart = _reconsider_checkpoint(files, self._policy, number, restart)
         outcome = restart.outcome
         if obstacle is not None or not may_restart(self._policy, files.history(), number, restart):
-            is_short = obstacle is not None and obstacle.cause is Cause.LOST and self._claimed.claim.spares
-            return outcome._replace(detail=f"{outcome.detail}, and no spare is left") if is_short else outcome
+            claim = self._claimed.claim
+            if obstacle is None or obstacle.cause is not Cause.LOST or not claim.survives_losses:
+                return outcome
+            lack = "too few nodes are left" if claim.sizes else "no spare is left"
+            return outcome._replace(detail=f"{outcome.detail}, and {lack}")
         if files.record_restart(number, restart):
             after = f" in {self.pause_s:g} s" if self.pause_s else ""
             note(files.log, f"{self._described(outcome)}. Restarting{after} in the same allocation.")
@@ -70,7 +78,11 @@ class Conclusion:
 
     @property
     def pause_s(self) -> float:
-        return 0 if self._policy.recovery is None else self._policy.recovery.after
+        """Once the restart is on record."""
+        with contextlib.suppress(OSError):
+            has_stepped = self._files.progress(self._claimed.number) is not None
+            return pause_before_restart_s(self._policy.recovery, self._files.history(), has_stepped)
+        return 0
 
     def _warning(self, generation: int) -> str:
         """Of what went wrong after the work was done."""
@@ -93,6 +105,8 @@ class Conclusion:
             return outcome
         if WARNED in flags:
             return Outcome(Cause.INTERRUPTED, "it stopped after the warning of its time limit", planned=True)
+        if RESIZING in flags and ALERTED in flags:
+            return RESIZED
         if policy.done_file is not None:
             return Outcome(Cause.INTERRUPTED, f"it exited with status 0, but there is no {policy.done_file}")
         return Outcome(Cause.INTERRUPTED, "it exited with status 0 after a signal, without saying that it was done")
@@ -102,7 +116,16 @@ class Conclusion:
             one_host = gang.latest is not None and len(set(gang.latest.roster.hosts)) == 1
             JobFolder(self._files.job_folder).record_output_sizes(outputs if one_host else None)
         if self._give_verdict(outcome, was_signalled):
-            self._tell_engine(has_lost_nodes=gang.has_lost_nodes and self._claimed.claim.spares > 0)
+            self._cancel_joining_nodes()
+            self._tell_engine(has_lost_nodes=gang.has_lost_nodes and self._claimed.claim.survives_losses)
+
+    def _cancel_joining_nodes(self) -> None:
+        """A manager does this too, but none may be running."""
+        if self._claimed.claim.sizes and not self._backend.queues_in_manager:
+            try:
+                joins.cancel_leftovers(self._backend, self._files, self._files.history(), self._claimed.number)
+            except (OSError, UserError) as error:
+                note(self._files.log, f"The nodes that were to join may still be queued: {error}")
 
     def _give_verdict(self, outcome: Outcome, was_signalled: bool) -> bool:
         files, claimed = self._files, self._claimed
@@ -126,7 +149,7 @@ class Conclusion:
             return
         verdict = files.verdict(claimed.number)
         goes_on = verdict.step is Step.SUBMIT
-        if goes_on and verdict.outcome.planned and self._policy.recovery is not None:
+        if goes_on and verdict.outcome.planned and self._policy.recovery is not None and not claimed.request:
             resources = Resources(resources, avoid=faulty_hosts.current() or None)
             if answer := self._backend.node().requeue(resources, faulty_hosts.expired()):
                 note(files.log, answer)
@@ -140,6 +163,8 @@ class Conclusion:
 
     def _described(self, outcome: Outcome) -> str:
         other_log = f" (see {outcome.log})" if outcome.log not in (None, self._files.name("log")) else ""
+        if outcome.resizing:
+            return f"{outcome.detail[0].upper()}{outcome.detail[1:]}{other_log}"
         return f"{outcome.cause.value.replace('_', ' ').capitalize()}: {outcome.detail}{other_log}"
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from sisyphus import global_settings as gs
 from sisyphus.attempts.claims import ClaimedAttempt
 from sisyphus.attempts.logs import banner, run_name
-from sisyphus.attempts.policy import continues_run, is_kill, runs_of
+from sisyphus.attempts.policy import RESIZED, continues_run, is_kill, runs_of
 from sisyphus.backend import Allocation
 from sisyphus.base import descendants, filesystem
 from sisyphus.base.descendants import Shutdown
@@ -32,7 +32,7 @@ from sisyphus.store.task_files import TaskFiles
 from sisyphus.worker.failures import last_words
 from sisyphus.worker.node import NodeProcesses
 from sisyphus.worker.task_process import Assignment
-from sisyphus.worker.watchdog import Watchdog
+from sisyphus.worker.watchdog import NextCheckpoint, Watchdog
 
 _HANDLER_PAUSE_S = 0.25  # a rank that is still starting may install its handler later
 _STACK_DUMP_S = 5
@@ -56,12 +56,22 @@ def open_log(files: TaskFiles, allocation: Allocation, claimed: ClaimedAttempt) 
 
 def join_gang(files: TaskFiles, allocation: Allocation, claimed: ClaimedAttempt) -> Gang:
     claim, name = claimed.claim, allocation.node_name or host_name()
-    if claim.workers == 1:
+    if not claim.has_registry:
         return SoloGang(name)
     network = Network(port_range(gs.MASTER_PORT_RANGE))
     gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "")
-    entry = NodeEntry(os.urandom(8).hex(), ProcessId.own(), network.addresses, gpus, name=name)
-    rules = Rules(claim.nodes, claim.workers, gs.HEARTBEAT_TIMEOUT, gs.RENDEZVOUS_TIMEOUT, allocation.hosts)
+    entry = NodeEntry(
+        os.urandom(8).hex(),
+        ProcessId.own(),
+        network.addresses,
+        gpus,
+        name=name,
+        request=claimed.request,
+        time=time.time(),
+    )
+    rules = Rules(
+        claim.sizes or [claim.nodes], claim.workers, gs.HEARTBEAT_TIMEOUT, gs.RENDEZVOUS_TIMEOUT, allocation.hosts
+    )
     return RegistryGang(RegistryFiles(files, claimed.number), entry, rules, network)
 
 
@@ -74,7 +84,7 @@ def announce(
     roster, node_rank = generation.roster, generation.node_rank
     earlier = [attempt for attempt in claimed.history.attempts if attempt.number < claimed.number]
     log, name = files.log, run_name(claimed.number, generation.restarts)
-    if claimed.claim.workers > 1:
+    if claimed.claim.has_registry:
         log = files.node_log(node_rank)
         banner(log, name, f"node {node_rank} of {len(roster.hosts)}")
         if node_rank == 0:
@@ -98,6 +108,8 @@ def announce(
         node_names=roster.names,
         meeting=f"{roster.ids[0]}.{generation.number}",
         exclusive_cpus=allocation.cpus if claimed.spec.resources.get("exclusive") is True else None,
+        sizes=claimed.claim.sizes,
+        sizes_file=files.sizes_file,
     )
     intent = claimed.history.last_intent
     elsewhere = intent is None or intent.submitter.host != host_name()
@@ -116,7 +128,9 @@ class TaskRun:
         self._shared = gang_files.GenerationFiles(self._context.board)
         self._warned_pids: set[int] = set()
         self._warn_again_at = math.inf
-        self._is_warned = False
+        self._is_warned = self._is_asked_to_save = False
+        self._next_checkpoint: NextCheckpoint | None = None  # while the gang can grow
+        self._number = number
         self._watchdog: Watchdog | None = None
         rules = policy.recovery
         if rules is not None and self._context.node_rank == 0:
@@ -133,19 +147,39 @@ class TaskRun:
         """What there is to report."""
         outcome = self.node.advance(now)
         with contextlib.suppress(OSError):
+            if self._gang.latest is not None and self._gang.latest.is_resizing:
+                self._ask_to_save()
             if now >= self._warn_again_at:
                 self._warn_ranks(now)
+            if outcome is None and self._should_grow_now(now):
+                return RESIZED
             if self._watchdog is not None and (hang := self._watchdog.advance(now)) is not None:
                 return outcome if outcome is not None and outcome.cause is not Cause.SUCCEEDED else hang
         return outcome
 
+    def _should_grow_now(self, now: float) -> bool:
+        """A script that cannot save on request loses the least if it is stopped right after a save of its own."""
+        if not self._gang.can_grow or self._is_warned or self._policy.checkpoints is None:
+            self._next_checkpoint = None
+            return False
+        if self._next_checkpoint is None:
+            self._next_checkpoint = NextCheckpoint(self._files.job_folder, self._policy.checkpoints)
+            note(self._files.log, "More nodes are ready. They join once the training has saved.")
+        if not self._next_checkpoint.has_come(now):
+            return False
+        progress = self._files.progress(self._number)
+        return gang_files.DONE not in self._shared.flags() and (progress is None or progress.step != progress.total)
+
     def report(self, outcome: Outcome) -> None:
+        # Scripts exit in many ways once they have saved. A true failure will show again in the next run.
+        may_have_saved = self._is_asked_to_save and not outcome.hung and self._has_heard()
         if outcome.cause is Cause.SUCCEEDED:
             self._gang.report_success()
-        elif self._is_warned and not outcome.hung and (self._warned_pids or gang_files.ALERTED in self._shared.flags()):
-            # Scripts exit in many ways once they have saved. A true failure will show again in the next attempt.
+        elif may_have_saved and self._is_warned:
             detail = f"it stopped after the warning of its time limit ({outcome.detail})"
             self._gang.report_failure(Outcome(Cause.INTERRUPTED, detail, outcome.log, planned=True))
+        elif may_have_saved and not outcome.resizing:
+            self._gang.report_failure(RESIZED._replace(detail=f"{RESIZED.detail} ({outcome.detail})", log=outcome.log))
         elif self.node.lacks_step and self._gang.has_lost_nodes:
             # With enable_stepmgr, steps are managed on the batch host. So a restart here would fail too.
             detail = f"Slurm starts no more steps in this job, which has lost a node ({outcome.detail})"
@@ -165,11 +199,19 @@ class TaskRun:
             return
         with contextlib.suppress(OSError):  # then it is tried again
             self._shared.raise_flag(gang_files.WARNED)
-            filesystem.touch(self._context.stop_flag)
-            self._is_warned, self._warn_again_at = True, 0
+            self._ask_to_save()
+            self._is_warned = True
             if self._context.node_rank == 0:
                 reason = "The user has stopped it" if self._files.is_stopped() else "The time limit is near"
                 note(self._files.log, f"{reason}. The task is asked to save and stop.")
+
+    def _ask_to_save(self) -> None:
+        if not self._is_asked_to_save:
+            filesystem.touch(self._context.stop_flag)
+            self._is_asked_to_save, self._warn_again_at = True, 0
+
+    def _has_heard(self) -> bool:
+        return bool(self._warned_pids) or gang_files.ALERTED in self._shared.flags()
 
     def _warn_ranks(self, now: float) -> None:
         """Only those that have a handler, because USR1 kills all others."""

@@ -7,7 +7,7 @@ import signal
 import time
 
 from sisyphus import global_settings as gs
-from sisyphus.attempts.claims import ON_ITS_OWN, ClaimRefused, TaskSpec, admit, await_predecessor
+from sisyphus.attempts.claims import ON_ITS_OWN, ClaimRefused, TaskSpec, admit, admit_to_running, await_predecessor
 from sisyphus.backend import Allocation, Resources
 from sisyphus.backend.adapter import backend_of
 from sisyphus.base import settings_files
@@ -53,7 +53,10 @@ def _supervise(options: argparse.Namespace) -> int:
     by_hand = not to_log_only and os.isatty(0) and os.isatty(1)
 
     try:
-        claimed = admit(files, backend, allocation, lambda: _ask_job(files), options.force_resume or by_hand)
+        if options.join:
+            claimed = admit_to_running(files, *options.join)
+        else:
+            claimed = admit(files, backend, allocation, lambda: _ask_job(files), options.force_resume or by_hand)
     except ClaimRefused as reason:
         logging.info("Not running %s.%s of %s: %s.", files.task_name, files.task_id, options.jobdir, reason)
         return 0
@@ -63,7 +66,7 @@ def _supervise(options: argparse.Namespace) -> int:
     for number in (signal.SIGUSR1, signal.SIGUSR2):  # meant for the task, but often sent to its whole group
         signals.ignore(number)
     output = OutputMode.LOG if to_log_only else OutputMode.TERMINAL if by_hand else OutputMode.LOG_AND_ECHO
-    processes = Children(allocation.id, signals, grace_s(claimed.spec.policy))
+    processes = Children(str(claimed.claim.allocation), signals, grace_s(claimed.spec.policy))
     outcome = Supervisor(files, engine, allocation, claimed, signals, processes, output).run()
     return int(by_hand and (outcome is None or outcome.cause is not Cause.SUCCEEDED))
 

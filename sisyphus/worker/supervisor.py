@@ -45,9 +45,9 @@ class OutputMode(enum.Enum):
 class _Fence:
     """Whether the attempt is still this allocation's."""
 
-    def __init__(self, files: TaskFiles, claimed: ClaimedAttempt, allocation_id: str) -> None:
+    def __init__(self, files: TaskFiles, claimed: ClaimedAttempt) -> None:
         self.is_current = True
-        self._files, self._number, self._allocation_id = files, claimed.number, allocation_id
+        self._files, self._number, self._allocation_id = files, claimed.number, str(claimed.claim.allocation)
         self._checked_at = claimed.admitted_at
 
     def check(self) -> bool:
@@ -80,7 +80,7 @@ class Supervisor:
         self._files, self._engine, self._allocation, self._claimed = files, engine, allocation, claimed
         self._signals, self._children, self._output = signals, children, output
         self._conclusion = Conclusion(files, engine, claimed)
-        self._fence = _Fence(files, claimed, allocation.id)
+        self._fence = _Fence(files, claimed)
         self._usage: UsageRecorder | None = None
         self._echo: Echo | None = None
         self._run: TaskRun | None = None  # until its processes are gone
@@ -172,8 +172,8 @@ class Supervisor:
             case Do.MEASURE_USAGE:
                 self._recorder()
             case Do.CLEAR_HOST:
-                # Only a spare may share its host with the dead node that it replaces.
-                return self._perform(Do.KILL) if self._claimed.claim.spares else Seen.PROCESSES_GONE
+                # Only a spare or a survivor may share its host with a dead node.
+                return self._perform(Do.KILL) if self._claimed.claim.survives_losses else Seen.PROCESSES_GONE
             case Do.START_TASK:
                 return self._start_task()
             case Do.WARN if run:
@@ -252,7 +252,7 @@ class Supervisor:
         if is_due:
             self._beat_at = now + beat_interval_s(gs.HEARTBEAT_TIMEOUT)
         awaits_verdict = gang.obstacle is not None or self._generation_end() is not None
-        if is_due or (awaits_verdict and self._claimed.claim.workers > 1):
+        if is_due or (awaits_verdict and self._claimed.claim.has_registry):
             self._fence.check()
         if not self._is_superseded():
             gang.advance(now)
@@ -313,7 +313,7 @@ class Supervisor:
 
     def _remaining(self) -> set[int]:
         has_launched = self._run is not None and self._run.node.has_launcher
-        return self._children.remaining(has_neighbours=self._claimed.claim.workers > 1 or has_launched)
+        return self._children.remaining(has_neighbours=self._claimed.claim.has_registry or has_launched)
 
     def _recorder(self) -> UsageRecorder:
         if self._usage is None:

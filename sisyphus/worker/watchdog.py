@@ -1,4 +1,4 @@
-"""Notices ranks that are alive but get nowhere: during a training, or after they have said that they are done."""
+"""Watches the ranks from outside: whether they have saved, and whether they hang, during their work or after it."""
 
 import contextlib
 import os
@@ -15,11 +15,12 @@ from sisyphus.base.process import Lease
 from sisyphus.checkpoints import finding
 from sisyphus.model.task_context import TaskContext
 from sisyphus.store.gang_files import DONE, ENDING, IDLE, GenerationFiles
-from sisyphus.store.records import Cause, Outcome, Policy, RecoveryRules
+from sisyphus.store.records import Cause, CheckpointLayout, Outcome, Policy, RecoveryRules
 from sisyphus.store.task_files import TaskFiles
 from sisyphus.worker.failures import outcome_of_status
 
 _LOOKS_PER_TIMEOUT = 5
+_CHECKPOINT_PAUSE_S = 0.2
 _STARTUP_IN_TIMEOUTS = 5
 _SHORTEST_STARTUP_S = 60
 _LOOKS_PER_PATIENCE = 5
@@ -88,6 +89,23 @@ class Watchdog:
             with contextlib.suppress(OSError), open(log, "rb") as file:  # on NFS, stat alone may be a minute old
                 total += file.seek(0, os.SEEK_END)
         return total
+
+
+class NextCheckpoint:
+    """The first whole one that is newer than all which are whole now."""
+
+    def __init__(self, job_folder: str, layout: CheckpointLayout) -> None:
+        self._folder, self._layout = finding.root_of(job_folder, layout), layout
+        newest = finding.newest_whole(job_folder, layout)
+        self._before = -1 if newest is None else newest.step
+        self._look_at = 0.0
+
+    def has_come(self, now: float) -> bool:
+        if now < self._look_at:
+            return False
+        self._look_at = now + _CHECKPOINT_PAUSE_S
+        newer = (path for step, path in finding.candidates(self._folder, self._layout) if step > self._before)
+        return any(not finding.flaw_of(path, self._layout) for path in newer)
 
 
 class Rank(NamedTuple):

@@ -157,7 +157,7 @@ class World:
     def __init__(self, seed, nodes=None, spares=None, has_faults=True):
         self.random, self.now, self.acting, self.verdict = random.Random(seed), 0.0, [], None
         nodes, spares = nodes or self.random.randint(1, 4), self.random.randint(1, 4) if spares is None else spares
-        self.rules = Rules(nodes, nodes + spares, TIMEOUT_S, 600)
+        self.rules = Rules([nodes], nodes + spares, TIMEOUT_S, 600)
         self.nodes = [Node(self, index) for index in range(nodes + spares)]
         self.files = Filesystem(self)
         self.has_faults = has_faults

@@ -158,7 +158,7 @@ def join(tmp_path):
         files = RegistryFiles(TaskFiles(str(tmp_path), "run", 1), 1)
         entry = NodeEntry(os.urandom(8).hex(), ProcessId.own(), [], "")
         gang = RegistryGang(
-            files, entry, Rules(n_nodes, n_nodes + spares, TIMEOUT_S, 100, expected_hosts), Network(None)
+            files, entry, Rules([n_nodes], n_nodes + spares, TIMEOUT_S, 100, expected_hosts), Network(None)
         )
         gangs.append(gang)
         gang.advance(0)
