@@ -5,7 +5,7 @@ import logging
 import multiprocessing
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, SupportsIndex
 
 from sisyphus import runtime
@@ -55,10 +55,13 @@ def job_folder() -> str | None:
 
 
 log = logging.getLogger("sisyphus.training")
+before_done: list[Callable[[], None]] = []  # each waits for results that are still being written, or raises
 
 
 def done() -> None:
     """Says that this rank's results are written, and on rank 0 that the training is complete. Call it last."""
+    for finish in before_done:
+        finish()
     if place().rank == 0:  # the others may get here while it is still writing
         runtime.raise_flag(gang_files.DONE)
     context = task_context.current()
