@@ -1,7 +1,8 @@
 """Drives the real registry code from a seed, on a simulated filesystem and network with a simulated clock.
 
 Between any two file operations of a node, other nodes may act, and the node may crash. Listings and entries come from
-stale caches, a name once missed stays missing, and there are no locks.
+stale caches, a name once missed stays missing, and there are no locks. An elastic attempt may start short of nodes, and
+further ones join it at any time.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import random
 from collections import defaultdict
 from unittest import mock
 
+from sisyphus.attempts.policy import RESIZED
 from sisyphus.base import versioned_json
 from sisyphus.base.process import ProcessId
 from sisyphus.rendezvous.master import Rules
@@ -21,6 +23,7 @@ from sisyphus.store.task_files import TaskFiles
 
 TIMEOUT_S = 30
 FAULTS_END_S = 300
+SETTLED_S = 600  # by then an elastic attempt has taken in all that it can
 
 
 class Violation(Exception):
@@ -103,8 +106,8 @@ class Network:
 class Node:
     """Does what a supervisor does with its gang."""
 
-    def __init__(self, world, index):
-        self.world, self.index, self.cache, self.gang = world, index, {}, None
+    def __init__(self, world, index, request=0):
+        self.world, self.index, self.request, self.cache, self.gang = world, index, request, {}, None
         self.is_dead = self.is_cut = self.is_frozen = False
         self.ranks_of = None  # the generation whose ranks are alive here
         self.served = -1
@@ -114,6 +117,7 @@ class Node:
         world = self.world
         if self.gang is None:
             entry = NodeEntry(str(self.index), ProcessId(f"host{self.index}", "", 1, 1), Network(self).addresses, "")
+            entry = entry._replace(request=self.request)
             self.gang = RegistryGang(RegistryFiles(TaskFiles("/job", "run", 1), 1), entry, world.rules, Network(self))
         gang = self.gang
         gang.advance(world.now + self.index * 1000)  # no two clocks agree
@@ -147,20 +151,31 @@ class Node:
             if world.now >= self.stops_at:
                 self.ranks_of = self.stops_at = None
                 self.gang.confirm_stop()
-        elif world.now > FAULTS_END_S:
+        elif world.now > (SETTLED_S if world.is_elastic else FAULTS_END_S):
+            world.check_size(latest.roster)
             self.gang.report_success()
-        elif chance < 0.02:
+        elif latest.is_resizing and chance < 0.3:
+            self.gang.report_failure(RESIZED)
+        elif world.now > FAULTS_END_S:
+            pass
+        elif self.request and chance > 0.998:
+            self.gang.give_up(Outcome(Cause.INTERRUPTED, "its allocation is preempted"))
+        elif chance < (0.005 if world.is_elastic else 0.02):
             self.gang.report_failure(Outcome(Cause.FAILED, "a rank failed"), is_unfit=chance < 0.002)
 
 
 class World:
-    def __init__(self, seed, nodes=None, spares=None, has_faults=True):
+    def __init__(self, seed, nodes=None, spares=None, has_faults=True, is_elastic=False):
         self.random, self.now, self.acting, self.verdict = random.Random(seed), 0.0, [], None
         nodes, spares = nodes or self.random.randint(1, 4), self.random.randint(1, 4) if spares is None else spares
-        self.rules = Rules([nodes], nodes + spares, TIMEOUT_S, 600)
-        self.nodes = [Node(self, index) for index in range(nodes + spares)]
+        sizes, workers = [nodes], nodes + spares
+        if is_elastic:
+            sizes = sorted(self.random.sample(range(1, 7), self.random.randint(2, 4)))
+            workers = self.random.randint(sizes[0], sizes[-1] + 1)
+        self.is_elastic, self.rules = is_elastic, Rules(sizes, workers, TIMEOUT_S, 600)
+        self.nodes = [Node(self, index) for index in range(workers)]
         self.files = Filesystem(self)
-        self.has_faults = has_faults
+        self.has_faults, self.has_checked_size = has_faults, False
         self.listing_cache_s = self.random.choice([0, 3, 20, 60]) * has_faults
         self.crash_chance = self.random.choice([0, 0.0003, 0.003])
         self.masters, self.rosters = defaultdict(set), defaultdict(list)
@@ -187,7 +202,10 @@ class World:
     def _inject_faults(self):
         node, chance = self.random.choice(self.nodes), self.random.random()
         if self.now > FAULTS_END_S:
-            node.is_cut = False
+            for one in self.nodes if self.is_elastic else [node]:
+                one.is_cut = False
+        elif self.is_elastic and chance > 0.985:
+            self.nodes.append(Node(self, len(self.nodes), request=len(self.nodes)))
         elif chance < 0.004:
             node.is_cut = not node.is_cut
         elif chance < 0.008:
@@ -223,6 +241,18 @@ class World:
             self.rosters[gang.latest.number].append(gang.latest.roster)
         if len(self.masters[gang._number]) > 1 or (gang.latest and len(self.rosters[gang.latest.number]) > 1):
             raise Violation("one generation has two masters or two rosters")
+        if gang.latest is not None and len(set(gang.latest.roster.ids)) not in self.rules.sizes:
+            raise Violation("a roster has a size that the task cannot use")
+
+    def check_size(self, roster):
+        """Long after the last fault. Ranks that have reported their success may have left already."""
+        if self.is_elastic and not self.has_checked_size:
+            self.has_checked_size, alive = True, sum(not node.is_dead for node in self.nodes)
+            if len(roster.ids) != max(size for size in self.rules.sizes if size <= alive):
+                raise Violation(f"it runs on {len(roster.ids)} nodes, with {alive} alive")
+
+    def sizes_used(self):
+        return [len(rosters[0].ids) for _, rosters in sorted(self.rosters.items()) if rosters]
 
     def give_verdict(self, outcome):
         if any(node.ranks_of is not None and not node.is_frozen for node in self.nodes):
