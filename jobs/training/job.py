@@ -172,10 +172,12 @@ class TrainingJob(RecoverableJob):
         yield self._task({**self.rqmt, "nodes": self.nodes}, ["srun"] if self.launcher == "srun" else [], sizes)
 
     def _usable_sizes(self) -> list[int]:
-        given = [self.args, self.resume_args, self.launcher_args, self.env]
-        accumulations = script_arguments.parts_of_kind(Accumulation, given)
-        full = Shape(self.nodes, self.procs_per_node, self._groups(), [one.steps for one in accumulations])
+        full = Shape(self.nodes, self.procs_per_node, self._groups(), self._accumulations())
         return usable_sizes(full, self.min_nodes, self._mode, self.launcher, self.parallel)
+
+    def _accumulations(self) -> list[int]:
+        given = [self.args, self.resume_args, self.launcher_args, self.env]
+        return sorted({one.steps for one in script_arguments.parts_of_kind(Accumulation, given)})
 
     def _warn_of_shared_gpus(self) -> None:
         gpus = units.number_in(self.rqmt.get("gpu") or 0) or 0
@@ -299,6 +301,9 @@ class _Traits(CheckpointTraits):
 
     def variables(self) -> dict[str, str]:
         return {name: self._foreseen(value) for name, value in self.job.env.items()}
+
+    def accumulation(self, nodes: int) -> list[int]:
+        return [steps * self.job.nodes // nodes for steps in self.job._accumulations()]
 
     def _foreseen(self, value: Any) -> str:
         return script_arguments.foreseen(self.job._placeholders(self.job.nodes), value)

@@ -61,6 +61,10 @@ class Traits:
         """Those that it sets for its ranks."""
         return {}
 
+    def accumulation(self, nodes: int) -> list[int]:
+        """The values of its placeholders for gradient accumulation on this many nodes."""
+        return []
+
     def groups(self) -> list[PlannedGroup]:
         return []
 
