@@ -1,5 +1,6 @@
 """Reads the requirements that mean the same to every scheduler, and finds a task its partition."""
 
+import contextlib
 import math
 import re
 import shlex
@@ -11,6 +12,7 @@ from sisyphus.backend.values import Rqmt
 from sisyphus.base import notices, units
 from sisyphus.base.errors import BadValue
 from sisyphus.base.hostlist import TooLarge, expand_hosts
+from sisyphus.engines import sizes
 from sisyphus.engines.partitions import Partition, choose
 
 SiteLimits = Callable[[], dict[str, dict[str, float]]]  # the most `time` and `mem` by partition; "" is the default
@@ -96,11 +98,31 @@ def place(
     if table:
         wanted_time = rqmt.get("time")
         may_cap = raised | ({"time": 0} if request.is_resumable else {})
-        chosen, rqmt = choose(table, partition_names(rqmt), rqmt, workers, may_cap)
+        chosen, rqmt = _choose_largest(table, request, rqmt, workers, may_cap)
         if rqmt.get("time") != wanted_time and "time" not in raised:
             capped = f"time={wanted_time:g} is capped at the {rqmt['time']:g} h of {chosen[0].name}"
             notices.warn("capped time", f"{capped}; the task can resume.", request.origin)
     return chosen, _capped(rqmt, raised, [one.name for one in chosen] or partition_names(rqmt), site_limits)
+
+
+def _choose_largest(
+    table: Sequence[Partition], request: Request, rqmt: Rqmt, workers: int, may_cap: Mapping[str, float]
+) -> tuple[list[Partition], Rqmt]:
+    """If no partition takes all of an elastic task's nodes, they are cut down to the most that one does."""
+    counts = sizes.worker_counts(request.resources) if request.resources.is_elastic else [workers]
+    limits = {one.max_nodes for one in table if one.max_nodes is not None and one.max_nodes in counts}
+    *larger, least = sorted({counts[0], counts[-1], *limits}, reverse=True)
+    for count in larger:
+        with contextlib.suppress(Refused):
+            chosen, rqmt = choose(table, partition_names(rqmt), rqmt, count, may_cap)
+            break
+    else:
+        count = least
+        chosen, rqmt = choose(table, partition_names(rqmt), rqmt, count, may_cap)
+    if count == counts[0]:
+        return chosen, rqmt
+    sizes.warn_if_always_short(request, count, f"partition {chosen[0].name}")
+    return chosen, dict(sizes.with_workers(Resources(rqmt), count))
 
 
 def _capped(rqmt: Rqmt, raised: Mapping[str, float], names: list[str], site_limits: SiteLimits) -> Rqmt:

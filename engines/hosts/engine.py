@@ -29,6 +29,7 @@ from sisyphus.base import filesystem, notices
 from sisyphus.base.notices import counted
 from sisyphus.base.process import host_name
 from sisyphus.engine import BackendEngine
+from sisyphus.engines import sizes
 from sisyphus.engines.hosts.pool import Demand, Host, Pool, place, suitable
 from sisyphus.engines.hosts.runners import Connections, Failure, Runner
 from sisyphus.engines.spool import SpoolBackend, starter
@@ -132,12 +133,14 @@ class HostsBackend(SpoolBackend):
         if unknown := ", ".join(sorted(demand.only - {host.name for host in hosts})):
             raise Refused(f"its nodelist has {unknown}, but the engine's hosts do not. Correct one of them.")
         if (found := len(suitable(hosts, demand))) < demand.workers:
-            keys = [key for key in ("nodes", "spare_nodes", "gpu", "nodelist", "exclude") if resources.get(key)]
+            counts = ["min_nodes"] if resources.is_elastic else ["nodes", "spare_nodes"]
+            keys = [key for key in (*counts, "gpu", "nodelist", "exclude") if resources.get(key)]
             raise Refused(
                 f"{', '.join(f'{key}={resources[key]}' for key in keys)} needs {counted(demand.workers, 'host')} with "
                 f"{counted(demand.slots, 'slot')}, but that fits {found} of the engine's {len(hosts)}. "
                 "Ask for less, or add hosts, or slots as in `node1 slots=8`."
             )
+        sizes.warn_if_always_short(request, found, "the hosts engine")
         return Placement(resources)
 
     def render(self, submission: Submission) -> Preview:
@@ -284,8 +287,9 @@ class HostsBackend(SpoolBackend):
 
 
 def _demand(resources: Resources) -> Demand:
-    hosts = map(frozenset, (resources.nodelist, resources.exclude, resources.avoid))
-    return Demand(resources.nodes + resources.spare_nodes, max(1, resources.gpu), *hosts)
+    only, never, avoid = map(frozenset, (resources.nodelist, resources.exclude, resources.avoid))
+    counts = sizes.worker_counts(resources)
+    return Demand(counts[-1], max(1, resources.gpu), only, never, avoid, optional=len(counts) - 1)
 
 
 def _is_abandoned(entry: SpoolEntry) -> bool:

@@ -98,11 +98,12 @@ class Pool:
 
 
 class Demand(NamedTuple):
-    workers: int  # each on a host of its own
+    workers: int  # the fewest with which it starts, each on a host of its own
     slots: int  # on each
     only: frozenset[str] = frozenset()
     never: frozenset[str] = frozenset()
     avoid: frozenset[str] = frozenset()
+    optional: int = 0  # further workers, as far as hosts are free
 
 
 def suitable(hosts: Sequence[Host], demand: Demand, without: Collection[str] = ()) -> list[Host]:
@@ -127,8 +128,8 @@ def place(hosts: Sequence[Host], taken: Mapping[str, Collection[int]], demand: D
     }
     # The fullest first, which keeps whole hosts free for the tasks that need them.
     order = sorted(free, key=lambda name: (name in demand.avoid, len(free[name])))
-    chosen = [name for name in order if len(free[name]) >= demand.slots][: demand.workers]
-    return [HostSlots(name, free[name][: demand.slots]) for name in chosen] if len(chosen) == demand.workers else None
+    chosen = [name for name in order if len(free[name]) >= demand.slots][: demand.workers + demand.optional]
+    return [HostSlots(name, free[name][: demand.slots]) for name in chosen] if len(chosen) >= demand.workers else None
 
 
 def read_hostfile(path: str) -> list[Host]:

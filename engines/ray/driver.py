@@ -1,6 +1,7 @@
 """The process that talks to Ray for a manager, which so has none of Ray's threads, signal handlers or sudden exits.
 
 An entry of the spool becomes a detached placement group with one detached actor in each bundle, which runs a starter.
+For an elastic one, a further actor makes a group for each worker.
 """
 
 import contextlib
@@ -12,14 +13,15 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Mapping
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError
 from sisyphus.base.ipc import Channel, Message
+from sisyphus.engines.ray import actors
+from sisyphus.engines.ray.actors import Order, RayNode
+from sisyphus.engines.spool.entries import SpoolEntry
 from sisyphus.engines.spool.starter import call_of_main
 
 NAMESPACE = "uphill"
@@ -28,17 +30,8 @@ _PAUSE_S = 0.2
 _NODES_EVERY_S = 10
 _CONNECT_WITHIN_S = 10
 _LINGER_S = 1  # Ray drops an actor whose creator leaves before the request has gone out
-_FAILURE_KEPT_S = 30
 _ANSWER_WITHIN_S = 120
 _MOST_UNANSWERED = 32  # more could fill the socket, and then sending would block
-
-
-class RayNode(NamedTuple):
-    id: str
-    name: str
-    address: str
-    is_alive: bool
-    resources: Mapping[str, float]
 
 
 class Cluster:
@@ -81,12 +74,13 @@ class Cluster:
     def room(self) -> int:
         return max(0, _MOST_UNANSWERED - self._unanswered) if self.is_connected() else 0
 
-    def ask(self, action: str, entry_id: str, **details: object) -> None:
+    def ask(self, action: str, entry: SpoolEntry, **details: object) -> None:
         """Only if there is `room`. If the driver has just died, the next one is told to watch what was spooled."""
         if self._channel is not None:
             self._unanswered += 1
+            details |= {"id": entry.id, "workers": entry.header.workers, "is_elastic": entry.header.is_elastic}
             with contextlib.suppress(OSError):
-                self._channel.send_while_listening({"do": action, "id": entry_id, **details})
+                self._channel.send_while_listening({"do": action, **details})
 
     def failures(self) -> list[Message]:
         self._read()
@@ -169,48 +163,12 @@ def main() -> None:
             channel.send({"error": " ".join(str(error).split()) or type(error).__name__})
 
 
-def _actor_class() -> type:
-    """Ray sends a local class by value, so its own Python need not have Uphill."""
-
-    class UphillWorker:
-        def __init__(self, argv: list[str], is_alone: bool) -> None:
-            import ray
-
-            self._group = ray.util.get_current_placement_group()
-            self._failure = ""
-            self._has_ended = threading.Event()
-            threading.Thread(target=self._run, args=(argv, is_alone), daemon=True).start()
-
-        def failure(self) -> str:
-            self._has_ended.wait()
-            return self._failure
-
-        def _run(self, argv: list[str], is_alone: bool) -> None:
-            import ray
-
-            try:
-                ended = subprocess.run(argv, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, start_new_session=True)
-                if ended.returncode:
-                    self._failure = f"status {ended.returncode}: {ended.stderr.decode(errors='replace').strip()}"
-            except OSError as error:
-                self._failure = f"{argv[0]}: {error.strerror}"
-            if self._failure:
-                self._failure = f"{socket.gethostname()} cannot start a worker: {self._failure}"
-            self._has_ended.set()
-            # A starter succeeds only once all workers have ended. If it failed, the others release the group.
-            if not self._failure or is_alone:
-                time.sleep(_FAILURE_KEPT_S if self._failure else 0)
-                assert self._group is not None
-                ray.util.remove_placement_group(self._group)
-
-    return UphillWorker
-
-
 class _Driver:
     def __init__(self, ray: Any, channel: Channel) -> None:
         self._ray = ray
         self._channel = channel
-        self._actor = ray.remote(_actor_class())
+        ray.cloudpickle.register_pickle_by_value(actors)
+        self._worker, self._keeper = ray.remote(actors.UphillWorker), ray.remote(actors.UphillKeeper)
         self._watched: dict[Any, str] = {}  # entry ids, by Ray's reference to an actor's end
         self._nodes_at = 0.0
 
@@ -230,16 +188,11 @@ class _Driver:
     def _report(self) -> None:
         if time.monotonic() >= self._nodes_at:
             self._nodes_at = time.monotonic() + _NODES_EVERY_S
-            keys = ("NodeID", "NodeManagerHostname", "NodeManagerAddress", "Alive", "Resources")
-            self._tell({"nodes": [[node[key] for key in keys] for node in self._ray.nodes()]})
+            self._tell({"nodes": actors.list_nodes()})
         waiting = list(self._watched)
         for reference in self._ray.wait(waiting, num_returns=len(waiting), timeout=0)[0] if waiting else ():
             entry_id = self._watched.pop(reference)
-            try:
-                failure = self._ray.get(reference)
-            except self._ray.exceptions.RayError as error:
-                failure = f"Ray has ended its actor: {' '.join(str(error).split())}"
-            if failure:
+            if failure := actors.failure_of(reference):
                 self._tell({"id": entry_id, "failure": failure})
 
     def _tell(self, message: Message) -> None:
@@ -247,24 +200,20 @@ class _Driver:
             self._channel.send(message)
 
     def _start(self, name: str, message: Message) -> None:
-        commands, bundle = message["commands"], message["bundle"]
-        count = len(commands)
-        selector = {"bundle_label_selector": [message["labels"]] * count} if message["labels"] else {}
-        group = self._ray.util.placement_group([bundle] * count, "STRICT_SPREAD", name, "detached", **selector)
-        for index, argv in enumerate(commands):
-            actor = self._actor.options(
-                name=f"{name}-{index}",
-                lifetime="detached",
-                num_cpus=bundle.get("CPU", 0),
-                num_gpus=bundle.get("GPU", 0),
-                scheduling_strategy=self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, index),
-            ).remote(argv, count == 1)
-            self._watched[actor.failure.remote()] = message["id"]
+        order = Order(name, *message["order"])
+        if message["is_elastic"]:
+            failures = [actors.start_keeper(self._keeper, order)]
+        else:
+            group = actors.reserve(order, name, len(order.commands))
+            failures = [actors.start_worker(self._worker, order, n, group) for n in range(len(order.commands))]
+        self._watched |= dict.fromkeys(failures, message["id"])
 
     def _watch(self, name: str, message: Message) -> None:
-        for index in range(message["workers"]):
-            self._watched[self._ray.get_actor(f"{name}-{index}").failure.remote()] = message["id"]
+        for actor in [name] if message["is_elastic"] else [f"{name}-{n}" for n in range(message["workers"])]:
+            self._watched[self._ray.get_actor(actor).failure.remote()] = message["id"]
 
     def _release(self, name: str, message: Message) -> None:
-        with contextlib.suppress(ValueError):  # usually an actor has done it
-            self._ray.util.remove_placement_group(self._ray.util.get_placement_group(name))
+        if message["is_elastic"]:
+            with contextlib.suppress(ValueError):
+                self._ray.kill(self._ray.get_actor(name))
+        actors.release(name, message["workers"] if message["is_elastic"] else 0)

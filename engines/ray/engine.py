@@ -17,12 +17,13 @@ from sisyphus.base.errors import BadValue, UserError
 from sisyphus.base.measuring import GIGABYTE
 from sisyphus.base.notices import counted
 from sisyphus.engine import BackendEngine
-from sisyphus.engines.ray.driver import Cluster, RayNode
+from sisyphus.engines import sizes
+from sisyphus.engines.ray.actors import RayNode
+from sisyphus.engines.ray.driver import Cluster
 from sisyphus.engines.spool import SpoolBackend, starter
 from sisyphus.engines.spool.entries import SpoolEntry
 
 _ADDRESS = re.compile(r"([\w.-]+|\[[0-9A-Fa-f:]+\]):\d{1,5}")
-_NODE_ID_LABEL = "ray.io/node-id"
 _LEAST_CPU = 0.001  # Ray refuses an empty bundle
 
 
@@ -56,7 +57,7 @@ class RayBackend(SpoolBackend):
         self._cluster = Cluster(address)
         self._autoscaling = autoscaling
         self._watched: dict[str, int] = {}  # entry ids, with the connection that knows of each
-        self._to_release: list[str] = []
+        self._to_release: list[SpoolEntry] = []
 
     def stop(self) -> None:
         if self._to_release:
@@ -80,7 +81,9 @@ class RayBackend(SpoolBackend):
 
     def place(self, request: Request) -> Placement:
         resources, address = request.resources, self._cluster.address
-        workers, found = resources.nodes + resources.spare_nodes, len(self._suitable(resources))
+        workers, found = sizes.worker_counts(resources)[-1], len(self._suitable(resources))
+        if found >= workers and not self._autoscaling:
+            sizes.warn_if_always_short(request, found, f"Ray at {address}")
         if found >= workers or self._autoscaling:
             return Placement(resources, cluster=address)
         if request.has_started and "mem" in request.asked:
@@ -107,11 +110,12 @@ class RayBackend(SpoolBackend):
 
     def submit(self, submission: Submission) -> list[tuple[list[int], str]]:
         submission = dataclasses.replace(submission, cluster=self._cluster.address)  # `submit_call` names none
-        bundle, labels, groups = _bundle(submission.resources), self._labels(submission.resources), []
+        resources, groups = submission.resources, []
+        wishes = sizes.worker_counts(resources)[-1], _bundle(resources), resources.nodelist, self._barred(resources)
         for task_id in submission.task_ids:
             entry = self._add(submission, task_id)
             commands = [starter.command(entry, index, detach=False) for index in range(entry.header.workers)]
-            self._cluster.ask("start", entry.id, commands=commands, bundle=bundle, labels=labels)
+            self._cluster.ask("start", entry, order=[entry.path, commands, *wishes])
             self._watched[entry.id] = self._cluster.connections
             groups.append(([task_id], f"uphill-{entry.id}"))
         return groups
@@ -134,21 +138,14 @@ class RayBackend(SpoolBackend):
             node
             for node in self._cluster.nodes()
             if all(node.resources.get(key, 0) >= amount for key, amount in bundle.items())
-            and (not only or _is_among(node, only))
-            and not _is_among(node, never)
+            and (not only or node.is_among(only))
+            and not node.is_among(never)
         ]
 
-    def _labels(self, resources: Resources) -> dict[str, str]:
-        only, never, avoid = resources.nodelist, resources.exclude, resources.avoid
-        others = [node for node in self._suitable(resources) if node.is_alive and not _is_among(node, avoid)]
-        if len(others) >= resources.nodes + resources.spare_nodes:
-            never += avoid
-        nodes = self._cluster.nodes()
-        if only:
-            ids = [node.id for node in nodes if _is_among(node, only) and not _is_among(node, never)]
-            return {_NODE_ID_LABEL: f"in({','.join(ids)})"}
-        ids = [node.id for node in nodes if _is_among(node, never)]
-        return {_NODE_ID_LABEL: f"!in({','.join(ids)})"} if ids else {}
+    def _barred(self, resources: Resources) -> Sequence[str]:
+        others = [node for node in self._suitable(resources) if node.is_alive and not node.is_among(resources.avoid)]
+        can_avoid = len(others) >= sizes.worker_counts(resources)[-1]
+        return resources.exclude + resources.avoid if can_avoid else resources.exclude
 
     def _advance(self) -> None:
         for message in self._cluster.failures():
@@ -157,7 +154,7 @@ class RayBackend(SpoolBackend):
                     self._note_failure(entry, message["failure"])
         for entry in self._spool.by_id.values():
             if self._needs_watching(entry) and self._cluster.room:
-                self._cluster.ask("watch", entry.id, workers=entry.header.workers)
+                self._cluster.ask("watch", entry)
                 self._watched[entry.id] = self._cluster.connections
         self._release()
 
@@ -180,16 +177,12 @@ class RayBackend(SpoolBackend):
 
     def _note_end(self, entry: SpoolEntry) -> None:
         self._watched.pop(entry.id, None)
-        self._to_release.append(entry.id)
+        self._to_release.append(entry)
 
     def _release(self) -> None:
         """The actors do this themselves, unless they never ran or were all lost."""
         while self._to_release and self._cluster.room:
             self._cluster.ask("release", self._to_release.pop())
-
-
-def _is_among(node: RayNode, names: Sequence[str]) -> bool:
-    return not {node.name, node.name.partition(".")[0], node.address}.isdisjoint(names)
 
 
 def _bundle(resources: Resources) -> dict[str, float]:

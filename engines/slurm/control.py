@@ -91,13 +91,17 @@ def release(ask: Ask, jobs: Iterable[tuple[str, str]]) -> None:
 
 def usable_nodes(ask: Ask, partitions: Sequence[str]) -> set[str]:
     """Those that are up, in these partitions or in the default one."""
+    states = node_states(ask, partitions)
+    return {node for node, state in states.items() if re.fullmatch(r"(alloc|comp|idle|mix|plnd)[-+~#%!]?", state)}
+
+
+def node_states(ask: Ask, partitions: Sequence[str]) -> dict[str, str]:
+    """Of all nodes in these partitions or in the default one. Empty if Slurm does not say."""
     rows = [line.split() for line in ask(["sinfo", "--noheader", "--Node", "--all", "--format=%N %P %t"]).lines]
     return {
-        row[0]
+        row[0]: row[2]
         for row in rows
-        if len(row) == 3
-        and (row[1].rstrip("*") in partitions if partitions else row[1].endswith("*"))
-        and re.fullmatch(r"(alloc|comp|idle|mix|plnd)[-+~#%!]?", row[2])
+        if len(row) == 3 and (row[1].rstrip("*") in partitions if partitions else row[1].endswith("*"))
     }
 
 

@@ -9,7 +9,7 @@ import functools
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from sisyphus import global_settings as gs
@@ -30,6 +30,7 @@ from sisyphus.backend.values import CAPABILITIES, Rqmt
 from sisyphus.base import filesystem, notices
 from sisyphus.base.errors import why_unwritable
 from sisyphus.base.settings_files import work_dir_path
+from sisyphus.engines import sizes
 from sisyphus.engines.batch import requests
 from sisyphus.engines.batch.engine import BatchBackend, BatchEngine, BatchNode, Partitions, check_positive, passed_on
 from sisyphus.engines.batch.queue import Listing, QueueEntry
@@ -100,6 +101,7 @@ class SlurmBackend(BatchBackend):
         self.accounting = control.Accounting(self.ask)
         self._site_limits = functools.cache(lambda: control.partition_limits(self.ask))
         self._config = control.Config(self.ask)
+        self._nodes: dict[tuple[str, ...], Collection[str]] = {}  # by partitions
 
     def check(self) -> Iterable[Finding]:
         return checks.check(self)
@@ -178,17 +180,25 @@ class SlurmBackend(BatchBackend):
         rqmt = placement.place(self.partitions(), request, self._site_limits, self._sbatch_variables())
         if not is_placed_by_site:
             placement.warn_of_unused_gpu_mem(self.partitions(), request, rqmt)
-        resources = Resources(sbatch_args.with_exclude_as_key(rqmt) if wanted.avoid else rqmt, avoid=wanted.avoid)
-        cluster = self._named_cluster(resources)
+        cluster = self._named_cluster(Resources(rqmt))
         if cluster is not None and ("," in cluster or cluster == "all"):
             raise Refused(f"with --clusters={cluster} nobody would know where to look for it. Name one cluster.")
         there = self._on(cluster)
+        if wanted.is_elastic:
+            rqmt = placement.within(request, rqmt, there._nodes_in(requests.partition_names(rqmt)))
+        resources = Resources(sbatch_args.with_exclude_as_key(rqmt) if wanted.avoid else rqmt, avoid=wanted.avoid)
         return Placement(
             _with_avoidable(there, resources),
             cluster=cluster or self._cluster(),
             bundle_size=1 if request.warning_s is not None else there._bundle_size(resources),
             nodes=placement.node_count(resources),
         )
+
+    def _nodes_in(self, partitions: Sequence[str]) -> Collection[str]:
+        """Those that are down too. An answer is kept, since a sweep would ask for each of its jobs."""
+        key = tuple(partitions)
+        self._nodes[key] = self._nodes.get(key) or control.node_states(self.ask, partitions).keys()
+        return self._nodes[key]
 
     def _sbatch_variables(self) -> Mapping[str, str]:
         if self.engine.gateway:  # ssh passes none on
@@ -209,6 +219,8 @@ class SlurmBackend(BatchBackend):
 
     def _command(self, submission: Submission, tag: Tag) -> Command:
         rqmt = requests.for_options(submission.resources)
+        if submission.joins:
+            rqmt = placement.for_joining(rqmt)
         if placement.array_limit(rqmt):  # it joins the ids that are left
             rqmt["sbatch_args"] = sbatch_args.without(sbatch_args.of(rqmt), ["array"])
         options = [*placement.warning_options(submission), *self.engine.options(rqmt)]
@@ -219,7 +231,8 @@ class SlurmBackend(BatchBackend):
 
     def _keep_script(self, submission: Submission, command: Command) -> None:
         logs = os.path.join(gs.BASE_DIR, submission.log_folder)
-        filesystem.write_atomically(f"{os.path.dirname(logs)}/sbatch.sh", os.fsencode(command.script))
+        if not submission.joins:
+            filesystem.write_atomically(f"{os.path.dirname(logs)}/sbatch.sh", os.fsencode(command.script))
         script.create_tag_file(logs, command.tag)
 
     def _job_name(self, name: str) -> str:
@@ -231,7 +244,7 @@ class SlurmBackend(BatchBackend):
     def _bundle_size(self, resources: Resources) -> int:
         if self.largest_bundle == 1 or resources.get("time", math.inf) > _LONGEST_BUNDLED_H:
             return 1
-        comes_back = resources.chain > 1 or resources.get("requeue")
+        comes_back = resources.chain > 1 or resources.get("requeue") or resources.is_elastic
         if comes_back or placement.worker_count(resources) > 1 or placement.array_limit(resources):
             return 1
         if why := why_unwritable(script.bundle_logs()):
@@ -290,7 +303,7 @@ def _with_avoidable(backend: BatchBackend, resources: Resources) -> Resources:
         return resources
     usable = control.usable_nodes(backend.ask, requests.partition_names(resources))
     required = set(resources.nodelist)
-    others = max(placement.worker_count(resources) - len(required), 0)
+    others = max(placement.worker_count(sizes.smallest(resources)) - len(required), 0)
     return Resources(resources, avoid=requests.avoidable(resources, usable - required, others))
 
 
@@ -354,6 +367,10 @@ class _SlurmNode(BatchNode):
 
     def node_count(self, resources: Resources) -> int:
         return placement.node_count(resources)
+
+    def worker_count(self, resources: Resources) -> int:
+        allocation = self.allocation() if resources.is_elastic else None
+        return super().worker_count(resources) if allocation is None else len(allocation.hosts)
 
     def launcher_variables(self) -> Mapping[str, str]:
         return script.launcher_environment(self._backend.inherited)

@@ -4,13 +4,15 @@ import dataclasses
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from sisyphus import global_settings as gs
 from sisyphus.backend import Refused, Request, Submission
 from sisyphus.backend.values import Rqmt
 from sisyphus.base import notices, units
+from sisyphus.base.errors import UserError
+from sisyphus.engines import sizes
 from sisyphus.engines.batch import requests
 from sisyphus.engines.batch.requests import cpu_count, joined
 from sisyphus.engines.partitions import Partition
@@ -28,6 +30,11 @@ _NOT_FOR_USERS = {
     "wrap": "it would replace the task",
     "test-only": "no job would be queued. To see what would be, use sis plan",
 }
+_FIXING_THE_SIZE = {
+    **dict.fromkeys(("nodes", "ntasks", "ntasks-per-node"), "Remove it"),
+    **dict.fromkeys(("gpus", "gpus-per-task"), "Use --gpus-per-node"),
+}
+_OF_THE_FIRST_JOB = ("begin", "deadline", "dependency", "requeue")
 
 
 def node_count(rqmt: Mapping[str, Any]) -> int:
@@ -57,7 +64,11 @@ def checked(rqmt: Rqmt) -> Rqmt:
 def resource_options(rqmt: Rqmt, memory_option: str | None) -> list[str]:
     nodes = worker_count(rqmt)
     own = sbatch_args.effective(sbatch_args.of(rqmt), rqmt)
-    options = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
+    is_elastic = rqmt.get("min_nodes") is not None
+    if is_elastic:  # one task a node is the default. With --ntasks-per-node, Slurm 22.05 would give only the fewest
+        options = [f"--nodes={units.min_node_count(rqmt)}-{nodes}"]
+    else:
+        options = [f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"]
     if not sbatch_args.last(own, *sbatch_args.CPU):
         options.append(f"--cpus-per-task={cpu_count(rqmt)}")
     if memory_option is not None and "mem" in rqmt and not sbatch_args.last(own, *sbatch_args.MEMORY):
@@ -72,7 +83,7 @@ def resource_options(rqmt: Rqmt, memory_option: str | None) -> list[str]:
         options.append(f"--exclusive={exclusive}" if isinstance(exclusive, str) else "--exclusive")
     if isinstance(rqmt.get("requeue"), bool):
         options.append("--requeue" if rqmt["requeue"] else "--no-requeue")
-    if units.spare_count(rqmt):
+    if units.spare_count(rqmt) or is_elastic:
         options.append("--no-kill")
     return [*options, "--export=ALL", *sbatch_args.without(own, ["gres"])]
 
@@ -136,7 +147,9 @@ def _fitted_to_task(rqmt: Rqmt, id_count: int) -> Rqmt:
     options, workers = sbatch_args.of(rqmt), worker_count(rqmt)
     why = ""
     for option in filter(None, (sbatch_args.last(options, one.name) for one in options)):
-        if option.name == "nodes" and option.value not in (str(workers), f"{workers}-{workers}"):
+        if option.name in _FIXING_THE_SIZE and rqmt.get("min_nodes") is not None:
+            why = f"with min_nodes the number of nodes varies. {_FIXING_THE_SIZE[option.name]}"
+        elif option.name == "nodes" and option.value not in (str(workers), f"{workers}-{workers}"):
             why = f"the task is to run on {workers}. Set rqmt['nodes'] instead"
         elif option.name == "chdir" and not _is_setup(option.value):
             why = "a worker must start in the setup's folder. Remove it"
@@ -148,6 +161,39 @@ def _fitted_to_task(rqmt: Rqmt, id_count: int) -> Rqmt:
             raise Refused(f"sbatch_args has {' '.join(option.words)}, but {why}.")
     dropped = ["input"] if array_limit(rqmt) else ["input", "array"]
     return rqmt | {"sbatch_args": sbatch_args.without(options, dropped)} if options else rqmt
+
+
+def within(request: Request, rqmt: Rqmt, nodes: Collection[str]) -> Rqmt:
+    """For an elastic task, whose partitions have these nodes, if Slurm has named any.
+
+    Slurm would wait for each host of a --nodelist, so the others are excluded instead.
+    """
+    if int(rqmt.get("multi_node_slots") or 1) > 1:
+        raise Refused("it has multi_node_slots beside min_nodes, but those slots cannot vary. Use nodes instead.")
+    rqmt = sbatch_args.with_exclude_as_key(rqmt)
+    options, only = sbatch_args.of(rqmt), requests.hosts_in(rqmt.get("nodelist"))
+    if (option := sbatch_args.last(options, "nodelist")) and "/" in option.value:
+        raise Refused(f"sbatch_args has {' '.join(option.words)}, but with min_nodes that must name hosts, not a file.")
+    if only and not nodes:
+        raise UserError("sinfo names no node of the task's partition, so its nodelist cannot be kept. Check both.")
+    if unknown := ", ".join(sorted(set(only) - set(nodes))):
+        raise Refused(f"its nodelist has {unknown}, but its partition does not. Correct one of them.")
+    excluded = {*requests.hosts_in(rqmt.get("exclude")), *(set(nodes) - set(only) if only else ())}
+    if only:
+        rqmt = {key: value for key, value in rqmt.items() if key != "nodelist"}
+        rqmt |= {"exclude": sorted(excluded), "sbatch_args": sbatch_args.without(options, ["nodelist"])}
+    if nodes:
+        found, least = len(set(nodes) - excluded), units.min_node_count(rqmt)
+        if found < least:
+            raise Refused(f"it needs min_nodes={least}, but may use only {found} of Slurm's nodes. Ask for less.")
+        sizes.warn_if_always_short(request, found, "its partition")
+    return rqmt
+
+
+def for_joining(rqmt: Rqmt) -> Rqmt:
+    """Without what would hold it back or bring it back, and without mail about an end that is none."""
+    rqmt = {key: value for key, value in rqmt.items() if key not in ("mail_user", "mail_type")}
+    return rqmt | {"sbatch_args": sbatch_args.without(sbatch_args.of(rqmt), _OF_THE_FIRST_JOB)}
 
 
 def array_limit(rqmt: Mapping[str, Any]) -> str:

@@ -15,19 +15,22 @@ GPU = ("gres", "gpus", "gpus-per-node", "gpus-per-task")
 
 _SHORT = {
     "a": "array",
+    "b": "begin",
     "c": "cpus-per-task",
+    "d": "dependency",
     "D": "chdir",
     "G": "gpus",
     "i": "input",
     "J": "job-name",
     "M": "clusters",
+    "n": "ntasks",
     "N": "nodes",
     "p": "partition",
     "t": "time",
     "w": "nodelist",
     "x": "exclude",
 }
-_WITH_VALUE = {*_SHORT.values(), *CPU, *MEMORY, *GPU, "comment", "signal", "wrap"}
+_WITH_VALUE = {*_SHORT.values(), *CPU, *MEMORY, *GPU, "comment", "deadline", "ntasks-per-node", "signal", "wrap"}
 _KNOWN = {*_WITH_VALUE, "exclusive", "requeue", "no-requeue", "test-only"}
 _SHORT_OPTION = re.compile(r"(-[HOQsvW]*)([A-Za-z])(.*)", re.DOTALL)  # behind any that take no value
 _GPUS_IN_GRES = re.compile(r"(?:^|,)(?:gres[:/])?gpu(?::[^:,]*?)??(?::(\d{1,9}))?(?=,|$)")

@@ -22,6 +22,18 @@ _BY_HAND = """\
 # A task is left alone if it is running, finished or failed, or was interrupted and cannot resume.
 # To repeat one of the last two kinds, first delete its error.* and log.* files here."""
 
+# A worker has ended and the others go on, so a job that joins may need its node. Slurm keeps the batch host.
+_GIVE_BACK = """\
+give_back() {
+  sleep 5
+  kill -0 $$ 2>/dev/null || return
+  job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+  all=$(scontrol show hostnames "$(squeue --noheader --jobs="$job" --format=%N)")
+  rest=$(echo "$all" | grep -Fvx "$1") && [ "$rest" != "$all" ] && scratch=$(mktemp -d) || return
+  (cd "$scratch" && scontrol update JobId="$job" NodeList="$(echo $rest | tr ' ' ,)" >/dev/null)
+  rm -r "$scratch"
+}"""
+
 
 def array_command(submission: Submission, name: str, tag: Tag, options: list[str], env: Mapping[str, str]) -> Command:
     rqmt = submission.resources
@@ -31,7 +43,7 @@ def array_command(submission: Submission, name: str, tag: Tag, options: list[str
         body.append(f"export {END_VARIABLE}=${{SLURM_JOB_END_TIME:-{_from_now(rqmt)}}}")
     body.append(f"export {OFFSET_VARIABLE}={offset}  # task id less array index")
     task_id = f"$((SLURM_ARRAY_TASK_ID + {offset}))"
-    if rqmt.spare_nodes:
+    if rqmt.spare_nodes or rqmt.is_elastic:
         body += _step_on_each_node(submission, task_id)
     else:
         body.append(f"exec {_srun(submission)}{_own_output(submission, task_id) if offset else ''}")
@@ -106,7 +118,10 @@ def _step_on_each_node(submission: Submission, task_id: str) -> list[str]:
     srun = _srun(
         submission, "--no-kill", "--open-mode=append", nodes=1, shell_words=f'--nodelist="$host" --output={output} '
     )
-    return ['for host in $(scontrol show hostnames "$SLURM_JOB_NODELIST"); do', f"  {srun} &", "done", "wait"]
+    each_host = 'for host in $(scontrol show hostnames "$SLURM_JOB_NODELIST"); do'
+    if not submission.resources.is_elastic:
+        return [each_host, f"  {srun} &", "done", "wait"]
+    return [_GIVE_BACK, each_host, f'  {{ {srun}; give_back "$host" & }} &', "done", "wait"]
 
 
 def _srun(submission: Submission, *more: str, nodes: int | None = None, shell_words: str = "") -> str:

@@ -11,7 +11,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sisyphus import global_settings as gs
-from sisyphus.backend import Allocation, Answer, Backend, Handle, NodeEnvironment, QueueState, Submission, Watcher
+from sisyphus.backend import (
+    Allocation,
+    Answer,
+    Backend,
+    Handle,
+    NodeEnvironment,
+    QueueState,
+    Resources,
+    Submission,
+    Watcher,
+)
 from sisyphus.base import filesystem, visible_gpus
 from sisyphus.base.errors import UserError, why_unwritable
 from sisyphus.base.process import ProcessId, beat_interval_s, umask
@@ -29,7 +39,7 @@ _SCAN_DUTY = 20
 class SpoolBackend(Backend, Watcher):
     """A subclass spools submissions, has their starters run, and says in `_advance` what became of that."""
 
-    capabilities = frozenset({"nodes", "spare_nodes", "nodelist", "exclude"})
+    capabilities = frozenset({"nodes", "spare_nodes", "min_nodes", "nodelist", "exclude"})
 
     def __init__(self, env: Mapping[str, Any] | None, export: Iterable[str]) -> None:
         self.watcher = self
@@ -83,6 +93,7 @@ class SpoolBackend(Backend, Watcher):
         return QueueState.ENDED if entry is None or entry.is_over else QueueState.RUNNING
 
     def cancel(self, handles: Sequence[Handle]) -> None:
+        filesystem.refresh(self._spool.folder)
         self._spool.discover()
         for handle in handles:
             for entry in self._spool.of(handle.name, handle.task_id):
@@ -108,9 +119,9 @@ class SpoolBackend(Backend, Watcher):
         self, submission: Submission, task_id: int, places: Sequence[HostSlots] = (), private: bool = True
     ) -> SpoolEntry:
         resources = submission.resources
-        workers, spares = resources.nodes + resources.spare_nodes, resources.spare_nodes
+        workers, spares = len(places) or resources.nodes + resources.spare_nodes, resources.spare_nodes
         header = Header(ProcessId.own(), submission.name, task_id, workers, spares, places, gs.HEARTBEAT_TIMEOUT)
-        header = header._replace(cluster=submission.cluster)
+        header = header._replace(cluster=submission.cluster, is_elastic=resources.is_elastic)
         folder = os.path.normpath(os.path.join(gs.BASE_DIR, submission.log_folder))
         stem = f"{submission.task_name}.{task_id}"
         call = WorkerCall(
@@ -204,6 +215,9 @@ class _StartedNode(NodeEnvironment):
     def allocation(self) -> Allocation | None:
         told = self._told
         return Allocation(f"{self._kind}-{told['id']}", told["hosts"], node_name=told["node_name"]) if told else None
+
+    def worker_count(self, resources: Resources) -> int:
+        return len(self._told["hosts"]) if self._told else super().worker_count(resources)
 
 
 def _is_in_another_spool(handle: Handle) -> bool:

@@ -29,6 +29,7 @@ class Header(NamedTuple):
     heartbeat_timeout: float
     origin: Origin | None = None  # the folder of all entries, which outlives this one
     cluster: str | None = None
+    is_elastic: bool = False  # then each worker lives and ends by itself
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "Header":
@@ -63,6 +64,7 @@ class SpoolEntry:
         self.id = os.path.basename(path)
         self.header = header
         self.key = header.name, header.task_id
+        self.workers = header.workers  # or fewer, once a scheduler has said so
         self.arrived: set[int] = set()
         self.ended: set[int] = set()
         self.has_started = self.is_cancelled = self.is_over = False
@@ -122,13 +124,19 @@ class SpoolEntry:
         if "booking" not in names:
             self.is_over = True  # it was removed
             return
-        self.arrived, self.ended = (
-            {int(name.removeprefix(kind)) for name in names if name.startswith(kind)} for kind in ("arrival.", "exit.")
+        self.arrived, self.ended, granted = (
+            {int(name.removeprefix(kind)) for name in names if name.startswith(kind)}
+            for kind in ("arrival.", "exit.", "workers.")
         )
+        self.workers = min(granted, default=self.workers)
         self.is_cancelled = "cancel" in names
         self.has_started = self.has_started or ("gate" in names and bool(self._field("gate", "start")))
         was_called_off = "gate" in names and not self.has_started
-        self.is_over = was_called_off or len(self.ended) == self.header.workers
+        self.is_over = was_called_off or len(self.ended) == self.workers
+
+    def grant(self, workers: int) -> None:
+        """Only so many will come. Each says so before it arrives."""
+        filesystem.publish(f"{self.path}/workers.{workers}", b"")
 
     def arrive(self, index: int, host: str) -> bool:
         """False if this worker's place is taken."""

@@ -30,7 +30,10 @@ _PR_SET_PDEATHSIG = 1
 
 
 def command(entry: SpoolEntry, index: int, detach: bool) -> list[str]:
-    """If it does not detach, it stays until all workers of the entry have ended."""
+    """If it does not detach, it stays until all workers of the entry have ended, unless that is elastic.
+
+    A scheduler that has found room for fewer workers than the entry wants adds their number as a further word.
+    """
     return [*call_of_main(__name__), entry.path, str(index), "detach" if detach else "stay"]
 
 
@@ -44,7 +47,7 @@ def call_of_main(module: str) -> list[str]:
 
 
 def main() -> None:
-    path, index, mode = sys.argv[1:]
+    path, index, mode, *granted = sys.argv[1:]
     del os.environ[settings_files.FILES_VARIABLE]
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # Ray blocks some, which a task would inherit
     try:
@@ -57,6 +60,8 @@ def main() -> None:
         if call.umask is not None:  # a login's own would keep colleagues from continuing the task
             os.umask(call.umask)
         output = filesystem.open_for_append(output_file(call.output, host))
+        if granted:
+            entry.grant(int(*granted))
         if not entry.arrive(int(index), host):
             sys.exit(f"Worker {index} of {path} was started before.")
     except OSError as error:
@@ -71,7 +76,7 @@ def main() -> None:
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.closerange(3, 1024)  # a runner waits until all that it passed on is closed
-    _Starter(entry, int(index), host, call).run(stay=mode == "stay")
+    _Starter(entry, int(index), host, call).run(stay=mode == "stay" and not entry.header.is_elastic)
 
 
 def _await_folder(folder: str) -> None:
@@ -124,11 +129,11 @@ class _Starter:
         if entry.has_started or entry.is_over:
             return True
         filesystem.refresh(self._entry.path)
-        missing = entry.header.workers - len(entry.arrived)
+        missing = entry.workers - len(entry.arrived)
         gives_up = bool(entry.ended or self._signals.received or (missing and time.monotonic() > deadline))
         if gives_up or not missing:
             if not self._entry.decide(start=not gives_up):
-                self._say(f"No worker was started. {missing} of {entry.header.workers} hosts had not come.")
+                self._say(f"No worker was started. {missing} of {entry.workers} hosts had not come.")
             entry.look()
         return entry.has_started or entry.is_over
 
@@ -154,7 +159,7 @@ class _Starter:
             self._say(f"The worker on {self._host} ended with status {self._status}.")
 
     def _environment(self) -> dict[str, str]:
-        header = self._entry.header
+        entry, header = self._entry, self._entry.header
         env = {key: value for key, value in os.environ.items() if not key.startswith(_OF_MPIRUN)}
         env |= self._call.env | {"PWD": self._call.cwd}
         if not self._call.has_gpus:
@@ -163,9 +168,9 @@ class _Starter:
             env.pop(visible_gpus.ROCR, None)  # slots count all GPUs of the host
             env |= visible_gpus.showing([str(slot) for slot in header.places[self._index].slots], env)
         allocation = {
-            "id": self._entry.id,
+            "id": entry.id,
             "task_id": header.task_id,
-            "hosts": [place.host for place in header.places] or list(map(self._entry.host, range(header.workers))),
+            "hosts": [place.host for place in header.places] or list(map(entry.host, range(entry.workers))),
             "node_name": self._host,
         }
         return env | {ALLOCATION_VARIABLE: json.dumps(allocation)}
@@ -187,7 +192,7 @@ class _Starter:
         # A worker that failed may never have registered, and the others would wait. They deal with lost hosts.
         statuses = self._entry.statuses()
         failed = [index for index, status in statuses.items() if status]
-        if len(failed) > self._entry.header.spares:
+        if len(failed) > self._entry.header.spares and not self._entry.header.is_elastic:
             return f"the one on {self._entry.host(failed[-1])} ended with status {statuses[failed[-1]]}"
         return None
 
