@@ -1,7 +1,9 @@
 """Small exchanges among all ranks. They go over Gloo, so they never wait for a GPU."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -12,14 +14,24 @@ from sisyphus.base.errors import UserError
 
 _Value = TypeVar("_Value")
 
+
+class _OfThread(threading.local):
+    group: Any = None
+
+
 _timeout: timedelta | None = None
+_thread = _OfThread()
 
 
 def rank() -> int:
+    if _thread.group is not None:
+        return int(_thread.group.rank())
     return dist.get_rank() if dist.is_initialized() else 0
 
 
 def size() -> int:
+    if _thread.group is not None:
+        return int(_thread.group.size())
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
@@ -30,12 +42,45 @@ def set_timeout(timeout: timedelta | None) -> None:
 
 def group() -> Any:
     """None is the default group. The first call is collective."""
-    return _gloo_beside(dist.group.WORLD, _timeout) if dist.is_initialized() and dist.get_backend() != "gloo" else None
+    if _thread.group is not None:
+        _require_alive(_thread.group)  # or torch would have each rank save as if it were alone
+        return _thread.group
+    if dist.is_initialized() and dist.get_backend() != "gloo":
+        return _gloo_beside(dist.group.WORLD, _timeout, "steps")
+    return None
+
+
+def background_group() -> Any:
+    """For a thread, whose exchanges would otherwise interleave with the script's. The first call is collective."""
+    return _gloo_beside(dist.group.WORLD, _timeout, "background")
 
 
 @functools.cache
-def _gloo_beside(_default_group: Any, timeout: timedelta | None) -> Any:
+def _gloo_beside(_default_group: Any, timeout: timedelta | None, _purpose: str) -> Any:
     return dist.new_group(backend="gloo", timeout=timeout)
+
+
+@contextlib.contextmanager
+def over(own: Any) -> Iterator[None]:
+    """This thread's exchanges use that group."""
+    _thread.group = own
+    try:
+        yield
+    except Exception:
+        _require_alive(own)  # the better explanation
+        raise
+    finally:
+        _thread.group = None
+
+
+def _require_alive(own: Any) -> None:
+    try:
+        dist.get_backend(own)
+    except (ValueError, TypeError):  # by release
+        raise UserError(
+            "The process group was destroyed while a checkpoint was being saved in the background. "
+            "Call checkpoints.wait() before destroy_process_group()."
+        ) from None
 
 
 def on_any_rank(*conditions: bool) -> list[bool]:

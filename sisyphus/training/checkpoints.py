@@ -18,11 +18,12 @@ from sisyphus.checkpoints.wholeness import FileBlock
 from sisyphus.model import task_context
 from sisyphus.store import metrics_file
 from sisyphus.store.records import CheckpointLayout
-from sisyphus.training import agreement, launch, role_files, triggers
+from sisyphus.training import agreement, launch, role_files, saving_thread, triggers
 from sisyphus.training.launch import log
 from sisyphus.training.progress import RecoverInfo, StepInfo, as_step, flaw_of, step_after, unusable, whole_number
 from sisyphus.training.sampler import Sampler, position_of, restore_position, skipped_by
-from sisyphus.training.triggers import Timer, restore_timer, stopping_and_due, timer_state
+from sisyphus.training.snapshot import Copies, Snapshot
+from sisyphus.training.triggers import Timer, restore_timer, stopping_due_and_failed, timer_state
 from sisyphus.training.world import current_world
 
 _EVERY = "uphill.every"  # among the timers
@@ -32,7 +33,8 @@ _LAYOUT = CheckpointLayout()
 class Checkpoints:
     """One folder per step, with one folder per role. All ranks make the same calls.
 
-    `every` says when `after_step` saves, and `keep` how many stay; None keeps all.
+    `every` says when `after_step` saves, and `keep` how many stay; None keeps all. With `background`, a save
+    only copies the state, and a thread writes it.
     """
 
     def __init__(
@@ -44,6 +46,7 @@ class Checkpoints:
         sampler: Sampler | None = None,
         timers: Mapping[str, Timer] | None = None,
         folder: "str | os.PathLike[str] | None" = None,
+        background: bool = False,
     ) -> None:
         if not isinstance(roles, Mapping):
             raise UserTypeError('Checkpoints needs its roles by name, as in {"model": model, "optimizer": optimizer}.')
@@ -54,6 +57,10 @@ class Checkpoints:
             if not isinstance(timer, Timer):
                 raise UserTypeError(f"Checkpoints got {timer!r} as a timer. Give a Timer, as in Timer(steps=1000).")
         self._keep = None if keep is None else whole_number("Checkpoints' keep", keep, least=1)
+        if not isinstance(background, bool):
+            raise UserTypeError(f"Checkpoints got {background!r} as background. Give True or False.")
+        self._is_background = background
+        self._copies: dict[str, Copies] = {}
         self._sampler = sampler
         self._folder = os.path.abspath(folder or os.environ.get("UPHILL_CHECKPOINT_DIR") or "checkpoints")
         world = current_world()
@@ -63,12 +70,15 @@ class Checkpoints:
         stage = f"-stage{world.mesh.get_local_rank('pipe')}" if world.mesh.size(0) > 1 else ""
         self._roles = {name + stage: role for name, role in roles.items() if name not in self._generators}
         self._all_roles = sorted(set().union(*agreement.gathered(list(self._roles))))
+        if background:
+            agreement.background_group()  # now, so that the first save does not pay for it
         self._saved_step: int | None = None
         self._resumed_step = -1
         triggers.take_note_of(*triggers.SIGNALS)  # until now there was nothing to save
 
     def load(self) -> RecoverInfo:
         """Restores the newest sound checkpoint, else the job's `init_from`, if any. Call it just before the loop."""
+        self.wait()
         path, info = self._choose()
         if path is None:
             return info
@@ -86,15 +96,25 @@ class Checkpoints:
         return info
 
     def save(self, step: StepInfo | int, *, permanent: bool = False) -> str:
-        """Saves the state after `step`, unless that is done, and returns its folder. Pruning spares a permanent one."""
+        """Saves the state after `step`, unless that is done, and returns its folder. Pruning spares a permanent one.
+
+        In the background, the folder is whole only after `wait`.
+        """
         step = as_step(step)
         path = finding.step_path(self._folder, step.global_step)
         if step.global_step != self._saved_step:
-            self._write(step, permanent)
+            with launch.saving():
+                self.wait()
+                self._save(step, permanent)
             self._saved_step = step.global_step
         elif permanent:
+            self.wait()
             agreement.by_first_rank(lambda: writing.make_permanent(path))
         return path
+
+    def wait(self) -> None:
+        """Returns when no save is under way in the background, and raises its error if it failed."""
+        saving_thread.wait()
 
     def after_step(self, step: StepInfo | int) -> None:
         """The last call of each step. Saves when it is time; if the job is to stop, saves and ends the process."""
@@ -104,31 +124,26 @@ class Checkpoints:
                 f"The loop is at step {step.global_step}, but load() restored the state after step "
                 f"{self._resumed_step}. Give Checkpoints the loop's sampler, or start from load().next_step."
             )
-        is_stopping, is_due = stopping_and_due(self._timers.get(_EVERY), step)
+        every = self._timers.get(_EVERY)
+        is_stopping, is_due, has_failed = stopping_due_and_failed(every, step, saving_thread.has_failed())
+        if has_failed:
+            self.wait()
         if (is_due or is_stopping) and launch.flag("UPHILL_SAVE_RECOVER_STATE"):
             self.save(step)
         if is_stopping:
+            self.wait()
             log.info("Stopping after step %d, as requested.", step.global_step)
             # Our supervisor knows that this is no completion. Any other caller must learn it from the status.
             raise SystemExit(128 + signal.SIGTERM if task_context.current() is None else 0)
 
-    def _write(self, step: StepInfo, permanent: bool) -> None:
+    def _save(self, step: StepInfo, permanent: bool) -> None:
+        """All that depends on the live state is read here, and nothing in `_write`."""
         numbers, random_states = zip(
             *agreement.gathered((step.global_step, role_files.random_state(self._device, self._generators))),
             strict=True,
         )
         if len(set(numbers)) > 1:
             raise UserError(f"The ranks are saving different steps: {numbers}. All must call save() at the same one.")
-        path = agreement.by_first_rank(lambda: writing.begin(self._folder, step.global_step, self._all_roles))
-        filesystem.refresh(self._folder)  # this host may remember an earlier folder of that name
-        sizes: dict[str, int] = {}
-        checksums: dict[str, list[str]] = {}
-        for name in self._all_roles:
-            saved = role_files.save(f"{path}/{name}", self._roles.get(name))
-            sizes |= {f"{name}/{file}": size for file, size in saved.sizes.items()}
-            checksums |= {f"{name}/{file}": values for file, values in saved.checksums.items()}
-        everyones = {file: values for ones in agreement.gathered(checksums) for file, values in ones.items()}
-        written = role_files.Saved(sizes, {file: everyones[file] for file in sizes})
         info = RecoverInfo(
             last_step=step,
             next_step=step_after(step),
@@ -138,6 +153,36 @@ class Checkpoints:
             random_states=random_states,
             roles=self._all_roles,
         )
+        snapshots = {name: role_files.snapshot_of(self._roles.get(name)) for name in self._all_roles}
+        write = functools.partial(self._write, step, snapshots, info, permanent)
+        if self._is_background:
+            self._copy(snapshots)
+            saving_thread.start(write, on_failure=self._forget_saved_step)
+        else:
+            write()
+
+    def _copy(self, snapshots: Mapping[str, Snapshot]) -> None:
+        outlines = agreement.gathered({name: snapshot.outline() for name, snapshot in snapshots.items()})
+        own, lower = outlines[agreement.rank()], outlines[: agreement.rank()]
+        for name, snapshot in snapshots.items():
+            if any(theirs[name] == own[name] for theirs in lower):
+                snapshot.leave_to_a_lower_rank()
+            self._copies[name] = snapshot.copy(spare=self._copies.get(name, {}))
+
+    def _forget_saved_step(self) -> None:
+        self._saved_step = None
+
+    def _write(self, step: StepInfo, snapshots: Mapping[str, Snapshot], info: RecoverInfo, permanent: bool) -> None:
+        path = agreement.by_first_rank(lambda: writing.begin(self._folder, step.global_step, self._all_roles))
+        filesystem.refresh(self._folder)  # this host may remember an earlier folder of that name
+        sizes: dict[str, int] = {}
+        checksums: dict[str, list[str]] = {}
+        for name, snapshot in snapshots.items():
+            saved = role_files.save(f"{path}/{name}", snapshot)
+            sizes |= {f"{name}/{file}": size for file, size in saved.sizes.items()}
+            checksums |= {f"{name}/{file}": values for file, values in saved.checksums.items()}
+        everyones = {file: values for ones in agreement.gathered(checksums) for file, values in ones.items()}
+        written = role_files.Saved(sizes, {file: everyones[file] for file in sizes})
         agreement.by_first_rank(lambda: self._finish(path, info, written, permanent))
 
     def _finish(self, path: str, info: RecoverInfo, written: role_files.Saved, permanent: bool) -> None:
@@ -193,6 +238,7 @@ class Checkpoints:
 
 def load_checkpoint(checkpoint: "str | os.PathLike[str]", /, **roles: Any) -> RecoverInfo:
     """Fills just these roles, as for an evaluation. One process may load what many have saved."""
+    saving_thread.wait()  # it may be this one
     path, info = os.fspath(checkpoint), RecoverInfo.read(checkpoint)
     _require_roles(path, info, list(roles))
     _require_sound(path, list(roles))

@@ -21,19 +21,21 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.filesystem import FileSystem, FileSystemReader, FileSystemWriter
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.checkpoint.planner import LoadPlan, ReadItem, SavePlan
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.distributed.checkpoint.state_dict_loader import load as load_into
 from torch.distributed.checkpoint.state_dict_saver import save as save_from
+from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from sisyphus.base.errors import BadValue, UserError, UserTypeError
 from sisyphus.checkpoints import wholeness
 from sisyphus.training import agreement
+from sisyphus.training.snapshot import Snapshot
 
 _PLAIN = "uphill_plain"  # the key of the one value; in a tuple, which the library does not take apart
 _INDEX = ".metadata"
@@ -135,14 +137,19 @@ def check(name: Any, role: Any) -> None:
         )
 
 
-def save(folder: str, role: Any) -> Saved:
-    """All ranks call it, those without this role with None."""
+def snapshot_of(role: Any) -> Snapshot:
+    """A rank without this role gives None."""
+    return Snapshot({key: one.state_dict() if isinstance(one, Stateful) else one for key, one in _state(role).items()})
+
+
+def save(folder: str, snapshot: Snapshot) -> Saved:
+    """All ranks call it."""
     writer, files = _Writer(folder), _HashingFileSystem()
     writer.fs = files
-    # Where replicas differ, as in the statistics of a batch norm, DistributedDataParallel goes on with rank 0's.
-    planner = DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+    if snapshot.is_copied:
+        writer.per_thread_copy_ahead = 0  # that would use CUDA, in a new thread on GPU 0 whichever is the rank's
     with _explained(f"{folder} could not be saved", "Earlier checkpoints are untouched; check the disk and quota."):
-        save_from(_state(role), storage_writer=writer, planner=planner, process_group=agreement.group())
+        save_from({}, storage_writer=writer, planner=snapshot, process_group=agreement.group())
     checksums = {name: hasher.checksums() for name, hasher in files.hashers.items()}
     if agreement.rank() != 0:
         return Saved({}, checksums)
@@ -157,7 +164,9 @@ def load(folder: str, role: Any) -> None:
     with _explained(f"{folder} could not be loaded", "Build what was saved, or move the checkpoint away."):
         reader = FileSystemReader(folder)
         state = _template(role, reader.read_metadata().state_dict_metadata)
-        load_into(state, storage_reader=reader, planner=_LoadPlanner(), process_group=agreement.group())
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is .*single process")
+            load_into(state, storage_reader=reader, planner=_LoadPlanner(), process_group=agreement.group())
     if isinstance(role, nn.Module):
         set_model_state_dict(role, state)
     elif isinstance(role, torch.optim.Optimizer):
@@ -224,9 +233,7 @@ def _is_sharded(value: Any) -> bool:
 def _explained(subject: str, remedy: str) -> Iterator[None]:
     """The library's own exception is no Exception, so it would pass through a script's handlers."""
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is .*single process")
-            yield
+        yield
     except CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         raise UserError(f"{subject}, on rank {rank}: {str(cause).rstrip('.')}. {remedy}") from cause

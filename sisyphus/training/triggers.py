@@ -56,21 +56,21 @@ def _note() -> None:
 
 def should_stop() -> bool:
     """Whether any rank was asked to stop. All ranks call it after the same steps, and get the same answer."""
-    return _agree(False)[0]
+    return _agree()[0]
 
 
-def _agree(other: bool) -> tuple[bool, bool]:
-    """Whether to stop, and whether `other` holds on any rank, for the price of one exchange."""
+def _agree(*others: bool) -> list[bool]:
+    """Whether to stop, and whether each of the others holds on any rank, for the price of one exchange."""
     global _looked_at
     take_note_of(*SIGNALS)
     if time.monotonic() - _looked_at >= _LOOK_INTERVAL_S:
         _looked_at = time.monotonic()
         if runtime.stop_requested():
             _note()
-    is_stopping, other = agreement.on_any_rank(_is_requested, other)
-    if is_stopping:
+    answers = agreement.on_any_rank(_is_requested, *others)
+    if answers[0]:
         _note()
-    return is_stopping, other
+    return answers
 
 
 def shield_worker(worker_id: int = 0) -> None:
@@ -126,7 +126,7 @@ def restore_timer(timer: Timer, state: dict[str, Any]) -> None:
     timer._last_due, timer._since = state["last_due"], time.monotonic() - state["seconds"]
 
 
-def stopping_and_due(timer: Timer | None, step: StepInfo) -> tuple[bool, bool]:
-    """Both answers for the price of one exchange."""
-    is_stopping, by_clock = _agree(timer is not None and timer._has_run_out())
-    return is_stopping, timer is not None and timer._is_due(step, by_clock)
+def stopping_due_and_failed(timer: Timer | None, step: StepInfo, has_failed: bool) -> tuple[bool, bool, bool]:
+    """Three answers for the price of one exchange."""
+    is_stopping, by_clock, has_failed = _agree(timer is not None and timer._has_run_out(), has_failed)
+    return is_stopping, timer is not None and timer._is_due(step, by_clock), has_failed

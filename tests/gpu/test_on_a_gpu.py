@@ -47,6 +47,34 @@ tell(f"{sys.argv[1]}.{RANK}", first=first, path=path, devices=devices, ema={k: v
 training.done()
 """
 
+BACKGROUND = """
+import threading, torch
+from sisyphus import training
+
+def roles():
+    return {"model": torch.nn.Linear(2048, 2048, bias=False).to(world.device), "ema": {}}
+
+world, may_write = training.init(), threading.Event()
+live, loaded, seen = roles(), roles(), []
+checkpoints = training.Checkpoints(live, background=True)
+sys.addaudithook(lambda event, arguments: event == "open" and ".distcp" in str(arguments[0]) and may_write.wait())
+for step in (1, 2):
+    may_write.clear()
+    live["ema"]["weight"] = torch.full([8], step, device=world.device)
+    torch.nn.init.constant_(live["model"].weight, step)  # a GPU may not have done that yet when save() begins
+    path = checkpoints.save(step)
+    torch.nn.init.zeros_(live["model"].weight)
+    live["ema"]["weight"].zero_()
+    may_write.set()
+    for _ in range(100):
+        torch.distributed.all_reduce(live["model"].weight.data[0])
+    training.load_checkpoint(path, **loaded)
+    seen.append([loaded["model"].weight.unique().tolist(), loaded["ema"]["weight"].unique().tolist()])
+contexts = [f"cuda:{index}" for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
+tell(seen=seen, device=str(loaded["ema"]["weight"].device), contexts=contexts)
+training.done()
+"""
+
 NVML = """
 import os, time, torch
 from sisyphus.base.measuring import Gpus
@@ -126,6 +154,14 @@ def test_a_resumed_run_equals_an_unbroken_one_and_loads_on_a_cpu(site, gpus):
     """
     output = site.python(code, env=visible_gpus.showing([], site.env))
     assert f"cpu {resumed['ema']['2.bias']}" in output.splitlines()
+
+
+def test_a_background_save_holds_its_own_step_beside_nccl_and_touches_no_other_gpu(site, gpus):
+    prepare(site, f"procs_per_node={len(devices(gpus))}, rqmt={{'gpu': {gpus}}}", BACKGROUND)
+    site.manager()
+    for rank, device in enumerate(devices(gpus)):
+        wanted = {"seen": [[[1], [1]], [[2], [2]]], "device": device, "contexts": [device] if gpus else []}
+        assert told(site, f"0.{rank}").items() >= wanted.items()
 
 
 def test_nvml_reports_load_and_memory_and_names_the_gpu(site, gpus):

@@ -3,10 +3,13 @@
 import builtins
 import copy
 import errno
+import multiprocessing
 import os
 import random
 import resource
 import signal
+import sys
+import threading
 import time
 import types
 
@@ -21,6 +24,7 @@ from torch.utils.data import DataLoader
 
 from sisyphus import training
 from sisyphus.base.errors import UserError
+from sisyphus.checkpoints.finding import WHOLE
 from sisyphus.training import agreement, role_files
 
 try:
@@ -37,21 +41,27 @@ def as_lists(module):
     return {name: one.tolist() for name, one in whole.items()}
 
 
-class DiesWhenSaved:
-    def __init__(self, armed):
-        self.armed = armed
+def before_writing(part, action):
+    """Calls it whenever this rank is about to create a file whose path has that part, in whichever thread."""
 
-    def state_dict(self):
-        if self.armed():
-            os.kill(os.getpid(), signal.SIGKILL)
-        return {}
+    def audit(event, arguments):
+        if event == "open" and arguments[2] & os.O_CREAT and part in str(arguments[0]):
+            action()
 
-    def load_state_dict(self, state):
-        pass
+    sys.addaudithook(audit)
 
 
-def train(total=20, every=4, keep=2, stop_at=None, by=signal.SIGUSR1, die_saving=None, skip_at=None, workers=0):
-    """Five steps an epoch. It uses every kind of state that a restart could lose."""
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def train(
+    total=20, every=4, keep=2, stop_at=None, by=signal.SIGUSR1, die_saving=None, skip_at=None, workers=0, lag=None
+):
+    """Five steps an epoch. It uses every kind of state that a restart could lose.
+
+    With `lag` it saves in the background, and no file is written until that many more steps have changed the state.
+    """
     world = training.init()
     for seed in (random.seed, np.random.seed, torch.manual_seed):
         seed(world.rank)
@@ -66,14 +76,19 @@ def train(total=20, every=4, keep=2, stop_at=None, by=signal.SIGUSR1, die_saving
     loader = DataLoader(data, batch_sampler=sampler, num_workers=workers)
     history, step = {"seen": {}, "evaluated": []}, None
     evaluation = training.Timer(epochs=2)
-    trap = DiesWhenSaved(lambda: world.rank == 1 and step is not None and step.global_step == die_saving)
+    if die_saving and world.rank == 1:
+        before_writing(f"step-{die_saving}/optimizer/", die)
+    may_write = threading.Event()
+    if lag:
+        before_writing(".distcp", may_write.wait)
     roles = {"model": replicated, "optimizer": optimizer, "schedule": schedule, "noise": noise, "history": history}
     checkpoints = training.Checkpoints(
-        roles | {"trap": trap},
+        roles,
         every=training.Timer(steps=every),
         keep=keep,
         sampler=sampler,
         timers={"evaluation": evaluation},
+        background=bool(lag),
     )
     info = checkpoints.load()
     for step, (ids, batch) in sampler.steps(loader, total=total):
@@ -94,6 +109,11 @@ def train(total=20, every=4, keep=2, stop_at=None, by=signal.SIGUSR1, die_saving
         if evaluation.is_due(step):
             history["evaluated"].append(step.global_step)
         training.log_metrics(step.global_step, loss=loss)
+        if step.global_step % every == lag or step.global_step in {total, *(stop_at or {}).values()}:
+            may_write.set()
+        elif step.global_step % every == 0:
+            checkpoints.wait()
+            may_write.clear()
         checkpoints.after_step(step)
     return {"began": info.next_step.global_step, "weights": as_lists(model), **history}
 
@@ -104,12 +124,12 @@ def signal_all_of_mine(number):
     os.system(f"kill -{int(number)} {' '.join(map(str, pids))}")
 
 
-def train_sharded(total, timeout=None):
+def train_sharded(total, timeout=None, background=False):
     world = training.init(timeout=timeout)
     torch.manual_seed(0)
     model = fully_shard(nn.Sequential(nn.Linear(4, 7), nn.Linear(7, 1)), mesh=world.mesh["data"])
     optimizer = torch.optim.Adam(model.parameters(), 0.1)
-    checkpoints = training.Checkpoints({"model": model, "optimizer": optimizer})
+    checkpoints = training.Checkpoints({"model": model, "optimizer": optimizer}, background=background)
     for step in range(checkpoints.load().next_step.global_step, total + 1):
         optimizer.zero_grad()
         if torch.__version__ >= "2.6":
@@ -136,11 +156,11 @@ def groups(parallel=None, timeout=None):
     return {"place": (world.rank, world.size, world.local_rank), "share": share, "backends": backends, **members}
 
 
-def stages(seed):
+def stages(seed, background=False):
     world = training.init(training.Parallel(pipe=2))
     torch.manual_seed(seed + world.rank)
     stage = nn.Linear(2, 2)
-    checkpoints = training.Checkpoints({"model": stage})
+    checkpoints = training.Checkpoints({"model": stage}, background=background)
     checkpoints.load()
     checkpoints.save(1)
     return as_lists(stage)
@@ -186,6 +206,7 @@ def complaints():
         "another shape": lambda: training.Checkpoints({"model": nn.Linear(2, 2)}).load(),
         "no state": lambda: training.Checkpoints({"best": 0.5}),
         "no timer": lambda: training.Checkpoints({}, every=100),
+        "no truth": lambda: training.Checkpoints({}, background="no"),
         "no checkpoint": lambda: training.load_checkpoint("checkpoints/step-7"),
         "little data": lambda: training.Sampler(3, 4),
         "another order": lambda: next(training.Sampler(8, 4).steps(DataLoader(range(8)))),
@@ -336,12 +357,13 @@ class Average:
         self.state = state
 
 
-def save_as_from_a_gpu(device="cuda:0"):
+def save_as_from_a_gpu(device="cuda:0", background=False):
     """torch writes a storage's device as a tag. Those of three floats get a GPU's, and the counter stays on the CPU."""
     torch.serialization.register_package(0, lambda storage: device if storage.nbytes() == 12 else None, lambda *_: None)
     average = Average()
     average.state = {"shadow": [torch.full((3,), 2.0)]}
-    training.Checkpoints({"ema": {"weight": torch.ones(3), "count": torch.tensor(7)}, "average": average}).save(1)
+    ema = {"weight": torch.ones(3), "count": torch.tensor(7)}
+    training.Checkpoints({"ema": ema, "average": average}, background=background).save(1)
 
 
 def load_from_a_gpu(gpus=0):
@@ -363,3 +385,117 @@ def load_from_a_gpu(gpus=0):
         role_files.torch = types.SimpleNamespace(**vars(torch) | {"cuda": cuda})  # Gloo must not believe it
     checkpoints.load()
     return [ema["weight"].tolist(), ema["count"].item(), average.state["shadow"][0].tolist()], restored_to
+
+
+def whole_steps():
+    names = os.listdir("checkpoints")
+    return sorted(int(name.removeprefix("step-")) for name in names if os.path.exists(f"checkpoints/{name}/{WHOLE}"))
+
+
+def sharded_and_replicated():
+    world = training.init()
+    sharded = fully_shard(nn.Linear(4, 4, bias=False), mesh=world.mesh["data"])
+    return {"sharded": sharded, "replicated": nn.Linear(4, 4, bias=False), "notes": {"seen": [], "sum": torch.zeros(1)}}
+
+
+def change_while_saving():
+    """Returns what was whole during and after each save, what each holds, and what this rank had to copy."""
+    roles, may_write, whole, held = sharded_and_replicated(), threading.Event(), [], []
+    checkpoints = training.Checkpoints(roles, keep=1, background=True)
+    before_writing(".distcp", may_write.wait)
+
+    def change(number):
+        for name in ("sharded", "replicated"):
+            nn.init.constant_(roles[name].weight, number)
+        roles["notes"]["seen"].append(number)
+        roles["notes"]["sum"] += number
+
+    os.makedirs("checkpoints", exist_ok=True)
+    for step in (1, 2):
+        may_write.clear()
+        change(step)
+        path = checkpoints.save(step)
+        assert checkpoints.save(step) == path
+        change(10)
+        child = multiprocessing.Process(target=training.done)  # it has no save to wait for
+        child.start()
+        child.join()
+        during = whole_steps()
+        dist.barrier()
+        may_write.set()
+        loaded = {"sharded": nn.Linear(4, 4, bias=False), "replicated": nn.Linear(4, 4, bias=False), "notes": {}}
+        training.load_checkpoint(path, **loaded)
+        notes = loaded.pop("notes")
+        held.append([*(one.weight.unique().item() for one in loaded.values()), notes["seen"], notes["sum"].item()])
+        whole.append((during, whole_steps()))
+    return whole, held, [name for name, copies in checkpoints._copies.items() if copies]
+
+
+def fill_the_disk_of_rank_1(part):
+    def fail():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    if dist.get_rank() == 1:
+        before_writing(part, fail)
+
+
+def fail_in_the_background():
+    """Every odd step fails. Returns what each call that must wait for a save then said, and what is whole."""
+    roles = sharded_and_replicated()
+    checkpoints = training.Checkpoints(roles, background=True)
+    checkpoints.save(0)
+
+    def step_on(step):
+        while True:
+            checkpoints.after_step(step := step + 1)
+
+    calls = {
+        "after_step": step_on,
+        "the next save": lambda step: checkpoints.save(step + 1),
+        "a plain save": lambda step: training.Checkpoints({}).save(step + 1),
+        "permanent": lambda step: checkpoints.save(step, permanent=True),
+        "load": lambda _: checkpoints.load(),
+        "wait": lambda _: checkpoints.wait(),
+        "done": lambda _: training.done(),
+    }
+    said = {}
+    for step, (name, call) in zip(range(1, 99, 2), calls.items(), strict=False):
+        fill_the_disk_of_rank_1(f"step-{step}/sharded/")
+        checkpoints.save(step)
+        try:
+            call(step)
+        except UserError as error:
+            said[name] = str(error)
+    roles["notes"]["lock"] = threading.Lock()
+    checkpoints.save(100)
+    try:
+        checkpoints.wait()
+    except UserError as error:
+        said["no copy"] = str(error)
+    whole = whole_steps()
+    del roles["notes"]["lock"]
+    checkpoints.save(100)
+    checkpoints.wait()
+    return said, whole, whole_steps()
+
+
+def end_while_saving(fails=False, destroys=False):
+    """The save goes on only when the script has ended."""
+    checkpoints = training.Checkpoints(sharded_and_replicated(), background=True)
+    has_ended = threading.Event()
+    before_writing("checkpoints/", has_ended.wait)
+    if fails:
+        fill_the_disk_of_rank_1("sharded/")
+    checkpoints.save(1)
+    if destroys:
+        dist.destroy_process_group()
+    has_ended.set()
+
+
+def save_in_and_after_an_evaluation():
+    checkpoints = training.Checkpoints({"model": nn.Linear(1, 1)}, background=True)
+    with torch.inference_mode():
+        checkpoints.save(1)
+    checkpoints.save(2)
+    checkpoints.wait()
+    return whole_steps()

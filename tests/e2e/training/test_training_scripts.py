@@ -53,20 +53,30 @@ def test_ranks_and_loaders_signalled_in_different_backward_passes_stop_after_one
     assert ranks.run(tmp_path, 2, "train", workers=1)[0].result == unbroken | {"began": 7}
 
 
-def test_a_kill_in_mid_save_and_an_emptied_shard_are_skipped_and_reported(tmp_path, unbroken):
+@pytest.mark.parametrize("lag", [None, 2], ids=["plain", "in the background"])
+def test_a_kill_in_mid_save_and_an_emptied_shard_are_skipped_and_reported(tmp_path, unbroken, lag):
     env = {"UPHILL_CHECKPOINT_DIR": tmp_path / "output/checkpoints"}
     folder = env["UPHILL_CHECKPOINT_DIR"]
     folder.mkdir(parents=True)
-    assert ranks.run(tmp_path, 2, "train", env=env, die_saving=12, status=None)[1].status == -signal.SIGKILL
+    assert ranks.run(tmp_path, 2, "train", env=env, die_saving=12, lag=lag, status=None)[1].status == -signal.SIGKILL
     assert (folder / "step-12/model/.metadata").exists()
     (folder / "step-8/optimizer/__0_0.distcp").write_bytes(b"")
 
-    first, _ = ranks.run(tmp_path, 2, "train", env=env)
+    first, _ = ranks.run(tmp_path, 2, "train", env=env, lag=lag)
     assert first.result == unbroken | {"began": 5}
     assert "step-12: its save did not finish" in first.log
     assert "step-8: optimizer/__0_0.distcp has 0 bytes" in first.log
     assert steps_in(folder) == [16, 20]
     assert list(read_metrics(tmp_path / "output/metrics.jsonl")["loss"]) == list(range(1, 21))
+
+
+def test_a_background_save_holds_the_state_of_its_own_step_and_a_stop_waits_for_it(tmp_path, unbroken):
+    """The loader forks its worker for step 6 while the save of step 4 is under way."""
+    stopped = ranks.run(tmp_path, 2, "train", lag=3, stop_at={1: 6}, workers=1, status=STOPPED)
+    assert stopped[0].log.index("step-6.") < stopped[0].log.index("Stopping after step 6")
+    for step in (4, 6):
+        env = {"UPHILL_INIT_FROM": tmp_path / f"checkpoints/step-{step}"}
+        assert ranks.run(tmp_path / str(step), 2, "train", env=env, lag=3)[0].result == unbroken | {"began": step + 1}
 
 
 def test_three_ranks_resume_bit_for_bit_with_skipped_samples(tmp_path):
@@ -90,12 +100,14 @@ def test_a_sharded_model_and_its_optimizer_load_at_other_world_sizes(tmp_path):
     saved = ranks.run(tmp_path, 2, "train_sharded", total=3)[0].result
     assert ranks.run(tmp_path, 3, "train_sharded", total=3, timeout=300)[2].result == saved
     assert ranks.run(tmp_path, 1, "evaluate_sharded", path="checkpoints/step-3")[0].result == (3, saved[0])
-    resumed = ranks.run(tmp_path, 2, "train_sharded", total=5)[0].result
-    assert resumed == ranks.run(tmp_path / "unbroken", 2, "train_sharded", total=5)[0].result
+    ranks.run(tmp_path, 2, "train_sharded", total=5, background=True)
+    resumed = ranks.run(tmp_path, 2, "train_sharded", total=6)[0].result
+    assert resumed == ranks.run(tmp_path / "unbroken", 2, "train_sharded", total=6)[0].result
 
 
-def test_pipeline_stages_keep_their_own_weights_under_one_name(tmp_path):
-    saved = [rank.result for rank in ranks.run(tmp_path, 2, "stages", seed=0)]
+@pytest.mark.parametrize("background", [False, True], ids=["plain", "in the background"])
+def test_pipeline_stages_keep_their_own_weights_under_one_name(tmp_path, background):
+    saved = [rank.result for rank in ranks.run(tmp_path, 2, "stages", seed=0, background=background)]
     assert saved[0] != saved[1]
     assert [rank.result for rank in ranks.run(tmp_path, 2, "stages", seed=10)] == saved
 
@@ -166,6 +178,7 @@ def test_mistakes_are_explained(tmp_path):
         "another shape": "step-1/model could not be loaded, on rank 0: Size mismatch",
         "no state": "The role best is a float",
         "no timer": "Timer(steps=1000)",
+        "no truth": "got 'no' as background",
         "no checkpoint": "step-7 is missing",
         "little data": "cannot fill a batch of 4 from 3 samples",
         "another order": "DataLoader(batch_sampler=sampler)",
