@@ -98,6 +98,8 @@ def add_arguments(parser: Parser) -> None:
         "--hang-timeout", type=float, metavar="SECONDS", help="restart after so long without progress"
     )
     recovery.add_argument("--spare-nodes", type=int, default=0, metavar="N", help="these wait to replace a lost one")
+    recovery.add_argument("--min-nodes", type=int, metavar="N", help="start and go on with so few, and grow again")
+    recovery.add_argument("--standby", action="store_true", default=None, help="keep each rank's successor warm")
     parser.set_defaults(needs_settings=False)
 
 
@@ -204,6 +206,7 @@ def _training_job(options: argparse.Namespace, engine: EngineBase) -> TrainingJo
         env=env if options.name else None,
         hashed_env={_NAME_VARIABLE: options.name} if options.name else env,
         spare_nodes=options.spare_nodes,
+        min_nodes=options.min_nodes,
         recover=_recovery(options),
         debug=options.debug,
     )
@@ -217,9 +220,9 @@ def _training_job(options: argparse.Namespace, engine: EngineBase) -> TrainingJo
 
 def _recovery(options: argparse.Namespace) -> Recovery | None:
     given = {"mode": options.recover, "retries": options.retries, "hang_timeout": options.hang_timeout}
-    given = {name: value for name, value in given.items() if value is not None}
+    given = {name: value for name, value in (*given.items(), ("standby", options.standby)) if value is not None}
     try:
-        return Recovery(**given) if given else None
+        return Recovery(**given) if given or options.min_nodes is not None else None
     except BadValue as error:  # its traceback would show only the dataclass's generated code
         raise UserError(str(error)) from None
 
@@ -227,7 +230,7 @@ def _recovery(options: argparse.Namespace) -> Recovery | None:
 def _rqmt(options: argparse.Namespace) -> Rqmt:
     flags = {key: getattr(options, key) for key in _RQMT_FLAGS}
     rqmt: dict[str, Any] = {key: settings_files.literal_or_text(text) for key, text in options.rqmt}
-    if own_flag := next((key for key in ("nodes", "spare_nodes") if key in rqmt), None):
+    if own_flag := next((key for key in ("nodes", "spare_nodes", "min_nodes") if key in rqmt), None):
         raise UserError(f"--rqmt cannot set {own_flag}. Use --{own_flag.replace('_', '-')}.")
     rqmt |= {key: value for key, value in flags.items() if value is not None}
     return units.normalised(rqmt)

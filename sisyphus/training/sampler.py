@@ -1,6 +1,7 @@
 """The order of the samples. Its position is one offset for all ranks, so it survives a change of their number."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
@@ -18,6 +19,8 @@ from sisyphus.training import agreement, triggers
 from sisyphus.training.launch import log
 from sisyphus.training.progress import FIRST, RecoverInfo, StepInfo, step_after, whole_number
 from sisyphus.training.world import current_world
+
+_batch_sizes: set[int] = set()  # of all samplers so far, or two could send the training from one size to the other
 
 
 class Sampler:
@@ -110,7 +113,8 @@ def _keep_to_even_shares(batch_size: int, ranks: int) -> None:
     if context is None or not context.sizes:
         return
     nodes, full = len(context.hosts), context.sizes[-1]
-    even = [size for size in range(1, full + 1) if batch_size * nodes % (ranks * size) == 0]
+    _batch_sizes.add(batch_size)
+    even = [size for size in range(1, full + 1) if math.gcd(*_batch_sizes) * nodes % (ranks * size) == 0]
     if agreement.rank() == 0:
         filesystem.write_atomically(context.sizes_file, versioned_json.encode(UsableSizes(even)))
         if skipped := [str(size) for size in context.sizes[:-1] if size not in even]:

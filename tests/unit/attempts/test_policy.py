@@ -2,9 +2,17 @@
 
 import pytest
 
-from sisyphus.attempts.policy import decide, judge, with_verdict
+from sisyphus.attempts.policy import (
+    RESIZED,
+    RetryCounts,
+    decide,
+    judge,
+    pause_before_restart_s,
+    retry_counts,
+    with_verdict,
+)
 from sisyphus.base.process import ProcessId
-from sisyphus.store.records import Cause, Intent, Outcome, Policy, Step
+from sisyphus.store.records import Cause, Intent, Outcome, Policy, RecoveryRules, Restart, Step
 from sisyphus.store.task_files import Attempt, History
 
 PLAIN = Policy()
@@ -141,3 +149,35 @@ def test_a_worker_that_dies_between_renaming_a_tries_log_and_removing_its_marker
         verdict = judge(policy, history, number, Outcome(Cause.NEVER_STARTED), 0)
         history = with_verdict(history, number, verdict)
         assert verdict.step is decide(policy, history).step is (Step.SUBMIT if number < 5 else Step.FAIL)
+
+
+def restarted(*runs):
+    """The history of one attempt whose generations ended with these outcomes and checkpoints."""
+    restarts = [Restart(outcome, checkpoint, 0, number) for number, (outcome, checkpoint) in enumerate(runs)]
+    return History(started=True, attempts=[Attempt(1, restarts=restarts)])
+
+
+CRASH, LOSS = Outcome(Cause.FAILED), Outcome(Cause.LOST)
+
+
+@pytest.mark.parametrize(
+    ("runs", "has_stepped", "pause_s"),
+    [
+        ([(CRASH, None)], False, 10),
+        ([(CRASH, None)], True, 0),
+        ([(CRASH, 5)], False, 0),
+        ([(LOSS, 5)], False, 0),
+        ([(CRASH, 5), (CRASH, 5)], True, 10),
+        ([(LOSS, 5), (CRASH, 5)], True, 10),
+        ([(CRASH, 5), (CRASH, 5), (CRASH, 6)], False, 0),
+        ([(CRASH, 5), (CRASH, 5), (RESIZED, 5)], False, 0),
+    ],
+)
+def test_the_first_restart_after_progress_has_no_pause_unless_the_user_has_given_one(runs, has_stepped, pause_s):
+    history, rules = restarted(*runs), RecoveryRules(after=10, skips_first_pause=True)
+    assert pause_before_restart_s(rules, history, has_stepped) == pause_s
+    assert pause_before_restart_s(RecoveryRules(after=7), history, has_stepped) == (0 if runs[-1][0].resizing else 7)
+
+
+def test_a_change_of_size_uses_no_retry():
+    assert retry_counts(restarted(*[(RESIZED, None)] * 9)) == RetryCounts()
