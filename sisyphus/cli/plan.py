@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from sisyphus.base.notices import counted, some
 from sisyphus.cli.command import Parser, add_configs
 from sisyphus.cli.context import Context, columns, one_line, with_context
-from sisyphus.views.plan import Plan, PlannedSubmission, plan
+from sisyphus.views.plan import Plan, PlannedSize, PlannedSubmission, plan
 
 _MOST_SHOWN = 20
 _SIZES = ("cpu", "gpu", "gpu_mem", "mem", "time")
@@ -89,6 +89,8 @@ def _described(one: PlannedSubmission, with_script: bool) -> Iterator[str]:
     ]
     nodes = [f"nodes={one.nodes}"] if one.nodes > 1 else []
     yield f"  rqmt     {' '.join(nodes + sizes)}" + (f": {_cost(one.gpu_hours)}" if one.gpu_hours else "")
+    if one.sizes:
+        yield f"  sizes    {', '.join(map(_size, one.sizes))}"
     if one.env:
         yield f"  env      {' '.join(_assignments(one.env))}"
     if one.program is not None:
@@ -100,6 +102,11 @@ def _described(one: PlannedSubmission, with_script: bool) -> Iterator[str]:
     yield f"  command  {shlex.join(one.command)}"
     if with_script and one.script:
         yield from (f"  | {line}" for line in one.script.splitlines())
+
+
+def _size(size: PlannedSize) -> str:
+    accumulation = f" (accumulation {' and '.join(map(str, size.accumulation))})" if size.accumulation else ""
+    return counted(size.nodes, "node") + accumulation
 
 
 def _assignments(env: Mapping[str, str]) -> list[str]:

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from sisyphus.base.notices import counted, duration
 from sisyphus.cli.command import Parser, add_configs
 from sisyphus.cli.context import Context, columns, with_context
-from sisyphus.views.attempts import TaskReport, report
+from sisyphus.cli.goodput import goodput_lines
+from sisyphus.views.report import TaskReport, report
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.describe("sis report config.py", "It suggests requirements, and adds up the time lost to restarts.")
+    parser.describe("sis report config.py", "It suggests requirements, and shows where the trainings' time went.")
     add_configs(parser)
 
 
@@ -21,7 +22,7 @@ def run(context: Context) -> int:
 
 
 def _lines(tasks: list[TaskReport]) -> Iterator[str]:
-    rows = [{"task": f"{one.job_class.rpartition('/')[2]}.{one.task}", **_cells(one)} for one in tasks]
+    rows = [{"task": _name(one), **_cells(one)} for one in tasks]
     titles = [title for title in rows[0] if any(row[title] for row in rows)]
     yield "The most that one task used / requested, on its first node:"
     yield from columns([titles, *([row[title] for title in titles] for row in rows)])
@@ -33,6 +34,13 @@ def _lines(tasks: list[TaskReport]) -> Iterator[str]:
             f"({sum(one.lost_gpu_hours for one in tasks):.2f} GPU-hours), "
             f"and {duration(sum(one.waited_hours for one in tasks))} of waiting."
         )
+    for task in tasks:
+        if task.goodput is not None:
+            yield from ("", *goodput_lines(task.goodput, f"Time of {_name(task)}"))
+
+
+def _name(task: TaskReport) -> str:
+    return f"{task.job_class.rpartition('/')[2]}.{task.task}"
 
 
 def _cells(task: TaskReport) -> dict[str, str]:

@@ -10,7 +10,7 @@ from sisyphus.base.notices import counted, duration, some
 from sisyphus.cli.command import Parser, add_configs
 from sisyphus.cli.context import Context, columns, one_line, with_context
 from sisyphus.views.snapshot import urgency
-from sisyphus.views.status import JobRow, Summary, summary
+from sisyphus.views.status import JobRow, Summary, shortage, summary
 
 _MOST_LISTED = 20  # of each state
 _MOST_METRICS = 3
@@ -72,6 +72,8 @@ def describe(job: JobRow) -> str:
         facts.append(f"{job.progress:.0%}")
     facts += [f"{name} {value:.4g}" for name, value in list((job.metrics or {}).items())[:_MOST_METRICS]]
     facts += [f"stale: {reason}" for reason in job.stale[:1]]
+    if short := shortage(job.nodes, job.full_size):
+        facts.append(short)
     if job.hosts:
         since = "" if job.started is None else f" for {duration((time.time() - job.started) / 3600)}"
         facts.append(f"on {some(job.hosts)}{since}")

@@ -2,20 +2,23 @@
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from sisyphus import global_constants as s
-from sisyphus.base.notices import duration
+from sisyphus.base.notices import counted, duration
 from sisyphus.cli.command import Parser, add_configs, add_job
 from sisyphus.cli.context import Context, columns, one_line, with_context
+from sisyphus.cli.goodput import goodput_lines
 from sisyphus.cli.status import describe
 from sisyphus.job import Job
 from sisyphus.views.attempts import AttemptRow
-from sisyphus.views.why import RootCause, Why
+from sisyphus.views.goodput import Goodput
+from sisyphus.views.why import RootCause, Why, training_of
 
 _MOST_IN_FULL = 3
 _MOST_NAMED = 20
 _MOST_ATTEMPTS = 6
+_MOST_SIZES = 10
 
 
 def add_arguments(parser: Parser) -> None:
@@ -33,8 +36,11 @@ def run(context: Context) -> int:
     state = overview.state(job)
     causes = [] if state == s.STATE_FINISHED else why.causes(job)
     notes = list(_notes(context, why, job))
+    rows, goodput = training_of(job)
     data = {"job": job._sis_id(), "state": state, "causes": causes, "notes": notes}
-    context.answer(data, _lines(one_line(context.names.short(job)), state, causes, notes))
+    past = list(_history(rows, goodput)) if state == s.STATE_FINISHED else []  # else it is among the causes
+    lines = _lines(one_line(context.names.short(job)), state, past, causes, notes)
+    context.answer(data | {"attempts": rows, "goodput": goodput}, lines)
     return 0
 
 
@@ -53,9 +59,10 @@ def _notes(context: Context, why: Why, job: Job) -> Iterator[str]:
         yield f"It could not add its further jobs:\n{overview.gaps[job._sis_id()]}"
 
 
-def _lines(name: str, state: str, causes: list[RootCause], notes: list[str]) -> Iterator[str]:
+def _lines(name: str, state: str, past: list[str], causes: list[RootCause], notes: list[str]) -> Iterator[str]:
     if state in (s.STATE_WAITING, s.STATE_FINISHED):
         yield f"{name} waits for:" if causes else f"{name} is {state}."
+    yield from past
     for index, cause in enumerate(causes[:_MOST_IN_FULL]):
         if index > 0 or state == s.STATE_WAITING:
             yield ""
@@ -83,17 +90,37 @@ def _in_full(cause: RootCause) -> Iterator[str]:
     if cause.log is not None:
         yield f"  The end of {cause.log}" + ("" if cause.rank is None else f" (rank {cause.rank} failed first)") + ":"
         yield from (f"    | {line}" for line in cause.log_tail)
-    if any(attempt.cause or attempt.restarts for attempt in cause.attempts):
-        yield "  Attempts" + (f" of id {cause.task_id}:" if job and sum((job.task_ids or {}).values()) > 1 else ":")
-        yield from columns(map(_attempt, cause.attempts[-_MOST_ATTEMPTS:]), "    ")
+    whose = f" of id {cause.task_id}" if job and sum((job.task_ids or {}).values()) > 1 else ""
+    yield from _history(cause.attempts, cause.goodput, whose)
     if cause.advice:
         yield f"  {cause.advice}"
     yield from (f"    {command}" for command in cause.commands)
 
 
+def _history(rows: Sequence[AttemptRow], goodput: Goodput | None, whose: str = "") -> Iterator[str]:
+    if any(row.cause or row.restarts for row in rows):
+        yield f"  Attempts{whose}:"
+        yield from columns(map(_attempt, rows[-_MOST_ATTEMPTS:]), "    ")
+    sizes = [(row, size) for row in rows for size in row.sizes]
+    if any(size.nodes != row.full_size for row, size in sizes):
+        yield f"  The last {_MOST_SIZES} of {len(sizes)} sizes:" if len(sizes) > _MOST_SIZES else "  Sizes:"
+        lines = (
+            (_moment(size.time), f"{size.nodes} of {counted(row.full_size or 0, 'node')}", duration(size.hours))
+            for row, size in sizes[-_MOST_SIZES:]
+        )
+        yield from columns(lines, "    ")
+    if goodput is not None:
+        yield from (f"  {line}" for line in goodput_lines(goodput, "Time"))
+
+
+def _moment(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(at))
+
+
 def _attempt(row: AttemptRow) -> tuple[object, ...]:
     began = row.started or row.submitted
-    when = None if began is None else time.strftime("%Y-%m-%d %H:%M", time.localtime(began))
-    restarts = f"restarts: {len(row.restarts)}, last as {row.restarts[-1].detail}" if row.restarts else None
+    when = None if began is None else _moment(began)
+    faults = [restart for restart in row.restarts if not restart.resizing]
+    restarts = f"restarts: {len(faults)}, last as {faults[-1].detail}" if faults else None
     ending = ": ".join(filter(None, (row.cause, row.detail))) or ("under way" if row.number else "run by the original")
     return row.number, when, row.host, duration(row.hours) if row.started else None, ending, restarts

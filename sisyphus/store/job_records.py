@@ -6,22 +6,25 @@ import functools
 import os
 import re
 import tarfile
-from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NamedTuple, TypeVar
 
 from sisyphus import global_constants as names
 from sisyphus.base import filesystem, notices
 from sisyphus.base.settings_files import PRIVATE
-from sisyphus.base.versioned_json import decode, passing_over_newer
-from sisyphus.store import literals
+from sisyphus.base.versioned_json import build, decode, passing_over_newer
+from sisyphus.store import literals, timing
 from sisyphus.store.archive import DAMAGE_ERRORS
+from sisyphus.store.gang_files import End, NodeEntry, Roster
 from sisyphus.store.records import Claim, Intent, Restart, Verdict
 from sisyphus.store.task_files import ERROR, FINISHED, Attempt, attempt_numbers
+from sisyphus.store.timing import Timing
 
 _LOG = re.compile(rf"{names.JOB_LOG}\.(\w+)\.(\d+)(?:\.(.+))?")
 _TASK_ID = re.compile(rf"(?:{PRIVATE}/|{names.JOB_LOG}\.|{names.PLOGGING_FILE}\.)(\w+)\.(\d+)(?:[./].*)?")
 _RANK = re.compile(r"rank(\d+)")
 _READ_AT_ONCE = (f"{PRIVATE}/", f"{names.PLOGGING_FILE}.")  # small, and an archive is slow to open again
+_Record = TypeVar("_Record")
 
 
 class LogFile(NamedTuple):
@@ -41,6 +44,16 @@ class LogFile(NamedTuple):
         return None if match is None else int(match[1])
 
 
+class GenerationRecord(NamedTuple):
+    """A task on one node has no registry, and so at most a timing."""
+
+    number: int
+    roster: Roster  # empty unless it started
+    end: End | None
+    ended_at: float  # by the file server's clock; 0 without an end
+    timing: Timing | None
+
+
 class _Packed(NamedTuple):
     size: int
     mtime: float
@@ -53,6 +66,7 @@ class JobRecords:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self._listed = filesystem.listing(folder)
+        self._opened: dict[str, set[str]] = {}
 
     @functools.cached_property
     def _packed(self) -> dict[str, _Packed]:
@@ -81,11 +95,25 @@ class JobRecords:
         found = {"": set(self._listed), **{name: set(filesystem.listing(f"{self.folder}/{name}")) for name in inner}}
         for folder, name in map(os.path.split, self._packed):
             found.setdefault(folder, set()).add(name)
+            if folder.startswith(f"{PRIVATE}/") and folder.count("/") == 2:  # only its files show a packed folder
+                found.setdefault(os.path.dirname(folder), set()).add(os.path.basename(folder))
         return found
 
     def _has(self, name: str) -> bool:
         folder, last = os.path.split(name)
-        return last in self._by_folder.get(folder, ())
+        return last in self._by_folder.get(folder, ()) or last in self._opened.get(folder, ())
+
+    def _names_in(self, folder: str) -> set[str]:
+        """For the folders inside a task id's records, which are listed only when they are asked for."""
+        if folder not in self._opened:
+            self._opened[folder] = {*self._by_folder.get(folder, ()), *filesystem.listing(f"{self.folder}/{folder}")}
+        return self._opened[folder]
+
+    def _record(self, folder: str, name: str, parse: Callable[[dict[str, Any]], _Record]) -> _Record | None:
+        if name in self._names_in(folder):
+            with passing_over_newer():
+                return decode(self._read(f"{folder}/{name}"), parse, f"{self.folder}/{folder}/{name}")
+        return None
 
     def _read(self, name: str) -> bytes | None:
         if not self._has(name):
@@ -132,8 +160,34 @@ class JobRecords:
         found = []
         for n in numbers:
             with passing_over_newer():
-                found.append(Attempt(n, read(Intent, n), read(Claim, n), read(Verdict, n), restarts=restarts(n)))
+                attempt = Attempt(n, read(Intent, n), read(Claim, n), read(Verdict, n), restarts=restarts(n))
+                found.append(attempt._replace(stopped=self._has(f"{folder}/stopped.{n}")))
         return found
+
+    def generations(self, task: str, task_id: int, number: int) -> list[GenerationRecord]:
+        """Those of an attempt that have left a trace, oldest first."""
+        own, prefix = f"{PRIVATE}/{task}.{task_id}", f"registry.{number}."
+        endings = (name.removeprefix(prefix) for name in self._by_folder.get(own, ()) if name.startswith(prefix))
+        found = []
+        for generation in sorted(map(int, filter(str.isdecimal, endings))):
+            folder = f"{own}/{prefix}{generation}"
+            roster = self._record(folder, "roster", functools.partial(build, Roster)) or Roster()
+            end = self._record(folder, "end", End.parse)
+            ended_at = 0 if end is None else self._size_and_mtime(f"{folder}/end")[1]
+            times = self._record(folder, timing.NAME, Timing.parse)
+            found.append(GenerationRecord(generation, roster, end, ended_at, times))
+        return found
+
+    def node_ids(self, task: str, task_id: int, number: int) -> list[str]:
+        listed = self._names_in(f"{PRIVATE}/{task}.{task_id}/nodes.{number}")
+        return sorted(name.removeprefix("node.") for name in listed if name.startswith("node."))
+
+    def node(self, task: str, task_id: int, number: int, node_id: str) -> NodeEntry | None:
+        return self._record(f"{PRIVATE}/{task}.{task_id}/nodes.{number}", f"node.{node_id}", NodeEntry.parse)
+
+    def node_seen_at(self, task: str, task_id: int, number: int, node_id: str) -> float:
+        """Its last heartbeat, by the file server's clock."""
+        return self._size_and_mtime(f"{PRIVATE}/{task}.{task_id}/nodes.{number}/node.{node_id}")[1]
 
     def last_heartbeat(self, task: str, task_id: int, number: int) -> float:
         """As a time by the file server's clock; 0 if there was none."""

@@ -17,12 +17,17 @@ from sisyphus.model.traits import PlannedGroup, traits_of
 from sisyphus.store.job_folder import folder_of
 from sisyphus.store.records import Rqmt
 from sisyphus.store.task_files import History
-from sisyphus.task import Task, job_of
+from sisyphus.task import Task, files_of, job_of, policy_of
 from sisyphus.views.attempts import amount
 from sisyphus.views.search import Names
 from sisyphus.views.snapshot import Overview
 
 _Places = dict[Hashable, str | None]
+
+
+class PlannedSize(NamedTuple):
+    nodes: int
+    accumulation: Sequence[int]  # the value of each TrainingJob.accumulation
 
 
 class PlannedSubmission(NamedTuple):
@@ -43,6 +48,7 @@ class PlannedSubmission(NamedTuple):
     script: str | None = None
     program: list[str] | None = None
     groups: Sequence[PlannedGroup] = ()
+    sizes: Sequence[PlannedSize] = ()  # on which an elastic task can run
 
 
 class Problem(NamedTuple):
@@ -111,7 +117,14 @@ def _submissions(
             script=preview.script or None,
             program=traits_of(job).program(),
             groups=traits_of(job).groups(),
+            sizes=_sizes(task, ids[0]),
         )
+
+
+def _sizes(task: Task, task_id: int) -> list[PlannedSize]:
+    """Without those that its script has ruled out in an earlier run."""
+    usable = files_of(task, task_id).usable_among(policy_of(task).sizes)
+    return [PlannedSize(nodes, traits_of(job_of(task)).accumulation(nodes)) for nodes in usable]
 
 
 def _by_requirements(engine: EngineBase, task: Task, task_ids: list[int]) -> list[tuple[Planned, list[int]]]:

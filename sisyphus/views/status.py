@@ -10,12 +10,14 @@ from sisyphus import global_settings as gs
 from sisyphus.attempts.foreign import OWN_USAGE_KEY
 from sisyphus.attempts.observer import workers_of
 from sisyphus.base.errors import describe_denial
+from sisyphus.base.notices import counted
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
 from sisyphus.manager.scheduler import JobStatus
 from sisyphus.store import metrics_file
+from sisyphus.store.gang_files import RegistryFiles, Roster
 from sisyphus.store.job_folder import folder_of
-from sisyphus.store.task_files import TaskFiles
+from sisyphus.store.task_files import Attempt, TaskFiles
 from sisyphus.views.attempts import amount
 from sisyphus.views.search import Names
 from sisyphus.views.snapshot import BY_URGENCY, Overview, aliases, is_output, output_name, urgency
@@ -44,6 +46,8 @@ class JobRow(NamedTuple):
     gpus_idle_hours: float | None = None  # only if that is long enough to be suspect
     metrics: dict[str, float] | None = None  # the latest
     stale: Sequence[str] = ()
+    nodes: int | None = None  # on which an elastic task is running
+    full_size: int | None = None
 
 
 class OutputRow(NamedTuple):
@@ -103,7 +107,10 @@ def _with_running_id(row: JobRow, files: TaskFiles) -> JobRow:
     if attempt is None or attempt.claim is None or attempt.verdict is not None:  # the original's worker, or none yet
         host = None if attempt else files.usage().get("host")
         return row if host is None else row._replace(hosts=sorted({*row.hosts, str(host)}))
-    hosts = {worker.process.host for worker in workers_of(files, attempt.number, attempt.claim)}
+    if (roster := elastic_roster(files, attempt)) is not None:
+        row, hosts = row._replace(nodes=len(roster.ids), full_size=max(attempt.claim.sizes)), set(roster.hosts)
+    else:
+        hosts = {worker.process.host for worker in workers_of(files, attempt.number, attempt.claim)}
     row = row._replace(hosts=sorted({*row.hosts, *hosts}), started=min(row.started or math.inf, attempt.claim.time))
     if gs.HEARTBEAT_TIMEOUT < (silent_s := files.silent_s(attempt.number)) < math.inf:
         row = row._replace(reason=row.reason or f"its worker has given no sign of life for {silent_s:.0f} s")
@@ -112,6 +119,16 @@ def _with_running_id(row: JobRow, files: TaskFiles) -> JobRow:
         row = row._replace(gpus_idle_hours=max(row.gpus_idle_hours or 0, amount(usage, "gpu_idle_time")))
     progress = files.progress(attempt.number) if sum((row.task_ids or {}).values()) == 1 else None
     return row if progress is None else row._replace(step=progress.step, total_steps=progress.total)
+
+
+def elastic_roster(files: TaskFiles, attempt: Attempt) -> Roster | None:
+    """None for any other task, and between two generations."""
+    is_elastic = attempt.claim is not None and bool(attempt.claim.sizes)
+    return RegistryFiles(files, attempt.number).latest()[0] if is_elastic else None
+
+
+def shortage(nodes: int | None, full_size: int | None) -> str | None:
+    return f"{nodes} of {counted(full_size, 'node')}" if nodes and full_size and nodes < full_size else None
 
 
 def _fraction(status: JobStatus, row: JobRow) -> float | None:

@@ -21,6 +21,7 @@ from sisyphus.store.task_files import TaskFiles
 from sisyphus.views import job_logs
 from sisyphus.views.attempts import AttemptRow, attempts
 from sisyphus.views.comparison import siblings
+from sisyphus.views.goodput import Goodput, losses
 from sisyphus.views.plan import plan
 from sisyphus.views.search import Names
 from sisyphus.views.snapshot import Overview, urgency
@@ -44,6 +45,18 @@ class RootCause(NamedTuple):
     attempts: Sequence[AttemptRow] = ()
     advice: str | None = None
     commands: Sequence[str] = ()
+    goodput: Goodput | None = None  # of a training that has run
+
+
+def training_of(job: Job) -> tuple[list[AttemptRow], Goodput | None]:
+    """The attempts of its training, and where their time went. Nothing unless it has one that has run."""
+    with contextlib.suppress(PermissionError):  # its state says so
+        records = JobRecords(folder_of(job).path)
+        for key in (key for key in records.task_ids() if key[1] == 1):  # a training is no array
+            if any(one.intent and one.intent.policy.checkpoints is not None for one in records.attempts(*key)):
+                rows = [row for row in attempts(records) if (row.task, row.task_id) == key]
+                return rows, losses(records, rows).goodput
+    return [], None
 
 
 class Why:
@@ -132,7 +145,7 @@ class Why:
     def _with_history(self, cause: RootCause, job: Job, task: str, task_id: int) -> RootCause:
         records = JobRecords(folder_of(job).path)
         rows = [row for row in attempts(records) if (row.task, row.task_id) == (task, task_id)]
-        cause = cause._replace(task_id=task_id, attempts=rows)
+        cause = cause._replace(task_id=task_id, attempts=rows, goodput=losses(records, rows).goodput)
         if cause.state not in FAILED:
             return cause
         files = folder_of(job).task(task, task_id)

@@ -20,8 +20,10 @@ from sisyphus.manager.scheduler import FAILED, Steps
 from sisyphus.model.job_progress import completed_fraction_of, job_info
 from sisyphus.store import metrics_file
 from sisyphus.store.job_folder import folder_of
+from sisyphus.store.task_files import Attempt, TaskFiles
 from sisyphus.task import Task, files_of, job_of
 from sisyphus.ui.text import can_redraw
+from sisyphus.views.status import elastic_roster, shortage
 
 _MOST_METRICS = 4
 _REDRAW_S = 0.25
@@ -68,15 +70,22 @@ def activity_of(task: Task, steps: Steps) -> Activity:
         fraction, text = progress.step / progress.total, f"step {progress.step:.10g}/{progress.total:.10g}"
     else:
         fraction, text = completed_fraction_of(job), "" if progress is None else f"step {progress.step:.10g}"
-    restarts = f"restart {len(attempt.restarts)}" if attempt is not None and attempt.restarts else ""
+    mishaps = () if attempt is None else _mishaps(files, attempt)
     return Activity(
         name,
         step,
-        _one_line(", ".join(filter(None, (text, _latest_metrics(job), job_info(job), restarts)))),
+        _one_line(", ".join(filter(None, (text, _latest_metrics(job), job_info(job), *mishaps)))),
         running=True,
         fraction=None if fraction is None else min(1, max(0, fraction)),
         started_at=None if attempt is None or attempt.claim is None else attempt.claim.time,
     )
+
+
+def _mishaps(files: TaskFiles, attempt: Attempt) -> tuple[str | None, str | None]:
+    faults = sum(not restart.outcome.resizing for restart in attempt.restarts)
+    roster = elastic_roster(files, attempt)
+    short = shortage(len(roster.ids), max(attempt.claim.sizes)) if roster and attempt.claim else None
+    return short, f"restart {faults}" if faults else None
 
 
 def _latest_metrics(job: Job) -> str:

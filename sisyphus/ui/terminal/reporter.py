@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus.attempts.policy import STOPPED_BY_USER, Status
-from sisyphus.base import filesystem, notices
+from sisyphus.base import filesystem
 from sisyphus.base.errors import UserError
 from sisyphus.base.notices import printable
 from sisyphus.job import Job, created_jobs
@@ -19,16 +19,15 @@ from sisyphus.manager import events as e
 from sisyphus.manager.driver import Driver
 from sisyphus.manager.needs import WatchedPath, describe_absence
 from sisyphus.manager.scheduler import FAILED
-from sisyphus.manager.task_watch import next_poll_at
 from sisyphus.model.job_progress import job_info
 from sisyphus.model.job_setup import argument_record
 from sisyphus.model.traits import traits_of
 from sisyphus.store import argument_records
 from sisyphus.store.job_folder import JobFolder, folder_of
-from sisyphus.store.records import Cause, Restart
+from sisyphus.store.records import Cause
 from sisyphus.store.snapshots import frozen_for
 from sisyphus.store.task_files import TaskFiles
-from sisyphus.task import Task, files_of, job_of, policy_of
+from sisyphus.ui.terminal.recovery_news import RecoveryNews
 from sisyphus.ui.text import sis_command
 
 _MOST_LISTED = 100
@@ -46,7 +45,7 @@ class Reporter:
         self.announce_progress = True  # off while the live view shows it
         self._driver = driver
         self._declined = declined
-        self._restarts = Restarts(driver)
+        self._recovery_news = RecoveryNews(driver)
         self._missing_shown: set[AbstractPath] = set()
         self._turn_at = 0.0
         self._counts_shown = ""
@@ -85,7 +84,7 @@ class Reporter:
         self._show_counts(time.monotonic())
 
     def note(self, change: e.Announce) -> None:
-        self._restarts.note(change.job, change.state)
+        self._recovery_news.note(change.job, change.state)
         if not self._driver.scheduler.started:
             return
         ran = change.state == s.STATE_FINISHED and change.before is not None
@@ -99,7 +98,7 @@ class Reporter:
         if now >= self._turn_at:
             self._turn_at = now + _COUNTS_INTERVAL_S
             self._show_missing()
-            self._restarts.turn(now)
+            self._recovery_news.turn(now)
             if self.announce_progress:
                 self._repeat_counts(now)
         return self._turn_at
@@ -270,57 +269,6 @@ def _target_limit() -> int:
 
 def _some(names: list[str], limit: int) -> str:
     return ", ".join([*names[:limit], "..."] if len(names) > limit else names)
-
-
-class Restarts:
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._look_at = 0.0
-        self._tasks: dict[str, list[tuple[Task, int]]] = {}  # by job: the ids that may restart
-        self._known: dict[str, set[tuple[int, int]]] = {}  # by log: attempts and generations
-
-    def note(self, job_id: str, state: str) -> None:
-        """A task that leaves the engine may have restarted since the last look."""
-        for task, task_id in self._tasks.pop(job_id, ()):
-            self._tell(task, task_id)
-        steps = self._driver.scheduler.jobs[job_id].steps
-        if state in (s.STATE_QUEUE, s.STATE_RUNNING) and steps is not None and steps.statuses:
-            task = self._driver.agenda.task(job_id, steps.current)
-            if policy_of(task).checkpoints is not None:
-                self._tasks[job_id] = [(task, task_id) for task_id in steps.statuses]
-                for task_id in steps.statuses:
-                    self._tell(task, task_id)
-
-    def turn(self, now: float) -> None:
-        if now >= self._look_at:
-            began = time.monotonic()
-            for task, task_id in (one for ids in self._tasks.values() for one in ids):
-                self._tell(task, task_id)
-            self._look_at = next_poll_at(began)
-
-    def _tell(self, task: Task, task_id: int) -> None:
-        files = files_of(task, task_id)
-        with contextlib.suppress(OSError, UserError):
-            attempts = files.attempts()
-            is_first_look = files.log not in self._known  # what has ended by then is no news
-            found = {(one.number, restart.generation): restart for one in attempts for restart in one.restarts}
-            over = {one.number for one in attempts if one.verdict is not None}
-            for key in sorted(found.keys() - self._known.get(files.log, set())):
-                if not (is_first_look and key[0] in over):
-                    logging.warning("restarted: %s", printable(f"{job_of(task)}: {_describe_restart(found[key])}"))
-            self._known[files.log] = set(found)
-            last = attempts[-1].verdict if attempts else None
-            if last and last.outcome.cause is Cause.SUCCEEDED and last.outcome.detail and notices.is_new(files.log):
-                logging.warning("%s", printable(f"{job_of(task)} is complete, but {last.outcome.detail}."))
-
-
-def _describe_restart(restart: Restart) -> str:
-    outcome = restart.outcome
-    where = "" if outcome.log is None else f" (see {outcome.log})"
-    progress = (
-        "It has no checkpoint yet" if restart.checkpoint is None else f"Its checkpoint is step {restart.checkpoint}"
-    )
-    return f"{outcome.detail.rstrip('.')}{where}. {progress}."
 
 
 def why_new(job: Job) -> str | None:

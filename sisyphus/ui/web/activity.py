@@ -13,7 +13,7 @@ from sisyphus.ui.web import frame as f
 from sisyphus.ui.web.charts import number
 from sisyphus.ui.web.html import Content, Html, tag
 from sisyphus.views.snapshot import Entry, by_urgency, outside_files
-from sisyphus.views.status import JobRow, with_task
+from sisyphus.views.status import JobRow, shortage, with_task
 
 _MOST_IDS_READ = 20
 _MOST_NAMED = 3
@@ -69,7 +69,7 @@ def progress(entry: Entry) -> TrainingProgress | None:
     if not (running := len(status.ids_in(s.STATE_RUNNING))):
         return None
     row = with_task(JobRow(entry.id, entry.name, entry.state, [], [], ""), entry.job, status, _MOST_IDS_READ)
-    facts = [row.reason, row.info]
+    facts = [shortage(row.nodes, row.full_size), row.reason, row.info]
     if row.gpus_idle_hours:
         facts.insert(0, f"GPUs idle for {f.duration(row.gpus_idle_hours * 3600)}")
     if len(status.ids) > 1:

@@ -30,6 +30,7 @@ _MOST_LOGS = 300
 _LONGEST_TEXT = 2000
 _MOST_ATTEMPTS = 30
 _MOST_RESTARTS = 5
+_MOST_SIZES = 10
 _TONES = {Cause.SUCCEEDED: "finished", Cause.INTERRUPTED: "held", Cause.LOST: "held", Cause.WITHDRAWN: "waiting"}
 _CURVES = ("memory (GB)", "CPU (%)", "GPU (%)")
 
@@ -183,7 +184,7 @@ def outcome(run: AttemptRow) -> tuple[str, str]:
 
 def restart_text(restart: RestartRow) -> str:
     checkpoint = "" if restart.checkpoint is None else f" (newest checkpoint: step {restart.checkpoint:,})"
-    return f"restarted: {restart.detail or restart.cause}{checkpoint}"
+    return f"{'resized' if restart.resizing else 'restarted'}: {restart.detail or restart.cause}{checkpoint}"
 
 
 def attempts_card(page: f.Page, records: JobRecords, runs: list[AttemptRow]) -> Html | None:
@@ -192,6 +193,10 @@ def attempts_card(page: f.Page, records: JobRecords, runs: list[AttemptRow]) -> 
         lines = [f"{f.moment(one.time)} {restart_text(one)}" for one in run.restarts[-_MOST_RESTARTS:]]
         if earlier > 0:
             lines.insert(0, f.plural(earlier, "earlier restart"))
+        if any(size.nodes != run.full_size for size in run.sizes):
+            counts = [str(size.nodes) for size in run.sizes[-_MOST_SIZES:]]
+            earlier_sizes = ["…"] if len(run.sizes) > _MOST_SIZES else []
+            lines.append(f"nodes: {' → '.join(earlier_sizes + counts)} of {run.full_size}")
         return (tag("div.dim", line) for line in lines)
 
     def row(run: AttemptRow) -> tuple[Content, ...]:

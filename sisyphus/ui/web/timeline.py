@@ -18,6 +18,7 @@ from sisyphus.views.attempts import AttemptRow, attempts
 from sisyphus.views.search import select
 from sisyphus.views.snapshot import Entry
 from sisyphus.views.states import passing_over_denial
+from sisyphus.views.status import shortage
 
 _LANES = 50
 _MOST_SPANS = 300
@@ -87,9 +88,9 @@ def _chart(page: f.Page, lanes: list[tuple[Entry, list[AttemptRow]]], since: flo
     first_tick = -(first + time.localtime(first).tm_gmtoff) % tick
     length = last - first
 
-    def span(kind: str, begin: float, end: float, title: str) -> Html | None:
+    def span(kind: str, begin: float, end: float, title: str, style: str = "") -> Html | None:
         left, width = (max(begin, first) - first) / length, (end - max(begin, first)) / length
-        return tag(kind, style=f"left:{left:.2%};width:{width:.2%}", title=title) if width >= 0 else None
+        return tag(kind, style=f"left:{left:.2%};width:{width:.2%}{style}", title=title) if width >= 0 else None
 
     def spans(entry: Entry, runs: list[AttemptRow]) -> Iterator[Html | None]:
         for run in runs[-_MOST_SPANS:]:
@@ -101,8 +102,14 @@ def _chart(page: f.Page, lanes: list[tuple[Entry, list[AttemptRow]]], since: flo
             if run.started:
                 title = f"{name} {word}: {f.duration(end - run.started)} from {f.moment(run.started)} on {run.host}"
                 yield span(f"i.tone-{tone}", run.started, end, f"{title}\n{run.detail or ''}".strip())
+            for size in run.sizes:
+                if run.full_size and (short := shortage(size.nodes, run.full_size)):
+                    title = f"{name} on {short}: {f.duration(size.hours * _HOUR)} from {f.moment(size.time)}"
+                    until = end if size is run.sizes[-1] else size.time + size.hours * _HOUR
+                    yield span("i.short", size.time, until, title, f";--missing:{1 - size.nodes / run.full_size:.0%}")
             for restart in run.restarts:
-                yield span("i.restart.tone-failed", restart.time, restart.time, f"{name} {restart_text(restart)}")
+                mark = "i.restart.tone-waiting" if restart.resizing else "i.restart.tone-failed"
+                yield span(mark, restart.time, restart.time, f"{name} {restart_text(restart)}")
 
     form = "%H:%M:%S" if tick < _MINUTE else "%H:%M" if tick < 3 * _HOUR else "%a %H:%M" if tick < _DAY else "%b %d"
     labels = (

@@ -14,7 +14,8 @@ from sisyphus.base.process import ProcessId
 from sisyphus.store.job_records import JobRecords
 from sisyphus.store.records import Cause, CheckpointLayout, Claim, Intent, Outcome, Policy, Restart, Step, Verdict
 from sisyphus.store.task_files import TaskFiles
-from sisyphus.views.attempts import attempts, losses
+from sisyphus.views.attempts import attempts
+from sisyphus.views.goodput import losses
 from sisyphus.worker.usage import UsageHistory
 
 GPUS = """
@@ -128,7 +129,7 @@ def test_lost_time_is_what_came_after_the_last_checkpoint(tmp_path):
     files.publish(2, Verdict(Outcome(Cause.SUCCEEDED), "finished", Step.DONE, 13 * hour, checkpoint=20))
     records = JobRecords(str(tmp_path))
     assert [row.gpu_hours for row in attempts(records)] == [48, 8]
-    assert losses(records, attempts(records)) == (2, 3, 24, 5)
+    assert losses(records, attempts(records))[:4] == (2, 3, 24, 5)
 
 
 def test_the_course_of_a_long_run_stays_small_and_knows_its_means():
