@@ -206,6 +206,7 @@ class RecoverableJob(CheckpointedJob):
             rqmt = rqmt | {"spare_nodes": self.spare_nodes}
         if sizes:
             rqmt = rqmt | {"min_nodes": sizes[0]}
+            needs.add("min_nodes")
         if self.chain > 1:
             rqmt = rqmt | {"chain": self.chain}
             needs.add("chain")

@@ -121,7 +121,7 @@ def _claim(
         if nodes > 1 and is_on_its_own:
             raise ClaimRefused(f"it needs {nodes} nodes, which only an engine can start. Run it with `sis manager`")
         workers = nodes if is_on_its_own else backend.node().worker_count(spec.resources)
-        sizes = [*(size for size in spec.policy.sizes if size < nodes), nodes] if spec.resources.is_elastic else []
+        sizes = [size for size in spec.policy.sizes if size <= nodes and spec.resources.is_elastic]
         nodes = min(nodes, workers)
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "")
         origin = copies.origin_of(files.job_folder)

@@ -71,8 +71,8 @@ def plan_submission(selector: EngineBase, task: Task, task_id: int, history: His
         resources = Resources(containers.checked(final, has_gateway=bool(getattr(engine, "gateway", None))))
         if policy_of(task).recovery is not None and (faulty := faulty_hosts.current()):
             resources = Resources(resources, avoid=faulty)
-        if resources.is_elastic and (sizes := files_of(task, task_id).usable_among(policy_of(task).sizes)):
-            resources |= {"min_nodes": max(resources.min_nodes, sizes[0])}
+        if resources.is_elastic and "min_nodes" in backend.capabilities:  # to any other it may be a site's own key
+            resources |= {"min_nodes": max(resources.min_nodes, _smallest_size(task, task_id))}
         _check_capabilities(class_name_of(engine), backend.capabilities, resources, needs_of(task))
         planned = Planned(key, backend, asked, raised, backend.place(_request(task, resources, asked, history.started)))
         if planned.workers > 1:
@@ -82,6 +82,13 @@ def plan_submission(selector: EngineBase, task: Task, task_id: int, history: His
         raise UserError(f"{origin_of(task)}: task {task.name()!r} is refused: {refusal}") from None
     except UserError as error:
         raise CannotPlace(str(error)) from None
+
+
+def _smallest_size(task: Task, task_id: int) -> int:
+    sizes = files_of(task, task_id).usable_among(policy_of(task).sizes)
+    if not sizes:
+        raise Refused("it has min_nodes in its rqmt, but only a TrainingJob can shrink and grow. Remove that.")
+    return sizes[0]
 
 
 def why_refused(engine: EngineBase, task: Task, rqmt: Mapping[str, Any]) -> str | None:
@@ -122,7 +129,6 @@ def _check_capabilities(
     counted = {
         "nodes": resources.nodes > 1,
         "spare_nodes": resources.spare_nodes > 0,
-        "min_nodes": resources.is_elastic,
         "multi_node_slots": resources.multi_node_slots > 1,
         "container_image": bool(containers.scheduler_images(resources)),
     }

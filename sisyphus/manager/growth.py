@@ -30,7 +30,7 @@ from sisyphus.task import Task, files_of, job_of, policy_of, worker_call_of
 
 _LOOK_EVERY_S = 1
 _FAILURES_COUNT_FOR_S = 6 * 3600
-_OF_THE_FIRST_ALLOCATION = ("spare_nodes", "chain", "begin", "deadline", "avoid", "nodelist")
+_OF_THE_FIRST_ALLOCATION = ("spare_nodes", "chain", "begin", "deadline", "avoid")
 
 
 class Growth:
@@ -184,6 +184,4 @@ def _resources(
         rqmt["time"] = min(hours_left, first.time)
     if "exclude" in backend.capabilities:
         rqmt["exclude"] = sorted({*first.exclude, *hosts, *faulty_hosts.current()})
-        if others := [host for host in first.nodelist if host not in hosts]:
-            rqmt["nodelist"] = others
     return Resources(rqmt)

@@ -22,7 +22,7 @@ meet()
 while "told.end" not in os.listdir(SETUP):
     if runtime.stop_requested():
         save(STEP + 2)
-        sys.exit({status})
+        sys.exit(0)
     time.sleep(0.05)
 """
 
@@ -44,8 +44,16 @@ class Blocker(Job):
         self.out.set(1)
 """
 
+BLOCKER_CONFIG = """
+from recipe.blocker import Blocker
+from sisyphus import tk
 
-def start(setup, arguments="", script=SAVES_ON_REQUEST.format(status=0), nodes=3, recover="Recovery()"):
+def py():
+    tk.register_output("blocker", Blocker().out)
+"""
+
+
+def start(setup, arguments="", script=SAVES_ON_REQUEST, nodes=3, recover="Recovery()"):
     setup.settings(SETTINGS.format(cpus=nodes))
     prepare(setup, f"nodes={nodes}, min_nodes=2, recover={recover}, {arguments}", script)
     return setup.start_manager()
@@ -55,9 +63,7 @@ def start_with_one_node_taken(setup, arguments, script, nodes=3):
     """Until release(setup, "free")."""
     setup.settings(SETTINGS.format(cpus=nodes))
     setup.write("recipe/blocker.py", BLOCKER)
-    setup.write("blocker.py", "from recipe.blocker import *\nfrom sisyphus import tk\n")
-    with (setup / "blocker.py").open("a") as config:
-        config.write("def py():\n    tk.register_output('blocker', Blocker().out)\n")
+    setup.write("blocker.py", BLOCKER_CONFIG)
     earlier = setup.start("manager", "-r", "blocker.py")
     wait_until((setup / "blocking").exists)
     earlier.process.kill()
@@ -111,7 +117,9 @@ def test_below_min_nodes_it_is_submitted_again(setup):
 
 @pytest.mark.parametrize("status", [0, 1])
 def test_it_starts_with_the_nodes_that_are_free_and_growing_uses_no_retry(setup, status):
-    script = SAVES_ON_REQUEST.format(status=status).replace("save(", "(")
+    script = SAVES_ON_REQUEST.replace("exit(0)", f"exit({status})").replace(
+        "save(", "("
+    )  # a checkpoint would reset the count
     manager = start_with_one_node_taken(setup, "recover=Recovery(retries=0, after=1000)", script)
     assert len(ranks_of(setup, 0)) == 2
     release(setup, "free")
@@ -147,7 +155,7 @@ def test_a_script_that_cannot_save_on_request_grows_at_its_next_checkpoint(setup
 
 
 def test_a_node_that_waits_to_join_is_given_up_when_the_training_ends(setup):
-    manager = start_with_one_node_taken(setup, "recover=Recovery()", SAVES_ON_REQUEST.format(status=0))
+    manager = start_with_one_node_taken(setup, "recover=Recovery()", SAVES_ON_REQUEST)
     ranks_of(setup, 0)
     wait_until(lambda: requests(setup))
     release(setup, "end")
@@ -166,7 +174,7 @@ def test_a_worker_that_comes_too_late_to_join_starts_nothing(setup):
 
 
 def test_a_joined_node_that_is_told_to_stop_takes_only_itself_out_and_the_next_must_wait(setup):
-    manager = start_with_one_node_taken(setup, "recover=Recovery(after=0)", SAVES_ON_REQUEST.format(status=0))
+    manager = start_with_one_node_taken(setup, "recover=Recovery(after=0)", SAVES_ON_REQUEST)
     ranks_of(setup, 0)
     release(setup, "free")
     os.kill(ranks_of(setup, 1)[2]["parent"], signal.SIGTERM)
@@ -181,7 +189,7 @@ def test_a_joined_node_that_is_told_to_stop_takes_only_itself_out_and_the_next_m
 
 
 def test_sis_stop_ends_the_joined_node_too(setup):
-    manager = start_with_one_node_taken(setup, "recover=Recovery()", SAVES_ON_REQUEST.format(status=0))
+    manager = start_with_one_node_taken(setup, "recover=Recovery()", SAVES_ON_REQUEST)
     ranks_of(setup, 0)
     release(setup, "free")
     grown = ranks_of(setup, 1)
@@ -247,3 +255,9 @@ def test_where_only_the_full_size_can_share_the_batch_it_queues_for_that(setup):
     assert told(setup, "step.1.0x")["share"] == 3
     release(setup, "end")
     manager.wait()
+
+
+def test_a_task_that_is_no_training_cannot_have_min_nodes(setup):
+    setup.write("recipe/blocker.py", BLOCKER.replace('"cpu": 1', '"nodes": 2, "min_nodes": 1'))
+    setup.write("config.py", BLOCKER_CONFIG)
+    assert "only a TrainingJob can shrink and grow" in setup.sis("manager", "-r", "config.py", status=1)
