@@ -302,7 +302,10 @@ def _is_due_to_start(files: TaskFiles, history: History) -> bool:
     if last is None:
         return bool(history.submissions) and not history.error and files.was_submitted_since_it_ran()
     goes_on = intent is not None and bool(intent.rqmt.get("requeue") or intent.rqmt.get("chain"))
-    return goes_on and last.verdict is not None and last.verdict.outcome.planned and not last.reopened
+    has_saved_in_time = (
+        last.verdict is not None and last.verdict.outcome.planned and last.verdict.step is not Step.PAUSE
+    )
+    return goes_on and has_saved_in_time and not last.reopened
 
 
 def why_unseen(handle: TaskHandle, answer: Answer) -> str:

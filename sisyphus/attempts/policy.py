@@ -77,6 +77,12 @@ def runs_of(attempt: Attempt) -> list[Restart | Verdict]:
     return [*attempt.restarts, *([attempt.verdict] if attempt.verdict is not None and ran else [])]
 
 
+def saved_step(history: History) -> int | None:
+    """That of the newest whole checkpoint when the last attempt ended."""
+    verdicts = (attempt.verdict for attempt in reversed(history.attempts))
+    return next((verdict.checkpoint for verdict in verdicts if verdict and verdict.outcome.cause.ran), None)
+
+
 def needs_user(attempt: Attempt) -> bool:
     """Whether nothing follows it by itself."""
     return attempt.stopped or (attempt.verdict is not None and attempt.verdict.marker is not None)
@@ -95,6 +101,7 @@ def continues_run(history: History) -> bool:
 
 STOPPED_BY_USER = "it was stopped by the user"
 RESIZED = Outcome(Cause.INTERRUPTED, "it stopped to change its number of nodes", resizing=True)
+PAUSED = Outcome(Cause.INTERRUPTED, "it has paused, since nothing needs its later steps", planned=True)
 _NO_CHECKPOINT = (
     ". No whole checkpoint was found. If the script saves any, check its checkpoints=CheckpointPattern(...)"
 )
@@ -118,6 +125,8 @@ def decide(policy: Policy, history: History) -> Decision:
         if not history.started or history.failed_tries + 1 >= policy.tries or _gave_up(history):
             return Decision(Step.FAIL, states.STATE_ERROR, detail)
         return Decision(Step.SUBMIT, states.STATE_RUNNABLE, f"try {history.failed_tries + 1} of {policy.tries} failed")
+    if policy.pause_at is not None and (step := saved_step(history)) is not None and step >= policy.pause_at:
+        return Decision(Step.PAUSE, states.STATE_PAUSED, f"nothing needs it beyond step {step}")
     if not history.started or (outcome is not None and outcome.cause is Cause.NOT_RUN):
         false_start = outcome is not None and outcome.cause.is_false_start
         return Decision(Step.SUBMIT, states.STATE_RUNNABLE, detail if false_start else "")

@@ -28,6 +28,7 @@ class TaskContext(NamedTuple):
     exclusive_cpus: int | None = None  # all of a node's, if the task has its nodes to itself
     sizes: Sequence[int] = ()  # the numbers of nodes that an elastic task may have
     sizes_file: str = ""  # where a script says which of them it can use
+    pause_at: int | None = None  # the step after which a training should save and stop
     # Filled in by the task's process, which alone has loaded the job:
     n_tasks: int = 1
     chosen_variables: Sequence[str] = ()  # set by the engine or the job, not by the defaults

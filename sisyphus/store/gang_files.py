@@ -20,6 +20,7 @@ DONE = "done"  # the script has said that its work is complete
 ALERTED = "alerted"  # a process has learnt that it should stop, so exit 0 may only mean "saved"
 WARNED = "warned"  # the time limit is near
 CUT_SHORT = "cut_short"  # the ranks of a node have exited with 0, but not said done where they had to
+PAUSING = "pausing"  # the script has reached the step at which it is to pause, and has learnt so
 RESIZING = "resizing"  # the ranks should save and stop, to go on with another number of nodes
 
 # States of a node
@@ -173,7 +174,7 @@ class GenerationFiles:
         filesystem.touch(f"{self._folder}/{flag}")
 
     def flags(self) -> frozenset[str]:
-        return filesystem.listing(self._folder) & {DONE, ALERTED, WARNED, CUT_SHORT, RESIZING}
+        return filesystem.listing(self._folder) & {DONE, ALERTED, WARNED, CUT_SHORT, PAUSING, RESIZING}
 
     def set(self, name: str, value: Any) -> None:
         """`value` is anything that JSON can hold."""

@@ -37,6 +37,7 @@ class Step(str, enum.Enum):
     DONE = "done"
     SUBMIT = "submit"
     FAIL = "fail"
+    PAUSE = "pause"  # until somebody needs more of it
 
 
 class CheckpointLayout(NamedTuple):
@@ -73,6 +74,7 @@ class Policy(NamedTuple):
     recovery: RecoveryRules | None = None
     done_file: str | None = None  # in the job's folder
     sizes: Sequence[int] = ()  # the numbers of nodes on which an elastic task can run, the smallest first
+    pause_at: int | None = None  # the step of a training beyond which nothing needs it
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "Policy":

@@ -7,6 +7,7 @@ import time
 from sisyphus.attempts import joins
 from sisyphus.attempts.claims import ClaimedAttempt
 from sisyphus.attempts.policy import (
+    PAUSED,
     RESIZED,
     STOPPED_BY_USER,
     is_crash,
@@ -29,7 +30,7 @@ from sisyphus.checkpoints.set_aside import Trial
 from sisyphus.engine import EngineBase
 from sisyphus.rendezvous.gang import Gang
 from sisyphus.store import faulty_hosts
-from sisyphus.store.gang_files import ALERTED, CUT_SHORT, DONE, RESIZING, WARNED, GenerationFiles
+from sisyphus.store.gang_files import ALERTED, CUT_SHORT, DONE, PAUSING, RESIZING, WARNED, GenerationFiles
 from sisyphus.store.hints import notify_managers
 from sisyphus.store.job_folder import JobFolder
 from sisyphus.store.records import Cause, Outcome, Policy, Restart, Step
@@ -103,6 +104,8 @@ class Conclusion:
         is_plain = policy.checkpoints is None
         if outcome.cause is not Cause.SUCCEEDED or (ALERTED if is_plain else CUT_SHORT) not in flags:
             return outcome
+        if PAUSING in flags:
+            return PAUSED
         if WARNED in flags:
             return Outcome(Cause.INTERRUPTED, "it stopped after the warning of its time limit", planned=True)
         if RESIZING in flags and ALERTED in flags:

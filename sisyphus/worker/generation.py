@@ -11,20 +11,22 @@ from collections.abc import Callable
 from sisyphus import global_settings as gs
 from sisyphus.attempts.claims import ClaimedAttempt
 from sisyphus.attempts.logs import banner, run_name
-from sisyphus.attempts.policy import RESIZED, continues_run, is_kill, runs_of
+from sisyphus.attempts.policy import PAUSED, RESIZED, continues_run, is_kill, runs_of
+from sisyphus.attempts.verdicts import newest_step
 from sisyphus.backend import Allocation
 from sisyphus.base import descendants, filesystem
 from sisyphus.base.descendants import Shutdown
 from sisyphus.base.notices import note
 from sisyphus.base.process import ProcessId, host_name
 from sisyphus.base.units import port_range
+from sisyphus.checkpoints import finding
 from sisyphus.model.task_context import TaskContext
 from sisyphus.provenance.task_sources import recipes_commit
 from sisyphus.rendezvous.addresses import Network
 from sisyphus.rendezvous.gang import Gang, SoloGang
 from sisyphus.rendezvous.master import Rules
 from sisyphus.rendezvous.registry_gang import RegistryGang
-from sisyphus.store import faulty_hosts, gang_files
+from sisyphus.store import faulty_hosts, gang_files, metrics_file
 from sisyphus.store.gang_files import NodeEntry, RegistryFiles
 from sisyphus.store.hints import notify_managers
 from sisyphus.store.records import Cause, Outcome, Policy
@@ -32,7 +34,7 @@ from sisyphus.store.task_files import TaskFiles
 from sisyphus.worker.failures import last_words
 from sisyphus.worker.node import NodeProcesses
 from sisyphus.worker.task_process import Assignment
-from sisyphus.worker.watchdog import NextCheckpoint, Watchdog
+from sisyphus.worker.watchdog import AwaitedCheckpoint, Watchdog
 
 _HANDLER_PAUSE_S = 0.25  # a rank that is still starting may install its handler later
 _STACK_DUMP_S = 5
@@ -110,6 +112,7 @@ def announce(
         exclusive_cpus=allocation.cpus if claimed.spec.resources.get("exclusive") is True else None,
         sizes=claimed.claim.sizes,
         sizes_file=files.sizes_file,
+        pause_at=claimed.spec.policy.pause_at,
     )
     intent = claimed.history.last_intent
     elsewhere = intent is None or intent.submitter.host != host_name()
@@ -129,7 +132,10 @@ class TaskRun:
         self._warned_pids: set[int] = set()
         self._warn_again_at = math.inf
         self._is_warned = self._is_asked_to_save = False
-        self._next_checkpoint: NextCheckpoint | None = None  # while the gang can grow
+        self._next_checkpoint: AwaitedCheckpoint | None = None  # while the gang can grow
+        self._pause_checkpoint: AwaitedCheckpoint | None = None
+        if policy.pause_at is not None and policy.checkpoints is not None and self._context.node_rank == 0:
+            self._pause_checkpoint = AwaitedCheckpoint(self._files.job_folder, policy.checkpoints, policy.pause_at)
         self._number = number
         self._watchdog: Watchdog | None = None
         rules = policy.recovery
@@ -140,7 +146,7 @@ class TaskRun:
                 self._watchdog = Watchdog(self._files, number, self._context, policy, rules.hang_timeout)
 
     def pause_s(self, now: float) -> float:
-        look_at = math.inf if self._watchdog is None else self._watchdog.look_at
+        look_at = min((one.look_at for one in (self._watchdog, self._pause_checkpoint) if one), default=math.inf)
         return min(self.node.pause_s, self._warn_again_at - now, look_at - now)
 
     def look(self, now: float) -> Outcome | None:
@@ -153,6 +159,8 @@ class TaskRun:
                 self._warn_ranks(now)
             if outcome is None and self._should_grow_now(now):
                 return RESIZED
+            if outcome is None and self._has_overrun_its_pause(now):
+                return PAUSED
             if self._watchdog is not None and (hang := self._watchdog.advance(now)) is not None:
                 return outcome if outcome is not None and outcome.cause is not Cause.SUCCEEDED else hang
         return outcome
@@ -163,18 +171,34 @@ class TaskRun:
             self._next_checkpoint = None
             return False
         if self._next_checkpoint is None:
-            self._next_checkpoint = NextCheckpoint(self._files.job_folder, self._policy.checkpoints)
+            newest = finding.newest_whole(self._files.job_folder, self._policy.checkpoints)
+            least = 0 if newest is None else newest.step + 1
+            self._next_checkpoint = AwaitedCheckpoint(self._files.job_folder, self._policy.checkpoints, least)
             note(self._files.log, "More nodes are ready. They join once the training has saved.")
-        if not self._next_checkpoint.has_come(now):
+        return self._next_checkpoint.newest(now) is not None and not self._is_finishing()
+
+    def _has_overrun_its_pause(self, now: float) -> bool:
+        """Only a sign of a later step shows that all metrics up to the pause are written."""
+        saved = None if self._pause_checkpoint is None else self._pause_checkpoint.newest(now)
+        if saved is None or self._is_finishing():
             return False
+        logged = metrics_file.latest(metrics_file.file_of(self._files.job_folder))
+        steps = [point.step for point in logged.values()] or [saved]
+        return max(steps) > (self._policy.pause_at or 0)
+
+    def _is_finishing(self) -> bool:
         progress = self._files.progress(self._number)
-        return gang_files.DONE not in self._shared.flags() and (progress is None or progress.step != progress.total)
+        return gang_files.DONE in self._shared.flags() or (progress is not None and progress.step == progress.total)
 
     def report(self, outcome: Outcome) -> None:
         # Scripts exit in many ways once they have saved. A true failure will show again in the next run.
         may_have_saved = self._is_asked_to_save and not outcome.hung and self._has_heard()
         if outcome.cause is Cause.SUCCEEDED:
             self._gang.report_success()
+        elif outcome is PAUSED:
+            self._gang.report_failure(outcome)
+        elif self._policy.pause_at is not None and self._has_saved_for_its_pause():
+            self._gang.report_failure(PAUSED._replace(detail=f"{PAUSED.detail} ({outcome.detail})", log=outcome.log))
         elif may_have_saved and self._is_warned:
             detail = f"it stopped after the warning of its time limit ({outcome.detail})"
             self._gang.report_failure(Outcome(Cause.INTERRUPTED, detail, outcome.log, planned=True))
@@ -209,6 +233,10 @@ class TaskRun:
         if not self._is_asked_to_save:
             filesystem.touch(self._context.stop_flag)
             self._is_asked_to_save, self._warn_again_at = True, 0
+
+    def _has_saved_for_its_pause(self) -> bool:
+        is_pausing = gang_files.PAUSING in self._shared.flags()
+        return is_pausing and (newest_step(self._files, self._policy) or 0) >= (self._policy.pause_at or 0)
 
     def _has_heard(self) -> bool:
         return bool(self._warned_pids) or gang_files.ALERTED in self._shared.flags()

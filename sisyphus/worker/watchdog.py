@@ -91,21 +91,20 @@ class Watchdog:
         return total
 
 
-class NextCheckpoint:
-    """The first whole one that is newer than all which are whole now."""
+class AwaitedCheckpoint:
+    """A whole one of the step `least` or later."""
 
-    def __init__(self, job_folder: str, layout: CheckpointLayout) -> None:
-        self._folder, self._layout = finding.root_of(job_folder, layout), layout
-        newest = finding.newest_whole(job_folder, layout)
-        self._before = -1 if newest is None else newest.step
-        self._look_at = 0.0
+    def __init__(self, job_folder: str, layout: CheckpointLayout, least: int) -> None:
+        self._folder, self._layout, self._least = finding.root_of(job_folder, layout), layout, least
+        self.look_at = 0.0
 
-    def has_come(self, now: float) -> bool:
-        if now < self._look_at:
-            return False
-        self._look_at = now + _CHECKPOINT_PAUSE_S
-        newer = (path for step, path in finding.candidates(self._folder, self._layout) if step > self._before)
-        return any(not finding.flaw_of(path, self._layout) for path in newer)
+    def newest(self, now: float) -> int | None:
+        """Its step. None also between two looks."""
+        if now < self.look_at:
+            return None
+        self.look_at = now + _CHECKPOINT_PAUSE_S
+        later = ((step, path) for step, path in finding.candidates(self._folder, self._layout) if step >= self._least)
+        return next((step for step, path in later if not finding.flaw_of(path, self._layout)), None)
 
 
 class Rank(NamedTuple):
