@@ -138,16 +138,16 @@ def _runs(records: JobRecords, history: Sequence[tuple[Attempt, AttemptRow]]) ->
 
 def _splits(records: JobRecords, runs: Sequence[_Run]) -> Iterator[_Seconds]:
     """The parts of each run add up to its length."""
-    reports_steps = any(run.timing.first_step is not None for run in runs)
+    reports_steps = any(run.timing.stride for run in runs)  # a single step could not be told from the start
     newest, opening = -1, "start_and_end"
     for run, following, resumed in zip(runs, [*runs[1:], None], _resumed_from(runs), strict=False):
         step = newest if run.end is None else -1 if run.end.checkpoint is None else run.end.checkpoint
         saved, newest = step if step > newest else None, step
         saving_s = _within(run.timing.saving_s, 0, run.ended - run.started)
         rest_s = run.ended - run.started - saving_s
-        if run.timing.first_step is not None:
+        if reports_steps and run.timing.first_step is not None:
             parts = _by_steps(run, rest_s, opening, resumed)
-        elif reports_steps and saved is None:  # it never got to a step
+        elif reports_steps and (saved is None or saving_s):  # it stopped in its first step at the latest
             parts = {"restarting" if run.goes_on else opening: rest_s}
         else:
             is_redone = run.has_failed and following is not None
@@ -178,15 +178,12 @@ def _by_steps(run: _Run, length_s: float, opening: str, resumed_from: float) -> 
     parts: _Seconds = defaultdict(float)
     closing = "training" if run.end is None else "restarting" if run.goes_on else "start_and_end"
     parts[closing] += length_s - head_s - steps_s
-    if timing.step > timing.first_step:
-        step_s = max(0, timing.step_at - timing.first_step_at) / (timing.step - timing.first_step)
-        first_s = min(head_s, step_s * timing.stride)  # a step is reported when it is over
-        parts[opening] += head_s - first_s
-        steps_s += first_s
-        parts["repeated"] = min(steps_s, max(0, timing.step - resumed_from) * step_s)
-    else:  # nothing tells its start from its first step
-        parts["unknown"] = head_s
-    parts["training"] += steps_s - parts["repeated"]
+    steps = timing.step - timing.first_step
+    step_s = max(0, timing.step_at - timing.first_step_at) / steps if steps > 0 else 0
+    first_s = min(head_s, step_s * timing.stride)  # a step is reported when it is over
+    parts[opening] += head_s - first_s
+    parts["repeated"] = min(first_s + steps_s, max(0, timing.step - resumed_from) * step_s)
+    parts["training"] += first_s + steps_s - parts["repeated"]
     return parts
 
 

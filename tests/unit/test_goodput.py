@@ -116,6 +116,20 @@ def test_steps_are_repeated_from_where_a_later_run_really_went_on(training):
     )
 
 
+@pytest.mark.parametrize("first_step", [None, 6])
+def test_a_run_that_is_resized_as_soon_as_it_steps_counts_as_restarting(training, first_step):
+    training.attempt(submitted=1, started=1)
+    training.steps(0, 1, 5, first_at=2)
+    training.restart(0, at=6, checkpoint=5)
+    training.timing(1, Timing(HOUR, first_step, 9 * HOUR, 0, 6, 9 * HOUR, 9 * HOUR))
+    training.restart(1, at=10, checkpoint=6, outcome=Outcome(Cause.INTERRUPTED, resizing=True))
+    training.steps(2, 7, 10, first_at=11)
+    training.end(at=14, checkpoint=10)
+    assert training.losses().goodput == Goodput(
+        13, training=9, saving=1, restarting=3, repeated=0, waiting=0, start_and_end=0, unknown=0
+    )
+
+
 def test_the_time_for_which_it_lay_failed_is_left_out(training):
     training.attempt(submitted=1, started=2)
     training.steps(0, 1, 5, first_at=3)
