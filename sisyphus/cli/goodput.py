@@ -23,6 +23,6 @@ def goodput_lines(goodput: Goodput, title: str) -> Iterator[str]:
     if goodput.start_and_end:
         rows.append(("start and end", *cells(goodput.start_and_end), ""))
     if goodput.unknown:
-        rows.append(("unknown", *cells(goodput.unknown), "it ran, but told no steps to runtime.report_progress()"))
+        rows.append(("unknown", *cells(goodput.unknown), "no steps from runtime.report_progress() are on record"))
     yield f"{title}: {duration(goodput.hours)}"
     yield from columns(rows, "  ")
