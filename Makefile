@@ -68,7 +68,7 @@ install: .venv/.installed
 	touch $@
 
 .venv/.dev: .venv/.installed
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[torch,ray,frameworks,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[torch,ray,tensorboard,frameworks,dev]'
 	touch $@
 
 # Leaves work/, which holds results.

@@ -30,9 +30,11 @@ from sisyphus.model.traits import traits_of
 from sisyphus.task import Task
 
 LAUNCHERS = ("direct", "torchrun", "srun", "mpirun")
+_CHOICES = {"framework": ("hf", "lightning"), "metrics_from": ("tensorboard",)}
 _UNHASHED = (
     *("rqmt", "launcher", "launcher_args", "python", "env", "debug"),
     *("min_nodes", "spare_nodes", "recover", "checkpoints", "resume_args", "done_file", "chain"),
+    *("framework", "metrics_from"),
 )
 
 
@@ -59,10 +61,24 @@ def _check_arguments(given: Mapping[str, Any]) -> None:
             f"TrainingJob got a {type(given['init_from']).__name__} as init_from. "
             "Give a checkpoint, as in old.last_checkpoint or old.checkpoint(1000)."
         )
+    _check_roles(given["init_roles"], given["init_from"])
+    for name, choices in _CHOICES.items():
+        if given[name] is not None and given[name] not in choices:
+            raise BadValue(f"TrainingJob got {name}={given[name]!r}. Choose from: {', '.join(choices)}.")
     for argument in ("env", "hashed_env"):
         check_variables(argument, given[argument], "TrainingJob", script_arguments.RANK_VARIABLES)
     if twice := sorted({*(given["env"] or {})} & {*(given["hashed_env"] or {})}):
         raise BadValue(f"TrainingJob got {twice[0]} in both env and hashed_env. Keep one.")
+
+
+def _check_roles(roles: Any, init_from: Any) -> None:
+    if roles is None:
+        return
+    are_names = isinstance(roles, list | tuple) and all(isinstance(r, str) and re.fullmatch(r"[^,]+", r) for r in roles)
+    if not are_names or not roles:
+        raise BadValue(f'TrainingJob got init_roles={roles!r}. Give a list of names, as in init_roles=["model"].')
+    if init_from is None:
+        raise BadValue("TrainingJob got init_roles, which says what to load from init_from. Give that as well.")
 
 
 def _check_program(script: Any, module: Any) -> None:
@@ -81,8 +97,8 @@ class TrainingJob(RecoverableJob):
 
     docs/reference/training-job.md has the details.
 
-    The id depends on the script, `args` and the number of ranks, and on `hashed_env`, `init_from` and `parallel`
-    where they are set.
+    The id depends on the script, `args` and the number of ranks, and on `hashed_env`, `init_from`, `init_roles`
+    and `parallel` where they are set.
     """
 
     __module__ = "sisyphus.jobs"  # part of the id, wherever this file is
@@ -97,6 +113,9 @@ class TrainingJob(RecoverableJob):
     launcher_args: Sequence[Any] = ()
     resume_args: Sequence[Any] = ()
     init_from: Any = None
+    init_roles: Sequence[str] | None = None
+    framework: str | None = None
+    metrics_from: str | None = None
     parallel: Parallel | None = None
     _cwd: str | None = None  # of the ranks; by default the job's work/
 
@@ -124,6 +143,9 @@ class TrainingJob(RecoverableJob):
         parallel: Parallel | None = None,
         debug: bool = False,
         min_nodes: int | None = None,
+        init_roles: Sequence[str] | None = None,
+        framework: str | None = None,
+        metrics_from: str | None = None,
     ) -> None:
         _check_arguments(locals())
         self.script = _as_path(script)
@@ -139,6 +161,8 @@ class TrainingJob(RecoverableJob):
         self.launcher_args = script_arguments.normalised(launcher_args, "launcher_args")
         self.resume_args = script_arguments.normalised(resume_args, "resume_args")
         self.init_from = _as_path(init_from)
+        self.init_roles = init_roles and sorted({*init_roles})
+        self.framework, self.metrics_from = framework, metrics_from
         self.parallel = parallel
         self._set_up_recovery(recover, checkpoints, done_file, spare_nodes, chain, debug)
         if parallel is None or parallel.mode != "heuristic":  # that needs rqmt, which may still be edited
@@ -161,6 +185,7 @@ class TrainingJob(RecoverableJob):
         if_set = {
             "hashed_env": script_arguments.normalised_variables(parsed_args["hashed_env"]) or None,
             "init_from": _as_path(parsed_args["init_from"]),
+            "init_roles": parsed_args["init_roles"] and sorted({*parsed_args["init_roles"]}),
             "parallel": (parallel and hashed_fields(parallel)) or None,
         }
         later = {name: value for name, value in if_set.items() if value is not None}
@@ -252,6 +277,8 @@ class TrainingJob(RecoverableJob):
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), folder]))
         if self.init_from is not None:
             env["UPHILL_INIT_FROM"] = str(self.init_from)
+        if self.init_roles:
+            env["UPHILL_INIT_ROLES"] = ",".join(self.init_roles)
         if (groups := self._groups()) is not None:
             data = nodes * self.procs_per_node // (groups.model * groups.pipe)
             env[PARALLEL_VARIABLE] = to_variable(dataclasses.replace(groups, data=data))
