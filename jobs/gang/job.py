@@ -46,6 +46,7 @@ _UNHASHED = (
     *("spare_nodes", "checkpoints", "done_file", "chain", "debug"),
 )
 _GROUP_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
+_PYTHON = re.compile(r"python[\d.]*")
 _TAKEN_NAMES = (CONTROLLER, "error")  # by other logs
 _PATIENCE_S = 1  # workers may fail because the controller is exiting; equal for all, it keeps the order of failures
 
@@ -178,7 +179,8 @@ class GangJob(RecoverableJob):
             argv, env = self._command(groups[name], variables, resume_point)
             role = RANK if name == CONTROLLER else OPTIONAL if self.ignore_worker_error else WORKER
             title = name if name == CONTROLLER else f"{name}.{number}"
-            specs.append(ProcessSpec(title, argv, env, os.getcwd(), role, patience_s=_PATIENCE_S))
+            is_python = argv[0] == sys.executable or _PYTHON.fullmatch(os.path.basename(argv[0])) is not None
+            specs.append(ProcessSpec(title, argv, env, os.getcwd(), role, patience_s=_PATIENCE_S, is_python=is_python))
         self._run_processes(specs)
 
     def _command(

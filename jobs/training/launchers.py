@@ -36,7 +36,7 @@ class Launch(NamedTuple):
 def processes(launcher: str, launch: Launch) -> list[ProcessSpec]:
     """What this node's supervisor is to run."""
     if launcher == "direct":
-        return launch.ranks
+        return [spec._replace(is_python=spec.argv[0] == launch.python) for spec in launch.ranks]
     first = own_context().node_rank * len(launch.ranks)
     ranks = [spec._replace(launched_as=first + local) for local, spec in enumerate(launch.ranks)]
     return _LAUNCHERS[launcher](launch._replace(ranks=ranks))

@@ -18,30 +18,30 @@ from sisyphus.worker.processes import ProcessSpec
 
 SUPERVISOR_VARIABLE = "UPHILL_SUPERVISOR"  # the descriptor of a channel, which makes `sis worker` a task's process
 
-_standby: tuple[int, Channel] | None = None
+_early_task: tuple[int, Channel] | None = None  # a task's process that waits for its order
 
 
-def fork_standby(body: Callable[[Channel], NoReturn]) -> None:
+def fork_task_early(body: Callable[[Channel], NoReturn]) -> None:
     """Spares the first task the start of a Python.
 
     Only before any user code has run: a fork loses that code's threads, and keeps the locks that they held.
     """
-    global _standby
+    global _early_task
     ours, theirs = Channel.pair()
     flush_output()
     pid = os.fork()
     if pid == 0:
         try:
             ours.close()
-            _await_order(theirs)
+            await_order(theirs)
             body(theirs)
         finally:
             os._exit(127)
     theirs.close()
-    _standby = pid, ours
+    _early_task = pid, ours
 
 
-def _await_order(supervisor: Channel) -> None:
+def await_order(supervisor: Channel) -> None:
     """Meanwhile its output goes nowhere, because a manager takes any process with that output for a worker."""
     output, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)
@@ -51,12 +51,12 @@ def _await_order(supervisor: Channel) -> None:
     os.close(nowhere)
 
 
-def _take_standby(order: Message) -> tuple[int, Channel] | None:
+def _take_early_task(order: Message) -> tuple[int, Channel] | None:
     """Gives it the order. None if there is none, or if a signal has ended it while it waited."""
-    global _standby
-    if _standby is None:
+    global _early_task
+    if _early_task is None:
         return None
-    (pid, channel), _standby = _standby, None
+    (pid, channel), _early_task = _early_task, None
     try:
         channel.send(order)
     except ConnectionError:
@@ -65,9 +65,9 @@ def _take_standby(order: Message) -> tuple[int, Channel] | None:
     return pid, channel
 
 
-def dismiss_standby() -> None:
-    if _standby is not None:
-        pid = _standby[0]
+def dismiss_early_task() -> None:
+    if _early_task is not None:
+        pid = _early_task[0]
         with contextlib.suppress(ChildProcessError):  # it has been reaped, and the number may be another's
             if os.waitpid(pid, os.WNOHANG)[0] == 0:
                 os.kill(pid, signal.SIGKILL)
@@ -92,11 +92,23 @@ class Children:
         self._ended: dict[int, int] = {}
 
     def start_task(self, order: Message, log: str | None) -> tuple[int, Channel]:
-        """In the standby, or else in a new Python with this worker's command. Never in a fork: settings.py has run."""
+        """In the process that was started early, or else in a new one."""
         descendants.inherit_orphans()
         order = order | {"supervisor": os.getpid(), "label": self.label, "log": log}
-        if standby := _take_standby(order):
-            return standby
+        if early := _take_early_task(order):
+            return early
+        pid, channel = self._execute_task(log)
+        with contextlib.suppress(ConnectionError):  # its exit status will tell
+            channel.send(order)
+        return pid, channel
+
+    def start_task_early(self) -> None:
+        """For the next generation. It loads Uphill, and none of the user's code."""
+        global _early_task
+        _early_task = _early_task or self._execute_task(log=None)
+
+    def _execute_task(self, log: str | None) -> tuple[int, Channel]:
+        """A new Python with this worker's command. Never a fork: settings.py has run."""
         ours, theirs = Channel.pair()
         os.set_inheritable(theirs.fileno(), True)
         start = settings_files.start
@@ -104,8 +116,6 @@ class Children:
         env = start.env | {SUPERVISOR_VARIABLE: str(theirs.fileno())}
         pid = self.execute(ProcessSpec("the task", [sys.executable, *sys.orig_argv[1:]], env, start.cwd), log)
         theirs.close()
-        with contextlib.suppress(ConnectionError):  # its exit status will tell
-            ours.send(order)
         return pid, ours
 
     def execute(self, spec: ProcessSpec, log: str | None) -> int:
@@ -157,7 +167,7 @@ class Children:
             with contextlib.suppress(psutil.Error):
                 if child.status() != psutil.STATUS_ZOMBIE:
                     pids.add(child.pid)
-        return pids - {self.reaper and self.reaper.pid, _resource_tracker_pid()}
+        return pids - {self.reaper and self.reaper.pid, _resource_tracker_pid(), _early_task and _early_task[0]}
 
     def _reap(self) -> None:
         while True:

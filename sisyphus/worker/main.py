@@ -25,16 +25,18 @@ from sisyphus.worker.supervisor import OutputMode, Supervisor
 def run(options: argparse.Namespace) -> int:
     """Returns 0 whenever the files tell what happened, as the original does. Only by hand is a failure 1."""
     if descriptor := os.environ.pop(SUPERVISOR_VARIABLE, None):
-        task_process.main(Channel.inherited(int(descriptor)), options)
+        supervisor = Channel.inherited(int(descriptor))
+        children.await_order(supervisor)
+        task_process.main(supervisor, options)
     try:
         if settings_files.start is None:  # else a site's own command has loaded them, and it is too late to fork
-            children.fork_standby(lambda supervisor: task_process.main(supervisor, options))
+            children.fork_task_early(lambda supervisor: task_process.main(supervisor, options))
             start_up.load_settings()
             for name in settings_files.missing_files:
                 logging.warning("The settings file %s does not exist, so the defaults apply.", name)
         return _supervise(options)
     finally:
-        children.dismiss_standby()
+        children.dismiss_early_task()
 
 
 def _supervise(options: argparse.Namespace) -> int:

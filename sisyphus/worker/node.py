@@ -22,6 +22,7 @@ from sisyphus.worker import rank_shim
 from sisyphus.worker.children import Children
 from sisyphus.worker.failures import Failures, outcome_of_status
 from sisyphus.worker.processes import LAUNCHER, OPTIONAL, RANK, WORKER, ProcessSpec
+from sisyphus.worker.standbys import Standbys
 from sisyphus.worker.task_process import Assignment
 from sisyphus.worker.watchdog import Rank, Teardown
 
@@ -144,14 +145,20 @@ class _Process(NamedTuple):
 
 class NodeProcesses:
     def __init__(
-        self, children: Children, assignment: Assignment, log: str | None, run: str, teardown: Teardown
+        self,
+        children: Children,
+        assignment: Assignment,
+        log: str | None,
+        run: str,
+        teardown: Teardown,
+        standbys: Standbys,
     ) -> None:
         """Starts the task. Without a log, it keeps this process's terminal. `run` names this one in banners."""
         self.outputs: list[str] | None = None
         self.has_launcher = False
         self.lacks_step = False  # an srun has failed before its step began
         self.is_stopping = False  # then nothing more is started
-        self._children = children
+        self._children, self._standbys = children, standbys
         self._files, self._context = assignment.files, assignment.context
         self._log = log
         self._run = run
@@ -219,7 +226,9 @@ class NodeProcesses:
         for rank, status in () if self._launched is None else self._launched.ended(ended):
             self._note_exit(self._foreign.pop(rank), status, now)
         for pid, status in ended.items():
-            if pid in self._own:
+            if pid in self._own and not self.is_stopping and (other := self._standbys.replace(pid)):
+                self._own[other] = self._own.pop(pid)
+            elif pid in self._own:
                 self._note_exit(self._own.pop(pid), status, now)
             elif pid == self._task_pid:
                 self._note_end_of_task(status, now)
@@ -247,6 +256,7 @@ class NodeProcesses:
         self.advance(time.monotonic())  # for the last words of the task
         self.let_go()
         self._channel.close()
+        self._standbys.forget_ranks()
 
     def _awaited_ranks(self) -> list[Rank]:
         pids = {} if self._launched is None else self._launched.pids()
@@ -300,14 +310,15 @@ class NodeProcesses:
             self._has_rank_failed = True
             self.let_go()
             return
-        for spec in specs:
+        for place, spec in enumerate(specs):
             process = _Process(spec, self._files.process_log(spec.name.replace(" ", "")))
             banner(process.log, self._run, f"{spec.name}{self._place}", spec.argv)
             self._is_patient |= spec.patience_s > 0
             self.has_launcher |= spec.role == LAUNCHER
             if spec.launched_as is None:
-                self._own[self._children.execute(spec, process.log)] = process
+                self._own[self._standbys.start(place, spec, process.log)] = process
             else:
+                self._standbys.decline(process.log, 'only launcher="direct" has standbys')
                 self._foreign[spec.launched_as] = process
         if self._foreign:
             common = {"label": self._children.label}

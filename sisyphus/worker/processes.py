@@ -43,6 +43,7 @@ class ProcessSpec(NamedTuple):
     role: str = RANK
     launched_as: int | None = None  # the number under which a launcher starts it; else the supervisor does
     patience_s: float = 0  # for which its failure is held back, in case the task succeeds meanwhile
+    is_python: bool = False  # argv[0] is a Python on this host, so it may have a standby
 
 
 def connect(supervisor: Channel) -> None:

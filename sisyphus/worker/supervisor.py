@@ -16,6 +16,7 @@ from sisyphus.base.descendants import Shutdown
 from sisyphus.base.ipc import Signals
 from sisyphus.base.process import beat_interval_s, host_name
 from sisyphus.engine import EngineBase
+from sisyphus.store.gang_files import GenerationFiles
 from sisyphus.store.records import Cause, Outcome
 from sisyphus.store.task_files import TaskFiles
 from sisyphus.worker import states
@@ -23,6 +24,7 @@ from sisyphus.worker.children import Children
 from sisyphus.worker.conclusion import Conclusion
 from sisyphus.worker.generation import GracefulStop, TaskRun, announce, grace_s, join_gang, open_log
 from sisyphus.worker.node import NodeProcesses
+from sisyphus.worker.standbys import Standbys
 from sisyphus.worker.states import Do, Event, Seen
 from sisyphus.worker.usage import UsageRecorder
 from sisyphus.worker.watchdog import Teardown, long_timeout_s
@@ -81,6 +83,8 @@ class Supervisor:
         self._signals, self._children, self._output = signals, children, output
         self._conclusion = Conclusion(files, engine, claimed)
         self._fence = _Fence(files, claimed)
+        rules = claimed.spec.policy.recovery
+        self._standbys = Standbys(children, are_wanted=rules is not None and rules.standby)
         self._usage: UsageRecorder | None = None
         self._echo: Echo | None = None
         self._run: TaskRun | None = None  # until its processes are gone
@@ -103,6 +107,9 @@ class Supervisor:
             self._loop()
             raise
         finally:
+            self._standbys.close()
+            if self._standbys.are_wanted:
+                self._children.dismiss_reaper()
             self._gang.close()
             if self._echo is not None:
                 self._echo.advance()
@@ -113,6 +120,8 @@ class Supervisor:
                 continue
             with contextlib.suppress(OSError):  # a file server's hiccup must not end healthy work
                 self._keep_up(time.monotonic())
+            with contextlib.suppress(OSError):
+                self._keep_standbys(time.monotonic())
             if not self._react():
                 self._wait()
         return self._state.outcome
@@ -196,7 +205,8 @@ class Supervisor:
                 if run is not None:
                     run.node.close()
                     self._closed = run.node
-                self._children.dismiss_reaper()
+                if not self._standbys.are_wanted:  # which the reaper would end as it goes
+                    self._children.dismiss_reaper()
             case Do.CONFIRM_STOP:
                 if self._closed is not None and self._closed.has_succeeded:
                     gang.report_success()
@@ -227,7 +237,7 @@ class Supervisor:
             return Seen.SUPERSEDED
         teardown = Teardown(assignment.context, long_timeout_s(self._claimed.spec.policy.recovery))
         own_log = None if self._output is OutputMode.TERMINAL else log
-        node = NodeProcesses(self._children, assignment, own_log, name, teardown)
+        node = NodeProcesses(self._children, assignment, own_log, name, teardown, self._standbys)
         self._run = TaskRun(node, self._gang, assignment, self._claimed)
         return None
 
@@ -266,9 +276,20 @@ class Supervisor:
         if self._usage is not None and self._is_first:
             self._usage.advance(now)
 
+    def _keep_standbys(self, now: float) -> None:
+        if (latest := self._gang.latest) is None:
+            return
+        shared = GenerationFiles(self._files.registry_folder(self._claimed.number, latest.number))
+        # Spares copy the last node, because a gang's first also has the controller.
+        is_model = self._claimed.claim.survives_losses and latest.node_rank == len(latest.roster.ids) - 1
+        self._standbys.advance(now, shared if is_model else None)
+        if isinstance(self._state, states.Spare):
+            self._standbys.follow(now, shared)
+
     def _wait(self) -> None:
         now = time.monotonic()
-        pauses, sources = [self._beat_at - now], []
+        pauses = [self._beat_at - now, self._standbys.pause_s(now, isinstance(self._state, states.Spare))]
+        sources = self._standbys.sources()
         if isinstance(self._state, states.Delaying | states.Pausing | states.AwaitingDisk):
             pauses.append(self._timer_at - now)
         if not self._is_superseded():
@@ -313,7 +334,8 @@ class Supervisor:
 
     def _remaining(self) -> set[int]:
         has_launched = self._run is not None and self._run.node.has_launcher
-        return self._children.remaining(has_neighbours=self._claimed.claim.has_registry or has_launched)
+        pids = self._children.remaining(has_neighbours=self._claimed.claim.has_registry or has_launched)
+        return pids - self._standbys.pids()
 
     def _recorder(self) -> UsageRecorder:
         if self._usage is None:
