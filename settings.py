@@ -13,4 +13,5 @@ def engine():
 
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = glob.glob("/dev/nvidia[0-9]*") if visible is None else [gpu for gpu in visible.split(",") if gpu]
-    return LocalEngine(cpus=max(2, os.cpu_count() or 1), gpus=len(gpus))
+    # With fewer than 3, the training could start on one node because another job has the second CPU.
+    return LocalEngine(cpus=max(3, os.cpu_count() or 1), gpus=len(gpus))

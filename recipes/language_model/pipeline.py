@@ -33,8 +33,10 @@ def script(name: str) -> tk.Path:
     return tk.hashed_file(f"{SCRIPTS}/{name}.py")
 
 
-def language_model(text: tk.Path, hyperparameters: Hyperparameters, nodes: int) -> tuple[tk.Path, tk.Path]:
-    """Returns the model's folder and the report."""
+def language_model(
+    text: tk.Path, hyperparameters: Hyperparameters, nodes: int, min_nodes: int | None = None
+) -> tuple[tk.Path, tk.Path]:
+    """Returns the model's folder and the report. With `min_nodes`, the training outlasts the loss of a node."""
     split = SplitText(text, HELD_OUT_SHARE)
 
     # Requirements are not hashed, so the same job runs on a laptop's CPUs and on a cluster's GPUs.
@@ -45,8 +47,9 @@ def language_model(text: tk.Path, hyperparameters: Hyperparameters, nodes: int) 
         script("train"),
         args=["--text", split.out_train, "--out", TrainingJob.OUT_DIR, *hyperparameters.as_args()],
         nodes=nodes,
+        min_nodes=min_nodes,
         rqmt={"cpu": 1, "gpu": gpus, "mem": 2, "time": 1},
-        recover=Recovery(retries=3, after=1, hang_timeout=120),
+        recover=Recovery(hang_timeout=120, standby=True),
     )
 
     evaluation = EvaluateModel(script("evaluate"), [script("train")], training.out_dir, split.out_held_out)

@@ -1,6 +1,6 @@
 """Trains a byte-level language model with DistributedDataParallel. It also runs under torchrun, or alone.
 
-However often it is stopped or killed, it ends with the same weights.
+However often it is stopped or killed, it ends with the same weights. With other ranks, only its dropout differs.
 """
 
 import argparse
@@ -69,6 +69,7 @@ def train(options: argparse.Namespace, world: training.World, shape: dict[str, i
         {"shape": shape, "model": model, "optimizer": optimizer, "schedule": schedule},
         every=training.Timer(steps=math.ceil(steps / CHECKPOINTS), seconds=600),
         sampler=sampler,
+        background=True,
     )
     checkpoints.load()
     for step, indices in sampler.steps(total=steps):
