@@ -37,6 +37,8 @@ __all__ = [
 CONTROLLER = "controller"  # the group that speaks for a gang
 _PROGRESS_INTERVAL_S = 0.5
 _progress_written_at = -math.inf
+_step: float | None = None  # the latest that this process has reported
+_total: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,12 +112,46 @@ def remaining_time() -> float:
 
 
 def stop_requested() -> bool:
-    """Whether the task should save and stop: it was warned of its time limit, or is being sent SIGTERM."""
+    """Whether the task should save and stop.
+
+    It was warned of its time limit, is being sent SIGTERM, or has reported the step after which it is to pause.
+    """
+    if has_reached_pause() and not is_last_step():
+        say_pausing()
+        return True
+    return has_stop_flag()
+
+
+def has_stop_flag() -> bool:
     context = task_context.current()
     if context is None or not os.path.exists(context.stop_flag):
         return False
     raise_flag(gang_files.ALERTED)
     return True
+
+
+def note_step(step: float, total: float | None) -> None:
+    global _step, _total
+    _step, _total = step, total
+
+
+def has_reached_pause(step: float | None = None) -> bool:
+    """By default at the latest step that was noted. A training that saves nothing cannot pause."""
+    context, step = task_context.current(), _step if step is None else step
+    if context is None or context.pause_at is None or step is None:
+        return False
+    return bool(step >= context.pause_at) and os.environ.get("UPHILL_SAVE_RECOVER_STATE") != "0"
+
+
+def is_last_step(step: float | None = None) -> bool:
+    """False while the total is unknown."""
+    step = _step if step is None else step
+    return step is not None and _total is not None and bool(step == _total)
+
+
+def say_pausing() -> None:
+    raise_flag(gang_files.PAUSING)
+    raise_flag(gang_files.ALERTED)
 
 
 @functools.cache
@@ -139,6 +175,7 @@ def reporting_context() -> task_context.TaskContext | None:
 def report_progress(step: float, total: float | None = None) -> None:
     """Feeds the manager's view, and the account of where the time went. Cheap enough for every step on every rank."""
     global _progress_written_at
+    note_step(step, total)
     context = reporting_context()
     if context is None:
         return

@@ -57,6 +57,7 @@ class Sampler:
                     return
                 batch = indices if batches is None else next(batches)
                 self._next, self._offset = step_after(step), offset
+                runtime.note_step(step.global_step, last)
                 yield step, batch
                 runtime.report_progress(step.global_step, last)
                 if self._skipped != skipped:

@@ -56,21 +56,25 @@ def _note() -> None:
 
 def should_stop() -> bool:
     """Whether any rank was asked to stop. All ranks call it after the same steps, and get the same answer."""
-    return _agree()[0]
+    return _agree(None)[0]
 
 
-def _agree(*others: bool) -> list[bool]:
-    """Whether to stop, and whether each of the others holds on any rank, for the price of one exchange."""
+def _agree(step: int | None, *others: bool) -> list[bool]:
+    """Whether to stop after `step`, and whether each of the others holds on any rank, for the price of one exchange."""
     global _looked_at
     take_note_of(*SIGNALS)
     if time.monotonic() - _looked_at >= _LOOK_INTERVAL_S:
         _looked_at = time.monotonic()
-        if runtime.stop_requested():
+        if runtime.has_stop_flag():
             _note()
-    answers = agreement.on_any_rank(_is_requested, *others)
-    if answers[0]:
+    # Perhaps only one rank reports its progress, and so knows the total.
+    own = (_is_requested, runtime.has_reached_pause(step), runtime.is_last_step(step))
+    is_requested, has_reached_pause, is_last, *answers = agreement.on_any_rank(*own, *others)
+    if is_requested:
         _note()
-    return answers
+    if is_pausing := has_reached_pause and not is_last:
+        runtime.say_pausing()
+    return [is_requested or is_pausing, *answers]
 
 
 def shield_worker(worker_id: int = 0) -> None:
@@ -128,5 +132,6 @@ def restore_timer(timer: Timer, state: dict[str, Any]) -> None:
 
 def stopping_due_and_failed(timer: Timer | None, step: StepInfo, has_failed: bool) -> tuple[bool, bool, bool]:
     """Three answers for the price of one exchange."""
-    is_stopping, by_clock, has_failed = _agree(timer is not None and timer._has_run_out(), has_failed)
+    has_run_out = timer is not None and timer._has_run_out()
+    is_stopping, by_clock, has_failed = _agree(step.global_step, has_run_out, has_failed)
     return is_stopping, timer is not None and timer._is_due(step, by_clock), has_failed

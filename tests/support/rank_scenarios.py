@@ -22,7 +22,7 @@ from torch.distributed.checkpoint import FileSystemWriter
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
-from sisyphus import training
+from sisyphus import runtime, training
 from sisyphus.base.errors import UserError
 from sisyphus.checkpoints.finding import WHOLE
 from sisyphus.training import agreement, role_files
@@ -499,3 +499,19 @@ def save_in_and_after_an_evaluation():
     checkpoints.save(2)
     checkpoints.wait()
     return whole_steps()
+
+
+def pause(total, asks=None, reporters=(0, 1), background=False):
+    """Returns the step after which `asks` was first true. Without that, `after_step` decides."""
+    world = training.init()
+    checkpoints = training.Checkpoints({"notes": {}}, background=background)
+    sampler = training.Sampler(20, 2)
+    counted = range(1, total + 1)
+    for step in counted if reporters else (step.global_step for step, _ in sampler.steps(total=total)):
+        if world.rank in reporters:
+            runtime.report_progress(step, total)
+        if asks is None:
+            checkpoints.after_step(step)
+        elif {"runtime": runtime.stop_requested, "training": training.should_stop}[asks]():
+            return step
+    return "ended"
