@@ -66,6 +66,25 @@ class Step(Job):
             write(self.out, scope["result"])
 """
 
+ELASTIC_SCRIPT = """
+import os, sys, time
+from sisyphus import runtime
+
+setup = os.path.dirname(os.path.abspath(__file__))
+run, size = os.environ["UPHILL_RESTART_COUNT"], os.environ["WORLD_SIZE"]
+if run == "0" and os.environ["RANK"] == "1":
+    while "lose" not in os.listdir(setup):
+        time.sleep(0.05)
+    os.kill(os.getppid(), 9)
+if os.environ["RANK"] == "0":
+    with open(f"{setup}/runs.log", "a") as file:
+        print(size, file=file)
+while (run, size) != ("2", "2"):
+    if runtime.stop_requested():
+        sys.exit(0)
+    time.sleep(0.05)
+"""
+
 
 def wait_until(condition: Callable[[], Any], timeout_s: float = 180) -> Any:
     deadline = time.monotonic() + timeout_s
@@ -309,3 +328,23 @@ class BackendContract:
         assert "node 1" in output and "status 3" in output
         names = {path.name for path in site.job("Step").iterdir()}
         assert {"error.run.1", "log.run.1.0", "log.run.1.1"} <= names and "finished.run.1" not in names
+
+    def test_an_elastic_task_outlives_a_worker_and_another_joins_it(self, site: Setup) -> None:
+        _skip_unless(site, "'min_nodes' in backend.capabilities")
+        with (site / "settings.py").open("a") as settings:
+            settings.write("HEARTBEAT_TIMEOUT = 10\n")
+        site.write("train.py", ELASTIC_SCRIPT)
+        site.config("""
+            from sisyphus.jobs import Recovery, TrainingJob
+
+            job = TrainingJob("train.py", nodes=2, min_nodes=1, recover=Recovery(after=0))
+            tk.register_output("out", job.out_dir)
+        """)
+        first = site.start_manager()
+        wait_until(lambda: site.runs() and (site.job("TrainingJob") / "submit_log.run").exists())
+        first.kill()
+        site.write("lose")
+        wait_until(lambda: len(site.runs()) == 2)
+        site.manager()
+        assert site.runs() == ["2", "1", "2"]
+        assert len((site.job("TrainingJob") / "submit_log.run").read_text().splitlines()) == 1

@@ -1,13 +1,11 @@
 """Recovery on real hosts: lost nodes and spares, Slurm's warning, requeues, chains and cancelling."""
 
-import subprocess
-
 import pytest
 from contracts.recovery_contract import RecoveryContract
 from support.harness import wait_until
 from support.hosts_site import HostsSite
 from support.signal_lab import LIVE, OTHERS_WAIT_FOR_MASTER, SAVES_WHEN_TOLD, has, start_without_manager
-from support.slurm_site import cluster, slurm
+from support.slurm_site import cluster, node_state, restore, slurm
 from support.training_lab import log, prepare, release, runs, submissions, told, workers
 
 
@@ -129,16 +127,6 @@ def test_a_checkpoint_that_the_master_saw_half_written_is_resumed_from(site):
     prepare(site, "nodes=2, recover=Recovery(after=0), checkpoints=CheckpointPattern('ck-{step}')", script)
     site.manager()
     assert told(site, "1.0")["UPHILL_LAST_CHECKPOINT"].endswith("ck-5")
-
-
-def node_state(host):
-    return slurm("sinfo", "-h", "-p", "cpu", "-n", host, "-o", "%t")
-
-
-def restore(fault, host):
-    cluster("revive-node" if fault == "kill-node" else "heal", host)
-    subprocess.run(["scontrol", "update", f"nodename={host}", "state=resume"], capture_output=True)
-    wait_until(lambda: node_state(host) == "idle")
 
 
 @pytest.mark.disruptive

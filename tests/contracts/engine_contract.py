@@ -8,6 +8,7 @@ import json
 import subprocess
 
 import pytest
+from support.training_lab import prepare, told
 
 from sisyphus.backend.contract import RECIPE, BackendContract, steps  # noqa: F401
 
@@ -118,6 +119,20 @@ class EngineContract(BackendContract):
         steps(site, 'tk.register_output("a", Step("a", rqmt={"gpu": 64}).out)')
         assert "gpu=64" in site.manager(status=1)
         assert not (site.job("Step") / "submit_log.run").exists()
+
+    def test_an_elastic_task_that_can_never_be_whole_starts_with_a_warning(self, site):
+        prepare(site, "nodes=6, min_nodes=2, recover=Recovery()", "meet()")
+        output = site.manager(status=None)
+        if "cannot run a task on fewer nodes" in output:
+            pytest.skip("needs min_nodes")
+        assert "wants 6 nodes, but" in output and "so it runs on fewer" in output
+        assert (site.job("TrainingJob") / "finished.run.1").exists()
+        assert told(site, "0.0")["WORLD_SIZE"] in ("2", "3")
+
+    def test_an_elastic_task_that_can_never_reach_min_nodes_is_refused(self, site):
+        prepare(site, "nodes=6, min_nodes=5, recover=Recovery()", "meet()")
+        assert "is refused: " in site.manager(status=1)
+        assert not (site.job("TrainingJob") / "submit_log.run").exists()
 
     def test_a_memory_kill_doubles_the_request(self, site):
         action = "if starts == 1: subprocess.run('kill -9 $$', shell=True, check=True)"

@@ -29,6 +29,17 @@ while True:
     time.sleep(0.1)
 """
 
+AWAIT_IDLE_CLUSTER = """
+import time, ray
+
+ray.init(address="10.77.0.100:6379", namespace="uphill", logging_level="error")
+while True:
+    groups = [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
+    if not groups and not ray.util.list_named_actors() and ray.available_resources().get("GPU") == 6:
+        break
+    time.sleep(0.2)
+"""
+
 
 class RaySite(HostsSite):
     def settings(self, text=""):
@@ -37,6 +48,10 @@ class RaySite(HostsSite):
     def groups(self):
         """The names of the placement groups that were ever asked for."""
         return [name for log in self.submit_logs() for name in re.findall(r"uphill-\w+", log.read_text())]
+
+    def await_idle_cluster(self):
+        """For a test that runs alone: all three nodes are there, and neither groups nor actors."""
+        self.sis("-c", AWAIT_IDLE_CLUSTER, command=[sys.executable])
 
     def await_release(self):
         """Until Ray has removed each of them. The output says nothing: Ray prints news of dead nodes at any time."""

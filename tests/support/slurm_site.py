@@ -8,7 +8,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from support.harness import ROOT, SIS, Setup
+from support.harness import ROOT, SIS, Setup, wait_until
 from support.ordinary_users import GROUP, OWNER, as_user, open_above
 
 SHARED = Path(os.environ.get("TESTBED_DIR", "/tmp/testbed")) / "shared"
@@ -41,6 +41,16 @@ def slurm(*command, **options):
 
 def cluster(*arguments):
     subprocess.run([ROOT / "tests/testbed/cluster", *arguments], check=True, cwd="/")
+
+
+def node_state(host):
+    return slurm("sinfo", "-h", "-p", "cpu", "-n", host, "-o", "%t")
+
+
+def restore(fault, host):
+    cluster("revive-node" if fault == "kill-node" else "heal", host)
+    subprocess.run(["scontrol", "update", f"nodename={host}", "state=resume"], capture_output=True)
+    wait_until(lambda: node_state(host) in ("idle", "mix", "alloc"))
 
 
 class SlurmSite(Setup):

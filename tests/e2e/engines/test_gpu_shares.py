@@ -8,7 +8,7 @@ import uuid
 import filelock
 import psutil
 import pytest
-from support import gang_lab
+from support import gang_lab, training_lab
 from support.harness import Setup, is_alive, wait_until
 from support.training_lab import told
 from support.worker_lab import JOB, lab_fixture, pids, release, several
@@ -192,6 +192,37 @@ def test_a_task_keeps_no_lock_but_its_own(setup, gpus):
     assert not is_free(b)
     release(setup, *"bc")
     manager.wait()
+
+
+def test_the_gpu_of_an_elastic_tasks_lost_worker_is_unlocked_at_once_and_goes_to_the_one_that_joins(setup, gpus):
+    prepare(setup, locking(gpus), "pass")
+    arguments = "nodes=2, min_nodes=1, rqmt={'gpu': 1}, recover=Recovery(after=0)"
+    training_lab.prepare(setup, arguments, "meet()\nwhile RUN < 2 and not runtime.stop_requested(): time.sleep(0.05)")
+    manager = setup.start_manager()
+    kept, lost = (told(setup, f"0.{rank}") for rank in (0, 1))
+    manager.kill()
+    os.kill(lost["parent"], signal.SIGKILL)
+    wait_until(lambda: is_free(lost[CUDA]))
+    assert told(setup, "1.0")[CUDA] == kept[CUDA] and not is_free(kept[CUDA])
+    setup.manager()
+    assert told(setup, "2.1")[CUDA] == lost[CUDA]
+
+
+def test_a_new_manager_counts_the_gpu_of_a_worker_that_has_joined(setup):
+    prepare(setup, "cpus=4, gpus=2", several(a={"gpu": 1}))
+    setup.write("other.py", (setup / "config.py").read_text())
+    arguments = "nodes=2, min_nodes=1, rqmt={'gpu': 1}, recover=Recovery(after=0)"
+    training_lab.prepare(setup, arguments, "meet()\nwhile not runtime.stop_requested(): time.sleep(0.05)")
+    manager = setup.start_manager()
+    os.kill(told(setup, "0.1")["parent"], signal.SIGKILL)
+    joined = told(setup, wait_until(lambda: [path.name[5:] for path in setup.path.glob("told.[12].1")])[0])
+    manager.kill()
+
+    manager = setup.start_manager("other.py")
+    wait_until(lambda: "Adopted task" in manager.output and "queue(1)" in manager.output)
+    assert not (setup / "started.a").exists()
+    os.kill(joined["parent"], signal.SIGKILL)
+    assert share_of(setup, "a") == {CUDA: joined[CUDA]}
 
 
 def test_a_task_that_gets_only_some_of_its_gpus_holds_none(gpus):

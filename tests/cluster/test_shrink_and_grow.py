@@ -1,0 +1,254 @@
+"""A training with min_nodes on real hosts, which lose their power or are busy."""
+
+import contextlib
+import signal
+
+import pytest
+from support.elastic_site import HOSTS, await_nothing_left, configure, has_asked_for_nodes, hosts_of, ranks_of, without
+from support.harness import wait_until
+from support.hosts_site import HostsSite
+from support.ray_site import RaySite
+from support.signal_lab import LIVE, OTHERS_WAIT_FOR_MASTER, has
+from support.slurm_site import cluster, node_state, restore, slurm
+from support.training_lab import log, prepare, release, runs, submissions, told
+
+pytestmark = [pytest.mark.disruptive, pytest.mark.timeout(600)]
+slow, bad_network = pytest.mark.slow, pytest.mark.bad_network
+
+SAVES_ON_REQUEST = """
+save(STEP + 1)
+meet()
+while "told.end" not in os.listdir(SETUP):
+    if runtime.stop_requested():
+        save(STEP + 2)
+        sys.exit(0)
+    time.sleep(0.05)
+"""
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    yield from HostsSite.for_test(tmp_path)
+
+
+@pytest.fixture
+def ray(tmp_path):
+    yield from RaySite.for_test(tmp_path)
+
+
+def start(site, master=None, arguments="nodes=3, min_nodes=2", **rqmt):
+    rqmt = configure(site, OTHERS_WAIT_FOR_MASTER.format(master=master) if master else "") | rqmt
+    prepare(site, f"{arguments}, rqmt={rqmt}, recover=Recovery(after=0)", SAVES_ON_REQUEST)
+    return site.start_manager()
+
+
+def finish(site, manager):
+    release(site, "end")
+    manager.wait()
+    await_nothing_left(site)
+
+
+@contextlib.contextmanager
+def busy(host):
+    job = slurm("sbatch", "--parsable", "--exclusive", "-w", host, "-o", "/dev/null", "-D", "/", "--wrap", "sleep 600")
+    try:
+        wait_until(lambda: node_state(host) == "alloc")
+        yield
+    finally:
+        slurm("scancel", job)
+
+
+def kill_worker(rank, number=signal.SIGKILL):
+    cluster("exec", rank["host"], "kill", f"-{int(number)}", str(rank["parent"]))
+
+
+# On Slurm, node1 runs the batch script.
+@pytest.mark.parametrize(
+    ("engine", "master", "lost"),
+    [
+        pytest.param("site", "node1", "node1", id="slurm-master-and-batch-host", marks=bad_network),
+        pytest.param("site", "node2", "node1", id="slurm-batch-host", marks=slow),
+        pytest.param("site", "node2", "node2", id="slurm-master", marks=slow),
+        pytest.param("site", "node1", "node3", id="slurm-other", marks=slow),
+        pytest.param("hosts", "node1", "node1", id="hosts-master"),
+        pytest.param("hosts", "node1", "node3", id="hosts-other", marks=[slow, bad_network]),
+        pytest.param("ray", "node1", "node1", id="ray-master", marks=slow),
+        pytest.param("ray", "node1", "node3", id="ray-other", marks=slow),
+    ],
+)
+def test_it_goes_on_without_a_dead_node_and_takes_it_back(request, engine, master, lost):
+    site = request.getfixturevalue(engine)
+    manager = start(site, master)
+    before = ranks_of(site, 0)
+    assert (before[0]["host"], hosts_of(before)) == (master, HOSTS)
+    script = (site.job("TrainingJob") / "sbatch.sh").read_text() if engine == "site" else None
+    with without(lost):
+        after = ranks_of(site, 1)
+        assert {rank["parent"] for rank in after} == {rank["parent"] for rank in before if rank["host"] != lost}
+        wait_until(lambda: has_asked_for_nodes(site))
+        if engine == "site":
+            wait_until(lambda: node_state(lost).startswith("down") and site.queue(states="PENDING"))
+    grown = ranks_of(site, 2)
+    assert hosts_of(grown) == HOSTS and grown[0]["UPHILL_LAST_CHECKPOINT"].endswith("step-3")
+    finish(site, manager)
+    assert (runs(site), len(submissions(site))) == (3, 1)
+    assert script is None or (site.job("TrainingJob") / "sbatch.sh").read_text() == script
+
+
+@slow
+@pytest.mark.parametrize(
+    ("engine", "lost"), [("site", "node1"), ("site", "node3"), ("hosts", "node1"), ("ray", "node1")]
+)
+def test_it_shrinks_and_finishes_with_no_manager(request, engine, lost):
+    site = request.getfixturevalue(engine)
+    manager = start(site, "node1")
+    ranks_of(site, 0)
+    wait_until((site.job("TrainingJob") / "submit_log.run").exists)
+    manager.kill()
+    with without(lost):
+        assert hosts_of(ranks_of(site, 1)) == HOSTS - {lost}
+        release(site, "end")
+        wait_until(lambda: has(site, "finished"))
+    if engine == "hosts":  # which holds nothing but its own record of the lost host
+        site.manager()
+    else:
+        await_nothing_left(site)
+    assert (runs(site), len(submissions(site))) == (2, 1)
+
+
+@slow
+@pytest.mark.parametrize("engine", ["site", "hosts", "ray"])
+def test_it_starts_while_a_node_is_down_and_grows_when_that_is_back(request, engine):
+    site = request.getfixturevalue(engine)
+    rqmt = configure(site) | {"nodelist": "node[1-3]"}
+    prepare(site, f"nodes=3, min_nodes=2, rqmt={rqmt}, recover=Recovery(after=0)", SAVES_ON_REQUEST)
+    with without("node2"):
+        if engine == "site":
+            wait_until(lambda: node_state("node2").startswith("down"))
+        manager = site.start_manager()
+        assert hosts_of(ranks_of(site, 0)) == {"node1", "node3"}
+        wait_until(lambda: has_asked_for_nodes(site))
+    assert hosts_of(ranks_of(site, 1)) == HOSTS
+    finish(site, manager)
+    assert len(submissions(site)) == 1 and "gets no more nodes" not in manager.output
+
+
+@slow
+@pytest.mark.parametrize("engine", ["site", "hosts", "ray"])
+def test_the_node_of_a_killed_worker_is_given_back_and_joins(request, engine):
+    site = request.getfixturevalue(engine)
+    manager = start(site, "node1")
+    before = ranks_of(site, 0)
+    manager.kill()
+    kill_worker(next(rank for rank in before if rank["host"] == "node2"))
+    assert hosts_of(ranks_of(site, 1)) == {"node1", "node3"}
+    manager = site.start_manager()
+    assert hosts_of(ranks_of(site, 2)) == HOSTS
+    finish(site, manager)
+
+
+@slow
+@pytest.mark.parametrize("engine", ["site", "ray"])
+def test_with_no_manager_the_last_worker_cancels_what_waits_to_join(request, engine):
+    site = request.getfixturevalue(engine)
+    manager = start(site)
+    ranks_of(site, 0)
+    with without("node3"):
+        ranks_of(site, 1)
+        wait_until(lambda: site.queue(states="PENDING") if engine == "site" else len(site.bookings("ray")) == 2)
+        manager.kill()
+        release(site, "end")
+        wait_until(lambda: has(site, "finished"))
+        if engine == "site":
+            await_nothing_left(site)
+    await_nothing_left(site)
+    assert not any("which it was to join" in file.read_text() for file in site.job("TrainingJob").glob("engine/run.*"))
+
+
+@slow
+def test_it_starts_with_the_nodes_that_slurm_has_free_and_what_waits_is_cancelled_at_the_end(site):
+    with busy("node2"):
+        manager = start(site)
+        assert hosts_of(ranks_of(site, 0)) == {"node1", "node3"}
+        wait_until(lambda: site.queue(states="PENDING"))
+        finish(site, manager)
+    assert (runs(site), len(site.queue(states="CANCELLED"))) == (1, 1)
+
+
+@slow
+@pytest.mark.parametrize("has_manager", [True, False], ids=["manager", "no manager"])
+def test_sis_stop_cancels_what_waits_to_join(site, has_manager):
+    with busy("node2"):
+        manager = start(site)
+        ranks_of(site, 0)
+        wait_until(lambda: site.queue(states="PENDING"))
+        if not has_manager:
+            manager.kill()
+        site.sis("stop", site.job("TrainingJob"))
+        await_nothing_left(site)
+    assert not has_manager or "stopped by the user" in manager.wait(1)
+    assert len(submissions(site)) == 1
+
+
+@slow
+@pytest.mark.parametrize("engine", ["site", "hosts", "ray"])
+def test_a_joined_node_goes_on_when_all_of_the_first_allocation_is_lost(request, engine):
+    site = request.getfixturevalue(engine)
+    manager = start(site, arguments="nodes=2, min_nodes=1", exclude="node3")
+    before = ranks_of(site, 0)
+    with without("node2"):
+        ranks_of(site, 1)
+        if engine == "site":
+            wait_until(lambda: node_state("node2").startswith("down"))
+    assert hosts_of(before) == hosts_of(ranks_of(site, 2)) == {"node1", "node2"}
+    with without("node1"):
+        assert hosts_of(ranks_of(site, 3)) == {"node2"}
+        if engine == "site":
+            wait_until(lambda: site.slurm_id("TrainingJob") not in site.queue(states="RUNNING"))
+    assert hosts_of(ranks_of(site, 4)) == {"node1", "node2"}
+    finish(site, manager)
+    assert (runs(site), len(submissions(site))) == (5, 1)
+
+
+@slow
+def test_after_slurms_warning_a_joined_node_saves_too_and_the_job_requeues_itself_at_full_size(site):
+    with busy("node2"):
+        manager = start(site)
+        ranks_of(site, 0)
+    assert hosts_of(ranks_of(site, 1)) == HOSTS
+    manager.kill()
+    slurm("scancel", "--signal=URG", site.slurm_id("TrainingJob"))
+    after = ranks_of(site, 2)
+    assert hosts_of(after) == HOSTS and after[0]["UPHILL_LAST_CHECKPOINT"].endswith("step-4")
+    assert site.queue(states=LIVE) == [site.slurm_id("TrainingJob")]
+    assert "it stopped after the warning of its time limit" in log(site)
+    release(site, "end")
+    await_nothing_left(site)
+    assert has(site, "finished") and len(submissions(site)) == 1
+
+
+@slow
+def test_a_job_that_has_given_a_node_back_is_requeued_with_all(site):
+    manager = start(site, "node1")
+    before = ranks_of(site, 0)
+    manager.kill()
+    kill_worker(next(rank for rank in before if rank["host"] == "node3"))
+    ranks_of(site, 1)
+    wait_until(lambda: node_state("node3") == "idle")
+    slurm("scancel", "--signal=URG", site.slurm_id("TrainingJob"))
+    assert hosts_of(ranks_of(site, 2)) == HOSTS
+    release(site, "end")
+    await_nothing_left(site)
+
+
+@slow
+@pytest.mark.parametrize("lost", ["node1", "node3"], ids=["batch-host", "other"])
+def test_a_node_that_restarts_before_slurm_misses_it_joins_again(site, lost):
+    manager = start(site, "node2")
+    before = ranks_of(site, 0)
+    cluster("kill-node", lost)
+    restore("kill-node", lost)
+    run = wait_until(lambda: runs(site) > 1 and told(site, f"{runs(site) - 1}.0")["WORLD_SIZE"] == "3" and runs(site))
+    assert ranks_of(site, run - 1)[0]["parent"] == before[0]["parent"]
+    finish(site, manager)
+    assert len(submissions(site)) == 1
