@@ -217,6 +217,20 @@ def with_policy(task: Task, policy: Policy | None, needs: Collection[str]) -> Ta
     return task
 
 
+def set_pause(task: Task, step: int | None) -> Task:
+    """A training pauses at the step beyond which nothing needs it. Other tasks have no steps."""
+    if task._own_policy is not None and task._own_policy.pause_at != step:
+        task._own_policy = task._own_policy._replace(pause_at=step)
+    return task
+
+
+def twin_of(task: Task) -> Task:
+    """Unlike copy.copy, it keeps the hook."""
+    twin = object.__new__(type(task))
+    vars(twin).update(vars(task))
+    return twin
+
+
 def recorded_task(job: Job, name: str, task_id: int) -> Task:
     """One that is known only from its job's folder. Unless an intent tells, it may well be submitted again."""
     task = Task(name, resume=name)

@@ -26,7 +26,7 @@ class Retention:
 
     def __init__(self, job: Job, layout: Callable[[], CheckpointLayout]) -> None:
         self._job = job
-        self._layout = layout
+        self.layout = layout
         self._pins: dict[str, set[int | None]] = {}  # by holder; None stands for every step
         self._unwritten: set[str] = set()
 
@@ -36,7 +36,7 @@ class Retention:
 
     @property
     def kept(self) -> KeptCheckpoints:
-        return KeptCheckpoints(self.folder, self._layout())
+        return KeptCheckpoints(self.folder, self.layout())
 
     def pin(self, holder: str, step: int | None = None) -> None:
         self._pins.setdefault(holder, set()).add(step)

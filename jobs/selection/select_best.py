@@ -1,4 +1,4 @@
-"""Picks the best checkpoint by the scores that on_checkpoint has collected."""
+"""Picks the best of named scores, or the best checkpoint by the scores that on_checkpoint has collected."""
 
 import math
 import numbers
@@ -13,31 +13,33 @@ from sisyphus.identity.path_search import find_paths
 from sisyphus.job import Job
 from sisyphus.job_path import Path
 from sisyphus.jobs.selection.results import CheckpointResults
+from sisyphus.jobs.selection.standings import aligned
 from sisyphus.task import Task
 
-_Collections = CheckpointResults | Sequence[CheckpointResults] | Mapping[str, CheckpointResults]
+_Results = CheckpointResults | Sequence[CheckpointResults] | Mapping[str, Any]
 _LONGEST_NUMBER = 100
 
 
 class _Row(NamedTuple):
     name: str
-    step: int
     score: float
-    checkpoint: str
+    step: int | None = None  # of a checkpoint
 
 
 class SelectBestJob(Job):
-    """The checkpoint with the lowest score, or with mode="max" the highest. Of equals the earliest; never a NaN."""
+    """The checkpoint or name with the lowest score, or with mode="max" the highest. Of equals the first; no NaN."""
 
     __module__ = "sisyphus.jobs"  # part of the id, wherever this file is
 
-    def __init__(self, results: _Collections, mode: str = "min", *, key: str | None = None) -> None:
+    def __init__(self, results: _Results, mode: str = "min", *, key: str | None = None) -> None:
         self.results = _named(results)
         self.mode = mode
         self.key = key
 
-        self.out_checkpoint = self.output_path("checkpoint")
-        self.out_step = self.output_var("step")
+        if self._collections():
+            self.out_checkpoint = self.output_path("checkpoint")
+            self.out_step = self.output_var("step")
+        self.out_name = self.output_var("name")
         self.out_score = self.output_var("score")
         self.out_table = self.output_path("table.txt")
 
@@ -53,18 +55,18 @@ class SelectBestJob(Job):
 
     def update(self) -> None:
         """Makes the evaluations its inputs, so that removing one of them with its descendants removes this too."""
-        for path in find_paths([collection.get() for collection in self.results.values()]):
+        for path in find_paths([collection.get() for collection in self._collections().values()]):
             self.add_input(path)
+
+    def _collections(self) -> dict[str, CheckpointResults]:
+        """Empty if it has plain scores."""
+        return {name: one for name, one in self.results.items() if isinstance(one, CheckpointResults)}
 
     def tasks(self) -> Iterator[Task]:
         yield Task("run", resume="run", mini_task=True)
 
     def run(self) -> None:
-        rows = [
-            _Row(name, step, self._score(result, step), collection.checkpoint(step).get_path())
-            for name, collection in self.results.items()
-            for step, result in collection.get().items()
-        ]
+        rows = list(self._rows())
         choose = min if self.mode == "min" else max
         best = choose((row for row in rows if not math.isnan(row.score)), key=lambda row: row.score, default=None)
         table = self._table(rows, best)
@@ -73,22 +75,36 @@ class SelectBestJob(Job):
         if not rows:
             raise UserError("There is nothing to select from: no checkpoint has a score. The function must return one.")
         if best is None:
-            raise UserError("No checkpoint can be selected, because every score is NaN. Look at the training's loss.")
-        if not filesystem.is_visible(best.checkpoint):
+            what = "No checkpoint" if self._collections() else "Nothing"
+            raise UserError(f"{what} can be selected, because every score is NaN. Look at the training's loss.")
+        if best.step is not None:
+            self._take_checkpoint(self.results[best.name].checkpoint(best.step).get_path(), best.step)
+        if hasattr(self, "out_name"):  # not in a job that an earlier release has saved
+            self.out_name.set(best.name)
+        self.out_score.set(best.score)
+
+    def _rows(self) -> Iterator[_Row]:
+        for name, one in self.results.items():
+            if isinstance(one, CheckpointResults):
+                yield from (_Row(name, self._score(result, f"step {n}"), n) for n, result in one.get().items())
+            else:
+                yield _Row(name, self._score(one, repr(name)))
+
+    def _take_checkpoint(self, checkpoint: str, step: int) -> None:
+        if not filesystem.is_visible(checkpoint):
             raise UserError(
-                f"The best checkpoint, step {best.step}, was pruned before this selection was added. "
+                f"The best checkpoint, step {step}, was pruned before this selection was added. "
                 "To select among the others, let the function return None for it."
             )
         filesystem.remove_tree(self.out_checkpoint.get_path())
-        filesystem.link_tree(best.checkpoint, self.out_checkpoint.get_path())
-        self.out_step.set(best.step)
-        self.out_score.set(best.score)
+        filesystem.link_tree(checkpoint, self.out_checkpoint.get_path())
+        self.out_step.set(step)
 
-    def _score(self, result: Any, step: int) -> float:
+    def _score(self, result: Any, subject: str) -> float:
         value = _resolved(result)
         if self.key is not None:
             if not isinstance(value, Mapping) or self.key not in value:
-                raise UserError(f"The result for step {step} has no key {self.key!r}: it is {value!r:.200}.")
+                raise UserError(f"The result for {subject} has no key {self.key!r}: it is {value!r:.200}.")
             value = _resolved(value[self.key])
         if value is None:
             return math.nan
@@ -98,28 +114,33 @@ class SelectBestJob(Job):
             except ValueError:
                 pass
         remedy = "Pick one entry with key=." if isinstance(value, Mapping) else "Return a Variable that holds one."
-        raise UserError(f"The score for step {step} is {value!r:.200}, which is not a number. {remedy}")
+        raise UserError(f"The score for {subject} is {value!r:.200}, which is not a number. {remedy}")
 
     def _table(self, rows: list[_Row], best: _Row | None) -> str:
-        lines = [("results", "step", self.key or "score", "")]
-        lines += [(row.name, str(row.step), f"{row.score:.6g}", "best" if row is best else "") for row in rows]
-        name, step, score = (max(len(line[column]) for line in lines) for column in range(3))
-        names = [f"{line[0]:<{name}}  " if len(self.results) > 1 else "" for line in lines]
-        cells = (f"{line[1]:>{step}}  {line[2]:>{score}}  {line[3]}".rstrip() for line in lines)
-        return "".join(f"{first}{rest}\n" for first, rest in zip(names, cells, strict=True))
+        lines = [["results", "step", self.key or "score", ""]]
+        lines += [[row.name, str(row.step), f"{row.score:.6g}", "best" if row is best else ""] for row in rows]
+        if not self._collections():
+            return aligned([[name, *rest] for name, _, *rest in lines])
+        return aligned(lines) if len(self.results) > 1 else aligned([line[1:] for line in lines], names=0)
 
 
-def _named(results: Any) -> dict[str, CheckpointResults]:
+def _named(results: Any) -> dict[str, Any]:
     """Collections without a name are numbered from 1."""
     named = results
     if not isinstance(results, Mapping):
         named = dict(enumerate(results if isinstance(results, list | tuple) else [results], 1))
-    if not named or not all(isinstance(one, CheckpointResults) for one in named.values()):
+    are_collections = all(isinstance(one, CheckpointResults) for one in named.values())
+    if not named or not (are_collections or (named is results and all(map(_is_plain_score, named.values())))):
         raise UserTypeError(
             "SelectBestJob takes what on_checkpoint returns, or a list of those, or a dict of them by name, "
-            "as in SelectBestJob(training.on_checkpoint(evaluate))."
+            "as in SelectBestJob(training.on_checkpoint(evaluate)). "
+            'Or it takes a dict of scores by name, as in {"small": evaluation.out_loss}.'
         )
-    return {str(name): collection for name, collection in named.items()}
+    return {str(name): result for name, result in named.items()}
+
+
+def _is_plain_score(value: Any) -> bool:
+    return isinstance(value, numbers.Real | DelayedBase | Mapping) and not isinstance(value, CheckpointResults)
 
 
 def _resolved(value: Any) -> Any:

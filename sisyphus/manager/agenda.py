@@ -16,7 +16,7 @@ from sisyphus.manager.scheduler import JobStatus, Scheduler, job_status
 from sisyphus.model.job_progress import tasks_of
 from sisyphus.store.job_folder import JobFolder, folder_of
 from sisyphus.store.task_files import History
-from sisyphus.task import Task
+from sisyphus.task import Task, set_pause
 
 
 class Prefetched(NamedTuple):
@@ -48,7 +48,7 @@ class Agenda:
         return self._jobs[job_id]
 
     def task(self, job_id: str, step: int) -> Task:
-        return tasks_of(self._jobs[job_id])[step]
+        return set_pause(tasks_of(self._jobs[job_id])[step], self.scheduler.jobs[job_id].horizon)
 
     def status(self, job_id: str) -> JobStatus:
         """It calls none of the job's hooks, so any thread may ask."""

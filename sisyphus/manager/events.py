@@ -13,6 +13,7 @@ class Need(NamedTuple):
 
     key: Hashable
     creator: str | None  # the job to run for it
+    horizon: int | None = None  # the step up to which that job must train; None is its end
 
 
 # Events

@@ -17,6 +17,7 @@ from sisyphus.model.job_progress import is_held
 
 _SLICE_S = 0.01
 _OUTBOX_POLL_S = 0.1
+_AT_REST = (*FAILED, s.STATE_PAUSED)  # until a user's command changes that
 
 
 class Loop:
@@ -27,14 +28,14 @@ class Loop:
         self._driver = driver
         self._upkeep = upkeep
         self._tasks = TaskWatch(driver.tasks)
-        self._stuck: dict[str, float] = {}  # failed or held jobs, with the time for their next hooks
+        self._stuck: dict[str, float] = {}  # failed, paused or held jobs, with the time for their next hooks
         self._cleared_at: dict[str, float] = {}
         self._poll_at = 0.0
 
     def note(self, change: e.Announce) -> None:
         if self._upkeep:
             self._upkeep.note(change)
-        if change.state in (*FAILED, s.STATE_HOLD) and not self._driver.scheduler.jobs[change.job].broken:
+        if change.state in (*_AT_REST, s.STATE_HOLD) and not self._driver.scheduler.jobs[change.job].broken:
             self._stuck[change.job] = 0
         else:
             self._stuck.pop(change.job, None)
@@ -113,8 +114,8 @@ class Loop:
         elif not job._sis_setup():
             driver.start_over(job_id, folder_is_gone=True)
         else:
-            failed = [task_id for task_id, status in state.steps.statuses.items() if status.state in FAILED]
-            driver.tasks.observe(job_id, state.steps.current, failed)
+            resting = [task_id for task_id, status in state.steps.statuses.items() if status.state in _AT_REST]
+            driver.tasks.observe(job_id, state.steps.current, resting)
 
     def _will_be_cleared(self, job_id: str) -> bool:
         state = self._driver.scheduler.jobs[job_id]

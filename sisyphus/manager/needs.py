@@ -13,7 +13,7 @@ from sisyphus.job import Job, created_jobs
 from sisyphus.job_path import AbstractPath, availability_hook
 from sisyphus.manager.events import Need
 from sisyphus.model.job_progress import follows_creator
-from sisyphus.model.traits import EarlyPath, traits_of
+from sisyphus.model.traits import EarlyPath, horizon_of, traits_of
 from sisyphus.store.job_folder import folder_of
 
 
@@ -47,7 +47,7 @@ class Needs:
             self.jobs.setdefault(creator, created_jobs.get(creator, path.creator))
             if follows_creator(path):
                 return Need(creator, creator)
-        return Need(self._watch(_key_of(path), WatchedPath(path, user)), creator)
+        return Need(self._watch(_key_of(path), WatchedPath(path, user)), creator, horizon_of(path))
 
     def _watch(self, key: Hashable, watch: WatchedPath) -> Hashable:
         if key not in self._known:

@@ -245,7 +245,7 @@ def _is_between_attempts(histories: list[History]) -> bool:
     if any(history.stopped for history in histories):
         return False
     ended = [(one.last.verdict, one.last_intent) for one in histories if one.last and one.last.verdict]
-    if any(verdict.step is Step.FAIL for verdict, _ in ended):
+    if any(verdict.step in (Step.FAIL, Step.PAUSE) for verdict, _ in ended):
         return False
     since = time.time() - gs.WAIT_PERIOD_BETWEEN_CHECKS - gs.HEARTBEAT_TIMEOUT
     managers = {

@@ -20,11 +20,17 @@ _PRECEDENCE = (
     s.STATE_QUEUE,
     s.STATE_RUNNING,
     s.STATE_RETRY_ERROR,
+    s.STATE_PAUSED,
 )
 
 
 def combined_state(counts: Mapping[str, int]) -> str:
     return next((state for state in _PRECEDENCE if counts.get(state)), s.STATE_FINISHED)
+
+
+def further(horizon: int | None, other: int | None) -> int | None:
+    """Of two steps up to which a training is needed. None is its end."""
+    return None if horizon is None or other is None else max(horizon, other)
 
 
 class Steps:
@@ -57,6 +63,7 @@ class JobFacts:
     open_needs: int = 0
     ready: bool = False  # all inputs exist, and update() adds no more
     held: bool = False
+    horizon: int | None = None  # the furthest of all its needs
     steps: Steps | None = None  # once it has a folder
     state: str | None = None  # the last that a scheduler has announced
 
@@ -163,10 +170,18 @@ class Scheduler:
         for key in open_keys:
             self._waiting[key].append(waiter)
         for need in needs:
-            if need.creator is not None and need.creator not in self.jobs:
-                self.jobs[need.creator] = JobFacts()
-                yield e.Inspect(need.creator)
+            if need.creator is not None:
+                yield from self._demand(need.creator, need.horizon)
         yield from self._count_open(waiter, len(open_keys))
+
+    def _demand(self, job: str, horizon: int | None) -> Iterator[e.Action]:
+        if (facts := self.jobs.get(job)) is None:
+            self.jobs[job] = JobFacts(horizon=horizon)
+            yield e.Inspect(job)
+        elif (horizon := further(facts.horizon, horizon)) != facts.horizon:
+            facts.horizon = horizon
+            if facts.steps is not None and facts.steps.counts[s.STATE_PAUSED]:
+                yield from self._proceed(job)
 
     def _satisfy(self, key: Hashable) -> Iterator[e.Action]:
         self._satisfied.add(key)

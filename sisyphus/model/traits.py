@@ -78,6 +78,8 @@ def traits_of(job: Job) -> Traits:
 class EarlyPath(Path):
     """It comes and goes while its creator runs. Once available it is whole, so no consumer waits for it to age."""
 
+    horizon: int | None = None  # the step of its training beyond which it needs nothing; None is the end
+
     # Only a manager calls these three, and only they write.
 
     def hold_for(self, holder: Job | OutputTarget, graph: SISGraph) -> None:
@@ -102,3 +104,7 @@ class EarlyPath(Path):
     def why_missing(self) -> str | None:
         """Why it will not become available, and what to do. None while it still may."""
         return None
+
+
+def horizon_of(path: AbstractPath) -> int | None:
+    return path.horizon if isinstance(path, EarlyPath) else None

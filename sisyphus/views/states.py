@@ -1,6 +1,7 @@
 """Gathers from files and engines the facts that decide a job's state, without changing anything."""
 
 import contextlib
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,23 +9,24 @@ from typing import Any
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus.attempts.observer import Observer
-from sisyphus.attempts.policy import TO_SUBMIT, Status
+from sisyphus.attempts.policy import TO_SUBMIT, Status, decide
 from sisyphus.base import notices
 from sisyphus.base.errors import describe_denial, describe_exception, is_denial
 from sisyphus.base.settings_files import DEFAULT_LIMITS_HOOK
 from sisyphus.engine import EngineBase, process_engine
 from sisyphus.graph import SISGraph
+from sisyphus.graph import graph as loaded_graph
 from sisyphus.job import Job, created_jobs
 from sisyphus.job_path import AbstractPath
 from sisyphus.manager.needs import must_be_on_disk, was_never_written, why_missing
-from sisyphus.manager.scheduler import JobFacts, JobStatus, Steps, combined_state, job_status
+from sisyphus.manager.scheduler import JobFacts, JobStatus, Steps, combined_state, further, job_status
 from sisyphus.model.job_progress import bound_tasks, completed_fraction_of, follows_creator, is_held, job_info, tasks_of
-from sisyphus.model.traits import EarlyPath
+from sisyphus.model.traits import EarlyPath, horizon_of
 from sisyphus.store.job_folder import folder_of
 from sisyphus.store.job_records import JobRecords
-from sisyphus.store.records import Rqmt
+from sisyphus.store.records import Rqmt, Step
 from sisyphus.store.task_files import History
-from sisyphus.task import Task, needs_of
+from sisyphus.task import Task, files_of, job_of, needs_of, policy_of, recorded_task, set_pause, twin_of
 
 _FINISHED = job_status(JobFacts(finished=True), ())
 
@@ -32,11 +34,12 @@ _FINISHED = job_status(JobFacts(finished=True), ())
 class StateReader:
     """It looks at each job on demand, and once. A mistake in one job's code is that job's `error`."""
 
-    def __init__(self, engine: EngineBase | None) -> None:
+    def __init__(self, engine: EngineBase | None, graph: SISGraph = loaded_graph) -> None:
         """None stands for that of settings.py."""
         self.statuses: dict[str, JobStatus] = {}
         self.tasks: dict[str, list[Task]] = {}  # of the jobs whose inputs exist
         self._engine = engine
+        self._needy_graph = graph
         self._finished: dict[str, bool] = {}
         self._accepted: set[tuple[object, ...]] = set()
         self._open_inputs: dict[str, list[AbstractPath]] = {}
@@ -122,7 +125,7 @@ class StateReader:
         if waited_for or (facts.held and not listed):
             return
         # A job keeps its tasks only once it is set up.
-        tasks = self.tasks[job._sis_id()] = tasks_of(job) if listed else bound_tasks(job)
+        tasks = self.tasks[job._sis_id()] = list(map(self.as_needed, tasks_of(job) if listed else bound_tasks(job)))
         rqmts = [task.rqmt() for task in tasks]
         if not listed:
             kind = type(job), tasks[0].name(), repr((rqmts[0], self._by_hook(tasks[0]), needs_of(tasks[0])))
@@ -141,6 +144,29 @@ class StateReader:
                     self._check_submission(task)
                 return
         facts.finished = True
+
+    def as_needed(self, task: Task) -> Task:
+        """With the pause that a manager would give it. If nothing needs it, with the one that it last had."""
+        if policy_of(task).checkpoints is None:
+            return task
+        if (job_id := job_of(task)._sis_id()) in self._horizons:
+            return set_pause(twin_of(task), self._horizons[job_id])
+        intent = files_of(task, 1).history().last_intent
+        return set_pause(twin_of(task), None if intent is None else intent.policy.pause_at)
+
+    @functools.cached_property
+    def _horizons(self) -> dict[str, int | None]:
+        """By id, of the jobs that a manager would look at."""
+        found: dict[str, int | None] = {}
+        paths = [path for target in list(self._needy_graph.targets) for path in target.required_full_list]
+        while paths:
+            if (creator := (path := paths.pop()).creator) is None:
+                continue
+            if (job_id := creator._sis_id()) not in found and not self.is_finished(job := real(creator)):
+                self.update(job)
+                paths += job._sis_inputs
+            found[job_id] = further(found.get(job_id, 0), horizon_of(path))
+        return found
 
     def _by_hook(self, task: Task) -> Rqmt | None:
         """What the user's check_engine_limits, if any, makes of it. That may go by anything in the job."""
@@ -164,6 +190,15 @@ class StateReader:
 
 def broken_by(error: Exception) -> JobStatus:
     return job_status(JobFacts(broken=describe_exception(error), denied=is_denial(error)), ())
+
+
+def has_paused(job: Job) -> bool:
+    """Whether a training has last ended with a pause. It asks no engine, and not whether anything needs more."""
+    with contextlib.suppress(PermissionError):
+        task = recorded_task(job, "run", 1)
+        if policy_of(task).pause_at is not None and not (history := files_of(task, 1).history()).open_attempt:
+            return decide(policy_of(task), history).step is Step.PAUSE
+    return False
 
 
 def with_hooks(job: Job, status: JobStatus) -> JobStatus:
@@ -218,6 +253,7 @@ def why_inaccessible(job: Job, to_write: bool = False) -> str | None:
 
 
 def task_state(task: Task, engine: EngineBase | None, task_id: int | None = None) -> str:
+    task = StateReader(engine).as_needed(task)
     statuses = _observe(task, engine or process_engine(), task.task_ids() if task_id is None else [task_id])
     return combined_state(Counter(status.state for status in statuses.values()))
 
@@ -236,7 +272,7 @@ def jobs_by_state(
 ) -> dict[str, set[Any]]:
     """Jobs behind a finished one are not visited."""
     found: defaultdict[str, set[Any]] = defaultdict(set)
-    reader = StateReader(engine)
+    reader = StateReader(engine, graph)
 
     def visit(job: Job) -> bool:
         state = reader.state(job)

@@ -280,3 +280,29 @@ def test_the_actions_per_job_do_not_grow_with_the_graph():
     world.run(targets=layers[-1])
     assert world.reached == {0, 1}
     assert world.performed < 12 * len(inputs)
+
+
+def paused_at(horizon):
+    story = Story()
+    story.handle(e.Started())
+    story.expect(e.TargetAdded(0, [e.Need("rung", "a", horizon)]), e.Inspect("a"))
+    for event in (e.NeedsFound("a", []), e.Ready("a", has_folder=True, held=False), e.TasksListed("a", [1])):
+        story.handle(event)
+    story.expect(observed("a", "paused"))
+    assert (story.state("a"), story.active_ids) == ("paused", 0)
+    return story
+
+
+@pytest.mark.parametrize("horizon", [300, None])
+def test_a_paused_job_goes_on_when_something_needs_more_of_it(horizon):
+    story = paused_at(100)
+    story.expect(e.TargetAdded(1, [e.Need("later", "a", horizon)]), e.Observe("a", 0))
+    story.expect(observed("a", "runnable"), e.Submit("a", 0, [1], ""))
+    story.expect(e.TargetAdded(2, [e.Need("between", "a", 200)]))
+    assert story.jobs["a"].horizon == horizon
+
+
+def test_a_paused_job_rests_while_nothing_needs_more_of_it():
+    story = paused_at(100)
+    story.expect(e.TargetAdded(1, [e.Need("same", "a", 100), e.Need("earlier", "a", 50)]))
+    assert story.jobs["a"].horizon == 100
