@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from sisyphus import global_constants as names
@@ -297,10 +297,11 @@ class RecoverableJob(CheckpointedJob):
             "UPHILL_SAVE_RECOVER_STATE": str(int(self._mode != "disabled")),
             "UPHILL_CHECKPOINT_DIR": self.checkpoint_dir.get_path(),
             "UPHILL_LAST_CHECKPOINT": resume_point,
+            **({} if self.checkpoints is None else {"UPHILL_CHECKPOINT_PATTERN": self.checkpoints.pattern}),
         }
 
-    def _run_processes(self, specs: "Sequence[ProcessSpec]") -> None:
-        """Returns only if the work is complete."""
+    def _run_processes(self, specs: "Sequence[ProcessSpec]", chore: Callable[[], None] | None = None) -> None:
+        """Returns only if the work is complete. Meanwhile node 0 often calls `chore`."""
         from sisyphus.worker.processes import run_processes
 
         if own_context().node_rank != 0:
@@ -308,7 +309,13 @@ class RecoverableJob(CheckpointedJob):
             return
         done_file = self._done_file_in_job()
         done_file = done_file and os.path.join(folder_of(self).path, done_file)
-        run_processes(specs, lambda: self._keep_checkpoints(final=False), done_file)
+
+        def while_waiting() -> None:
+            self._keep_checkpoints(final=False)
+            if chore is not None:
+                chore()
+
+        run_processes(specs, while_waiting, done_file)
         with contextlib.suppress(OSError):  # no reason to lose a finished training
             finding.look_again(folder_of(self).path, self._checkpoint_layout())
         self._keep_checkpoints(final=True)

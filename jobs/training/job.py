@@ -9,7 +9,7 @@ import os
 import re
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sisyphus import global_settings as gs
 from sisyphus import runtime
@@ -27,10 +27,20 @@ from sisyphus.jobs.training.sizes import Shape, usable_sizes
 from sisyphus.model import frozen_code
 from sisyphus.model.parallel import PARALLEL_VARIABLE, Parallel, hashed_fields, resolved, to_variable
 from sisyphus.model.traits import traits_of
+from sisyphus.store.job_folder import folder_of
 from sisyphus.task import Task
 
+if TYPE_CHECKING:
+    from sisyphus.worker.processes import ProcessSpec
+
 LAUNCHERS = ("direct", "torchrun", "srun", "mpirun")
-_CHOICES = {"framework": ("hf", "lightning"), "metrics_from": ("tensorboard",)}
+# With how each names its checkpoints. Those of Lightning's callback have the default layout.
+_FRAMEWORKS = {
+    "hf": CheckpointPattern("checkpoint-{step}", complete=["trainer_state.json", "rng_state_{rank}.pth"]),
+    "lightning": None,
+}
+_CHOICES = {"framework": tuple(_FRAMEWORKS), "metrics_from": ("tensorboard",)}
+_ATTACH = f"{invocation.PACKAGE_FOLDER}/training/frameworks/attach.py"
 _UNHASHED = (
     *("rqmt", "launcher", "launcher_args", "python", "env", "debug"),
     *("min_nodes", "spare_nodes", "recover", "checkpoints", "resume_args", "done_file", "chain"),
@@ -65,6 +75,13 @@ def _check_arguments(given: Mapping[str, Any]) -> None:
     for name, choices in _CHOICES.items():
         if given[name] is not None and given[name] not in choices:
             raise BadValue(f"TrainingJob got {name}={given[name]!r}. Choose from: {', '.join(choices)}.")
+    if given["framework"] and given["metrics_from"]:
+        raise BadValue("TrainingJob got both framework and metrics_from, but the first records the metrics. Keep that.")
+    if given["framework"] and given["init_roles"] and {*given["init_roles"]} != {"model"}:
+        raise BadValue(
+            f"TrainingJob got init_roles={given['init_roles']!r}, but a framework restores either all or the model "
+            'alone. Give ["model"], or leave it out.'
+        )
     for argument in ("env", "hashed_env"):
         check_variables(argument, given[argument], "TrainingJob", script_arguments.RANK_VARIABLES)
     if twice := sorted({*(given["env"] or {})} & {*(given["hashed_env"] or {})}):
@@ -164,6 +181,8 @@ class TrainingJob(RecoverableJob):
         self.init_roles = init_roles and sorted({*init_roles})
         self.framework, self.metrics_from = framework, metrics_from
         self.parallel = parallel
+        if checkpoints is None and framework is not None:
+            checkpoints = _FRAMEWORKS[framework]
         self._set_up_recovery(recover, checkpoints, done_file, spare_nodes, chain, debug)
         if parallel is None or parallel.mode != "heuristic":  # that needs rqmt, which may still be edited
             self._usable_sizes()
@@ -194,6 +213,11 @@ class TrainingJob(RecoverableJob):
     def tasks(self) -> Iterator[Task]:
         sizes = self._usable_sizes()
         self._warn_of_shared_gpus()
+        if self.metrics_from is not None and importlib.util.find_spec("tensorboard") is None:
+            raise BadValue(
+                f'metrics_from="tensorboard" needs the package tensorboard, which {sys.executable} does not have. '
+                "Install it there, or Uphill with its extra [tensorboard]."
+            )
         yield self._task({**self.rqmt, "nodes": self.nodes}, ["srun"] if self.launcher == "srun" else [], sizes)
 
     def _usable_sizes(self) -> list[int]:
@@ -226,20 +250,33 @@ class TrainingJob(RecoverableJob):
         return any(re.search(r"""(^|["'=])gloo($|["'])""", text) for text in texts)
 
     def run(self) -> None:
+        from sisyphus.jobs.training.event_files import EventFiles
+
+        if self.metrics_from is None or own_context().node_rank != 0:
+            self._run_processes(self._processes())
+            return
+        events = EventFiles(folder_of(self).path, self.out_dir.get_path())
+        events.catch_up()  # before a fresh start moves the metrics aside
+        try:
+            self._run_processes(self._processes(), events.follow)
+        finally:
+            events.follow(at_once=True)
+
+    def _processes(self) -> list[ProcessSpec]:
         from sisyphus.jobs.training.launchers import Launch, processes
         from sisyphus.worker.processes import ProcessSpec
 
         context, image = own_context(), self.rqmt.get("image")
         gpus, nodes = int(context.gpus), len(context.hosts)
         resume_point = self._resume_point(has_other_start=self.init_from is not None)
-        start = resume_point or ("" if self.init_from is None else str(self.init_from))
+        start = resume_point or ("" if self.init_from is None or self.init_roles else str(self.init_from))
         with script_arguments.placeholders(**self._placeholders(nodes), LAST_CHECKPOINT=start):
             program = [frozen_code.staged(str(self.script))] if self.module is None else ["-m", self.module]
             args = script_arguments.texts([*self.args, *(self.resume_args if start else ())])
             launcher_args = script_arguments.texts(self.launcher_args)
             env = self._node_environment(resume_point, nodes)
         python = self._interpreter(default="python3" if image else sys.executable)
-        argv = [python, "-u", *program, *args]
+        argv = [python, "-u", *([_ATTACH, self.framework] if self.framework else []), *program, *args]
         chosen = [*context.chosen_variables, *self.env]
         ranks = []
         for local in range(self.procs_per_node):
@@ -249,7 +286,7 @@ class TrainingJob(RecoverableJob):
             ranks.append(ProcessSpec(f"rank {rank}", *command, self._cwd or os.getcwd()))
         grace_s = gs.STOP_GRACE_PERIOD if self.recover is None else self.recover.grace
         launch = Launch(ranks, env, launcher_args, sys.executable if image else python, gpus, grace_s)
-        self._run_processes(processes(self.launcher, launch))
+        return processes(self.launcher, launch)
 
     def _ranks_per_checkpoint(self, nodes: int | None = None) -> int:
         return (nodes or self.nodes) * self.procs_per_node
@@ -277,6 +314,8 @@ class TrainingJob(RecoverableJob):
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), folder]))
         if self.init_from is not None:
             env["UPHILL_INIT_FROM"] = str(self.init_from)
+        if self.framework and self.resume_args:
+            env["UPHILL_HAS_RESUME_ARGS"] = "1"
         if self.init_roles:
             env["UPHILL_INIT_ROLES"] = ",".join(self.init_roles)
         if (groups := self._groups()) is not None:

@@ -86,6 +86,7 @@ def add_arguments(parser: Parser) -> None:
     how = parser.add_argument_group("how")
     how.add_argument("--launcher", default="direct", help="starts the ranks: direct, torchrun, srun or mpirun")
     how.add_argument("--launcher-args", type=_words, default=[], metavar="TEXT", help="further options for it")
+    how.add_argument("--framework", help="hf or lightning: their Trainer then reports, saves when asked, and resumes")
     how.add_argument("--env", type=_pair, action="append", default=[], metavar="K=V", help="a variable; repeatable")
     how.add_argument("--python", metavar="PROGRAM", help="default: the one that runs sis")
     how.add_argument("--image", help="run the ranks in this container image")
@@ -209,6 +210,7 @@ def _training_job(options: argparse.Namespace, engine: EngineBase) -> TrainingJo
         min_nodes=options.min_nodes,
         recover=_recovery(options),
         debug=options.debug,
+        framework=options.framework,
     )
     job._sis_origin = job_setup.LAUNCH_ORIGIN
     job.rqmt |= _rqmt(options)

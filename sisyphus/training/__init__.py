@@ -7,6 +7,7 @@ from sisyphus.model.parallel import Parallel
 from sisyphus.training.launch import done, log_metrics, read_metrics
 from sisyphus.training.progress import RecoverInfo, StepInfo
 
+# Without the two callbacks, or `import *` would need both frameworks.
 __all__ = [
     "Checkpoints",
     "Parallel",
@@ -28,6 +29,8 @@ __all__ = [
 _NEEDING_TORCH = {
     "Checkpoints": "checkpoints",
     "load_checkpoint": "checkpoints",
+    "HfCallback": "frameworks.hf",
+    "LightningCallback": "frameworks.lightning",
     "Sampler": "sampler",
     "shield_worker": "triggers",
     "should_stop": "triggers",
@@ -38,6 +41,8 @@ _NEEDING_TORCH = {
 
 if TYPE_CHECKING:
     from sisyphus.training.checkpoints import Checkpoints, load_checkpoint
+    from sisyphus.training.frameworks.hf import HfCallback as HfCallback
+    from sisyphus.training.frameworks.lightning import LightningCallback as LightningCallback
     from sisyphus.training.sampler import Sampler
     from sisyphus.training.triggers import Timer, shield_worker, should_stop
     from sisyphus.training.world import World, init

@@ -1,0 +1,1 @@
+"""Hugging Face Trainer and Lightning in a training job. docs/reference/frameworks.md has the rules."""
