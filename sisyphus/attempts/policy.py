@@ -79,8 +79,18 @@ def runs_of(attempt: Attempt) -> list[Restart | Verdict]:
 
 def saved_step(history: History) -> int | None:
     """That of the newest whole checkpoint when the last attempt ended."""
+    verdict = _last_that_ran(history)
+    return None if verdict is None else verdict.checkpoint
+
+
+def _has_paused(history: History) -> bool:
+    verdict = _last_that_ran(history)
+    return verdict is not None and verdict.step is Step.PAUSE
+
+
+def _last_that_ran(history: History) -> Verdict | None:
     verdicts = (attempt.verdict for attempt in reversed(history.attempts))
-    return next((verdict.checkpoint for verdict in verdicts if verdict and verdict.outcome.cause.ran), None)
+    return next((verdict for verdict in verdicts if verdict and verdict.outcome.cause.ran), None)
 
 
 def needs_user(attempt: Attempt) -> bool:
@@ -130,7 +140,7 @@ def decide(policy: Policy, history: History) -> Decision:
     if not history.started or (outcome is not None and outcome.cause is Cause.NOT_RUN):
         false_start = outcome is not None and outcome.cause.is_false_start
         return Decision(Step.SUBMIT, states.STATE_RUNNABLE, detail if false_start else "")
-    if _is_just_reopened(history):
+    if _is_just_reopened(history) or _has_paused(history):
         return Decision(Step.SUBMIT, states.STATE_RUNNABLE)
     ended = detail or "it ended without a marker"
     count = _runs_without_progress(policy, history)

@@ -17,7 +17,7 @@ class Generation(NamedTuple):
     node_rank: int | None  # None on a spare
     restarts: int  # how many such came before
     end: Outcome | None = None
-    is_resizing: bool = False  # its ranks should save and stop
+    requests: frozenset[str] = frozenset()  # the flags on which its ranks should save and stop
 
 
 class AllStopped(NamedTuple):

@@ -7,7 +7,7 @@ from sisyphus.base.process import Lease, beat_interval_s
 from sisyphus.rendezvous.addresses import Network, NoFreePort, candidates
 from sisyphus.rendezvous.gang import AllStopped, Generation, Watch
 from sisyphus.rendezvous.master import GenerationEnd, Master, Rules, is_near, loss_of
-from sisyphus.store.gang_files import End, NodeEntry, RegistryFiles, Roster
+from sisyphus.store.gang_files import RESIZING, End, NodeEntry, RegistryFiles, Roster
 from sisyphus.store.records import Cause, Outcome
 
 _SHORTEST_PAUSE_S = 0.005
@@ -116,11 +116,11 @@ class RegistryGang:
 
     def _follow(self) -> None:
         while not self.is_presumed_dead:
-            roster, end, is_resizing = self._files.published(self._number, self._roster)
+            roster, end, requests = self._files.published(self._number, self._roster)
             if roster is not None and self._roster is None:
                 self._take_roster(roster)
-            if is_resizing and self.latest is not None and self.latest.number == self._number:
-                self.latest = self.latest._replace(is_resizing=True)
+            if requests and self.latest is not None and self.latest.number == self._number:
+                self.latest = self.latest._replace(requests=self.latest.requests | requests)
             if end is None:
                 return
             self._take_end(end)
@@ -169,9 +169,9 @@ class RegistryGang:
             return
         self.all_stopped, self.can_grow = step if isinstance(step, AllStopped) else None, master.can_grow
         self._update(lost=tuple(master.lost))
-        if self.can_grow and self.latest is not None and not self.latest.is_resizing:
+        if self.can_grow and self.latest is not None and RESIZING not in self.latest.requests:
             self._files.publish_resizing(self.latest.number)
-            self.latest = self.latest._replace(is_resizing=True)
+            self.latest = self.latest._replace(requests=self.latest.requests | {RESIZING})
         if isinstance(step, GenerationEnd):
             self._wanted = self._wanted or step
         elif isinstance(step, Roster) and self._roster is None and self._files.publish_roster(self._number, step):

@@ -81,7 +81,7 @@ class Published(NamedTuple):
 
     roster: Roster | None
     end: End | None
-    is_resizing: bool
+    requests: frozenset[str]  # WARNED and RESIZING, where some node has raised them
 
 
 class RegistryFiles:
@@ -109,7 +109,7 @@ class RegistryFiles:
         names = filesystem.listing(folder)
         roster = known or (versioned_json.read_flat(f"{folder}/{_ROSTER}", Roster) if _ROSTER in names else None)
         end = versioned_json.read(f"{folder}/{_END}", End.parse) if roster and _END in names else None
-        return Published(roster, end, RESIZING in names)
+        return Published(roster, end, names & {WARNED, RESIZING})
 
     def latest(self) -> tuple[Roster | None, End | None]:
         """For an onlooker: the roster of the generation that is running, and the end of the last that is not."""

@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable
 
 from sisyphus import global_settings as gs
+from sisyphus.attempts import acceptance
+from sisyphus.attempts.acceptance import Wish
 from sisyphus.attempts.claims import ClaimedAttempt
 from sisyphus.attempts.logs import banner, run_name
 from sisyphus.attempts.policy import PAUSED, RESIZED, continues_run, is_kill, runs_of
@@ -132,6 +134,7 @@ class TaskRun:
         self._warned_pids: set[int] = set()
         self._warn_again_at = math.inf
         self._is_warned = self._is_asked_to_save = False
+        self._accept_by = math.inf
         self._next_checkpoint: AwaitedCheckpoint | None = None  # while the gang can grow
         self._pause_checkpoint: AwaitedCheckpoint | None = None
         if policy.pause_at is not None and policy.checkpoints is not None and self._context.node_rank == 0:
@@ -153,10 +156,15 @@ class TaskRun:
         """What there is to report."""
         outcome = self.node.advance(now)
         with contextlib.suppress(OSError):
-            if self._gang.latest is not None and self._gang.latest.is_resizing:
+            requests = () if self._gang.latest is None else self._gang.latest.requests
+            if gang_files.WARNED in requests:  # a node that has joined has a later time limit of its own
+                self.warn()
+            elif requests:
                 self._ask_to_save()
             if now >= self._warn_again_at:
                 self._warn_ranks(now)
+                if outcome is None and self._context.node_rank == 0:
+                    self._limit_wait_for_acceptance(now)
             if outcome is None and self._should_grow_now(now):
                 return RESIZED
             if outcome is None and self._has_overrun_its_pause(now):
@@ -164,6 +172,17 @@ class TaskRun:
             if self._watchdog is not None and (hang := self._watchdog.advance(now)) is not None:
                 return outcome if outcome is not None and outcome.cause is not Cause.SUCCEEDED else hang
         return outcome
+
+    def _limit_wait_for_acceptance(self, now: float) -> None:
+        """Here and not in `sis stop`, which the user may have interrupted. Without a checkpoint, nothing is ended."""
+        if acceptance.wish_of(self._files) is not Wish.WITHIN_GRACE:
+            self._accept_by = math.inf
+        elif now < self._accept_by:
+            self._accept_by = min(self._accept_by, now + grace_s(self._policy))
+        elif newest_step(self._files, self._policy) is None:
+            acceptance.withdraw_wish(self._files, self._number)
+        else:
+            acceptance.make_wish(self._files, Wish.OVERDUE, "TERM")
 
     def _should_grow_now(self, now: float) -> bool:
         """A script that cannot save on request loses the least if it is stopped right after a save of its own."""

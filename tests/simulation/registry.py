@@ -154,7 +154,7 @@ class Node:
         elif world.now > (SETTLED_S if world.is_elastic else FAULTS_END_S):
             world.check_size(latest.roster)
             self.gang.report_success()
-        elif latest.is_resizing and chance < 0.3:
+        elif latest.requests and chance < 0.3:
             self.gang.report_failure(RESIZED)
         elif world.now > FAULTS_END_S:
             pass

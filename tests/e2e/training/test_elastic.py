@@ -261,3 +261,15 @@ def test_a_task_that_is_no_training_cannot_have_min_nodes(setup):
     setup.write("recipe/blocker.py", BLOCKER.replace('"cpu": 1', '"nodes": 2, "min_nodes": 1'))
     setup.write("config.py", BLOCKER_CONFIG)
     assert "only a TrainingJob can shrink and grow" in setup.sis("manager", "-r", "config.py", status=1)
+
+
+def test_the_warning_of_the_first_allocation_reaches_a_node_that_has_joined(setup):
+    manager = start_with_one_node_taken(setup, "recover=Recovery()", SAVES_ON_REQUEST)
+    ranks_of(setup, 0)
+    release(setup, "free")
+    for rank in ranks_of(setup, 1)[:2]:
+        os.kill(rank["parent"], signal.SIGURG)
+    ranks_of(setup, 2)
+    assert "it stopped after the warning of its time limit" in log(setup)
+    release(setup, "end")
+    manager.wait()
