@@ -38,6 +38,7 @@ _ON_FIRST_USE = {
         *("job_info", "print_graph", "read_log", "variables"),
     ),
     "sisyphus.ui.console.showing": ("show",),
+    "sisyphus.ui.console.tabulating": ("table",),
     "sisyphus.ui.console.migrating": ("export_graph", "import_work_directory", "migrate_graph"),
     "sisyphus.ui.terminal.removing": ("remove_job_and_descendants",),
     "sisyphus.ui.console.rewriting": ("compare_graph", "reload_module", "reload_recipes", "replace_graph_objects"),

@@ -30,6 +30,7 @@ _COLOURS = {
     **dict.fromkeys((*FAILED, s.STATE_QUEUE_ERROR, s.STATE_INACCESSIBLE, s.STATE_INPUT_MISSING), 31),
     **dict.fromkeys((s.STATE_QUEUE, s.STATE_HOLD, s.STATE_INTERRUPTED_RESUMABLE), 33),
     s.STATE_RUNNING: 36,
+    s.STATE_PAUSED: 34,
     s.STATE_FINISHED: 32,
 }
 _STATE_CELL = re.compile(rf"(?:^|(?<=  ))({'|'.join(_COLOURS)})(?=  |$)")

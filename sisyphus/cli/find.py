@@ -9,6 +9,7 @@ from sisyphus.cli.command import Parser, add_configs
 from sisyphus.cli.context import Context, columns, with_context
 from sisyphus.views.search import ConfigFunction, compiled, config_functions, jobs_named
 from sisyphus.views.status import JobRow, OutputRow, job_row, output_rows
+from sisyphus.views.trainings import cut_short_text
 
 
 def add_arguments(parser: Parser) -> None:
@@ -38,7 +39,7 @@ def run(context: Context) -> int:
 
 def _lines(jobs: list[JobRow], outputs: list[OutputRow], functions: list[ConfigFunction]) -> Iterator[str]:
     sections: dict[str, list[tuple[str | None, ...]]] = {
-        "Jobs": [(job.state, job.folder, some(job.aliases)) for job in jobs],
+        "Jobs": [(job.state, job.folder, some(job.aliases), cut_short_text(job.cut_short_at)) for job in jobs],
         "Outputs": [(output.state, output.name, output.job) for output in outputs],
         "Config functions": [(function.name, f"{function.file}:{function.line}") for function in functions],
     }

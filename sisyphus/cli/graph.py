@@ -10,8 +10,15 @@ from sisyphus.cli.command import Parser, add_configs, add_job, count, warn_of_ov
 from sisyphus.cli.context import Context, one_line, with_context
 from sisyphus.views.folding import Box, edges_between, fold
 from sisyphus.views.snapshot import Entry, is_stuck, state_counts
+from sisyphus.views.trainings import cut_short_at, cut_short_text
 
-_FILLS = {s.STATE_FINISHED: "#c8e6c9", s.STATE_RUNNING: "#b3e5fc", s.STATE_QUEUE: "#fff3c4", s.STATE_HOLD: "#e1d5f0"}
+_FILLS = {
+    s.STATE_FINISHED: "#c8e6c9",
+    s.STATE_RUNNING: "#b3e5fc",
+    s.STATE_QUEUE: "#fff3c4",
+    s.STATE_HOLD: "#e1d5f0",
+    s.STATE_PAUSED: "#d7ccc8",
+}
 _FAILED_FILL, _OTHER_FILL = "#ffcdd2", "#f0f0f0"
 
 
@@ -24,6 +31,7 @@ class _Vertex(NamedTuple):
     jobs: list[str]
     outputs: list[str]
     inputs: list[int]
+    cut_short_at: dict[str, int]  # the step, by job
 
 
 def add_arguments(parser: Parser) -> None:
@@ -68,11 +76,16 @@ def _node(context: Context, box: Box, inputs: list[int]) -> _Vertex:
     kind = min(kinds) if len(kinds) == 1 else f"{len(kinds)} classes"
     label = f"{len(jobs)} x {kind}" if jobs[1:] else context.names.short(jobs[0])
     outputs = sorted(output for job in jobs for output in context.names.outputs(job))
-    return _Vertex(label, next(iter(counts)), counts, [job._sis_id() for job in jobs], outputs, inputs)
+    finished = (entry for entry in box.entries if entry.state == s.STATE_FINISHED)
+    cut = {entry.id: step for entry in finished if (step := cut_short_at(entry.job)) is not None}
+    return _Vertex(label, next(iter(counts)), counts, [job._sis_id() for job in jobs], outputs, inputs, cut)
 
 
 def _states(node: _Vertex) -> str:
-    return " ".join(f"{state}({count})" for state, count in node.counts.items()) if node.jobs[1:] else node.state
+    if not node.jobs[1:]:
+        return ", ".join(filter(None, [node.state, *map(cut_short_text, node.cut_short_at.values())]))
+    counts = " ".join(f"{state}({count})" for state, count in node.counts.items())
+    return f"{counts}, {len(node.cut_short_at)} cut short" if node.cut_short_at else counts
 
 
 def _tree(nodes: list[_Vertex]) -> Iterator[str]:

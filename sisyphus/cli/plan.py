@@ -1,5 +1,6 @@
 """`sis plan`."""
 
+import itertools
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -7,9 +8,11 @@ from collections.abc import Iterator, Mapping
 from sisyphus.base.notices import counted, some
 from sisyphus.cli.command import Parser, add_configs
 from sisyphus.cli.context import Context, columns, one_line, with_context
+from sisyphus.views.continuing import Continuation, continuations
 from sisyphus.views.plan import Plan, PlannedSize, PlannedSubmission, plan
 
 _MOST_SHOWN = 20
+_MOST_CONTINUATIONS = 3
 _SIZES = ("cpu", "gpu", "gpu_mem", "mem", "time")
 
 
@@ -29,7 +32,12 @@ def run(context: Context) -> int:
     if brief:
         shown = {one.job for one in _costliest(detailed, _MOST_SHOWN)}
         detailed = plan(overview, context.names, [job for job in jobs if job._sis_id() in shown]).submissions
-    context.answer(found, _lines(found, detailed, options.all))
+    paused = list(filter(overview.is_paused, overview.jobs))
+    most = None if options.all or options.json else _MOST_CONTINUATIONS
+    similar = list(itertools.islice(continuations(overview, context.names, jobs, context.command), most))
+    data = found._asdict() | {"paused": [job._sis_id() for job in paused], "continuations": similar}
+    remarks = _remarks(list(map(context.names.short, paused)), similar)
+    context.answer(data, itertools.chain(_lines(found, detailed, options.all), remarks))
     return 1 if found.refused else 0
 
 
@@ -72,6 +80,18 @@ def _lines(found: Plan, detailed: list[PlannedSubmission], everything: bool) -> 
         yield f"Not counted, as their tasks cannot be listed before their inputs exist: {names}"
 
 
+def _remarks(paused: list[str], similar: list[Continuation]) -> Iterator[str]:
+    if paused:
+        yield one_line(f"Paused, at no further cost: {some(paused, 10)}")
+    for one in similar:
+        yield ""
+        yield one_line(
+            f"{one.name} would start from the beginning. It differs from {one.other_name}, which has a checkpoint "
+            f"of step {one.step}, only in {one.argument}: {one.before} -> {one.after}"
+        )
+        yield f"  {one.advice}"
+
+
 def _place(submission: PlannedSubmission) -> str:
     return submission.engine + (f" {submission.partition}" if submission.partition else "")
 
@@ -89,6 +109,8 @@ def _described(one: PlannedSubmission, with_script: bool) -> Iterator[str]:
     ]
     nodes = [f"nodes={one.nodes}"] if one.nodes > 1 else []
     yield f"  rqmt     {' '.join(nodes + sizes)}" + (f": {_cost(one.gpu_hours)}" if one.gpu_hours else "")
+    if one.pause_at is not None:
+        yield f"  pauses   at step {one.pause_at}, and goes on only if something needs that"
     if one.sizes:
         yield f"  sizes    {', '.join(map(_size, one.sizes))}"
     if one.env:

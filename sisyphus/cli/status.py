@@ -11,6 +11,7 @@ from sisyphus.cli.command import Parser, add_configs
 from sisyphus.cli.context import Context, columns, one_line, with_context
 from sisyphus.views.snapshot import urgency
 from sisyphus.views.status import JobRow, Summary, shortage, summary
+from sisyphus.views.trainings import cut_short_text
 
 _MOST_LISTED = 20  # of each state
 _MOST_METRICS = 3
@@ -32,7 +33,7 @@ def run(context: Context) -> int:
 def _lines(context: Context, found: Summary) -> Iterator[str]:
     limit = None if context.options.all else _MOST_LISTED
     quiet = () if context.options.all else (s.STATE_WAITING, s.STATE_FINISHED)
-    jobs = [(job.state, job.name, describe(job)) for job in found.jobs if job.state not in quiet or _is_stale(job)]
+    jobs = [(job.state, job.name, describe(job)) for job in found.jobs if job.state not in quiet or _stands_out(job)]
     jobs += [(s.STATE_INPUT_MISSING, "", path) for path in found.missing_inputs]
     names = {job.id: job.name for job in found.jobs}
     outputs = [
@@ -49,8 +50,8 @@ def _lines(context: Context, found: Summary) -> Iterator[str]:
         yield one_line(f"For the cause and what would help: {context.command('why', stuck)}")
 
 
-def _is_stale(job: JobRow) -> bool:
-    return bool(job.stale and gs.WARNING_STALE_JOBS)
+def _stands_out(job: JobRow) -> bool:
+    return bool(job.stale and gs.WARNING_STALE_JOBS) or job.cut_short_at is not None
 
 
 def _shortened(rows: list[tuple[str, str, str]], limit: int | None) -> Iterator[tuple[str, str, str]]:
@@ -80,4 +81,4 @@ def describe(job: JobRow) -> str:
     if job.gpus_idle_hours is not None:
         facts.append(f"GPUs IDLE for {duration(job.gpus_idle_hours)}")
     task = f"task {job.task}" if job.task not in (None, "run") else None
-    return "; ".join(filter(None, [task, *facts, job.info, job.reason]))
+    return "; ".join(filter(None, [task, cut_short_text(job.cut_short_at), *facts, job.info, job.reason]))

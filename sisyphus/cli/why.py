@@ -13,6 +13,7 @@ from sisyphus.cli.status import describe
 from sisyphus.job import Job
 from sisyphus.views.attempts import AttemptRow
 from sisyphus.views.goodput import Goodput
+from sisyphus.views.trainings import cut_short_at, cut_short_text, warnings_of
 from sisyphus.views.why import RootCause, Why, training_of
 
 _MOST_IN_FULL = 3
@@ -37,26 +38,40 @@ def run(context: Context) -> int:
     causes = [] if state == s.STATE_FINISHED else why.causes(job)
     notes = list(_notes(context, why, job))
     rows, goodput = training_of(job)
+    cut_at = cut_short_at(job) if state == s.STATE_FINISHED else None
     data = {"job": job._sis_id(), "state": state, "causes": causes, "notes": notes}
     past = list(_history(rows, goodput)) if state == s.STATE_FINISHED else []  # else it is among the causes
     lines = _lines(one_line(context.names.short(job)), state, past, causes, notes)
-    context.answer(data | {"attempts": rows, "goodput": goodput}, lines)
+    of_a_training = {"attempts": rows, "goodput": goodput, "warnings": warnings_of(job), "cut_short_at": cut_at}
+    context.answer(data | of_a_training, lines)
     return 0
 
 
 def _notes(context: Context, why: Why, job: Job) -> Iterator[str]:
     overview, name = context.overview, context.names.short(job)
-    if not (overview.is_finished(job) or overview.is_needed(job) or overview.is_closed(job)):
+    if not (overview.is_shown(job) or overview.is_closed(job)):
         yield "Only finished jobs use it, so no manager will run it."
     if why.is_new_version(job):
         yield f"Its id is new. To see what changed: {context.command('diff', name)}"
     upstream = overview.reachable([job], overview.creators)
+    yield from _of_trainings(context, upstream[::-1])
     stale = ((context.names.short(one), reasons) for one in upstream if (reasons := overview.why_stale(one)))
     for other, reasons in itertools.islice(stale, _MOST_IN_FULL):
         rerun = context.command("retry", "--fresh", other)
         yield f"{other} is stale: {'; '.join(reasons)}. To run it and its users again: {rerun}"
     if job._sis_id() in overview.gaps and not overview.status(job).broken:
         yield f"It could not add its further jobs:\n{overview.gaps[job._sis_id()]}"
+
+
+def _of_trainings(context: Context, nearest_first: list[Job]) -> Iterator[str]:
+    finished = filter(context.overview.is_finished, nearest_first)
+    cut = ((one, text) for one in finished if (text := cut_short_text(cut_short_at(one))))
+    for one, text in itertools.islice(cut, _MOST_IN_FULL):
+        reopen = context.command("retry", "--reopen", one)
+        yield f"{one_line(context.names.short(one))} was {text}. To continue it: {reopen}"
+    warned = ((one, texts) for one in nearest_first if (texts := warnings_of(one)))
+    for one, texts in itertools.islice(warned, _MOST_IN_FULL):
+        yield from (f"{one_line(context.names.short(one))} warns: {text}" for text in texts)
 
 
 def _lines(name: str, state: str, past: list[str], causes: list[RootCause], notes: list[str]) -> Iterator[str]:
@@ -122,5 +137,6 @@ def _attempt(row: AttemptRow) -> tuple[object, ...]:
     when = None if began is None else _moment(began)
     faults = [restart for restart in row.restarts if not restart.resizing]
     restarts = f"restarts: {len(faults)}, last as {faults[-1].detail}" if faults else None
-    ending = ": ".join(filter(None, (row.cause, row.detail))) or ("under way" if row.number else "run by the original")
+    said = "paused" if row.paused else ": ".join(filter(None, (row.cause, row.detail)))
+    ending = said or ("under way" if row.number else "run by the original")
     return row.number, when, row.host, duration(row.hours) if row.started else None, ending, restarts

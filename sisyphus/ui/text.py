@@ -1,4 +1,4 @@
-"""Questions to the user, and commands for them to paste."""
+"""Questions to the user, commands for them to paste, and the cells of tables."""
 
 import functools
 import os
@@ -42,6 +42,10 @@ def _is_in_foreground(terminal: int) -> bool:
         return os.tcgetpgrp(terminal) == os.getpgrp()
     except OSError:  # not our controlling terminal, so no shell shares it with us
         return True
+
+
+def cell_text(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else " ".join(printable(str(value)).split())
 
 
 def sis_command(*words: str | Job, configs: Sequence[str] | None = None) -> str:

@@ -9,7 +9,7 @@ from sisyphus import global_settings as gs
 from sisyphus.attempts.foreign import OWN_USAGE_KEY
 from sisyphus.base import units
 from sisyphus.store.job_records import JobRecords
-from sisyphus.store.records import Cause, Rqmt
+from sisyphus.store.records import Cause, Rqmt, Step
 from sisyphus.store.task_files import Attempt
 from sisyphus.views.nodes import NodeHistory, Size
 
@@ -42,6 +42,7 @@ class AttemptRow(NamedTuple):
     restarts: Sequence[RestartRow] = ()  # inside its allocation
     sizes: Sequence[Size] = ()  # of an elastic task: the first, and each change
     full_size: int | None = None
+    paused: bool = False  # it ended so, which is no fault
 
 
 def attempts(records: JobRecords) -> list[AttemptRow]:
@@ -95,6 +96,7 @@ def _row(records: JobRecords, task: str, task_id: int, attempt: Attempt, rqmt: R
         ],
         sizes=sizes,
         full_size=max(claim.sizes, default=None) if claim else None,
+        paused=verdict is not None and verdict.step is Step.PAUSE and verdict.outcome.planned,
     )
 
 

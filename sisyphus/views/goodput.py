@@ -54,6 +54,10 @@ class _Run(NamedTuple):
     def has_failed(self) -> bool:
         return self.end is not None and self.end.outcome.cause is not Cause.SUCCEEDED
 
+    @property
+    def has_paused(self) -> bool:
+        return self.row.paused and isinstance(self.end, Verdict)
+
 
 _Seconds = dict[str, float]  # by the name of the part
 
@@ -71,7 +75,7 @@ def losses(records: JobRecords, rows: Sequence[AttemptRow]) -> Losses:
             seconds[name] += part
         if run.row.hours:
             lost_gpu_h += parts.get("repeated", 0) / 3600 * run.row.gpu_hours / run.row.hours
-    ends = [(run, following) for run, following in itertools.pairwise(runs) if run.has_failed]
+    ends = [(run, following) for run, following in itertools.pairwise(runs) if run.has_failed and not run.has_paused]
     waits = (after.started - run.ended for run, after in ends if run.goes_on and isinstance(run.end, Verdict))
     is_training = any(run.policy.checkpoints is not None for run in runs)
     return Losses(
@@ -108,7 +112,7 @@ def _goes_on(attempt: Attempt) -> bool:
 
 
 def _waits(history: Sequence[tuple[Attempt, AttemptRow]]) -> Iterator[float]:
-    """The time for which it lay failed or stopped is the user's, and is left out."""
+    """The time for which it lay failed, stopped or paused is left out."""
     since = None
     for attempt, row in history:
         until = next((at for at in (row.started, row.ended) if at is not None), time.time())
@@ -150,7 +154,7 @@ def _splits(records: JobRecords, runs: Sequence[_Run]) -> Iterator[_Seconds]:
         elif reports_steps and (saved is None or saving_s):  # it stopped in its first step at the latest
             parts = {"restarting" if run.goes_on else opening: rest_s}
         else:
-            is_redone = run.has_failed and following is not None
+            is_redone = run.has_failed and not run.has_paused and following is not None
             lost_s = run.ended - _kept_until(records, run, following, saved) if following and is_redone else 0
             repeated_s = _within(lost_s, 0, rest_s)
             parts = {"repeated": repeated_s, "unknown": rest_s - repeated_s}

@@ -49,6 +49,7 @@ class PlannedSubmission(NamedTuple):
     program: list[str] | None = None
     groups: Sequence[PlannedGroup] = ()
     sizes: Sequence[PlannedSize] = ()  # on which an elastic task can run
+    pause_at: int | None = None  # the step at which a training will pause
 
 
 class Problem(NamedTuple):
@@ -65,7 +66,7 @@ class Plan(NamedTuple):
 
 
 def plan(overview: Overview, names: Names, jobs: Sequence[Job], brief: bool = False) -> Plan:
-    """Leaves out what is with an engine, failed or held, but not what waits for that.
+    """Leaves out what is with an engine, failed, held or paused, but not what waits for that.
 
     With `brief`, of submissions that ask an engine for the same only the first has its variables and commands.
     """
@@ -77,12 +78,12 @@ def plan(overview: Overview, names: Names, jobs: Sequence[Job], brief: bool = Fa
         status = overview.status(job)
         if status.broken:
             refused.append(Problem(job._sis_id(), names.short(job), status.broken))
-        if status.broken or status.state == s.STATE_FINISHED or is_held(job):
+        if status.broken or status.state in (s.STATE_FINISHED, s.STATE_PAUSED) or is_held(job):
             continue
         is_waiting, tasks = status.state == s.STATE_WAITING, None
         try:
             with notices.silenced() if is_waiting else contextlib.nullcontext():
-                tasks = overview.tasks.get(job._sis_id()) or bound_tasks(job)
+                tasks = overview.tasks.get(job._sis_id()) or list(map(overview.as_needed, bound_tasks(job)))
             for task in tasks:
                 task_ids = status.ids_in(*TO_SUBMIT) if task.name() == status.task else task.task_ids()
                 submissions += _submissions(
@@ -104,7 +105,7 @@ def _submissions(
         gpu_hours = len(ids) * nodes * amount(rqmt, "gpu") * amount(rqmt, "time")
         brief = PlannedSubmission(
             job._sis_id(), name, task.name(), ids, provisional, backend.kind, places.get(kind), nodes, rqmt, gpu_hours
-        )
+        )._replace(pause_at=policy_of(task).pause_at)
         if kind in places:
             yield brief
             continue

@@ -112,7 +112,8 @@ def _suggested(ids: Sequence[_TaskId]) -> dict[str, float]:
     if not any(one.is_finished for one in ids):
         return {}
     used, suggested = _used(ids), {}
-    if not any(one.losses.restarts for one in ids):  # else no single run shows how long it takes
+    in_parts = any(one.losses.restarts or any(row.paused for row in one.attempts) for one in ids)
+    if not in_parts:  # else no single run shows how long it takes
         suggested["time"] = _rounded_up(max(used["time"] * _TIME_MARGIN, used["time"] + _SPARE_HOURS), 0.25)
     if used.get("mem") and not any(one.usage.get("out_of_memory") for one in ids):
         suggested["mem"] = _rounded_up(max(used["mem"] * _MEMORY_MARGIN, used["mem"] + _SPARE_GIGABYTES), 0.5)

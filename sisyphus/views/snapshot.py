@@ -19,7 +19,8 @@ from sisyphus.manager.scheduler import FAILED, JobStatus
 from sisyphus.model.traits import EarlyPath, traits_of
 from sisyphus.provenance.staleness import StalenessCheck
 from sisyphus.store.job_folder import folder_of
-from sisyphus.views.states import StateReader, broken_by, creators_of, inputs_of, real, with_hooks
+from sisyphus.views.states import StateReader, broken_by, creators_of, has_paused, inputs_of, real, with_hooks
+from sisyphus.views.trainings import is_training
 
 if TYPE_CHECKING:
     from sisyphus.manager.driver import Driver
@@ -41,6 +42,7 @@ BY_URGENCY = (
     s.STATE_INTERRUPTED_RESUMABLE,
     s.STATE_RUNNABLE,
     s.STATE_WAITING,
+    s.STATE_PAUSED,
     s.STATE_FINISHED,
 )
 _URGENCY = {state: rank for rank, state in enumerate((*BY_URGENCY, NOT_NEEDED))}
@@ -141,7 +143,9 @@ class Snapshot:
         if job._sis_id() not in self.statuses:
             try:
                 is_finished = job._sis_is_finished or folder_of(job).is_finished()
-                self.statuses[job._sis_id()] = JobStatus(s.STATE_FINISHED if is_finished else NOT_NEEDED)
+                is_paused = not is_finished and is_training(job) and has_paused(job)
+                state = s.STATE_FINISHED if is_finished else s.STATE_PAUSED if is_paused else NOT_NEEDED
+                self.statuses[job._sis_id()] = JobStatus(state)
             except PermissionError as error:
                 self.statuses[job._sis_id()] = broken_by(error)
 
@@ -208,6 +212,13 @@ class Overview(StateReader, Snapshot):
         """False if only finished jobs use it, so that no manager would run it."""
         return job._sis_id() in self._needed
 
+    def is_paused(self, job: Job) -> bool:
+        """Needed or not: a sweep's losers are still its result. It looks at no state but a training's."""
+        return is_training(job) and self.state(job) == s.STATE_PAUSED
+
+    def is_shown(self, job: Job) -> bool:
+        return self.is_finished(job) or self.is_needed(job) or self.is_paused(job)
+
     @functools.cached_property
     def _needed(self) -> set[str]:
         roots = creators_of(path for target in self.targets for path in target.required_full_list)
@@ -223,7 +234,7 @@ class Overview(StateReader, Snapshot):
 
     def completed(self) -> Snapshot:
         """With every state found, for other threads."""
-        shown = (job for job in self.jobs if self.is_finished(job) or self.is_needed(job) or self.is_closed(job))
+        shown = (job for job in self.jobs if self.is_shown(job) or self.is_closed(job))
         statuses = dict.fromkeys(self.entries, JobStatus(NOT_NEEDED))
         return Snapshot(self.targets, statuses | {job._sis_id(): with_hooks(job, self.status(job)) for job in shown})
 

@@ -22,6 +22,7 @@ from sisyphus.views.attempts import amount
 from sisyphus.views.search import Names
 from sisyphus.views.snapshot import BY_URGENCY, Overview, aliases, is_output, output_name, urgency
 from sisyphus.views.states import creators_of, with_hooks
+from sisyphus.views.trainings import cut_short_at, paused_at
 
 _MOST_IDS_READ = 200
 _IDLE_HOURS_TOLERATED = 5 / 60
@@ -48,6 +49,8 @@ class JobRow(NamedTuple):
     stale: Sequence[str] = ()
     nodes: int | None = None  # on which an elastic task is running
     full_size: int | None = None
+    paused_at: int | None = None  # the step
+    cut_short_at: int | None = None
 
 
 class OutputRow(NamedTuple):
@@ -65,8 +68,8 @@ class Summary(NamedTuple):
 
 
 def summary(overview: Overview, names: Names) -> Summary:
-    """Leaves out the unfinished jobs that only finished ones use."""
-    jobs = [job for job in overview.jobs if overview.is_finished(job) or overview.is_needed(job)]
+    """Leaves out the unfinished jobs that only finished ones use, unless they are paused."""
+    jobs = list(filter(overview.is_shown, overview.jobs))
     rows = sorted((job_row(overview, names, job) for job in jobs), key=lambda row: urgency(row.state))
     open_paths = [path for job in jobs for path in overview.open_inputs(job)]
     open_paths += [p for target in overview.targets for p in target.required_full_list if not overview.is_available(p)]
@@ -79,6 +82,8 @@ def summary(overview: Overview, names: Names) -> Summary:
 def job_row(overview: Overview, names: Names, job: Job) -> JobRow:
     status = overview.status(job)
     row = JobRow(job._sis_id(), names.short(job), status.state, aliases(job), names.outputs(job), job._sis_path())
+    if status.state == s.STATE_FINISHED:
+        row = row._replace(cut_short_at=cut_short_at(job))
     if status.task is None:
         return row._replace(reason=status.broken.rpartition("\n")[2] or None, stale=overview.why_stale(job))
     return with_task(row, job, with_hooks(job, status), _MOST_IDS_READ)
@@ -89,12 +94,14 @@ def with_task(row: JobRow, job: Job, status: JobStatus, most_ids: int) -> JobRow
     counts = Counter(one.state for one in status.ids.values())
     reason = status.broken.rpartition("\n")[2] or status.reason
     row = row._replace(task=status.task, task_ids=dict(counts), reason=reason or None)
-    if status.task is None or not counts[s.STATE_RUNNING]:
+    if status.state == s.STATE_PAUSED:
+        row = row._replace(paused_at=paused_at(job))
+    elif status.task is None or not counts[s.STATE_RUNNING]:
         return row
     folder = folder_of(job)
     try:
         for task_id in status.ids_in(s.STATE_RUNNING)[:most_ids]:
-            row = _with_running_id(row, folder.task(status.task, task_id))
+            row = _with_running_id(row, folder.task(status.task or "", task_id))
         latest = metrics_file.latest(metrics_file.file_of(folder.path))
     except PermissionError as error:
         return row._replace(reason=describe_denial(error))

@@ -135,6 +135,12 @@ class Why:
             cause = self._with_history(cause, job, status.task, status.ids_in(status.state)[0])
         if status.state in TO_SUBMIT:
             return cause._replace(advice="It is ready. Unless a manager is running:", commands=[self._manager])
+        if status.state == s.STATE_PAUSED:
+            advice = (
+                f"It has paused at step {row.paused_at}, and holds no nodes. A sweep continues it if it is among the "
+                'best. To continue it anyway, add tk.register_output("model", job.out_dir) to the config, then:'
+            )
+            return cause._replace(advice=advice, commands=[self._manager])
         if status.state == s.STATE_RUNNING:
             return cause._replace(advice="To watch it:", commands=[self._command("logs", "-f", row.name)])
         if status.state == s.STATE_QUEUE_ERROR:

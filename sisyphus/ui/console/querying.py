@@ -22,6 +22,7 @@ from sisyphus.views import job_logs
 from sisyphus.views.search import Names, jobs_matching
 from sisyphus.views.snapshot import BY_URGENCY, Overview, aliases, with_descendants
 from sisyphus.views.states import StateReader, creators_of, path_state
+from sisyphus.views.trainings import cut_short_at, cut_short_text
 
 Subject = Job | AbstractPath | str
 
@@ -232,6 +233,8 @@ def _tree(root: _Vertex, wanted: set[_Vertex] | None, expanded: set[Job]) -> Ite
         if job is not None and not reader.is_finished(job):
             reader.update(job)
         state = reader.state(job) if job is not None else path_state(node)  # type: ignore[arg-type]
+        if job is not None and reader.is_finished(job) and (remark := cut_short_text(cut_short_at(job))):
+            state += f", {remark}"
         inputs = [] if job is None else [path for path in sorted(job._sis_inputs) if wanted is None or path in wanted]
         yield f"{branch}{name} {state}" + (" ..." if inputs and job in expanded else "")
         if job is not None and job not in expanded:

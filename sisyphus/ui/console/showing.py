@@ -21,10 +21,11 @@ from sisyphus.job_path import AbstractPath, Path, Variable
 from sisyphus.model.job_setup import argument_record
 from sisyphus.store import argument_records
 from sisyphus.ui.terminal.live import STATE_STYLES
-from sisyphus.views.comparison import table
 from sisyphus.views.search import Names
 from sisyphus.views.snapshot import Overview
 from sisyphus.views.status import job_row
+from sisyphus.views.table import table
+from sisyphus.views.trainings import cut_short_text
 
 _MOST_ROWS = 40
 _MOST_COLUMNS = 4  # of arguments, and of variables
@@ -114,7 +115,8 @@ def _branch(parent: Tree, title: str, lines: list[Text]) -> None:
 
 def _job_tree(job: Job, overview: Overview) -> Tree:
     row = job_row(overview, Names(overview), job)
-    reason = _text(row.reason) if row.reason else None
+    remark = row.reason or cut_short_text(row.cut_short_at)
+    reason = _text(remark) if remark else None
     tree = Tree(_line(_text(_name(job), "bold"), _state(row.state), reason), guide_style="dim")
     tree.add(_text(job._sis_path(), "dim"))
     if arguments := argument_record(job)["arguments"]:
@@ -174,5 +176,6 @@ def _jobs_table(jobs: list[Job]) -> Table:
             *(row.arguments.get(key, "") for key in arguments),
             *(row.variables.get(key, "") for key in variables),
         ]
-        drawing.add_row(Text(str(index), "dim"), _state(row.state), *map(_text, cells))
+        remark = cut_short_text(row.cut_short_at) if row.training == row.id else None
+        drawing.add_row(Text(str(index), "dim"), _line(_state(row.state), _text(remark or "")), *map(_text, cells))
     return drawing

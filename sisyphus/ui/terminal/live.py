@@ -36,6 +36,7 @@ STATE_STYLES = {  # in the order shown
     s.STATE_RUNNABLE: "",
     s.STATE_WAITING: "dim",
     s.STATE_HOLD: "magenta",
+    s.STATE_PAUSED: "blue",
     s.STATE_FINISHED: "green",
     **dict.fromkeys((*FAILED, s.STATE_QUEUE_ERROR, s.STATE_INACCESSIBLE, s.STATE_INPUT_MISSING), "red"),
 }

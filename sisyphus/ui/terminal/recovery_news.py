@@ -1,4 +1,4 @@
-"""Tells the user, once each, of what a task gets over inside its allocation: restarts, lost nodes and new sizes."""
+"""Tells the user, once each, what happens inside an allocation: restarts, lost nodes, new sizes and warnings."""
 
 import contextlib
 import logging
@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from sisyphus import global_constants as s
-from sisyphus.base import notices
+from sisyphus.base import filesystem, notices
 from sisyphus.base.errors import UserError
 from sisyphus.base.notices import counted, printable
+from sisyphus.base.settings_files import PRIVATE
 from sisyphus.manager.driver import Driver
 from sisyphus.manager.task_watch import next_poll_at
 from sisyphus.store.job_records import JobRecords
@@ -19,6 +20,7 @@ from sisyphus.store.task_files import Attempt, TaskFiles
 from sisyphus.task import Task, files_of, job_of, policy_of, typed_rqmt
 from sisyphus.views.attempts import amount
 from sisyphus.views.nodes import NodeHistory
+from sisyphus.views.trainings import warnings_of
 
 
 class _News(NamedTuple):
@@ -41,6 +43,8 @@ class RecoveryNews:
     def note(self, job_id: str, state: str) -> None:
         """A task that leaves the engine may have restarted since the last look."""
         for task, task_id in self._tasks.pop(job_id, ()):
+            if state not in (s.STATE_QUEUE, s.STATE_RUNNING):  # the last look must not be at a remembered listing
+                filesystem.refresh(f"{files_of(task, task_id).job_folder}/{PRIVATE}")
             self._tell(task, task_id)
         steps = self._driver.scheduler.jobs[job_id].steps
         if state in (s.STATE_QUEUE, s.STATE_RUNNING) and steps is not None and steps.statuses:
@@ -60,6 +64,9 @@ class RecoveryNews:
     def _tell(self, task: Task, task_id: int) -> None:
         files = files_of(task, task_id)
         with contextlib.suppress(OSError, UserError):
+            for text in warnings_of(job_of(task)):
+                if notices.is_new(f"{files.job_folder} {text}"):
+                    logging.warning("%s", printable(f"{job_of(task)} warns: {text}"))
             attempts = files.attempts()
             claimed = {one.claim.time: one for one in attempts if one.claim is not None}
             over = {claimed_at for claimed_at, one in claimed.items() if one.verdict is not None}

@@ -12,7 +12,7 @@ from sisyphus import global_settings as gs
 from sisyphus.attempts.policy import STOPPED_BY_USER, Status
 from sisyphus.base import filesystem
 from sisyphus.base.errors import UserError
-from sisyphus.base.notices import printable
+from sisyphus.base.notices import counted, printable
 from sisyphus.job import Job, created_jobs
 from sisyphus.job_path import AbstractPath, availability_hook, creators_of
 from sisyphus.manager import events as e
@@ -29,6 +29,7 @@ from sisyphus.store.snapshots import frozen_for
 from sisyphus.store.task_files import TaskFiles
 from sisyphus.ui.terminal.recovery_news import RecoveryNews
 from sisyphus.ui.text import sis_command
+from sisyphus.views.trainings import cut_short_at, cut_short_text
 
 _MOST_LISTED = 100
 _MOST_EXPLAINED = 5
@@ -79,6 +80,9 @@ class Reporter:
                     self._explain(self._driver.agenda.job(job_id))
             if len(shown) < len(job_ids):
                 logging.info("%s: and %d more", state, len(job_ids) - len(shown))
+        for job_id in () if verbose else self.jobs_in(s.STATE_FINISHED):
+            if cut_short_at(self._driver.agenda.job(job_id)) is not None:
+                self._show(job_id, s.STATE_FINISHED)
         self._missing_shown.clear()
         self._show_missing()
         self._show_counts(time.monotonic())
@@ -87,7 +91,7 @@ class Reporter:
         self._recovery_news.note(change.job, change.state)
         if not self._driver.scheduler.started:
             return
-        ran = change.state == s.STATE_FINISHED and change.before is not None
+        ran = change.state in (s.STATE_FINISHED, s.STATE_PAUSED) and change.before is not None
         held = change.state == s.STATE_HOLD and gs.PRINT_HOLD and change.job not in self._declined
         runs = change.state == s.STATE_RUNNING and self.announce_progress
         if ran or held or runs or change.state in (*FAILED, s.STATE_QUEUE_ERROR, s.STATE_INACCESSIBLE):
@@ -114,7 +118,14 @@ class Reporter:
         """Prints how the run ended, and returns the exit status."""
         driver, scheduler = self._driver, self._driver.scheduler
         unmet = [*(driver.targets.taken[number] for number in scheduler.open_targets), *driver.links.failed_reports]
+        if paused := self.jobs_in(s.STATE_PAUSED):
+            logging.info("%s paused. To continue one, register one of its outputs.", counted(len(paused), "training"))
         if not unmet and not driver.targets.failed_hooks:
+            for state in FAILED:
+                for job_id in self.jobs_in(state)[:_MOST_LISTED]:
+                    job = driver.agenda.job(job_id)
+                    line = f"{self._label(job_id, state)}: {job}. No output needs it. See `{sis_command('why', job)}`."
+                    logging.warning("%s", printable(line))
             if scheduler.active_ids:
                 logging.info("No output needs the %d tasks that are still under way.", scheduler.active_ids)
             logging.info("All output calculated")
@@ -151,6 +162,8 @@ class Reporter:
             line += f" <target: {_some(names, _target_limit())}>"
         if state == s.STATE_RUNNING:
             line += "".join(f" {{{text}}}" for text in (job_info(job), self._log_age(job_id)) if text)
+        if state == s.STATE_FINISHED and (remark := cut_short_text(cut_short_at(job))):
+            line += f" ({remark})"
         if label == _STOPPED:
             logging.warning("%s", printable(f"{line} ({STOPPED_BY_USER})"))
         elif state == s.STATE_INACCESSIBLE:

@@ -14,6 +14,7 @@ from sisyphus.ui.web.charts import number
 from sisyphus.ui.web.html import Content, Html, tag
 from sisyphus.views.snapshot import Entry, by_urgency, outside_files
 from sisyphus.views.status import JobRow, shortage, with_task
+from sisyphus.views.trainings import cut_short_at, cut_short_text, paused_at
 
 _MOST_IDS_READ = 20
 _MOST_NAMED = 3
@@ -39,9 +40,17 @@ def activity(page: f.Page, entry: Entry) -> Content:
         return tag("div.progress", bar, tag("span", run.facts, f.dim(separator, run.where)))
     if entry.state == s.STATE_WAITING:
         return _waits_for(page, entry)
+    if entry.state == s.STATE_PAUSED:
+        return f"paused at step {paused_at(entry.job)}"
+    if remark := cut_short(entry):
+        return remark
     if entry.status.reason:
         return entry.status.reason.rpartition("\n")[2]
     return f.dim("output " + _some(entry.outputs)) if entry.outputs else None
+
+
+def cut_short(entry: Entry) -> str | None:
+    return cut_short_text(cut_short_at(entry.job)) if entry.state == s.STATE_FINISHED else None
 
 
 def _some(names: list[str]) -> str:

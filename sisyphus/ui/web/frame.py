@@ -26,6 +26,7 @@ TONES = {
     s.STATE_HOLD: "held",
     s.STATE_RUNNABLE: "ready",
     s.STATE_WAITING: "waiting",
+    s.STATE_PAUSED: "paused",
     s.STATE_FINISHED: "finished",
     NOT_NEEDED: "waiting",
 }

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from sisyphus.base.errors import UserError
 from sisyphus.ui.web import frame as f
-from sisyphus.ui.web.activity import progress
+from sisyphus.ui.web.activity import cut_short, progress
 from sisyphus.ui.web.html import Html, tag
 from sisyphus.views.folding import Box, Group, edges_between, fold
 from sisyphus.views.search import lineage, select
@@ -165,6 +165,7 @@ def _box(page: f.Page, index: int, box: Box, corner: Point, found: set[Entry]) -
     if len(box.entries) == 1:
         (entry,) = box.entries
         title, subtitle, hint = entry.name, f"{entry.state} · {entry.kind}" if entry.names else entry.state, entry.id
+        subtitle = cut_short(entry) or subtitle
         shifts, stripe = [0], _progress_stripe(entry)
     else:
         title, subtitle, hint = _title(box), f.counts_text(counts), _title(box)

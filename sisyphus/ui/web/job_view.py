@@ -1,5 +1,6 @@
 """One job: what it is, how it has run, and what it has logged."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,13 +15,14 @@ from sisyphus.store.job_folder import folder_of
 from sisyphus.store.job_records import JobRecords, LogFile
 from sisyphus.store.records import Cause
 from sisyphus.ui.web import frame as f
-from sisyphus.ui.web.activity import activity, content, is_inside
+from sisyphus.ui.web.activity import activity, content, cut_short, is_inside
 from sisyphus.ui.web.charts import charts
 from sisyphus.ui.web.html import Content, Html, tag
 from sisyphus.views import job_logs
 from sisyphus.views.attempts import AttemptRow, RestartRow, amount, attempts
 from sisyphus.views.search import arguments
 from sisyphus.views.snapshot import Entry, by_urgency, is_stuck
+from sisyphus.views.trainings import warnings_of
 
 _LOG_LINES, _MOST_LOG_LINES = 200, 20_000
 _MOST_ROWS = 50
@@ -33,6 +35,7 @@ _MOST_RESTARTS = 5
 _MOST_SIZES = 10
 _TONES = {Cause.SUCCEEDED: "finished", Cause.INTERRUPTED: "held", Cause.LOST: "held", Cause.WITHDRAWN: "waiting"}
 _CURVES = ("memory (GB)", "CPU (%)", "GPU (%)")
+_follower = functools.lru_cache(maxsize=4)(metrics_file.Follower)  # an open page asks every few seconds
 
 
 def render(page: f.Page, entry: Entry) -> Html:
@@ -44,6 +47,7 @@ def render(page: f.Page, entry: Entry) -> Html:
         entry.name,
         tag("div", tag("div.title", tag("h1", entry.name), f.badge(entry.state), in_graph), facts),
         _situation(page, entry),
+        (tag("div.notice.tone-queued", text) for text in warnings_of(entry.job)),
         _from_its_folder(page, entry),
         tag(
             "div.columns",
@@ -63,7 +67,7 @@ def _from_its_folder(page: f.Page, entry: Entry) -> Content:
         return None if entry.state == s.STATE_INACCESSIBLE else tag("div.notice.tone-failed", describe_denial(error))
 
 
-def _situation(page: f.Page, entry: Entry) -> Html | None:
+def _situation(page: f.Page, entry: Entry) -> Content:
     if entry.state == s.STATE_INACCESSIBLE:
         return tag("div.notice.tone-failed", entry.status.reason)
     if is_stuck(entry.state):
@@ -71,9 +75,18 @@ def _situation(page: f.Page, entry: Entry) -> Html | None:
         advice = f.dim("To learn more: ", page.command("why", entry), *again)
         return tag("div.notice.tone-failed", entry.status.reason or "It has failed.", "\n", advice)
     if entry.state == s.STATE_FINISHED:
-        return _staleness(page, entry)
+        return _cut_short(page, entry), _staleness(page, entry)
     doing = activity(page, entry)
+    if entry.state == s.STATE_PAUSED:
+        doing = doing, "\n", f.dim("To continue it, register one of its outputs.")
     return tag(f"div.notice.{f.tone(entry.state)}", doing) if doing else None
+
+
+def _cut_short(page: f.Page, entry: Entry) -> Html | None:
+    if (remark := cut_short(entry)) is None:
+        return None
+    advice = f.dim("To continue it: ", page.command("retry --reopen", entry))
+    return tag("div.notice.tone-queued", f"It was {remark}.\n", advice)
 
 
 def _staleness(page: f.Page, entry: Entry) -> Html | None:
@@ -87,7 +100,7 @@ def _staleness(page: f.Page, entry: Entry) -> Html | None:
 
 def _curves(records: JobRecords) -> Html | None:
     try:
-        curves = list(metrics_file.curves(metrics_file.file_of(records.folder)).items())
+        curves = list(_follower(metrics_file.file_of(records.folder)).curves().items())
     except NewerFormat as error:
         return f.card("Metrics", f.dim(str(error)))
     shown = {name: [point[:2] for point in points] for name, points in curves[:_MOST_CHARTS]}
@@ -175,6 +188,8 @@ def _users(page: f.Page, entry: Entry) -> Html | None:
 
 def outcome(run: AttemptRow) -> tuple[str, str]:
     """A word for it, and its colour."""
+    if run.paused:
+        return "paused", "paused"
     if run.cause is not None:
         return run.cause.replace("_", " "), _TONES.get(Cause(run.cause), "failed")
     if run.number is None:

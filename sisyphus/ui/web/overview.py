@@ -41,6 +41,7 @@ def render(page: f.Page) -> Html:
         _section(page, "Needs attention", entries, ("failed", "held"), _MOST_ROWS, _missing_inputs(page)),
         _section(page, "Under way", entries, ("running", "queued"), _MOST_ROWS),
         _section(page, "Up next", entries, ("ready", "waiting"), _MOST_WAITING),
+        _section(page, "Paused", entries, ("paused",), _MOST_WAITING),
         tag("div.columns", _outputs(page), _classes(page, entries)),
     )
 

@@ -26,7 +26,14 @@ _MINUTE, _HOUR, _DAY = 60, 3600, 86400
 _WINDOWS = {None: "all", str(7 * 24): "7 days", "24": "24 hours", "1": "1 hour"}
 _TICKS_S = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, _HOUR, 3 * _HOUR, 6 * _HOUR, 12 * _HOUR, _DAY, 2 * _DAY, 7 * _DAY)
 _MOST_TICKS = 9
-_LEGEND = {"queued": "queued", "running": "running", "finished": "succeeded", "held": "interrupted", "failed": "failed"}
+_LEGEND = {
+    "queued": "queued",
+    "running": "running",
+    "finished": "succeeded",
+    "held": "interrupted",
+    "paused": "paused",
+    "failed": "failed",
+}
 
 
 def render(page: f.Page) -> Html:
