@@ -17,7 +17,8 @@ from sisyphus.manager.liveness import is_live
 from sisyphus.manager.removal import job_folders, live_roots
 from sisyphus.manager.scheduler import FAILED
 from sisyphus.provenance.staging import describe_frozen
-from sisyphus.store import archive, snapshots, work_directory
+from sisyphus.provenance.staleness import why_stale
+from sisyphus.store import archive, snapshots, training_notes, work_directory
 from sisyphus.store.job_folder import folder_of
 from sisyphus.store.reach import Reach
 from sisyphus.task import files_of, policy_of
@@ -197,8 +198,12 @@ def _lines(context: Context, chosen: list[Choice], retried: list[Retried]) -> It
 def _notes_on_reopened(context: Context, jobs: list[Job]) -> Iterator[str]:
     overview, short = context.overview, context.names.short
     for job in jobs:
-        if users := [short(user) for user in overview.users(job) if overview.is_finished(user) and user not in jobs]:
-            yield f"The finished users of {short(job)} keep their results: {some(users)}."
+        users = [user for user in overview.users(job) if overview.is_finished(user) and user not in jobs]
+        if users:
+            yield f"The finished users of {short(job)} keep their results: {some(list(map(short, users)))}."
+        if stale := list(filter(why_stale, users)):
+            again = context.command("retry", *stale, "--fresh")
+            yield f"Stale now: {some(list(map(short, stale)))}. To compute them again: {again}"
         if not overview.is_needed(job):
             yield f"No manager will run {short(job)} until it is registered as an output, or a waiting job needs it."
 
@@ -263,6 +268,7 @@ def _reopen(context: Context, job: Job) -> Retried:
         for task_id in task.task_ids():
             files_of(task, task_id).reopen()
     archive.unmark(folder)
+    training_notes.set_cut_short(folder.path, None)
     return Retried(job._sis_id(), context.names.short(job))
 
 

@@ -5,11 +5,14 @@ from collections.abc import Iterator
 
 from sisyphus.base.errors import UserError
 from sisyphus.base.notices import counted, some
+from sisyphus.checkpoints import finding
 from sisyphus.cli.command import JOBS_HELP, Parser, add_configs, add_job
 from sisyphus.cli.context import Choice, Context, choose, one_line, with_context
 from sisyphus.job import Job
+from sisyphus.manager.accepter import Acceptance, Accepter
 from sisyphus.manager.liveness import is_live
 from sisyphus.manager.stopper import Stopped, Stopper
+from sisyphus.model.traits import EarlyPath
 from sisyphus.store import work_directory
 from sisyphus.store.job_folder import folder_of
 from sisyphus.views.states import why_inaccessible
@@ -26,8 +29,10 @@ def add_arguments(parser: Parser) -> None:
         "--signal",
         type=lambda name: name.upper().removeprefix("SIG"),
         choices=["TERM", "USR1", "KILL"],
-        default="TERM",
         help="TERM, the default, allows the grace period and KILL does not; USR1 lets a training save and exit",
+    )
+    parser.add_argument(
+        "--accept", action="store_true", help="have these trainings save, and take them as finished at that checkpoint"
     )
     add_configs(parser)
 
@@ -48,15 +53,77 @@ def run(context: Context) -> int:
             jobs[name] = job
         elif why_inaccessible(job) or _is_live(job):  # or there is nothing to stop
             refused[name] = why
-    stopper = Stopper(options.signal)
-    stopped = stopper.stop(jobs)
     troubles = [f"{name} is not stopped: {why}" for name, why in refused.items()]
+    if options.accept:
+        return _accept(context, [one for one in chosen if one.name in jobs], troubles)
+    stopper = Stopper(options.signal or "TERM")
+    stopped = stopper.stop(jobs)
     troubles += dict.fromkeys([*stopper.troubles, *stopper.passed_over.values()])
     for trouble in troubles:
         logging.error("%s", trouble)
     judged = [one for one in chosen if one.name not in refused and one.job._sis_id() not in stopper.passed_over]
     context.answer({"stopped": stopped}, _lines(context, judged, stopped, has_troubles=bool(troubles)))
     return 1 if troubles else 0
+
+
+def _accept(context: Context, chosen: list[Choice], troubles: list[str]) -> int:
+    accepter = Accepter(context.options.signal)
+    try:
+        results = accepter.accept({one.name: one.job for one in chosen if not context.options.all or _is_live(one.job)})
+    except KeyboardInterrupt:
+        logging.warning("Trainings that were asked to save are still accepted once they have. Repeat this to wait.")
+        raise
+    named = {one.name for one in chosen if not one.by_pattern}
+    troubles += [*accepter.troubles, *(why for name, why in accepter.no_trainings.items() if name in named)]
+    if not (results or troubles):
+        which = "of this config is queued or running" if context.options.all else "is among the jobs that match"
+        troubles.append(f"Nothing is accepted, since no training {which}. Omit --accept to stop other jobs.")
+    for trouble in troubles:
+        logging.error("%s", trouble)
+    stopped = [
+        Stopped(one.job._sis_id(), one.name, one.task_ids, one.ended)._asdict() | {"step": one.step}
+        for one in results
+        if one.task_ids
+    ]
+    context.answer({"stopped": stopped}, _acceptance_lines(context, results))
+    return 1 if troubles else 0
+
+
+def _acceptance_lines(context: Context, results: list[Acceptance]) -> Iterator[str]:
+    for one in results:
+        name = one_line(one.name)
+        if not one.ended:
+            yield f"Told {name} to save and stop. It is accepted once it has."
+        elif not one.task_ids:
+            yield f"{name} is finished already."
+        elif one.step is None:
+            yield f"{name} has meanwhile run to its end."
+        else:
+            why = (
+                " That is its newest checkpoint, since it did not save and stop on request."
+                if one.has_not_saved
+                else ""
+            )
+            yield f"Accepted {name} as finished at step {one.step}.{why}"
+            yield from _notes_on_outputs(context, one.job, name)
+    if cut_short := [one.job for one in results if one.task_ids and one.step is not None]:
+        yield f"To continue: {context.command('retry', *cut_short, '--reopen')}"
+
+
+def _notes_on_outputs(context: Context, job: Job, name: str) -> Iterator[str]:
+    lack = "has only what the script had written by then"
+    if not context.is_loaded or job not in context.overview:
+        yield f"The out_dir of {name} {lack}."
+        return
+    overview = context.overview
+    waiting = [user for user in overview.users(job) if not overview.is_finished(user)]
+    for user in sorted(waiting, key=context.names.short):
+        paths = sorted(path for path in user._sis_inputs if path.creator == job)
+        if any(path.path.partition("/")[0] == finding.OUT for path in paths):
+            yield f"{context.names.short(user)} needs the out_dir of {name}, which {lack}."
+        for path in paths:
+            if isinstance(path, EarlyPath) and (why := path.why_missing()):
+                yield f"{context.names.short(user)} cannot run: {why}"
 
 
 def _unfinished(context: Context) -> list[Choice]:

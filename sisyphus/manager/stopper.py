@@ -30,11 +30,11 @@ from sisyphus.manager.liveness import submitted_ids
 from sisyphus.model.job_progress import tasks_of
 from sisyphus.store.job_folder import folder_of
 from sisyphus.store.records import Cause, Outcome
-from sisyphus.store.task_files import History, TaskFiles
+from sisyphus.store.task_files import Attempt, History, TaskFiles
 from sisyphus.task import Task, files_of, policy_of
 
-_PAUSE_S = 0.1
-_GENTLE = "USR1"
+PAUSE_S = 0.1
+GENTLE = "USR1"
 _WITHDRAWN = Outcome(Cause.WITHDRAWN, STOPPED_BY_USER)
 
 
@@ -47,7 +47,7 @@ class Stopped(NamedTuple):
     ended: bool = False
 
 
-class _Cancel(NamedTuple):
+class Cancel(NamedTuple):
     """What the ids share that go to an engine in one call."""
 
     backend: Backend
@@ -71,11 +71,11 @@ class Stopper:
         """Looks again until all has ended, since a manager may meanwhile submit the task that follows."""
         began = time.monotonic()
         live = self._round(jobs)
-        while live and self._signal != _GENTLE and not self.troubles:
+        while live and self._signal != GENTLE and not self.troubles:
             if time.monotonic() - began > self._patience_s + 2 * gs.HEARTBEAT_TIMEOUT:
                 self.troubles.append(f"{some(sorted(live))} did not end in time. Try --signal KILL.")
                 break
-            time.sleep(_PAUSE_S)
+            time.sleep(PAUSE_S)
             live = self._round({name: jobs[name] for name in live}) or self._round(jobs)
         return [
             Stopped(jobs[name]._sis_id(), name, {task: sorted(ids) for task, ids in tasks.items()}, name not in live)
@@ -95,26 +95,26 @@ class Stopper:
                     live.add(name)
                 is_marked = name in self._marked and task_id in self._marked[name].get(task.name(), ())
                 if (is_live_id or status.state in TO_SUBMIT) and not is_marked:
-                    if self._signal == _GENTLE and name not in self._marked:
+                    if self._signal == GENTLE and name not in self._marked:
                         _stop_the_next_task(job, task.name())
                     files.mark_stopped(self._signal)
                     self._marked[name][task.name()].add(task_id)
                     if is_live_id:
                         new.append((task, files))
-        to_cancel: defaultdict[_Cancel, list[Handle]] = defaultdict(list)
+        to_cancel: defaultdict[Cancel, list[Handle]] = defaultdict(list)
         for task, files in new:
             history = files.history()
             backend, handle = locate(process_engine(), task, files, history)
             if self._end(task, files, history, backend):
                 unseen = why_unseen(handle, backend.poll(handle))
-                cancel = _Cancel(backend, handle.name, handle.colleague, unseen, bool(history.attempts))
+                cancel = Cancel(backend, handle.name, handle.colleague, unseen, bool(history.attempts))
                 to_cancel[cancel].append(handle)
         for cancel, handles in to_cancel.items():
             self._cancel(cancel, handles)
         self._after_round()
         return live
 
-    def _cancel(self, cancel: _Cancel, handles: list[Handle]) -> None:
+    def _cancel(self, cancel: Cancel, handles: list[Handle]) -> None:
         why = cancel.why_unseen
         try:
             cancel.backend.cancel(handles)
@@ -143,11 +143,11 @@ class Stopper:
         """Does what this host can, and returns whether the engine must cancel it. Workers also heed the marker."""
         attempt = history.open_attempt
         if attempt is None:
-            if (process := original_worker(files)) is not None and self._signal != _GENTLE:
+            if (process := original_worker(files)) is not None and self._signal != GENTLE:
                 self._end_original(task, process.pid)
-            is_unreachable = self._signal == _GENTLE and history.started and not history.attempts
+            is_unreachable = self._signal == GENTLE and history.started and not history.attempts
             if is_unreachable:
-                self.troubles.append(f"The original runs {task.task_name()}, and takes no {_GENTLE}. Omit --signal.")
+                self.troubles.append(f"The original runs {task.task_name()}, and takes no {GENTLE}. Omit --signal.")
             return not is_unreachable
         if attempt.claim is None:
             if cancel_unclaimed(files, attempt.number, policy_of(task), history, _WITHDRAWN):
@@ -155,19 +155,25 @@ class Stopper:
             return self._end(task, files, files.history(), backend)  # a worker has just taken it
         recovery = policy_of(task).recovery
         self._patience_s = max(self._patience_s, (recovery.grace or 0) if recovery else 0)
-        for worker in workers_of(files, attempt.number, attempt.claim) if attempt.claim.allocation else ():
-            if worker.process.is_alive():
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.kill(worker.process.pid, signal.SIGURG if self._signal == _GENTLE else signal.SIGTERM)
+        signal_workers(files, attempt, self._signal)
         if backend.cancel_signal is signal.SIGKILL:
             return self._signal == "KILL"  # otherwise the marker ends it, with time to save
-        return self._signal != _GENTLE and backend.cancel_signal is not None
+        return self._signal != GENTLE and backend.cancel_signal is not None
 
     def _end_original(self, task: Task, pid: int) -> None:
         with contextlib.suppress(psutil.Error):
             if os.getuid() not in (0, owner := psutil.Process(pid).uids().real):
                 self.troubles.append(f"The original runs {task.task_name()} for {user_name(owner)}, who must stop it.")
         terminate_worker(pid)
+
+
+def signal_workers(files: TaskFiles, attempt: Attempt, signal_name: str) -> None:
+    """Those on this host. The others see the marker at their next heartbeat."""
+    claim = attempt.claim
+    for worker in workers_of(files, attempt.number, claim) if claim is not None and claim.allocation else ():
+        if worker.process.is_alive():
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(worker.process.pid, signal.SIGURG if signal_name == GENTLE else signal.SIGTERM)
 
 
 def _stop_the_next_task(job: Job, task_name: str) -> None:
@@ -179,4 +185,4 @@ def _stop_the_next_task(job: Job, task_name: str) -> None:
         return
     for earlier, task in itertools.pairwise(tasks):
         for task_id in task.task_ids() if earlier.name() == task_name else ():
-            folder_of(job).task(task.name(), task_id).mark_stopped(_GENTLE)
+            folder_of(job).task(task.name(), task_id).mark_stopped(GENTLE)

@@ -13,12 +13,13 @@ from sisyphus import global_settings as gs
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, Path
 from sisyphus.model.traits import EarlyPath, Traits, traits_of
-from sisyphus.store import snapshots
-from sisyphus.store.job_folder import folder_of
+from sisyphus.store import snapshots, training_notes
+from sisyphus.store.job_folder import JobFolder, folder_of
 from sisyphus.store.snapshots import TaskSources
 
 LARGEST_DIGESTED = 1 << 20
 _ARGUMENT = "argument "
+_CUT_SHORT = "cut short "
 _PYTHON = ".".join(map(str, (*sys.version_info[:3], sys.flags.optimize)))  # bytecode differs between them
 
 
@@ -73,8 +74,12 @@ class StalenessCheck:
         return status[0] != size or digest is None or self._digest(path) not in (digest, None)
 
 
+def is_training(job: Job) -> bool:
+    return hasattr(type(job), "last_checkpoint")
+
+
 def _is_plain_output(path: AbstractPath) -> bool:
-    return type(path) is Path and path.creator is not None
+    return type(path) is Path and path.creator is not None and not is_training(path.creator)
 
 
 def _outside_names(job: Job) -> set[str]:
@@ -118,15 +123,36 @@ def digest(data: bytes) -> str:
 def versions_of(job: Job) -> dict[str, str]:
     early = [path for path in list(job._sis_inputs) if isinstance(path, EarlyPath)]
     inputs = {what: version for path in early for what, version in path.versions().items() if version is not None}
+    trainings = {folder for path in list(job._sis_inputs) if (folder := _training_that_may_change(path))}
+    inputs |= {_CUT_SHORT + name_of(folder): end for folder in trainings if (end := _early_end(folder))}
     hidden = job._sis_hidden_state.items()
     return inputs | {_ARGUMENT + route: f"{fingerprint}@{job._sis_origin}" for route, (fingerprint, *_) in hidden}
+
+
+def _training_that_may_change(path: AbstractPath) -> str | None:
+    """Its folder. In a saved job, where paths have no creator, it may be that of any job."""
+    if isinstance(path, EarlyPath) and getattr(path, "_step", None) is not None:  # that checkpoint stays as it is
+        return None
+    if path.creator is not None:
+        return folder_of(path.creator).path if is_training(path.creator) else None
+    found = JobFolder.containing(path.get_path())
+    return None if found is None else found[0].path
+
+
+def _early_end(folder: str) -> str | None:
+    record = training_notes.cut_short(folder)
+    return None if record is None else str(record.step)
 
 
 def changed_versions(job: Job, recorded: Mapping[str, str]) -> Iterator[str]:
     """Each completes "it is finished, but"."""
     for name, version in versions_of(job).items():
-        if not name.startswith(_ARGUMENT) and recorded.get(name, version) != version:
+        if not name.startswith((_ARGUMENT, _CUT_SHORT)) and recorded.get(name, version) != version:
             yield f"it used earlier {name}"
+    for name, step in recorded.items():
+        folder = os.path.join(gs.BASE_DIR, name.removeprefix(_CUT_SHORT))
+        if name.startswith(_CUT_SHORT) and os.path.isdir(folder) and _early_end(folder) != step:
+            yield f"it used {os.path.basename(folder)} as cut short at step {step}, which has since been continued"
     for route, (fingerprint, what, remedy) in job._sis_hidden_state.items():
         earlier, _, origin = recorded.get(_ARGUMENT + route, "").partition("@")
         if method_differs(earlier or None, fingerprint):

@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 
-from sisyphus.attempts import joins
+from sisyphus.attempts import acceptance, joins
 from sisyphus.attempts.claims import ClaimedAttempt
 from sisyphus.attempts.policy import (
     PAUSED,
@@ -29,7 +29,7 @@ from sisyphus.checkpoints.kept_copies import series_of
 from sisyphus.checkpoints.set_aside import Trial
 from sisyphus.engine import EngineBase
 from sisyphus.rendezvous.gang import Gang
-from sisyphus.store import faulty_hosts
+from sisyphus.store import faulty_hosts, training_notes
 from sisyphus.store.gang_files import ALERTED, CUT_SHORT, DONE, PAUSING, RESIZING, WARNED, GenerationFiles
 from sisyphus.store.hints import notify_managers
 from sisyphus.store.job_folder import JobFolder
@@ -118,6 +118,13 @@ class Conclusion:
         if outcome.cause is Cause.SUCCEEDED:
             one_host = gang.latest is not None and len(set(gang.latest.roster.hosts)) == 1
             JobFolder(self._files.job_folder).record_output_sizes(outputs if one_host else None)
+            if (
+                self._policy.checkpoints is not None
+            ):  # a reopening, or an acceptance that came to nothing, may leave one
+                training_notes.set_cut_short(self._files.job_folder, None)
+        else:
+            step = newest_step(self._files, self._policy)
+            outcome = acceptance.as_wished(self._files, self._claimed.number, self._policy, outcome, step)
         if self._give_verdict(outcome, was_signalled):
             self._cancel_joining_nodes()
             self._tell_engine(has_lost_nodes=gang.has_lost_nodes and self._claimed.claim.survives_losses)
