@@ -73,6 +73,13 @@ def over(own: Any) -> Iterator[None]:
         _thread.group = None
 
 
+def alone() -> contextlib.AbstractContextManager[None]:
+    """On rank 0: exchanges that need no other rank."""
+    if size() == 1:
+        return contextlib.nullcontext()
+    return over(dist.new_group([0], backend="gloo", use_local_synchronization=True))
+
+
 def _require_alive(own: Any) -> None:
     try:
         dist.get_backend(own)

@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+import multiprocessing.util
 import os
 import signal
+import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,15 +21,27 @@ from sisyphus.model import task_context
 from sisyphus.store import metrics_file
 from sisyphus.store.records import CheckpointLayout
 from sisyphus.training import agreement, launch, role_files, saving_thread, triggers
+from sisyphus.training.changes import Fingerprint, Fingerprints
 from sisyphus.training.launch import log
+from sisyphus.training.overrides import Settings
 from sisyphus.training.progress import RecoverInfo, StepInfo, as_step, flaw_of, step_after, unusable, whole_number
 from sisyphus.training.sampler import Sampler, position_of, restore_position, skipped_by
 from sisyphus.training.snapshot import Copies, Snapshot
-from sisyphus.training.triggers import Timer, restore_timer, stopping_due_and_failed, timer_state
+from sisyphus.training.triggers import Timer, restore_timer, timer_state
 from sisyphus.training.world import current_world
 
 _EVERY = "uphill.every"  # among the timers
 _LAYOUT = CheckpointLayout()
+
+
+class _Moment(NamedTuple):
+    """This rank right after a step, apart from its roles."""
+
+    step: StepInfo
+    random_state: dict[str, Any]
+    timers: dict[str, dict[str, Any]]
+    data_position: dict[str, Any] | None
+    fingerprint: Fingerprint
 
 
 class Checkpoints:
@@ -68,23 +82,33 @@ class Checkpoints:
         self._generators = {name: role for name, role in roles.items() if isinstance(role, torch.Generator)}
         # Stages hold different things under the same names.
         stage = f"-stage{world.mesh.get_local_rank('pipe')}" if world.mesh.size(0) > 1 else ""
+        self._stage = stage
         self._roles = {name + stage: role for name, role in roles.items() if name not in self._generators}
         self._all_roles = sorted(set().union(*agreement.gathered(list(self._roles))))
         if background:
             agreement.background_group()  # now, so that the first save does not pay for it
         self._saved_step: int | None = None
         self._resumed_step = -1
+        self._rank, self._ranks = agreement.rank(), agreement.size()  # the script may leave the group before its end
+        self._settings = Settings(self._roles if self._rank == 0 else {})
+        self._fingerprints = Fingerprints(self._roles)
+        self._last: _Moment | None = None  # of a last step that was saved unasked
         triggers.take_note_of(*triggers.SIGNALS)  # until now there was nothing to save
 
     def load(self) -> RecoverInfo:
         """Restores the newest sound checkpoint, else the job's `init_from`, if any. Call it just before the loop."""
         self.wait()
-        path, info = self._choose()
-        if path is None:
-            return info
-        _require_roles(path, info, self._all_roles)
-        for name in self._all_roles:
-            role_files.load(f"{path}/{name}", self._roles.get(name))
+        _forget_unsaved(self._folder)
+        own = self._newest_sound()
+        path = own or os.environ.get("UPHILL_INIT_FROM")
+        if not path:
+            return agreement.by_first_rank(lambda: _begin_at(None))
+        if own is None and (names := os.environ.get("UPHILL_INIT_ROLES")):
+            return self._load_only(path, names.split(","))
+        if own is None:
+            _require_sound(path, self._all_roles)
+        info = agreement.by_first_rank(lambda: _begin_at(path))
+        self._load_roles(path, info, self._all_roles)
         for name in self._timers.keys() & info.timers.keys():
             restore_timer(self._timers[name], info.timers[name])
         if self._sampler is not None and not restore_position(self._sampler, info):
@@ -95,6 +119,32 @@ class Checkpoints:
             self._saved_step = self._resumed_step = info.next_step.global_step - 1
         return info
 
+    def _load_only(self, path: str, names: list[str]) -> RecoverInfo:
+        """All else starts afresh."""
+        everyones = agreement.gathered([*self._generators, *(name.removesuffix(self._stage) for name in self._roles)])
+        known = sorted(set().union(*everyones))
+        if unknown := [name for name in names if name not in known]:
+            raise UserError(
+                f"init_roles names {', '.join(unknown)}, but the script's Checkpoints has only {', '.join(known)}. "
+                "Use those names."
+            )
+        wanted = [name for name in self._all_roles if name.partition("-")[0] in names]
+        _require_sound(path, wanted)
+        info = agreement.by_first_rank(lambda: RecoverInfo.read(path))
+        self._load_roles(path, info, wanted)
+        if self._rank < len(info.random_states):
+            generators = {name: one for name, one in self._generators.items() if name in names}
+            role_files.restore_generators(info.random_states[self._rank], generators)
+        log.info("Loaded %s from %s.", ", ".join(names), path)
+        return agreement.by_first_rank(lambda: _begin_at(None))
+
+    def _load_roles(self, path: str, info: RecoverInfo, names: list[str]) -> None:
+        _require_roles(path, info, names)
+        self._settings.before_load()
+        for name in names:
+            role_files.load(f"{path}/{name}", self._roles.get(name))
+        self._settings.after_load(info.settings, is_foreign=os.path.dirname(path) != self._folder)
+
     def save(self, step: StepInfo | int, *, permanent: bool = False) -> str:
         """Saves the state after `step`, unless that is done, and returns its folder. Pruning spares a permanent one.
 
@@ -102,11 +152,16 @@ class Checkpoints:
         """
         step = as_step(step)
         path = finding.step_path(self._folder, step.global_step)
+        self._tell_of_overrides()
+        last, self._last = self._last, None
+        if last is not None and agreement.on_any_rank(self._fingerprints.has_changed_since(last.fingerprint))[0]:
+            self._saved_step = None  # the script wants what it has made of the last step since
         if step.global_step != self._saved_step:
             with launch.saving():
                 self.wait()
-                self._save(step, permanent)
+                self._save(self._moment(step), permanent, self._is_background)
             self._saved_step = step.global_step
+            _forget_unsaved(self._folder)
         elif permanent:
             self.wait()
             agreement.by_first_rank(lambda: writing.make_permanent(path))
@@ -117,45 +172,86 @@ class Checkpoints:
         saving_thread.wait()
 
     def after_step(self, step: StepInfo | int) -> None:
-        """The last call of each step. Saves when it is time; if the job is to stop, saves and ends the process."""
+        """The last call of each step. Saves when it is time or the last; if the job is to stop, saves and exits."""
         step = as_step(step)
         if step.global_step <= self._resumed_step:
             raise UserError(
                 f"The loop is at step {step.global_step}, but load() restored the state after step "
                 f"{self._resumed_step}. Give Checkpoints the loop's sampler, or start from load().next_step."
             )
-        every = self._timers.get(_EVERY)
-        is_stopping, is_due, has_failed = stopping_due_and_failed(every, step, saving_thread.has_failed())
-        if has_failed:
+        self._tell_of_overrides()
+        found = triggers.after_step(self._timers.get(_EVERY), step, saving_thread.has_failed())
+        if found.has_failed:
             self.wait()
-        if (is_due or is_stopping) and launch.flag("UPHILL_SAVE_RECOVER_STATE"):
-            self.save(step)
-        if is_stopping:
+        if launch.flag("UPHILL_SAVE_RECOVER_STATE"):
+            if found.is_due or found.is_stopping:
+                self.save(step)
+            elif step.global_step != self._saved_step:
+                self._mind_the_end(step, found.is_last)
+        if found.is_stopping:
             self.wait()
             log.info("Stopping after step %d, as requested.", step.global_step)
             # Our supervisor knows that this is no completion. Any other caller must learn it from the status.
             raise SystemExit(128 + signal.SIGTERM if task_context.current() is None else 0)
 
-    def _save(self, step: StepInfo, permanent: bool) -> None:
-        """All that depends on the live state is read here, and nothing in `_write`."""
-        numbers, random_states = zip(
-            *agreement.gathered((step.global_step, role_files.random_state(self._device, self._generators))),
-            strict=True,
+    def _tell_of_overrides(self) -> None:
+        if complaint := self._settings.complaint():
+            launch.warn(complaint)
+
+    def _mind_the_end(self, step: StepInfo, is_last: bool) -> None:
+        """Any step may turn out to have been the last."""
+        if is_last:
+            self.save(step)
+            self._last = self._moment(step)
+        elif self._rank == 0:
+            before = _unsaved.get(self._folder)
+            at_exit = (
+                before.at_exit if before else saving_thread.at_exit(functools.partial(_save_at_exit, self._folder))
+            )
+            _unsaved[self._folder] = _Unsaved(self, self._moment(step), at_exit)
+
+    def _save_alone(self, moment: _Moment) -> str | None:
+        """After the loop, where the other ranks may be anywhere. Returns why it cannot."""
+        is_whole = not self._stage and all(map(role_files.is_whole_on_one_rank, self._roles.values()))
+        if self._ranks > 1 and not is_whole:
+            return "that needs all ranks"
+        if self._fingerprints.has_changed_since(moment.fingerprint):
+            return "the script has changed its state since"
+        with launch.saving():
+            self.wait()
+            with agreement.alone():
+                self._save(moment, permanent=False, in_background=False)
+        self._saved_step = moment.step.global_step
+        return None
+
+    def _moment(self, step: StepInfo) -> _Moment:
+        return _Moment(
+            step,
+            role_files.random_state(self._device, self._generators),
+            {name: timer_state(timer) for name, timer in self._timers.items()},
+            None if self._sampler is None else position_of(self._sampler),
+            self._fingerprints.take(),
         )
+
+    def _save(self, moment: _Moment, permanent: bool, in_background: bool) -> None:
+        """All that depends on the live state is read here, and nothing in `_write`."""
+        step = moment.step
+        numbers, random_states = zip(*agreement.gathered((step.global_step, moment.random_state)), strict=True)
         if len(set(numbers)) > 1:
             raise UserError(f"The ranks are saving different steps: {numbers}. All must call save() at the same one.")
         info = RecoverInfo(
             last_step=step,
             next_step=step_after(step),
-            timers={name: timer_state(timer) for name, timer in self._timers.items()},
-            data_position=None if self._sampler is None else position_of(self._sampler),
+            timers=moment.timers,
+            data_position=moment.data_position,
             skipped_samples=() if self._sampler is None else skipped_by(self._sampler),
             random_states=random_states,
             roles=self._all_roles,
+            settings=self._settings.in_effect,
         )
         snapshots = {name: role_files.snapshot_of(self._roles.get(name)) for name in self._all_roles}
         write = functools.partial(self._write, step, snapshots, info, permanent)
-        if self._is_background:
+        if in_background:
             self._copy(snapshots)
             saving_thread.start(write, on_failure=self._forget_saved_step)
         else:
@@ -196,12 +292,6 @@ class Checkpoints:
             except OSError as error:  # as when NFS holds on to a file that someone is reading
                 log.warning("An old checkpoint could not be deleted: %s", error)
 
-    def _choose(self) -> tuple[str | None, RecoverInfo]:
-        path = self._newest_sound()
-        if path is None and (path := os.environ.get("UPHILL_INIT_FROM") or None):
-            _require_sound(path, self._all_roles)
-        return path, agreement.by_first_rank(lambda: _begin_at(path))
-
     def _newest_sound(self) -> str | None:
         """Damaged ones move aside only once there is a sound one, or the next restart would start over."""
         skipped: list[Checkpoint] = []
@@ -234,6 +324,50 @@ class Checkpoints:
         else:
             aside = finding.move_aside(self._folder, damaged.values())
         log.warning("Moved the damaged %s to %s.", ", ".join(map(os.path.basename, damaged.values())), aside)
+
+
+class _Unsaved(NamedTuple):
+    checkpoints: Checkpoints
+    moment: _Moment
+    at_exit: multiprocessing.util.Finalize
+
+
+_unsaved: dict[str, _Unsaved] = {}  # on rank 0, by folder: the latest step, unless it is saved
+
+
+def _forget_unsaved(folder: str) -> _Unsaved | None:
+    if (found := _unsaved.pop(folder, None)) is not None:
+        found.at_exit.cancel()
+    return found
+
+
+def _save_last_step(folder: str) -> str | None:
+    """Returns a complaint if it cannot."""
+    found = _forget_unsaved(folder)
+    if found is None or (why := found.checkpoints._save_alone(found.moment)) is None:
+        return None
+    return (
+        f"The last step, {found.moment.step.global_step}, was not saved, because {why}. So last_checkpoint is an "
+        "earlier one. Give runtime.report_progress the total, or call save(step) on all ranks right after the loop."
+    )
+
+
+def _save_when_done() -> None:
+    for folder in list(_unsaved):
+        if complaint := _save_last_step(folder):
+            launch.warn(complaint)
+
+
+def _save_at_exit(folder: str) -> None:
+    """Python does not tell the status, so this may be a failure that the job will get over."""
+    error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+    has_failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
+    if not has_failed and not triggers.was_asked_to_stop() and (complaint := _save_last_step(folder)):
+        log.warning("%s", complaint)
+
+
+os.register_at_fork(after_in_child=_unsaved.clear)
+launch.before_done.append(_save_when_done)
 
 
 def load_checkpoint(checkpoint: "str | os.PathLike[str]", /, **roles: Any) -> RecoverInfo:

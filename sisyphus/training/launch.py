@@ -12,7 +12,7 @@ from sisyphus import runtime
 from sisyphus.base.errors import UserError, UserTypeError
 from sisyphus.checkpoints import finding
 from sisyphus.model import task_context
-from sisyphus.store import gang_files, metrics_file, timing
+from sisyphus.store import gang_files, metrics_file, timing, training_notes
 from sisyphus.store.gang_files import GenerationFiles
 
 # The variables for rank, world size and local rank. An inner launcher inherits those of an outer one, so it is first.
@@ -77,6 +77,14 @@ def saving() -> contextlib.AbstractContextManager[None]:
     if context is None or not context.board:
         return contextlib.nullcontext()
     return timing.stopwatch(context.board).saving()
+
+
+def warn(text: str) -> None:
+    """For rank 0. The manager and `sis why` show it too."""
+    log.warning("%s", text)
+    if (folder := job_folder()) is not None:
+        with contextlib.suppress(OSError):
+            training_notes.add_warning(folder, text)
 
 
 def log_metrics(step: SupportsIndex, /, **values: Any) -> None:

@@ -48,6 +48,7 @@ class RecoverInfo(NamedTuple):
     skipped_samples: Sequence[int] = ()
     random_states: Sequence[dict[str, Any]] = ()  # by rank
     roles: Sequence[str] = ()
+    settings: Mapping[str, str] = {}  # with which its optimizers and schedulers began
 
     @classmethod
     def read(cls, checkpoint: "str | os.PathLike[str]") -> "RecoverInfo":

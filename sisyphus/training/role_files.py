@@ -137,6 +137,17 @@ def check(name: Any, role: Any) -> None:
         )
 
 
+def is_whole_on_one_rank(role: Any) -> bool:
+    """Of a role of the script's own kind nobody knows: its state_dict() may need all ranks."""
+    if isinstance(role, nn.Module):
+        return not _is_sharded(list(role.parameters()))
+    if isinstance(role, dict):
+        return not _is_sharded(role)
+    if not type(role).__module__.startswith(("torch.optim.", "torch.amp.", "torch.cuda.amp.")):
+        return False
+    return not _is_sharded([group["params"] for group in getattr(role, "param_groups", ())])
+
+
 def snapshot_of(role: Any) -> Snapshot:
     """A rank without this role gives None."""
     return Snapshot({key: one.state_dict() if isinstance(one, Stateful) else one for key, one in _state(role).items()})
@@ -261,6 +272,10 @@ def restore_random_state(
     torch.set_rng_state(_bytes(state["torch"]))
     if device.type == "cuda" and "cuda" in state:
         torch.cuda.set_rng_state(_bytes(state["cuda"]), device)
+    restore_generators(state, generators)
+
+
+def restore_generators(state: Mapping[str, Any], generators: Mapping[str, torch.Generator]) -> None:
     for name in generators.keys() & state["generators"].keys():
         generators[name].set_state(_bytes(state["generators"][name]))
 

@@ -57,7 +57,8 @@ class Sampler:
                     return
                 batch = indices if batches is None else next(batches)
                 self._next, self._offset = step_after(step), offset
-                runtime.note_step(step.global_step, last)
+                is_last = step.global_step == total or (step.ends_epoch and step.epoch == epochs)
+                runtime.note_step(step.global_step, step.global_step if is_last else None)  # `last` is an estimate
                 yield step, batch
                 runtime.report_progress(step.global_step, last)
                 if self._skipped != skipped:

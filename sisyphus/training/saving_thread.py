@@ -31,8 +31,13 @@ def start(write: Callable[[], None], on_failure: Callable[[], None]) -> None:
     # Python joins a thread that is no daemon before atexit's handlers leave the process group.
     arguments = (write, agreement.background_group(), outcome)
     threading.Thread(target=_run, args=arguments, name="uphill-save", daemon=False).start()
+    _save = _Save(outcome, on_failure, at_exit(wait))
+
+
+def at_exit(finish: Callable[[], None]) -> multiprocessing.util.Finalize:
+    """If it fails, so does the process."""
     # Unlike atexit, this also serves a rank that multiprocessing has started, and no child that a rank has forked.
-    _save = _Save(outcome, on_failure, multiprocessing.util.Finalize(None, _exit_if_failed, exitpriority=_LAST))
+    return multiprocessing.util.Finalize(None, _exit_if_failed, (finish,), exitpriority=_LAST)
 
 
 def has_failed() -> bool:
@@ -63,10 +68,10 @@ def _run(write: Callable[[], None], group: Any, outcome: "Future[None]") -> None
         outcome.set_result(None)
 
 
-def _exit_if_failed() -> None:
+def _exit_if_failed(finish: Callable[[], None]) -> None:
     """An exception no longer changes the status by now."""
     try:
-        wait()
+        finish()
     except BaseException as error:
         launch.log.error("The last save failed: %s", error, exc_info=not isinstance(error, UserError))
         for stream in (sys.stdout, sys.stderr):

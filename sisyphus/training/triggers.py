@@ -8,7 +8,7 @@ import signal
 import threading
 import time
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from sisyphus import runtime
 from sisyphus.base.errors import BadValue
@@ -54,13 +54,18 @@ def _note() -> None:
         runtime.raise_flag(gang_files.ALERTED)
 
 
+def was_asked_to_stop() -> bool:
+    """This process, as far as it has noticed."""
+    return _is_requested or runtime.has_stop_flag()
+
+
 def should_stop() -> bool:
     """Whether any rank was asked to stop. All ranks call it after the same steps, and get the same answer."""
     return _agree(None)[0]
 
 
 def _agree(step: int | None, *others: bool) -> list[bool]:
-    """Whether to stop after `step`, and whether each of the others holds on any rank, for the price of one exchange."""
+    """In one exchange: whether to stop after `step`, whether it is the last, and which others hold on any rank."""
     global _looked_at
     take_note_of(*SIGNALS)
     if time.monotonic() - _looked_at >= _LOOK_INTERVAL_S:
@@ -74,7 +79,7 @@ def _agree(step: int | None, *others: bool) -> list[bool]:
         _note()
     if is_pausing := has_reached_pause and not is_last:
         runtime.say_pausing()
-    return [is_requested or is_pausing, *answers]
+    return [is_requested or is_pausing, is_last, *answers]
 
 
 def shield_worker(worker_id: int = 0) -> None:
@@ -130,8 +135,15 @@ def restore_timer(timer: Timer, state: dict[str, Any]) -> None:
     timer._last_due, timer._since = state["last_due"], time.monotonic() - state["seconds"]
 
 
-def stopping_due_and_failed(timer: Timer | None, step: StepInfo, has_failed: bool) -> tuple[bool, bool, bool]:
-    """Three answers for the price of one exchange."""
+class AfterStep(NamedTuple):
+    is_stopping: bool
+    is_last: bool
+    is_due: bool
+    has_failed: bool
+
+
+def after_step(timer: Timer | None, step: StepInfo, has_failed: bool) -> AfterStep:
+    """All answers for the price of one exchange."""
     has_run_out = timer is not None and timer._has_run_out()
-    is_stopping, by_clock, has_failed = _agree(step.global_step, has_run_out, has_failed)
-    return is_stopping, timer is not None and timer._is_due(step, by_clock), has_failed
+    is_stopping, is_last, by_clock, has_failed = _agree(step.global_step, has_run_out, has_failed)
+    return AfterStep(is_stopping, is_last, timer is not None and timer._is_due(step, by_clock), has_failed)

@@ -515,3 +515,56 @@ def pause(total, asks=None, reporters=(0, 1), background=False):
         elif {"runtime": runtime.stop_requested, "training": training.should_stop}[asks]():
             return step
     return "ended"
+
+
+def tune(total, lr=0.1, schedule=None, sets_after_load=False, end=None, reports=False, **options):
+    """A loop that only counts its steps. `end` names what follows it."""
+    world = training.init()
+    torch.manual_seed(0)
+    model, notes = nn.Linear(2, 1), {"steps": 0}
+    optimizer = torch.optim.SGD(model.parameters(), lr, momentum=0.9)
+    roles = {"model": model, "optimizer": optimizer, "notes": notes}
+    if schedule == "cosine":
+        roles["schedule"] = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20)
+    checkpoints = training.Checkpoints(roles, every=training.Timer(steps=3), **options)
+    first = checkpoints.load().next_step.global_step
+    began = {"step": first, "weights": as_lists(model), "momenta": len(optimizer.state), "notes": dict(notes)}
+    if sets_after_load:
+        optimizer.param_groups[0]["lr"] = lr
+    began |= {"lr": optimizer.param_groups[0]["lr"], "draw": torch.rand(1).item()}
+    for step in range(first, total + 1):
+        optimizer.zero_grad()
+        model(torch.ones(2)).square().backward()
+        optimizer.step()
+        if schedule == "cosine":
+            roles["schedule"].step()
+        elif schedule == "by hand":
+            optimizer.param_groups[0]["lr"] /= 2
+        notes["steps"] += 1
+        if reports:
+            runtime.report_progress(step, total)
+        checkpoints.after_step(step)
+    ended = {"weights": as_lists(model), "draw": torch.rand(1).item()}
+    for action in end or ():
+        if action == "done" or (action == "done on 0" and world.rank == 0):
+            training.done()
+        elif action == "average":
+            model.weight.data.mul_(0.5)
+        elif action == "note":
+            notes["steps"] = -1
+        elif action == "save":
+            checkpoints.save(total)
+        elif action == "barrier":
+            dist.barrier()
+        elif action == "leave":
+            dist.destroy_process_group()
+    return began, ended
+
+
+def count_sharded():
+    world = training.init()
+    checkpoints = training.Checkpoints({"model": fully_shard(nn.Linear(4, 4), mesh=world.mesh["data"])})
+    checkpoints.after_step(1)
+    if world.rank == 0:
+        training.done()
+    dist.barrier()
