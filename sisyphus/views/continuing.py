@@ -11,12 +11,13 @@ from sisyphus import global_settings as gs
 from sisyphus.checkpoints import finding
 from sisyphus.job import Job, created_jobs
 from sisyphus.manager.liveness import stand_in
+from sisyphus.provenance.staleness import is_training
 from sisyphus.store.argument_records import ABSENT, value_of
 from sisyphus.views.comparison import Change, Comparer, JobArguments, siblings, words_of
 from sisyphus.views.search import Names
 from sisyphus.views.snapshot import Overview
 from sisyphus.views.states import passing_over_denial
-from sisyphus.views.trainings import attempts_at_training, is_training
+from sisyphus.views.trainings import attempts_at_training
 
 _MOST_COMPARED = 100
 _OPTION = re.compile(r"args\[(\D.*)\]")

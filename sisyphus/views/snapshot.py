@@ -17,10 +17,9 @@ from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, availability_hook
 from sisyphus.manager.scheduler import FAILED, JobStatus
 from sisyphus.model.traits import EarlyPath, traits_of
-from sisyphus.provenance.staleness import StalenessCheck
+from sisyphus.provenance.staleness import StalenessCheck, is_training
 from sisyphus.store.job_folder import folder_of
 from sisyphus.views.states import StateReader, broken_by, creators_of, has_paused, inputs_of, real, with_hooks
-from sisyphus.views.trainings import is_training
 
 if TYPE_CHECKING:
     from sisyphus.manager.driver import Driver

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from sisyphus import global_constants as s
 from sisyphus.job import Job
 from sisyphus.job_path import Variable
+from sisyphus.provenance.staleness import is_training
 from sisyphus.store import literals
 from sisyphus.store.argument_records import ABSENT, Tree, is_path, job_of, value_of, varying
 from sisyphus.store.job_folder import folder_of
@@ -19,7 +20,7 @@ from sisyphus.views.metrics import metrics_of
 from sisyphus.views.search import Names
 from sisyphus.views.snapshot import Overview, class_of
 from sisyphus.views.states import passing_over_denial
-from sisyphus.views.trainings import cut_short_at, is_training, paused_at
+from sisyphus.views.trainings import cut_short_at, paused_at
 
 _FURTHEST_UPSTREAM = 20
 _LARGEST_VARIABLE = 1 << 16

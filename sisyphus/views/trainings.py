@@ -5,20 +5,18 @@ import contextlib
 from sisyphus.attempts.policy import saved_step
 from sisyphus.base.versioned_json import passing_over_newer
 from sisyphus.job import Job
-from sisyphus.store import metrics_file, training_notes
+from sisyphus.provenance.staleness import is_training
+from sisyphus.store import training_notes
 from sisyphus.store.job_folder import folder_of
 from sisyphus.store.job_records import JobRecords
 from sisyphus.store.task_files import Attempt, History
 
 
-def is_training(job: Job) -> bool:
-    return any(path.path == metrics_file.NAME for path in job._sis_outputs.values())
-
-
 def cut_short_at(finished: Job) -> int | None:
-    with contextlib.suppress(PermissionError), passing_over_newer():
-        record = training_notes.cut_short(folder_of(finished).path) if is_training(finished) else None
-        return None if record is None else record.step
+    if is_training(finished):
+        with contextlib.suppress(PermissionError), passing_over_newer():
+            record = training_notes.cut_short(folder_of(finished).path)
+            return None if record is None else record.step
     return None
 
 
