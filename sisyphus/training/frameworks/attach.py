@@ -14,6 +14,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+_SETTINGS = "SIS_GLOBAL_SETTINGS_FILE"
 _TRAINERS = {
     "hf": ("transformers.trainer",),
     "lightning": ("lightning.pytorch", "pytorch_lightning"),
@@ -56,12 +57,16 @@ class _Watcher:
 
 
 def _import_uphill() -> None:
-    """The worker's own, without the libraries that lie beside it."""
+    """The worker's own, without the libraries that lie beside it, and without running a settings.py."""
     folder = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     spec = importlib.util.spec_from_file_location("sisyphus", f"{folder}/__init__.py")
     assert spec is not None and spec.loader is not None
     sys.modules["sisyphus"] = importlib.util.module_from_spec(spec)
+    settings, os.environ[_SETTINGS] = os.environ.get(_SETTINGS), ""
     spec.loader.exec_module(sys.modules["sisyphus"])
+    del os.environ[_SETTINGS]
+    if settings is not None:
+        os.environ[_SETTINGS] = settings
 
 
 def main(framework: str, *words: str) -> None:

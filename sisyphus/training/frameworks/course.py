@@ -109,7 +109,7 @@ def _shield_workers() -> None:
         finally:
             loader.worker_init_fn = own
 
-    DataLoader.__iter__ = iterate  # type: ignore[method-assign, assignment]
+    DataLoader.__iter__ = iterate  # type: ignore[method-assign]
 
 
 def _start_worker(own: Callable[[int], None] | None, worker_id: int) -> None:

@@ -108,48 +108,48 @@ class HfCallback(transformers.TrainerCallback):  # type: ignore[misc]
             self._set(self._trainer, "get_batch_samples", lambda *_: ([], None))
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._stop_if_asked()
         control.should_training_stop |= self._had_ended
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._stop_if_asked()
         course.warn_of_overrides(self._settings)
         state.stateful_callbacks[_SETTINGS] = self._settings.in_effect
+
+    def _stop_if_asked(self) -> None:
+        """Only here, so that all callbacks have seen the last step out."""
+        if self._is_stopping:
+            course.stop()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._is_stopping = course.should_stop_after(state.global_step, state.max_steps, control.should_training_stop)
         if self._is_stopping:
             control.should_training_stop = False
-        if control.should_training_stop or control.should_epoch_stop or float(state.epoch).is_integer():
-            # The epoch's evaluation is still to come, and would be lost if the training resumed from before it.
+        if not (control.should_training_stop or control.should_epoch_stop or float(state.epoch).is_integer()):
+            self._save_if_last(args, state, control)
+        elif args.eval_strategy == "epoch":  # it is still to come, and a restart from before it would skip it
             self._owes_save, control.should_save = control.should_save, False
-        elif self._is_stopping:
-            self._save_or_stop(args, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         control.should_save |= self._owes_save
         self._owes_save = False
+        self._save_if_last(args, state, control)
         if self._had_ended:
             control.should_log = control.should_evaluate = control.should_save = False
-        elif self._is_stopping or (course.is_first() and self._is_at_an_unsaved_end(state, control)):
-            self._save_or_stop(args, control)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if self._is_training and course.is_first() and self._is_at_an_unsaved_end(state, control):  # early stopping
-            self._save_or_stop(args, control)
+        if self._is_training and control.should_training_stop:  # early stopping
+            self._save_if_last(args, state, control)
 
-    def _is_at_an_unsaved_end(self, state: Any, control: Any) -> bool:
-        return bool(control.should_training_stop and state.global_step != self._saved_step)
-
-    def _save_or_stop(self, args: Any, control: Any) -> None:
-        if not course.is_first():
-            course.stop()
-        if args.save_strategy == "best":  # which would overrule this after an evaluation
-            self._set(args, "save_strategy", type(args.save_strategy)("steps"))
-        control.should_save = True
+    def _save_if_last(self, args: Any, state: Any, control: Any) -> None:
+        is_last = self._is_stopping or control.should_training_stop
+        if is_last and state.global_step != self._saved_step and course.is_first():
+            control.should_save = True
+            if args.save_strategy == "best":  # which would overrule this after an evaluation
+                self._set(args, "save_strategy", type(args.save_strategy)("steps"))
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._saved_step = state.global_step
-        if self._is_stopping and not control.should_training_stop:
-            course.stop()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if not (self._had_ended and self._is_training):  # that would be the summary of no steps

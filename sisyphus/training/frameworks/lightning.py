@@ -107,12 +107,13 @@ class LightningCallback(*_BASES):  # type: ignore[misc]
         if trainer.global_step == self._step:  # it is accumulating gradients
             return
         self._step, self._is_settled = trainer.global_step, False
-        self._is_stopping |= course.should_stop_after(self._step, self._total, trainer.should_stop)
+        loop = trainer.fit_loop
+        is_cut_short = trainer.should_stop and loop._can_stop_early
+        self._is_stopping |= course.should_stop_after(self._step, self._total, is_cut_short)
         if self._is_stopping:
             trainer.should_stop = False
         if trainer.log_every_n_steps and self._step % trainer.log_every_n_steps == 0:
             self._log(trainer)
-        loop = trainer.fit_loop
         if not self._ends_epoch(trainer) and not loop.epoch_loop._should_check_val_fx(loop._data_fetcher):
             self._settle(trainer)
 

@@ -107,6 +107,19 @@ def test_an_ordinary_script_survives_a_kill_in_mid_save_and_loses_no_step_to_a_t
 
 @slow
 @both
+def test_all_ranks_save_at_the_warning_and_the_model_is_not_written(setup, framework):
+    prepare(setup, framework, strikes=[("await_warning", 1, 13)])
+    manager = setup.start_manager()
+    wait_until(lambda: faults.struck(setup) or manager.process.poll() is not None, 600)
+    setup.sis("stop", "TrainingJob", answers="y\n")
+    manager.wait(status=None)
+    job = setup.job("TrainingJob")
+    assert (job / "output" / CHECKPOINT[framework].format(13)).exists()
+    assert not (job / "output/out" / MODEL[framework]).exists() and not list(job.glob("finished*"))
+
+
+@slow
+@both
 def test_a_failure_after_the_training_repeats_no_step(setup, framework):
     fails_once = "import os\nif os.environ['UPHILL_RESTART_COUNT'] == '0':\n    raise SystemExit(3)\n"
     mid_epoch = {"hf": [], "lightning": [("max_epochs=4", "max_steps=37")]}[framework]
