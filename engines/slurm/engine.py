@@ -404,7 +404,11 @@ class _SlurmNode(BatchNode):
     def release(self, allocation: str, workers: int, keep_chain: bool) -> None:
         start = SLURM.start_of(allocation)
         shown = None if start is None else control.show(self._backend.ask, start.element)
-        if start is None or shown is None or shown.restarts != start.number:
+        if start is None or shown is None:
+            return
+        if shown.restarts != start.number:  # Slurm has requeued it, as after the loss of all but the joined nodes
+            if shown.state == "PENDING" and not keep_chain:
+                control.release(self._backend.ask, [(start.element, shown.name)])
             return
         jobs = [] if keep_chain else [(entry.id, entry.name) for entry in self._chained_to(start)]
         if shown.is_running(start.number) and not self._ends_by_itself(start, workers):

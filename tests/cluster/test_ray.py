@@ -99,6 +99,19 @@ def test_a_node_without_the_managers_python_fails_the_task_and_says_so(site):
     site.await_release()
 
 
+@pytest.mark.slow
+def test_the_actors_load_in_a_python_without_uphill(site):
+    site.python("""
+        import pickle, sys, ray.cloudpickle
+        from sisyphus.engines.ray import actors
+
+        ray.cloudpickle.register_pickle_by_value(actors)
+        sent = ray.cloudpickle.dumps([actors.UphillKeeper, actors.UphillWorker, actors.Order])
+        sys.modules.update({name: None for name in sys.modules if name.startswith("sisyphus")})
+        assert len(pickle.loads(sent)) == 3
+    """)
+
+
 def test_a_wrong_address_ends_the_task_at_once_although_another_cluster_is_at_hand(site):
     site.settings("ENGINE_ARGUMENTS['address'] = '127.0.0.1:1'")
     steps(site, 'tk.register_output("a", Step("a").out)')

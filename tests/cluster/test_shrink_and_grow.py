@@ -1,15 +1,15 @@
 """A training with min_nodes on real hosts, which lose their power or are busy."""
 
 import contextlib
-import signal
 
 import pytest
+from contracts.engine_contract import steps
 from support.elastic_site import HOSTS, await_nothing_left, configure, has_asked_for_nodes, hosts_of, ranks_of, without
 from support.harness import wait_until
 from support.hosts_site import HostsSite
 from support.ray_site import RaySite
 from support.signal_lab import LIVE, OTHERS_WAIT_FOR_MASTER, has
-from support.slurm_site import cluster, node_state, restore, slurm
+from support.slurm_site import IS_TRIXIE, cluster, node_state, restore, slurm
 from support.training_lab import log, prepare, release, runs, submissions, told
 
 pytestmark = [pytest.mark.disruptive, pytest.mark.timeout(600)]
@@ -58,8 +58,8 @@ def busy(host):
         slurm("scancel", job)
 
 
-def kill_worker(rank, number=signal.SIGKILL):
-    cluster("exec", rank["host"], "kill", f"-{int(number)}", str(rank["parent"]))
+def kill_worker(rank):
+    cluster("exec", rank["host"], "kill", "-KILL", str(rank["parent"]))
 
 
 # On Slurm, node1 runs the batch script.
@@ -137,13 +137,14 @@ def test_it_starts_while_a_node_is_down_and_grows_when_that_is_back(request, eng
 @pytest.mark.parametrize("engine", ["site", "hosts", "ray"])
 def test_the_node_of_a_killed_worker_is_given_back_and_joins(request, engine):
     site = request.getfixturevalue(engine)
-    manager = start(site, "node1")
+    manager = start(site, "node1", gpu=1)
     before = ranks_of(site, 0)
     manager.kill()
     kill_worker(next(rank for rank in before if rank["host"] == "node2"))
     assert hosts_of(ranks_of(site, 1)) == {"node1", "node3"}
     manager = site.start_manager()
-    assert hosts_of(ranks_of(site, 2)) == HOSTS
+    grown = ranks_of(site, 2)
+    assert hosts_of(grown) == HOSTS and all(rank["CUDA_VISIBLE_DEVICES"].isdecimal() for rank in grown)
     finish(site, manager)
 
 
@@ -163,6 +164,51 @@ def test_with_no_manager_the_last_worker_cancels_what_waits_to_join(request, eng
             await_nothing_left(site)
     await_nothing_left(site)
     assert not any("which it was to join" in file.read_text() for file in site.job("TrainingJob").glob("engine/run.*"))
+
+
+@slow
+def test_on_ray_it_waits_for_min_nodes_without_holding_any_and_starts_with_no_manager(ray):
+    rqmt = configure(ray)
+    action = "wait_for('go')"
+    steps(ray, f'tk.register_output("a", Step("a", action={action!r}, rqmt={rqmt | {"nodes": 2}}).out)')
+    first = ray.start_manager()
+    wait_until(lambda: len(ray.runs()) == 2)
+    prepare(ray, f"nodes=3, min_nodes=2, rqmt={rqmt}, recover=Recovery()", "meet()")
+    second = ray.start_manager()
+    wait_until(lambda: len(ray.groups()) == 2 and "Ray has not placed it yet" in second.output)
+    second.kill()
+    steps(ray, f'tk.register_output("b", Step("b", rqmt={rqmt}).out)')
+    ray.manager()
+    assert runs(ray) == 0
+    ray.write("go")
+    first.wait()
+    wait_until(lambda: has(ray, "finished"))
+    await_nothing_left(ray)
+
+
+@slow
+def test_on_ray_one_that_waits_is_adopted_and_sis_stop_leaves_nothing_of_it(ray):
+    configure(ray, "ENGINE_ARGUMENTS['autoscaling'] = True")
+    prepare(ray, "nodes=3, min_nodes=2, rqmt={'resources': {'unicorn': 1}}, recover=Recovery()", "meet()")
+    first = ray.start_manager()
+    wait_until(ray.groups)
+    first.kill()
+    second = ray.start_manager()
+    wait_until(lambda: "Ray has not placed it yet" in second.output)
+    ray.sis("stop", ray.job("TrainingJob"))
+    second.wait(status=1)
+    await_nothing_left(ray)
+    assert len(ray.groups()) == 1
+
+
+@slow
+def test_on_ray_a_node_without_the_managers_python_is_named(ray):
+    configure(ray, "MAX_SUBMIT_RETRIES = 0")
+    prepare(ray, "nodes=3, min_nodes=2, recover=Recovery()", "meet()")
+    with (ray / "config.py").open("a") as config:  # the first line connects
+        config.write("    tk.cached_engine().gpus_per_node()\n    import sys\n    sys.executable = '/no/python'\n")
+    assert "cannot start a worker: /no/python: No such file" in ray.manager(status=1)
+    await_nothing_left(ray)
 
 
 @slow
@@ -211,6 +257,21 @@ def test_a_joined_node_goes_on_when_all_of_the_first_allocation_is_lost(request,
 
 
 @slow
+def test_a_joined_node_that_finishes_alone_cancels_the_first_job_which_slurm_has_requeued(site):
+    with busy("node2"):
+        manager = start(site, arguments="nodes=2, min_nodes=1", exclude="node3")
+        ranks_of(site, 0)
+    ranks_of(site, 1)
+    manager.kill()
+    with without("node1"):
+        assert hosts_of(ranks_of(site, 2)) == {"node2"}
+        wait_until(lambda: site.queue(states="PENDING") == [site.slurm_id("TrainingJob")])
+        release(site, "end")
+        await_nothing_left(site)
+    assert has(site, "finished") and site.queue(states="CANCELLED") == [site.slurm_id("TrainingJob")]
+
+
+@slow
 def test_after_slurms_warning_a_joined_node_saves_too_and_the_job_requeues_itself_at_full_size(site):
     with busy("node2"):
         manager = start(site)
@@ -242,13 +303,15 @@ def test_a_job_that_has_given_a_node_back_is_requeued_with_all(site):
 
 
 @slow
+@pytest.mark.skipif(IS_TRIXIE, reason="with enable_stepmgr, Slurm leaves such a node in the job")
 @pytest.mark.parametrize("lost", ["node1", "node3"], ids=["batch-host", "other"])
-def test_a_node_that_restarts_before_slurm_misses_it_joins_again(site, lost):
+def test_a_node_that_restarts_before_slurm_misses_it_is_used_again(site, lost):
     manager = start(site, "node2")
     before = ranks_of(site, 0)
     cluster("kill-node", lost)
     restore("kill-node", lost)
     run = wait_until(lambda: runs(site) > 1 and told(site, f"{runs(site) - 1}.0")["WORLD_SIZE"] == "3" and runs(site))
-    assert ranks_of(site, run - 1)[0]["parent"] == before[0]["parent"]
+    if lost != "node1":  # Slurm requeues a job whose batch script has vanished from a node that is up
+        assert ranks_of(site, run - 1)[0]["parent"] == before[0]["parent"]
     finish(site, manager)
     assert len(submissions(site)) == 1

@@ -17,7 +17,7 @@ def configure(site, more=""):
     """Returns the requirements that fill a host."""
     site.settings(f"HEARTBEAT_TIMEOUT = 8\n{more}")
     if isinstance(site, RaySite):
-        site.await_idle_cluster()
+        site.await_idle_cluster(clear=True)
         return {"cpu": 4}
     if isinstance(site, HostsSite):
         site.write("hosts", "node[1-3]\n")

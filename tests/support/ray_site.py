@@ -30,9 +30,15 @@ while True:
 """
 
 AWAIT_IDLE_CLUSTER = """
-import time, ray
+import sys, time, ray
 
 ray.init(address="10.77.0.100:6379", namespace="uphill", logging_level="error")
+if "clear" in sys.argv:
+    for name in ray.util.list_named_actors():
+        ray.kill(ray.get_actor(name))
+    for group in ray.util.placement_group_table().values():
+        if group["state"] != "REMOVED":
+            ray.util.remove_placement_group(ray.util.get_placement_group(group["name"]))
 while True:
     groups = [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
     if not groups and not ray.util.list_named_actors() and ray.available_resources().get("GPU") == 6:
@@ -49,9 +55,9 @@ class RaySite(HostsSite):
         """The names of the placement groups that were ever asked for."""
         return [name for log in self.submit_logs() for name in re.findall(r"uphill-\w+", log.read_text())]
 
-    def await_idle_cluster(self):
-        """For a test that runs alone: all three nodes are there, and neither groups nor actors."""
-        self.sis("-c", AWAIT_IDLE_CLUSTER, command=[sys.executable])
+    def await_idle_cluster(self, clear=False):
+        """For a test that runs alone: all nodes are there, and neither groups nor actors. Earlier tests leave some."""
+        self.sis("-c", AWAIT_IDLE_CLUSTER, *["clear"] * clear, command=[sys.executable])
 
     def await_release(self):
         """Until Ray has removed each of them. The output says nothing: Ray prints news of dead nodes at any time."""
