@@ -12,7 +12,7 @@ from sisyphus.base import notices, units
 from sisyphus.base.errors import BadValue, UserAttributeError, user_line
 from sisyphus.base.units import MOST_TASK_IDS, from_numpy
 from sisyphus.store.job_folder import folder_of
-from sisyphus.store.records import Policy, Rqmt
+from sisyphus.store.records import Policy, RecoveryRules, Rqmt
 from sisyphus.store.task_files import TaskFiles
 
 if TYPE_CHECKING:
@@ -66,12 +66,14 @@ class Task:
     def __sis_state__(self) -> dict[str, Any]:
         """The original's attributes and no others: a line number must not reach a job id."""
         state = {name: value for name, value in vars(self).items() if name != "_origin"}
+        if self._own_policy is not None:
+            state["_own_policy"] = _as_first_released(self._own_policy)
         caches: dict[str, Any] = {"_state_cache": {}, "_state_cache_time": {}, "last_state": None}
         return state | caches | {"_update_rqmt": self._update_rqmt or gs.update_engine_rqmt}
 
     def __getstate__(self) -> dict[str, Any]:
         # The hook may be a lambda, and no worker needs it.
-        return self.__sis_state__() | {"_origin": self._origin, "_update_rqmt": None}
+        return self.__sis_state__() | vars(self) | {"_origin": self._origin, "_update_rqmt": None}
 
     def name(self) -> str:
         return self._start
@@ -126,6 +128,14 @@ class Task:
 
     def get_worker_call(self, task_id: int | None = None) -> list[str]:
         return worker_call_of(self, task_id)
+
+
+def _as_first_released(policy: Policy) -> Policy:
+    """Only to be hashed. It lacks the later fields, which would change the id of a job that takes such a task."""
+    if (rules := policy.recovery) is not None:
+        rules = rules._replace(after=rules.after + 0)  # a plain number: the default is of a subclass
+        rules = tuple.__new__(RecoveryRules, rules[: RecoveryRules._fields.index("standby")])
+    return tuple.__new__(Policy, policy._replace(recovery=rules)[: Policy._fields.index("sizes")])
 
 
 # What the core needs of a task. Its attributes keep the original's names, which saved jobs and ids hold.
