@@ -164,7 +164,8 @@ class SweepRung(_Choice):
 
     @classmethod
     def hash(cls, parsed_args: dict[str, Any]) -> str:
-        return super().hash(_Rules(**parsed_args).hashed())
+        rules = _Rules(**parsed_args)
+        return super().hash({**rules.hashed(), "step": rules.rungs[-1]})  # or it would have its sweep's hash
 
     def run(self) -> None:
         self.out_standings.set(self._choose().record())

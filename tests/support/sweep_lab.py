@@ -8,7 +8,7 @@ import os, sys, time
 from sisyphus import runtime
 from sisyphus.training import done, log_metrics
 
-NAME, TOTAL, CURVE = sys.argv[1], 9, sys.argv[2:]  # a loss, or "crash", for steps 1 to 3, 4 to 6 and 7 to 9
+NAME, TOTAL, CURVE = sys.argv[1], 9, sys.argv[2:]  # a loss, "crash" or "killed" for each three steps
 SETUP = os.path.dirname(os.path.abspath(__file__))
 IS_FIRST = os.environ["RANK"] == "0"
 
@@ -26,6 +26,8 @@ for step in range(int(os.environ["UPHILL_LAST_CHECKPOINT"].rpartition("-")[2] or
     loss = CURVE[min((step - 1) // 3, len(CURVE) - 1)]
     if has("bug") or (loss == "crash" and not has("fixed")):
         sys.exit("it has crashed")
+    if loss == "killed":
+        os.kill(os.getpid(), 9)
     time.sleep(float(os.environ.get("STEP_S", 0)))
     if IS_FIRST:
         with open(f"{SETUP}/runs.log", "a") as file:

@@ -65,7 +65,7 @@ def test_the_score_is_the_last_value_up_to_the_step(step, score):
 def test_the_id_is_pinned_and_ignores_what_cannot_change_the_choice():
     sweep = Sweep(runs(), "loss", rungs=[10, 30])
     assert sweep.job_id() == "sisyphus/jobs/Sweep.8jo9FgDiXfZo"
-    assert sweep.earlier.creator.job_id() == "sisyphus/jobs/SweepRung.8jo9FgDiXfZo"
+    assert sweep.earlier.creator.job_id() == "sisyphus/jobs/SweepRung.eyeAudkXZsDp"
     backwards = dict(reversed(runs().items()))
     assert Sweep(runs=backwards, metric="loss", mode="min", rungs=numpy.array([10, 30]), keep=Fraction(1, 3)) is sweep
 
