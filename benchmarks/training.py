@@ -1,26 +1,32 @@
-"""Measures meeting and restarting for docs/internals/performance.md.
+"""Measures meeting, restarting and the cost of faults for docs/internals/performance.md.
 
-Usage: python benchmarks/training.py [slurm FOLDER]
+Usage: python benchmarks/training.py [faults | slurm FOLDER]
 """
 
+import itertools
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
-from measuring import REPEATS, SIS
+from checkpoints import compare_blocking
+from measuring import REPEATS, ROOT, SIS
 
 MEETING_TARGET_S = 0.5
 RESTART_TARGET_S = 1
 RESTARTS = 5
+NEXT_STEP_TARGET = 1 / 4  # of torchrun's time
+FAULT_INTERVAL_S = 15
+FAULTY = ROOT / "benchmarks" / "setup" / "faulty_training.py"
 
 LOCAL = "from sisyphus.engines import LocalEngine\nengine = lambda: LocalEngine(cpus=8)\n"
 SLURM = "from sisyphus.engines import SlurmEngine\nengine = SlurmEngine\n"
 CONFIG = """
 from sisyphus import tk
-from sisyphus.jobs import Recovery, TrainingJob
+from sisyphus.jobs import CheckpointPattern, Recovery, TrainingJob
 
 def py():
     tk.register_output("out", TrainingJob("rank.py", {arguments}).out_dir)
@@ -57,11 +63,17 @@ if run < {RESTARTS}:
 """
 
 
+def run_quietly(command: list[str], folder: Path | str, env: Mapping[str, str]) -> None:
+    ended = subprocess.run(command, cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if ended.returncode:
+        sys.exit(f"{ended.stdout}{ended.stderr}{' '.join(command)} exited with {ended.returncode}.")
+
+
 def manage(setup: Path, settings: str, arguments: str, script: str) -> None:
     (setup / "settings.py").write_text(f"{settings}JOB_AUTO_CLEANUP = False\n")
     (setup / "config.py").write_text(CONFIG.format(arguments=arguments))
     (setup / "rank.py").write_text(script)
-    subprocess.run([SIS, "manager", "-r"], cwd=setup, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+    run_quietly([SIS, "manager", "-r"], setup, os.environ)
 
 
 def meeting_s(nodes: int, settings: str, parent: str | None = None) -> float:
@@ -89,13 +101,61 @@ def restart_s(shape: str) -> float:
         return statistics.median(gaps_s(Path(folder)))
 
 
+def torchrun(folder: str, *program: str) -> None:
+    options = ["--nproc-per-node=2", f"--max-restarts={RESTARTS}", "--master-addr=127.0.0.1", "--master-port=29871"]
+    command = [sys.executable, "-m", "torch.distributed.run", *options, *program]
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}  # as in a task
+    run_quietly(command, folder, env | {"GLOO_SOCKET_IFNAME": "lo"})
+
+
 def torchrun_restart_s() -> float:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "rank.py").write_text(DIES)
-        options = ["--nproc-per-node=2", f"--max-restarts={RESTARTS}", "--master-addr=127.0.0.1", "--master-port=29871"]
-        command = [sys.executable, "-m", "torch.distributed.run", *options, "rank.py"]
-        subprocess.run(command, cwd=folder, capture_output=True, check=True)
+        torchrun(folder, "rank.py")
         return statistics.median(gaps_s(Path(folder)))
+
+
+def table(file: Path) -> list[list[float]]:
+    return [list(map(float, line.split())) for line in file.read_text().splitlines()]
+
+
+def report_faults(name: str, folder: Path) -> float:
+    """Returns the median time from a death to the next step. Useful is each step's first making, at its usual pace."""
+    steps, deaths = table(folder / "steps"), table(folder / "deaths")
+    gaps = [next(at for run, _, at in steps if run > number) - died for number, (died,) in enumerate(deaths)]
+    step_s = statistics.median(after[2] - before[2] for before, after in itertools.pairwise(steps))
+    useful = (steps[-1][1] - 1) * step_s / (steps[-1][2] - steps[0][2])
+    print(
+        f"{name}: the next optimizer step comes {statistics.median(gaps):.2f} s after a death "
+        f"({min(gaps):.2f} to {max(gaps):.2f}), and {useful:.0%} of the time is useful"
+    )
+    return statistics.median(gaps)
+
+
+def faults_under_uphill(standby: bool) -> float:
+    arguments = (
+        f"[TrainingJob.OUT_DIR, {RESTARTS}, {FAULT_INTERVAL_S}], procs_per_node=2, rqmt={{'mem': 2}}, "
+        f"recover=Recovery(standby={standby}), checkpoints=CheckpointPattern('step-{{step}}.pt')"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        manage(Path(folder), LOCAL, arguments, FAULTY.read_text())
+        gap_s = report_faults(f"Recovery(standby={standby})", Path(folder, "output/out"))
+        if standby:
+            sizes = [kilobytes for run, *kilobytes in table(Path(folder, "output/out/memory")) if run]
+            resident, own = (statistics.median(column) / 1024 for column in zip(*sizes, strict=True))
+            print(f"a standby holds {resident:.0f} MB, of which it shares all but {own:.0f} MB")
+        return gap_s
+
+
+def faults() -> bool:
+    print(f"two ranks of one DDP script, of which one dies {RESTARTS} times, {FAULT_INTERVAL_S} s apart")
+    with tempfile.TemporaryDirectory() as folder:
+        torchrun(folder, str(FAULTY), folder, str(RESTARTS), str(FAULT_INTERVAL_S))
+        torchruns_s = report_faults("torchrun --max-restarts", Path(folder))
+    faults_under_uphill(standby=False)
+    ratio = faults_under_uphill(standby=True) / torchruns_s
+    print(f"with standbys, a restart takes {ratio:.0%} of torchrun's time (target: at most {NEXT_STEP_TARGET:.0%})")
+    return compare_blocking() and ratio <= NEXT_STEP_TARGET
 
 
 def local() -> bool:
@@ -121,4 +181,13 @@ def slurm(shared_folder: str) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(0 if (slurm(sys.argv[2]) if sys.argv[1:2] == ["slurm"] else local()) else "A target was missed.")
+    match sys.argv[1:]:
+        case []:
+            met = [local(), faults()]
+        case ["faults"]:
+            met = [faults()]
+        case ["slurm", shared]:
+            met = [slurm(shared)]
+        case _:
+            sys.exit(__doc__)
+    sys.exit(0 if all(met) else "A target was missed.")

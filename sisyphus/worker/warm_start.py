@@ -47,10 +47,6 @@ def changes(before: dict[str, str], after: dict[str, str]) -> Changes:
     return {name: after.get(name) for name in {*before, *after} if before.get(name) != after.get(name)}
 
 
-def _variables() -> dict[str, str]:
-    return {os.fsdecode(name): os.fsdecode(value) for name, value in dict(vars(os.environ)["_data"]).items()}
-
-
 def _apply(changed: Changes) -> None:
     for name, value in changed.items():
         if value is None:
@@ -218,7 +214,7 @@ class _Standby(_Finder):
     def __init__(self, supervisor: _Supervisor, program: _Program) -> None:
         super().__init__(supervisor, program)
         self.imports: list[_Imported] = []
-        self._env, self._path, self._cwd = _variables(), list(sys.path), os.getcwd()
+        self._env, self._path, self._cwd = dict(os.environ), list(sys.path), os.getcwd()
         self._versions: dict[str, Any] = {}  # by file or folder
         self._began = time.time()
 
@@ -233,14 +229,14 @@ class _Standby(_Finder):
         """With the variables, sys.path and folder that the script had set by then."""
         if not self.imports:
             self._versions = {folder: _version(folder) for folder in _library_folders()}
-        _apply(changes(_variables(), self._env))
+        _apply(changes(dict(os.environ), self._env))
         _apply(one.order["env"])
         sys.path[:] = one.order["path"]
         for earlier in self.imports:
             _apply({name: value for name, value in earlier.written.items() if name not in one.order["env"]})
             earlier.extend_path()
         self.imports.append(one)
-        modules, env, path = set(sys.modules), _variables(), list(sys.path)
+        modules, env, path = set(sys.modules), dict(os.environ), list(sys.path)
         sys.meta_path.insert(0, self)
         try:
             os.chdir(one.order["cwd"])
@@ -252,7 +248,7 @@ class _Standby(_Finder):
         if _has_touched_gpu():
             self._supervisor.resign(f"importing {one.name} initialises the GPU", one.name)
         one.modules = {name: module for name, module in dict(sys.modules).items() if name not in modules}
-        one.written = changes(env, _variables())
+        one.written = changes(env, dict(os.environ))
         first_old = next((index for index, folder in enumerate(sys.path) if folder in path), 0)
         one.path_before, one.path_after = sys.path[:first_old], [f for f in sys.path[first_old:] if f not in path]
         for file in filter(None, (_file_of(_spec_of(module)) for module in one.modules.values())):
@@ -283,7 +279,7 @@ class _Standby(_Finder):
             self._supervisor.show_life()
             if _version(file) != version:
                 self._supervisor.resign(f"{file} has changed")
-        _apply(changes(_variables(), self._env))
+        _apply(changes(dict(os.environ), self._env))
         _apply(turn["env"])
         sys.path[:] = self._path
         sys.path_importer_cache.clear()
@@ -366,7 +362,7 @@ class _Rank(_Finder):
         self._released: dict[str, Any] = {}
         self._has_moved = has_moved
         self._set_by_libraries: set[str] = set()
-        self._env, self._open_files, self._began = _variables(), _open_files(), time.monotonic()
+        self._env, self._open_files, self._began = dict(os.environ), _open_files(), time.monotonic()
         for name in self._holder_of:
             sys.modules.pop(name, None)
         self._release([])
@@ -385,7 +381,7 @@ class _Rank(_Finder):
 
     def _circumstances(self) -> Message:
         path = [folder for folder in sys.path if isinstance(folder, str)]
-        return {"env": changes(self._env, _variables()), "path": path, "cwd": os.getcwd()}
+        return {"env": changes(self._env, dict(os.environ)), "path": path, "cwd": os.getcwd()}
 
     def _is_inside_import(self) -> bool:
         """Of a library, which will draw this one in again."""
@@ -410,7 +406,7 @@ class _Rank(_Finder):
         self._release(self._held[: self._held.index(holder) + 1])
 
     def _difference(self, one: _Imported) -> str | None:
-        then, now = one.order["env"], changes(self._env, _variables())
+        then, now = one.order["env"], changes(self._env, dict(os.environ))
         differing = {name for name in {*then, *now} if then.get(name, 0) != now.get(name, 0)} - self._set_by_libraries
         # Later on, frameworks keep ports and pids there.
         suspects = differing if one.has_native_code() and self._may_begin_again() else differing & one.read
