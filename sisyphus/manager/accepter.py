@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from collections.abc import Sequence
 
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
@@ -9,7 +10,7 @@ from sisyphus.attempts import acceptance
 from sisyphus.attempts.acceptance import Wish
 from sisyphus.attempts.observer import why_unseen
 from sisyphus.attempts.policy import WITH_ENGINE, Status
-from sisyphus.attempts.verdicts import give_verdict, newest_step
+from sisyphus.attempts.verdicts import give_verdict, newest_step, settled_history
 from sisyphus.backend.adapter import locate
 from sisyphus.base import filesystem
 from sisyphus.base.errors import UserError
@@ -23,7 +24,7 @@ from sisyphus.store import archive, training_notes
 from sisyphus.store.hints import notify_managers
 from sisyphus.store.job_folder import JobFolder, folder_of
 from sisyphus.store.records import Claim, Policy
-from sisyphus.store.task_files import ERROR, STOPPED, History, TaskFiles
+from sisyphus.store.task_files import ERROR, STOPPED, Attempt, History, TaskFiles
 from sisyphus.task import Task, files_of, policy_of
 
 
@@ -41,6 +42,7 @@ class Acceptance:
     ended: bool = False
     step: int | None = None  # None if it got to its own end
     has_not_saved: bool = False  # it was running, and ends at a checkpoint that it did not save on request
+    attempts: Sequence[Attempt] | None = None  # at the last look
     asked_at: float | None = None
     step_when_asked: int | None = None
 
@@ -81,9 +83,10 @@ class Accepter(Stopper):
         if why := files.why_unwritable():
             raise UserError(why)
         one.task_ids = {task.name(): [files.task_id]}
-        history = files.history(fresh=True)
+        history, before = settled_history(files, files.history(fresh=True)), one.attempts
+        one.attempts = history.attempts
         claim = history.open_attempt and history.open_attempt.claim
-        if history.finished:
+        if history.finished or history.attempts != before:  # the status must be of these very attempts
             return
         if claim is None or claim.allocation is None or status.state not in WITH_ENGINE:
             self._accept_here(task, files, policy, history, status)

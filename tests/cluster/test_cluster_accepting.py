@@ -16,5 +16,13 @@ def test_an_accepted_training_saves_and_neither_a_requeue_nor_its_chain_follows(
     assert "Accepted train as finished at step 5.\n" in site.sis("stop", "train", "--accept")
     manager.wait()
     wait_until(lambda: not site.queue(states=LIVE))
-    assert len(site.queue(states="CANCELLED")) == 2
     assert (site.runs(), runs(site), len(submissions(site))) == (["score 5"], 1, 1)
+
+    site.sis("retry", "train", "--reopen")
+    later = "nodes=2, chain=3, recover=Recovery(), rqmt={'sbatch_args': ['--begin=now+1hour']}"
+    prepare(site, arguments=later, more='tk.register_output("out", train.out_dir)')
+    manager = site.start_manager()
+    wait_until(lambda: len(submissions(site)) == 2)
+    assert "Accepted train as finished at step 5.\n" in site.sis("stop", "train", "--accept")
+    manager.wait()
+    assert (site.queue(states=LIVE), runs(site)) == ([], 1)

@@ -4,6 +4,7 @@ import json
 import signal
 
 import pytest
+from support import sweep_lab
 from support.accept_lab import prepare
 from support.harness import wait_until
 from support.training_lab import log, release, runs, told
@@ -122,6 +123,17 @@ def test_a_queued_one_is_accepted_under_a_running_manager(setup):
     setup.write("go")
     manager.wait()
     assert (setup.runs()[-1], runs(setup)) == ("score 1", 1)
+
+
+def test_a_sweep_goes_on_when_a_paused_run_and_a_running_one_are_accepted(setup):
+    sweep_lab.prepare(setup, {"a": "1", "b": "2", "c": "3"}, '"loss", rungs=[6]')
+    setup.write("wait.b.2")
+    manager = setup.start_manager()
+    wait_until(lambda: "a 6" in setup.runs() and "b 2" in setup.runs() and "paused" in setup.sis("why", "a"))
+    assert "Accepted a as finished at step 6.\n" in setup.sis("stop", "a", "--accept")
+    assert "at step 2" in setup.sis("stop", "b", "--accept", "--signal", "TERM")
+    assert "ERROR" not in manager.wait()
+    assert sweep_lab.winner(setup)[2] == "a 6"
 
 
 def test_what_cannot_be_accepted_is_refused_and_left_as_it_is(setup):
