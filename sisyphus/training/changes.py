@@ -35,7 +35,8 @@ class Fingerprints:
             if value not in self._tensors:
                 self._tensors[value] = list(value.parameters()), list(value.buffers())
             parameters, buffers = self._tensors[value]
-            yield sum(one._version for one in parameters if not one.is_inference())  # blind to writes through .data
+            # torch's own count of writes in place. It is not public, and blind to those through .data.
+            yield sum(getattr(one, "_version", 0) for one in parameters if not one.is_inference())
             for tensors in (parameters, buffers):
                 yield from map(_sample, tensors[:: len(tensors) // _MOST_ITEMS + 1])
         elif isinstance(value, torch.Tensor):

@@ -134,7 +134,7 @@ def test_told_not_to_resume_or_save_it_starts_afresh_and_loses_nothing(tmp_path)
 def test_timers_follow_the_first_ranks_clock_across_a_restart(tmp_path):
     assert [rank.result for rank in ranks.run(tmp_path, 2, "ask_a_clock", seconds_by_step=[40, 40, 40])] == [[2], [2]]
     assert [rank.result for rank in ranks.run(tmp_path, 2, "ask_a_clock", seconds_by_step=[10, 10, 10])] == [[5], [5]]
-    assert steps_in(tmp_path / "checkpoints") == [3]
+    assert steps_in(tmp_path / "checkpoints") == [3, 6]  # by the clock, and the last
 
 
 def test_the_jobs_sizes_outrank_the_scripts_and_a_model_group_shares_its_samples(tmp_path):
