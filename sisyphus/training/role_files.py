@@ -160,6 +160,8 @@ def save(folder: str, snapshot: Snapshot) -> Saved:
     if snapshot.is_copied:
         writer.per_thread_copy_ahead = 0  # that would use CUDA, in a new thread on GPU 0 whichever is the rank's
     with _explained(f"{folder} could not be saved", "Earlier checkpoints are untouched; check the disk and quota."):
+        if not dist.is_initialized():  # as when the last step is saved at the exit
+            warnings.filterwarnings("ignore", "torch.distributed is .*single process")
         save_from({}, storage_writer=writer, planner=snapshot, process_group=agreement.group())
     checksums = {name: hasher.checksums() for name, hasher in files.hashers.items()}
     if agreement.rank() != 0:
