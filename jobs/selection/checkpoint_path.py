@@ -62,6 +62,9 @@ class CheckpointPath(EarlyPath):
         if self.creator is not None and isinstance(holder, Job):  # the next manager wants a target's path again
             retention_of(self.creator).unpin(holder_name(holder))
 
+    def outlasts_reopening(self) -> bool:
+        return self._step is not None
+
     def versions(self) -> dict[str, str | None]:
         return series_of(self._training)
 

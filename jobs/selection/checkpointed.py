@@ -146,6 +146,7 @@ class CheckpointedJob(Job):
 
 class CheckpointTraits(Traits):
     job: CheckpointedJob
+    is_training = True
 
     @property
     def retention(self) -> Retention:

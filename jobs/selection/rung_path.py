@@ -118,7 +118,8 @@ class RungPath(EarlyPath):
         return file
 
     def why_missing(self) -> str | None:
-        if self.creator is None or not _history(self.creator).stopped:
+        history = None if self.creator is None else _history(self.creator)
+        if history is None or not history.stopped or history.open_attempt is not None:  # it may yet be accepted
             return None
         job = shlex.quote(self._training)
         return (

@@ -2,6 +2,7 @@
 
 import time
 
+from sisyphus.attempts.acceptance import as_wished
 from sisyphus.attempts.policy import as_seen_from_outside, judge
 from sisyphus.backend import Backend, Ending
 from sisyphus.backend.handles import handle_of
@@ -15,7 +16,8 @@ WITHDRAWN = Outcome(Cause.WITHDRAWN, "its manager ended before it started")
 
 
 def give_verdict(files: TaskFiles, number: int, policy: Policy, history: History, outcome: Outcome) -> bool:
-    verdict = judge(policy, history, number, outcome, time.time(), newest_step(files, policy))
+    step = newest_step(files, policy)
+    verdict = judge(policy, history, number, as_wished(files, number, policy, outcome, step), time.time(), step)
     is_last = verdict.step is Step.FAIL and verdict.marker is None and policy.resumable and not history.stopped
     if is_last and not history.submissions and (intent := history.last_intent) is not None:
         files.record_submission(intent)  # or it would look as if the user had deleted the submit log to go on

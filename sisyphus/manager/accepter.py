@@ -19,7 +19,7 @@ from sisyphus.engine import process_engine
 from sisyphus.job import Job
 from sisyphus.manager.stopper import GENTLE, PAUSE_S, Cancel, Stopper, signal_workers
 from sisyphus.model.job_progress import tasks_of
-from sisyphus.provenance.staleness import is_training
+from sisyphus.model.traits import is_training
 from sisyphus.store import archive, training_notes
 from sisyphus.store.hints import notify_managers
 from sisyphus.store.job_folder import JobFolder, folder_of

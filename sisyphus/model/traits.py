@@ -30,6 +30,8 @@ class PlannedGroup(NamedTuple):
 class Traits:
     """Those of an ordinary job. They are no methods of Job, since any name there could clash with a recipe's."""
 
+    is_training = False  # it may have checkpoints, metrics and notes
+
     def __init__(self, job: Job) -> None:
         self.job = job
 
@@ -75,6 +77,16 @@ def traits_of(job: Job) -> Traits:
     return Traits(job)
 
 
+def is_training(job: Job) -> bool:
+    """It asks only the class, so any thread may."""
+    return _is_class_of_trainings(type(job))
+
+
+@functools.cache
+def _is_class_of_trainings(kind: type[Job]) -> bool:
+    return getattr(traits_of.dispatch(kind), "is_training", False)
+
+
 class EarlyPath(Path):
     """It comes and goes while its creator runs. Once available it is whole, so no consumer waits for it to age."""
 
@@ -96,6 +108,10 @@ class EarlyPath(Path):
     def gathered(self) -> Sequence[AbstractPath]:
         """The paths that it stands for so far. Any thread may ask."""
         return ()
+
+    def outlasts_reopening(self) -> bool:
+        """Whether it stays as it is when its training goes on."""
+        return False
 
     def versions(self) -> dict[str, str | None]:
         """What can be made again under this name, and a sign of which it is now."""

@@ -12,7 +12,7 @@ from typing import Any
 from sisyphus import global_settings as gs
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, Path
-from sisyphus.model.traits import EarlyPath, Traits, traits_of
+from sisyphus.model.traits import EarlyPath, Traits, is_training, traits_of
 from sisyphus.store import snapshots, training_notes
 from sisyphus.store.job_folder import JobFolder, folder_of
 from sisyphus.store.snapshots import TaskSources
@@ -74,10 +74,6 @@ class StalenessCheck:
         return status[0] != size or digest is None or self._digest(path) not in (digest, None)
 
 
-def is_training(job: Job) -> bool:
-    return hasattr(type(job), "last_checkpoint")
-
-
 def _is_plain_output(path: AbstractPath) -> bool:
     return type(path) is Path and path.creator is not None and not is_training(path.creator)
 
@@ -131,7 +127,7 @@ def versions_of(job: Job) -> dict[str, str]:
 
 def _training_that_may_change(path: AbstractPath) -> str | None:
     """Its folder. In a saved job, where paths have no creator, it may be that of any job."""
-    if isinstance(path, EarlyPath) and getattr(path, "_step", None) is not None:  # that checkpoint stays as it is
+    if isinstance(path, EarlyPath) and path.outlasts_reopening():
         return None
     if path.creator is not None:
         return folder_of(path.creator).path if is_training(path.creator) else None

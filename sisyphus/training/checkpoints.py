@@ -24,7 +24,17 @@ from sisyphus.training import agreement, launch, role_files, saving_thread, trig
 from sisyphus.training.changes import Fingerprint, Fingerprints
 from sisyphus.training.launch import log
 from sisyphus.training.overrides import Settings
-from sisyphus.training.progress import RecoverInfo, StepInfo, as_step, flaw_of, step_after, unusable, whole_number
+from sisyphus.training.progress import (
+    RecoverInfo,
+    StepInfo,
+    as_step,
+    flaw_of,
+    saved_settings,
+    step_after,
+    unusable,
+    whole_number,
+    with_settings,
+)
 from sisyphus.training.sampler import Sampler, position_of, restore_position, skipped_by
 from sisyphus.training.snapshot import Copies, Snapshot
 from sisyphus.training.triggers import Timer, restore_timer, timer_state
@@ -143,7 +153,9 @@ class Checkpoints:
         self._settings.before_load()
         for name in names:
             role_files.load(f"{path}/{name}", self._roles.get(name))
-        self._settings.after_load(info.settings, is_foreign=os.path.dirname(path) != self._folder)
+        self._settings.after_load(
+            saved_settings(path) if self._rank == 0 else {}, is_foreign=os.path.dirname(path) != self._folder
+        )
 
     def save(self, step: StepInfo | int, *, permanent: bool = False) -> str:
         """Saves the state after `step`, unless that is done, and returns its folder. Pruning spares a permanent one.
@@ -247,10 +259,11 @@ class Checkpoints:
             skipped_samples=() if self._sampler is None else skipped_by(self._sampler),
             random_states=random_states,
             roles=self._all_roles,
-            settings=self._settings.in_effect,
         )
         snapshots = {name: role_files.snapshot_of(self._roles.get(name)) for name in self._all_roles}
-        write = functools.partial(self._write, step, snapshots, info, permanent)
+        write = functools.partial(
+            self._write, step, snapshots, with_settings(info, self._settings.in_effect), permanent
+        )
         if in_background:
             self._copy(snapshots)
             saving_thread.start(write, on_failure=self._forget_saved_step)
@@ -268,7 +281,7 @@ class Checkpoints:
     def _forget_saved_step(self) -> None:
         self._saved_step = None
 
-    def _write(self, step: StepInfo, snapshots: Mapping[str, Snapshot], info: RecoverInfo, permanent: bool) -> None:
+    def _write(self, step: StepInfo, snapshots: Mapping[str, Snapshot], info: dict[str, Any], permanent: bool) -> None:
         path = agreement.by_first_rank(lambda: writing.begin(self._folder, step.global_step, self._all_roles))
         filesystem.refresh(self._folder)  # this host may remember an earlier folder of that name
         sizes: dict[str, int] = {}
@@ -279,16 +292,18 @@ class Checkpoints:
             checksums |= {f"{name}/{file}": values for file, values in saved.checksums.items()}
         everyones = {file: values for ones in agreement.gathered(checksums) for file, values in ones.items()}
         written = role_files.Saved(sizes, {file: everyones[file] for file in sizes})
-        agreement.by_first_rank(lambda: self._finish(path, info, written, permanent))
+        agreement.by_first_rank(lambda: self._finish(step, path, info, written, permanent))
 
-    def _finish(self, path: str, info: RecoverInfo, written: role_files.Saved, permanent: bool) -> None:
+    def _finish(
+        self, step: StepInfo, path: str, info: dict[str, Any], written: role_files.Saved, permanent: bool
+    ) -> None:
         if permanent:
             writing.make_permanent(path)
         writing.finish(path, info, written.sizes, written.checksums)
         log.info("Saved %s.", path)
         if self._keep is not None:
             try:
-                writing.prune(self._folder, info.next_step.global_step - 1, self._keep)
+                writing.prune(self._folder, step.global_step, self._keep)
             except OSError as error:  # as when NFS holds on to a file that someone is reading
                 log.warning("An old checkpoint could not be deleted: %s", error)
 

@@ -48,7 +48,6 @@ class RecoverInfo(NamedTuple):
     skipped_samples: Sequence[int] = ()
     random_states: Sequence[dict[str, Any]] = ()  # by rank
     roles: Sequence[str] = ()
-    settings: Mapping[str, str] = {}  # with which its optimizers and schedulers began
 
     @classmethod
     def read(cls, checkpoint: "str | os.PathLike[str]") -> "RecoverInfo":
@@ -63,6 +62,18 @@ class RecoverInfo(NamedTuple):
     def _parse(cls, data: dict[str, Any]) -> "RecoverInfo":
         steps = {name: versioned_json.build(StepInfo, data[name]) for name in ("last_step", "next_step")}
         return versioned_json.build(cls, data | steps)
+
+
+def with_settings(info: RecoverInfo, settings: Mapping[str, str]) -> dict[str, Any]:
+    """The record to save. They are no field of the tuple, whose length users' code and job ids rest on."""
+    return {**info._asdict(), "settings": dict(settings)}
+
+
+def saved_settings(checkpoint: str) -> dict[str, str]:
+    """Those with which its optimizers and schedulers began."""
+    return (
+        versioned_json.read(f"{checkpoint}/{finding.RECOVER_INFO}", lambda data: dict(data.get("settings", {}))) or {}
+    )
 
 
 def unusable(path: str, flaw: str) -> UserError:

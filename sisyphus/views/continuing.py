@@ -11,7 +11,7 @@ from sisyphus import global_settings as gs
 from sisyphus.checkpoints import finding
 from sisyphus.job import Job, created_jobs
 from sisyphus.manager.liveness import stand_in
-from sisyphus.provenance.staleness import is_training
+from sisyphus.model.traits import is_training
 from sisyphus.store.argument_records import ABSENT, value_of
 from sisyphus.views.comparison import Change, Comparer, JobArguments, siblings, words_of
 from sisyphus.views.search import Names

@@ -16,8 +16,8 @@ from sisyphus.graph import OutputPath, OutputReport, OutputTarget, SISGraph, add
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, availability_hook
 from sisyphus.manager.scheduler import FAILED, JobStatus
-from sisyphus.model.traits import EarlyPath, traits_of
-from sisyphus.provenance.staleness import StalenessCheck, is_training
+from sisyphus.model.traits import EarlyPath, is_training, traits_of
+from sisyphus.provenance.staleness import StalenessCheck
 from sisyphus.store.job_folder import folder_of
 from sisyphus.views.states import StateReader, broken_by, creators_of, has_paused, inputs_of, real, with_hooks
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from sisyphus import global_constants as s
 from sisyphus.job import Job
 from sisyphus.job_path import Variable
-from sisyphus.provenance.staleness import is_training
+from sisyphus.model.traits import is_training
 from sisyphus.store import literals
 from sisyphus.store.argument_records import ABSENT, Tree, is_path, job_of, value_of, varying
 from sisyphus.store.job_folder import folder_of

@@ -5,7 +5,7 @@ import contextlib
 from sisyphus.attempts.policy import saved_step
 from sisyphus.base.versioned_json import passing_over_newer
 from sisyphus.job import Job
-from sisyphus.provenance.staleness import is_training
+from sisyphus.model.traits import is_training
 from sisyphus.store import training_notes
 from sisyphus.store.job_folder import folder_of
 from sisyphus.store.job_records import JobRecords

@@ -118,9 +118,8 @@ class Conclusion:
         if outcome.cause is Cause.SUCCEEDED:
             one_host = gang.latest is not None and len(set(gang.latest.roster.hosts)) == 1
             JobFolder(self._files.job_folder).record_output_sizes(outputs if one_host else None)
-            if (
-                self._policy.checkpoints is not None
-            ):  # a reopening, or an acceptance that came to nothing, may leave one
+            # A reopening, or an acceptance that came to nothing, may have left the record.
+            if self._policy.checkpoints is not None:
                 training_notes.set_cut_short(self._files.job_folder, None)
         else:
             step = newest_step(self._files, self._policy)

@@ -12,6 +12,15 @@ PRIVATE = re.compile(r"_(?!_|sis_)")  # `_sis_` is the framework's share of the 
 OF_THE_STANDARD_LIBRARY = {
     *("_asdict", "_field_defaults", "_fields", "_make", "_replace"),
     *("_SubParsersAction", "_actions", "_exit", "_getframe", "_ncallbacks", "_run_exitfuncs", "_shutdown"),
+    "_run_module_as_main",
+}
+# Trainer and Lightning have no public way to these.
+OF_THE_FRAMEWORKS = {
+    "_can_stop_early",
+    "_data_fetcher",
+    "_load_from_checkpoint",
+    "_save_checkpoint",
+    "_should_check_val_fx",
 }
 
 
@@ -53,7 +62,7 @@ class PlainNames(_ListsFaults):
             if file.parent.name == "sisyphus" and "__all__" not in defined and not stem.name.startswith("global_"):
                 yield f"{file}: a module at the root is public, and lists its names in __all__"
             for line, name in _taken_from_others(tree, defined):
-                if PRIVATE.match(name) and name not in OF_THE_STANDARD_LIBRARY:
+                if PRIVATE.match(name) and name not in OF_THE_STANDARD_LIBRARY | OF_THE_FRAMEWORKS:
                     yield f"{file}:{line}: {name} belongs to another module"
 
 
