@@ -4,12 +4,17 @@ SEEDS ?= 1-10000
 BIN := .venv/bin
 PEERS := build/benchmarks/peers
 
-.PHONY: demo test test-unit test-as-user test-cluster test-gpu simulate chaos bench bytecode lint install clean
+.PHONY: demo fine-tune test test-unit test-as-user test-cluster test-gpu simulate chaos bench bytecode lint install clean
 
 demo: install
 	$(BIN)/sis manager config.py </dev/null
 	@echo
 	@cat output/report.txt
+
+fine-tune: .venv/.fine-tune
+	$(BIN)/sis manager recipes/fine_tuning/config.py </dev/null
+	@echo
+	@cat output/fine_tuning/report.txt
 
 test: bytecode
 	$(BIN)/pytest -n 3 --dist worksteal $(PYTEST_ARGS)
@@ -58,6 +63,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/mypy --no-namespace-packages --cache-dir .mypy_cache/scripts recipes/language_model/scripts/*.py
 	$(BIN)/mypy --no-namespace-packages --cache-dir .mypy_cache/scripts recipes/actor_learner/scripts/*.py
+	$(BIN)/mypy --no-namespace-packages --cache-dir .mypy_cache/scripts recipes/fine_tuning/scripts/*.py
 	$(BIN)/lint-imports
 
 install: .venv/.installed
@@ -65,6 +71,10 @@ install: .venv/.installed
 .venv/.installed: pyproject.toml setup.py constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[torch]'
+	touch $@
+
+.venv/.fine-tune: .venv/.installed recipes/fine_tuning/requirements.txt
+	$(BIN)/pip install --quiet --constraint constraints.txt --requirement recipes/fine_tuning/requirements.txt
 	touch $@
 
 .venv/.dev: .venv/.installed
