@@ -386,7 +386,7 @@ def test_a_frameworks_script_resumes_warm(warm, setup, framework, library):
 
     def standbys():
         below = (child for rank in cold for child in psutil.Process(rank["parent"]).children())
-        found = (child for child in below if any(word.endswith(script) for word in child.cmdline()))
+        found = (child for child in below if any(word.endswith("warm_start.py") for word in child.cmdline()))
         return [process for process in found if process.pid not in {rank["pid"] for rank in cold}]
 
     wait_until(lambda: len(standbys()) == 2 and all(map(is_waiting, standbys())), 400)
