@@ -63,7 +63,7 @@ def run(context: Context) -> int:
             f"No job's class, id, alias or output matches {options.pattern!r}. "
             f"`{context.command('find', '.')}` lists them all."
         )
-    rows = table(context.overview, context.names, jobs, options.metric)
+    rows = table(context.overview, context.names.short, jobs, options.metric)
     found = arranged(rows, options.mean_over, sort, options.descending)
     if options.csv:
         text = io.StringIO()

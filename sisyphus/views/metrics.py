@@ -1,8 +1,8 @@
 """Reads the metrics that a user has asked for, as NAME, NAME:min or NAME:max."""
 
+import itertools
 import logging
 import math
-import operator
 from collections.abc import Collection, Mapping, Sequence
 
 from sisyphus.base.errors import BadValue
@@ -11,7 +11,7 @@ from sisyphus.base.versioned_json import passing_over_newer
 from sisyphus.job import Job
 from sisyphus.store import metrics_file
 from sisyphus.store.job_folder import folder_of
-from sisyphus.store.metrics_file import Point
+from sisyphus.store.metrics_file import Curve, Point
 from sisyphus.views.states import passing_over_denial
 
 _BEST = {"min": min, "max": max}
@@ -41,16 +41,20 @@ def _latest(job: Job, names: Collection[str]) -> dict[str, Point]:
 
 
 def _best(job: Job, wanted: Sequence[str]) -> dict[str, Point]:
-    """Of equals the earliest, and NaN only if there is nothing else."""
     found = {}
     with passing_over_denial(job._sis_id()), passing_over_newer():
-        curves = metrics_file.curves(_file(job), {typed.rpartition(":")[0] for typed in wanted})
+        curves = metrics_file.Follower(_file(job), {typed.rpartition(":")[0] for typed in wanted}).curves()
         for typed in wanted:
             name, _, mode = typed.rpartition(":")
             if name in curves:
-                numbers = (point for point in curves[name] if not math.isnan(point.value))
-                found[typed] = _BEST[mode](numbers, key=operator.attrgetter("value"), default=curves[name][-1])
+                found[typed] = best_of(curves[name], mode)
     return found
+
+
+def best_of(curve: Curve, mode: str) -> Point:
+    """Of equals the earliest, and NaN only if there is nothing else."""
+    best = _BEST[mode](itertools.filterfalse(math.isnan, curve.values), default=None)
+    return curve[-1 if best is None else curve.values.index(best)]
 
 
 def _refuse(trainings: Mapping[Job, bool], unknown: Sequence[str]) -> None:

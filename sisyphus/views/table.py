@@ -3,7 +3,7 @@
 import functools
 import os
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sisyphus import global_constants as s
@@ -17,8 +17,7 @@ from sisyphus.store.job_records import JobRecords
 from sisyphus.views.attempts import attempts
 from sisyphus.views.comparison import JobArguments
 from sisyphus.views.metrics import metrics_of
-from sisyphus.views.search import Names
-from sisyphus.views.snapshot import Overview, class_of
+from sisyphus.views.snapshot import Snapshot, class_of
 from sisyphus.views.states import passing_over_denial
 from sisyphus.views.trainings import cut_short_at, paused_at
 
@@ -53,19 +52,19 @@ class Row(NamedTuple):
     metric_spreads: Mapping[str, Spread] = {}
 
 
-def table(overview: Overview, names: Names, jobs: Sequence[Job], metrics: Sequence[str] = ()) -> list[Row]:
-    arguments, trainings = _arguments(jobs), _trainings(overview, jobs)
-    points = metrics_of({job: overview.is_finished(job) for job in trainings.values()}, metrics)
+def table(snapshot: Snapshot, name_of: Callable[[Job], str], jobs: Sequence[Job], metrics: Sequence[str] = ()) -> list[Row]:
+    arguments, trainings = _arguments(jobs), _trainings(snapshot, jobs)
+    points = metrics_of({job: snapshot.status(job).state == s.STATE_FINISHED for job in trainings.values()}, metrics)
     gpu_hours = functools.cache(_gpu_hours)
 
     def row(job: Job) -> Row:
         training = trainings.get(job)
-        state = None if training is None else overview.state(training)
+        state = None if training is None else snapshot.status(training).state
         found = {} if training is None else points[training]
         return Row(
             job._sis_id(),
-            names.short(job),
-            overview.state(job),
+            name_of(job),
+            snapshot.status(job).state,
             arguments[job._sis_id()],
             dict(_variables(job)),
             gpu_hours(job),
@@ -80,11 +79,11 @@ def table(overview: Overview, names: Names, jobs: Sequence[Job], metrics: Sequen
     return list(map(row, jobs))
 
 
-def _trainings(overview: Overview, jobs: Sequence[Job]) -> dict[Job, Job]:
+def _trainings(snapshot: Snapshot, jobs: Sequence[Job]) -> dict[Job, Job]:
     """A training's is itself. Another job's is the only one that it uses, directly or through other such jobs."""
     nearest: dict[Job, set[Job]] = {}
-    for job in overview.reachable(jobs, lambda one: () if is_training(one) else overview.creators(one)):
-        behind = (training for source in overview.creators(job) for training in nearest[source])
+    for job in snapshot.reachable(jobs, lambda one: () if is_training(one) else snapshot.creators(one)):
+        behind = (training for source in snapshot.creators(job) for training in nearest[source])
         nearest[job] = {job} if is_training(job) else set(behind)
     found = {job: nearest[job] for job in jobs if nearest.get(job)}
     shared = set.intersection(*found.values()) if found else set()  # such as a reference model

@@ -162,7 +162,7 @@ def _jobs_table(jobs: list[Job]) -> Table:
     """Jobs of one class are compared, as by `sis table`."""
     shown = jobs[:_MOST_ROWS]
     overview = _look_at(shown)
-    rows = table(overview, Names(overview), shown)
+    rows = table(overview, Names(overview).short, shown)
     is_sweep = len(set(map(type, shown))) == 1
     arguments = list(dict.fromkeys(key for row in rows for key in row.arguments))[:_MOST_COLUMNS] if is_sweep else []
     variables = list(dict.fromkeys(key for row in rows for key in row.variables))[:_MOST_COLUMNS]

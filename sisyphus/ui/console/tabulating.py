@@ -52,7 +52,7 @@ def table(
             raise BadValue(f"tk.table got {wrong[0]!r} for {name}. Give a name as a string.")
     named = _named(jobs)
     overview = Overview(graph_for(list(named)), process_engine())
-    rows = rows_of.table(overview, Names(overview), list(named), metrics)
+    rows = rows_of.table(overview, Names(overview).short, list(named), metrics)
     rows = [row._replace(name=name or row.name) for row, name in zip(rows, named.values(), strict=True)]
     found = arranged(rows, folded, sort, descending)
     return _Rows({name: cells.get(name) for name in found.columns} for cells in found.cells)

@@ -5,7 +5,6 @@ import random
 
 import pytest
 
-from sisyphus.base import versioned_json
 from sisyphus.store import metrics_file
 
 NAMES = ["loss", "eval/loss", 'a"b: 1,', "größe", "rewind", "step", "top1", "top5"]
@@ -27,26 +26,26 @@ def test_all_ways_of_reading_agree_after_rewinds_repeats_and_torn_lines(tmp_path
             logged.update(names := chance.sample(NAMES, 2))
             metrics_file.append(path, step, {name: chance.choice([math.inf, chance.random()]) for name in names})
         whole, wanted = metrics_file.curves(path), chance.sample(NAMES, 3)
-        assert follower.curves() == whole
+        assert {name: list(curve) for name, curve in follower.curves().items()} == whole
         assert metrics_file.curves(path, wanted) == {name: whole[name] for name in wanted if name in whole}
         assert metrics_file.latest(path, wanted) == {name: whole[name][-1] for name in wanted if name in whole}
         assert metrics_file.logged_names(path) == logged
 
 
 def test_only_the_lines_that_matter_are_parsed(tmp_path, monkeypatch):
-    path, parsed, decode = str(tmp_path / "metrics.jsonl"), [], versioned_json.decode
+    path, parsed, parse = str(tmp_path / "metrics.jsonl"), [], metrics_file._parse
     metrics_file.append(path, 0, {"rare": 7})
     for step in range(1, 500):
         metrics_file.append(path, step, {"loss": 1 / step})
     follower = metrics_file.Follower(path, ["loss"])
-    follower.curves()
+    earlier = follower.curves()
     metrics_file.append(path, 500, {"loss": 0})
 
-    monkeypatch.setattr(versioned_json, "decode", lambda line, *rest: parsed.append(line) or decode(line, *rest))
+    monkeypatch.setattr(metrics_file, "_parse", lambda record: parsed.append(record) or parse(record))
     assert metrics_file.latest(path, ["rare"])["rare"].value == 7
     assert metrics_file.latest(path, ["loss"])["loss"].step == 500
     assert len(follower.curves()["loss"]) == 500
-    assert len(parsed) == 3
+    assert len(parsed) == 3 and len(earlier["loss"]) == 499
 
 
 def test_a_follower_starts_over_when_another_file_takes_the_place(tmp_path):
