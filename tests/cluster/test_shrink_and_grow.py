@@ -173,15 +173,16 @@ def test_on_ray_it_waits_for_min_nodes_without_holding_any_and_starts_with_no_ma
     steps(ray, f'tk.register_output("a", Step("a", action={action!r}, rqmt={rqmt | {"nodes": 2}}).out)')
     first = ray.start_manager()
     wait_until(lambda: len(ray.runs()) == 2)
+    first.kill()
     prepare(ray, f"nodes=3, min_nodes=2, rqmt={rqmt}, recover=Recovery()", "meet()")
     second = ray.start_manager()
-    wait_until(lambda: len(ray.groups()) == 2 and "Ray has not placed it yet" in second.output)
+    wait_until(lambda: len(ray.groups()) == 2)
     second.kill()
+    ray.await_waiting_group()
     steps(ray, f'tk.register_output("b", Step("b", rqmt={rqmt}).out)')
     ray.manager()
     assert runs(ray) == 0
     ray.write("go")
-    first.wait()
     wait_until(lambda: has(ray, "finished"))
     await_nothing_left(ray)
 

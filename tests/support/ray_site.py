@@ -46,6 +46,14 @@ while True:
     time.sleep(0.2)
 """
 
+AWAIT_WAITING_GROUP = """
+import time, ray
+
+ray.init(address="10.77.0.100:6379", logging_level="error")
+while not any(group["state"] == "PENDING" for group in ray.util.placement_group_table().values()):
+    time.sleep(0.1)
+"""
+
 
 class RaySite(HostsSite):
     def settings(self, text=""):
@@ -58,6 +66,9 @@ class RaySite(HostsSite):
     def await_idle_cluster(self, clear=False):
         """For a test that runs alone: all nodes are there, and neither groups nor actors. Earlier tests leave some."""
         self.sis("-c", AWAIT_IDLE_CLUSTER, *["clear"] * clear, command=[sys.executable])
+
+    def await_waiting_group(self):
+        self.sis("-c", AWAIT_WAITING_GROUP, command=[sys.executable])
 
     def await_release(self):
         """Until Ray has removed each of them. The output says nothing: Ray prints news of dead nodes at any time."""

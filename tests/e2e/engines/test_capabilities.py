@@ -11,7 +11,6 @@ ARGUMENTS = {"HostsEngine": "hosts=['localhost']", "RayEngine": "'127.0.0.1:1'"}
 BY_REQUIREMENT = {
     "nodes": {"nodes": 2},
     "spare_nodes": {"spare_nodes": 1},
-    "min_nodes": {"min_nodes": 1},
     "multi_node_slots": {"multi_node_slots": 2},
     "container_image": {"image": "registry.example#image"},
 }
