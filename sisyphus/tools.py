@@ -46,6 +46,9 @@ def sh(
         logging.info("Run in shell%s: %s", " (capture output)" if capture_output else "", command)
     if executable is None and pipefail:
         command = f"set -ueo pipefail && {command}"
+    log_offset = 0
+    with contextlib.suppress(OSError):
+        log_offset = os.fstat(2).st_size
     result = subprocess.run(
         command,
         shell=True,
@@ -53,8 +56,10 @@ def sh(
         stdout=subprocess.PIPE if capture_output else None,
         stderr=subprocess.STDOUT if include_stderr else None,
     )
-    if result.returncode not in except_return_codes:
-        result.check_returncode()
+    if result.returncode and result.returncode not in except_return_codes:
+        error = subprocess.CalledProcessError(result.returncode, command, result.stdout)
+        vars(error)["log_offset"] = log_offset  # so that no earlier command's words are taken for the cause
+        raise error
     return result.stdout.decode() if capture_output else None
 
 

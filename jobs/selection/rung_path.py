@@ -30,6 +30,7 @@ class RungPath(EarlyPath):
     """Saved jobs name this class and module. In them it has no creator, and holds the result that a manager saw."""
 
     creator: RecoverableJob | None
+    accepts_failure = True
     _has_arrived = False
     _failure = ""
     _versions_at_arrival: Mapping[str, str | None] = MappingProxyType({})

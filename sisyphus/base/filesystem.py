@@ -272,12 +272,12 @@ def age_s(path: str) -> float:
         return float("inf")
 
 
-def tail(path: str, lines: int) -> str:
-    """The last lines of a file of any size; for 0, as many as the limit allows."""
+def tail(path: str, lines: int, start: int = 0) -> str:
+    """The last lines of a file of any size; for 0, as many as the limit allows. None begins before `start`."""
     try:
         with open(path, "rb") as file:
             most = _LONGEST_TAIL if lines else LONGEST_LOG_TAIL
-            file.seek(max(0, file.seek(0, os.SEEK_END) - most))
+            file.seek(max(start, file.seek(0, os.SEEK_END) - most))
             text = file.read(2 * most).decode(errors="replace")
     except OSError:
         return ""

@@ -33,9 +33,13 @@ def run(context: Context) -> int:
 def _lines(context: Context, found: Summary) -> Iterator[str]:
     limit = None if context.options.all else _MOST_LISTED
     quiet = () if context.options.all else (s.STATE_WAITING, s.STATE_FINISHED)
-    jobs = [(job.state, job.name, describe(job)) for job in found.jobs if job.state not in quiet or _stands_out(job)]
-    jobs += [(s.STATE_INPUT_MISSING, "", path) for path in found.missing_inputs]
     names = {job.id: job.name for job in found.jobs}
+    jobs = [
+        (job.state, job.name, f"blocked by {names.get(by, by)}" if (by := job.blocked_by) else describe(job))
+        for job in found.jobs
+        if job.state not in quiet or _stands_out(job)
+    ]
+    jobs += [(s.STATE_INPUT_MISSING, "", path) for path in found.missing_inputs]
     outputs = [
         (one.state, one.name, f"waits for {names.get(one.waits_for, one.waits_for)}" if one.waits_for else "")
         for one in found.outputs
@@ -51,7 +55,7 @@ def _lines(context: Context, found: Summary) -> Iterator[str]:
 
 
 def _stands_out(job: JobRow) -> bool:
-    return bool(job.stale and gs.WARNING_STALE_JOBS) or job.cut_short_at is not None
+    return bool(job.stale and gs.WARNING_STALE_JOBS) or job.cut_short_at is not None or bool(job.blocked_by)
 
 
 def _shortened(rows: list[tuple[str, str, str]], limit: int | None) -> Iterator[tuple[str, str, str]]:
@@ -81,4 +85,5 @@ def describe(job: JobRow) -> str:
     if job.gpus_idle_hours is not None:
         facts.append(f"GPUs IDLE for {duration(job.gpus_idle_hours)}")
     task = f"task {job.task}" if job.task not in (None, "run") else None
-    return "; ".join(filter(None, [task, cut_short_text(job.cut_short_at), *facts, job.info, job.reason]))
+    blocks = None if job.blocks is None else str(job.blocks)
+    return "; ".join(filter(None, [task, cut_short_text(job.cut_short_at), *facts, job.info, job.reason, blocks]))

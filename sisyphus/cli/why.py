@@ -99,9 +99,11 @@ def _in_brief(cause: RootCause) -> tuple[object, ...]:
 def _in_full(cause: RootCause) -> Iterator[str]:
     job = cause.job
     yield f"{cause.state}  {one_line(cause.path) if job is None else f'{one_line(job.name)}  {job.folder}'}"
-    if job is not None and (facts := describe(job._replace(reason=None))):
+    if job is not None and (facts := describe(job._replace(reason=None, blocks=None))):
         yield f"  {one_line(facts)}"
     yield from (f"  {line}" for line in (cause.reason or "").splitlines())
+    if job is not None and job.blocks is not None:
+        yield f"  It {one_line(job.blocks)}."
     if cause.log is not None:
         yield f"  The end of {cause.log}" + ("" if cause.rank is None else f" (rank {cause.rank} failed first)") + ":"
         yield from (f"    | {line}" for line in cause.log_tail)

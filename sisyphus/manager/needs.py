@@ -97,6 +97,13 @@ class Needs:
             elif isinstance(watch.path, EarlyPath):
                 self.watched[key] = watch._replace(why_missing=why_missing(watch.path))
 
+    def is_open(self, path: AbstractPath) -> bool:
+        """Whether it is still waited for. Any thread may ask."""
+        if path.creator is None or not follows_creator(path):
+            return _key_of(path) in self.watched
+        creator = self.jobs.get(path.creator._sis_id(), path.creator)
+        return not creator._sis_is_finished or ("file", path.get_path()) in self.watched
+
     def missing(self) -> list[WatchedPath]:
         """The watched paths that no job is going to make."""
         return [watch for watch in self.watched.values() if _is_missing(watch)]

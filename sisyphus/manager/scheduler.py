@@ -3,11 +3,14 @@
 import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from sisyphus import global_constants as s
 from sisyphus.attempts.policy import ACTIVE, TO_SUBMIT, Status
 from sisyphus.manager import events as e
+
+if TYPE_CHECKING:
+    from sisyphus.job_path import AbstractPath
 
 FAILED = (s.STATE_ERROR, s.STATE_INTERRUPTED_NOT_RESUMABLE, s.STATE_RETRY_ERROR)
 # A task has the first of these that any of its ids has.
@@ -82,7 +85,7 @@ def job_state(job: JobFacts) -> str:
 
 
 class JobStatus(NamedTuple):
-    """One job's part of a snapshot. It holds plain values only."""
+    """One job's part of a snapshot. Nothing in it changes."""
 
     state: str
     task: str | None = None  # the name of the first unfinished one, once the job has a folder
@@ -90,6 +93,7 @@ class JobStatus(NamedTuple):
     broken: str = ""
     info: str | None = None  # what the job's hooks said, if it runs and they were asked
     fraction: float | None = None
+    open_inputs: Sequence["AbstractPath"] = ()  # of a waiting job
 
     def ids_in(self, *states: str) -> list[int]:
         return [task_id for task_id, status in sorted(self.ids.items()) if status.state in states]

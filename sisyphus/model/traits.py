@@ -91,6 +91,7 @@ class EarlyPath(Path):
     """It comes and goes while its creator runs. Once available it is whole, so no consumer waits for it to age."""
 
     horizon: int | None = None  # the step of its training beyond which it needs nothing; None is the end
+    accepts_failure = False  # the wait for it ends also if its creator fails
 
     # Only a manager calls these three, and only they write.
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
@@ -27,6 +27,9 @@ from sisyphus.store.job_records import JobRecords
 from sisyphus.store.records import Rqmt, Step
 from sisyphus.store.task_files import History
 from sisyphus.task import Task, files_of, job_of, needs_of, policy_of, recorded_task, set_pause, twin_of
+
+if TYPE_CHECKING:
+    from sisyphus.manager.driver import Driver
 
 _FINISHED = job_status(JobFacts(finished=True), ())
 
@@ -108,7 +111,9 @@ class StateReader:
                 self._gather(job, facts)
             except Exception as error:
                 facts.broken, facts.denied = describe_exception(error), is_denial(error)
-            self.statuses[job_id] = job_status(facts, [task.name() for task in self.tasks.get(job_id, ())])
+            status = job_status(facts, [task.name() for task in self.tasks.get(job_id, ())])
+            is_waiting = status.state == s.STATE_WAITING
+            self.statuses[job_id] = status._replace(open_inputs=self._open_inputs[job_id]) if is_waiting else status
         return self.statuses[job_id]
 
     def _gather(self, job: Job, facts: JobFacts) -> None:
@@ -186,6 +191,16 @@ class StateReader:
         for task_id in task.task_ids()[:1]:
             with contextlib.suppress(CannotPlace):  # no answer is not "no"
                 plan_submission(self.engine, task, task_id, History())
+
+
+def known_status(driver: "Driver", job_id: str) -> JobStatus:
+    """As a manager knows it. Any thread may ask."""
+    if job_id not in driver.scheduler.jobs:
+        return JobStatus(s.STATE_WAITING)
+    status = driver.agenda.status(job_id)
+    if status.state != s.STATE_WAITING:
+        return status
+    return status._replace(open_inputs=list(filter(driver.needs.is_open, inputs_of(driver.agenda.job(job_id)))))
 
 
 def broken_by(error: Exception) -> JobStatus:

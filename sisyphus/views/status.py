@@ -12,16 +12,17 @@ from sisyphus.attempts.observer import workers_of
 from sisyphus.base.errors import describe_denial
 from sisyphus.base.notices import counted
 from sisyphus.job import Job
-from sisyphus.job_path import AbstractPath
 from sisyphus.manager.scheduler import JobStatus
+from sisyphus.model.traits import EarlyPath
 from sisyphus.store import metrics_file
 from sisyphus.store.gang_files import RegistryFiles, Roster
 from sisyphus.store.job_folder import folder_of
 from sisyphus.store.task_files import Attempt, TaskFiles
 from sisyphus.views.attempts import amount
+from sisyphus.views.blocking import Blocked, Blocking, Culprit, blocking_of
 from sisyphus.views.search import Names
-from sisyphus.views.snapshot import BY_URGENCY, Overview, aliases, is_output, output_name, urgency
-from sisyphus.views.states import creators_of, with_hooks
+from sisyphus.views.snapshot import BY_URGENCY, Overview, aliases, is_output, is_stuck, output_name, urgency
+from sisyphus.views.states import with_hooks
 from sisyphus.views.trainings import cut_short_at, paused_at
 
 _MOST_IDS_READ = 200
@@ -51,6 +52,8 @@ class JobRow(NamedTuple):
     full_size: int | None = None
     paused_at: int | None = None  # the step
     cut_short_at: int | None = None
+    blocks: Blocked | None = None  # if it needs the user
+    blocked_by: str | None = None  # if it waits for such a job, or for a missing input: the id or path
 
 
 class OutputRow(NamedTuple):
@@ -70,13 +73,15 @@ class Summary(NamedTuple):
 def summary(overview: Overview, names: Names) -> Summary:
     """Leaves out the unfinished jobs that only finished ones use, unless they are paused."""
     jobs = list(filter(overview.is_shown, overview.jobs))
-    rows = sorted((job_row(overview, names, job) for job in jobs), key=lambda row: urgency(row.state))
+    blocking = blocking_of(overview)
+    rows = [with_blocking(job_row(overview, names, job), job, blocking) for job in jobs]
+    rows.sort(key=lambda row: urgency(row.state))
     open_paths = [path for job in jobs for path in overview.open_inputs(job)]
     open_paths += [p for target in overview.targets for p in target.required_full_list if not overview.is_available(p)]
     missing = sorted({path.get_path() for path in open_paths if overview.is_missing(path)})
     counts = Counter(row.state for row in rows) + Counter({s.STATE_INPUT_MISSING: len(missing)})
     by_urgency = {state: counts[state] for state in BY_URGENCY if counts[state]}
-    return Summary(by_urgency, rows, output_rows(overview), missing)
+    return Summary(by_urgency, rows, output_rows(overview, blocking=blocking), missing)
 
 
 def job_row(overview: Overview, names: Names, job: Job) -> JobRow:
@@ -87,6 +92,14 @@ def job_row(overview: Overview, names: Names, job: Job) -> JobRow:
     if status.task is None:
         return row._replace(reason=status.broken.rpartition("\n")[2] or None, stale=overview.why_stale(job))
     return with_task(row, job, with_hooks(job, status), _MOST_IDS_READ)
+
+
+def with_blocking(row: JobRow, job: Job, blocking: Blocking) -> JobRow:
+    if is_stuck(row.state) or row.state == s.STATE_HOLD:
+        return row._replace(blocks=blocking.blocked_by(job))
+    if row.state == s.STATE_WAITING and (culprit := blocking.culprit(job)).needs_user:
+        return row._replace(blocked_by=culprit.subject)
+    return row
 
 
 def with_task(row: JobRow, job: Job, status: JobStatus, most_ids: int) -> JobRow:
@@ -145,25 +158,17 @@ def _fraction(status: JobStatus, row: JobRow) -> float | None:
     return None if fraction is None or math.isnan(fraction) else min(1, max(0, fraction))
 
 
-def output_rows(overview: Overview, wanted: Callable[[str], object] = lambda name: True) -> list[OutputRow]:
-    obstacles: dict[str, tuple[int, str]] = {}  # by job: the most urgent thing upstream, so each edge costs once
-
-    def obstacle(path: AbstractPath) -> tuple[int, str]:
-        if path.creator is None or overview.is_missing(path):
-            return urgency(s.STATE_INPUT_MISSING), path.get_path()
-        return obstacles.get(path.creator._sis_id(), (urgency(s.STATE_WAITING), path.creator._sis_id()))
-
-    targets = [target for target in overview.targets if is_output(target) and wanted(output_name(target))]
-    roots = creators_of(path for target in targets for path in target.required_full_list)
-    for job in overview.reachable(roots, overview.awaited):
-        own = (urgency(overview.state(job)), job._sis_id())
-        obstacles[job._sis_id()] = min(map(obstacle, overview.open_inputs(job)), default=own)
-    rows = []
-    for target in targets:
+def output_rows(
+    overview: Overview, wanted: Callable[[str], object] = lambda name: True, blocking: Blocking | None = None
+) -> list[OutputRow]:
+    blocking, rows = blocking or blocking_of(overview), []
+    for target in (target for target in overview.targets if is_output(target) and wanted(output_name(target))):
         paths = target.required_full_list
         open_paths = [path for path in paths if not overview.is_available(path)]
-        rank, subject = min(map(obstacle, open_paths), default=(urgency(s.STATE_FINISHED), ""))
+        gathered = (one for path in open_paths if isinstance(path, EarlyPath) for one in path.gathered())
+        culprit = blocking.culprit_of_paths([*open_paths, *(one for one in gathered if not overview.is_available(one))])
+        state, subject = culprit or Culprit(s.STATE_WAITING if open_paths else s.STATE_FINISHED, "")
         creator = paths[0].creator if len(paths) == 1 else None
         job_id = None if creator is None else creator._sis_id()
-        rows.append(OutputRow(output_name(target), BY_URGENCY[rank], job_id, subject or None))
+        rows.append(OutputRow(output_name(target), state, job_id, subject or None))
     return sorted(rows, key=lambda row: (urgency(row.state), row.name))

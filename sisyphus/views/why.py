@@ -20,13 +20,14 @@ from sisyphus.store.records import Cause
 from sisyphus.store.task_files import TaskFiles
 from sisyphus.views import job_logs
 from sisyphus.views.attempts import AttemptRow, attempts
+from sisyphus.views.blocking import blocking_of
 from sisyphus.views.comparison import siblings
 from sisyphus.views.goodput import Goodput, losses
 from sisyphus.views.plan import plan
 from sisyphus.views.search import Names
 from sisyphus.views.snapshot import Overview, urgency
 from sisyphus.views.states import real, why_inaccessible
-from sisyphus.views.status import JobRow, job_row
+from sisyphus.views.status import JobRow, job_row, with_blocking
 
 _MOST_EXAMINED = 50  # further causes are only named
 
@@ -63,6 +64,7 @@ class Why:
     def __init__(self, overview: Overview, names: Names, command: Callable[..., str]) -> None:
         """`command` makes a command line of the words after `sis`."""
         self._overview = overview
+        self._blocking = blocking_of(overview)
         self._names = names
         self._command = command
         self._manager = command("manager", "-r")
@@ -70,7 +72,7 @@ class Why:
     def causes(self, job: Job) -> list[RootCause]:
         """The most urgent first. A job that waits for nothing is its own cause."""
         overview = self._overview
-        upstream = overview.reachable([job], overview.awaited)
+        upstream = overview.reachable([job], self._blocking.awaited)
         missing = {
             path.get_path(): (path, user)
             for user in upstream
@@ -109,6 +111,7 @@ class Why:
 
     def _of_job(self, job: Job, examine: bool) -> RootCause:
         status, row = self._overview.status(job), job_row(self._overview, self._names, job)
+        row = with_blocking(row, job, self._blocking)
         cause = RootCause(status.state, row, reason=status.broken or row.reason)
         if not examine or status.state == s.STATE_INACCESSIBLE:
             return cause

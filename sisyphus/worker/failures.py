@@ -8,12 +8,15 @@ from sisyphus.attempts.logs import BANNER_MARK
 from sisyphus.base import filesystem
 from sisyphus.base.ipc import STOP_SIGNALS
 from sisyphus.store.records import Cause, Outcome
+from sisyphus.worker.error_lines import with_cause
 
 KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # as Python and as a shell report it
 # How torch reports that some other rank has died. That one is the failure worth showing, and it may exit later.
 _ECHO = re.compile(r"Connection (closed|reset) by peer|Broken pipe|ncclRemoteError|remote process exited|DistNetworkE")
+_BANNER = re.compile(rf"^{BANNER_MARK}.*, Uphill .*(?:\n\$ .*)?", re.MULTILINE)
 _ECHO_PATIENCE_S = 10
 _LAST_LINES = 60  # NCCL adds its C++ stack below the message
+LINES_SEARCHED = 2000  # for a cause; each state of a progress bar is one
 
 
 class Failures:
@@ -37,6 +40,21 @@ class Failures:
 def last_words(log: str) -> str:
     """The end of what the latest process wrote there."""
     return f"\n{filesystem.tail(log, _LAST_LINES)}".rpartition(f"\n{BANNER_MARK}")[2]
+
+
+def without_banner(text: str) -> str:
+    """What follows the last banner, and the command in it."""
+    return _BANNER.split(text)[-1]
+
+
+def outcome_of_exit(subject: str, status: int, log: str | None) -> Outcome:
+    """With the cause that its log shows."""
+    outcome = outcome_of_status(subject, status)
+    if outcome.cause is not Cause.FAILED or log is None:
+        return outcome
+    output = without_banner(filesystem.tail(log, LINES_SEARCHED))
+    # sys.exit("text") gives 1.
+    return outcome._replace(detail=with_cause(outcome.detail, output, trust_last_line=status == 1))
 
 
 def outcome_of_status(subject: str, status: int) -> Outcome:

@@ -20,7 +20,7 @@ from sisyphus.store.gang_files import DONE, GenerationFiles
 from sisyphus.store.records import Cause, Outcome
 from sisyphus.worker import rank_shim
 from sisyphus.worker.children import Children
-from sisyphus.worker.failures import Failures, outcome_of_status
+from sisyphus.worker.failures import Failures, outcome_of_exit
 from sisyphus.worker.processes import LAUNCHER, OPTIONAL, RANK, WORKER, ProcessSpec
 from sisyphus.worker.standbys import Standbys
 from sisyphus.worker.task_process import Assignment
@@ -330,13 +330,13 @@ class NodeProcesses:
     def _note_end_of_task(self, status: int, now: float) -> None:
         self._task_pid, self._is_task_waiting = None, False
         if not self._has_reported:
-            outcome = outcome_of_status(f"the task's process{self._place}", status)
+            outcome = outcome_of_exit(f"the task's process{self._place}", status, self._log)
             self._note_failure(outcome, self._log, now, bool(self._place))
 
     def _note_exit(self, process: _Process, status: int, now: float) -> None:
         spec, subject = process.spec, f"{process.spec.name}{self._place}"
         if status != 0 and not self._is_excused(process, status):
-            outcome = outcome_of_status(subject, status)
+            outcome = outcome_of_exit(subject, status, process.log)
         elif spec.role == LAUNCHER and self._launched is not None and self._launched.unstarted:
             outcome = Outcome(Cause.FAILED, f"{subject} ended without starting its ranks. Check launcher_args")
         else:

@@ -8,6 +8,7 @@ import contextlib
 import faulthandler
 import logging
 import os
+import shlex
 import subprocess
 import sys
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from sisyphus import global_settings as gs
 from sisyphus.attempts.logs import redirect_output
 from sisyphus.backend import Resources, containers
 from sisyphus.backend.adapter import active_node
-from sisyphus.base import descendants, settings_files, units
+from sisyphus.base import descendants, filesystem, settings_files, units
 from sisyphus.base.errors import UserError, describe_exception
 from sisyphus.base.ipc import Channel, Message
 from sisyphus.base.versioned_json import build, plain
@@ -34,11 +35,13 @@ from sisyphus.store.records import Cause, Outcome
 from sisyphus.store.task_files import TaskFiles
 from sisyphus.task import Task, calls_of, policy_of, typed_rqmt
 from sisyphus.worker import processes, start_up
+from sisyphus.worker.error_lines import headline, with_cause
 from sisyphus.worker.exit import Exit, exit_promptly, flush_output, prepare_for_failure
-from sisyphus.worker.failures import KILLED
+from sisyphus.worker.failures import KILLED, LINES_SEARCHED, outcome_of_status, without_banner
 
 DEBUG_VARIABLE = "UPHILL_DEBUG"  # for `tk.debug`
 AT_START, ON_ERROR = "start", "error"
+_LONGEST_COMMAND = 60
 
 
 class Assignment(NamedTuple):
@@ -102,7 +105,7 @@ def main(supervisor: Channel, options: argparse.Namespace) -> NoReturn:
     except BaseException as error:
         if isinstance(error, SystemExit) and os.getpid() != own_pid:  # a child that the task forked ends as it asks
             exit_promptly(_status_of(error))
-        outcome = _outcome_of(error)
+        outcome = _outcome_of(error, order["log"])
     flush_output()
     succeeded = outcome.cause is Cause.SUCCEEDED
     if not succeeded:
@@ -192,23 +195,38 @@ def _run(assignment: Assignment, engine: EngineBase, engine_name: str, log: str 
     return outputs if len(task.task_ids()) == 1 else None
 
 
-def _outcome_of(error: BaseException) -> Outcome:
+def _outcome_of(error: BaseException, log: str | None) -> Outcome:
     if isinstance(error, SystemExit):
         logging.error("The task called sys.exit(%r). A task is finished only when its method returns.", error.code)
         return Outcome(Cause.INTERRUPTED, f"it called sys.exit({error.code!r})")
     if isinstance(error, _DebuggerQuit):
         return Outcome(Cause.INTERRUPTED, "the user quit its debugger")
+    # Before our own traceback is in the log.
+    detail = _failed_command(error, log) if isinstance(error, subprocess.CalledProcessError) else _headline(error)
     print(describe_exception(error), file=sys.stderr)
     if isinstance(error, KeyboardInterrupt):
         return Outcome(Cause.INTERRUPTED, "it received SIGINT")
     if isinstance(error, subprocess.CalledProcessError) and error.returncode in KILLED:
         return Outcome(Cause.INTERRUPTED, "a command was killed, probably for using too much memory", None, True)
-    return Outcome(Cause.NOT_RUN if isinstance(error, FileEdited) else Cause.FAILED, _headline(error))
+    return Outcome(Cause.NOT_RUN if isinstance(error, FileEdited) else Cause.FAILED, detail)
 
 
 def _headline(error: Any) -> str:
-    text = str(error).strip().partition("\n")[0][:300]
+    text = headline(str(error).splitlines())
     return text if isinstance(error, UserError) else f"{type(error).__name__}: {text}".removesuffix(": ")
+
+
+def _failed_command(error: subprocess.CalledProcessError, log: str | None) -> str:
+    command = shlex.join(map(str, error.cmd)) if isinstance(error.cmd, list | tuple) else str(error.cmd)
+    command = " ".join(command.removeprefix("set -ueo pipefail && ").split())
+    if len(command) > _LONGEST_COMMAND:
+        command = f"{command[:_LONGEST_COMMAND]}..."
+    ending = outcome_of_status(f"the command `{command}`", error.returncode).detail
+    logged = "" if log is None else filesystem.tail(log, LINES_SEARCHED, vars(error).get("log_offset", 0))
+    outputs = (error.stderr, without_banner(logged), error.output)
+    texts = (one.decode(errors="replace") if isinstance(one, bytes) else str(one or "") for one in outputs)
+    details = (with_cause(ending, text, trust_last_line=True) for text in texts)
+    return next((detail for detail in details if detail != ending), ending)
 
 
 class _DebuggerQuit(BaseException):

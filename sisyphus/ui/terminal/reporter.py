@@ -29,6 +29,7 @@ from sisyphus.store.snapshots import frozen_for
 from sisyphus.store.task_files import TaskFiles
 from sisyphus.ui.terminal.recovery_news import RecoveryNews
 from sisyphus.ui.text import sis_command
+from sisyphus.views.blocking import blocking_in
 from sisyphus.views.trainings import cut_short_at, cut_short_text
 
 _MOST_LISTED = 100
@@ -125,18 +126,21 @@ class Reporter:
                 for job_id in self.jobs_in(state)[:_MOST_LISTED]:
                     job = driver.agenda.job(job_id)
                     line = f"{self._label(job_id, state)}: {job}. No output needs it. See `{sis_command('why', job)}`."
-                    logging.warning("%s", printable(line))
+                    logging.warning("%s", printable("\n  ".join([line, *self._cause(job_id)])))
             if scheduler.active_ids:
                 logging.info("No output needs the %d tasks that are still under way.", scheduler.active_ids)
             logging.info("All output calculated")
             return 0
         self._missing_shown.clear()  # they may have scrolled away hours ago
         self._show_missing()
+        blocking = blocking_in(driver)
         for state in (*FAILED, s.STATE_QUEUE_ERROR, s.STATE_INACCESSIBLE, s.STATE_HOLD):
             job_ids = self.jobs_in(state)
             for job_id in job_ids[:_MOST_LISTED]:
-                line = f"{self._label(job_id, state)}: {driver.agenda.job(job_id)}. {self._remedy(job_id, state)}"
-                logging.error("%s", printable(line))
+                job = driver.agenda.job(job_id)
+                line = f"{self._label(job_id, state)}: {job}. {self._remedy(job_id, state)}"
+                lines = [line, *self._cause(job_id), f"It {blocking.blocked_by(job)}."]
+                logging.error("%s", printable("\n  ".join(lines)))
         if unmet:
             logging.error("Not computed: %s", printable(_some(sorted({target.name for target in unmet}), 10)))
         if driver.targets.failed_hooks:
@@ -189,6 +193,11 @@ class Reporter:
             if gs.PRINT_ERROR and gs.PRINT_ERROR_TASKS and log is not None:
                 yield f"The end of {os.path.relpath(log)}:"
                 yield from (f"  | {line}" for line in filesystem.tail(log, gs.PRINT_ERROR_LINES).splitlines())
+
+    def _cause(self, job_id: str) -> list[str]:
+        status = self._driver.agenda.status(job_id)
+        reason = status.broken.rpartition("\n")[2] or status.reason
+        return [f"Cause: {reason}"] if reason and reason != STOPPED_BY_USER else []
 
     def _remedy(self, job_id: str, state: str) -> str:
         job = self._driver.agenda.job(job_id)

@@ -1,0 +1,167 @@
+"""Who holds up whom: what a waiting job really waits for, and what cannot go on because of a job."""
+
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from sisyphus import global_constants as s
+from sisyphus.attempts.policy import STOPPED_BY_USER
+from sisyphus.base.notices import counted
+from sisyphus.graph import OutputTarget
+from sisyphus.job import Job
+from sisyphus.job_path import AbstractPath
+from sisyphus.manager.driver import Driver
+from sisyphus.manager.scheduler import FAILED, JobStatus
+from sisyphus.model.job_progress import follows_creator
+from sisyphus.model.traits import EarlyPath
+from sisyphus.views.snapshot import Overview, Snapshot, is_output, is_stuck, output_name, urgency
+from sisyphus.views.states import creators_of, known_status, real
+
+_MOST_NAMED = 20
+_MOST_IN_A_LINE = 3
+
+
+class Culprit(NamedTuple):
+    """The most urgent thing at the far end of a wait."""
+
+    state: str
+    subject: str  # a job's id, or the path of a missing input
+
+    @property
+    def needs_user(self) -> bool:
+        return is_stuck(self.state) or self.state == s.STATE_HOLD
+
+
+class Blocked(NamedTuple):
+    """The fields are JSON keys."""
+
+    jobs: int = 0
+    outputs: int = 0
+    output_names: Sequence[str] = ()  # the first few
+
+    def __str__(self) -> str:
+        parts = [counted(self.jobs, "job")] if self.jobs else []
+        if self.outputs:
+            more = f" and {self.outputs - _MOST_IN_A_LINE} more" if self.outputs > _MOST_IN_A_LINE else ""
+            names = ", ".join(self.output_names[:_MOST_IN_A_LINE])
+            parts.append(f"the output{'s' if self.outputs > 1 else ''} {names}{more}")
+        return f"blocks {' and '.join(parts) or 'nothing'}"
+
+
+class Blocking:
+    """Each edge costs once, however many jobs are asked about. It calls no hook, so any thread may use it."""
+
+    def __init__(
+        self,
+        targets: Iterable[OutputTarget],
+        status_of: Callable[[Job], JobStatus],
+        is_missing: Callable[[AbstractPath], bool] | None = None,
+    ) -> None:
+        self._targets = list(targets)
+        self._status = functools.cache(status_of)
+        self._is_missing = is_missing or self._looks_missing
+        self._culprits: dict[Job, Culprit] = {}
+
+    def open_inputs(self, job: Job) -> Sequence[AbstractPath]:
+        """Without a sweep's failed runs, unless it waits for nothing else: then all have failed."""
+        paths = self._status(job).open_inputs
+        return [path for path in paths if not self._is_given_up(path)] or paths
+
+    def awaited(self, job: Job) -> list[Job]:
+        """The unfinished jobs that it waits for directly."""
+        return self._unfinished(self.open_inputs(job))
+
+    def culprit(self, job: Job) -> Culprit:
+        """A job that waits for nothing is its own."""
+        for one in self._inputs_first([job], skip=self._culprits.__contains__):
+            self._culprits[one] = self.culprit_of_paths(self.open_inputs(one)) or self._itself(one)
+        return self._culprits[job]
+
+    def culprit_of_paths(self, open_paths: Iterable[AbstractPath]) -> Culprit | None:
+        found = (culprit for culprit in map(self._behind, open_paths) if culprit.state != s.STATE_FINISHED)
+        return min(found, key=lambda one: (urgency(one.state), one.subject), default=None)
+
+    def blocked_by(self, job: Job) -> Blocked:
+        names, behind = self._behind_each
+        bits = behind.get(job, 0)
+        outputs, named = bits & ((1 << len(names)) - 1), list[str]()
+        count = outputs.bit_count()
+        while outputs and len(named) < _MOST_NAMED:
+            lowest = outputs & -outputs
+            named.append(names[lowest.bit_length() - 1])
+            outputs ^= lowest
+        return Blocked(bits.bit_count() - count, count, named)
+
+    @functools.cached_property
+    def _behind_each(self) -> tuple[list[str], dict[Job, int]]:
+        """The outputs' names, and for each job a bit per output and then per job. Sets would take gigabytes."""
+        makers: defaultdict[str | None, list[Job]] = defaultdict(list)
+        for target in self._targets:
+            if jobs := self._unfinished(_not_yet_there(target.required_full_list)):
+                makers[output_name(target) if is_output(target) else None] += jobs
+        order = list(self._inputs_first([job for jobs in makers.values() for job in jobs]))
+        held_up = {job for job in order if self.culprit(job).needs_user}
+        names = sorted(name for name, jobs in makers.items() if name and not held_up.isdisjoint(jobs))
+        behind: defaultdict[Job, int] = defaultdict(int)
+        for bit, name in enumerate(names):
+            for job in makers[name]:
+                behind[job] |= 1 << bit
+        for bit, job in enumerate((job for job in reversed(order) if job in held_up), len(names)):
+            if sources := held_up.intersection(self.awaited(job)):
+                bits = behind.pop(job, 0) | 1 << bit
+                for source in sources:
+                    behind[source] = behind[source] | bits if source in behind else bits
+        return names, behind
+
+    def _inputs_first(self, roots: list[Job], skip: Callable[[Job], bool] = lambda job: False) -> Iterator[Job]:
+        seen, stack = set[Job](), [(job, False) for job in roots]
+        while stack:
+            job, is_due = stack.pop()
+            if is_due:
+                yield job
+            elif job not in seen and not skip(job):
+                seen.add(job)
+                stack += [(job, True), *((source, False) for source in self.awaited(job))]
+
+    def _behind(self, path: AbstractPath) -> Culprit:
+        if path.creator is None or self._is_missing(path):
+            return Culprit(s.STATE_INPUT_MISSING, path.get_path())
+        creator = real(path.creator)
+        return self._culprits.get(creator) or self.culprit(creator)
+
+    def _itself(self, job: Job) -> Culprit:
+        return Culprit(self._status(job).state, job._sis_id())
+
+    def _unfinished(self, paths: Iterable[AbstractPath]) -> list[Job]:
+        return [job for job in creators_of(paths) if self._status(job).state != s.STATE_FINISHED]
+
+    def _looks_missing(self, open_path: AbstractPath) -> bool:
+        return not self._unfinished([open_path]) and not (isinstance(open_path, EarlyPath) and open_path.gathered())
+
+    def _is_given_up(self, path: AbstractPath) -> bool:
+        if not isinstance(path, EarlyPath) or not path.accepts_failure or path.creator is None:
+            return False
+        status = self._status(real(path.creator))
+        return status.state in FAILED and not status.broken and status.reason != STOPPED_BY_USER
+
+
+def blocking_of(snapshot: Snapshot) -> Blocking:
+    """Keep it for as long as the snapshot."""
+    if isinstance(snapshot, Overview):
+        return Blocking(snapshot.targets, snapshot.status, snapshot.is_missing)
+    return Blocking(snapshot.targets, lambda job: snapshot.statuses.get(job._sis_id()) or JobStatus(s.STATE_WAITING))
+
+
+def blocking_in(driver: Driver) -> Blocking:
+    """In a manager. Unlike a snapshot, it reads no file of a job that is finished."""
+    targets = [driver.targets.taken[number] for number in driver.scheduler.open_targets]
+    return Blocking(targets, lambda job: known_status(driver, job._sis_id()))
+
+
+def _not_yet_there(paths: Iterable[AbstractPath]) -> Iterator[AbstractPath]:
+    """A checkpoint outlasts the failure of its training."""
+    for path in paths:
+        if path.creator is not None and (follows_creator(path) or not os.path.exists(path.get_path())):
+            yield from (path, *(path.gathered() if isinstance(path, EarlyPath) else ()))
