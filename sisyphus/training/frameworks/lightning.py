@@ -60,6 +60,8 @@ class LightningCallback(*_BASES):  # type: ignore[misc]
         self._has_begun = self._is_stopping = self._is_settled = False
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
+        if not hasattr(trainer.fit_loop, "restarted_mid_epoch"):
+            raise UserError("Uphill needs Lightning 2.5 or later. Earlier ones miscount when they resume in mid-epoch.")
         course.require_all_ranks(trainer.world_size, "Give it num_nodes=TrainingJob.NODES and devices=PROCS_PER_NODE.")
         if launch.job_folder() and multiprocessing.parent_process() is not None:
             raise UserError('The script\'s Trainer starts processes of its own, but the job does. Use strategy="ddp".')

@@ -174,15 +174,16 @@ def test_init_from_tells_of_an_overridden_rate_and_init_roles_avoids_it(setup, f
 @slow
 @both
 def test_a_second_training_leaves_the_firsts_checkpoints_alone(setup, framework):
-    again = {"hf": "trainer.train()\n", "lightning": "trainer.fit_loop.max_epochs = 8\n" + TRAIN["lightning"]}
+    again = {"hf": "trainer.train()\n", "lightning": "trainer.fit_loop.max_epochs = 10\n" + TRAIN["lightning"]}
     script = [(TRAIN[framework], TRAIN[framework] + again[framework])]
     path = prepare(setup, framework, script=script, strikes=[("pause", 0, 55)], ranks=1)
     manager = setup.start_manager()
     term_at_the_fault(setup, manager, path, with_workers=True)
     manager.wait(timeout_s=400)
     job = setup.job("TrainingJob")
-    assert faults.first_steps(setup) == [1, 41]
-    assert list(curves(job)[SCORE[framework]]) == list(range(10, 81, 10)) and last_step(job) == 40
+    assert re.findall(r'"rewind": (\d+)', (job / "output/metrics.jsonl").read_text()) == ["40"]
+    end = {"hf": 80, "lightning": 100}[framework]
+    assert list(curves(job)[SCORE[framework]]) == list(range(10, end + 1, 10)) and last_step(job) == 40
     assert "trains more than once" in training_notes.warnings(str(job))[0]
 
 
@@ -308,7 +309,9 @@ def test_it_pauses_exactly_after_the_step_and_its_evaluation(setup, framework, e
         assert rank.checkpoint(step).exists() and not rank.checkpoint(step + 1).exists()
         assert list(curves(rank.job)[SCORE[framework]]) == [one for one in evaluated if one <= step]
         assert not (rank.job / "output/out" / MODEL[framework]).exists()
+    at_the_pause = curves(rank.job)[SCORE[framework]]
     assert rank.run(40, 15) == {DONE}
+    assert at_the_pause.items() <= curves(rank.job)[SCORE[framework]].items()
     assert list(curves(rank.job)[SCORE[framework]]) == evaluated and rank.checkpoint(40).exists()
 
 
