@@ -143,7 +143,7 @@ class Observer:
         is_due_to_start = is_due and _is_due_to_start(files, history)
         answer = backend.poll(handle) if may_be_listed or is_due_to_start else Answer(QueueState.UNLISTED)
         if may_be_listed and (status := _if_waiting_or_running(answer)):
-            return Status(status.state)
+            return _after_a_loss(history, status)
         is_unfinished = may_be_foreign and history.started and not history.error
         if is_unfinished and self._original_runs(files, history, backend, handle):
             return _RUNNING
@@ -176,7 +176,7 @@ class Observer:
         answer = backend.poll(handle)
         if status := _if_waiting_or_running(answer):
             self._suspicions.pop(files.log, None)
-            return status
+            return _after_a_loss(history, status)
         if attempt.intent is None:
             return WITHDRAWN
         return self._look_at_unlisted(files, attempt.number, attempt.intent, backend, handle, answer)
@@ -218,8 +218,10 @@ class Observer:
         answer = backend.poll(handle)
         if answer.state is not QueueState.RUNNING and _may_outlive_allocation(files, number, is_alive):
             answer = Answer(QueueState.UNLISTED, answer.reason)
+        if answer.state is QueueState.QUEUED:  # the next worker will write the verdict
+            return _queued_again(f"its run on {claim.process.host} was lost", answer.reason)
         if answer.is_listed:
-            return Status(answer.state.value, answer.reason if answer.state is QueueState.QUEUED else "")
+            return Status(answer.state.value)
         if answer.state is QueueState.NO_ANSWER:
             return _RUNNING
         has_ended = answer.state in (QueueState.ENDED, QueueState.REJECTED)
@@ -283,6 +285,17 @@ def _if_waiting_or_running(answer: Answer) -> Status | None:
     if answer.is_listed:
         return Status(answer.state.value, answer.reason)
     return _QUEUED if answer.state is QueueState.NO_ANSWER else None
+
+
+def _after_a_loss(history: History, status: Status) -> Status:
+    verdict = next((attempt.verdict for attempt in reversed(history.attempts) if attempt.verdict), None)
+    if status.state == s.STATE_QUEUE and verdict is not None and verdict.outcome.cause is Cause.LOST:
+        return _queued_again(verdict.outcome.detail, status.why)
+    return status
+
+
+def _queued_again(loss: str, reason: str) -> Status:
+    return Status(s.STATE_QUEUE, f"{loss}, so it is queued again" + (f", and waits: {reason}" if reason else ""))
 
 
 def _fails_unexpectedly(task: Task, history: History) -> bool:

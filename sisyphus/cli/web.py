@@ -2,8 +2,8 @@
 
 from sisyphus.cli.command import Parser, add_configs, count, load_configs
 from sisyphus.cli.context import Context, with_context
-from sisyphus.graph import graph
-from sisyphus.ui.web.serving import serve_graph
+from sisyphus.graph import SISGraph, graph
+from sisyphus.ui.web.serving import serve_configs
 
 
 def add_arguments(parser: Parser) -> None:
@@ -18,6 +18,9 @@ def add_arguments(parser: Parser) -> None:
 
 @with_context
 def run(context: Context) -> int:
-    load_configs(context.options)
-    serve_graph(context.options.port, graph, context.configs)
+    def load() -> SISGraph:
+        load_configs(context.options)
+        return graph
+
+    serve_configs(context.options.port, load, context.configs)
     return 0

@@ -38,9 +38,8 @@ class TaskWatch:
         self._watchers = [backend.watcher for backend in backends_of(tasks.engine)]
         self._inbox: Inbox | None = None
         self._has_unannounced = False
-        self._poll_at = self._inbox_at = 0.0
+        self._poll_at = self._inbox_at = self._beat_at = 0.0
         self._round_at = time.monotonic() + gs.WAIT_PERIOD_BETWEEN_CHECKS
-        self._beat_at = time.monotonic() + beat_interval_s(gs.HEARTBEAT_TIMEOUT)
 
     def sources(self) -> list[int]:
         return [source for watcher in self._watchers for source in watcher.event_sources()]

@@ -8,6 +8,7 @@ import hashlib
 import os
 from collections.abc import Mapping
 
+from sisyphus import global_settings as gs
 from sisyphus.base import filesystem, notices, versioned_json
 from sisyphus.base.errors import why_unwritable
 from sisyphus.base.process import ProcessId
@@ -46,6 +47,14 @@ def heartbeat_of(manager: ProcessId) -> str:
         if os.path.basename(inbox) in filesystem.listing(_inboxes()):
             return filesystem.tail(f"{inbox}/{_SIGN_OF_LIFE}", 1)
     return ""
+
+
+def has_manager() -> bool:
+    """Whether one has tasks under way in this work directory. One that was killed counts for HEARTBEAT_TIMEOUT."""
+    with contextlib.suppress(OSError):
+        signs = (f"{_inboxes()}/{name}/{_SIGN_OF_LIFE}" for name in filesystem.listing(_inboxes()))
+        return any(filesystem.age_s(sign) < gs.HEARTBEAT_TIMEOUT for sign in signs)
+    return False
 
 
 class Inbox:

@@ -8,7 +8,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.base import settings_files
@@ -17,10 +17,10 @@ from sisyphus.base.settings_files import work_dir_path
 from sisyphus.graph import OutputPath
 from sisyphus.job import Job
 from sisyphus.manager.liveness import stand_in
-from sisyphus.model.job_setup import argument_record
-from sisyphus.store import argument_records, work_directory
+from sisyphus.store import work_directory
 from sisyphus.store.job_folder import JobFolder, folder_of
 from sisyphus.views.folding import Group
+from sisyphus.views.query import fitting
 from sisyphus.views.snapshot import Entry, Overview, Snapshot, aliases, is_output, output_name, reach
 from sisyphus.views.states import creators_of
 
@@ -275,8 +275,6 @@ def _functions_in(file: str) -> list[ast.FunctionDef | ast.AsyncFunctionDef]:
 
 FILTERS = ("q", "state", "class", "group", "job")
 
-_argument_texts: dict[str, str] = {}  # an id's arguments never change
-
 
 def select(snapshot: Snapshot, query: Mapping[str, str]) -> list[Entry]:
     """Each after its inputs. `job` asks for that job with all that it needs and all that needs it."""
@@ -290,47 +288,12 @@ def select(snapshot: Snapshot, query: Mapping[str, str]) -> list[Entry]:
         entries = [entry for entry in entries if entry.kind == query["class"]]
     if "group" in query:
         entries = list(filter(Group.parse(query["group"]).holds, entries))
-    for word in query.get("q", "").lower().split():
-        entries = [
-            entry for entry in entries if word in _words(entry) or ("=" in word and word in _arguments_text(entry))
-        ]
-    return entries
+    return fitting(entries, query.get("q", ""))
 
 
 def lineage(entries: list[Entry]) -> set[Entry]:
     return reach(entries, lambda entry: entry.inputs) | reach(entries, lambda entry: entry.users)
 
 
-def _words(entry: Entry) -> str:
-    return " ".join([entry.state, *_names_of(entry), *(f"output:{name}" for name in entry.outputs)]).lower()
-
-
 def _names_of(entry: Entry) -> list[str]:
     return [entry.id, entry.kind, *entry.names]
-
-
-def _arguments_text(entry: Entry) -> str:
-    if entry.id not in _argument_texts:
-        lines = (f"{route}={argument_records.as_text(value)}" for route, value in arguments(entry.job))
-        _argument_texts[entry.id] = "\n".join(lines).replace("'", "").lower()
-    return _argument_texts[entry.id]
-
-
-def arguments(job: Job) -> Iterator[tuple[str, Any]]:
-    """The recorded values by their route, such as config.optimizer.lr. A list of plain values stays whole."""
-    stack = list(argument_record(job)["arguments"].items())[::-1]
-    while stack:
-        route, value = stack.pop()
-        parts = _parts(route, value) if isinstance(value, dict) else []
-        if parts:
-            stack += reversed(parts)
-        else:
-            yield route, value
-
-
-def _parts(route: str, value: dict[str, Any]) -> list[tuple[str, Any]]:
-    elements = value.get("elements", ())
-    if any(isinstance(element, dict) for element in elements):
-        return [(f"{route}[{index}]", element) for index, element in enumerate(elements)]
-    named = value.get("items") or value.get("attributes") or {}
-    return [(route + "." + key.strip('"'), part) for key, part in named.items()]

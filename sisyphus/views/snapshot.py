@@ -10,16 +10,28 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from sisyphus import global_constants as s
+from sisyphus.attempts.policy import Status, decide
 from sisyphus.base.errors import UserError, describe_exception
 from sisyphus.engine import EngineBase
 from sisyphus.graph import OutputPath, OutputReport, OutputTarget, SISGraph, added_targets, name_below_output
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, availability_hook
-from sisyphus.manager.scheduler import FAILED, JobStatus
+from sisyphus.manager.scheduler import FAILED, JobStatus, combined_state
 from sisyphus.model.traits import EarlyPath, is_training, traits_of
 from sisyphus.provenance.staleness import StalenessCheck
+from sisyphus.store import work_directory
 from sisyphus.store.job_folder import folder_of
-from sisyphus.views.states import StateReader, broken_by, creators_of, has_paused, inputs_of, real, with_hooks
+from sisyphus.task import files_of, policy_of, recorded_task
+from sisyphus.views.states import (
+    StateReader,
+    broken_by,
+    creators_of,
+    has_paused,
+    inputs_of,
+    known_status,
+    real,
+    with_hooks,
+)
 
 if TYPE_CHECKING:
     from sisyphus.manager.driver import Driver
@@ -138,10 +150,10 @@ class Snapshot:
         return [self.entries[job._sis_id()] for job in jobs if job in self]
 
     def _visit(self, job: Job) -> None:
-        """A manager does not look behind finished jobs, so there the marker has to tell."""
+        """A manager looks neither behind finished jobs nor at them again, so there the files have to tell."""
         if job._sis_id() not in self.statuses:
             try:
-                is_finished = job._sis_is_finished or folder_of(job).is_finished()
+                is_finished = folder_of(job).is_finished() or _is_finished_unmarked(job)
                 is_paused = not is_finished and is_training(job) and has_paused(job)
                 state = s.STATE_FINISHED if is_finished else s.STATE_PAUSED if is_paused else NOT_NEEDED
                 self.statuses[job._sis_id()] = JobStatus(state)
@@ -175,13 +187,6 @@ class Snapshot:
             for file in outside_files(entry.paths) if entry.state == s.STATE_WAITING else ():
                 users.setdefault(file, []).append(entry)
         return {file: entries for file, entries in users.items() if not os.path.exists(file)}
-
-    @functools.cached_property
-    def blocked(self) -> set[Entry]:
-        """The jobs that cannot finish until someone steps in."""
-        stuck = [entry for entry in self.entries.values() if is_stuck(entry.state)]
-        starved = [entry for entries in self.missing_inputs.values() for entry in entries]
-        return reach([*stuck, *starved], lambda entry: (one for one in entry.users if one.state == s.STATE_WAITING))
 
 
 class Overview(StateReader, Snapshot):
@@ -238,11 +243,48 @@ class Overview(StateReader, Snapshot):
         return Snapshot(self.targets, statuses | {job._sis_id(): with_hooks(job, self.status(job)) for job in shown})
 
 
-def snapshot_of(driver: Driver, earlier: Snapshot) -> Snapshot:
-    """What a manager knows. Its thread goes on meanwhile, so each container is copied in one step."""
-    finished = {job_id: status for job_id, status in earlier.statuses.items() if status.state == s.STATE_FINISHED}
-    known = {job_id: driver.agenda.status(job_id) for job_id in list(driver.scheduler.jobs)}
-    return Snapshot(driver.targets.taken.copy(), finished | known)
+def snapshot_of(driver: Driver) -> tuple[Snapshot, list[Entry]]:
+    """What a manager knows, and the jobs that it wrongly takes for finished: they have been cleared or reopened since.
+
+    Its thread goes on meanwhile, so each container is copied in one step.
+    """
+    known = {job_id: known_status(driver, job_id) for job_id in list(driver.scheduler.jobs)}
+    finished = {
+        job_id
+        for job_id, status in known.items()
+        if status.state == s.STATE_FINISHED and type(driver.agenda.job(job_id))._sis_finished is Job._sis_finished
+    }
+    snapshot = Snapshot(driver.targets.taken.copy(), {one: known[one] for one in known.keys() - finished})
+    cleared = [entry for entry in snapshot.entries.values() if entry.id in finished and entry.state != s.STATE_FINISHED]
+    needed = reach(cleared, lambda entry: (source for source in entry.inputs if source.state == NOT_NEEDED))
+    for entry in snapshot.entries.values():
+        if entry in needed and entry.state == NOT_NEEDED:
+            unfinished = {source.job for source in entry.inputs if source.state != s.STATE_FINISHED}
+            waiting = JobStatus(s.STATE_WAITING, open_inputs=[one for one in entry.paths if one.creator in unfinished])
+            snapshot.statuses[entry.id] = waiting if unfinished else _recorded_status(entry.job)
+    return snapshot, [entry for entry in cleared if entry.state != s.STATE_FINISHED]
+
+
+def _is_finished_unmarked(job: Job) -> bool:
+    return job._sis_is_finished and _recorded_status(job).state == s.STATE_FINISHED
+
+
+def _recorded_status(job: Job) -> JobStatus:
+    """Of a job that has no marker, by its records alone: it calls no hook and asks no engine."""
+    last = JobStatus(s.STATE_RUNNABLE)
+    for name, task_ids in work_directory.submitted_ids(folder_of(job).path).items():
+        task, ids = recorded_task(job, name, min(task_ids, default=1)), {}
+        for task_id in task_ids:
+            history = files_of(task, task_id).history()
+            if (attempt := history.open_attempt) is not None and not history.finished:
+                ids[task_id] = Status(s.STATE_RUNNING if attempt.claim else s.STATE_QUEUE)
+            else:
+                decision = decide(policy_of(task), history)
+                ids[task_id] = Status(decision.state, decision.why)
+        if (state := combined_state(Counter(one.state for one in ids.values()))) != s.STATE_FINISHED:
+            return JobStatus(state, name, ids)
+        last = JobStatus(s.STATE_FINISHED) if job._sis_is_finished else last
+    return last
 
 
 def reach(start: Iterable[_Item], step: Callable[[_Item], Iterable[_Item]]) -> set[_Item]:
@@ -267,7 +309,7 @@ def with_descendants(roots: Iterable[Job], among: Iterable[Job]) -> set[Job]:
 
 
 def by_urgency(entries: Iterable[Entry]) -> list[Entry]:
-    return sorted(entries, key=lambda entry: (urgency(entry.state), entry.depth, entry.name))
+    return sorted(entries, key=lambda entry: (urgency(entry.state), entry.depth, entry.name, entry.id))
 
 
 def state_counts(entries: Iterable[Entry]) -> dict[str, int]:

@@ -10,6 +10,8 @@ import pytest
 
 from support.harness import wait_until
 
+_OUTAGE = re.compile("net::ERR|status of 403")  # the server has ended, or was started again
+
 
 class Client:
     def __init__(self, server):
@@ -76,7 +78,7 @@ def tab(chromium):
     page.set_default_timeout(90_000)
     page.on("pageerror", lambda error: faults.append(error.message))
     page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-    page.on("console", lambda line: line.type == "error" and "net::ERR" not in line.text and faults.append(line.text))
+    page.on("console", lambda line: line.type == "error" and not _OUTAGE.search(line.text) and faults.append(line.text))
     page.on("request", lambda request: request.url.startswith("http://127.0.0.1:") or faults.append(request.url))
     yield page
     page.close()

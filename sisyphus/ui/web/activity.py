@@ -12,7 +12,7 @@ from sisyphus.store.job_folder import folder_of
 from sisyphus.ui.web import frame as f
 from sisyphus.ui.web.charts import number
 from sisyphus.ui.web.html import Content, Html, tag
-from sisyphus.views.snapshot import Entry, by_urgency, outside_files
+from sisyphus.views.snapshot import Entry, is_stuck
 from sisyphus.views.status import JobRow, shortage, with_task
 from sisyphus.views.trainings import cut_short_at, cut_short_text, paused_at
 
@@ -26,11 +26,10 @@ class TrainingProgress(NamedTuple):
     where: str
 
 
-def job_rows(page: f.Page, entries: list[Entry]) -> list[tuple[Content, ...]]:
-    def name(entry: Entry) -> Content:
-        return page.link(entry), f.dim(f" {entry.kind}") if entry.names else None
-
-    return [(f.badge(entry.state), name(entry), activity(page, entry)) for entry in entries]
+def job_row(page: f.Page, entry: Entry) -> tuple[Content, ...]:
+    kind = f.dim(f" {entry.kind}") if entry.names else None
+    held_up = tag("div.dim", text) if (text := blocks(page, entry)) else None
+    return f.badge(entry.state), (page.link(entry), kind), (activity(page, entry), held_up)
 
 
 def activity(page: f.Page, entry: Entry) -> Content:
@@ -62,14 +61,22 @@ def _and_more(count: int) -> str:
 
 
 def _waits_for(page: f.Page, entry: Entry) -> Content:
-    missing = [file for file in outside_files(entry.paths) if file in page.snapshot.missing_inputs]
-    unfinished = by_urgency(source for source in entry.inputs if source.state != s.STATE_FINISHED)
-    if missing or not unfinished:
-        return f.dim(f"needs {_some(missing) or 'an input that is not available'}")
-    more = _and_more(len(unfinished) - 1)
-    return f.dim(
-        "blocked, waits for " if entry in page.snapshot.blocked else "waits for ", page.link(unfinished[0]), more
-    )
+    """The culprit, however far upstream that is."""
+    culprit = page.blocking.culprit(entry.job)
+    source = page.snapshot.entries.get(culprit.subject)
+    if source is entry:
+        return f.dim("needs an input that is not available")
+    if source is None:
+        return f.dim("blocked by the missing ", tag("code", culprit.subject))
+    if culprit.needs_user:
+        return f.dim("blocked by ", page.link(source), f" ({culprit.state})")
+    awaited = page.blocking.awaited(entry.job)
+    return f.dim("waits for ", page.link(source), _and_more(len(awaited) - 1) if source.job in awaited else None)
+
+
+def blocks(page: f.Page, entry: Entry) -> str | None:
+    is_in_the_way = is_stuck(entry.state) or entry.state == s.STATE_HOLD
+    return f"It {page.blocking.blocked_by(entry.job)}." if is_in_the_way else None
 
 
 def progress(entry: Entry) -> TrainingProgress | None:

@@ -1,9 +1,11 @@
 """What all views share: links, the bar at the top, and small parts."""
 
+import functools
 import itertools
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 from urllib.parse import quote, urlencode
 
 from sisyphus import global_constants as s
@@ -12,10 +14,14 @@ from sisyphus.manager.scheduler import FAILED
 from sisyphus.ui.text import sis_command
 from sisyphus.ui.web.html import Content, Html, join, tag
 from sisyphus.ui.web.server import HttpRequest
+from sisyphus.views.blocking import Blocking, blocking_of
 from sisyphus.views.search import FILTERS
 from sisyphus.views.snapshot import NOT_NEEDED, Entry, Snapshot
 
 OVERVIEW, GRAPH, JOBS, TIMELINE, JOB = "/", "/vis/", "/all", "/timeline", "/info/"
+COMPARE, PULSE = "/compare", "/pulse"
+PER_PAGE = 100
+_Item = TypeVar("_Item")
 
 # The colour of each state.
 TONES = {
@@ -32,15 +38,31 @@ TONES = {
 }
 
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"), (1, "s"))
-_MENU = {OVERVIEW: "Overview", GRAPH: "Graph", JOBS: "Jobs", TIMELINE: "Timeline"}
+_MENU = {OVERVIEW: "Overview", GRAPH: "Graph", JOBS: "Jobs", TIMELINE: "Timeline", COMPARE: "Compare"}
+
+
+class News(NamedTuple):
+    snapshot: Snapshot
+    notices: Sequence[Html] = ()  # why it may not be what the user takes it for
+    pulse: str = "live"  # or "delayed", or "ended"
+    time: float = 0
+
+    @property
+    def blocking(self) -> Blocking:
+        return _blocking_of(self.snapshot)
+
+
+_blocking_of = functools.lru_cache(maxsize=1)(blocking_of)
 
 
 class Page:
     """One request, with the snapshot that answers it."""
 
-    def __init__(self, request: HttpRequest, snapshot: Snapshot, configs: Sequence[str]) -> None:
+    def __init__(self, request: HttpRequest, news: News, configs: Sequence[str]) -> None:
         self.path, self.query, self._token = request
-        self.snapshot = snapshot
+        self.snapshot, self.blocking = news.snapshot, news.blocking
+        self._news = news
+        self._rest: Html | None = None  # of the list whose link "N more" was followed
         self._configs = configs
         self.filters = {key: value for key, value in self.query.items() if key in FILTERS}
 
@@ -77,7 +99,7 @@ class Page:
             if key in labels
         )
 
-    def paged(self, entries: list[Entry], size: int) -> tuple[list[Entry], Html]:
+    def paged(self, entries: Sequence[_Item], size: int) -> tuple[Sequence[_Item], Html]:
         last = max(1, -(-len(entries) // size))
         number = min(max(self.number("page", 1), 1), last)
         start = (number - 1) * size
@@ -89,6 +111,23 @@ class Page:
         )
         return entries[start : start + size], pager if last > 1 else Html()
 
+    def listing(
+        self, title: str, items: Sequence[_Item], most: int, row: Callable[[_Item], Iterable[Content]], kind: str
+    ) -> Html | None:
+        """A card with the first items. Its link leads to the same view, which then shows only the others."""
+        rest = items[most:]
+        if self.query.get("more") == title:
+            self.show_rest(f"{title}: {len(rest):,} more", rest, row, kind)
+        more = tag("a", f"{len(rest):,} more", href=self.here(more=title, page=None)) if rest else None
+        return card(title, table((), map(row, items[:most]), kind), aside=more) if items else None
+
+    def show_rest(
+        self, title: str, items: Sequence[_Item], row: Callable[[_Item], Iterable[Content]], kind: str
+    ) -> None:
+        shown, pager = self.paged(items, PER_PAGE)
+        back = tag("a", "Back", href=self.here(more=None, page=None))
+        self._rest = card(title, table((), map(row, shown), kind), pager, aside=back)
+
     def document(self, title: str, *content: Content) -> Html:
         setup = os.path.basename(gs.BASE_DIR)
         head = tag(
@@ -98,20 +137,24 @@ class Page:
             tag("title", f"{title} · {setup}"),
             tag("link", rel="icon", href=self.url("/static/icon.svg")),
             tag("link", rel="stylesheet", href=self.url("/static/page.css")),
+            tag("link", rel="stylesheet", href=self.url("/static/charts.css")),
             tag("script", src=self.url("/static/page.js"), defer=""),
+            tag("script", src=self.url("/static/charts.js"), defer=""),
         )
         bar = tag(
             "header",
             tag("a.brand", tag("img", src=self.url("/static/icon.svg"), alt=""), setup, href=self.url(OVERVIEW)),
             self._search_form(),
-            tag("span.live", "live", id="pulse"),
+            tag(f"span.{self._news.pulse}", self._news.pulse, id="pulse", data_address=self.url(PULSE)),
         )
-        return Html("<!DOCTYPE html>" + tag("html", head, tag("body", bar, tag("main", content)), lang="en"))
+        notices = tag("aside", tag("div.notice.tone-failed", id="outage"), tag("div", self._news.notices, id="notices"))
+        body = tag("body", bar, notices, tag("main", self._rest or content))
+        return Html("<!DOCTYPE html>" + tag("html", head, body, lang="en"))
 
     def _search_form(self) -> Html:
-        """It narrows the graph and the timeline. From the other views it leads to the list."""
-        target = self.path if self.path in (GRAPH, TIMELINE) else JOBS
-        kept = {key: value for key, value in self.query.items() if key not in ("q", "page", "open")}
+        """It narrows the graph, the timeline and the comparison. From the other views it leads to the list."""
+        target = self.path if self.path in (GRAPH, TIMELINE, COMPARE) else JOBS
+        kept = {key: value for key, value in self.query.items() if key not in ("q", "page", "open", "more")}
         hidden = {"token": self._token} | (kept if target == self.path else {})
         menu = (
             tag("a.chosen" if path == self.path else "a", name, href=self.url(path, {"q": self.query.get("q")}))

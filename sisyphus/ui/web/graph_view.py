@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from sisyphus.base.errors import UserError
 from sisyphus.ui.web import frame as f
-from sisyphus.ui.web.activity import cut_short, progress
+from sisyphus.ui.web.activity import cut_short, job_row, progress
 from sisyphus.ui.web.html import Html, tag
 from sisyphus.views.folding import Box, Group, edges_between, fold
 from sisyphus.views.search import lineage, select
@@ -90,6 +90,8 @@ def render(page: f.Page) -> Html:
         return page.document("Graph", page.active_filters(), f.nothing("No job matches."))
     unfolded = Group.parse(page.query["open"]) if "open" in page.query else None
     boxes = fold(entries, _MOST_BOXES, apart if len(entries) > _NEVER_FOLDED else set(entries), unfolded)
+    if "more" in page.query and (rest := next((box for box in boxes if box.is_rest), None)):
+        page.show_rest(_title(rest), rest.entries, lambda entry: job_row(page, entry), "jobs")
     edges, left_out = edges_between(boxes, _MOST_EDGES)
     try:
         layout = lay_out(len(boxes), tuple(edges), _fits_better_sideways(boxes))
@@ -215,7 +217,7 @@ def _target(page: f.Page, box: Box) -> str:
     if len(box.entries) == 1:
         return page.url(f.JOB + box.entries[0].id)
     if box.is_rest:
-        return page.url(f.JOBS, {"group": box.group, "job": page.query.get("job")})
+        return page.here(more="jobs")
     return page.here(open=box.group)
 
 

@@ -1,33 +1,31 @@
 """One job: what it is, how it has run, and what it has logged."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError, describe_denial
-from sisyphus.base.versioned_json import NewerFormat
 from sisyphus.job_path import AbstractPath
 from sisyphus.provenance.staleness import why_stale
-from sisyphus.store import argument_records, metrics_file
+from sisyphus.store import argument_records
 from sisyphus.store.job_folder import folder_of
 from sisyphus.store.job_records import JobRecords, LogFile
+from sisyphus.store.metrics_file import Curve
 from sisyphus.store.records import Cause
+from sisyphus.ui.web import charts, compare
 from sisyphus.ui.web import frame as f
-from sisyphus.ui.web.activity import activity, content, cut_short, is_inside
-from sisyphus.ui.web.charts import charts
+from sisyphus.ui.web.activity import activity, blocks, content, cut_short, is_inside
 from sisyphus.ui.web.html import Content, Html, tag
 from sisyphus.views import job_logs
 from sisyphus.views.attempts import AttemptRow, RestartRow, amount, attempts
-from sisyphus.views.search import arguments
+from sisyphus.views.query import arguments
 from sisyphus.views.snapshot import Entry, by_urgency, is_stuck
 from sisyphus.views.trainings import warnings_of
 
 _LOG_LINES, _MOST_LOG_LINES = 200, 20_000
 _MOST_ROWS = 50
 _MOST_ARGUMENTS = 1000
-_MOST_CHARTS = 36
 _MOST_LOGS = 300
 _LONGEST_TEXT = 2000
 _MOST_ATTEMPTS = 30
@@ -35,7 +33,6 @@ _MOST_RESTARTS = 5
 _MOST_SIZES = 10
 _TONES = {Cause.SUCCEEDED: "finished", Cause.INTERRUPTED: "held", Cause.LOST: "held", Cause.WITHDRAWN: "waiting"}
 _CURVES = ("memory (GB)", "CPU (%)", "GPU (%)")
-_follower = functools.lru_cache(maxsize=4)(metrics_file.Follower)  # an open page asks every few seconds
 
 
 def render(page: f.Page, entry: Entry) -> Html:
@@ -45,14 +42,18 @@ def render(page: f.Page, entry: Entry) -> Html:
     facts = f.dim(tag("code", entry.job._sis_path()), (f" · {fact}" for fact in (*names, origin) if fact))
     return page.document(
         entry.name,
-        tag("div", tag("div.title", tag("h1", entry.name), f.badge(entry.state), in_graph), facts),
+        tag(
+            "div",
+            tag("div.title", tag("h1", entry.name), f.badge(entry.state), compare.links(page, entry), in_graph),
+            facts,
+        ),
         _situation(page, entry),
         (tag("div.notice.tone-queued", text) for text in warnings_of(entry.job)),
         _from_its_folder(page, entry),
         tag(
             "div.columns",
             _arguments_card(page, entry),
-            tag("div.stack", _outputs(entry), _inputs(page, entry), _users(page, entry)),
+            tag("div.stack", _outputs(page, entry), _inputs(page, entry), _users(page, entry)),
         ),
     )
 
@@ -61,8 +62,8 @@ def _from_its_folder(page: f.Page, entry: Entry) -> Content:
     try:
         records = JobRecords(folder_of(entry.job).path)
         runs = attempts(records)
-        cards = attempts_card(page, records, runs), usage_card(records, runs)
-        return _curves(records), _log(page, records), *cards
+        cards = attempts_card(page, records, runs), usage_card(page, records, runs)
+        return _curves(page, entry), _log(page, records), *cards
     except PermissionError as error:
         return None if entry.state == s.STATE_INACCESSIBLE else tag("div.notice.tone-failed", describe_denial(error))
 
@@ -73,10 +74,12 @@ def _situation(page: f.Page, entry: Entry) -> Content:
     if is_stuck(entry.state):
         again = () if entry.status.broken else ("\nTo run it again: ", page.command("retry", entry))
         advice = f.dim("To learn more: ", page.command("why", entry), *again)
-        return tag("div.notice.tone-failed", entry.status.reason or "It has failed.", "\n", advice)
+        return tag(
+            "div.notice.tone-failed", entry.status.reason or "It has failed.", "\n", blocks(page, entry), "\n", advice
+        )
     if entry.state == s.STATE_FINISHED:
         return _cut_short(page, entry), _staleness(page, entry)
-    doing = activity(page, entry)
+    doing = blocks(page, entry) or activity(page, entry)
     if entry.state == s.STATE_PAUSED:
         doing = doing, "\n", f.dim("To continue it, register one of its outputs.")
     return tag(f"div.notice.{f.tone(entry.state)}", doing) if doing else None
@@ -98,14 +101,9 @@ def _staleness(page: f.Page, entry: Entry) -> Html | None:
     return tag("div.notice.tone-queued", f"It is finished, but {'; '.join(reasons)}.\n", advice) if reasons else None
 
 
-def _curves(records: JobRecords) -> Html | None:
-    try:
-        curves = list(_follower(metrics_file.file_of(records.folder)).curves().items())
-    except NewerFormat as error:
-        return f.card("Metrics", f.dim(str(error)))
-    shown = {name: [point[:2] for point in points] for name, points in curves[:_MOST_CHARTS]}
-    more = f.dim(f"the first {_MOST_CHARTS} of {len(curves)}") if len(curves) > _MOST_CHARTS else None
-    return f.card("Metrics", charts(shown), aside=more) if curves else None
+def _curves(page: f.Page, entry: Entry) -> Html | None:
+    runs = [charts.run_of(entry, entry.name)]
+    return charts.metrics_card(page, runs, charts.metric_names(page, runs), compare.rungs_of(page, {entry.id}))
 
 
 def _log(page: f.Page, records: JobRecords) -> Html | None:
@@ -148,23 +146,17 @@ def _arguments_card(page: f.Page, entry: Entry) -> Html:
         return tag("code", record.get("file")), f.dim(" of ") if "file" in record else None, page.link(source)
 
     given = list(arguments(entry.job))
-    rows = ((route, shown(value)) for route, value in given[:_MOST_ARGUMENTS])
-    listed = f.table((), rows, "pairs") if given else f.nothing("It takes none.")
-    return f.card("Arguments", listed, aside=_rest(len(given), _MOST_ARGUMENTS))
+    listed = page.listing("Arguments", given, _MOST_ARGUMENTS, lambda one: (one[0], shown(one[1])), "pairs")
+    return listed or f.card("Arguments", f.nothing("It takes none."))
 
 
 def _in_setup(file: str) -> str:
     return file.removeprefix(f"{gs.BASE_DIR}/")
 
 
-def _rest(count: int, most: int) -> Html | None:
-    return f.dim(f"the first {most:,} of {count:,}") if count > most else None
-
-
-def _outputs(entry: Entry) -> Html | None:
+def _outputs(page: f.Page, entry: Entry) -> Html | None:
     paths = list(entry.job._sis_outputs.values())
-    rows = ((path.path, content(path, _LONGEST_TEXT)) for path in paths[:_MOST_ROWS])
-    return f.card("Outputs", f.table((), rows, "pairs"), aside=_rest(len(paths), _MOST_ROWS)) if paths else None
+    return page.listing("Outputs", paths, _MOST_ROWS, lambda path: (path.path, content(path, _LONGEST_TEXT)), "pairs")
 
 
 def _inputs(page: f.Page, entry: Entry) -> Html | None:
@@ -175,15 +167,12 @@ def _inputs(page: f.Page, entry: Entry) -> Html | None:
         is_missing = path.get_path() in page.snapshot.missing_inputs
         return f.badge(s.STATE_INPUT_MISSING) if is_missing else f.dim("file"), tag("code", _in_setup(path.path))
 
-    rows = map(row, sorted(entry.paths)[:_MOST_ROWS])
-    rest = _rest(len(entry.paths), _MOST_ROWS)
-    return f.card("Inputs", f.table((), rows, "jobs"), aside=rest) if entry.paths else None
+    return page.listing("Inputs", sorted(entry.paths), _MOST_ROWS, row, "jobs")
 
 
 def _users(page: f.Page, entry: Entry) -> Html | None:
-    rows = ((f.badge(user.state), page.link(user)) for user in by_urgency(entry.users)[:_MOST_ROWS])
-    rest = _rest(len(entry.users), _MOST_ROWS)
-    return f.card("Used by", f.table((), rows, "jobs"), aside=rest) if entry.users else None
+    users = by_urgency(entry.users)
+    return page.listing("Used by", users, _MOST_ROWS, lambda user: (f.badge(user.state), page.link(user)), "jobs")
 
 
 def outcome(run: AttemptRow) -> tuple[str, str]:
@@ -237,7 +226,7 @@ def attempts_card(page: f.Page, records: JobRecords, runs: list[AttemptRow]) -> 
     return f.card("Attempts", listed, aside=f.dim("; ".join(notes))) if runs else None
 
 
-def usage_card(records: JobRecords, runs: list[AttemptRow]) -> Html | None:
+def usage_card(page: f.Page, records: JobRecords, runs: list[AttemptRow]) -> Html | None:
     run = next((run for run in reversed(runs) if run.hours), None)
     usage = {} if run is None else records.usage(run.task, run.task_id)
     if run is None or not usage:
@@ -257,16 +246,13 @@ def usage_card(records: JobRecords, runs: list[AttemptRow]) -> Html | None:
         for name, used, asked, text in figures
     )
     whose = f.dim(f"{run.task}.{run.task_id}", ", on its first node" if run.nodes > 1 else None)
-    return f.card("Usage", tag("div.charts", gauges), _usage_curves(usage.get("samples") or []), aside=whose)
+    return f.card("Usage", tag("div.charts", gauges), _usage_curves(page, usage.get("samples") or []), aside=whose)
 
 
-def _usage_curves(samples: list[list[Any]]) -> Html | None:
-    if len(samples) < 2:
-        return None
-    unit_s, unit = next((one for one in ((3600, "h"), (60, "min")) if samples[-1][0] > 3 * one[0]), (1, "s"))
+def _usage_curves(page: f.Page, samples: list[list[Any]]) -> Html | None:
     curves = {
-        name: points
+        name: Curve(range(len(rows)), [row[column] for row in rows], [row[0] for row in rows])
         for column, name in enumerate(_CURVES, 1)
-        if (points := [(row[0] / unit_s, row[column]) for row in samples if row[column] is not None])
+        if len(rows := [row for row in samples if row[column] is not None]) > 1
     }
-    return charts(curves, f"after {{}} {unit}", from_zero=True) if curves else None
+    return charts.usage_charts(page, curves) if curves else None

@@ -1,19 +1,17 @@
 """The lists: what needs the user, what is under way, how far each output has come, and all jobs."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from sisyphus import global_constants as s
 from sisyphus.ui.web import frame as f
-from sisyphus.ui.web.activity import content, job_rows
+from sisyphus.ui.web.activity import content, job_row
 from sisyphus.ui.web.html import Content, Html, tag
 from sisyphus.views.search import select
 from sisyphus.views.snapshot import NOT_NEEDED, Entry, Output, by_urgency, outside_files, reach, state_counts, urgency
 
 _MOST_ROWS = 10
 _MOST_WAITING = 5
-_MOST_OUTPUTS = 100
-_PER_PAGE = 100
 
 Row = tuple[Content, ...]
 
@@ -33,36 +31,34 @@ def render(page: f.Page) -> Html:
         for state, count in counts.items()
     )
     done = counts.get(s.STATE_FINISHED, 0)
+    blocked = {one for one in entries if one.state == s.STATE_WAITING and page.blocking.culprit(one.job).needs_user}
     return page.document(
         f.counts_text(dict(list(counts.items())[:2])) or "Overview",
         tag("h1", f"{done:,} of {f.plural(len(entries), 'job')} finished"),
         f.states_bar(counts),
         tag("div.tiles", tiles),
-        _section(page, "Needs attention", entries, ("failed", "held"), _MOST_ROWS, _missing_inputs(page)),
+        _section(page, "Needs attention", entries, ("failed", "held"), _MOST_ROWS),
+        _missing_inputs(page),
         _section(page, "Under way", entries, ("running", "queued"), _MOST_ROWS),
-        _section(page, "Up next", entries, ("ready", "waiting"), _MOST_WAITING),
+        _section(page, "Blocked", blocked, ("waiting",), _MOST_WAITING),
+        _section(page, "Up next", set(entries) - blocked, ("ready", "waiting"), _MOST_WAITING),
         _section(page, "Paused", entries, ("paused",), _MOST_WAITING),
         tag("div.columns", _outputs(page), _classes(page, entries)),
     )
 
 
-def _section(
-    page: f.Page, title: str, entries: list[Entry], tones: tuple[str, ...], most: int, further: Sequence[Row] = ()
-) -> Html | None:
+def _section(page: f.Page, title: str, entries: Iterable[Entry], tones: tuple[str, ...], most: int) -> Html | None:
     chosen = by_urgency(entry for entry in entries if f.TONES.get(entry.state, "failed") in tones)
-    rows = [*job_rows(page, chosen[:most]), *further]
-    rest = chosen[most:]
-    more = tag("a", f"{len(rest):,} more", href=page.url(f.JOBS, {"state": rest[0].state})) if rest else None
-    return f.card(title, f.table((), rows, "jobs"), aside=more) if rows else None
+    return page.listing(title, chosen, most, lambda entry: job_row(page, entry), "jobs")
 
 
-def _missing_inputs(page: f.Page) -> list[Row]:
-    missing, badge = sorted(page.snapshot.missing_inputs.items()), f.badge(s.STATE_INPUT_MISSING)
-    rows: list[Row] = [
-        (badge, tag("code", file), f.dim("needed by ", page.link(users[0]) if users else "an output"))
-        for file, users in missing[:_MOST_ROWS]
-    ]
-    return [*rows, (badge, f.dim(f"{len(missing) - len(rows):,} more"), None)] if len(missing) > len(rows) else rows
+def _missing_inputs(page: f.Page) -> Html | None:
+    def row(file: str) -> Row:
+        users = page.snapshot.missing_inputs[file]
+        needed_by = f.dim("needed by ", page.link(users[0]) if users else "an output")
+        return f.badge(s.STATE_INPUT_MISSING), tag("code", file), needed_by
+
+    return page.listing("Missing inputs", sorted(page.snapshot.missing_inputs), _MOST_ROWS, row, "jobs")
 
 
 def _outputs(page: f.Page) -> Html | None:
@@ -70,7 +66,7 @@ def _outputs(page: f.Page) -> Html | None:
 
     def is_blocked(output: Output) -> bool:
         lacks_a_file = any(file in snapshot.missing_inputs for file in outside_files(output.paths))
-        return lacks_a_file or not snapshot.blocked.isdisjoint(output.makers)
+        return lacks_a_file or any(page.blocking.culprit(entry.job).needs_user for entry in output.makers)
 
     def order(output: Output) -> tuple[bool, int, str]:
         return not is_blocked(output), min((urgency(entry.state) for entry in output.makers), default=99), output.name
@@ -89,30 +85,21 @@ def _outputs(page: f.Page) -> Html | None:
             result = f.dim(f"{done:,}/{total:,} jobs")
         return tag("a.job", output.name, href=target), f.states_bar(counts), result
 
-    most = _MOST_OUTPUTS if "outputs" in page.query else _MOST_ROWS
-    rest = len(snapshot.outputs) - most
-    target = page.here(outputs="more") if most == _MOST_ROWS else page.url(f.JOBS, {"q": "output:"})
-    more = tag("a", f"{rest:,} more", href=target) if rest > 0 else None
-    rows = map(row, sorted(snapshot.outputs, key=order)[:most])
-    return f.card("Outputs", f.table((), rows, "shares"), aside=more) if snapshot.outputs else None
+    return page.listing("Outputs", sorted(snapshot.outputs, key=order), _MOST_ROWS, row, "shares")
 
 
-def _classes(page: f.Page, entries: list[Entry]) -> Html:
+def _classes(page: f.Page, entries: list[Entry]) -> Html | None:
     by_kind = defaultdict(list)
     for entry in entries:
         by_kind[entry.kind].append(entry)
     counted = {kind: state_counts(members) for kind, members in by_kind.items()}
     kinds = sorted(counted, key=lambda kind: (urgency(next(iter(counted[kind]))), -len(by_kind[kind])))
-    rows = (
-        (
-            tag("a.job", kind, href=page.url(f.JOBS, {"class": kind})),
-            f.states_bar(counted[kind]),
-            f.dim(f"{counted[kind].get(s.STATE_FINISHED, 0):,}/{len(by_kind[kind]):,}"),
-        )
-        for kind in kinds[:_MOST_ROWS]
-    )
-    more = f.dim(f"{len(kinds) - _MOST_ROWS:,} more") if len(kinds) > _MOST_ROWS else None
-    return f.card("Classes", f.table((), rows, "shares"), aside=more)
+
+    def row(kind: str) -> Row:
+        done = f.dim(f"{counted[kind].get(s.STATE_FINISHED, 0):,}/{len(by_kind[kind]):,}")
+        return tag("a.job", kind, href=page.url(f.JOBS, {"class": kind})), f.states_bar(counted[kind]), done
+
+    return page.listing("Classes", kinds, _MOST_ROWS, row, "shares")
 
 
 def render_list(page: f.Page) -> Html:
@@ -120,7 +107,8 @@ def render_list(page: f.Page) -> Html:
     found = select(page.snapshot, page.filters)
     counts = state_counts(found)
     choices = [(None, f"all {len(found):,}"), *((one, f"{one} {count:,}") for one, count in counts.items())]
-    shown, pager = page.paged(by_urgency(entry for entry in found if state in (None, entry.state)), _PER_PAGE)
-    toolbar = tag("div.toolbar", page.tabs("state", choices, state), page.active_filters())
-    listed = f.table((), job_rows(page, shown), "jobs") if shown else f.nothing("No job matches.")
+    shown, pager = page.paged(by_urgency(entry for entry in found if state in (None, entry.state)), f.PER_PAGE)
+    compare = tag("a.buttons", "Compare these", href=page.url(f.COMPARE, {**page.filters, "state": state}))
+    toolbar = tag("div.toolbar", page.tabs("state", choices, state), page.active_filters(), compare)
+    listed = f.table((), (job_row(page, entry) for entry in shown), "jobs") if shown else f.nothing("No job matches.")
     return page.document("Jobs", tag("section.card", toolbar, listed, pager))

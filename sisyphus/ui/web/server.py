@@ -18,6 +18,7 @@ _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; connect-src 'self'; img-src 'self'; "
     "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
 )
+_REFUSAL = "This address has no valid token. Each start of sis prints a new address: open that one."
 _HEADERS = {"Content-Security-Policy": _POLICY, "Referrer-Policy": "no-referrer", "X-Content-Type-Options": "nosniff"}
 
 
@@ -31,33 +32,51 @@ class Response(NamedTuple):
     text: str
     status: HTTPStatus = HTTPStatus.OK
     kind: str = "text/html"
+    caching: str = "no-store"
 
 
 Site = Callable[[HttpRequest], Response]
 
 
+class Door(NamedTuple):
+    listener: socket.socket
+    token: str
+
+    @classmethod
+    def open(cls, port: int) -> "Door":
+        """Port 0 takes any free one. The token is new: between two starts, anyone may listen and get the old one."""
+        try:
+            return cls(socket.create_server((_LOOPBACK, port)), secrets.token_urlsafe(24))
+        except (OSError, OverflowError) as error:
+            raise UserError(f"Port {port} cannot be used: {error}. Name another, or 0 for any free one.") from None
+
+    @property
+    def address(self) -> str:
+        return f"http://{_LOOPBACK}:{self.listener.getsockname()[1]}/?token={self.token}"
+
+
 class _Application:
-    def __init__(self, site: Site) -> None:
-        self.token = secrets.token_urlsafe(24)
+    def __init__(self, site: Site, token: str) -> None:
+        self._token = token
         self._site = site
 
     def __call__(self, environ: dict[str, Any], start_response: Callable[..., Any]) -> list[bytes]:
         response = self._answer(environ)
         body = response.text.encode(errors="replace")
         headers = _HEADERS | {"Content-Type": f"{response.kind}; charset=utf-8", "Content-Length": str(len(body))}
-        headers["Cache-Control"] = "no-store"
+        headers["Cache-Control"] = response.caching
         start_response(f"{response.status.value} {response.status.phrase}", list(headers.items()))
         return [body]
 
     def _answer(self, environ: dict[str, Any]) -> Response:
         query = dict(parse_qsl(environ.get("QUERY_STRING", "")))
-        if not secrets.compare_digest(query.pop("token", "").encode(), self.token.encode()):
-            return Response("", HTTPStatus.FORBIDDEN)
+        if not secrets.compare_digest(query.pop("token", "").encode(), self._token.encode()):
+            return Response(_REFUSAL, HTTPStatus.FORBIDDEN, "text/plain")
         if environ["REQUEST_METHOD"] != "GET":
             return Response("", HTTPStatus.METHOD_NOT_ALLOWED)
         path = environ["PATH_INFO"].encode("latin-1").decode(errors="replace")
         try:
-            return self._site(HttpRequest(path, query, self.token))
+            return self._site(HttpRequest(path, query, self._token))
         except Exception as error:
             text = f"This page could not be made:\n{describe_exception(error)}"
             logging.warning("%s", text)
@@ -65,13 +84,9 @@ class _Application:
 
 
 @contextlib.contextmanager
-def serving(site: Site, port: int) -> Iterator[str]:
-    """Serves in the background, and gives the address. Port 0 takes any free one."""
-    try:
-        listener = socket.create_server((_LOOPBACK, port))
-    except (OSError, OverflowError) as error:
-        raise UserError(f"Port {port} cannot be used: {error}. Name another, or 0 for any free one.") from None
-    application = _Application(site)
+def serving(site: Site, door: Door) -> Iterator[None]:
+    """In the background."""
+    application, listener = _Application(site, door.token), door.listener
     try:
         run, stop = _waitress(application, listener)
     except ImportError:
@@ -79,7 +94,7 @@ def serving(site: Site, port: int) -> Iterator[str]:
     thread = threading.Thread(target=run, name="pages", daemon=True)
     thread.start()
     try:
-        yield f"http://{_LOOPBACK}:{listener.getsockname()[1]}/?token={application.token}"
+        yield
     finally:
         stop()
         thread.join(1)

@@ -76,7 +76,8 @@ def test_the_pages_are_on_loopback_and_a_request_without_the_token_gets_nothing(
     listening = [one.laddr for one in psutil.Process(manager.pid).net_connections() if one.status == "LISTEN"]
     assert listening == [("127.0.0.1", client.port)]
     for target in ("/", "/all", "/static/page.js", "/absent", "/?token=", "/?token=%C3%A4", client.target("/")[:-1]):
-        assert client.request(target) == (403, "")
+        status, text = client.request(target)
+        assert status == 403 and text.startswith("This address has no valid token.") and client.token not in text
     assert client.request(client.target("/"), "POST") == (405, "")
 
 
@@ -106,7 +107,7 @@ def test_any_parameters_give_a_page(setup):
     setup.manager()
     client = Client(setup.start("web"))
     for path in ("/", "/all", "/vis/", "/timeline", f"/info/lab/{folder(setup, 'a').name}"):
-        for key in ("q", "state", "class", "group", "job", "open", "page", "hours", "lines", "log", "outputs"):
+        for key in ("q", "state", "class", "group", "job", "open", "page", "hours", "lines", "log", "more"):
             for value in ("0", "-1", "9" * 5000, "%ff%00%22%3Cu%3E.1.%C2%B2"):
                 assert "<u>" not in client.page(f"{path}?{key}={value}")
 

@@ -50,8 +50,9 @@ def test_a_training_is_watched_from_the_overview_to_its_end_without_a_reload(set
 
     chart = tab.locator("figure", has_text="loss")
     expect(chart.locator(".reading b")).to_have_text("2.5")
-    chart.locator("svg").hover(position={"x": 55, "y": 60})
-    assert chart.locator(".reading").evaluate("e => [...e.childNodes].map(n => n.textContent)") == ["step 10", "4"]
+    expect(chart.locator(".js-line")).to_have_count(2)  # the NaN breaks it
+    chart.locator("line-chart").hover(position={"x": 55, "y": 60})
+    expect(tab.locator(".tip")).to_contain_text("4step 10")
     expect(tab.locator("pre.log")).to_contain_text("this is rank 0")
     tab.get_by_role("link", name="rank 1").click()
     expect(tab.locator("pre.log")).to_contain_text("this is rank 1")
@@ -98,7 +99,7 @@ def test_markup_and_terminal_escapes_show_as_text_in_every_view(setup, tab):
     expect(tab.locator(".tabs .chosen")).to_have_text("all 1")
     tab.reload()
     expect(tab.get_by_label("Search")).to_have_value(name)
-    assert tab.locator("script").count() == 1
+    assert tab.locator("script").count() == 2
 
 
 @pytest.mark.slow
@@ -134,9 +135,9 @@ def test_ten_thousand_jobs_can_be_zoomed_unfolded_and_searched(setup, tab):
     expect(boxes).to_have_count(28)
     tab.get_by_role("button", name="Fit").click()
     tab.locator("a.box", has_text="492 more Step").click()
-    expect(tab.locator(".pager")).to_contain_text("1 to 100 of 500")
+    expect(tab.locator(".pager")).to_contain_text("1 to 100 of 492")
     tab.get_by_role("link", name="Next").click()
-    expect(tab.locator(".pager")).to_contain_text("101 to 200 of 500")
+    expect(tab.locator(".pager")).to_contain_text("101 to 200 of 492")
 
     tab.get_by_role("link", name="Graph").click()
     tab.get_by_label("Search").fill("name=step-7-499")

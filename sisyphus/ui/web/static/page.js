@@ -2,6 +2,7 @@
 "use strict";
 
 const SHORTEST_PAUSE_MS = 2000;
+const PATIENCE_MS = 10000;
 const DUTY = 10; // the server works for this tab at most a tenth of the time
 const $ = (selector) => document.querySelector(selector);
 
@@ -9,6 +10,8 @@ const $ = (selector) => document.querySelector(selector);
 
 let timer = null;
 let latestRequest = 0;
+let pulse = $("#pulse").textContent;
+let shownAt = new Date();
 
 /** Changes only what differs, so that scrolling, focus and hovering survive. */
 function morph(old, fresh) {
@@ -22,33 +25,62 @@ function morph(old, fresh) {
 }
 
 function show(page) {
-  const log = $("pre.log");
-  const follows = !log || log.scrollTop + log.clientHeight >= log.scrollHeight - 8;
+  const [log, freshLog] = [$("pre.log"), page.querySelector("pre.log")];
+  const readAt = isReadingBack() ? log.scrollTop : null;
+  if (readAt !== null && freshLog) freshLog.textContent = log.textContent; // or its first lines would slide away
   document.title = page.title;
-  morph($("main"), page.querySelector("main"));
-  morph($("#search-state"), page.querySelector("#search-state"));
+  for (const part of ["main", "#search-state", "#notices"]) morph($(part), page.querySelector(part));
   placeGraph();
-  if (follows) showEndOfLog();
+  if (readAt === null) showEndOfLog();
+  else $("pre.log")?.scrollTo(0, readAt);
+}
+
+function isReadingBack() {
+  const log = $("pre.log");
+  return Boolean(log) && log.scrollTop + log.clientHeight < log.scrollHeight - 8;
 }
 
 function showEndOfLog() {
   $("pre.log")?.scrollTo(0, $("pre.log").scrollHeight);
 }
 
+function showPulse() {
+  const pause = !getSelection().isCollapsed ? "paused" : isReadingBack() ? "log paused" : null;
+  $("#pulse").textContent = (pulse === "live" && pause) || pulse;
+  $("#pulse").className = pulse === "live" && pause ? "paused" : pulse;
+  $("#pulse").title = pause ? "Updates go on when no text is selected, and the log's when you are at its end." : "";
+}
+
+function showOutage(status) {
+  const since = `This is how things stood at ${shownAt.toLocaleTimeString()}.`;
+  if (status === 403) {
+    $("#outage").textContent = `sis was started again, and has printed a new address. Open that one. ${since}`;
+  } else if (pulse !== "ended") {
+    const fault = status ? "could not make this page, and its terminal says why" : "has ended, or cannot be reached";
+    $("#outage").textContent = `The server ${fault}. ${since}`;
+  }
+  if (status || pulse !== "ended") pulse = "offline";
+}
+
 async function refresh() {
   clearTimeout(timer);
   const [request, began] = [++latestRequest, performance.now()];
-  let page = null;
+  const patience = setTimeout(() => pulse === "live" && ((pulse = "delayed"), showPulse()), PATIENCE_MS);
+  let [page, status] = [null, null];
   try {
     const response = await fetch(location.href);
     page = new DOMParser().parseFromString(await response.text(), "text/html");
+    status = response.status;
   } catch {
     // The server has ended, or the tunnel is down: keep what is shown, and go on trying.
   }
+  clearTimeout(patience);
   if (request !== latestRequest) return;
-  const isLive = Boolean(page?.querySelector("main"));
-  $("#pulse").textContent = $("#pulse").className = isLive ? "live" : "offline";
-  if (isLive) show(page);
+  if (page?.querySelector("main")) {
+    [pulse, shownAt, $("#outage").textContent] = [page.querySelector("#pulse").textContent, new Date(), ""];
+    show(page);
+  } else showOutage(status);
+  showPulse();
   timer = setTimeout(refreshUnlessBusy, Math.max(SHORTEST_PAUSE_MS, DUTY * (performance.now() - began)));
 }
 
@@ -57,6 +89,23 @@ function refreshUnlessBusy() {
   if (document.hidden || isCopying || drag) timer = setTimeout(refreshUnlessBusy, SHORTEST_PAUSE_MS / 4);
   else refresh();
 }
+
+/** A manager that is ending waits for the tabs that ask this, hidden and paused ones too, to get its last news. */
+async function listenForTheEnd() {
+  let lastNews = null;
+  while (pulse !== "ended") {
+    const answer = await fetch($("#pulse").dataset.address).then((response) => response.text(), String);
+    if (answer === "ending") lastNews ??= refresh().then(() => (lastNews = null));
+    await new Promise((resolve) => setTimeout(resolve, 1000));
+  }
+}
+
+document.addEventListener("selectionchange", showPulse);
+document.addEventListener("scroll", showPulse, { capture: true });
+document.addEventListener("visibilitychange", () => {
+  if (document.hidden && pulse === "live") pulse = "paused"; // until it has caught up
+  showPulse();
+});
 
 // Searching
 
@@ -128,7 +177,7 @@ addEventListener("pointerdown", (event) => {
 });
 
 addEventListener("pointermove", (event) => {
-  if (!drag) return readChart(event);
+  if (!drag) return;
   const [dx, dy] = [event.clientX - drag.from.clientX, event.clientY - drag.from.clientY];
   if (Math.hypot(dx, dy) > 4) $("#graph").setPointerCapture(event.pointerId); // so that it is no click on a box
   view = { ...view, x: drag.view.x + dx, y: drag.view.y + dy };
@@ -151,20 +200,7 @@ addEventListener("pointerover", (event) => {
   }
 });
 
-// Charts
-
-function readChart(event) {
-  const chart = event.target.closest?.("svg[data-readings]");
-  if (!chart) return;
-  const { x } = new DOMPoint(event.clientX, event.clientY).matrixTransform(chart.getScreenCTM().inverse());
-  const nearer = (best, next) => (Math.abs(next[0] - x) < Math.abs(best[0] - x) ? next : best);
-  const [cx, cy, where, value] = JSON.parse(chart.dataset.readings).reduce(nearer);
-  const [cursor, reading] = [chart.querySelector(".cursor"), chart.parentNode.querySelector(".reading")];
-  cursor.setAttribute("cx", cx);
-  cursor.setAttribute("cy", cy);
-  [reading.firstChild.textContent, reading.lastChild.textContent] = [where, value];
-}
-
 placeGraph();
 showEndOfLog();
+listenForTheEnd();
 timer = setTimeout(refreshUnlessBusy, SHORTEST_PAUSE_MS);
