@@ -78,7 +78,7 @@ install: .venv/.installed
 	touch $@
 
 .venv/.dev: .venv/.installed
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[torch,ray,tensorboard,frameworks,dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[torch,ray,tensorboard,frameworks,notify,dev]'
 	touch $@
 
 # Leaves work/, which holds results.

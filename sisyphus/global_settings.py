@@ -93,6 +93,12 @@ PRINT_OLD_LOG_FILE_RUNNING: float | None = None
 SHOW_JOB_TARGETS: bool | int = True
 SHOW_VIS_NAME_IN_MANAGER = True
 
+# Notifications
+NOTIFY: list[str] | str = []
+NOTIFY_ON: list[str] | str = ["failed", "done"]
+NOTIFY_DELAY: float = 30
+NOTIFY_STUCK_AFTER: float = 7200
+
 # Clean-up
 JOB_AUTO_CLEANUP = True
 JOB_CLEANER_INTERVAL: float = 60

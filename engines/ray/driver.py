@@ -19,10 +19,10 @@ from typing import IO, Any
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError
 from sisyphus.base.ipc import Channel, Message
+from sisyphus.base.settings_files import call_of_main
 from sisyphus.engines.ray import actors
 from sisyphus.engines.ray.actors import Order, RayNode
 from sisyphus.engines.spool.entries import SpoolEntry
-from sisyphus.engines.spool.starter import call_of_main
 
 NAMESPACE = "uphill"
 

@@ -29,6 +29,7 @@ from sisyphus.backend import (
 )
 from sisyphus.backend.values import Rqmt, ok, warning
 from sisyphus.base import notices, units
+from sisyphus.base.settings_files import without_secrets
 from sisyphus.engines.batch import checks, requests
 from sisyphus.engines.batch.engine import BatchBackend, BatchEngine, BatchNode, Partitions, passed_on
 from sisyphus.engines.batch.queue import Listing, QueueEntry, interval_s
@@ -185,7 +186,7 @@ class GridEngineBackend(BatchBackend):
         # As with the original, a job does not get the manager's environment. The settings in it still count.
         env = {key: value for key, value in os.environ.items() if re.fullmatch(r"SIS_\w+", key)} | passed_on()
         options = self.engine.options(requests.for_options(submission.resources))
-        return script.array_command(submission, self._job_name(submission.name), tag, options, env)
+        return script.array_command(submission, self._job_name(submission.name), tag, options, without_secrets(env))
 
     def _after(self, earlier: list[str]) -> list[str]:
         return ["-hold_jid", ",".join(earlier)]

@@ -25,7 +25,7 @@ from sisyphus.backend import (
 from sisyphus.base import filesystem, visible_gpus
 from sisyphus.base.errors import UserError, why_unwritable
 from sisyphus.base.process import ProcessId, beat_interval_s, umask
-from sisyphus.base.settings_files import private_folder, work_dir_path
+from sisyphus.base.settings_files import private_folder, without_secrets, work_dir_path
 from sisyphus.engines.spool.entries import Header, HostSlots, Spool, SpoolEntry, WorkerCall, output_file
 from sisyphus.engines.spool.starter import ALLOCATION_VARIABLE
 
@@ -127,7 +127,7 @@ class SpoolBackend(Backend, Watcher):
         call = WorkerCall(
             submission.argv,
             gs.BASE_DIR,
-            self._exported(),
+            without_secrets(self._exported()),
             output=os.path.join(folder, stem),
             log=os.path.join(os.path.dirname(folder), f"{gs.JOB_LOG}.{stem}"),
             has_gpus=resources.gpu > 0,

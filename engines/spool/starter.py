@@ -15,7 +15,6 @@ from collections.abc import Callable
 import psutil
 
 from sisyphus.base import descendants, filesystem, settings_files, visible_gpus
-from sisyphus.base.invocation import PACKAGE_FOLDER
 from sisyphus.base.ipc import STOP_SIGNALS, Signals
 from sisyphus.base.notices import note
 from sisyphus.base.process import beat_interval_s, host_name
@@ -34,16 +33,7 @@ def command(entry: SpoolEntry, index: int, detach: bool) -> list[str]:
 
     A scheduler that has found room for fewer workers than the entry wants adds their number as a further word.
     """
-    return [*call_of_main(__name__), entry.path, str(index), "detach" if detach else "stay"]
-
-
-def call_of_main(module: str) -> list[str]:
-    """It finds this copy of the package with no help from the host's variables, and runs no settings.py."""
-    code = (
-        f"import os, sys; os.environ.update({settings_files.FILES_VARIABLE}=str()); sys.path[0] = sys.argv.pop(1); "
-        f"from {module} import main; main()"
-    )
-    return [sys.executable, "-c", code, os.path.dirname(PACKAGE_FOLDER)]
+    return [*settings_files.call_of_main(__name__), entry.path, str(index), "detach" if detach else "stay"]
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from sisyphus import global_settings as gs
 from sisyphus.attempts.policy import decide
 from sisyphus.attempts.verdicts import cancel_unclaimed, settled_history
 from sisyphus.backend import Backend, Submission
@@ -81,6 +82,7 @@ def announce(engine: EngineBase, task: Task, task_ids: Iterable[int], set_up: bo
             origin=origin,
             cluster=cluster,
             work_dir=work_dir,
+            notify_on=_notify_on(),
         )
         if files_of(task, task_id).publish(number, intent):
             batch = next(
@@ -149,3 +151,8 @@ def withdraw(batch: Batch, task_ids: list[int], why: str) -> None:
     for task_id in task_ids:
         files, outcome = files_of(batch.task, task_id), Outcome(Cause.WITHDRAWN, why)
         cancel_unclaimed(files, batch.attempts[task_id], policy_of(batch.task), files.history(), outcome)
+
+
+def _notify_on() -> list[str]:
+    kinds = [gs.NOTIFY_ON] if isinstance(gs.NOTIFY_ON, str) else gs.NOTIFY_ON or []
+    return sorted(filter(str.isalpha, map(str, kinds))) if gs.NOTIFY else []

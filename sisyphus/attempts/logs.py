@@ -11,6 +11,8 @@ from sisyphus import __version__
 from sisyphus.base import filesystem
 from sisyphus.base.notices import timestamp
 from sisyphus.base.process import host_name
+from sisyphus.store.records import Cause, Outcome
+from sisyphus.store.task_files import TaskFiles
 
 BANNER_MARK = "==== "
 
@@ -23,6 +25,14 @@ def banner(log: str, run: str, subject: str, command: Sequence[str] = ()) -> Non
     repeated = "RETRY OR CONTINUE TASK: " if run != run_name(1) and filesystem.tail(log, 1) else ""
     line = f"{BANNER_MARK}{repeated}{subject}, {run}, host {host_name()}, {timestamp()}, Uphill {__version__}"
     filesystem.append_line(log, f"{line}\n$ {shlex.join(command)}" if command else line)
+
+
+def telling_log(files: TaskFiles, outcome: Outcome | None) -> str | None:
+    """The one that shows best how a run has ended."""
+    if outcome is not None and outcome.cause is Cause.NEVER_STARTED:
+        return files.engine_output()
+    log = files.log if outcome is None or outcome.log is None else f"{files.job_folder}/{outcome.log}"
+    return log if filesystem.is_visible(log) else files.engine_output()
 
 
 def redirect_output(log: str | None) -> None:

@@ -3,20 +3,22 @@
 import contextlib
 import functools
 import os
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError, describe_exception
-from sisyphus.base.invocation import started_as_sis, started_as_worker
+from sisyphus.base.invocation import PACKAGE_FOLDER, started_as_sis, started_as_worker
 from sisyphus.base.old_names import current_file
 from sisyphus.base.units import from_numpy
 
 PRIVATE = ".uphill"  # the folder of our own records, in the work directory and in each job
 FILES_VARIABLE = "SIS_GLOBAL_SETTINGS_FILE"
+SECRET_VARIABLE = "SIS_NOTIFY"
 _DEFAULT_FILE = "settings.py"
 DEFAULT_LIMITS_HOOK = gs.check_engine_limits  # taken before any settings file has run
 
@@ -59,7 +61,26 @@ def load_at_import() -> None:
 
 
 def failure(error: Exception) -> UserError:
-    return UserError(f"The settings could not be loaded:\n{describe_exception(error)}")
+    return UserError(f"The settings could not be loaded:\n{_without_urls(describe_exception(error))}")
+
+
+def _without_urls(text: str) -> str:
+    """Those of NOTIFY hold secrets, and may be put together from parts."""
+    return re.sub(r"(?<=\w://)[^\s\"']+", "...", text)
+
+
+def without_secrets(variables: Mapping[str, str]) -> dict[str, str]:
+    """For variables that are written down. A worker that gets them leaves notifications to the next manager."""
+    return {name: "[]" if name == SECRET_VARIABLE else value for name, value in variables.items()}
+
+
+def call_of_main(module: str) -> list[str]:
+    """It finds this copy of the package with no help from the host's variables, and runs no settings.py."""
+    code = (
+        f"import os, sys; os.environ.update({FILES_VARIABLE}=str()); sys.path[0] = sys.argv.pop(1); "
+        f"from {module} import main; main()"
+    )
+    return [sys.executable, "-c", code, os.path.dirname(PACKAGE_FOLDER)]
 
 
 def load() -> None:
@@ -71,6 +92,9 @@ def load() -> None:
     for key in os.environ:
         if key.startswith("SIS_"):
             _apply_variable(key.removeprefix("SIS_"), os.environ[key])
+    if gs.NOTIFY or SECRET_VARIABLE in os.environ:  # recipes log these records
+        gs.GLOBAL_SETTINGS_FILE_CONTENT = _without_urls(gs.GLOBAL_SETTINGS_FILE_CONTENT)
+        gs.ENVIRONMENT_SETTINGS = without_secrets(gs.ENVIRONMENT_SETTINGS)
 
 
 def compile_ahead() -> None:

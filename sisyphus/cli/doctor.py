@@ -9,7 +9,7 @@ from sisyphus.base.errors import describe_exception
 from sisyphus.base.notices import counted
 from sisyphus.cli.command import Parser, add_configs
 from sisyphus.cli.context import Context, with_context
-from sisyphus.doctor import setup_checks, test_tasks
+from sisyphus.doctor import receivers, setup_checks, test_tasks
 from sisyphus.engine import EngineBase, process_engine
 
 _INDENT = " " * len("  warning  ")
@@ -19,6 +19,7 @@ def add_arguments(parser: Parser) -> None:
     parser.describe("sis doctor --rendezvous config.py", "Exits with 1 if it finds an error.")
     parser.add_argument("--rendezvous", action="store_true", help="also run a short task on two nodes")
     parser.add_argument("--partition", metavar="NAME", help="run that task in this partition; implies --rendezvous")
+    parser.add_argument("--notify", action="store_true", help="also send a test to each URL in NOTIFY")
     add_configs(parser)
 
 
@@ -40,6 +41,7 @@ def _checks(context: Context) -> Iterator[tuple[str, Callable[[], Iterable[Findi
     options = context.options
     yield "Settings", setup_checks.check_settings
     yield "Config", lambda: _config(context)  # before the rest, because it may change settings
+    yield "Notifications", lambda: receivers.check_receivers(send=options.notify)
     yield "Engine", lambda: setup_checks.check_engines(process_engine())
     engine = _engine_if_any()
     yield "Filesystem", lambda: setup_checks.check_filesystem(engine)

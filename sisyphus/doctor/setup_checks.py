@@ -24,7 +24,7 @@ from sisyphus.model import environment
 from sisyphus.ui.text import sis_command
 
 _LIKELY_TYPO = 0.88
-_EITHER_TYPE = ("SIS_COMMAND", "SHOW_JOB_TARGETS", "FINISHED_LOG")
+_EITHER_TYPE = ("SIS_COMMAND", "SHOW_JOB_TARGETS", "FINISHED_LOG", "NOTIFY", "NOTIFY_ON")
 _KINDS: dict[str, tuple[type, ...]] = {
     "True or False": (bool,),
     "a number": (int, float),

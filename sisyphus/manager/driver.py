@@ -187,6 +187,7 @@ class Driver:
         self.targets = Targets(graph, self.agenda, self.needs, self.links)
         self.tasks = Tasks(engine, self.agenda)
         self.settling: dict[Job, float] = {}  # finished, but this host cannot open their outputs yet
+        self.has_finished_jobs = False  # as opposed to finding them finished
         self.on_announce: Callable[[e.Announce], None] = lambda _: None
         self._known_inputs: dict[str, int] = {}
 
@@ -298,6 +299,7 @@ class Driver:
             is_first = False
         self._finished(job)
         if is_first:
+            self.has_finished_jobs = True
             removals.withdraw_inputs(folder.path)
             call_hook(f"on_job_finished for {job}", lambda: gs.on_job_finished(job))
 

@@ -97,6 +97,7 @@ class Intent(NamedTuple):
     origin: Origin | None = None
     cluster: str | None = None  # to which it goes, if the engine knows a name
     work_dir: str | None = None  # its real path on the submitter's host, from which a scheduler's tag is made
+    notify_on: Sequence[str] = ()  # what its submitter wanted to hear of, so that a later manager can tell it
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "Intent":

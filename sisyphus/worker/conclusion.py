@@ -3,7 +3,9 @@
 import contextlib
 import os
 import time
+from typing import TYPE_CHECKING
 
+from sisyphus import global_settings as gs
 from sisyphus.attempts import acceptance, joins
 from sisyphus.attempts.claims import ClaimedAttempt
 from sisyphus.attempts.policy import (
@@ -37,6 +39,9 @@ from sisyphus.store.records import Cause, Outcome, Policy, Restart, Step
 from sisyphus.store.task_files import History, TaskFiles
 from sisyphus.worker.processes import settled_flags
 
+if TYPE_CHECKING:
+    from sisyphus.worker.messenger import Messenger
+
 _FAILED_RESTARTS = 2  # one alone may be bad luck
 
 
@@ -46,6 +51,18 @@ class Conclusion:
         self._backend = backend_of(engine)
         self._claimed = claimed
         self._policy = claimed.spec.policy
+        self._messenger: Messenger | None = None
+
+    def pids(self) -> set[int]:
+        """Of the senders of notifications, which the end of a generation spares."""
+        return set() if self._messenger is None else self._messenger.pids()
+
+    def _notify_user(self) -> None:
+        if gs.NOTIFY:
+            from sisyphus.worker import messenger
+
+            self._messenger = self._messenger or messenger.Messenger(self._files, self._claimed)
+            self._messenger.tell()
 
     def outcome_of_attempt(self, gang: Gang, may_be_cut_short: bool) -> Outcome | None:
         """None if a new generation is to follow. That is then on record."""
@@ -75,6 +92,7 @@ class Conclusion:
             after = f" in {self.pause_s:g} s" if self.pause_s else ""
             note(files.log, f"{self._described(outcome)}. Restarting{after} in the same allocation.")
             notify_managers(files)
+            self._notify_user()
         return None
 
     @property
@@ -126,6 +144,10 @@ class Conclusion:
             outcome = acceptance.as_wished(self._files, self._claimed.number, self._policy, outcome, step)
         if self._give_verdict(outcome, was_signalled):
             self._cancel_joining_nodes()
+            if outcome.cause is not Cause.SUCCEEDED:
+                self._notify_user()
+            if self._messenger is not None and not outcome.planned:  # a requeue must come before the time limit
+                self._messenger.finish()
             self._tell_engine(has_lost_nodes=gang.has_lost_nodes and self._claimed.claim.survives_losses)
 
     def _cancel_joining_nodes(self) -> None:

@@ -27,7 +27,7 @@ _NOISE = re.compile(
 
 class _Raised(NamedTuple):
     is_own: bool  # not a thread's, nor a launcher's report of its child
-    index: int
+    line_number: int
     text: str
 
 
@@ -37,7 +37,7 @@ def with_cause(ending: str, output: str, trust_last_line: bool) -> str:
     lines = [_PREFIX.sub("", printable(line[: 10 * _LONGEST])).rstrip() for line in output.splitlines()]
     lines = [line for line in lines if _HEADER in line or not _NOISE.match(line)]
     raised = list(_exceptions(lines))
-    if raised and sum(not line[0].isspace() for line in lines[raised[-1].index :]) <= _MOST_AFTER_A_TRACEBACK:
+    if raised and sum(not line[0].isspace() for line in lines[raised[-1].line_number :]) <= _MOST_AFTER_A_TRACEBACK:
         return f"{ending}: {max(raised).text}"
     lines = lines[: next((n for n, line in enumerate(lines) if line.startswith("Exception ignored")), None)]
     if errors := [line for line in lines[-_MOST_AFTER_AN_ERROR:] if _ERROR.search(line)]:

@@ -335,7 +335,7 @@ class Supervisor:
     def _remaining(self) -> set[int]:
         has_launched = self._run is not None and self._run.node.has_launcher
         pids = self._children.remaining(has_neighbours=self._claimed.claim.has_registry or has_launched)
-        return pids - self._standbys.pids()
+        return pids - self._standbys.pids() - self._conclusion.pids()
 
     def _recorder(self) -> UsageRecorder:
         if self._usage is None:

@@ -174,7 +174,7 @@ def _run(assignment: Assignment, engine: EngineBase, engine_name: str, log: str 
     debug = os.environ.pop(DEBUG_VARIABLE, None)
     environment = job._sis_environment.applied_to(os.environ, engine_env)
     os.environ.clear()
-    os.environ.update(environment)
+    os.environ.update(settings_files.without_secrets(environment))
     chosen = [*engine_env, *job._sis_environment.names_set_by_job()]
     task_context.enter(assignment.context._replace(n_tasks=len(task.task_ids()), chosen_variables=chosen))
     if resources.multi_node_slots > 1:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
+from sisyphus.attempts.logs import telling_log
 from sisyphus.attempts.policy import STOPPED_BY_USER, Status
 from sisyphus.base import filesystem
 from sisyphus.base.errors import UserError
@@ -24,7 +25,6 @@ from sisyphus.model.job_setup import argument_record
 from sisyphus.model.traits import traits_of
 from sisyphus.store import argument_records
 from sisyphus.store.job_folder import JobFolder, folder_of
-from sisyphus.store.records import Cause
 from sisyphus.store.snapshots import frozen_for
 from sisyphus.store.task_files import TaskFiles
 from sisyphus.ui.terminal.recovery_news import RecoveryNews
@@ -189,7 +189,7 @@ class Reporter:
             yield broken
         for files, status in self._ids_in(job_id, state)[: max(gs.PRINT_ERROR_TASKS, 1)]:
             yield f"Task {files.task_name}.{files.task_id}: {status.why or 'it failed'}"
-            log = _telling_log(files)
+            log = telling_log(files, files.history().last_outcome)
             if gs.PRINT_ERROR and gs.PRINT_ERROR_TASKS and log is not None:
                 yield f"The end of {os.path.relpath(log)}:"
                 yield from (f"  | {line}" for line in filesystem.tail(log, gs.PRINT_ERROR_LINES).splitlines())
@@ -254,14 +254,14 @@ class Reporter:
         new = [watch for watch in self._driver.needs.missing() if watch.path not in self._missing_shown]
         self._missing_shown.update(watch.path for watch in new)
         for index, watch in enumerate(new[:_MOST_LISTED]):
-            logging.error("%s: %s", s.STATE_INPUT_MISSING, printable(_describe_missing(watch)))
+            logging.error("%s: %s", s.STATE_INPUT_MISSING, printable(describe_missing(watch)))
             if watch.user is not None and index < _MOST_EXPLAINED:  # a renamed output looks like this
                 self._explain(watch.user)
         if len(new) > _MOST_LISTED:
             logging.error("%s: and %d more", s.STATE_INPUT_MISSING, len(new) - _MOST_LISTED)
 
 
-def _describe_missing(watch: WatchedPath) -> str:
+def describe_missing(watch: WatchedPath) -> str:
     path, user = watch.path, watch.user
     needed_by = "An output needs it" if user is None else f"{user}, constructed at {user._sis_origin}, needs it"
     if watch.why_missing is not None:
@@ -275,14 +275,6 @@ def _describe_missing(watch: WatchedPath) -> str:
         f"{path.get_path()}: {path.creator} is finished, but {fault}. {needed_by}. "
         "To run that job again, remove its folder."
     )
-
-
-def _telling_log(files: TaskFiles) -> str | None:
-    outcome = files.history().last_outcome
-    if outcome is not None and outcome.cause is Cause.NEVER_STARTED:
-        return files.engine_output()
-    log = files.log if outcome is None or outcome.log is None else f"{files.job_folder}/{outcome.log}"
-    return log if filesystem.is_visible(log) else files.engine_output()
 
 
 def _target_limit() -> int:

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
@@ -24,6 +24,9 @@ from sisyphus.manager.task_watch import adopt_orphans
 from sisyphus.manager.upkeep import Upkeep
 from sisyphus.ui.terminal.reporter import Reporter
 from sisyphus.ui.text import ask, sis_command, someone_is_typing
+
+if TYPE_CHECKING:
+    from sisyphus.ui.terminal.notifier import Notifier
 
 _ALL_DONE = "All calculations are done, print verbose overview (v), update outputs and alias (u), cancel (c)? "
 _START = (
@@ -50,16 +53,24 @@ class Session:
         self._upkeep = Upkeep(self.driver, sis_command)
         self._loop = Loop(self.driver, self._upkeep if options.link_outputs else None)
         self._reporter = Reporter(self.driver, self._loop.declined)
+        self._notifier: Notifier | None = None
         self.driver.on_announce = self._note
         if options.interactive:
             self.driver.tasks.may_submit = self._ask_to_submit
 
     def run(self) -> int:
         """Returns the exit status."""
+        if gs.NOTIFY:
+            from sisyphus.ui.terminal import notifier
+
+            self._notifier = notifier.Notifier(self.driver)
+        status = None
         try:
-            return self._run()
+            return (status := self._run())
         finally:
             self.driver.tasks.stop_engine()
+            if self._notifier is not None:
+                self._notifier.close(is_over=status is not None and not self._loop.stopping)
             if loading.async_configs is not None and self._graph is graph:
                 loading.async_configs.close()
 
@@ -69,6 +80,12 @@ class Session:
     def _note(self, change: e.Announce) -> None:
         self._loop.note(change)
         self._reporter.note(change)
+        if self._notifier is not None:
+            self._notifier.note(change)
+
+    def _turn(self, now: float) -> float:
+        wake_at = self._reporter.turn(now)
+        return wake_at if self._notifier is None else min(wake_at, self._notifier.turn(now))
 
     def _run(self) -> int:
         _check_work_dir()
@@ -143,7 +160,7 @@ class Session:
         if sys.stderr.isatty() and not self._options.interactive and self.driver.scheduler.open_targets:
             self._work_with_live_view()
         else:
-            self._loop.on_turn = self._reporter.turn
+            self._loop.on_turn = self._turn
             self._loop.run()
         if self._loop.stopping:
             return 1
@@ -157,7 +174,7 @@ class Session:
         def turn(now: float) -> float:
             redraw_at = view.turn(now)
             self._reporter.announce_progress = not view.is_shown
-            return min(redraw_at, self._reporter.turn(now))
+            return min(redraw_at, self._turn(now))
 
         self._loop.on_turn = turn
         with contextlib.closing(LiveView(self.driver)) as view:
