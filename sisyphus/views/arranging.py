@@ -9,6 +9,7 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from sisyphus.base.errors import BadValue
@@ -31,7 +32,7 @@ class Table(NamedTuple):
 def arranged(
     rows: list[Row], mean_over: Sequence[str] = (), sort: str | None = None, descending: bool = False
 ) -> Table:
-    rows = sorted(_means(rows, mean_over) if mean_over else rows, key=lambda row: _naturally(row.name))
+    rows = sorted(_means(rows, mean_over) if mean_over else rows, key=lambda row: naturally(row.name))
     columns = _columns(rows)
     values = columns["job" if sort is None else _sort_column(sort, columns, _argument_names(rows))]
     ranks = {index: _rank(value) for index, value in values.items() if value is not None and not _is_nan(value)}
@@ -41,8 +42,9 @@ def arranged(
     return Table([rows[index] for index in order], list(columns), cells)
 
 
-def _naturally(name: str) -> list[Any]:
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
+def naturally(name: str) -> list[Any]:
+    """run2 comes before run10, and lr0.003 before lr0.01."""
+    return [Decimal(part) if index % 2 else part for index, part in enumerate(re.split(r"(0\.\d+|\d+)", name))]
 
 
 def _is_nan(value: Any) -> bool:
@@ -59,7 +61,7 @@ def _as_number(value: Any) -> Any:
 
 def _rank(value: Any) -> tuple[bool, Any]:
     number = _as_number(value)
-    return (False, number) if isinstance(number, int | float) else (True, _naturally(str(value)))
+    return (False, number) if isinstance(number, int | float) else (True, naturally(str(value)))
 
 
 def _argument_names(rows: Iterable[Row]) -> list[str]:
@@ -157,7 +159,7 @@ def _means(rows: Sequence[Row], over: Sequence[str]) -> list[Row]:
             raise BadValue(f"There is no mean over {typed!r}: these jobs differ in no such argument. {others}.")
         folded.update(found)
     groups = defaultdict(list)
-    for row in sorted(rows, key=lambda row: _naturally(row.name)):
+    for row in sorted(rows, key=lambda row: naturally(row.name)):
         kept = {name: value for name, value in row.arguments.items() if name not in folded}
         key = frozenset((name, repr(_as_number(value))) for name, value in kept.items())
         groups[class_of(row.id or ""), key].append(row._replace(arguments=kept))

@@ -55,7 +55,7 @@ def thinned(values: Sequence[float], part: range) -> dict[int, float]:
     if len(part) <= 2 * _MOST_STRETCHES:
         return {index: values[index] for index in part}
     size = 1 << math.ceil(math.log2(len(part) / _MOST_STRETCHES))  # so the picture holds still as the curve grows
-    kept = {}
+    kept: dict[int, float] = {}
     for start in part[::size]:
         finite = stretch = list(values[start : min(start + size, part.stop)])
         chosen = {index - start for index in (part[0], part[-1]) if start <= index < start + size}

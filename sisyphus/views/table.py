@@ -52,7 +52,9 @@ class Row(NamedTuple):
     metric_spreads: Mapping[str, Spread] = {}
 
 
-def table(snapshot: Snapshot, name_of: Callable[[Job], str], jobs: Sequence[Job], metrics: Sequence[str] = ()) -> list[Row]:
+def table(
+    snapshot: Snapshot, name_of: Callable[[Job], str], jobs: Sequence[Job], metrics: Sequence[str] = ()
+) -> list[Row]:
     arguments, trainings = _arguments(jobs), _trainings(snapshot, jobs)
     points = metrics_of({job: snapshot.status(job).state == s.STATE_FINISHED for job in trainings.values()}, metrics)
     gpu_hours = functools.cache(_gpu_hours)

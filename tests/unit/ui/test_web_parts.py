@@ -3,15 +3,15 @@
 import itertools
 import math
 import random
-import re
 
 import pytest
 
 from sisyphus import Job
 from sisyphus.manager.scheduler import JobStatus
-from sisyphus.ui.web.charts import charts, ticks
 from sisyphus.ui.web.frame import duration
 from sisyphus.ui.web.graph_view import BOX_HEIGHT, BOX_WIDTH, lay_out
+from sisyphus.views.arranging import naturally
+from sisyphus.views.curves import between, thinned
 from sisyphus.views.folding import edges_between, fold
 from sisyphus.views.snapshot import Entry
 
@@ -48,23 +48,23 @@ def test_ten_thousand_jobs_of_any_shape_become_few_boxes_that_do_not_overlap(sha
         assert abs(x - other_x) >= BOX_WIDTH or abs(y - other_y) >= BOX_HEIGHT
 
 
-@pytest.mark.parametrize(
-    "ends", [(0, 0), (5, 5), (-3, 7), (1e-9, 3e-9), (0.3, 0.1 + 0.2), (0, 5e-324), (-1e299, 1e299)]
-)
-def test_the_ticks_of_an_axis_enclose_its_values(ends):
-    found = ticks(*ends)
-    assert 2 <= len(set(found)) == len(found) <= 8 and found[0] <= ends[0] and found[-1] >= ends[1]
+def test_a_long_curve_is_thinned_but_keeps_its_ends_spikes_and_gaps():
+    values, odd = [1.0] * 100_000, {54_321: 77, 54_322: -5, 54_330: math.nan, 70_001: math.inf}
+    for index, value in odd.items():
+        values[index] = value
+    means = thinned(values, range(len(values)))
+    assert {0, *odd, 99_999} <= means.keys() and len(means) < 1000 and list(means) == sorted(means)
+    assert means[0] == means[70_001] == 1 and 1 < means[54_321] < 2
 
 
-def test_a_long_curve_is_thinned_but_keeps_its_spike():
-    drawn = charts({"loss": [(step, 77 if step == 54_321 else 1) for step in range(100_000)]})
-    assert len(re.search('<polyline points="([^"]*)"', drawn)[1].split()) <= 402
-    assert "&quot;step 54,321&quot;, &quot;77&quot;" in drawn
+def test_a_zoomed_curve_has_every_point_and_reaches_the_edges():
+    steps = range(0, 1_000_000, 10)
+    assert list(thinned(steps, between(steps, 95, 125))) == [9, 10, 11, 12, 13]
 
 
-def test_a_curve_without_a_finite_value_says_so():
-    drawn = charts({"loss": [(1, math.inf), (2, math.nan)]})
-    assert ">nan<" in drawn and "<svg" not in drawn
+def test_names_are_ordered_by_the_numbers_in_them():
+    names = ["lr0.001-w9", "lr0.001-w10", "lr0.003", "lr0.01", "lr1", "v1.9", "v1.10"]
+    assert sorted(names) != sorted(set(names), key=naturally) == names
 
 
 def test_durations_have_at_most_two_units():
