@@ -154,5 +154,5 @@ def withdraw(batch: Batch, task_ids: list[int], why: str) -> None:
 
 
 def _notify_on() -> list[str]:
-    kinds = [gs.NOTIFY_ON] if isinstance(gs.NOTIFY_ON, str) else gs.NOTIFY_ON or []
+    kinds = gs.NOTIFY_ON if isinstance(gs.NOTIFY_ON, list | tuple | set | frozenset) else [gs.NOTIFY_ON]
     return sorted(filter(str.isalpha, map(str, kinds))) if gs.NOTIFY else []

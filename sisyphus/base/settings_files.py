@@ -65,7 +65,7 @@ def failure(error: Exception) -> UserError:
 
 
 def _without_urls(text: str) -> str:
-    """Those of NOTIFY hold secrets, and may be put together from parts."""
+    """Those of NOTIFY hold secrets. Which they are is unknown until the settings have run."""
     return re.sub(r"(?<=\w://)[^\s\"']+", "...", text)
 
 

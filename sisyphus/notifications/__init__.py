@@ -1,1 +1,1 @@
-"""Tells a user who is away what has happened. Nothing here is imported unless NOTIFY is set."""
+"""Tells a user who is away what has happened. A manager or worker imports it only if NOTIFY is set."""

@@ -29,7 +29,9 @@ def from_settings() -> Wishes:
         subject = f"NOTIFY_ON has {', '.join(named)}, which is" if named else "NOTIFY_ON is"
         raise UserError(f"{subject} {wrong}. Choose among {list(KINDS)}.")
     if urls and importlib.util.find_spec("apprise") is None:
-        raise UserError("NOTIFY is set, but Apprise is not installed. Run: pip install 'sisyphus-uphill[notify]'")
+        raise UserError(
+            "NOTIFY is set, but Apprise is not installed. Install the extra `notify`, or run: pip install apprise"
+        )
     return Wishes(urls, kinds, _seconds("NOTIFY_DELAY"), _seconds("NOTIFY_STUCK_AFTER"))
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shlex
+import subprocess
 from collections.abc import Iterator
 
 from sisyphus import global_settings as gs
@@ -24,9 +25,11 @@ class Messenger:
     def __init__(self, files: TaskFiles, claimed: ClaimedAttempt) -> None:
         self._files, self._claimed = files, claimed
         self._receivers: list[Receiver] = []
+        self._senders: list[subprocess.Popen[bytes]] = []
 
     def pids(self) -> set[int]:
-        return {receiver.sender.pid for receiver in self._receivers if receiver.sender is not None}
+        self._senders = [sender for sender in self._senders if sender.poll() is None]
+        return {sender.pid for sender in self._senders}
 
     def tell(self) -> None:
         """Of what is on record by now."""
@@ -48,6 +51,7 @@ class Messenger:
             receiver.put(self._described(event))
         if new and not receiver.mailbox.is_attended():
             receiver.start_sending(gather_s)
+            self._senders += filter(None, [receiver.sender])
 
     def finish(self) -> None:
         """The end of an allocation ends its senders too."""

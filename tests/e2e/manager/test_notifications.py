@@ -105,15 +105,16 @@ def test_a_burst_under_two_managers_is_one_digest(setup, hook):
     for manager in [setup.start_manager(), setup.start_manager()]:
         manager.wait(1)
     assert hook.titles == ["4 jobs failed"]
-    assert hook.messages[0]["message"].count("ValueError: no rows\n  ") == 4
+    assert hook.messages[0]["message"].count(" failed: ValueError: no rows") == 4
 
 
+@pytest.mark.slow
 def test_two_managers_tell_of_the_end_once_and_of_a_new_run_again(setup, hook):
     prepare(setup, hook.url, names="ab", bug=False)
     for manager in [setup.start_manager(), setup.start_manager()]:
         manager.wait(0)
     assert hook.titles == ["all outputs done"]
-    setup.sis("retry", "--fresh", "--yes", "a")
+    setup.sis("retry", "--fresh", "a")
     setup.manager()
     assert hook.titles == ["all outputs done"] * 2
 
@@ -147,7 +148,7 @@ def test_a_receiver_that_fails_gets_it_later_and_spoils_nothing_for_others(setup
     with contextlib.closing(Webhook()) as other:
         prepare(setup, hook.url, f"json://127.0.0.1:{free_port()}/{SECRET}", other.url, bug=False)
         hook.status = 503
-        output = setup.manager("--log_level", "10")
+        output = setup.sis("--log_level", "10", "manager", "-r")
         assert "NOTIFY[0]: the receiver (JSON) answered with HTTP status 503" in output
         assert "NOTIFY[1]: the receiver (JSON) cannot be reached" in output
         hook.status = 200
@@ -165,7 +166,8 @@ def test_a_receiver_that_hangs_holds_up_nothing_and_a_killed_sender_is_replaced(
     hold.unlink()
     assert "NOTIFY[0] is slow to answer" in manager.wait(1)
     assert (setup / "output/b.out").exists()
-    assert (hanging := senders(setup))
+    hanging = senders(setup)
+    assert hanging
     for process in hanging:
         assert SECRET not in " ".join(process.cmdline())
         process.kill()
@@ -190,6 +192,25 @@ def test_a_restart_and_a_standstill_are_told_if_wanted(setup, hook):
     manager.wait(0)
     assert count("restarted: rank 0 exited with status 1: AssertionError: first run") == 1
     assert (count("stayed at step 3"), count("outputs are done")) == (1, 0)
+
+
+def test_a_worker_without_a_manager_tells_of_a_restart_while_the_training_goes_on(setup, hook):
+    script = "tell()\nwait_for('crash')\nassert RUN, 'first run'\nforever()"
+    training_lab.prepare(setup, "recover=Recovery(retries=1, after=0)", script)
+    setup.settings(f"NOTIFY = {hook.url!r}\nNOTIFY_ON = ['restarted']\nNOTIFY_DELAY = 0")
+    manager = setup.start_manager()
+    training_lab.told(setup, "0.0")
+    manager.kill()
+    training_lab.release(setup, "crash")
+    training_lab.told(setup, "1.0")
+    assert "AssertionError: first run" in wait_until(lambda: hook.messages)[0]["message"]
+
+
+def test_the_variable_is_in_no_batch_script(setup):
+    engine = "def engine():\n    from sisyphus.engines import SonOfGridEngine\n    return SonOfGridEngine({})"
+    prepare(setup, settings=engine)
+    plan = setup.sis("plan", "--all", env={"SIS_NOTIFY": f"json://127.0.0.1:1/{SECRET}"})
+    assert "export SIS_NOTIFY='[]'" in plan and SECRET not in plan
 
 
 def test_a_long_wait_in_the_queue_is_told(setup, hook):
@@ -225,12 +246,14 @@ def test_users_text_stays_text_in_mail_and_markdown(setup, hook):
 
 
 def test_users_text_stays_text_in_slack(hook, monkeypatch):
-    from apprise.plugins.slack import NotifySlack
+    from apprise.plugins.slack import NotifySlack, SlackMode
 
     from sisyphus.notifications.sender import deliver
 
     monkeypatch.setattr(NotifySlack, "webhook_url", f"http://{hook.address}")
-    deliver("slack://T000/B000/XXXX", Message("title", HOSTILE, "failed"))
+    url = "slack://T000/B000/XXXX"
+    assert NotifySlack(**NotifySlack.parse_url(url)).mode == SlackMode.WEBHOOK  # the other modes have other addresses
+    deliver(url, Message("title", HOSTILE, "failed"))
     (message,) = hook.messages
     assert message["mrkdwn"] is False and message["attachments"][0]["text"].startswith("&lt;!channel&gt;")
 
@@ -260,7 +283,7 @@ def test_the_doctor_sends_a_test_only_when_asked(setup, hook):
         (f"NOTIFY = [URL, 'nosuch://{SECRET}']", "NOTIFY[1] cannot be used: Apprise does not understand it"),
         ("NOTIFY_ON = ['fail', URL]", "NOTIFY_ON has 'fail', which is unknown"),
         ("NOTIFY_STUCK_AFTER = '2h'", "NOTIFY_STUCK_AFTER is '2h'. Give a number of seconds"),
-        ("sys.modules['apprise'] = None", "pip install 'sisyphus-uphill[notify]'"),
+        ("sys.modules['apprise'] = None", "Install the extra `notify`"),
         (f"NOTIFY = ['json://127.0.0.1/{SECRET}'", "SyntaxError"),
     ],
 )
