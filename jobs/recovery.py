@@ -121,6 +121,8 @@ class Recovery:
             raise BadValue("Recovery got startup_timeout, which only the watchdog uses. Set hang_timeout too.")
         if not isinstance(self.standby, bool):
             raise BadValue(f"Recovery got standby={self.standby!r}. Give True or False.")
+        if self.standby and self.mode == "disabled":
+            raise BadValue('Recovery got standby=True, but mode="disabled" never starts again. Drop one of them.')
         rules = self.node_faults if isinstance(self.node_faults, list | tuple) else [self.node_faults]
         object.__setattr__(self, "node_faults", tuple(map(_checked_rule, rules)))
 
@@ -300,8 +302,13 @@ class RecoverableJob(CheckpointedJob):
             **({} if self.checkpoints is None else {"UPHILL_CHECKPOINT_PATTERN": self.checkpoints.pattern}),
         }
 
-    def _run_processes(self, specs: "Sequence[ProcessSpec]", chore: Callable[[], None] | None = None) -> None:
-        """Returns only if the work is complete. Meanwhile node 0 often calls `chore`."""
+    def _run_processes(
+        self,
+        specs: "Sequence[ProcessSpec]",
+        chore: Callable[[], None] | None = None,
+        last_chore: Callable[[], None] | None = None,
+    ) -> None:
+        """Returns only if the work is complete. Node 0 often calls `chore`, and `last_chore` however the ranks end."""
         from sisyphus.worker.processes import run_processes
 
         if own_context().node_rank != 0:
@@ -315,7 +322,7 @@ class RecoverableJob(CheckpointedJob):
             if chore is not None:
                 chore()
 
-        run_processes(specs, while_waiting, done_file)
+        run_processes(specs, while_waiting, done_file, last_chore)
         with contextlib.suppress(OSError):  # no reason to lose a finished training
             finding.look_again(folder_of(self).path, self._checkpoint_layout())
         self._keep_checkpoints(final=True)

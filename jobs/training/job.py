@@ -213,6 +213,7 @@ class TrainingJob(RecoverableJob):
     def tasks(self) -> Iterator[Task]:
         sizes = self._usable_sizes()
         self._warn_of_shared_gpus()
+        self._warn_of_cold_starts()
         if self.metrics_from is not None and importlib.util.find_spec("tensorboard") is None:
             raise BadValue(
                 f'metrics_from="tensorboard" needs the package tensorboard, which {sys.executable} does not have. '
@@ -238,6 +239,15 @@ class TrainingJob(RecoverableJob):
             )
             notices.warn("shared GPU", message, self._sis_origin)
 
+    def _warn_of_cold_starts(self) -> None:
+        obstacle = "an image" if self.rqmt.get("image") else self.launcher != "direct" and f'launcher="{self.launcher}"'
+        if obstacle and self.recover is not None and self.recover.standby and not invocation.in_worker():
+            message = (
+                f"TrainingJob has standby=True, but ranks have no standbys with {obstacle}, so every start will be "
+                "cold. Drop one of them."
+            )
+            notices.warn("no standbys", message, self._sis_origin)
+
     def _names_gloo(self) -> bool:
         """The script picks its backend only once it runs, so its text and its arguments must tell."""
         files = traits_of(self).scripts()
@@ -257,10 +267,7 @@ class TrainingJob(RecoverableJob):
             return
         events = EventFiles(folder_of(self).path, self.out_dir.get_path())
         events.catch_up()  # before a fresh start moves the metrics aside
-        try:
-            self._run_processes(self._processes(), events.follow)
-        finally:
-            events.follow(at_once=True)
+        self._run_processes(self._processes(), events.follow, lambda: events.follow(at_once=True))
 
     def _processes(self) -> list[ProcessSpec]:
         from sisyphus.jobs.training.launchers import Launch, processes

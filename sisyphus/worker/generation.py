@@ -58,7 +58,7 @@ def open_log(files: TaskFiles, allocation: Allocation, claimed: ClaimedAttempt) 
     notify_managers(files)
 
 
-def join_gang(files: TaskFiles, allocation: Allocation, claimed: ClaimedAttempt) -> Gang:
+def join_gang(files: TaskFiles, allocation: Allocation, claimed: ClaimedAttempt, keeps_standbys: bool) -> Gang:
     claim, name = claimed.claim, allocation.node_name or host_name()
     if not claim.has_registry:
         return SoloGang(name)
@@ -72,6 +72,7 @@ def join_gang(files: TaskFiles, allocation: Allocation, claimed: ClaimedAttempt)
         name=name,
         request=claimed.request,
         time=time.time(),
+        is_warming=keeps_standbys,
     )
     rules = Rules(
         claim.sizes or [claim.nodes], claim.workers, gs.HEARTBEAT_TIMEOUT, gs.RENDEZVOUS_TIMEOUT, allocation.hosts
@@ -322,6 +323,8 @@ class GracefulStop:
         self._node.advance(now)
         if self._rest is None:
             if not self._ranks.advance() or (self._node.is_finishing and now < self._deadline):
+                return False
+            if not self._node.finish_chores(now):
                 return False
             self._node.let_go()
             if self._spares_steps and self._node.holds_step and now < self._deadline:

@@ -27,6 +27,7 @@ from sisyphus.worker.task_process import Assignment
 from sisyphus.worker.watchdog import Rank, Teardown
 
 _EXIT_PATIENCE_S = 60  # for threads and exit handlers of a task whose method has returned
+_LAST_CHORE_S = 10
 _REAPER_AFTER_S = 0.1  # a shorter task is not worth another fork; the manager sweeps up after it
 _LATECOMERS_PATIENCE_S = 3  # the node that failed first may be slow to say so
 _FIRST_TO_FAIL = "uphill: the node that failed first"
@@ -174,6 +175,8 @@ class NodeProcesses:
         self.ran_ranks = self._is_task_waiting = self._has_reported = False
         self._has_rank_failed = self._is_patient = False
         self._returned_at: float | None = None
+        self._has_last_chore = False
+        self._last_chore_by: float | None = None
         self._started_at = time.monotonic()
         pid, self._channel = children.start_task(assignment.order(), log)
         self._task_pid: int | None = pid
@@ -243,6 +246,16 @@ class NodeProcesses:
             self._children.start_reaper()
         return self._result(now)
 
+    def finish_chores(self, now: float) -> bool:
+        """Once the ranks are gone, a task that is to be killed may first collect what they left. True once it has."""
+        if not (self._has_last_chore and self._is_task_waiting):
+            return True
+        if self._last_chore_by is None:
+            self._last_chore_by = now + _LAST_CHORE_S
+            with contextlib.suppress(ConnectionError):
+                self._channel.send({"succeeded": False})
+        return now >= self._last_chore_by
+
     def let_go(self) -> None:
         """Of what waits for the supervisor's word, and so would not end on SIGTERM."""
         self.is_stopping = True
@@ -293,6 +306,9 @@ class NodeProcesses:
             failures.add(outcome, log, at, has_peers)
 
     def _hear(self, message: Message, now: float) -> None:
+        if "has_last_chore" in message:
+            self._has_last_chore = message["has_last_chore"]
+            return
         if "start" in message:
             self._is_task_waiting = self.ran_ranks = True
             self._start([ProcessSpec(**spec) for spec in message["start"]])

@@ -57,9 +57,15 @@ def workers_path() -> str:
 
 
 def run_processes(
-    specs: Sequence[ProcessSpec], while_waiting: Callable[[], None] | None = None, done_file: str | None = None
+    specs: Sequence[ProcessSpec],
+    while_waiting: Callable[[], None] | None = None,
+    done_file: str | None = None,
+    last_chore: Callable[[], None] | None = None,
 ) -> None:
-    """Returns when all ranks on this node have completed their work. If one fails, the supervisor ends the task."""
+    """Returns when all ranks on this node have completed their work. If one fails, the supervisor ends the task.
+
+    `last_chore` is called once the ranks are gone, in either case.
+    """
     context = task_context.current()
     assert _supervisor is not None and context is not None
     shared = GenerationFiles(context.board)
@@ -68,10 +74,18 @@ def run_processes(
         shared.set(_EARLIER, version)  # to tell one that this run writes from one that an earlier run has left
     # A scheduler signals every process. This one must see the ranks through saving, and maybe finishing.
     before = {number: signal.signal(number, lambda *_: shared.raise_flag(ALERTED)) for number in _FOR_THE_RANKS}
+    if last_chore is not None:
+        _supervisor.send({"has_last_chore": True})
     _supervisor.send({"start": [_with_pid_file(spec, context.board)._asdict() for spec in specs]})
     while while_waiting is not None and not select.select([_supervisor], [], [], _CHORE_INTERVAL_S)[0]:
         while_waiting()
-    if not _supervisor.receive(block=True):
+    answers = _supervisor.receive(block=True)
+    if answers and last_chore is not None:
+        last_chore()
+        _supervisor.send({"has_last_chore": False})
+    if answers and not answers[-1]["succeeded"]:
+        answers = _supervisor.receive(block=True)  # until the supervisor ends this process
+    if not answers:
         sys.exit("The supervisor is gone.")
     for number, handler in before.items():
         signal.signal(number, handler)

@@ -70,3 +70,29 @@ def test_without_the_package_nothing_is_submitted(setup):
     setup.settings("import sys\nsys.modules['tensorboard'] = None")
     assert "extra [tensorboard]" in setup.manager(status=1)
     assert lab.runs(setup) == 0 and not setup.submit_logs()
+
+
+def test_a_rung_gets_the_last_events_of_a_script_that_exits_with_an_error_at_its_pause(setup):
+    script = """
+writer = Writer(OUT)
+for step in range(STEP + 1, 5):
+    write(writer, step, loss=float(sys.argv[step]))
+    runtime.report_progress(step)
+    if runtime.stop_requested():
+        save(step)
+        os._exit(3)
+    while step == 1 and "metrics.jsonl" not in os.listdir(os.path.dirname(OUT)):  # so the next copy is not due yet
+        time.sleep(0.01)
+"""
+    setup.write("train.py", lab.HEADER + WRITE + script)
+    setup.config("""
+        from sisyphus.jobs import Recovery, Sweep, TrainingJob
+
+        curves = {"early": [1, 5, 5, 5], "late": [2, 3, 2, 1]}
+        options = {"metrics_from": "tensorboard", "recover": Recovery()}
+        runs = {name: TrainingJob("train.py", curve, **options) for name, curve in curves.items()}
+        tk.register_output("table", Sweep(runs, "loss", rungs=[2]).out_table)
+    """)
+    setup.manager()
+    rows = [line.split() for line in (setup / "output/table").read_text().splitlines()[1:]]
+    assert rows == [["late", "3", "1", "best"], ["early", "5"]]
