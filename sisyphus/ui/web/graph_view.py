@@ -173,12 +173,13 @@ def _box(page: f.Page, index: int, box: Box, corner: Point, found: set[Entry]) -
         title, subtitle, hint = _title(box), f.counts_text(counts), _title(box)
         shifts, stripe = [6, 3, 0], list(_states_stripe(counts))
     size = {"width": BOX_WIDTH - shifts[0], "height": BOX_HEIGHT - shifts[0], "rx": 8}
+    most = 17 if title == hint.rpartition("/")[2] and len(box.entries) == 1 else 21  # a hash has wide letters
     top = 25 if not stripe else 22 + shifts[0] / 2
     link = tag(
         f"a.box.{f.tone(next(iter(counts)))}{'' if found.isdisjoint(box.entries) else '.found'}",
         tag("title", f"{hint}\n{f.counts_text(counts)}"),
         (tag("rect.sheet", x=shift, y=shifts[0] - shift, **size) for shift in shifts),
-        tag("text.name", _shortened(title, 21), x=_PADDING, y=top),
+        tag("text.name", _shortened(title, most), x=_PADDING, y=top),
         tag("text.detail", subtitle if len(subtitle) <= 28 else subtitle[:27] + "…", x=_PADDING, y=top + 16),
         stripe,
         href=_target(page, box),

@@ -74,9 +74,8 @@ def _situation(page: f.Page, entry: Entry) -> Content:
     if is_stuck(entry.state):
         again = () if entry.status.broken else ("\nTo run it again: ", page.command("retry", entry))
         advice = f.dim("To learn more: ", page.command("why", entry), *again)
-        return tag(
-            "div.notice.tone-failed", entry.status.reason or "It has failed.", "\n", blocks(page, entry), "\n", advice
-        )
+        cause = entry.status.reason or "It has failed."
+        return tag("div.notice.tone-failed", cause, "\n", blocks(page, entry), "\n", advice)
     if entry.state == s.STATE_FINISHED:
         return _cut_short(page, entry), _staleness(page, entry)
     doing = blocks(page, entry) or activity(page, entry)

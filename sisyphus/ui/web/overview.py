@@ -79,7 +79,7 @@ def _outputs(page: f.Page) -> Html | None:
         target = page.url(f.JOB + output.makers[0].id) if len(output.makers) == 1 else None
         if is_blocked(output):
             result = tag("span.badge.tone-failed", "blocked")
-        elif done == total and len(output.paths) == 1:
+        elif len(output.paths) == 1 and all(entry.state == s.STATE_FINISHED for entry in output.makers):
             result = content(output.paths[0], longest=24)
         else:
             result = f.dim(f"{done:,}/{total:,} jobs")

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 from collections.abc import Iterable
+from typing import TypeGuard
 
 from sisyphus import global_settings as gs
 from sisyphus.base import settings_files
@@ -37,7 +38,7 @@ class LoadedFiles:
         return {file.removeprefix(f"{gs.BASE_DIR}/"): one for file, one in found.items() if one != self._versions[file]}
 
 
-def _is_users(file: object) -> bool:
+def _is_users(file: object) -> TypeGuard[str]:
     return isinstance(file, str) and not (is_our_source(file) or is_standard_library(file) or "-packages/" in file)
 
 

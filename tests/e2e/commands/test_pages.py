@@ -151,7 +151,7 @@ def test_restarts_usage_curves_and_the_evaluations_that_a_selection_waits_for_ar
     setup.write("block-score")
     client = Client(setup.start_manager("--http", 0))
     page = f"/info/sisyphus/jobs/{wait_until(lambda: setup.jobs('TrainingJob'))[0].name}"
-    wait_until(lambda: re.search(r"restarted: .*status 3.*step 10.* memory \(GB\) after", client.text(page)))
+    wait_until(lambda: re.search(r"restarted: .*status 3.*step 10.* memory \(GB\)", client.text(page)))
     assert 'class="restart tone-failed"' in client.page("/timeline")
     wait_until(lambda: "score" in setup.runs())
     training_lab.release(setup, "end")

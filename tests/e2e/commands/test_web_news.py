@@ -82,6 +82,10 @@ def test_sis_web_loads_an_edited_config_survives_a_broken_one_and_misses_a_manag
     expect(notices).to_contain_text("The config cannot be loaded now")
     expect(heading).to_have_text("0 of 3 jobs finished")
 
+    setup.settings("half written")
+    expect(notices).to_contain_text("The settings could not be loaded")
+
+    setup.settings()
     setup.config(CHAIN + "tk.register_output('other', Step('d', c.out).out)")
     expect(heading).to_have_text("0 of 4 jobs finished")
     expect(notices).not_to_contain_text("config")

@@ -85,7 +85,7 @@ def test_n_more_leads_to_exactly_the_others_and_nothing_overflows_on_a_phone(set
 
     assert len(set(first_and_rest("Up next", 56))) == 61  # of two states
     tab.get_by_role("link", name="Back").click()
-    tab.get_by_role("link", name="whole", exact=True).click()
+    tab.get_by_role("link", name="whole", exact=True).first.click()
     assert len(set(first_and_rest("Inputs", 12))) == 62
     tab.get_by_role("link", name="Back").click()
     expect(tab.locator("h1")).to_have_text("whole")
