@@ -60,7 +60,8 @@ def test_a_reader_sweeps_stops_a_run_and_continues_the_best_and_a_loser(setup):
     wait_until(lambda: (setup / "waits").exists() or manager.process.poll() is not None, 600)
     assert re.search(r"sweep/lr1\.0 .*running", start(setup, compare).wait())
     start(setup, stop).wait()
-    assert shape(shown_table) in shape(manager.wait(timeout_s=600))
+    output = manager.wait(timeout_s=600)
+    assert shape(shown_table) in shape(output) and "ERROR" not in output
     assert re.findall(r"sweep/(lr\S+)", start(setup, compare).wait()) == ["lr0.01", "lr0.001", "lr1.0"]
     assert [max(curves(setup, f"sweep/lr{rate}")["loss"]) for rate in (0.01, 0.001, 1.0)] == [60, 30, 10]
 
