@@ -50,7 +50,7 @@ def test_a_training_is_watched_from_the_overview_to_its_end_without_a_reload(set
 
     chart = tab.locator("figure", has_text="loss")
     expect(chart.locator(".reading b")).to_have_text("2.5")
-    expect(chart.locator(".js-line")).to_have_count(2)  # the NaN breaks it
+    expect(chart.locator("[class*=line].trace .js-line")).to_have_count(2)  # the NaN breaks it
     chart.locator("line-chart").hover(position={"x": 55, "y": 60})
     expect(tab.locator(".tip")).to_contain_text("4step 10")
     expect(tab.locator("pre.log")).to_contain_text("this is rank 0")
