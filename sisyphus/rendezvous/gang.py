@@ -46,6 +46,8 @@ class Gang(Protocol):
 
     def advance(self, now: float) -> None: ...
 
+    def report_warm(self) -> None: ...
+
     def report_success(self) -> None: ...
 
     def report_failure(self, outcome: Outcome, is_unfit: bool = False) -> None:
@@ -89,6 +91,9 @@ class SoloGang:
         return []
 
     def advance(self, now: float) -> None:
+        pass
+
+    def report_warm(self) -> None:
         pass
 
     def report_success(self) -> None:

@@ -72,7 +72,8 @@ class Master:
             if missed := next((node for node in members if node in lost), None):
                 return GenerationEnd(loss_of(missed, entries[missed], latest), silent=lost)
             if len(members) < self._rules.sizes[-1] and len(others) >= len(members):
-                self.can_grow = self._size_for(len(_ready(own, others)[1]) + 1) > len(members)
+                warm = [entry for entry in _ready(own, others)[1] if entry.id in members or not entry.is_warming]
+                self.can_grow = self._size_for(len(warm) + 1) > len(members)
             return self._cut_off(own, others, latest.roster.master_addr, latest, now, can_write)
 
         busy = [node for node in members if node in entries and not _has_stopped(entries[node], latest)]

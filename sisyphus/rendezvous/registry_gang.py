@@ -70,6 +70,9 @@ class RegistryGang:
             self._watch_master(self.master_id, now)
         self._declare()
 
+    def report_warm(self) -> None:
+        self._update(is_warming=False)
+
     def report_success(self) -> None:
         assert self.latest is not None
         self._update(succeeded_in=self.latest.number)

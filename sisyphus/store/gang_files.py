@@ -45,6 +45,7 @@ class NodeEntry(NamedTuple):
     request: int = 0  # the number of the JoinRequest that brought it; 0 in the allocation of the claim
     time: float = 0  # when it came
     lost: Sequence[str] = ()  # the nodes that a master has lost sight of, and no end has dropped yet
+    is_warming: bool = False  # its standbys are still importing, so it is too early to stop the ranks for it
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "NodeEntry":

@@ -21,7 +21,8 @@ from sisyphus.worker.children import Children
 from sisyphus.worker.processes import LAUNCHER, ProcessSpec
 
 _QUIET_S = 2  # a rank that has imported nothing for so long has got going
-_SILENCE_S = 10  # after which a standby is not waited for
+_SILENCE_S = 10  # after which a standby that stands still is not waited for
+_WARMING_S = 60  # the longest that a node's standbys put off its joining
 _SPARES_PAUSE_S = 2
 _PLANS = "uphill: what standbys import"
 # A standby may have other values of these than its rank needs, unless a library has read them.
@@ -94,6 +95,16 @@ class _Python:
         if self.is_idle and self._fed < len(self.plan.imports):
             self.send(next=self.plan.imports[self._fed], args=self.plan.args)
             self.is_idle, self._fed = False, self._fed + 1
+
+    @property
+    def has_imported_all(self) -> bool:
+        return self.is_idle and self._fed == len(self.plan.imports)
+
+    def is_busy(self) -> bool:
+        """It has no word to say while it loads native code, which a loaded host or file server can make slow."""
+        with contextlib.suppress(psutil.Error):
+            return self._process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+        return False
 
     def receive(self) -> list[Message]:
         messages = self.channel.receive()
@@ -200,8 +211,9 @@ class _Seat:
         if self.rank is None or now < self.due_at:
             return False
         if not self._has_begun:
-            self.rank.resignation = f"its standby did not answer for {_SILENCE_S} s"
-            self.rank.kill()
+            if not self.rank.is_busy():
+                self.rank.resignation = f"its standby did not answer for {_SILENCE_S} s"
+                self.rank.kill()
             self.rank.heard_at = now
             return False
         self._has_news = False
@@ -307,6 +319,9 @@ class Standbys:
         self._children, self.are_wanted = children, are_wanted
         self._seats: dict[int, _Seat] = {}  # by the place among a node's processes
         self._look_at = 0.0  # for the plans, as a spare
+        self._has_plans = False  # as a spare
+        self._has_declined = False  # and has not told the spares yet
+        self._warm_by = time.monotonic() + _WARMING_S
 
     def _seat(self, place: int) -> _Seat:
         return self._seats.setdefault(place, _Seat(self._children))
@@ -323,6 +338,7 @@ class Standbys:
     def decline(self, log: str, reason: str) -> None:
         if self.are_wanted:
             note(log, f"Cold start, and no standby is kept: {reason}.")
+            self._has_declined = True
 
     def replace(self, pid: int) -> int | None:
         """The process that takes the place of this ended one, if that was a standby of no use."""
@@ -346,9 +362,11 @@ class Standbys:
 
     def advance(self, now: float, for_spares: GenerationFiles | None) -> None:
         """`for_spares` is where to leave the plans, if that falls to this node."""
-        if not any([seat.advance(now) for seat in self._seats.values()]):  # noqa: C419  # each must advance
+        if any([seat.advance(now) for seat in self._seats.values()]):  # noqa: C419  # each must advance
+            self._children.start_task_early()
+        elif not self._has_declined:
             return
-        self._children.start_task_early()
+        self._has_declined = False
         if for_spares is not None:
             plans = {place: seat.usable(seat.rank.plan) for place, seat in self._seats.items() if seat.rank is not None}
             mask = os.umask(0o077)  # variables may hold secrets
@@ -362,10 +380,17 @@ class Standbys:
         if not self.are_wanted or now < self._look_at:
             return
         self._look_at = now + _SPARES_PAUSE_S
-        for place, plan in shared.get(_PLANS, []):
+        plans = shared.get(_PLANS)
+        self._has_plans |= plans is not None
+        for place, plan in plans or ():
             self._children.start_reaper()
             self._seat(place).prepare(_for_this_node(plan))
             self._children.start_task_early()
+
+    def are_warm(self, now: float) -> bool:
+        """On a spare: nothing is gained by waiting for them any longer."""
+        standbys = (seat.standby for seat in self._seats.values() if seat.standby is not None)
+        return now >= self._warm_by or (self._has_plans and all(one.has_imported_all for one in standbys))
 
     def close(self) -> None:
         for seat in self._seats.values():

@@ -94,7 +94,7 @@ class Supervisor:
         self._beat_at = time.monotonic() + beat_interval_s(gs.HEARTBEAT_TIMEOUT)
         if self._fence.check_if_stale():
             open_log(files, allocation, claimed)
-        self._gang = join_gang(files, allocation, claimed)
+        self._gang = join_gang(files, allocation, claimed, self._standbys.are_wanted)
         self._state: states.State = states.Delaying()
         self._timer_at = time.monotonic() + claimed.pause_s()
 
@@ -285,6 +285,8 @@ class Supervisor:
         self._standbys.advance(now, shared if is_model else None)
         if isinstance(self._state, states.Spare):
             self._standbys.follow(now, shared)
+            if self._standbys.are_warm(now):
+                self._gang.report_warm()
 
     def _wait(self) -> None:
         now = time.monotonic()

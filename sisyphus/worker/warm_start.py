@@ -370,8 +370,9 @@ class _Rank(_Finder):
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: Any = None) -> ModuleSpec | None:
         if name in self._holder_of and self._will_load():
             return importlib.machinery.ModuleSpec(name, self)  # type: ignore[arg-type]
-        self._supervisor.show_life()
-        if self._will_load() and not self._is_inside_import():
+        if self._is_inside_import():  # not for any search: a step may try a missing module each time
+            self._supervisor.show_life()
+        elif self._will_load():
             spec = self._found_by_others(name, path)
             is_code = spec is not None and spec.origin not in (None, "namespace")
             if is_code and not self._program.owns(name, _file_of(spec)):

@@ -307,6 +307,69 @@ def test_a_spare_is_warm_unless_a_library_has_read_the_rank(warm, setup, reads):
     assert ("library reads RANK when it is imported" in warm.log()) == bool(reads)
 
 
+UNTIL_ASKED_TO_STOP = """
+import signal
+signal.signal(signal.SIGUSR1, lambda *_: os._exit(0))
+tell()
+while "told.end" not in os.listdir(SETUP):
+    time.sleep(0.02)
+"""
+
+
+def test_the_ranks_go_on_until_a_joining_node_is_warm(warm, setup):
+    setup.settings("from sisyphus.engines import LocalEngine\nengine = lambda: LocalEngine(cpus=2)")
+    warm.install("library.py", more=f"import time\nwhile os.path.exists({str(setup / 'slow')!r}): time.sleep(0.02)")
+    warm.start(f"import library{UNTIL_ASKED_TO_STOP}", "nodes=2, min_nodes=1")
+    warm.standbys("library", count=2, ranks=2)
+    setup.write("slow")
+    os.kill(warm.told(0, 1)["parent"], signal.SIGKILL)
+    alone = warm.told(1)
+    wait_until(lambda: any(node["request"] and node["beat"] > 1 for node in lab.workers(setup).values()))
+    assert is_alive(alone["pid"])
+    assert "More nodes are ready" not in lab.log(setup)
+    (setup / "slow").unlink()
+    warm.told(2, 1)
+    assert re.findall(r"(\w+) start: (.*)", warm.log(1))[-1] == ("Warm", "its standby had imported library.")
+    lab.release(setup, "end")
+    warm.manager.wait()
+
+
+def test_a_node_that_can_have_no_standbys_joins_at_once(warm, setup):
+    setup.settings("from sisyphus.engines import LocalEngine\nengine = lambda: LocalEngine(cpus=2)")
+    setup.write("wrapper", f'#!/bin/sh\nexec {warm.python} "$@"\n').chmod(0o755)
+    warm.start(UNTIL_ASKED_TO_STOP, "nodes=2, min_nodes=1", python="./wrapper")
+    warm.told(0)
+    os.kill(warm.told(0, 1)["parent"], signal.SIGKILL)
+    wait_until(lambda: "More nodes are ready" in lab.log(setup), 45)  # before a joiner gives up warming
+    lab.release(setup, "end")
+    warm.manager.wait()
+
+
+def test_a_script_that_keeps_trying_a_missing_import_gets_a_standby(warm):
+    warm.install("library.py")
+    script = """
+    import library
+    tell()
+    while RUN == 0 and "told.crash.0" not in os.listdir(SETUP):
+        try:
+            import not_installed
+        except ImportError:
+            time.sleep(0.05)
+    crash_when_told()
+    """
+    warm.start(script)
+    assert warm.standbys("library") == {warm.finish()["pid"]}
+
+
+@pytest.mark.slow
+def test_a_standby_that_is_busy_with_a_long_import_is_waited_for(warm, setup):
+    warm.install("first.py")
+    busy = f"import time\nend = time.time() + 15 * ('told.0.0' in os.listdir({str(setup.path)!r}))"
+    warm.install("library.py", more=f"{busy}\nimport first\nwhile time.time() < end: pass")
+    warm.start("import library\ntell()\ncrash_when_told()")
+    assert warm.standbys("first") == {warm.finish()["pid"]}
+
+
 def test_the_python_workers_of_a_gang_have_standbys(warm, setup):
     warm.install("library.py")
     setup.write("train.py", f"SETUP = {str(setup.path)!r}{HEADER}import library\ntell()\ncrash_when_told()")
@@ -340,6 +403,7 @@ def test_the_log_says_why_a_rank_can_have_no_standby(warm, setup, obstacle):
     warm.start("tell()", arguments, python=python)
     warm.manager.wait(timeout_s=120)
     assert re.search(f"o standby is kept: .*{reason}", warm.log())
+    assert warm.manager.output.count("every start will be cold") == (obstacle == "launcher")
 
 
 # Goes in front of a framework's example. In the first run it waits after a checkpoint, and then crashes.

@@ -105,3 +105,8 @@ def test_a_checkpoint_needs_a_file_of_each_rank_that_was_there_when_it_was_writt
     assert [one.step for one in finding.checkpoints(str(tmp_path), layout) if not one.flaw] == [4, 3, 1]
     world_sizes.record(str(tmp_path), -1, 3, 3)  # it starts afresh
     assert [one.step for one in finding.checkpoints(str(tmp_path), layout) if not one.flaw] == [1]
+
+
+def test_standbys_are_refused_where_nothing_starts_again():
+    with pytest.raises(UserError, match=r"standby=True.*never starts again"):
+        Recovery("disabled", standby=True)
