@@ -37,6 +37,7 @@ class Growth:
     def __init__(self, engine: EngineBase) -> None:
         self._engine = engine
         self._running: dict[tuple[str, int], _ElasticTask] = {}  # by task name and id
+        self._submitted_sizes: dict[tuple[str, int], Sequence[int]] = {}  # as first seen with the engine
         self._look_at = 0.0
 
     @property
@@ -44,8 +45,13 @@ class Growth:
         return self._look_at if self._running else math.inf
 
     def follow(self, task: Task, statuses: Mapping[int, Status]) -> None:
-        for task_id, status in statuses.items() if policy_of(task).sizes else ():
+        policy = policy_of(task)
+        for task_id, status in statuses.items() if policy.recovery is not None else ():
             key = task.task_name(), task_id
+            if status.state in (s.STATE_QUEUE, s.STATE_RUNNING) and key not in self._submitted_sizes:
+                self._submitted_sizes[key] = _sizes_as_submitted(task, task_id)
+            if not policy.sizes and not self._submitted_sizes.get(key):
+                continue
             one = self._running.pop(key, None) or _ElasticTask(self._engine, task, task_id)
             if status.state == s.STATE_RUNNING:
                 self._running[key] = one
@@ -57,6 +63,18 @@ class Growth:
             self._look_at = now + _LOOK_EVERY_S
             for one in self._running.values():
                 one.look()
+
+
+def _sizes_as_submitted(task: Task, task_id: int) -> Sequence[int]:
+    """An attempt keeps them. Whoever has just edited min_nodes should hear that."""
+    wanted, intent = policy_of(task).sizes, None
+    with contextlib.suppress(OSError):
+        intent = files_of(task, task_id).history().last_intent
+    sizes = wanted if intent is None else intent.policy.sizes
+    if [*sizes[:1]] != [*wanted[:1]]:
+        message = "%s was submitted with %s, and keeps that. To apply your change now: `sis stop`, then `sis retry`."
+        logging.warning(message, job_of(task), f"min_nodes={sizes[0]}" if sizes else "no min_nodes")
+    return sizes
 
 
 class _ElasticTask:

@@ -102,6 +102,21 @@ def test_with_no_manager_the_survivors_go_on_and_with_one_it_grows_again(setup, 
     wait_until(lambda: not setup.processes())
 
 
+def test_an_attempt_keeps_the_min_nodes_that_it_was_submitted_with_and_the_manager_says_so(setup):
+    manager = start(setup)
+    before = ranks_of(setup, 0)
+    manager.process.kill()
+    os.kill(before[2]["parent"], signal.SIGKILL)
+    assert len(ranks_of(setup, 1)) == 2
+    assert "was submitted with" not in manager.output
+    setup.write("config.py", (setup / "config.py").read_text().replace("min_nodes=2,", ""))
+    manager = setup.start_manager()
+    wait_until(lambda: "was submitted with min_nodes=2" in manager.output)
+    assert len(ranks_of(setup, 2)) == 3
+    release(setup, "end")
+    assert manager.wait().count("was submitted with") == 1
+
+
 def test_below_min_nodes_it_is_submitted_again(setup):
     manager = start(setup, recover="Recovery(after=0)")
     before = ranks_of(setup, 0)
