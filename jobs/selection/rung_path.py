@@ -104,10 +104,13 @@ class RungPath(EarlyPath):
         if self._failure:
             return Result(None, self._failure)
         step, accepted = self.horizon, training_notes.cut_short(self.folder)
+        remark = ""
         if accepted is not None and (step is None or accepted.step < step):
             step = accepted.step  # it may have logged steps that it never saved
+            remark = f"cut short at step {step}"
         points = metrics_file.curves(self.fresh_metrics(), [self._metric]).get(self._metric, [])
-        return result_of([(point.step, point.value) for point in points], step)
+        result = result_of([(point.step, point.value) for point in points], step)
+        return result._replace(remark=", ".join(filter(None, [result.remark, remark])))
 
     def fresh_metrics(self) -> str:
         """The file's path. A choice lasts, so it must not rest on what this host remembers of it."""
@@ -127,6 +130,11 @@ class RungPath(EarlyPath):
             f"A sweep waits for {self.creator}, which was stopped. Have it judged by what it has logged with "
             f"`sis stop --accept {job}`, continue it with `sis retry {job}`, or take it out of the sweep."
         )
+
+    def outlasts_reopening(self) -> bool:
+        """If it was cut short no earlier than the rung, its values up to there are all that it will have."""
+        accepted = training_notes.cut_short(self.folder)
+        return self.horizon is not None and accepted is not None and accepted.step >= self.horizon
 
     def versions(self) -> dict[str, str | None]:
         return series_of(self._training)

@@ -11,9 +11,11 @@ from sisyphus.base.errors import BadValue, UserError, UserTypeError
 from sisyphus.delayed_ops import DelayedBase
 from sisyphus.identity.path_search import find_paths
 from sisyphus.job import Job
-from sisyphus.job_path import Path
+from sisyphus.job_path import Path, Variable
 from sisyphus.jobs.selection.results import CheckpointResults
 from sisyphus.jobs.selection.standings import aligned
+from sisyphus.model.traits import Traits, traits_of
+from sisyphus.store import literals
 from sisyphus.task import Task
 
 _Results = CheckpointResults | Sequence[CheckpointResults] | Mapping[str, Any]
@@ -122,6 +124,25 @@ class SelectBestJob(Job):
         if not self._collections():
             return aligned([[name, *rest] for name, _, *rest in lines])
         return aligned(lines) if len(self.results) > 1 else aligned([line[1:] for line in lines], names=0)
+
+
+class _Traits(Traits):
+    job: SelectBestJob
+
+    def chosen(self) -> list[Job] | None:
+        name = chosen_name(self.job.out_name) if hasattr(self.job, "out_name") else None
+        return None if name is None else [path.creator for path in find_paths(self.job.results[name]) if path.creator]
+
+
+traits_of.register(SelectBestJob, _Traits)
+
+
+def chosen_name(variable: Variable) -> str | None:
+    """By the file alone, so it asks no job."""
+    try:
+        return str(literals.read_variable(variable.get_path(), False))
+    except (OSError, UserError):
+        return None
 
 
 def _named(results: Any) -> dict[str, Any]:

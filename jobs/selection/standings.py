@@ -10,7 +10,7 @@ class Result(NamedTuple):
     """Of one run at one rung."""
 
     score: float | None
-    why_none: str = ""
+    remark: str = ""  # why it has no score, or that it was cut short
 
 
 class Leg(NamedTuple):
@@ -36,9 +36,10 @@ class Standings(NamedTuple):
         lines = [["run", *("end" if leg.step is None else f"step {leg.step}" for leg in self.legs), ""]]
         for rank, name in enumerate([*self.order, *dropped]):
             results = [leg.results.get(name) for leg in self.legs]
-            remark = next(result.why_none for result in reversed(results) if result is not None)
+            remark = next(result.remark for result in reversed(results) if result is not None)
             if rank < self.going_on:
-                remark = "goes on" if last.step is not None else "" if rank else "best"
+                fate = "goes on" if last.step is not None else "" if rank else "best"
+                remark = ", ".join(filter(None, [fate, remark]))
             cells = ("" if one is None else "-" if one.score is None else f"{one.score:.6g}" for one in results)
             lines.append([name, *cells, remark])
         return aligned(lines)

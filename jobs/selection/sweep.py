@@ -16,7 +16,9 @@ from sisyphus.job import Job, JobSingleton
 from sisyphus.job_path import Variable
 from sisyphus.jobs.recovery import RecoverableJob
 from sisyphus.jobs.selection.rung_path import RungPath
+from sisyphus.jobs.selection.select_best import chosen_name
 from sisyphus.jobs.selection.standings import Leg, Standings
+from sisyphus.model.traits import Traits, traits_of
 from sisyphus.store import literals, metrics_file
 from sisyphus.task import Task
 
@@ -212,6 +214,21 @@ class Sweep(_Choice):
             filesystem.link_tree(last.path, self.out_checkpoint.get_path())
         self.out_name.set(name)
         self.out_score.set(winner.result.score)
+
+
+class _Traits(Traits):
+    job: Sweep
+
+    def chosen(self) -> list[Job] | None:
+        name = chosen_name(self.job.out_name)
+        return None if name is None else [self.job.runs[name]]
+
+    def why_unwritten(self, output: str) -> str | None:
+        name = chosen_name(self.job.out_name) if output == self.job.out_checkpoint.path else None
+        return name and f"the winner {name!r} has saved no whole checkpoint"
+
+
+traits_of.register(Sweep, _Traits)
 
 
 def _checked(runs: Any, metric: Any, mode: Any, rungs: Any, keep: Any) -> _Rules:

@@ -19,6 +19,7 @@ from sisyphus.manager.scheduler import FAILED
 from sisyphus.provenance.staging import describe_frozen
 from sisyphus.provenance.staleness import why_stale
 from sisyphus.store import archive, snapshots, training_notes, work_directory
+from sisyphus.store.hints import CHECKED
 from sisyphus.store.job_folder import folder_of
 from sisyphus.store.reach import Reach
 from sisyphus.task import files_of, policy_of
@@ -202,6 +203,7 @@ def _notes_on_reopened(context: Context, jobs: list[Job]) -> Iterator[str]:
         if users:
             yield f"The finished users of {short(job)} keep their results: {some(list(map(short, users)))}."
         if stale := list(filter(why_stale, users)):
+            CHECKED.update({user._sis_id(): None for user in stale})  # it cannot tell of inputs that update() adds
             again = context.command("retry", *stale, "--fresh")
             yield f"Stale now: {some(list(map(short, stale)))}. To compute them again: {again}"
         if not overview.is_needed(job):

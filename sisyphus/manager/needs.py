@@ -179,10 +179,11 @@ def was_never_written(path: AbstractPath) -> bool:
 
 def describe_absence(creator: Job, output: str) -> str:
     """Completes "the job is finished, but"."""
-    record = folder_of(creator).output_sizes()
+    record, why = folder_of(creator).output_sizes(), traits_of(creator).why_unwritten(output)
+    never = "never wrote it" if why is None else f"never wrote it, as {why}"
     if record is None or output not in record.sizes:
-        return "never wrote it, or it was deleted"
-    return "never wrote it" if record.sizes[output] is None else "the file has since been deleted"
+        return f"{never}, or it was deleted"
+    return never if record.sizes[output] is None else "the file has since been deleted"
 
 
 def _is_available(watch: WatchedPath) -> bool:

@@ -53,6 +53,14 @@ class Traits:
     def tend(self) -> None:
         """A manager has told the job's early paths of everyone who needs them. This one may write."""
 
+    def chosen(self) -> list[Job] | None:
+        """Of a selection that has been made: the jobs behind what it chose. Any thread may ask."""
+        return None
+
+    def why_unwritten(self, output: str) -> str | None:
+        """If the job may leave that output out on purpose."""
+        return None
+
     # What `sis plan` shows
 
     def program(self) -> list[str] | None:

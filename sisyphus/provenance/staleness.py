@@ -131,7 +131,7 @@ def _training_that_may_change(path: AbstractPath) -> str | None:
         return None
     if path.creator is not None:
         return folder_of(path.creator).path if is_training(path.creator) else None
-    found = JobFolder.containing(path.get_path())
+    found = JobFolder.containing(f"{path.get_path()}/")  # it may be output/ itself
     return None if found is None else found[0].path
 
 

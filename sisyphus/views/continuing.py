@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.checkpoints import finding
+from sisyphus.global_constants import STATE_PAUSED
 from sisyphus.job import Job, created_jobs
 from sisyphus.manager.liveness import stand_in
 from sisyphus.model.traits import is_training
@@ -111,6 +112,8 @@ def _continuation(
             advice += f", {_ONLY_THE_MODEL}. Without init_roles, the restored optimizer would keep the old value."
         else:
             advice += f". If the optimizer or its scheduler holds that value, add {_ONLY_THE_MODEL} too."
+        if old is not None and is_built and overview.status(old).state == STATE_PAUSED:
+            advice += f" That one is paused, and would then train to its end. To avoid that, give {json.dumps(path)}."
     other_name = names.short(old) if old is not None and is_built else short_id
     before, after = change.before or "", change.after or ""
     return Continuation(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from sisyphus import global_constants as s
 from sisyphus.job import Job
 from sisyphus.job_path import Variable
-from sisyphus.model.traits import is_training
+from sisyphus.model.traits import is_training, traits_of
 from sisyphus.store import literals
 from sisyphus.store.argument_records import ABSENT, Tree, is_path, job_of, value_of, varying
 from sisyphus.store.job_folder import folder_of
@@ -18,7 +18,7 @@ from sisyphus.views.attempts import attempts
 from sisyphus.views.comparison import JobArguments
 from sisyphus.views.metrics import metrics_of
 from sisyphus.views.snapshot import Snapshot, class_of
-from sisyphus.views.states import passing_over_denial
+from sisyphus.views.states import passing_over_denial, real
 from sisyphus.views.trainings import cut_short_at, paused_at
 
 _FURTHEST_UPSTREAM = 20
@@ -83,9 +83,15 @@ def table(
 
 def _trainings(snapshot: Snapshot, jobs: Sequence[Job]) -> dict[Job, Job]:
     """A training's is itself. Another job's is the only one that it uses, directly or through other such jobs."""
+
+    @functools.cache
+    def sources(job: Job) -> list[Job]:
+        chosen = [] if is_training(job) else traits_of(job).chosen()
+        return snapshot.creators(job) if chosen is None else list(map(real, chosen))
+
     nearest: dict[Job, set[Job]] = {}
-    for job in snapshot.reachable(jobs, lambda one: () if is_training(one) else snapshot.creators(one)):
-        behind = (training for source in snapshot.creators(job) for training in nearest[source])
+    for job in snapshot.reachable(jobs, sources):
+        behind = (training for source in sources(job) for training in nearest.get(source, ()))
         nearest[job] = {job} if is_training(job) else set(behind)
     found = {job: nearest[job] for job in jobs if nearest.get(job)}
     shared = set.intersection(*found.values()) if found else set()  # such as a reference model

@@ -151,6 +151,20 @@ def test_pandas_takes_the_rows_of_the_console(grid):
     assert named == "<b> 2 False"
 
 
+def test_the_plan_says_how_to_start_from_a_paused_run_without_waking_it(setup):
+    sweep = """
+    runs = {"good": train("good", "--lr", 1, "--batch", 2), "bad": train("bad", "--lr", 2, "--batch", 1)}
+    tk.register_output("best", Sweep(runs, metric="eval/loss", rungs=[2]).out_name)
+    """
+    new = "tk.register_output('new', train('new', '--lr', 3, '--batch', 1, {}).out_dir)"
+    prepare(setup, sweep).manager()
+    (found,) = data(prepare(setup, sweep + new.format("")), "plan")["continuations"]
+    path = re.search(r'would then train to its end. To avoid that, give (".*")', found["advice"])[1]
+    prepare(setup, sweep + new.format(f"init_from={path}")).manager()
+    assert jobs(setup)["bad"]["state"] == "paused"
+    assert told(setup, "last")["UPHILL_INIT_FROM"] == folder_of(setup, "bad") + "/output/checkpoints/step-2"
+
+
 def test_the_loser_of_a_sweep_is_paused_in_every_view_and_its_pause_is_no_fault(setup):
     config = """
     runs = {name: train(name, "--lr", lr) for name, lr in [("good", 1), ("bad", 2)]}

@@ -153,6 +153,42 @@ def test_a_stopped_run_is_waited_for_until_it_is_accepted(setup):
     setup.sis("stop", "--accept", "alias/b")
     setup.manager()
     assert (trained(setup), winner(setup)[0]) == (up_to(a=9, b=2), "'a'")
+    assert (setup / "output/table").read_text().splitlines()[2].split(None, 2) == ["b", "2", "cut short at step 2"]
+
+
+def test_reopening_an_accepted_winner_makes_the_sweep_stale_but_not_the_rung_that_it_had_reached(setup):
+    prepare(setup, {"a": "1", "b": "2 5", "c": "3"}, ONE_RUNG)
+    setup.manager()
+    prepare(setup, {"b": "2 5", "c": "3"}, ONE_RUNG, more='sweep.add_alias("sweep")')
+    setup.sis("stop", "--accept", "alias/b")
+    setup.manager()
+    assert winner(setup) == ("'b'", "2.0", "b 3")
+    assert "best, cut short at step 3" in (setup / "output/table").read_text()
+    assert "stale" not in setup.manager().replace(str(setup.path), "")
+    assert "Stale now: sweep. " in setup.sis("retry", "--reopen", "alias/b")
+    assert "as cut short at step 3, which has since been continued" in setup.manager()
+    setup.sis("retry", "--fresh", "alias/sweep")
+    setup.manager()
+    assert winner(setup) == ("'b'", "5.0", "b 9")
+
+
+def test_a_user_of_a_selection_shows_the_winners_metrics(setup):
+    more = """
+        other = Sweep({"c": train("c", "4")}, "loss")
+        user = SelectBestJob({"other": other.out_score, "sweep": sweep.out_score}).add_alias("user")
+        tk.register_output("user", user.out_name)
+    """
+    prepare(setup, {"a": "2", "b": "1 3"}, ONE_RUNG, more=more)
+    setup.manager()
+    (row,) = json.loads(setup.sis("table", "user", "--metric", "loss", "--json"))["rows"]
+    assert (row["metrics"], row["metric_steps"]) == ({"loss": 3}, {"loss": 9})
+    assert (setup / "work" / row["training"]).samefile(setup / "alias/b")
+
+
+def test_a_winner_without_a_checkpoint_is_named_as_the_reason_for_the_missing_output(setup):
+    prepare(setup, {"a": "2", "b": "1"}, '"loss"')
+    setup.write("train.py", (setup / "train.py").read_text().replace("        save(step)", "        pass"))
+    assert "never wrote it, as the winner 'b' has saved no whole checkpoint" in setup.manager()
 
 
 def test_a_metric_that_no_run_logs_is_an_error_that_lists_the_names(setup):
