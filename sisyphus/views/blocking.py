@@ -163,5 +163,12 @@ def blocking_in(driver: Driver) -> Blocking:
 def _not_yet_there(paths: Iterable[AbstractPath]) -> Iterator[AbstractPath]:
     """A checkpoint outlasts the failure of its training."""
     for path in paths:
-        if path.creator is not None and (follows_creator(path) or not os.path.exists(path.get_path())):
+        if path.creator is not None and (follows_creator(path) or not _is_there(path)):
             yield from (path, *(path.gathered() if isinstance(path, EarlyPath) else ()))
+
+
+def _is_there(path: AbstractPath) -> bool:
+    try:
+        return os.path.exists(path.get_path())
+    except PermissionError:  # a checkpoint looks into its job's folder for its path
+        return False
