@@ -95,6 +95,8 @@ def _ended_by_signals(manager: Manager) -> Iterator[None]:
             signal.raise_signal(number)
 
     signal.signal(signal.SIGTERM, interrupt)
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # not under nohup. It may still have notifications to send
+        signal.signal(signal.SIGHUP, interrupt)
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # not in the background of a script
         signal.signal(signal.SIGINT, interrupt)
     yield

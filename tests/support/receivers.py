@@ -1,4 +1,4 @@
-"""An HTTP and an SMTP server on loopback that keep what they are sent."""
+"""An HTTP and an SMTP server that keep what they are sent, on loopback or a host of the test bed."""
 
 import email
 import email.policy
@@ -18,7 +18,7 @@ def free_port():
 
 
 class Webhook:
-    def __init__(self):
+    def __init__(self, host="127.0.0.1"):
         self.messages = []  # those that it has accepted
         self.requests = 0
         self.status = 200
@@ -42,8 +42,8 @@ class Webhook:
             def log_message(self, *_):
                 pass
 
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        self.address = f"127.0.0.1:{self._server.server_port}"
+        self._server = ThreadingHTTPServer((host, 0), Handler)
+        self.address = f"{host}:{self._server.server_port}"
         self.url = f"json://{self.address}/{SECRET}"
         threading.Thread(target=self._server.serve_forever, daemon=True).start()
 

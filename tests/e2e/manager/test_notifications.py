@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 
@@ -135,6 +136,16 @@ def test_without_a_manager_the_worker_tells(setup, hook):
     assert "$ sis logs work/" in hook.messages[0]["message"]
     setup.manager(status=1)
     assert hook.titles == ["a failed"]
+
+
+def test_a_manager_whose_terminal_is_closed_sends_what_it_has_gathered(setup, hook):
+    prepare(setup, hook.url, names="ab", settings="NOTIFY_DELAY = 3600")
+    setup.write("wait.b")
+    manager = setup.start_manager()
+    wait_until(lambda: "ValueError: no rows" in manager.output)
+    manager.process.send_signal(signal.SIGHUP)
+    manager.wait(128 + signal.SIGHUP)
+    assert wait_until(lambda: hook.titles) == ["a failed"]
 
 
 def test_the_next_manager_tells_what_a_worker_could_not(setup, hook):
