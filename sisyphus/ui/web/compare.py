@@ -40,7 +40,7 @@ def rungs_of(page: f.Page, job_ids: Collection[str | None]) -> list[int]:
 
 
 def _sweeps_with(page: f.Page, job_ids: Collection[str | None]) -> list[Sweep]:
-    wanted = (one for one in _sweeps(page) if page.query.get("sweep", one.id) == one.id)
+    wanted = [asked] if (asked := _asked_sweep(page)) else _sweeps(page)
     return [cast(Sweep, one.job) for one in wanted if not _runs_of(one).keys().isdisjoint(job_ids)]
 
 
@@ -48,9 +48,16 @@ def _sweeps(page: f.Page) -> list[Entry]:
     return [entry for entry in page.snapshot.entries.values() if isinstance(entry.job, Sweep)]
 
 
-def _runs_of(entry: Entry) -> dict[str, str]:
+def _asked_sweep(page: f.Page) -> Entry | None:
+    """By any of the names that the commands print for it."""
+    typed = page.query.get("sweep")
+    return next((one for one in _sweeps(page) if typed in (one.id, one.id.rpartition("/")[2], *one.names)), None)
+
+
+def _runs_of(entry: Entry | None) -> dict[str, str]:
     """A sweep's names for them, by id."""
-    return {job._sis_id(): name for name, job in entry.job.runs.items()} if isinstance(entry.job, Sweep) else {}
+    job = None if entry is None else entry.job
+    return {run._sis_id(): name for name, run in job.runs.items()} if isinstance(job, Sweep) else {}
 
 
 def _matches(page: f.Page) -> list[Entry]:
@@ -60,8 +67,7 @@ def _matches(page: f.Page) -> list[Entry]:
         prefix = page.query["folder"].strip("/") + "/"
         found = [entry for entry in found if any(alias.startswith(prefix) for alias in aliases(entry.job))]
     if "sweep" in page.query:
-        sweep = page.snapshot.entries.get(page.query["sweep"])
-        runs = {} if sweep is None else _runs_of(sweep)
+        runs = _runs_of(_asked_sweep(page))
         return [entry for entry in found if entry.id in runs]
     if not any(is_training(entry.job) for entry in found):
         ids = {job_id for entry in found for job_id in _runs_of(entry)}
@@ -82,7 +88,7 @@ def render(page: f.Page) -> Html:
     if not chosen:
         return page.document("Compare", _title(page, found, chosen), f.nothing("No job matches."))
     entries = {entry.id: entry for entry in chosen[:MOST_RUNS]}
-    own_names = _runs_of(page.snapshot.entries[page.query["sweep"]]) if "sweep" in page.query else {}
+    own_names = _runs_of(_asked_sweep(page))
 
     def name_of(job: Job) -> str:
         return own_names.get(job._sis_id()) or entries[job._sis_id()].name
@@ -117,7 +123,7 @@ def _without_links(row: Row, job: Job) -> Row:
 
 
 def _title(page: f.Page, found: list[Entry], chosen: list[Entry]) -> Html:
-    sweep = page.snapshot.entries.get(page.query.get("sweep", ""))
+    sweep = _asked_sweep(page)
     labels = {"sweep": sweep.name if sweep else page.query.get("sweep"), "folder": page.query.get("folder")}
     kinds, chosen_kinds = Counter(entry.kind for entry in found), {entry.kind for entry in chosen}
     classes = [(kind, f"{kind} {count:,}") for kind, count in kinds.most_common(8)]

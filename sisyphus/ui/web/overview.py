@@ -85,7 +85,8 @@ def _outputs(page: f.Page) -> Html | None:
             result = f.dim(f"{done:,}/{total:,} jobs")
         return tag("a.job", output.name, href=target), f.states_bar(counts), result
 
-    return page.listing("Outputs", sorted(snapshot.outputs, key=order), _MOST_ROWS, row, "shares")
+    most = f.PER_PAGE if "outputs" in page.query else _MOST_ROWS  # bookmarks have outputs=more
+    return page.listing("Outputs", sorted(snapshot.outputs, key=order), most, row, "shares")
 
 
 def _classes(page: f.Page, entries: list[Entry]) -> Html | None:

@@ -102,6 +102,14 @@ def test_nothing_outside_the_setup_is_shown_and_nothing_inside_changes(setup, tm
     assert snapshot(setup.path) == before
 
 
+def test_the_old_address_of_more_outputs_shows_them(setup):
+    prepare(setup)
+    setup.config("for n in range(12): tk.register_output(f'result{n}', Step('a').out)")
+    client = Client(setup.start("web"))
+    shown = [len(set(re.findall(r"result\d+", client.page(path)))) for path in ("/", "/?outputs=more")]
+    assert shown == [10, 12]
+
+
 def test_any_parameters_give_a_page(setup):
     prepare(setup)
     setup.manager()

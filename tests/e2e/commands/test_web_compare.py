@@ -33,6 +33,7 @@ def test_a_sweep_is_compared_with_its_marks_and_the_address_holds_every_choice(s
     tab.get_by_role("link", name="lm/a", exact=True).click()
     folder = tab.get_by_role("link", name="Compare in lm/").get_attribute("href")
     assert "Compare 2 runs" in client.request(folder)[1]
+    assert "Compare 3 runs" in client.page(f"/compare?sweep={setup.job('Sweep').name}")
     tab.get_by_role("link", name="Compare in Sweep").click()
 
     names, chart = tab.locator("table.runs .job"), tab.locator("line-chart").first
@@ -66,6 +67,9 @@ def test_a_sweep_is_compared_with_its_marks_and_the_address_holds_every_choice(s
     assert raw[3][1] == 1 < smooth[3][1] < 2
     tab.set_viewport_size({"width": 360, "height": 700})
     tab.wait_for_function("() => document.documentElement.scrollWidth <= 360")
+    tab.goto(client.url("/compare"))
+    chart.hover(position={"x": 60, "y": 100})
+    assert tab.locator(".tip .name", has_text=MARKUP).evaluate("name => name.scrollWidth <= name.clientWidth")
     for key in ("sweep", "folder", "class", "sort", "value", "off", "smooth", "x", "zoom", "metrics", "names"):
         for path in ("/compare", f"/curves/sisyphus/jobs/{(setup / 'alias/c').resolve().name}"):
             assert "<u>" not in client.page(f"{path}?{key}=%22%3Cu%3E:nan_1")
