@@ -57,7 +57,7 @@ def sh(
         stderr=subprocess.STDOUT if include_stderr else None,
     )
     if result.returncode and result.returncode not in except_return_codes:
-        error = subprocess.CalledProcessError(result.returncode, command, result.stdout)
+        error = subprocess.CalledProcessError(result.returncode, command, result.stdout, result.stderr)
         vars(error)["log_offset"] = log_offset  # so that no earlier command's words are taken for the cause
         raise error
     return result.stdout.decode() if capture_output else None

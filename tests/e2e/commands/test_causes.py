@@ -93,3 +93,15 @@ def test_a_sweeps_failed_run_blocks_nothing_and_is_not_blamed(setup):
     assert failed["id"] not in {output["waits_for"] for output in found["outputs"]}
     hold.unlink()
     assert "it has crashed" in manager.wait(0).rpartition("No output needs it")[2]
+
+
+def test_a_recipe_that_catches_a_failed_command_gets_the_error_of_subprocess(setup):
+    code = """
+        import subprocess
+        from sisyphus import tools
+        try:
+            tools.sh("echo out; exit 4", capture_output=True, pipefail=False)
+        except subprocess.CalledProcessError as error:
+            print(error.args)
+    """
+    assert r"(4, 'echo out; exit 4', b'out\n', None)" in setup.python(code)
