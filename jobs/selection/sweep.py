@@ -239,6 +239,8 @@ def _checked(runs: Any, metric: Any, mode: Any, rungs: Any, keep: Any) -> _Rules
         )
     if not isinstance(metric, str) or not metric:
         raise BadValue(f'Sweep got metric={metric!r}. Give the name under which the runs log it, as in "eval_loss".')
+    if metric.endswith((":min", ":max")):  # as `sis table` takes it
+        raise BadValue(f"Sweep got metric={metric!r}. Write metric={metric[:-4]!r}, mode={metric[-3:]!r}.")
     if mode not in ("min", "max"):
         raise BadValue(f'Sweep has no mode {mode!r}. Give "min" for a loss, or "max" for an accuracy.')
     rules = _Rules(runs, metric, mode, _checked_rungs(rungs), _checked_keep(keep))

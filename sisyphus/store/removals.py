@@ -128,7 +128,9 @@ def _withdraw(path: str, bins: Iterable[str]) -> None:
 
 def _is_private(job_folder: str) -> bool:
     """The folder may be a colleague's, but each manager writes `info` anew, under its own umask."""
-    readers = os.stat(work_dir_path()).st_mode & _READ_BY_OTHERS
+    readers = _READ_BY_OTHERS
+    with contextlib.suppress(FileNotFoundError):  # this host may remember the time before it was made
+        readers &= os.stat(work_dir_path()).st_mode
     try:
         return any(readers & ~os.stat(path).st_mode for path in (job_folder, f"{job_folder}/{JOB_INFO}"))
     except FileNotFoundError:

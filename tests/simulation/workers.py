@@ -120,6 +120,9 @@ class NodeProcesses:
     def user_pids(self):
         return set()
 
+    def finish_chores(self, now):
+        return True
+
     def close(self):
         pass
 

@@ -81,7 +81,9 @@ def test_a_finished_run_is_repeated_only_if_asked_or_changed(folder):
 
 
 def test_a_named_run_that_failed_goes_on_after_an_edit(folder):
-    assert folder.sis("launch", "--name", "big", "train.py", "fail", status=1).count("the loss is nan") == 1
+    output = folder.sis("launch", "--name", "big", "train.py", "fail", status=1)
+    assert output.splitlines().count("the loss is nan") == 1
+    assert "Its last line: the loss is nan" in output
     folder.write("train.py", SCRIPT + "print('fixed')\n")
     output = folder.sis("launch", "--name", "big", "train.py", "fail")
     assert "fixed" in output and "the loss is nan" not in output

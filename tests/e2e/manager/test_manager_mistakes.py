@@ -1,5 +1,7 @@
 """A mistake in one job is named with its line, and stops only what depends on that job."""
 
+import re
+
 import pytest
 from support.harness import wait_until
 from support.manager_recipe import prepare, result
@@ -42,7 +44,7 @@ def test_a_hook_that_raises_stops_only_its_job(setup, hook):
     recipe = f"class Wrong(Step):\n    def {hook}:\n        raise KeyError('oops')\n"
     prepare(setup, 'output("after", Wrong("wrong").out); output("other")', recipe)
     said = setup.manager(status=1)
-    assert said.count("KeyError: 'oops'") == 1
+    assert len(re.findall(r"^KeyError: 'oops'$", said, re.M)) == 1  # the summary names it too, within a line
     assert result(setup, "other") == "other"
 
 

@@ -28,7 +28,7 @@ def traced_event(line):
     if "key" in fields:
         fields["key"] = hashable(fields["key"])
     if "needs" in fields:
-        fields["needs"] = [Need(hashable(key), creator) for key, creator in fields["needs"]]
+        fields["needs"] = [Need(hashable(key), *rest) for key, *rest in fields["needs"]]
     if "statuses" in fields:
         fields["statuses"] = {int(task_id): Status(*status) for task_id, status in fields["statuses"].items()}
     return {kind.__name__: kind for kind in get_args(Event)}[fields.pop("type")](**fields)

@@ -95,6 +95,7 @@ def test_a_sweep_needs_its_runs_only_up_to_the_first_rung_and_saves_none_of_them
         ({"runs": lambda: {"a": TrainingJob("once.py", recover=Recovery("disabled"))}}, "cannot go on after a pause"),
         ({"metric": None}, "metric=None"),
         ({"mode": "best"}, "no mode 'best'"),
+        ({"metric": "loss:max"}, "Write metric=.loss., mode=.max."),
         *(({"rungs": rungs}, "rising whole steps") for rungs in (10, "10", [0], [30, 10], [10, 10], [1.5], [True])),
         *(({"keep": keep}, "above 0 and up to 1") for keep in (0, 3, -0.5, math.nan, "1/3", True)),
     ],
