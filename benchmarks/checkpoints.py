@@ -5,6 +5,7 @@ python benchmarks/checkpoints.py background [RANKS]: for how long a plain and a 
 """
 
 import json
+import logging
 import os
 import socket
 import statistics
@@ -65,6 +66,7 @@ def one_rank_in_turns() -> None:
 
     from sisyphus import training
 
+    logging.basicConfig(level=logging.WARNING)  # or each save's line would bury the figures
     world, roles = training.init(), transformer(3, 1024)
     ways = {way: training.Checkpoints(roles, folder=way, background=way == "background") for way in WAYS}
     for step in map(int, sys.stdin):

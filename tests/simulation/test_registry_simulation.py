@@ -70,7 +70,7 @@ def test_it_catches_an_election_by_looking_and_then_renaming(monkeypatch):
 @pytest.mark.parametrize("is_elastic", [False, True])
 def test_it_catches_a_master_that_does_not_wait_for_the_old_ranks(monkeypatch, is_elastic):
     monkeypatch.setattr(master, "_has_stopped", lambda entry, generation: True)
-    with pytest.raises(Violation, match="alive at once|were alive"):
+    with pytest.raises(Violation, match=r"alive at once|were alive"):
         list(run(range(60), is_elastic))
 
 
