@@ -128,7 +128,7 @@ class _Program:
         """Whether this module is the user's code, and no installed library."""
         if name.partition(".")[0] in self._own_packages:
             return True
-        return file is not None and not _is_installed(os.path.realpath(file))
+        return file is not None and not _is_installed(file)
 
     def run(self) -> None:
         try:
@@ -157,7 +157,9 @@ def _library_folders() -> tuple[str, ...]:
 
 
 def _is_installed(file: str) -> bool:
-    return file.startswith(_library_folders())
+    """Debian's standard library has links that lead out of it, such as its sitecustomize.py."""
+    is_standard = os.path.realpath(os.path.dirname(file)) == _STANDARD_LIBRARY
+    return is_standard or os.path.realpath(file).startswith(_library_folders())
 
 
 def _file_of(spec: ModuleSpec | None) -> str | None:
