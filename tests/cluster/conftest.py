@@ -3,6 +3,8 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from support.hosts_site import HostsSite
+from support.ray_site import RaySite
 from support.sge_site import SgeSite
 from support.slurm_site import SHARED, SlurmSite
 
@@ -22,3 +24,13 @@ def site(tmp_path):
 @pytest.fixture
 def sge_site(tmp_path):
     yield from _on_the_shared_folder(SgeSite, tmp_path)
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    yield from HostsSite.for_test(tmp_path)
+
+
+@pytest.fixture
+def ray(tmp_path):
+    yield from RaySite.for_test(tmp_path)

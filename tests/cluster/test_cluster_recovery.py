@@ -3,15 +3,9 @@
 import pytest
 from contracts.recovery_contract import RecoveryContract
 from support.harness import wait_until
-from support.hosts_site import HostsSite
 from support.signal_lab import LIVE, OTHERS_WAIT_FOR_MASTER, SAVES_WHEN_TOLD, has, start_without_manager
 from support.slurm_site import cluster, node_state, restore, slurm
 from support.training_lab import log, prepare, release, runs, submissions, told, workers
-
-
-@pytest.fixture
-def hosts(tmp_path):
-    yield from HostsSite.for_test(tmp_path)
 
 
 class TestSlurmEngine(RecoveryContract):

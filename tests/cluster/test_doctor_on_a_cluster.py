@@ -3,21 +3,8 @@
 import re
 import signal
 
-import pytest
 from support.doctor_lab import findings, has
 from support.harness import wait_until
-from support.hosts_site import HostsSite
-from support.ray_site import RaySite
-
-
-@pytest.fixture
-def hosts(tmp_path):
-    yield from HostsSite.for_test(tmp_path)
-
-
-@pytest.fixture
-def ray(tmp_path):
-    yield from RaySite.for_test(tmp_path)
 
 
 def test_true_partitions_pass_and_two_slurm_nodes_meet(site):

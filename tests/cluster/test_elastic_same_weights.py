@@ -9,7 +9,6 @@ import pytest
 from support import faults
 from support.elastic_site import await_nothing_left, configure, without
 from support.harness import ROOT, wait_until
-from support.hosts_site import HostsSite
 from support.slurm_site import node_state
 
 pytestmark = [pytest.mark.disruptive, pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -59,11 +58,6 @@ training.done()
 """
 
 THREE_LOCAL_NODES = "def engine():\n    from sisyphus.engines import LocalEngine\n    return LocalEngine(cpus=3)\n"
-
-
-@pytest.fixture
-def hosts(tmp_path):
-    yield from HostsSite.for_test(tmp_path)
 
 
 def batches(setup, run):

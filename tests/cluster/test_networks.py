@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.hosts_site import RUNNERS, HostsSite
+from support.hosts_site import RUNNERS
 from support.slurm_site import cluster
 from support.training_lab import CONFIG, HEADER, log, prepare, told
 
@@ -20,11 +20,6 @@ tell(f"{sys.argv[1]}.{RANK}", **facts)
 dist.barrier()
 dist.destroy_process_group()
 """
-
-
-@pytest.fixture
-def hosts(tmp_path):
-    yield from HostsSite.for_test(tmp_path)
 
 
 def check_all_reduce(site, launcher):

@@ -6,34 +6,12 @@ import pytest
 from contracts.engine_contract import steps
 from support.elastic_site import HOSTS, await_nothing_left, configure, has_asked_for_nodes, hosts_of, ranks_of, without
 from support.harness import wait_until
-from support.hosts_site import HostsSite
-from support.ray_site import RaySite
 from support.signal_lab import LIVE, OTHERS_WAIT_FOR_MASTER, has
 from support.slurm_site import IS_TRIXIE, cluster, node_state, restore, slurm
-from support.training_lab import log, prepare, release, runs, submissions, told
+from support.training_lab import SAVES_ON_REQUEST, log, prepare, release, runs, submissions, told
 
 pytestmark = [pytest.mark.disruptive, pytest.mark.timeout(600)]
 slow, bad_network = pytest.mark.slow, pytest.mark.bad_network
-
-SAVES_ON_REQUEST = """
-save(STEP + 1)
-meet()
-while "told.end" not in os.listdir(SETUP):
-    if runtime.stop_requested():
-        save(STEP + 2)
-        sys.exit(0)
-    time.sleep(0.05)
-"""
-
-
-@pytest.fixture
-def hosts(tmp_path):
-    yield from HostsSite.for_test(tmp_path)
-
-
-@pytest.fixture
-def ray(tmp_path):
-    yield from RaySite.for_test(tmp_path)
 
 
 def start(site, master=None, arguments="nodes=3, min_nodes=2", **rqmt):

@@ -52,6 +52,16 @@ def forever():
         time.sleep(0.05)
 '''
 
+SAVES_ON_REQUEST = """
+save(STEP + 1)
+meet()
+while "told.end" not in os.listdir(SETUP):
+    if runtime.stop_requested():
+        save(STEP + 2)
+        sys.exit(0)
+    time.sleep(0.05)
+"""
+
 
 def prepare(setup, arguments, script):
     setup.write("train.py", HEADER + textwrap.dedent(script))

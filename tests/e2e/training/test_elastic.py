@@ -6,7 +6,7 @@ import signal
 
 import pytest
 from support.harness import is_alive, wait_until
-from support.training_lab import log, prepare, release, runs, submissions, told, workers
+from support.training_lab import SAVES_ON_REQUEST, log, prepare, release, runs, submissions, told, workers
 
 SETTINGS = """
 HEARTBEAT_TIMEOUT = 6
@@ -16,15 +16,6 @@ def engine():
     return LocalEngine(cpus={cpus})
 """
 
-SAVES_ON_REQUEST = """
-save(STEP + 1)
-meet()
-while "told.end" not in os.listdir(SETUP):
-    if runtime.stop_requested():
-        save(STEP + 2)
-        sys.exit(0)
-    time.sleep(0.05)
-"""
 
 BLOCKER = """
 import os, time
