@@ -1,0 +1,53 @@
+"""The one rule for which names look secret, and how their values are hidden wherever they would be shown."""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+_V = TypeVar("_V")
+
+MASK = "***"
+
+_SECRET = re.compile(
+    r"(.*_)?(token|secret|jwt|credentials?|auth|apikey|(api|access|secret|private|license)_key)"
+    r"|.*pass(word|wd|phrase)|sis_notify"
+)
+_SECRET_VARIABLE = re.compile(r"[A-Z0-9_]+_(KEY|PAT|PASS)")  # in lower case, such a name is mostly a key of a dict
+_OF_A_VOCABULARY = re.compile(
+    r"(.*_)?(bos|eos|sos|pad|unk|sep|cls|mask|blank|start|end|stop|special|first|last|next|per|image)_token"
+)
+_ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)=((?:'[^']*'|"[^"]*"|[^\s'"])+)""")
+
+
+@functools.lru_cache(maxsize=4096)
+def looks_secret(name: str) -> bool:
+    """Of a variable, an argument or an option. Its end decides, so HF_TOKEN_PATH and max_tokens do not."""
+    words = re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    return bool(_SECRET_VARIABLE.fullmatch(name) or _SECRET.fullmatch(words)) and not _OF_A_VOCABULARY.fullmatch(words)
+
+
+def masked(values: Mapping[str, _V]) -> dict[str, _V | str]:
+    return {name: MASK if looks_secret(str(name)) else value for name, value in values.items()}
+
+
+def masked_command(words: Iterable[str]) -> list[str]:
+    """Hides the values in NAME=VALUE, --name=VALUE and --name VALUE."""
+    shown: list[str] = []
+    for word in words:
+        name, is_assignment, _ = word.partition("=")
+        option = shown[-1] if shown and shown[-1].startswith("-") and "=" not in shown[-1] else ""
+        if looks_secret(option) and not word.startswith("-"):
+            shown.append(MASK)
+        else:
+            shown.append(f"{name}={MASK}" if is_assignment and looks_secret(name) else masked_text(word))
+    return shown
+
+
+def masked_text(text: str) -> str:
+    """Hides the values of a shell's assignments, as in a batch script."""
+
+    def hidden(found: re.Match[str]) -> str:
+        return f"{found[1]}={MASK if looks_secret(found[1]) else masked_text(found[2])}"
+
+    return _ASSIGNMENT.sub(hidden, text)
