@@ -16,7 +16,7 @@ from sisyphus.base import invocation
 from sisyphus.base.errors import UserError
 from sisyphus.base.notices import watched
 
-JOB_HELP = "an id, a unique part of one, an alias or an output"
+JOB_HELP = "an id, a unique part of one, an alias, an output, or a path into its folder"
 JOBS_HELP = f"{JOB_HELP}; or a pattern, such as 'sweep/*'"
 
 

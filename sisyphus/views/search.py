@@ -8,6 +8,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import PurePath
 from typing import NamedTuple
 
 from sisyphus import global_settings as gs
@@ -18,7 +19,7 @@ from sisyphus.graph import OutputPath
 from sisyphus.job import Job
 from sisyphus.manager.liveness import stand_in
 from sisyphus.store import work_directory
-from sisyphus.store.job_folder import JobFolder, folder_of
+from sisyphus.store.job_folder import folder_of
 from sisyphus.views.folding import Group
 from sisyphus.views.query import fitting
 from sisyphus.views.snapshot import Entry, Overview, Snapshot, aliases, is_output, output_name, reach
@@ -35,7 +36,7 @@ class UnknownJob(UserError):
 
 
 class Names:
-    """A job is named by its id, a unique part of it, an alias, an output, or a path that leads to its folder."""
+    """A job is named by its id, a unique part of it, an alias, an output, or a path that leads into its folder."""
 
     def __init__(self, overview: Overview) -> None:
         self._overview = overview
@@ -149,29 +150,30 @@ def _last_part(job: Job) -> str:
 
 
 def job_on_disk(name: str) -> Job | None:
-    """The job whose whole id this is, or to whose folder or output this path leads. It needs no config."""
+    """The job whose whole id this is, or into whose folder this path leads. It needs no config."""
     work = os.path.normpath(work_dir_path())
     tops = (work, os.path.realpath(work))
-    for start in (work, gs.BASE_DIR) if "/" in name else ():
-        path = os.path.normpath(os.path.join(start, name))
+    is_path = "/" in name or os.path.islink(os.path.join(gs.BASE_DIR, name))
+    for start in (work, gs.BASE_DIR) if is_path else ():
+        path = PurePath(os.path.normpath(os.path.join(start, name)))
         # One link at a time, because a job's folder may itself be a link to elsewhere.
         for _ in range(_MOST_LINKS_FOLLOWED):
-            inside = JobFolder.containing(path)
-            folder = path if inside is None else inside[0].path
-            top = next((top for top in tops if folder.startswith(top + os.sep)), None)
-            if top is not None and _is_own_job_folder(folder):
-                return stand_in(work + folder.removeprefix(top))
-            if not os.path.islink(path):
+            way = [*reversed(path.parents), path]
+            if inside := next(filter(None, (_job_on_the_way(way, top) for top in tops)), None):
+                return stand_in(os.path.join(work, inside))
+            if (link := next(filter(os.path.islink, way), None)) is None:
                 break
-            path = os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path)))
+            path = PurePath(os.path.normpath(link.parent / os.readlink(link) / path.relative_to(link)))
     return None
 
 
-def _is_own_job_folder(path: str) -> bool:
-    """A link in a job's input/ is named like one, but in a copied setup it leads into the original."""
-    parent, name = os.path.split(os.path.dirname(path))
-    is_input_link = name == gs.JOB_INPUT and work_directory.is_job_folder(parent)
-    return not is_input_link and work_directory.is_job_folder(path)
+def _job_on_the_way(way: list[PurePath], top: str) -> PurePath | None:
+    """Relative to `top`. What lies behind a link in a job's input/ is not that job's."""
+    below = (step for step in way if step.parent.is_relative_to(top))
+    folder = next((step for step in below if work_directory.is_job_folder(str(step))), None)
+    if folder is None or any(step.parent == folder / gs.JOB_INPUT and os.path.islink(step) for step in way):
+        return None
+    return folder.relative_to(top)
 
 
 def _leads_elsewhere(name: str) -> str | None:
