@@ -1,5 +1,6 @@
 """The job library. Installed as sisyphus.jobs."""
 
+from sisyphus.jobs.function import function_job
 from sisyphus.jobs.gang.job import GangJob
 from sisyphus.jobs.gang.placement import WorkerGroup
 from sisyphus.jobs.recovery import CheckpointPattern, Recovery
@@ -19,4 +20,5 @@ __all__ = [
     "TrainingJob",
     "Unhashed",
     "WorkerGroup",
+    "function_job",
 ]

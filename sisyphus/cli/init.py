@@ -58,14 +58,14 @@ def engine():
 _CONFIG = '''\
 """What to compute. `sis manager config.py` calls py()."""
 
-from recipe.words import CountWords, WriteText
+from recipe.words import count_words, write_text
 
 from sisyphus import tk
 
 
 def py():
-    text = WriteText("one must imagine Sisyphus happy")
-    count = CountWords(text.out)
+    text = write_text("one must imagine Sisyphus happy")
+    count = count_words(text.out_dir)  # an output among the arguments makes this job wait for that one
     count.add_alias("count")
     tk.register_output("words.txt", count.out)
 '''
@@ -73,33 +73,17 @@ def py():
 _RECIPE = '''\
 """Jobs: how things are computed."""
 
-from sisyphus import Job, Task
+from sisyphus.jobs import function_job
 
 
-class WriteText(Job):
-    def __init__(self, text):
-        self.text = text
-        self.out = self.output_path("text.txt")
-
-    def tasks(self):
-        yield Task("run", mini_task=True)
-
-    def run(self):
-        with open(self.out, "w", encoding="utf-8") as file:
-            file.write(self.text)
+@function_job(mini_task=True)
+def write_text(text, *, out_dir):  # the job gives it out_dir, a folder for its files
+    (out_dir / "text.txt").write_text(text, encoding="utf-8")
 
 
-class CountWords(Job):
-    def __init__(self, text):
-        self.text = text  # a path among the arguments makes this job wait for the one that writes it
-        self.out = self.output_var("count")
-
-    def tasks(self):
-        yield Task("run", rqmt={"cpu": 1, "mem": 1, "time": 1})
-
-    def run(self):
-        with open(self.text, encoding="utf-8") as file:
-            self.out.set(len(file.read().split()))
+@function_job(rqmt={"cpu": 1, "mem": 1, "time": 1})  # gigabytes and hours
+def count_words(folder):
+    return len((folder / "text.txt").read_text(encoding="utf-8").split())  # this becomes job.out
 '''
 
 _FILES = {

@@ -49,6 +49,11 @@ def whole_hash(value: Any) -> Hashable:
     return digest, frozenset(find({"value": value}, met).items())
 
 
+def fingerprint(value: Any) -> str:
+    """Of all of a value, which need not be hashable."""
+    return _Hashed([]).fingerprint([value])
+
+
 def _merged(first: str, second: str) -> str:
     (libraries, _, one), (others, _, other) = first.rpartition(":"), second.rpartition(":")
     return f"{max(libraries, others)}:{int(one, 16) + int(other, 16):x}"

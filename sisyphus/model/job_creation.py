@@ -36,7 +36,7 @@ def get_or_create(cls: type[Job], args: tuple[Any, ...], kwargs: dict[str, Any])
     if job is None:
         job = created_jobs[job_id] = _create(cls, job_id, args, kwargs, arguments, complete, tags)
         if hidden:
-            job._sis_hidden_state = hidden
+            job._sis_hidden_state = {**job._sis_hidden_state, **hidden}
     else:
         traits_of(job).constructed_again(complete)
         if hidden:

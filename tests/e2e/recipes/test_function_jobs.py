@@ -1,0 +1,127 @@
+"""Function jobs under the real commands, and under a type checker."""
+
+import re
+import sys
+
+import pytest
+from support.function_lab import CONFIG, RECIPE, scores
+from support.harness import ROOT, wait_until
+from support.inspect_lab import data, states, stdout
+from support.web_lab import Client
+
+from sisyphus.ui.web import frame
+
+
+def stale(output):
+    return dict(re.findall(r"stale: Job<alias/(\w+) .*> is finished, but (.*)", output))
+
+
+def test_a_function_job_is_an_ordinary_job_to_the_commands(setup):
+    setup.recipe(RECIPE.replace("read_text", "read_txt"))
+    setup.config(CONFIG)
+    setup.manager(status=1)
+    assert re.search(r"lab.py\", line \d+, in score\n.*read_txt", stdout(setup, "why", "heavy"))
+    setup.recipe(RECIPE)
+    setup.sis("retry", "heavy", "default")
+    assert stale(setup.manager()) == {} and scores(setup) == ["112\n", "130\n"]
+    assert set(states(setup).values()) == {"finished"}
+    assert stdout(setup, "find", "score").count("lab/score.") == 2
+    rows = [line.split()[:3] for line in stdout(setup, "table", "score").splitlines()]
+    assert ["default", "2", "112"] in rows and ["heavy", "5", "130"] in rows
+
+    script = """
+from lab import score
+(job,) = tk.find_jobs(cls=score, weight=2)
+print("values", job.out.get(), tk.load_job(job._sis_path()) is job)
+tk.reload_recipes()
+job._sis_setup_directory(force=True)
+print("rebuilt", tk.replace_graph_objects(job, [(2, 5)]).get_one_alias())
+"""
+    output = setup.sis("console", "--script", "config.py", "-c", script)
+    assert "values 112 True" in output and "rebuilt heavy" in output
+    page = Client(setup.start("web", "--port", 0))
+    assert "weight" in page.text(f"{frame.JOB}lab/{setup.jobs('score')[0].name}")
+
+    setup.config(CONFIG.replace('"heavy", 5', '"heavy", 7'))
+    assert {one["argument"] for one in data(setup, "diff", "heavy")["changes"]} == {"weight"}
+    setup.sis("gc", "--yes")
+    assert setup.jobs("score") == [(setup / "alias/default").resolve()]
+
+
+def test_a_changed_default_or_body_makes_jobs_stale_and_a_version_reruns_them(setup):
+    setup.recipe(RECIPE)
+    setup.config(CONFIG)
+    setup.manager()
+    setup.recipe(RECIPE.replace("weight=2", "weight=2, added=None").replace("Counts letters", "Scores"))
+    assert stale(setup.manager()) == {}
+
+    setup.recipe(RECIPE.replace("weight=2", "weight=3"))
+    setup.config(CONFIG.replace('"default", 2', '"default", 3'))
+    reasons = stale(setup.manager())
+    assert list(reasons) == ["default"] and re.match("argument weight .* its default", reasons["default"])
+
+    edited = RECIPE.replace("start + weight", "start - weight")
+    setup.recipe(edited)
+    setup.config(CONFIG)
+    reasons = stale(setup.manager())
+    assert len(reasons) == 2 and re.match(r"score\S* has changed since it ran", reasons["heavy"])
+    assert scores(setup) == ["112\n", "130\n"]
+    setup.recipe(edited.replace('rqmt={"mem": 0.5}', "version=2"))
+    assert stale(setup.manager()) == {} and scores(setup) == ["88\n", "70\n"]
+
+
+def test_a_function_of_the_config_runs_from_its_snapshot(setup):
+    config = """
+        from sisyphus import tk
+        from sisyphus.jobs import function_job
+        from lab import exists, note, wait_for
+
+        @function_job(resume=True)
+        def step():
+            if not exists("go"):
+                note("first")
+                wait_for("go")
+                import os
+                os.kill(os.getpid(), 9)
+            return "old"
+
+        def py():
+            tk.register_output("a", step().out)
+    """
+    setup.settings("STAGE_CODE = True")
+    setup.recipe("")
+    setup.write("config.py", config)
+    manager = setup.start_manager()
+    wait_until(setup.runs)
+    setup.write("config.py", config.replace('"old"', '"new"'))
+    setup.write("go")
+    manager.wait()
+    assert (setup / "output/a").read_text() == "'old'\n"
+
+
+@pytest.mark.slow
+def test_mypy_sees_the_signature(setup, tmp_path):
+    source = """
+        from pathlib import Path
+        from sisyphus.jobs import function_job
+
+        @function_job(rqmt={"mem": 2})
+        def evaluate(model: Path, size: int = 8, *, out_dir: Path) -> float:
+            return 1.0
+
+        @function_job
+        def bare(x: int) -> str:
+            return ""
+
+        job = evaluate(evaluate(Path()).out_dir, size=bare(1).out).add_alias("a")
+        reveal_type(evaluate.__call__)
+        reveal_type(bare.function(1))
+        reveal_type(job.out)
+        bare.function("one")
+    """
+    file = setup.write("typed.py", source)
+    arguments = "--strict", "--follow-imports=silent", f"--cache-dir={tmp_path}/cache", file
+    output = setup.sis(*arguments, command=["env", "-C", str(ROOT), sys.executable, "-m", "mypy"], status=1)
+    assert re.search(r"def \(model: pathlib\S*Path, size: \S*int =, \*, out_dir: ", output)
+    assert re.search(r'is "(builtins\.)?str"', output) and 'job_path.Variable"' in output
+    assert re.findall(r"typed.py:(\d+): error", output) == ["17"]
