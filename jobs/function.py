@@ -53,6 +53,7 @@ class _Parameters:
         self.defaults = {one.name: one.default for one in taken if one.default is not one.empty}
         self.defaults |= {one.name: empty[one.kind] for one in taken if one.kind in empty}
         self.unsaved = {name for name, default in self.defaults.items() if not _can_be_saved(default)}
+        self.fingerprints = {name: hidden_state.fingerprint(default) for name, default in self.defaults.items()}
 
     def of_constructor(self) -> inspect.Signature:
         taken = self.of_job.parameters.values()
@@ -80,10 +81,10 @@ class _Parameters:
     def marked(self, name: str, value: Any) -> Any:
         return Default.VALUE if name in self.unsaved and value is self.defaults[name] else value
 
-    @functools.cached_property
-    def default_states(self) -> hidden_state.HiddenState:
-        what, remedy = "its default, which has changed", "Pass the old value, or raise the function's version="
-        return {name: (hidden_state.fingerprint(default), what, remedy) for name, default in self.defaults.items()}
+    def has_been_modified(self, name: str) -> bool:
+        """Whether its default is no longer what the definition made it."""
+        default = self.defaults[name]
+        return type(default) not in SCALARS and hidden_state.fingerprint(default) != self.fingerprints[name]
 
 
 def _can_be_saved(default: Any) -> bool:
@@ -125,7 +126,8 @@ class FunctionJob(Job, metaclass=_FunctionJobClass):
             self.out_dir = self.output_path("files", directory=True)
         at_default = [name for name, value in self._arguments.items() if parameters.is_default(name, value)]
         if at_default:
-            self._sis_hidden_state = {name: parameters.default_states[name] for name in at_default}
+            what, remedy = "its default, which has changed", "Pass the old value, or raise the function's version="
+            self._sis_hidden_state = {name: (parameters.fingerprints[name], what, remedy) for name in at_default}
 
     @functools.cached_property
     def out_dir(self) -> Path:
@@ -134,7 +136,15 @@ class FunctionJob(Job, metaclass=_FunctionJobClass):
 
     @classmethod
     def hash(cls, parsed_args: dict[str, Any]) -> str:
-        hashed = {name: value for name, value in parsed_args.items() if not cls._sis_parameters.is_default(name, value)}
+        hashed = {}
+        for name, value in parsed_args.items():
+            if not cls._sis_parameters.is_default(name, value):
+                hashed[name] = value
+            elif cls._sis_parameters.has_been_modified(name):
+                raise UserError(
+                    f"The default of {name} in {cls.__name__}() was modified after the definition, which the job's id "
+                    "would miss. Modify a copy, and pass that."
+                )
         return tools.sis_hash(hashed if cls.__sis_version__ is None else (hashed, cls.__sis_version__))
 
     def tasks(self) -> Iterator[Task]:

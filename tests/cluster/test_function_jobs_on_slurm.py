@@ -9,4 +9,4 @@ def test_functions_run_from_a_snapshot_with_their_requirements(site):
     site.config(CONFIG)
     site.manager()
     assert scores(site) == ["112\n", "130\n"]
-    assert sorted(site.queue("%D %m")) == ["1 512M", "1 512M", "2 1G"]
+    assert sorted(site.queue("%D %l")) == ["1 2:00:00", "1 2:00:00", "2 1:00:00"]

@@ -9,7 +9,7 @@ def greet(word, *, out_dir):
     (out_dir / str(runtime.node_rank())).write_text(word)
     return runtime.node_rank()
 
-@function_job(rqmt={"mem": 0.5})
+@function_job(rqmt={"time": 2})
 def score(folder, start, weight=2):
     """Counts letters."""
     return start + weight * sum(len(file.read_text()) for file in folder.iterdir())

@@ -4,6 +4,7 @@ import re
 import sys
 
 import pytest
+from support import evaluation_lab
 from support.function_lab import CONFIG, RECIPE, scores
 from support.harness import ROOT, wait_until
 from support.inspect_lab import data, states, stdout
@@ -66,7 +67,7 @@ def test_a_changed_default_or_body_makes_jobs_stale_and_a_version_reruns_them(se
     reasons = stale(setup.manager())
     assert len(reasons) == 2 and re.match(r"score\S* has changed since it ran", reasons["heavy"])
     assert scores(setup) == ["112\n", "130\n"]
-    setup.recipe(edited.replace('rqmt={"mem": 0.5}', "version=2"))
+    setup.recipe(edited.replace('rqmt={"time": 2}', "version=2"))
     assert stale(setup.manager()) == {} and scores(setup) == ["88\n", "70\n"]
 
 
@@ -97,6 +98,28 @@ def test_a_function_of_the_config_runs_from_its_snapshot(setup):
     setup.write("go")
     manager.wait()
     assert (setup / "output/a").read_text() == "'old'\n"
+
+
+def test_a_function_takes_checkpoints_and_the_results_of_on_checkpoint(setup):
+    config = """
+        train = training(1, 2)
+        tk.register_output("all", collect(train.on_checkpoint(lambda step, path: weights(path).out)).out)
+    """
+    evaluation_lab.prepare(setup, config)
+    functions = """
+from sisyphus.jobs import function_job
+
+@function_job
+def weights(checkpoint):
+    return 10 * int((checkpoint / "model/weights").read_text())
+
+@function_job
+def collect(results):
+    return results
+"""
+    setup.recipe(evaluation_lab.RECIPE + functions)
+    setup.manager()
+    assert (setup / "output/all").read_text() == "{1: 10, 2: 20}\n"
 
 
 @pytest.mark.slow

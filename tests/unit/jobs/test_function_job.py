@@ -235,6 +235,8 @@ def test_a_waiting_job_keeps_its_default_and_drops_no_argument(define):
         ("function_job({'mem': 2})", "options by name"),
         ("def step(): ...\njob = function_job(step)", "above its def"),
         ("import functools\n@functools.cache\n@function_job\ndef step(): ...\nstep()", "topmost decorator"),
+        ("A = {}\n@function_job\ndef step(a=A): ...\nstep(A)\nA['lr'] = 1\nstep(A)", "a in step.* Modify a copy"),
+        ("class A: ...\nA = A()\n@function_job\ndef step(a=A): ...\nA.lr = 1\nstep()", "Modify a copy"),
         ("@function_job\ndef step(sis_tags): ...", "sis_tags is reserved"),
         ("@function_job\ndef step(out_dir, **options): ...\nstep(out_dir='.')", "gets out_dir from its job"),
         ("@function_job\ndef step(): ...\nstep().out_dir", "Give it a parameter out_dir"),
