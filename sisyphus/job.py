@@ -190,6 +190,10 @@ class Job(metaclass=JobSingleton):
     def set_env(self, key: str, value: Any, *, verbatim: bool = True) -> None:
         self._sis_environment = self._sis_environment.with_variable(key, value, verbatim)
 
+    def pass_env(self, key: str) -> None:
+        """Gives its tasks a variable by name, such as a token. The value is written nowhere."""
+        self._sis_environment = self._sis_environment.passing(key)
+
     def set_rqmt(self: _J, task_name: str, rqmt: Rqmt) -> _J:
         self._sis_task_rqmt_overwrite = {**self._sis_task_rqmt_overwrite, task_name: (dict(rqmt), True)}
         return self

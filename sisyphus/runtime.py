@@ -85,8 +85,6 @@ def n_tasks() -> int:
 
 
 def rendezvous() -> Rendezvous:
-    from sisyphus.rendezvous.addresses import interface_towards
-
     context = task_context.current()
     if context is None:
         raise UserError("runtime.rendezvous() needs a running task. Start this code through `sis manager`.")
@@ -95,7 +93,7 @@ def rendezvous() -> Rendezvous:
     env |= dict.fromkeys(("RANK", "GROUP_RANK", "NODE_RANK"), rank)
     env |= dict.fromkeys(("WORLD_SIZE", "GROUP_WORLD_SIZE"), size)
     env |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
-    interface = interface_towards(context.master_addr)
+    interface = context.interface
     if interface is not None:
         # Left alone, Gloo announces whatever the host's name resolves to. NCCL matches by prefix unless given "=".
         env["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME", interface)

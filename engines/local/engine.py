@@ -10,8 +10,6 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import psutil
-
 from sisyphus.backend import (
     Answer,
     Backend,
@@ -102,6 +100,7 @@ class LocalBackend(Backend, Watcher):
     kind = "local"
     capabilities = frozenset({"nodes", "spare_nodes", "min_nodes"})
     is_remote = False
+    carries_environment = True
     queues_in_manager = True
 
     def __init__(self, machine: Slots, env: Mapping[str, Any], lock_gpus: bool) -> None:
@@ -133,6 +132,8 @@ class LocalBackend(Backend, Watcher):
         return _LocalNode(self.env)
 
     def check(self) -> Iterator[Finding]:
+        import psutil
+
         limits = self._slots.limits
         memory = psutil.virtual_memory().total / GIGABYTE
         there = {"cpu": os.cpu_count() or 1, "mem": memory, "gpu": visible_gpus.installed()}
@@ -335,6 +336,8 @@ class LocalBackend(Backend, Watcher):
 
 def _lineage(pid: int) -> set[int]:
     """A worker_wrapper may stand between the process that was started and the worker."""
+    import psutil
+
     with contextlib.suppress(psutil.Error):
         return {pid, *(parent.pid for parent in psutil.Process(pid).parents())}
     return {pid}

@@ -96,6 +96,10 @@ class SlurmBackend(BatchBackend):
     _others: dict[str, SlurmBackend]
     _remote: str | None = None  # the cluster that each command must name
 
+    @property
+    def carries_environment(self) -> bool:  # type: ignore[override]
+        return not self.engine.gateway  # ssh passes none on
+
     def _begin(self) -> None:
         super()._begin()
         self.accounting = control.Accounting(self.ask)

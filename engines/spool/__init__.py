@@ -22,10 +22,10 @@ from sisyphus.backend import (
     Submission,
     Watcher,
 )
-from sisyphus.base import filesystem, visible_gpus
+from sisyphus.base import filesystem, masking, notices, visible_gpus
 from sisyphus.base.errors import UserError, why_unwritable
 from sisyphus.base.process import ProcessId, beat_interval_s, umask
-from sisyphus.base.settings_files import private_folder, without_secrets, work_dir_path
+from sisyphus.base.settings_files import private_folder, sets_variable, without_secrets, work_dir_path
 from sisyphus.engines.spool.entries import Header, HostSlots, Spool, SpoolEntry, WorkerCall, output_file
 from sisyphus.engines.spool.starter import ALLOCATION_VARIABLE
 
@@ -163,7 +163,13 @@ class SpoolBackend(Backend, Watcher):
     def _exported(self) -> dict[str, str]:
         patterns = [*_ALWAYS_EXPORTED, *self._export, *(set(gs.DEFAULT_ENVIRONMENT_KEEP) - _OF_THE_HOST)]
         names = [name for name in os.environ if name not in visible_gpus.VARIABLES]  # those name the manager's GPUs
-        return {name: os.environ[name] for pattern in patterns for name in fnmatch.filter(names, pattern)}
+        exported = {name: os.environ[name] for pattern in patterns for name in fnmatch.filter(names, pattern)}
+        for name in masking.passed_names & exported.keys():
+            del exported[name]
+            if not sets_variable(name):
+                message = f"{name} is forwarded to no task on {self.kind}: that takes a file, and pass_env names it."
+                notices.warn(f"unforwarded {name}", message, where="")
+        return exported
 
     def _scan_if_due(self) -> None:
         began = time.monotonic()

@@ -12,8 +12,6 @@ import sys
 import time
 from collections.abc import Callable
 
-import psutil
-
 from sisyphus.base import descendants, filesystem, settings_files, visible_gpus
 from sisyphus.base.ipc import STOP_SIGNALS, Signals
 from sisyphus.base.notices import note
@@ -194,6 +192,8 @@ class _Starter:
 
     def _remaining(self) -> set[int]:
         self._reap()
+        import psutil
+
         return {child.pid for child in psutil.Process().children(recursive=True)}
 
     def _record_exit(self) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 from sisyphus import global_settings as gs
 from sisyphus import runtime
-from sisyphus.backend import containers
+from sisyphus.backend import containers, interpreters
 from sisyphus.backend.requirements import why_refused
 from sisyphus.base import invocation, units, visible_gpus
 from sisyphus.base.errors import BadValue, UserError
@@ -34,6 +34,7 @@ from sisyphus.jobs.gang.placement import (
 )
 from sisyphus.jobs.recovery import CheckpointPattern, RecoverableJob, Recovery, awaited, own_context, thread_variables
 from sisyphus.jobs.selection.checkpointed import CheckpointTraits
+from sisyphus.model.environment import warn_of_secrets
 from sisyphus.model.traits import PlannedGroup, traits_of
 from sisyphus.rendezvous import addresses
 from sisyphus.runtime import CONTROLLER
@@ -84,7 +85,8 @@ class GangJob(RecoverableJob):
         chain: int = 1,
         debug: bool = False,
     ) -> None:
-        _with_controller(controller, groups)
+        for group in _with_controller(controller, groups).values():
+            warn_of_secrets({**(group.env or {}), **(group.hashed_env or {})}, "WorkerGroup")
         self.controller = controller
         self.groups = dict(groups)
         self.placement = placement
@@ -187,7 +189,7 @@ class GangJob(RecoverableJob):
         self, group: WorkerGroup, variables: dict[str, str], resume_point: str
     ) -> tuple[list[str], dict[str, str]]:
         image, own = group.image or self.rqmt.get("image"), {**(group.env or {}), **(group.hashed_env or {})}
-        python = "python3" if image else sys.executable
+        python = own_context().python or ("python3" if image else sys.executable)
         with script_arguments.placeholders(
             PYTHON=python, OUT_DIR=self.out_dir.get_path(), LAST_CHECKPOINT=resume_point
         ):
@@ -313,7 +315,8 @@ class _Traits(CheckpointTraits):
 
     def _planned(self, name: str, group: WorkerGroup) -> PlannedGroup:
         image = group.image or self.job.rqmt.get("image")
-        known = {"PYTHON": "python3" if image else sys.executable, "OUT_DIR": self.job.out_dir.get_path()}
+        python = interpreters.named_in(self.job.rqmt) or ("python3" if image else sys.executable)
+        known = {"PYTHON": python, "OUT_DIR": self.job.out_dir.get_path()}
         variables = {**(group.env or {}), **(group.hashed_env or {})}
         env = {variable: script_arguments.foreseen(known, value) for variable, value in variables.items()}
         command = [script_arguments.foreseen(known, word) for word in script_arguments.flattened(group.command)]

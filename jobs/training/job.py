@@ -25,6 +25,7 @@ from sisyphus.jobs.script_arguments import Accumulation, Placeholder, Unhashed, 
 from sisyphus.jobs.selection.checkpointed import CheckpointTraits
 from sisyphus.jobs.training.sizes import Shape, usable_sizes
 from sisyphus.model import frozen_code
+from sisyphus.model.environment import warn_of_secrets
 from sisyphus.model.parallel import PARALLEL_VARIABLE, Parallel, hashed_fields, resolved, to_variable
 from sisyphus.model.traits import traits_of
 from sisyphus.store.job_folder import folder_of
@@ -175,6 +176,7 @@ class TrainingJob(RecoverableJob):
         self.launcher = launcher
         self.python = python
         self.env = {**(env or {}), **(hashed_env or {})}
+        warn_of_secrets(self.env, "TrainingJob")
         self.launcher_args = script_arguments.normalised(launcher_args, "launcher_args")
         self.resume_args = script_arguments.normalised(resume_args, "resume_args")
         self.init_from = _as_path(init_from)
@@ -282,7 +284,7 @@ class TrainingJob(RecoverableJob):
             args = script_arguments.texts([*self.args, *(self.resume_args if start else ())])
             launcher_args = script_arguments.texts(self.launcher_args)
             env = self._node_environment(resume_point, nodes)
-        python = self._interpreter(default="python3" if image else sys.executable)
+        python = self._interpreter(default=context.python or ("python3" if image else sys.executable))
         argv = [python, "-u", *([_ATTACH, self.framework] if self.framework else []), *program, *args]
         chosen = [*context.chosen_variables, *self.env]
         ranks = []

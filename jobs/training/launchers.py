@@ -12,7 +12,6 @@ from sisyphus.base import visible_gpus
 from sisyphus.base.errors import UserError
 from sisyphus.base.invocation import PACKAGE_FOLDER
 from sisyphus.jobs.recovery import awaited, own_context
-from sisyphus.rendezvous.addresses import interface_towards
 from sisyphus.store.gang_files import GenerationFiles
 from sisyphus.worker import rank_shim
 from sisyphus.worker.processes import LAUNCHER, MPI_AGENT, ProcessSpec, mpi_daemon_key, workers_path
@@ -126,7 +125,7 @@ def _mpi_parameters() -> dict[str, str]:
 
 
 def _mpi_interfaces(launch: Launch) -> dict[str, str]:
-    interface, chosen = interface_towards(own_context().master_addr), " ".join([*launch.args, *launch.env])
+    interface, chosen = own_context().interface, " ".join([*launch.args, *launch.env])
     chosen = chosen.replace("prte_if_", "oob_tcp_if_")  # Open MPI 5 takes either name, but not two values
     layers = (layer for layer in ("oob_tcp_if", "btl_tcp_if") if layer not in chosen)
     return {} if interface is None else {f"OMPI_MCA_{layer}_include": interface for layer in layers}

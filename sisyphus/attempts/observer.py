@@ -10,6 +10,7 @@ from typing import NamedTuple
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus.attempts import foreign
+from sisyphus.attempts.false_starts import outcome_of_false_start
 from sisyphus.attempts.policy import Status, as_seen_from_outside, decide, judge, with_verdict
 from sisyphus.attempts.verdicts import (
     WITHDRAWN,
@@ -202,8 +203,10 @@ class Observer:
             return _QUEUED
         if not ours and (backend.queues_in_manager or files.engine_output() is None):
             return WITHDRAWN
-        cause = Cause.FAILED if answer.state is QueueState.REJECTED else Cause.NEVER_STARTED
-        return Outcome(cause, answer.reason or "its worker ended before the task had started")
+        ending = answer.reason or "its worker ended before the task had started"
+        if answer.state is QueueState.REJECTED:
+            return Outcome(Cause.FAILED, ending)
+        return outcome_of_false_start(files, number, files.history(), ending)
 
     def _look_at_claimed(
         self, files: TaskFiles, history: History, number: int, claim: Claim, backend: Backend, handle: Handle

@@ -198,7 +198,7 @@ def with_verdict(history: History, number: int, verdict: Verdict) -> History:
 def _marker(policy: Policy, history: History, outcome: Outcome, failures: int) -> str | None:
     if outcome.cause is Cause.SUCCEEDED:
         return None if policy.continuable else FINISHED
-    if outcome.cause.is_false_start and _false_starts(history) >= policy.max_resubmissions:
+    if outcome.cause.is_false_start and (outcome.lasting or _false_starts(history) >= policy.max_resubmissions):
         return ERROR
     if policy.recovery is not None:
         return ERROR if is_failure(outcome) and failures > policy.recovery.retries else None

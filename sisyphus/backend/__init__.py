@@ -73,6 +73,7 @@ class Backend(abc.ABC):
     default_rqmt: Mapping[str, Any] = MappingProxyType({"cpu": 1, "mem": 1, "time": 1})
     env: Mapping[str, str] = MappingProxyType({})  # for each of its tasks
     is_remote = True  # tasks may run on other machines
+    carries_environment = False  # a worker gets the manager's variables, and they are written nowhere
     queues_in_manager = False  # what has not started is gone when the manager ends
     submits_in_thread = False  # `submit` may hang, and is safe beside the manager's other calls
     cancel_signal: signal.Signals | None = signal.SIGTERM  # what `cancel` sends first. None if it cannot cancel

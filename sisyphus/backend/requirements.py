@@ -7,13 +7,14 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
-from sisyphus.backend import Backend, containers
+from sisyphus.backend import Backend, containers, interpreters
 from sisyphus.backend.adapter import backend_of
 from sisyphus.backend.values import CAPABILITIES, Placement, Refused, Request, Resources, Submission
-from sisyphus.base import units
+from sisyphus.base import notices, settings_files, units
 from sisyphus.base.errors import BadValue, UserError
 from sisyphus.base.versioned_json import plain
 from sisyphus.engine import EngineBase, class_name_of, last_used, route, with_engine_key
+from sisyphus.model import environment
 from sisyphus.store import faulty_hosts
 from sisyphus.store.job_folder import folder_of
 from sisyphus.store.literals import SUBMISSION_NOTES
@@ -68,7 +69,9 @@ def plan_submission(selector: EngineBase, task: Task, task_id: int, history: His
     try:
         key, engine = route(selector, final)
         backend = backend_of(engine)
-        resources = Resources(containers.checked(final, has_gateway=bool(getattr(engine, "gateway", None))))
+        has_gateway = bool(getattr(engine, "gateway", None))
+        resources = Resources(interpreters.checked(containers.checked(final, has_gateway), task, has_gateway))
+        _check_passed_variables(task, class_name_of(engine), backend)
         if policy_of(task).recovery is not None and (faulty := faulty_hosts.current()):
             resources = Resources(resources, avoid=faulty)
         if resources.is_elastic and "min_nodes" in backend.capabilities:  # to any other it may be a site's own key
@@ -82,6 +85,18 @@ def plan_submission(selector: EngineBase, task: Task, task_id: int, history: His
         raise UserError(f"{origin_of(task)}: task {task.name()!r} is refused: {refusal}") from None
     except UserError as error:
         raise CannotPlace(str(error)) from None
+
+
+def _check_passed_variables(task: Task, engine_name: str, backend: Backend) -> None:
+    for name in sorted(job_of(task)._sis_environment.passed):
+        if backend.carries_environment and name not in os.environ:
+            raise Refused(f"it passes on {name}, which is not set. Export it, and start the manager again.")
+        if not backend.carries_environment and not settings_files.sets_variable(name):
+            message = (
+                f"{engine_name} cannot carry {name} to a task without writing it down, so the task fails unless "
+                f"its host has that variable. {environment.remedy_for_unset(name)}"
+            )
+            notices.warn(f"uncarried {name} {engine_name}", message, where="")
 
 
 def _smallest_size(task: Task, task_id: int) -> int:
@@ -111,6 +126,7 @@ def _request(task: Task, resources: Resources, asked: Mapping[str, Any], has_sta
         warning_s=_warning_s(task),
         id_count=id_count(task),
         images=containers.scheduler_images(resources),
+        passed_variables=sorted(job_of(task)._sis_environment.passed),
         job=str(job_of(task)),
         task_name=task.name(),
         origin=origin_of(task),

@@ -153,6 +153,7 @@ class Request:
     warning_s: float | None = None  # how long before its time limit it wants to hear of that; None without recovery
     id_count: int = 1  # of its task
     images: Sequence[str] = ()  # that only the scheduler can start
+    passed_variables: Sequence[str] = ()  # whose values it needs as the manager has them now
     # For messages:
     job: str = ""
     task_name: str = ""

@@ -10,8 +10,6 @@ import sys
 import time
 from collections.abc import Callable
 
-import psutil
-
 from sisyphus.base.process import ProcessId
 
 libc = ctypes.CDLL(None)
@@ -67,6 +65,8 @@ def own_and_abandoned(label: int) -> set[int]:
 
 
 def _with_label(matches: Callable[[int], bool]) -> set[int]:
+    import psutil
+
     labels = {pid: _label_of(pid) for pid in (psutil.pids() if _IS_LINUX else ())}
     return {
         pid for pid, label in labels.items() if label is not None and matches(label) and ProcessId.of(pid).is_alive()
@@ -81,6 +81,8 @@ def _label_of(pid: int) -> int | None:
 
 def handlers_of(number: int, pid: int) -> set[int]:
     """The topmost processes from `pid` down that have a handler for this signal. A wrapper may have none."""
+    import psutil
+
     with contextlib.suppress(OSError, psutil.Error):
         with open(f"/proc/{pid}/status", "rb") as status:
             caught = next(int(line.split()[1], 16) for line in status if line.startswith(b"SigCgt:"))
@@ -100,6 +102,8 @@ def abort_with_stacks(pids: set[int]) -> None:
 
 def terminate_worker(pid: int) -> None:
     """Reaches a supervisor under wrappers that pass no signal on. Its task is left for it to stop."""
+    import psutil
+
     pids, label = {pid}, _label_of(pid)
     with contextlib.suppress(psutil.Error):
         below = psutil.Process(pid).children(recursive=True) if label is not None else []

@@ -8,6 +8,7 @@ from sisyphus.global_constants import CMD_WORKER
 
 CONTEXT_VARIABLE = "UPHILL_CONTEXT"
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+BRIDGE_SCRIPT = os.path.join(PACKAGE_FOLDER, "worker", "bridge", "sisyphus.py")  # for another environment's Python
 _OWN_SCRIPT = os.path.join(PACKAGE_FOLDER, "__main__.py")
 
 
@@ -18,7 +19,7 @@ def _started_as_module() -> bool:
 
 def _started_as_script() -> bool:
     script = sys.argv[0] if sys.argv else ""
-    return os.path.basename(script) in ("sis", "sisyphus") or os.path.abspath(script) == _OWN_SCRIPT
+    return os.path.basename(script) in ("sis", "sisyphus") or os.path.abspath(script) in (_OWN_SCRIPT, BRIDGE_SCRIPT)
 
 
 def started_as_sis() -> bool:

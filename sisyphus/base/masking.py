@@ -9,6 +9,8 @@ _V = TypeVar("_V")
 
 MASK = "***"
 
+passed_names: set[str] = set()  # of the variables that any job passes on, whose values must reach no file
+
 _SECRET = re.compile(
     r"(.*_)?(token|secret|jwt|credentials?|auth|apikey|(api|access|secret|private|license)_key)"
     r"|.*pass(word|wd|phrase)|sis_notify"

@@ -74,6 +74,11 @@ def without_secrets(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: "[]" if name == SECRET_VARIABLE else value for name, value in variables.items()}
 
 
+def sets_variable(name: str) -> bool:
+    """Whether the settings have put it into the environment, as they then do in each worker."""
+    return start is not None and name in os.environ and os.environ[name] != start.env.get(name)
+
+
 def call_of_main(module: str) -> list[str]:
     """It finds this copy of the package with no help from the host's variables, and runs no settings.py."""
     code = (

@@ -113,6 +113,8 @@ def _described(one: PlannedSubmission, with_script: bool) -> Iterator[str]:
         yield f"  pauses   at step {one.pause_at}, and goes on only if something needs that"
     if one.sizes:
         yield f"  sizes    {', '.join(map(_size, one.sizes))}"
+    if one.rqmt.get("python"):
+        yield f"  python   {one.rqmt['python']}"
     if one.env:
         yield f"  env      {' '.join(_assignments(one.env))}"
     if one.program is not None:

@@ -1,13 +1,15 @@
 """The environment variables that a job's tasks run with."""
 
 import copy
+import re
 import string
 from collections.abc import Mapping
 from typing import Any
 
 from sisyphus import global_settings as gs
-from sisyphus.base import visible_gpus
-from sisyphus.base.errors import UserError
+from sisyphus.base import invocation, masking, notices, visible_gpus
+from sisyphus.base.errors import BadValue, UserError
+from sisyphus.base.process import host_name
 
 
 class EnvironmentModifier:
@@ -16,6 +18,7 @@ class EnvironmentModifier:
     __module__ = "sisyphus.tools"
 
     _set_by_job: frozenset[str] = frozenset()  # the names in set_vars that are not defaults
+    passed: frozenset[str] = frozenset()  # the names whose values come from the worker's own variables
 
     def __init__(self, cleanup_env: bool, keep_vars: set[str], set_vars: dict[str, Any]) -> None:
         self.cleanup_env = cleanup_env
@@ -28,7 +31,11 @@ class EnvironmentModifier:
 
     def with_variable(self, key: str, value: Any, verbatim: bool) -> "EnvironmentModifier":
         """A copy, because jobs share one object until they differ."""
+        if verbatim or "$" not in str(value):
+            warn_of_secrets({key: value}, "set_env")
         changed = copy.copy(self)
+        if key in self.passed:
+            changed.passed = self.passed - {key}
         if verbatim:
             changed.set_vars_verbatim = {**self.set_vars_verbatim, key: value}
         else:
@@ -36,8 +43,21 @@ class EnvironmentModifier:
             changed._set_by_job = self._set_by_job | {key}
         return changed
 
+    def passing(self, key: str) -> "EnvironmentModifier":
+        """A copy, without any value that the variable had."""
+        if not isinstance(key, str) or not re.fullmatch(r"[A-Za-z_]\w*", key):  # it may be the value: do not repeat it
+            raise BadValue('pass_env takes only the name of a variable, as in pass_env("HF_TOKEN").')
+        if key.startswith("SIS_"):
+            raise BadValue(f"pass_env cannot keep {key} secret, because SIS_ variables are settings. Rename it.")
+        masking.passed_names.add(key)
+        changed = copy.copy(self)
+        changed.passed, changed._set_by_job = self.passed | {key}, self._set_by_job - {key}
+        changed.set_vars = {name: value for name, value in self.set_vars.items() if name != key}
+        changed.set_vars_verbatim = {name: value for name, value in self.set_vars_verbatim.items() if name != key}
+        return changed
+
     def names_set_by_job(self) -> set[str]:
-        return {*self._set_by_job, *self.set_vars_verbatim}
+        return {*self._set_by_job, *self.set_vars_verbatim, *self.passed}
 
     def applied_to(self, inherited: Mapping[str, str], engine_env: Mapping[str, str]) -> dict[str, str]:
         """Weakest first: the cleaned base, the worker's share of the GPUs, the engine's variables, the job's."""
@@ -48,9 +68,36 @@ class EnvironmentModifier:
             env = {key: value for key, value in env.items() if key not in visible_gpus.VARIABLES} | share
         chosen = {**engine_env, **{key: expanded[key] for key in self._set_by_job}}
         chosen |= {key: str(value) for key, value in self.set_vars_verbatim.items()}
+        chosen |= {key: _passed_value(key, inherited) for key in self.passed}
         if visible_gpus.CUDA in chosen and visible_gpus.HIP in share:  # which would outrank that choice
             env[visible_gpus.HIP] = chosen[visible_gpus.CUDA]
         return env | chosen
+
+
+def warn_of_secrets(variables: Mapping[str, Any] | None, given_to: str) -> None:
+    for key, value in (variables or {}).items():
+        if isinstance(value, str) and value and masking.looks_secret(str(key)) and not invocation.in_worker():
+            message = (
+                f"{given_to} saves the value of {key} in the job's folder, where others can read it. "
+                f'Export {key} before you start the manager, and call job.pass_env("{key}") instead.'
+            )
+            notices.warn(f"secret {key}", message)
+
+
+def remedy_for_unset(key: str) -> str:
+    return (
+        "Let settings.py, which runs on every host, read it from a file that only you can read: "
+        f'os.environ["{key}"] = open(FILE).read().strip()'
+    )
+
+
+def _passed_value(key: str, inherited: Mapping[str, str]) -> str:
+    try:
+        return inherited[key]
+    except KeyError:
+        raise UserError(
+            f"The job passes on {key}, which its worker on {host_name()} did not get. {remedy_for_unset(key)}"
+        ) from None
 
 
 def _expand(key: str, value: Any, inherited: Mapping[str, str]) -> str:

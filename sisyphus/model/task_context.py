@@ -29,6 +29,8 @@ class TaskContext(NamedTuple):
     sizes: Sequence[int] = ()  # the numbers of nodes that an elastic task may have
     sizes_file: str = ""  # where a script says which of them it can use
     pause_at: int | None = None  # the step after which a training should save and stop
+    interface: str | None = None  # through which this node reaches the master
+    python: str | None = None  # as rqmt names it
     # Filled in by the task's process, which alone has loaded the job:
     n_tasks: int = 1
     chosen_variables: Sequence[str] = ()  # set by the engine or the job, not by the defaults

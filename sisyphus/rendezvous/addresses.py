@@ -6,8 +6,6 @@ import random
 import socket
 from collections.abc import Sequence
 
-import psutil
-
 from sisyphus.base.process import host_name
 
 LOOPBACK = "127.0.0.1"
@@ -19,6 +17,8 @@ class NoFreePort(Exception):
 
 
 def _interfaces() -> list[tuple[str, ipaddress.IPv4Interface]]:
+    import psutil
+
     return [
         (name, ipaddress.IPv4Interface(f"{address.address}/{address.netmask or 32}"))
         for name, addresses in psutil.net_if_addrs().items()
@@ -29,12 +29,16 @@ def _interfaces() -> list[tuple[str, ipaddress.IPv4Interface]]:
 
 def _speeds() -> dict[ipaddress.IPv4Interface, tuple[bool, int]]:
     """InfiniBand first, known by its name as NCCL knows it. Then megabits a second, or 0 if the driver tells none."""
+    import psutil
+
     megabits = {name: status.speed for name, status in psutil.net_if_stats().items()}
     return {address: (name.startswith("ib"), megabits.get(name, 0)) for name, address in _interfaces()}
 
 
 def own_addresses() -> list[str]:
     """This host's addresses with their prefix lengths, without loopback and interfaces that are down."""
+    import psutil
+
     down = {name for name, status in psutil.net_if_stats().items() if not status.isup}
     return [str(address) for name, address in _interfaces() if name not in down and not address.is_loopback]
 
@@ -74,6 +78,8 @@ def own_address_towards(address: str) -> str:
 
 def interface_towards(address: str) -> str | None:
     """The name of the interface through which this host reaches `address`."""
+    if address == LOOPBACK:  # as for every task on one node, which should not pay for a listing
+        return socket.if_indextoname(1)
     try:
         source = own_address_towards(address)
     except OSError:

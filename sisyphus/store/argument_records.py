@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from sisyphus import global_constants as names
 from sisyphus import global_settings as gs
 from sisyphus.base import filesystem
+from sisyphus.base.masking import MASK, looks_secret, masked_text
 from sisyphus.base.old_names import name_in_ids
 from sisyphus.identity.object_state import SCALARS, state_of
 from sisyphus.store.job_folder import JobFolder
@@ -86,6 +87,24 @@ class _Describer:
 
     def _key(self, key: Any) -> str:
         return f'"{key}"' if type(key) is str else as_text(self.describe(key))
+
+
+def without_secrets(value: Tree, name: str = "") -> Tree:
+    """For showing. `name` is that of the argument, key or option whose value it is."""
+    if not isinstance(value, dict):
+        if not (isinstance(value, str) and value.startswith(("'", '"'))):
+            return value
+        return repr(MASK) if looks_secret(name) else f"{value[0]}{masked_text(value[1:-1])}{value[-1]}"
+    shown = dict(value)
+    for part in value.keys() & {"items", "attributes"}:
+        shown[part] = {
+            key: without_secrets(one, name if looks_secret(name) else key.strip('"'))
+            for key, one in value[part].items()
+        }
+    if "elements" in value:
+        options = [name, *(one[1:-1] if str(one).startswith("'-") else "" for one in value["elements"])]
+        shown["elements"] = list(map(without_secrets, value["elements"], options))
+    return shown
 
 
 def differences(before: dict[str, Any], after: dict[str, Any], ignored: Container[str] = ()) -> list[Difference]:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from sisyphus import global_settings as gs
+from sisyphus.base.masking import looks_secret
 from sisyphus.checkpoints import finding
 from sisyphus.global_constants import STATE_PAUSED
 from sisyphus.job import Job, created_jobs
@@ -82,6 +83,8 @@ def _only_change(comparer: Comparer, job: Job, other: str) -> Change | None:
     if len(changes) != 1 or changes[0].argument is None:
         return None
     words = words_of(" ".join([*changes[0].through, changes[0].argument]))
+    if looks_secret(changes[0].argument.rstrip('"]')):  # the advice would show its values
+        return None
     return None if words[0] in ("init_from", "init_roles") or words[-1].endswith("seed") else changes[0]
 
 

@@ -3,13 +3,14 @@
 import contextlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sisyphus import global_constants as s
 from sisyphus.attempts.policy import TO_SUBMIT
 from sisyphus.backend.requirements import Planned, plan_submission
 from sisyphus.base import notices
 from sisyphus.base.errors import describe_exception
+from sisyphus.base.masking import masked, masked_command, masked_text
 from sisyphus.engine import EngineBase
 from sisyphus.job import Job
 from sisyphus.model.job_progress import bound_tasks, is_held
@@ -103,8 +104,9 @@ def _submissions(
         backend, rqmt = planned.backend, planned.resources.as_dict()
         nodes, kind = planned.workers, (planned.key, repr(rqmt), len(ids))
         gpu_hours = len(ids) * nodes * amount(rqmt, "gpu") * amount(rqmt, "time")
+        shown = masked({key: _without_secrets(value) for key, value in rqmt.items()})
         brief = PlannedSubmission(
-            job._sis_id(), name, task.name(), ids, provisional, backend.kind, places.get(kind), nodes, rqmt, gpu_hours
+            job._sis_id(), name, task.name(), ids, provisional, backend.kind, places.get(kind), nodes, shown, gpu_hours
         )._replace(pause_at=policy_of(task).pause_at)
         if kind in places:
             yield brief
@@ -114,12 +116,22 @@ def _submissions(
         yield brief._replace(
             partition=places[kind],
             env=_chosen_variables(job, preview.env),
-            command=list(preview.command),
-            script=preview.script or None,
-            program=traits_of(job).program(),
-            groups=traits_of(job).groups(),
+            command=masked_command(preview.command),
+            script=masked_text(preview.script) or None,
+            program=_without_secrets(traits_of(job).program()),
+            groups=[
+                group._replace(env=masked(group.env), command=masked_command(group.command))
+                for group in traits_of(job).groups()
+            ],
             sizes=_sizes(task, ids[0]),
         )
+
+
+def _without_secrets(value: Any) -> Any:
+    """A text or a list of words may be a command, as sbatch_args is."""
+    if isinstance(value, list) and all(isinstance(word, str) for word in value):
+        return masked_command(value)
+    return masked_text(value) if isinstance(value, str) else value
 
 
 def _sizes(task: Task, task_id: int) -> list[PlannedSize]:
@@ -154,4 +166,4 @@ def _chosen_variables(job: Job, engine_env: Mapping[str, str]) -> dict[str, str]
     environment = job._sis_environment
     values = environment.applied_to(_Unexpanded(), engine_env)
     chosen = {name: values[name] for name in sorted({*engine_env, *environment.names_set_by_job()})}
-    return chosen | traits_of(job).variables()
+    return masked(chosen) | {name: values[name] for name in environment.passed} | masked(traits_of(job).variables())

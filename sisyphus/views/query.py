@@ -9,6 +9,7 @@ from sisyphus import global_settings as gs
 from sisyphus.job import Job
 from sisyphus.model.job_setup import argument_record
 from sisyphus.store import argument_records
+from sisyphus.store.argument_records import without_secrets
 from sisyphus.views.snapshot import Entry, aliases
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
@@ -115,7 +116,7 @@ def _settings(job: Job) -> list[_Setting]:
 
 def arguments(job: Job) -> Iterator[tuple[str, Any]]:
     """The recorded values by their route, such as config.optimizer.lr. A list of plain values stays whole."""
-    stack = list(argument_record(job)["arguments"].items())[::-1]
+    stack = [(name, without_secrets(tree, name)) for name, tree in argument_record(job)["arguments"].items()][::-1]
     while stack:
         route, value = stack.pop()
         if parts := _parts(route, value):

@@ -11,7 +11,7 @@ from sisyphus.job import Job
 from sisyphus.job_path import Variable
 from sisyphus.model.traits import is_training, traits_of
 from sisyphus.store import literals
-from sisyphus.store.argument_records import ABSENT, Tree, is_path, job_of, value_of, varying
+from sisyphus.store.argument_records import ABSENT, Tree, is_path, job_of, value_of, varying, without_secrets
 from sisyphus.store.job_folder import folder_of
 from sisyphus.store.job_records import JobRecords
 from sisyphus.views.attempts import attempts
@@ -124,7 +124,10 @@ def _differences(rows: tuple[str, ...]) -> Iterator[tuple[str, list[Tree]]]:
     seen = {rows}
     while queue:
         job_ids, through = queue.popleft()
-        for _, route, values in varying([load(job_id).trees or {} for job_id in job_ids]):
+        trees = [
+            {name: without_secrets(one, name) for name, one in (load(job_id).trees or {}).items()} for job_id in job_ids
+        ]
+        for _, route, values in varying(trees):
             column, sources = " > ".join((*through, route)), tuple(filter(None, map(job_of, values)))
             are_alike = len(sources) == len(values) and len(set(map(class_of, sources))) == 1
             if not (are_alike and len(through) < _FURTHEST_UPSTREAM and set(rows).isdisjoint(sources)):

@@ -8,9 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-import psutil
-
 from sisyphus.attempts.logs import redirect_descriptors
+from sisyphus.backend import interpreters
 from sisyphus.base import descendants, settings_files
 from sisyphus.base.ipc import STOP_SIGNALS, Channel, Message, Signals
 from sisyphus.worker.exit import flush_output
@@ -95,9 +94,12 @@ class Children:
         """In the process that was started early, or else in a new one."""
         descendants.inherit_orphans()
         order = order | {"supervisor": os.getpid(), "label": self.label, "log": log}
-        if early := _take_early_task(order):
+        python = order.get("python")
+        if python is not None:
+            dismiss_early_task()
+        elif early := _take_early_task(order):
             return early
-        pid, channel = self._execute_task(log)
+        pid, channel = self._execute_task(log, python)
         with contextlib.suppress(ConnectionError):  # its exit status will tell
             channel.send(order)
         return pid, channel
@@ -107,14 +109,16 @@ class Children:
         global _early_task
         _early_task = _early_task or self._execute_task(log=None)
 
-    def _execute_task(self, log: str | None) -> tuple[int, Channel]:
+    def _execute_task(self, log: str | None, python: str | None = None) -> tuple[int, Channel]:
         """A new Python with this worker's command. Never a fork: settings.py has run."""
         ours, theirs = Channel.pair()
         os.set_inheritable(theirs.fileno(), True)
         start = settings_files.start
         assert start is not None
-        env = start.env | {SUPERVISOR_VARIABLE: str(theirs.fileno())}
-        pid = self.execute(ProcessSpec("the task", [sys.executable, *sys.orig_argv[1:]], env, start.cwd), log)
+        argv, env = [sys.executable, *sys.orig_argv[1:]], start.env | {SUPERVISOR_VARIABLE: str(theirs.fileno())}
+        if python is not None:
+            argv, env = interpreters.task_command(python, start.argv), interpreters.without_our_packages(env)
+        pid = self.execute(ProcessSpec("the task", argv, env, start.cwd), log)
         theirs.close()
         return pid, ours
 
@@ -159,6 +163,8 @@ class Children:
 
     def remaining(self, has_neighbours: bool) -> set[int]:
         """With what a launcher has started for this node, and what dead nodes of the attempt have left on this host."""
+        import psutil
+
         self._reap()
         if not self._has_any and not has_neighbours:
             return set()

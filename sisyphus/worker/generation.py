@@ -15,7 +15,7 @@ from sisyphus.attempts.claims import ClaimedAttempt
 from sisyphus.attempts.logs import banner, run_name
 from sisyphus.attempts.policy import PAUSED, RESIZED, continues_run, is_kill, runs_of
 from sisyphus.attempts.verdicts import newest_step
-from sisyphus.backend import Allocation
+from sisyphus.backend import Allocation, interpreters
 from sisyphus.base import descendants, filesystem
 from sisyphus.base.descendants import Shutdown
 from sisyphus.base.notices import note
@@ -24,7 +24,7 @@ from sisyphus.base.units import port_range
 from sisyphus.checkpoints import finding
 from sisyphus.model.task_context import TaskContext
 from sisyphus.provenance.task_sources import recipes_commit
-from sisyphus.rendezvous.addresses import Network
+from sisyphus.rendezvous.addresses import Network, interface_towards
 from sisyphus.rendezvous.gang import Gang, SoloGang
 from sisyphus.rendezvous.master import Rules
 from sisyphus.rendezvous.registry_gang import RegistryGang
@@ -116,10 +116,14 @@ def announce(
         sizes=claimed.claim.sizes,
         sizes_file=files.sizes_file,
         pause_at=claimed.spec.policy.pause_at,
+        interface=interface_towards(roster.master_addr),
+        python=interpreters.named_in(claimed.spec.resources),
     )
     intent = claimed.history.last_intent
     elsewhere = intent is None or intent.submitter.host != host_name()
-    return Assignment(files, claimed.spec.resources, context, elsewhere), log, name
+    has_ranks = claimed.spec.policy.checkpoints is not None  # then it is they that run under another Python
+    python = None if has_ranks else context.python
+    return Assignment(files, claimed.spec.resources, context, elsewhere, python), log, name
 
 
 class TaskRun:

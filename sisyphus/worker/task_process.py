@@ -11,12 +11,12 @@ import os
 import shlex
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 from sisyphus import global_settings as gs
 from sisyphus.attempts.logs import redirect_output
-from sisyphus.backend import Resources, containers
+from sisyphus.backend import Resources, containers, interpreters
 from sisyphus.backend.adapter import active_node
 from sisyphus.base import descendants, filesystem, settings_files, units
 from sisyphus.base.errors import UserError, describe_exception
@@ -49,10 +49,15 @@ class Assignment(NamedTuple):
     resources: Resources
     context: TaskContext
     submitted_elsewhere: bool
+    python: str | None = None  # of the task's process, unless that is Uphill's own
+    engine_env: Mapping[str, str] | None = None  # if the supervisor has worked it out
 
     def order(self) -> Message:
         """What makes `main` run the task."""
-        run = {"rqmt": self.resources.as_dict(), "context": self.context._asdict()}
+        run: Message = {"rqmt": self.resources.as_dict(), "context": self.context._asdict(), "python": self.python}
+        if self.python is not None:  # a bare Python 3.10 cannot read a cluster file
+            with contextlib.suppress(UserError):  # the task's process meets it too, and reports it
+                run["engine_env"] = dict(active_node().variables(self.resources))
         return question(self.files) | run | {"submitted_elsewhere": self.submitted_elsewhere}
 
 
@@ -92,6 +97,7 @@ def main(supervisor: Channel, options: argparse.Namespace) -> NoReturn:
             exit_promptly(0)
     context = build(TaskContext, order["context"])
     assignment = Assignment(files, Resources(order["rqmt"]), context, order["submitted_elsewhere"])
+    assignment = assignment._replace(python=order["python"], engine_env=order.get("engine_env"))
     own_pid, end = os.getpid(), Exit()
     _log_the_line_of_a_segfault()
     outputs = None
@@ -170,9 +176,10 @@ def _run(assignment: Assignment, engine: EngineBase, engine_name: str, log: str 
         with contextlib.suppress(Exception):  # it may call set_env, but it may also work only where the manager runs
             engine.get_rqmt(task, files.task_id, update=False)
     resources = assignment.resources
-    engine_env = {**containers.image_variables(os.environ), **active_node().variables(resources)}
+    of_engine = active_node().variables(resources) if assignment.engine_env is None else assignment.engine_env
+    engine_env = {**containers.image_variables(os.environ), **of_engine}
     debug = os.environ.pop(DEBUG_VARIABLE, None)
-    environment = job._sis_environment.applied_to(os.environ, engine_env)
+    environment = _environment(job, assignment, engine_env)
     os.environ.clear()
     os.environ.update(settings_files.without_secrets(environment))
     chosen = [*engine_env, *job._sis_environment.names_set_by_job()]
@@ -193,6 +200,16 @@ def _run(assignment: Assignment, engine: EngineBase, engine_name: str, log: str 
         else:
             _debug(getattr(job, files.task_name), args, stop_at_start=debug == AT_START)
     return outputs if len(task.task_ids()) == 1 else None
+
+
+def _environment(job: Job, assignment: Assignment, engine_env: Mapping[str, str]) -> dict[str, str]:
+    python = assignment.context.python
+    if assignment.python is not None:
+        python = sys.executable  # behind any wrapper script
+    elif python is None or containers.images_in(assignment.resources):
+        return job._sis_environment.applied_to(os.environ, engine_env)
+    inherited = interpreters.without_our_packages(os.environ)
+    return interpreters.activated(job._sis_environment.applied_to(inherited, engine_env), python)
 
 
 def _outcome_of(error: BaseException, log: str | None) -> Outcome:
