@@ -1,11 +1,8 @@
 """Saves all that a training needs to go on as if it had never stopped, and finds it again."""
 
 import functools
-import itertools
-import multiprocessing.util
 import os
 import signal
-import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -13,14 +10,13 @@ import torch
 
 from sisyphus.base import filesystem
 from sisyphus.base.errors import UserError, UserTypeError
-from sisyphus.checkpoints import finding, wholeness, writing
+from sisyphus.checkpoints import finding, writing
 from sisyphus.checkpoints.finding import Checkpoint
 from sisyphus.checkpoints.kept_copies import KeptCheckpoints
-from sisyphus.checkpoints.wholeness import FileBlock
 from sisyphus.model import task_context
 from sisyphus.store import metrics_file
 from sisyphus.store.records import CheckpointLayout
-from sisyphus.training import agreement, launch, role_files, saving_thread, triggers
+from sisyphus.training import agreement, last_step, launch, role_files, saving_thread, soundness, triggers
 from sisyphus.training.changes import Fingerprint, Fingerprints
 from sisyphus.training.launch import log
 from sisyphus.training.overrides import Settings
@@ -31,7 +27,6 @@ from sisyphus.training.progress import (
     flaw_of,
     saved_settings,
     step_after,
-    unusable,
     whole_number,
     with_settings,
 )
@@ -108,7 +103,7 @@ class Checkpoints:
     def load(self) -> RecoverInfo:
         """Restores the newest sound checkpoint, else the job's `init_from`, if any. Call it just before the loop."""
         self.wait()
-        _forget_unsaved(self._folder)
+        last_step.forget(self._folder)
         own = self._newest_sound()
         path = own or os.environ.get("UPHILL_INIT_FROM")
         if not path:
@@ -116,7 +111,7 @@ class Checkpoints:
         if own is None and (names := os.environ.get("UPHILL_INIT_ROLES")):
             return self._load_only(path, names.split(","))
         if own is None:
-            _require_sound(path, self._all_roles)
+            soundness.require_sound(path, self._all_roles)
         info = agreement.by_first_rank(lambda: _begin_at(path))
         self._load_roles(path, info, self._all_roles)
         for name in self._timers.keys() & info.timers.keys():
@@ -139,7 +134,7 @@ class Checkpoints:
                 "Use those names."
             )
         wanted = [name for name in self._all_roles if name.partition("-")[0] in names]
-        _require_sound(path, wanted)
+        soundness.require_sound(path, wanted)
         info = agreement.by_first_rank(lambda: RecoverInfo.read(path))
         self._load_roles(path, info, wanted)
         if self._rank < len(info.random_states):
@@ -149,7 +144,7 @@ class Checkpoints:
         return agreement.by_first_rank(lambda: _begin_at(None))
 
     def _load_roles(self, path: str, info: RecoverInfo, names: list[str]) -> None:
-        _require_roles(path, info, names)
+        soundness.require_roles(path, info, names)
         self._settings.before_load()
         for name in names:
             role_files.load(f"{path}/{name}", self._roles.get(name))
@@ -173,7 +168,7 @@ class Checkpoints:
                 self.wait()
                 self._save(self._moment(step), permanent, self._is_background)
             self._saved_step = step.global_step
-            _forget_unsaved(self._folder)
+            last_step.forget(self._folder)
         elif permanent:
             self.wait()
             agreement.by_first_rank(lambda: writing.make_permanent(path))
@@ -216,11 +211,7 @@ class Checkpoints:
             self.save(step)
             self._last = self._moment(step)
         elif self._rank == 0:
-            before = _unsaved.get(self._folder)
-            at_exit = (
-                before.at_exit if before else saving_thread.at_exit(functools.partial(_save_at_exit, self._folder))
-            )
-            _unsaved[self._folder] = _Unsaved(self, self._moment(step), at_exit)
+            last_step.note(self._folder, step.global_step, functools.partial(self._save_alone, self._moment(step)))
 
     def _save_alone(self, moment: _Moment) -> str | None:
         """After the loop, where the other ranks may be anywhere. Returns why it cannot."""
@@ -312,7 +303,7 @@ class Checkpoints:
         skipped: list[Checkpoint] = []
         for step, path in agreement.by_first_rank(self._candidates):
             flaw = agreement.by_first_rank(functools.partial(flaw_of, path))
-            flaw = flaw or _damage(path, self._all_roles)
+            flaw = flaw or soundness.damage(path, self._all_roles)
             if not flaw:
                 agreement.by_first_rank(lambda: self._set_damaged_aside(skipped))
                 return path
@@ -341,65 +332,15 @@ class Checkpoints:
         log.warning("Moved the damaged %s to %s.", ", ".join(map(os.path.basename, damaged.values())), aside)
 
 
-class _Unsaved(NamedTuple):
-    checkpoints: Checkpoints
-    moment: _Moment
-    at_exit: multiprocessing.util.Finalize
-
-
-_unsaved: dict[str, _Unsaved] = {}  # on rank 0, by folder: the latest step, unless it is saved
-
-
-def _forget_unsaved(folder: str) -> _Unsaved | None:
-    if (found := _unsaved.pop(folder, None)) is not None:
-        found.at_exit.cancel()
-    return found
-
-
-def _save_last_step(folder: str) -> str | None:
-    """Returns a complaint if it cannot."""
-    found = _forget_unsaved(folder)
-    if found is None or (why := found.checkpoints._save_alone(found.moment)) is None:
-        return None
-    return (
-        f"The last step, {found.moment.step.global_step}, was not saved, because {why}. So last_checkpoint is an "
-        "earlier one. Give runtime.report_progress the total, or call save(step) on all ranks right after the loop."
-    )
-
-
-def _save_when_done() -> None:
-    for folder in list(_unsaved):
-        if complaint := _save_last_step(folder):
-            launch.warn(complaint)
-
-
-def _save_at_exit(folder: str) -> None:
-    """Python does not tell the status, so this may be a failure that the job will get over."""
-    error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-    has_failed = error is not None and not (isinstance(error, SystemExit) and not error.code)
-    if not has_failed and not triggers.was_asked_to_stop() and (complaint := _save_last_step(folder)):
-        log.warning("%s", complaint)
-
-
-os.register_at_fork(after_in_child=_unsaved.clear)
-launch.before_done.append(_save_when_done)
-
-
 def load_checkpoint(checkpoint: "str | os.PathLike[str]", /, **roles: Any) -> RecoverInfo:
     """Fills just these roles, as for an evaluation. One process may load what many have saved."""
     saving_thread.wait()  # it may be this one
     path, info = os.fspath(checkpoint), RecoverInfo.read(checkpoint)
-    _require_roles(path, info, list(roles))
-    _require_sound(path, list(roles))
+    soundness.require_roles(path, info, list(roles))
+    soundness.require_sound(path, list(roles))
     for name, role in roles.items():
         role_files.load(f"{path}/{name}", role)
     return info
-
-
-def _require_sound(path: str, roles: list[str]) -> None:
-    """For a checkpoint that was asked for by name. It may be another job's, so it stays where it is."""
-    if flaw := _damage(path, roles):
-        raise unusable(path, flaw)
 
 
 def _begin_at(path: str | None) -> RecoverInfo:
@@ -408,30 +349,3 @@ def _begin_at(path: str | None) -> RecoverInfo:
     if (job_folder := launch.job_folder()) is not None:
         metrics_file.rewind(metrics_file.file_of(job_folder), info.next_step.global_step - 1)
     return info
-
-
-def _require_roles(path: str, info: RecoverInfo, wanted: list[str]) -> None:
-    if missing := [name for name in wanted if name not in info.roles]:
-        raise UserError(
-            f"The checkpoint {path} has no role {', '.join(missing)}, only {', '.join(info.roles)}. "
-            "Use those names, and as many pipeline stages as it was saved with."
-        )
-
-
-def _damage(path: str, roles: list[str]) -> str:
-    """In these roles or the recover info; nothing if they are sound, or have no checksums. All ranks call it."""
-    rank, parts = agreement.rank(), [*roles, finding.RECOVER_INFO]
-    # In an evaluation, each pipeline stage may ask for roles of its own.
-    peers = [one for one, wanted in enumerate(agreement.gathered((path, parts))) if wanted == (path, parts)]
-    blocks = agreement.by_every_rank(lambda: finding.blocks_of(path, parts) if rank == peers[0] else [])[peers[0]]
-    findings = agreement.by_every_rank(lambda: wholeness.damage(path, _share(blocks, peers.index(rank), len(peers))))
-    return next((findings[one] for one in peers if findings[one]), "")
-
-
-def _share(blocks: list[FileBlock], index: int, count: int) -> list[FileBlock]:
-    """Of each role a stretch. Of a sharded one that is about what this rank loads next, and then finds in the cache."""
-    share = []
-    for _, group in itertools.groupby(blocks, lambda block: block.file.partition("/")[0]):
-        role = list(group)
-        share += role[len(role) * index // count : len(role) * (index + 1) // count]
-    return share
