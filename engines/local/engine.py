@@ -27,9 +27,9 @@ from sisyphus.backend import (
 )
 from sisyphus.backend.values import ok, warning
 from sisyphus.base import invocation, notices, units, visible_gpus
-from sisyphus.base.descendants import terminate_worker
 from sisyphus.base.errors import BadValue
 from sisyphus.base.measuring import GIGABYTE
+from sisyphus.base.portable import Portable
 from sisyphus.base.process import host_name
 from sisyphus.engine import BackendEngine
 from sisyphus.engines import sizes
@@ -96,7 +96,7 @@ class _LocalNode(NodeEnvironment):
         return int(told) if told else super().worker_count(resources)
 
 
-class LocalBackend(Backend, Watcher):
+class LocalBackend(Backend, Watcher, Portable):
     kind = "local"
     capabilities = frozenset({"nodes", "spare_nodes", "min_nodes"})
     is_remote = False
@@ -115,6 +115,13 @@ class LocalBackend(Backend, Watcher):
         self._waiting: dict[Demand, deque[_Run]] = {}  # by demand, so that a long queue costs no scan
         self._by_worker: dict[int, _Run] = {}
         self._changed: list[tuple[str, int]] = []
+
+    def facts(self) -> list[Any]:
+        return [self.env]
+
+    @classmethod
+    def from_facts(cls, *facts: Any) -> "LocalBackend":
+        return cls(Slots({}, ()), facts[0], lock_gpus=False)  # a supervisor starts no workers
 
     def start(self) -> None:
         self._launcher.prepare()
@@ -272,9 +279,8 @@ class LocalBackend(Backend, Watcher):
         self._changed.append(run.key)
 
     def _terminate(self, run: _Run) -> None:
-        for process in map(self._launcher.process, list(run.workers)):
-            if process is not None and process.is_alive():
-                terminate_worker(process.pid)
+        for key in list(run.workers):
+            self._launcher.terminate(key)
 
     def _start_what_fits(self) -> None:
         locked_out: set[Demand] = set()

@@ -8,10 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from sisyphus import global_settings as gs
+from sisyphus.base.descendants import terminate_worker
 from sisyphus.base.errors import UserError
 from sisyphus.base.invocation import default_command
 from sisyphus.base.ipc import Channel, Message
-from sisyphus.base.process import ProcessId
+from sisyphus.base.process import ProcessId, environment_changes
+
+_SERVERS_EXIT_S = 1
 
 
 class WorkerCommand(NamedTuple):
@@ -21,14 +24,14 @@ class WorkerCommand(NamedTuple):
 
 
 class Launcher:
-    """Knows workers by the key given to `start`."""
+    """Knows workers by the key given to `start`. One process may serve several keys, one after the other."""
 
     def __init__(self) -> None:
         self._command = default_command()
         self._server: subprocess.Popen[bytes] | None = None
         self._channel: Channel | None = None
         self._processes: dict[int, ProcessId | None] = {}  # None until the server has answered
-        self._unwatched: set[int] = set()  # no server will report their end
+        self._unwatched: dict[int, int | None] = {}  # no server will report their end. With the output of each
         self._ended: list[tuple[int, int | None]] = []
         self._has_answered = False
         self._server_env = dict(os.environ)
@@ -66,21 +69,37 @@ class Launcher:
     def _describe(self, key: int, command: WorkerCommand) -> Message:
         prefix = [*self._command, gs.CMD_WORKER]
         can_fork = command.argv[: len(prefix)] == prefix
-        env = dict.fromkeys(self._server_env) | dict(os.environ) | command.env
         return {
             "key": key,
             "argv": command.argv,
             "arguments": command.argv[len(prefix) :] if can_fork else None,
-            "env": {key: value for key, value in env.items() if value != self._server_env.get(key)},
+            "env": environment_changes(self._server_env, dict(os.environ) | command.env),
             "cwd": gs.BASE_DIR,
             "output": command.output,
         }
 
     def watch(self, key: int, pid: int) -> None:
-        self._processes[key] = None
+        """A worker that another manager has started, until it has ended or its output tells of another task."""
+        self._processes[key] = self._unwatched[key] = None
         with contextlib.suppress(OSError):  # it has just ended
-            self._processes[key] = ProcessId.of(pid)
-        self._unwatched.add(key)
+            process = self._processes[key] = ProcessId.of(pid)
+            self._unwatched[key] = process.output()
+
+    def terminate(self, key: int) -> None:
+        """Sends SIGTERM, which reaches no later task of the same process."""
+        if key not in self._unwatched and self._channel is not None:
+            with contextlib.suppress(ConnectionError):
+                self._channel.send_while_listening({"terminate": key})
+                return
+            self._read()
+        if key in self._unwatched and (process := self._if_at_work(key)) is not None:
+            terminate_worker(process.pid)
+
+    def _if_at_work(self, key: int) -> ProcessId | None:
+        process, output = self._processes[key], self._unwatched[key]
+        if process is None or not process.is_alive():
+            return None
+        return process if output is None or process.output() in (output, None) else None
 
     def process(self, key: int) -> ProcessId | None:
         while self._processes.get(key, ...) is None and key not in self._unwatched and self._channel is not None:
@@ -97,21 +116,22 @@ class Launcher:
         """The workers that have ended since the last call, each with its exit status if that is known."""
         self._read()
         for key in list(self._unwatched):
-            process = self._processes[key]
-            if process is None or not process.is_alive():
+            if self._if_at_work(key) is None:
                 self._forget(key, None)
         ended, self._ended = self._ended, []
         return ended
 
     def close(self) -> None:
-        """Workers live on."""
+        """Workers that have a task live on, and end with it."""
         if self._channel is not None and self._server is not None:
             self._channel.close()
             if None not in self._processes.values():  # or it may be between two nodes of a task
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._server.wait(_SERVERS_EXIT_S if self._has_answered else 0)  # it ends the idle workers
                 self._server.kill()
             self._server.wait()
         self._channel = self._server = None
-        self._unwatched = set(self._processes)
+        self._unwatched = dict.fromkeys(self._processes) | self._unwatched
 
     def _read(self, block: bool = False) -> None:
         if self._channel is None:
@@ -133,5 +153,5 @@ class Launcher:
 
     def _forget(self, key: int, status: int | None) -> None:
         del self._processes[key]
-        self._unwatched.discard(key)
+        self._unwatched.pop(key, None)
         self._ended.append((key, status))

@@ -17,7 +17,14 @@ WITHDRAWN = Outcome(Cause.WITHDRAWN, "its manager ended before it started")
 
 def give_verdict(files: TaskFiles, number: int, policy: Policy, history: History, outcome: Outcome) -> bool:
     step = newest_step(files, policy)
-    verdict = judge(policy, history, number, as_wished(files, number, policy, outcome, step), time.time(), step)
+    return publish_verdict(files, number, policy, history, as_wished(files, number, policy, outcome, step), step)
+
+
+def publish_verdict(
+    files: TaskFiles, number: int, policy: Policy, history: History, outcome: Outcome, step: int | None
+) -> bool:
+    """For an outcome that `as_wished` has seen."""
+    verdict = judge(policy, history, number, outcome, time.time(), step)
     is_last = verdict.step is Step.FAIL and verdict.marker is None and policy.resumable and not history.stopped
     if is_last and not history.submissions and (intent := history.last_intent) is not None:
         files.record_submission(intent)  # or it would look as if the user had deleted the submit log to go on

@@ -43,6 +43,11 @@ def bind_to_supervisor(supervisor_pid: int, label: int) -> None:
     if _IS_LINUX:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(_RLIMIT_LOCKS, (label, resource.getrlimit(_RLIMIT_LOCKS)[1]))
+    die_with(supervisor_pid)
+
+
+def die_with(supervisor_pid: int) -> None:
+    if _IS_LINUX:
         libc.prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
     if os.getppid() != supervisor_pid:
         os._exit(1)

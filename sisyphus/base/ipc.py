@@ -115,11 +115,13 @@ class Signals:
     def _handle(self, number: int, frame: object) -> None:
         self.received = self.received or signal.Signals(number)
 
-    def wait(self, timeout_s: float | None, sources: Iterable[int] = ()) -> None:
-        """Returns early when a signal arrives, a child ends or a source is readable."""
-        select.select([self._wakeups, *sources], [], [], None if timeout_s is None else max(timeout_s, 0))
-        with contextlib.suppress(BlockingIOError):
-            os.read(self._wakeups, 4096)
+    def wait(self, timeout_s: float | None, sources: Iterable[int] = ()) -> list[int]:
+        """Returns early when a signal arrives, a child ends or a source is readable. Those are in the result."""
+        ready = select.select([self._wakeups, *sources], [], [], None if timeout_s is None else max(timeout_s, 0))[0]
+        if self._wakeups in ready:
+            with contextlib.suppress(BlockingIOError):
+                os.read(self._wakeups, 4096)
+        return ready
 
     def restore(self) -> None:
         """Also the first thing to do in a forked child."""

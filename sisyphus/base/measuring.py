@@ -2,12 +2,18 @@
 
 import contextlib
 import functools
+import os
 import time
 from typing import Any
 
 GIGABYTE = 1024**3
 
 _last_reading: dict[int, tuple[float, float]] = {}
+
+
+def start_anew() -> None:
+    """What this process and its children have used so far is not to count."""
+    _last_reading[os.getpid()] = (time.time(), sum(os.times()[:4]))
 
 
 def measure(root: Any) -> dict[str, float]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import pwd
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -42,6 +43,12 @@ class ProcessId(NamedTuple):
                 return _start_time(self.pid) == self.started or None
         return None
 
+    def output(self) -> int | None:
+        """The inode of its standard output, which a worker has anew for each task."""
+        with contextlib.suppress(OSError):
+            return os.stat(f"/proc/{self.pid}/fd/1").st_ino
+        return None
+
     def cwd(self) -> str | None:
         with contextlib.suppress(OSError):
             return os.readlink(f"/proc/{self.pid}/cwd") if self.is_alive() else None
@@ -61,6 +68,24 @@ def umask() -> int:
         return next(int(line.split()[1], 8) for line in file if line.startswith("Umask:"))
     os.umask(mask := os.umask(0o077))
     return mask
+
+
+def environment_changes(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str | None]:
+    """None stands for a variable that is removed."""
+    changed = {name: value for name, value in new.items() if old.get(name) != value}
+    return {name: None for name in old if name not in new} | changed
+
+
+def change_environment(changes: Mapping[str, str | None]) -> None:
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def set_environment(variables: Mapping[str, str]) -> None:
+    change_environment(environment_changes(dict(os.environ), variables))
 
 
 def host_name() -> str:

@@ -14,6 +14,7 @@ from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError, describe_exception
 from sisyphus.base.invocation import PACKAGE_FOLDER, started_as_sis, started_as_worker
 from sisyphus.base.old_names import current_file
+from sisyphus.base.process import set_environment
 from sisyphus.base.units import from_numpy
 
 PRIVATE = ".uphill"  # the folder of our own records, in the work directory and in each job
@@ -41,8 +42,7 @@ class ProcessState(NamedTuple):
 
     def restore(self) -> None:
         os.chdir(self.cwd)
-        os.environ.clear()
-        os.environ.update(self.env)
+        set_environment(self.env)
         sys.path[:], sys.argv[:] = self.path, self.argv
 
 

@@ -168,9 +168,14 @@ class Stopper:
 
 
 def signal_workers(files: TaskFiles, attempt: Attempt, signal_name: str) -> None:
-    """Those on this host. The others see the marker at their next heartbeat."""
+    """Those on this host. The others see the marker at their next heartbeat.
+
+    Only once the marker is written: a supervisor that sees none after its verdict may go on to another task.
+    """
     claim = attempt.claim
-    for worker in workers_of(files, attempt.number, claim) if claim is not None and claim.allocation else ():
+    if claim is None or not claim.allocation or not files.is_current(attempt.number, claim.allocation):
+        return
+    for worker in workers_of(files, attempt.number, claim):
         if worker.process.is_alive():
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(worker.process.pid, signal.SIGURG if signal_name == GENTLE else signal.SIGTERM)

@@ -32,7 +32,6 @@ def fork_task_early(body: Callable[[Channel], NoReturn]) -> None:
     if pid == 0:
         try:
             ours.close()
-            await_order(theirs)
             body(theirs)
         finally:
             os._exit(127)
@@ -50,6 +49,18 @@ def await_order(supervisor: Channel) -> None:
     os.close(nowhere)
 
 
+def tell_early_task(message: Message) -> None:
+    if _early_task is not None:
+        with contextlib.suppress(ConnectionError):
+            _early_task[1].send(message)
+
+
+def hear_early_task() -> Message | None:
+    """Waits for its answer. None if it has ended."""
+    answers = [] if _early_task is None else _early_task[1].receive(block=True)
+    return answers[0] if answers else None
+
+
 def _take_early_task(order: Message) -> tuple[int, Channel] | None:
     """Gives it the order. None if there is none, or if a signal has ended it while it waited."""
     global _early_task
@@ -65,12 +76,14 @@ def _take_early_task(order: Message) -> tuple[int, Channel] | None:
 
 
 def dismiss_early_task() -> None:
+    global _early_task
     if _early_task is not None:
-        pid = _early_task[0]
+        (pid, channel), _early_task = _early_task, None
         with contextlib.suppress(ChildProcessError):  # it has been reaped, and the number may be another's
             if os.waitpid(pid, os.WNOHANG)[0] == 0:
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
+        channel.close()
 
 
 def _resource_tracker_pid() -> int | None:
@@ -160,6 +173,10 @@ class Children:
         self._reap()
         ended, self._ended = self._ended, {}
         return ended
+
+    def are_gone(self) -> bool:
+        self._reap()
+        return not self._has_any
 
     def remaining(self, has_neighbours: bool) -> set[int]:
         """With what a launcher has started for this node, and what dead nodes of the attempt have left on this host."""

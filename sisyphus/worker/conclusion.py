@@ -21,7 +21,7 @@ from sisyphus.attempts.policy import (
     retry_counts,
     with_verdict,
 )
-from sisyphus.attempts.verdicts import give_verdict, newest_step, own_ending, stop_if_cancelled
+from sisyphus.attempts.verdicts import newest_step, own_ending, publish_verdict, stop_if_cancelled
 from sisyphus.backend import Resources
 from sisyphus.backend.adapter import backend_of
 from sisyphus.base.errors import UserError
@@ -52,6 +52,7 @@ class Conclusion:
         self._claimed = claimed
         self._policy = claimed.spec.policy
         self._messenger: Messenger | None = None
+        self.gave_verdict = False
 
     def pids(self) -> set[int]:
         """Of the senders of notifications, which the end of a generation spares."""
@@ -133,6 +134,7 @@ class Conclusion:
         return Outcome(Cause.INTERRUPTED, "it exited with status 0 after a signal, without saying that it was done")
 
     def end_attempt(self, gang: Gang, outcome: Outcome, outputs: list[str] | None, was_signalled: bool) -> None:
+        step = newest_step(self._files, self._policy)
         if outcome.cause is Cause.SUCCEEDED:
             one_host = gang.latest is not None and len(set(gang.latest.roster.hosts)) == 1
             JobFolder(self._files.job_folder).record_output_sizes(outputs if one_host else None)
@@ -140,9 +142,9 @@ class Conclusion:
             if self._policy.checkpoints is not None:
                 training_notes.set_cut_short(self._files.job_folder, None)
         else:
-            step = newest_step(self._files, self._policy)
             outcome = acceptance.as_wished(self._files, self._claimed.number, self._policy, outcome, step)
-        if self._give_verdict(outcome, was_signalled):
+        self.gave_verdict = self._give_verdict(outcome, step, was_signalled)
+        if self.gave_verdict:
             self._cancel_joining_nodes()
             if outcome.cause is not Cause.SUCCEEDED:
                 self._notify_user()
@@ -158,7 +160,7 @@ class Conclusion:
             except (OSError, UserError) as error:
                 note(self._files.log, f"The nodes that were to join may still be queued: {error}")
 
-    def _give_verdict(self, outcome: Outcome, was_signalled: bool) -> bool:
+    def _give_verdict(self, outcome: Outcome, step: int | None, was_signalled: bool) -> bool:
         files, claimed = self._files, self._claimed
         succeeded = outcome.cause is Cause.SUCCEEDED
         if outcome.planned and files.is_stopped():
@@ -169,7 +171,7 @@ class Conclusion:
             note(files.log, f"Warning: {outcome.detail}.")
         note(files.log, "Finished." if succeeded else self._described(outcome))
         history = claimed.history._replace(started=True, error=False) if succeeded else files.history()
-        is_ours = give_verdict(files, claimed.number, self._policy, history, outcome)
+        is_ours = publish_verdict(files, claimed.number, self._policy, history, outcome, step)
         notify_managers(files)
         return is_ours
 

@@ -1,18 +1,29 @@
 """`sis worker`: claims one attempt of one task id and supervises it."""
 
 import argparse
+import contextlib
 import logging
 import os
 import signal
 import time
+from typing import NamedTuple, NoReturn
 
 from sisyphus import global_settings as gs
-from sisyphus.attempts.claims import ON_ITS_OWN, ClaimRefused, TaskSpec, admit, admit_to_running, await_predecessor
+from sisyphus.attempts.claims import (
+    ON_ITS_OWN,
+    ClaimedAttempt,
+    ClaimRefused,
+    TaskSpec,
+    admit,
+    admit_to_running,
+    await_predecessor,
+)
 from sisyphus.backend import Allocation, Resources
 from sisyphus.backend.adapter import backend_of
 from sisyphus.base import settings_files
 from sisyphus.base.errors import UserError
 from sisyphus.base.ipc import STOP_SIGNALS, Channel, Signals
+from sisyphus.engine import EngineBase
 from sisyphus.store.job_folder import JobFolder
 from sisyphus.store.records import Cause, Policy
 from sisyphus.store.task_files import TaskFiles
@@ -22,25 +33,31 @@ from sisyphus.worker.generation import grace_s
 from sisyphus.worker.supervisor import OutputMode, Supervisor
 
 
+class Served(NamedTuple):
+    status: int
+    is_free: bool = False  # for another attempt: nothing of this one is left in the process, or on its way to it
+
+
 def run(options: argparse.Namespace) -> int:
     """Returns 0 whenever the files tell what happened, as the original does. Only by hand is a failure 1."""
     if descriptor := os.environ.pop(SUPERVISOR_VARIABLE, None):
-        supervisor = Channel.inherited(int(descriptor))
-        children.await_order(supervisor)
-        task_process.main(supervisor, options)
+        _become_task(Channel.inherited(int(descriptor)), options)
     try:
         if settings_files.start is None:  # else a site's own command has loaded them, and it is too late to fork
-            children.fork_task_early(lambda supervisor: task_process.main(supervisor, options))
+            children.fork_task_early(lambda supervisor: _become_task(supervisor, options))
             start_up.load_settings()
-            for name in settings_files.missing_files:
-                logging.warning("The settings file %s does not exist, so the defaults apply.", name)
-        return _supervise(options)
+            start_up.warn_of_missing_settings()
+        return supervise(options, start_up.activate_engine(options.engine)).status
     finally:
         children.dismiss_early_task()
 
 
-def _supervise(options: argparse.Namespace) -> int:
-    engine = start_up.activate_engine(options.engine)
+def _become_task(supervisor: Channel, options: argparse.Namespace) -> NoReturn:
+    children.await_order(supervisor)
+    task_process.main(supervisor, options, task_process.begin())
+
+
+def supervise(options: argparse.Namespace, engine: EngineBase, may_stay: bool = False) -> Served:
     folder = JobFolder(os.path.abspath(options.jobdir))
     backend = backend_of(engine)
     scheduled = backend.node().allocation() if options.task_id is None else None
@@ -61,7 +78,7 @@ def _supervise(options: argparse.Namespace) -> int:
             claimed = admit(files, backend, allocation, lambda: _ask_job(files), options.force_resume or by_hand)
     except ClaimRefused as reason:
         logging.info("Not running %s.%s of %s: %s.", files.task_name, files.task_id, options.jobdir, reason)
-        return 0
+        return Served(0)
     await_predecessor(files, claimed)
     signals = Signals(STOP_SIGNALS)
     signals.note_warning()
@@ -69,8 +86,26 @@ def _supervise(options: argparse.Namespace) -> int:
         signals.ignore(number)
     output = OutputMode.LOG if to_log_only else OutputMode.TERMINAL if by_hand else OutputMode.LOG_AND_ECHO
     processes = Children(str(claimed.claim.allocation), signals, grace_s(claimed.spec.policy))
-    outcome = Supervisor(files, engine, allocation, claimed, signals, processes, output).run()
-    return int(by_hand and (outcome is None or outcome.cause is not Cause.SUCCEEDED))
+    supervisor = Supervisor(files, engine, allocation, claimed, signals, processes, output)
+    outcome = supervisor.run()
+    status = int(by_hand and (outcome is None or outcome.cause is not Cause.SUCCEEDED))
+    if not (may_stay and supervisor.gave_verdict and processes.are_gone() and _is_forgotten(files, claimed)):
+        return Served(status)
+    signals.restore()
+    return Served(status, is_free=signals.received is None)
+
+
+def _is_forgotten(files: TaskFiles, claimed: ClaimedAttempt) -> bool:
+    """After the verdict: whether nobody will wait for this process, or signal it, on account of the attempt.
+
+    Whoever stops a task writes the marker, and then signals only an attempt that has no verdict. So one of the two
+    sees the other. A training's marker may have been taken back, and the nodes of a gang watch each other's processes.
+    """
+    if claimed.claim.has_registry or claimed.spec.policy.checkpoints is not None:
+        return False
+    with contextlib.suppress(OSError):
+        return not files.is_stopped()
+    return False
 
 
 def _appears(folder: JobFolder, patience_s: float) -> bool:

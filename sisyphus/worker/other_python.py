@@ -17,4 +17,4 @@ def main() -> NoReturn:
     add_arguments(parser)
     logging_format.log_to_stderr(logging.INFO)
     supervisor = Channel.inherited(int(os.environ.pop(children.SUPERVISOR_VARIABLE)))
-    task_process.main(supervisor, parser.parse_args(sys.argv[2:]))
+    task_process.main(supervisor, parser.parse_args(sys.argv[2:]), task_process.begin())

@@ -31,6 +31,11 @@ def load_settings() -> None:
         logging_format.log_to_stderr(level)
 
 
+def warn_of_missing_settings() -> None:
+    for name in settings_files.missing_files:
+        logging.warning("The settings file %s does not exist, so the defaults apply.", name)
+
+
 def activate_engine(name: str) -> EngineBase:
     invocation.become("worker")
     gs.ENGINE_NOT_SETUP_WARNING = False

@@ -67,8 +67,6 @@ class _Fence:
 
 
 class Supervisor:
-    """`signals` and `children` belong to the allocation, and may serve further attempts."""
-
     def __init__(
         self,
         files: TaskFiles,
@@ -113,6 +111,10 @@ class Supervisor:
             self._gang.close()
             if self._echo is not None:
                 self._echo.advance()
+
+    @property
+    def gave_verdict(self) -> bool:
+        return self._conclusion.gave_verdict
 
     def _loop(self) -> Outcome | None:
         while not isinstance(self._state, states.Done):

@@ -33,7 +33,7 @@ from sisyphus.provenance.task_sources import await_inputs
 from sisyphus.store.job_folder import JobFolder
 from sisyphus.store.records import Cause, Outcome
 from sisyphus.store.task_files import TaskFiles
-from sisyphus.task import Task, calls_of, policy_of, typed_rqmt
+from sisyphus.task import Task, calls_of, id_count, policy_of, typed_rqmt
 from sisyphus.worker import processes, start_up
 from sisyphus.worker.error_lines import headline, with_cause
 from sisyphus.worker.exit import Exit, exit_promptly, flush_output, prepare_for_failure
@@ -75,13 +75,19 @@ def _load_job(files: TaskFiles) -> Job:
 
 def _named_task(job: Job, files: TaskFiles) -> Task:
     task = next((task for task in tasks_of(job) if task.name() == files.task_name), None)
-    if task is None or files.task_id not in task.task_ids():
-        known = ", ".join(f"{task.name()} (ids 1 to {len(task.task_ids())})" for task in tasks_of(job))
+    if task is None or not 1 <= files.task_id <= id_count(task):
+        known = ", ".join(f"{task.name()} (ids 1 to {id_count(task)})" for task in tasks_of(job))
         raise UserError(f"{job._sis_id()} has no task {files.task_name!r} with id {files.task_id}. It has: {known}.")
     return task
 
 
-def main(supervisor: Channel, options: argparse.Namespace) -> NoReturn:
+def begin() -> Exit:
+    """Before any user code."""
+    _log_the_line_of_a_segfault()
+    return Exit()
+
+
+def main(supervisor: Channel, options: argparse.Namespace, end: Exit) -> NoReturn:
     """Waits for the supervisor's order. `options` are the worker's."""
     orders = supervisor.receive(block=True)
     if not orders:
@@ -98,9 +104,7 @@ def main(supervisor: Channel, options: argparse.Namespace) -> NoReturn:
     context = build(TaskContext, order["context"])
     assignment = Assignment(files, Resources(order["rqmt"]), context, order["submitted_elsewhere"])
     assignment = assignment._replace(python=order["python"], engine_env=order.get("engine_env"))
-    own_pid, end = os.getpid(), Exit()
-    _log_the_line_of_a_segfault()
-    outputs = None
+    own_pid, outputs = os.getpid(), None
     try:
         engine = _load_engine(options)
         processes.connect(supervisor)
@@ -183,7 +187,7 @@ def _run(assignment: Assignment, engine: EngineBase, engine_name: str, log: str 
     os.environ.clear()
     os.environ.update(settings_files.without_secrets(environment))
     chosen = [*engine_env, *job._sis_environment.names_set_by_job()]
-    task_context.enter(assignment.context._replace(n_tasks=len(task.task_ids()), chosen_variables=chosen))
+    task_context.enter(assignment.context._replace(n_tasks=id_count(task), chosen_variables=chosen))
     if resources.multi_node_slots > 1:
         os.environ.update(processes.torchrun_defaults() | dict(os.environ))
     for output in job._sis_outputs.values():
@@ -199,7 +203,7 @@ def _run(assignment: Assignment, engine: EngineBase, engine_name: str, log: str 
             getattr(job, files.task_name)(*args)
         else:
             _debug(getattr(job, files.task_name), args, stop_at_start=debug == AT_START)
-    return outputs if len(task.task_ids()) == 1 else None
+    return outputs if id_count(task) == 1 else None
 
 
 def _environment(job: Job, assignment: Assignment, engine_env: Mapping[str, str]) -> dict[str, str]:

@@ -86,6 +86,11 @@ class Launcher:
         self._processes[key] = ProcessId.of(pid)
         self._watched.add(key)
 
+    def terminate(self, key):
+        process = self._processes.get(key)
+        if process is not None and process.is_alive():
+            workers.terminate(system.world, system.world.kernel.processes[process.pid])
+
     def process(self, key):
         return self._processes.get(key)
 

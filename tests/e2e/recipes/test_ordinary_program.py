@@ -281,7 +281,8 @@ def test_a_task_runs_although_its_process_was_killed_while_it_waited(lab):
     prepare_threads(lab, "def body(job): note(gs.all_serve())", settings)
     manager = lab.start_manager()
     wait_until((lab / "worker").exists)
-    (standby,) = psutil.Process(int((lab / "worker").read_text())).children()
+    first = psutil.Process(int((lab / "worker").read_text()))  # to run the settings
+    (standby,) = first.children() if lab.is_executed else [first]
     os.kill(standby.pid, signal.SIGKILL)
     wait_until(lambda: not is_alive(standby.pid))
     lab.write("go")
