@@ -53,6 +53,17 @@ def die_with(supervisor_pid: int) -> None:
         os._exit(1)
 
 
+def own_children() -> set[int]:
+    """Zombies included. For a process with one thread."""
+    try:
+        with open(f"/proc/self/task/{os.getpid()}/children", "rb", buffering=0) as file:
+            return set(map(int, file.read().split()))
+    except FileNotFoundError:  # not every kernel has it
+        import psutil
+
+        return {child.pid for child in psutil.Process().children()}
+
+
 def labelled(label: int, whole_attempt: bool = False) -> set[int]:
     shift = _NODE_BITS if whole_attempt else 0
     return _with_label(lambda found: found >> shift == label >> shift)

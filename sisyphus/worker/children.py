@@ -18,6 +18,7 @@ from sisyphus.worker.processes import ProcessSpec
 SUPERVISOR_VARIABLE = "UPHILL_SUPERVISOR"  # the descriptor of a channel, which makes `sis worker` a task's process
 
 _early_task: tuple[int, Channel] | None = None  # a task's process that waits for its order
+_reserve: dict[int, Channel] = {}  # a resident's, for the tasks of later attempts; by pid
 
 
 def fork_task_early(body: Callable[[Channel], NoReturn]) -> None:
@@ -26,17 +27,52 @@ def fork_task_early(body: Callable[[Channel], NoReturn]) -> None:
     Only before any user code has run: a fork loses that code's threads, and keeps the locks that they held.
     """
     global _early_task
+    _early_task = _fork(body)
+
+
+def fill_reserve(body: Callable[[Channel], NoReturn], count: int) -> None:
+    """Several at once, because after a fork this process pays again for each page that it writes to."""
+    for _ in range(count):
+        pid, channel = _fork(body)
+        _reserve[pid] = channel
+
+
+def take_from_reserve(message: Message) -> bool:
+    """Makes one the early task, and sends it the message. False if none is left."""
+    global _early_task
+    while _reserve:
+        pid = next(iter(_reserve))
+        _early_task = pid, _reserve.pop(pid)
+        with contextlib.suppress(ConnectionError):  # a signal has ended it while it waited
+            _early_task[1].send(message)
+            return True
+        dismiss_early_task()
+    return False
+
+
+def has_reserve() -> bool:
+    return bool(_reserve)
+
+
+def dismiss_reserve() -> None:
+    while _reserve:
+        _dismiss(*_reserve.popitem())
+
+
+def _fork(body: Callable[[Channel], NoReturn]) -> tuple[int, Channel]:
     ours, theirs = Channel.pair()
     flush_output()
     pid = os.fork()
     if pid == 0:
         try:
-            ours.close()
+            for channel in (ours, *_reserve.values()):
+                channel.close()
+            _reserve.clear()
             body(theirs)
         finally:
             os._exit(127)
     theirs.close()
-    _early_task = pid, ours
+    return pid, ours
 
 
 def await_order(supervisor: Channel) -> None:
@@ -47,12 +83,6 @@ def await_order(supervisor: Channel) -> None:
     os.dup2(output, 1)
     os.close(output)
     os.close(nowhere)
-
-
-def tell_early_task(message: Message) -> None:
-    if _early_task is not None:
-        with contextlib.suppress(ConnectionError):
-            _early_task[1].send(message)
 
 
 def hear_early_task() -> Message | None:
@@ -78,12 +108,16 @@ def _take_early_task(order: Message) -> tuple[int, Channel] | None:
 def dismiss_early_task() -> None:
     global _early_task
     if _early_task is not None:
-        (pid, channel), _early_task = _early_task, None
-        with contextlib.suppress(ChildProcessError):  # it has been reaped, and the number may be another's
-            if os.waitpid(pid, os.WNOHANG)[0] == 0:
-                os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
-        channel.close()
+        _dismiss(*_early_task)
+    _early_task = None
+
+
+def _dismiss(pid: int, channel: Channel) -> None:
+    with contextlib.suppress(ChildProcessError):  # it has been reaped, and the number may be another's
+        if os.waitpid(pid, os.WNOHANG)[0] == 0:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+    channel.close()
 
 
 def _resource_tracker_pid() -> int | None:
@@ -161,6 +195,8 @@ class Children:
             os._exit(127)
 
     def start_reaper(self) -> None:
+        """For a task that takes its time. The reserve would only hold memory, and count as the task's."""
+        dismiss_reserve()
         self.reaper = self.reaper or descendants.Reaper(self.label, self._grace_s)
 
     def dismiss_reaper(self) -> None:
@@ -175,22 +211,23 @@ class Children:
         return ended
 
     def are_gone(self) -> bool:
+        """All but the reserve."""
         self._reap()
-        return not self._has_any
+        return not self._has_any or (bool(_reserve) and descendants.own_children() <= _reserve.keys())
 
     def remaining(self, has_neighbours: bool) -> set[int]:
         """With what a launcher has started for this node, and what dead nodes of the attempt have left on this host."""
         import psutil
 
-        self._reap()
-        if not self._has_any and not has_neighbours:
+        if self.are_gone() and not has_neighbours:
             return set()
         pids = descendants.own_and_abandoned(self.label)
         for child in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 if child.status() != psutil.STATUS_ZOMBIE:
                     pids.add(child.pid)
-        return pids - {self.reaper and self.reaper.pid, _resource_tracker_pid(), _early_task and _early_task[0]}
+        own = {self.reaper and self.reaper.pid, _resource_tracker_pid(), _early_task and _early_task[0], *_reserve}
+        return pids - own
 
     def _reap(self) -> None:
         while True:
@@ -202,6 +239,9 @@ class Children:
             self._has_any = True
             if pid == 0:
                 return
+            if pid in _reserve:
+                _reserve.pop(pid).close()
+                continue
             self.peak_rss_kb = max(self.peak_rss_kb, usage.ru_maxrss // (1024 if sys.platform == "darwin" else 1))
             self.cpu_s += usage.ru_utime + usage.ru_stime
             self._ended[pid] = os.waitstatus_to_exitcode(status)

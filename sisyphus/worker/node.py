@@ -28,7 +28,7 @@ from sisyphus.worker.watchdog import Rank, Teardown
 
 _EXIT_PATIENCE_S = 60  # for threads and exit handlers of a task whose method has returned
 _LAST_CHORE_S = 10
-_REAPER_AFTER_S = 0.1  # a shorter task is not worth another fork; the manager sweeps up after it
+SHORT_TASK_S = 0.1  # a shorter one is not worth the fork of a reaper; the manager sweeps up after it
 _LATECOMERS_PATIENCE_S = 3  # the node that failed first may be slow to say so
 _FIRST_TO_FAIL = "uphill: the node that failed first"
 _CONTROLLER_IS_DONE = "uphill: the controller is done"
@@ -190,7 +190,7 @@ class NodeProcesses:
         is_exiting = self._task_pid is not None and self._returned_at is not None
         is_young = self._task_pid is not None and self._children.reaper is None
         if is_young or is_exiting or self._failures or self._foreign:
-            return _REAPER_AFTER_S
+            return SHORT_TASK_S
         return self._teardown.look_at - time.monotonic() if self.ran_ranks else math.inf
 
     @property
@@ -242,7 +242,7 @@ class NodeProcesses:
             self._is_task_waiting = False
             with contextlib.suppress(ConnectionError):
                 self._channel.send({"succeeded": True})
-        if (self._task_pid is not None or self._own) and now - self._started_at >= _REAPER_AFTER_S:
+        if (self._task_pid is not None or self._own) and now - self._started_at >= SHORT_TASK_S:
             self._children.start_reaper()
         return self._result(now)
 

@@ -7,11 +7,13 @@ ends with that attempt.
 
 import argparse
 import contextlib
+import functools
 import marshal
 import os
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, NoReturn
 
 from sisyphus import global_settings as gs
@@ -23,7 +25,9 @@ from sisyphus.base.settings_files import ProcessState
 from sisyphus.engine import BackendEngine, EngineBase, own_backend
 from sisyphus.worker import children, main, start_up, task_process
 from sisyphus.worker.exit import exit_promptly, flush_output
+from sisyphus.worker.node import SHORT_TASK_S
 
+_LARGEST_RESERVE = 8
 _SETTINGS = [name for name, value in vars(gs).items() if name.isupper() and not callable(value)]
 _SUPERVISORS_HOOKS = ("get_task_id", "get_job_used_resources")
 
@@ -40,24 +44,34 @@ class _Borrowed(NamedTuple):
 
 def serve(request: Message, server: Channel) -> int:
     """Tells the server of each attempt's end but the last, whose status it returns."""
-    footprint = _footprint()
-    _fork_task(server)
-    while True:
-        status, is_free = _serve_one(request)
-        if not is_free or _footprint() != footprint:
-            return status
-        flush_output()
-        redirect_descriptors(os.devnull)  # by its output, a manager tells which task a worker has
-        try:
-            server.send({"status": status})
-        except OSError:
-            return status
-        _fork_task(server)
-        requests = server.receive(block=True)
-        if not requests:
-            children.dismiss_early_task()
-            return status
-        (request,) = requests
+    footprint, task = _footprint(), functools.partial(_become_task, server, os.getpid())
+    short_in_a_row = 0
+    descendants.inherit_orphans()
+    try:
+        while True:
+            began = time.monotonic()
+            status, is_free = _serve_one(request, task)
+            if not is_free or _footprint() != footprint or not _report(server, status):
+                return status
+            short_in_a_row = short_in_a_row + 1 if time.monotonic() - began < SHORT_TASK_S else 0
+            if not children.has_reserve():
+                children.fill_reserve(task, max(1, min(short_in_a_row, _LARGEST_RESERVE)))
+            if not (requests := server.receive(block=True)):
+                return status
+            (request,) = requests
+    finally:
+        children.dismiss_reserve()
+
+
+def _report(server: Channel, status: int) -> bool:
+    """False if the server is gone, or has no further use for this worker."""
+    flush_output()
+    redirect_descriptors(os.devnull)  # by its output, a manager tells which task a worker has
+    try:
+        server.send({"status": status})
+    except ConnectionError:
+        return False
+    return True
 
 
 def enter(request: Message) -> None:
@@ -74,14 +88,16 @@ def _footprint() -> tuple[int, int]:
     return len(sys.modules), threading.active_count()
 
 
-def _serve_one(request: Message) -> main.Served:
+def _serve_one(request: Message, task: Callable[[Channel], NoReturn]) -> main.Served:
     options, before = argparse.Namespace(**request["options"]), ProcessState.now()
     try:
-        children.tell_early_task(request)
+        while not children.take_from_reserve(request):
+            children.fill_reserve(task, 1)
         enter(request)
         measuring.start_anew()
         answer = children.hear_early_task()
         if not answer:
+            children.dismiss_reserve()
             start_up.load_settings()
             return main.supervise(options, start_up.activate_engine(options.engine))
         with _borrowing(_Borrowed(**answer)) as engine:
@@ -100,7 +116,8 @@ def _borrowing(borrowed: _Borrowed) -> Iterator[EngineBase]:
     change_environment(borrowed.env)
     os.chdir(borrowed.cwd)
     mask = os.umask(borrowed.umask)
-    yield BackendEngine(portable.rebuild(borrowed.backend))
+    gs.active_engine = BackendEngine(portable.rebuild(borrowed.backend))
+    yield gs.active_engine
     os.umask(mask)
     vars(gs).update(defaults)
     settings_files.start = None
@@ -109,31 +126,24 @@ def _borrowing(borrowed: _Borrowed) -> Iterator[EngineBase]:
 # In the task's process
 
 
-def _fork_task(server: Channel) -> None:
-    """Ahead of its request, so that nobody waits for the fork."""
-    resident = os.getpid()
-
-    def body(supervisor: Channel) -> NoReturn:
-        server.close()
-        descendants.die_with(resident)
-        end = task_process.begin()
-        requests = supervisor.receive(block=True)
-        if not requests:
-            os._exit(1)
-        (request,) = requests
-        options = argparse.Namespace(**request["options"])
-        try:
-            enter(request)
-            start_up.load_settings()
-            start_up.warn_of_missing_settings()
-            engine = start_up.activate_engine(options.engine)
-        except BaseException:
-            exit_promptly(1)  # the supervisor meets the same error, and reports it
-        supervisor.send(_to_lend(engine))
-        task_process.main(supervisor, options, end)
-
-    descendants.inherit_orphans()
-    children.fork_task_early(body)
+def _become_task(server: Channel, resident: int, supervisor: Channel) -> NoReturn:
+    """It is forked ahead of its request, and reads nothing of the user's until that has come."""
+    server.close()
+    descendants.die_with(resident)
+    end = task_process.begin()
+    if not (requests := supervisor.receive(block=True)):
+        os._exit(1)
+    (request,) = requests
+    options = argparse.Namespace(**request["options"])
+    try:
+        enter(request)
+        start_up.load_settings()
+        start_up.warn_of_missing_settings()
+        engine = start_up.activate_engine(options.engine)
+    except BaseException:
+        exit_promptly(1)  # the supervisor meets the same error, and reports it
+    supervisor.send(_to_lend(engine))
+    task_process.main(supervisor, options, end)
 
 
 def _to_lend(engine: EngineBase) -> Message:
