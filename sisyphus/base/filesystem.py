@@ -2,10 +2,11 @@
 
 import contextlib
 import errno
+import itertools
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import TypeVar
 
 from sisyphus.base.units import LARGEST_TEXT_FILE, LONGEST_LOG_TAIL
@@ -19,6 +20,7 @@ _CANNOT_LINK = (errno.EXDEV, errno.EMLINK, *NO_HARD_LINKS)
 _Result = TypeVar("_Result")
 BATCH = 1024  # few enough for the answers to be fresh when they are used
 FEWEST = 16
+CROWDED = 256  # names in a folder, from which on a listing costs more than a task should
 _PROBES = 4
 _SLOW_S = 0.0001  # on a local disk, threads would only get in each other's way
 _THREADS = 32
@@ -56,17 +58,26 @@ def rename_unless_taken(draft: str, path: str) -> None:
 def _drafted(path: str, data: bytes, durable: bool) -> Iterator[str]:
     draft = draft_name(path)
     try:
-        with open(draft, "xb") as file:
-            file.write(data)
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        try:
+            _write_all(descriptor, data)
             if durable:
-                file.flush()
-                os.fsync(file.fileno())
+                os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
         yield draft
     except BaseException as error:
         _discard(draft)
         if isinstance(error, OSError) and error.filename in (None, draft):
             error.filename, error.filename2 = path, None
         raise
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    """A file object would cost four more system calls than these small files need."""
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(descriptor, rest) :]
 
 
 def _discard(draft: str) -> None:
@@ -106,7 +117,7 @@ def read_published(path: str) -> bytes | None:
     pause = 0.001
     while True:
         try:
-            with open(path, "rb") as file:
+            with open(path, "rb", buffering=0) as file:
                 return file.read()
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ESTALE):
@@ -127,6 +138,30 @@ def listing(folder: str) -> frozenset[str]:
         return frozenset()
 
 
+class LookUps:
+    """In the place of a crowded folder's listing. A host may remember "not found", so doubt a name that is due."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def __contains__(self, name: object) -> bool:
+        try:
+            os.lstat(f"{self._folder}/{name}")
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
+
+
+def glance(folder: str, most: int = CROWDED) -> Container[str]:
+    """For asking after a few names, at a cost that does not grow with the folder, such as that of a large array."""
+    try:
+        with os.scandir(folder) as entries:
+            names = frozenset([entry.name for entry in itertools.islice(entries, most + 1)])
+    except (FileNotFoundError, NotADirectoryError):
+        return frozenset()
+    return names if len(names) <= most else LookUps(folder)
+
+
 def exists(path: str) -> bool:
     """Unlike os.path.exists, it does not take what is closed to us for absent."""
     try:
@@ -139,10 +174,10 @@ def exists(path: str) -> bool:
 
 
 def is_visible(path: str) -> bool:
-    """Whether `path` exists, found out without teaching this host's cache that it does not."""
+    """Whether `path` exists. Unless its folder is crowded, this host's cache does not learn that it does not."""
     folder, name = os.path.split(path.rstrip("/"))
     try:
-        if name not in ("", ".", "..") and name not in listing(folder or "."):
+        if name not in ("", ".", "..") and name not in glance(folder or "."):
             return False
     except PermissionError:
         pass  # a folder that may be entered but not listed
@@ -222,8 +257,11 @@ def make_subfolder(path: str) -> None:
 
 def append_line(path: str, line: str) -> None:
     try:
-        with open(open_for_append(path), "a", encoding="utf-8", errors="replace") as file:
-            file.write(line + "\n")
+        descriptor = open_for_append(path)
+        try:
+            _write_all(descriptor, f"{line}\n".encode(errors="replace"))
+        finally:
+            os.close(descriptor)
     except OSError as error:
         error.filename = path  # a failed write names none
         raise

@@ -6,7 +6,7 @@ import contextlib
 import os
 import stat
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from sisyphus import global_constants as names
@@ -54,8 +54,8 @@ class JobFolder:
     def exists(self) -> bool:
         return os.path.isdir(self.path)
 
-    def is_finished(self, listed: frozenset[str] | None = None) -> bool:
-        listed = self.names() if listed is None else listed
+    def is_finished(self, listed: Container[str] | None = None) -> bool:
+        listed = filesystem.glance(self.path) if listed is None else listed
         return names.JOB_FINISHED_MARKER in listed or names.JOB_FINISHED_ARCHIVE in listed
 
     def has_finished_tasks(self, listed: frozenset[str]) -> bool:
@@ -65,7 +65,7 @@ class JobFolder:
         return any(name.startswith(("submit_log.", "log.", "finished.")) for name in listed)
 
     def has_archive(self) -> bool:
-        return names.JOB_FINISHED_ARCHIVE in self.names()
+        return names.JOB_FINISHED_ARCHIVE in filesystem.glance(self.path)
 
     def is_cleaned(self) -> bool:
         listed = self.names()
@@ -102,9 +102,9 @@ class JobFolder:
     def histories(self, task_name: str, task_ids: Iterable[int]) -> dict[int, History]:
         """The histories of many ids for the price of one listing, plus the attempts of those that have any."""
         files = [self.task(task_name, task_id) for task_id in task_ids]
-        if len(files) == 1:
-            return {files[0].task_id: files[0].history()}
-        listed = self.names()
+        listed = None if len(files) == 1 else filesystem.glance(self.path, filesystem.CROWDED * len(files))
+        if listed is None or isinstance(listed, filesystem.LookUps):  # a few ids of many
+            return {one.task_id: one.history() for one in files}
         private = filesystem.listing(f"{self.path}/{PRIVATE}")
         unfinished = [one for one in files if one.name(task_files.FINISHED) not in listed]
         attempts = {one.task_id: one.attempts() for one in unfinished if one.has_records(private)}
@@ -213,8 +213,9 @@ class JobFolder:
         return not all(os.path.lexists(f"{folder}/{name}") for name in shown)
 
     def output_sizes(self) -> OutputSizes | None:
+        path = f"{self.path}/{_OUTPUT_SIZES}"
         with versioned_json.passing_over_newer():
-            return versioned_json.read_flat(f"{self.path}/{_OUTPUT_SIZES}", OutputSizes)
+            return versioned_json.read_flat(path, OutputSizes) if filesystem.is_visible(path) else None
         return None
 
     def output_may_still_appear(self, name: str, lag_s: float) -> bool:

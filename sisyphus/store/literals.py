@@ -3,15 +3,18 @@
 import ast
 import contextlib
 import gzip
+import math
 import os
 import pickle
+import re
 import zlib
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from sisyphus.base import notices
 from sisyphus.base.errors import UserError, UserTypeError
-from sisyphus.base.filesystem import age_s, read_published, write_atomically
+from sisyphus.base.filesystem import age_s, append_line, read_published, write_atomically
 from sisyphus.base.units import from_numpy
 from sisyphus.base.versioned_json import warn_of_damage
 from sisyphus.store.records import Rqmt
@@ -20,6 +23,7 @@ GZIP_ERRORS = (EOFError, gzip.BadGzipFile, zlib.error)
 _GZIP_MAGIC = b"\x1f\x8b"
 _PICKLE_PROTOCOL = 4  # readable by every Python that a worker's container may hold
 _USAGE_SETTLES_S = 60  # while a worker keeps rewriting the file, another host may see a part of it
+_LONG_SUBMIT_LOG = 8192
 SUBMISSION_NOTES = ("engine_name", "engine_info", "completed_fraction")
 _REMEDY = "Restore the file, or run the job that made it again."
 
@@ -30,14 +34,14 @@ class Damaged(UserError, EOFError):
 
 def as_literal(value: Any) -> Any:
     """The original crashes on a line that is no literal, so anything else is recorded as text."""
+    if value is None or type(value) in (str, int, bool) or (type(value) is float and math.isfinite(value)):
+        return value
     if isinstance(value, dict):
         return {as_literal(key): as_literal(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(as_literal(item) for item in value)
     value = from_numpy(value)
-    if value is None or type(value) in (str, int, bool) or parse_literal(repr(value)) is not None:
-        return value
-    return str(value)
+    return value if parse_literal(repr(value)) is not None else str(value)
 
 
 def parse_literal(text: str) -> Any:
@@ -47,10 +51,11 @@ def parse_literal(text: str) -> Any:
         return None
 
 
-def read_submit_log(path: str) -> dict[int, list[Rqmt]]:
-    """Each task id's submissions, oldest first. Damaged lines are skipped."""
+def read_submit_log(path: str, only: int | None = None) -> dict[int, list[Rqmt]]:
+    """Each task id's submissions, oldest first. Damaged lines are skipped. Ids other than `only` may be left out."""
     by_id: dict[int, list[Rqmt]] = defaultdict(list)
-    for line in (read_published(path) or b"").decode(errors="replace").splitlines():
+    text = (read_published(path) or b"").decode(errors="replace")
+    for line in text.splitlines() if only is None or len(text) < _LONG_SUBMIT_LOG else _lines_of(only, text):
         match parse_literal(line):
             case ([*task_ids], dict(entry)) if all(isinstance(task_id, int) for task_id in task_ids):
                 for task_id in task_ids:
@@ -60,11 +65,26 @@ def read_submit_log(path: str) -> dict[int, list[Rqmt]]:
     return dict(by_id)
 
 
+def _lines_of(task_id: int, text: str) -> Iterator[str]:
+    """Those that name the id, as if they named no other. To parse all would cost each item the size of its array."""
+    for found in re.finditer(rf"{task_id}(?<=[\[ ]{task_id})[,\]]", text):
+        start = text.rfind("\n", 0, found.start()) + 1
+        end_of_ids = text.find("]", start)
+        if end_of_ids > found.start():
+            end = text.find("\n", end_of_ids)
+            yield f"([{task_id}{text[end_of_ids : None if end < 0 else end]}"
+
+
 def add_to_submit_log(path: str, task_ids: list[int], entry: Rqmt) -> None:
+    """A short log is replaced whole. For a long one, that would cost each id the size of its array."""
+    line = repr((task_ids, as_literal(entry)))
     before = read_published(path) or b""
     if before and not before.endswith(b"\n"):
-        before += b"\n"
-    write_atomically(path, before + f"{(task_ids, as_literal(entry))!r}\n".encode())
+        line = f"\n{line}"
+    if len(before) < _LONG_SUBMIT_LOG:
+        write_atomically(path, before + f"{line}\n".encode())
+    else:
+        append_line(path, line)
 
 
 def read_usage(path: str) -> dict[str, Any]:

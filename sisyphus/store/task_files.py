@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from sisyphus.base import copies, filesystem, versioned_json
@@ -149,23 +149,23 @@ class TaskFiles:
             return History(finished=True, started=True, attempts=attempts)
         if fresh and any(attempt.claim for attempt in attempts):
             filesystem.refresh(self.job_folder)
-        names = filesystem.listing(self.job_folder)
-        if marker is not None and self.name(marker) not in names:
-            filesystem.refresh(self.job_folder)  # a stale listing must not pass for a marker deleted by hand
+        names = filesystem.glance(self.job_folder)
+        if any(self.name(kind) not in names for kind in _due_files(last, isinstance(names, filesystem.LookUps))):
+            filesystem.refresh(self.job_folder)  # a stale cache must not pass for a file deleted by hand
             names = filesystem.listing(self.job_folder)
-        return self.history_from(names, submissions_of(self.job_folder, self.task_name, names), attempts)
+        return self.history_from(names, submissions_of(self.job_folder, self.task_name, names, self.task_id), attempts)
 
     def refresh_records(self) -> None:
         filesystem.refresh(self.records_folder)
 
     def history_from(
-        self, names: frozenset[str], submissions: dict[int, list[Rqmt]], attempts: Sequence[Attempt] = ()
+        self, names: Container[str], submissions: dict[int, list[Rqmt]], attempts: Sequence[Attempt] = ()
     ) -> History:
         failed_tries = 0
         while os.path.basename(self._failed_log(failed_tries + 1)) in names:
             failed_tries += 1
         return History(
-            finished=not names.isdisjoint((self.name(FINISHED), JOB_FINISHED_MARKER, JOB_FINISHED_ARCHIVE)),
+            finished=any(name in names for name in (self.name(FINISHED), JOB_FINISHED_MARKER, JOB_FINISHED_ARCHIVE)),
             error=self.name(ERROR) in names,
             started=self.name("log") in names,
             failed_tries=failed_tries,
@@ -242,7 +242,7 @@ class TaskFiles:
         return filesystem.written_at(submit_log(self.job_folder, self.task_name)) > filesystem.written_at(self.log)
 
     def is_stopped(self) -> bool:
-        return self.name(STOPPED) in filesystem.listing(self.job_folder)
+        return self.name(STOPPED) in filesystem.glance(self.job_folder)
 
     def stop_signal(self) -> str | None:
         """How the user wants it stopped: "USR1", "KILL", or any other text for SIGTERM."""
@@ -370,6 +370,18 @@ class TaskFiles:
         return f"{self.log}.error.{number:02d}"
 
 
+def _due_files(last: Attempt | None, is_crowded: bool) -> list[str]:
+    """What the records say is in the job's folder. A crowded one is not listed, so more of it needs this check."""
+    if last is None or (is_crowded and last.reopened):
+        return []
+    due = [last.verdict.marker] if last.verdict is not None and last.verdict.marker is not None else []
+    if is_crowded and last.claim is not None and last.claim.allocation:
+        due.append("log")
+    if is_crowded and last.stopped:
+        due.append(STOPPED)
+    return due
+
+
 def attempt_numbers(names: Iterable[str]) -> list[int]:
     return sorted({int(match[1]) for match in map(_NUMBERED.fullmatch, names) if match})
 
@@ -378,6 +390,9 @@ def submit_log(job_folder: str, task_name: str) -> str:
     return f"{job_folder}/submit_log.{task_name}"
 
 
-def submissions_of(job_folder: str, task_name: str, names: frozenset[str]) -> dict[int, list[Rqmt]]:
+def submissions_of(
+    job_folder: str, task_name: str, names: Container[str], task_id: int | None = None
+) -> dict[int, list[Rqmt]]:
+    """With a `task_id`, those of the other ids may be missing."""
     path = submit_log(job_folder, task_name)
-    return literals.read_submit_log(path) if os.path.basename(path) in names else {}
+    return literals.read_submit_log(path, task_id) if os.path.basename(path) in names else {}

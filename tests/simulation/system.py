@@ -13,6 +13,7 @@ import sys
 import tarfile
 import threading
 import time
+from types import SimpleNamespace
 
 from greenlet import getcurrent
 
@@ -31,7 +32,7 @@ world = None  # the one that is running
 _READS = ("listdir", "stat", "lstat", "access", "readlink")
 _CHANGES = ("mkdir", "unlink", "remove", "rmdir")
 _CHANGES_OF_THE_SECOND_PATH = ("link", "symlink", "rename", "replace")
-_NOT_SIMULATED = ("scandir", "utime", "chmod", "truncate", "statvfs")
+_NOT_SIMULATED = ("utime", "chmod", "truncate", "statvfs")
 _READ_WEIGHT, _WRITE_WEIGHT, _LINK_WEIGHT = 0.3, 2, 10  # faults seek out the calls that matter
 
 _open_files = {}
@@ -155,6 +156,10 @@ class _File:
         self.close()
 
 
+def _scan(path):
+    return contextlib.nullcontext(SimpleNamespace(name=name) for name in os.listdir(path))
+
+
 def _install_files():
     for names, weight in ((_READS, _READ_WEIGHT), (_CHANGES, _WRITE_WEIGHT)):
         for name in names:
@@ -165,6 +170,7 @@ def _install_files():
         _divert_by_path(name, lambda to, source, n=name, w=weight, r=resolve: _call(n, w, to, r(source)), position=1)
     for name in _NOT_SIMULATED:
         _divert_by_path(name, lambda *_, name=name, **__: world.kernel.fail("the simulation", f"it lacks os.{name}"))
+    _divert_by_path("scandir", _scan)
     _divert_by_path("open", lambda path, flags, mode=0: _File(path, flags).fileno())
     by_descriptor = {
         "close": _File.close,

@@ -59,6 +59,7 @@ def cache_listing(monkeypatch, folder):
     """This host keeps the folder's present listing until it writes there."""
     cached, listing = {folder: filesystem.listing(folder)}, filesystem.listing
     monkeypatch.setattr(filesystem, "listing", lambda folder: cached.get(folder) or listing(folder))
+    monkeypatch.setattr(filesystem, "glance", filesystem.listing)
     monkeypatch.setattr(filesystem, "refresh", lambda folder: cached.pop(folder, None))
 
 
