@@ -11,7 +11,7 @@ from typing import Any
 
 from sisyphus import global_settings as gs
 from sisyphus.backend import containers
-from sisyphus.base.errors import BadValue, excerpt
+from sisyphus.base.errors import BadValue, CannotStart, excerpt
 from sisyphus.base.invocation import BRIDGE_SCRIPT
 from sisyphus.base.process import host_name
 from sisyphus.base.settings_files import work_dir_path
@@ -100,7 +100,10 @@ def _has_packages(folder: str) -> bool:
 
 def activated(env: Mapping[str, str], python: str) -> dict[str, str]:
     """Its programs come first on PATH, and every Python that the task starts can import Uphill."""
-    programs = os.path.dirname(python)
+    found = shutil.which(python)
+    if found is None:
+        raise CannotStart(f"The task's Python {python} is missing on {host_name()}. Put it on a shared filesystem.")
+    programs = os.path.dirname(found)
     prefix = os.path.dirname(programs)
     own = {name: prefix for name, mark in _MARKS.items() if os.path.exists(f"{prefix}/{mark}")}
     for name, first in (("PATH", programs), ("PYTHONPATH", os.path.dirname(BRIDGE_SCRIPT))):

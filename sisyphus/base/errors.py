@@ -28,6 +28,10 @@ class UserError(Exception):
     """The message says what is wrong, why and what to do. It needs no traceback of ours."""
 
 
+class CannotStart(UserError):
+    """Something that a task needs is missing on its host, and another try would miss it too."""
+
+
 class UserTypeError(UserError, TypeError):
     pass
 

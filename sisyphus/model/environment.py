@@ -8,7 +8,7 @@ from typing import Any
 
 from sisyphus import global_settings as gs
 from sisyphus.base import invocation, masking, notices, visible_gpus
-from sisyphus.base.errors import BadValue, UserError
+from sisyphus.base.errors import BadValue, CannotStart, UserError
 from sisyphus.base.process import host_name
 
 
@@ -95,7 +95,7 @@ def _passed_value(key: str, inherited: Mapping[str, str]) -> str:
     try:
         return inherited[key]
     except KeyError:
-        raise UserError(
+        raise CannotStart(
             f"The job passes on {key}, which its worker on {host_name()} did not get. {remedy_for_unset(key)}"
         ) from None
 

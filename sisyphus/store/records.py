@@ -158,7 +158,7 @@ class Outcome(NamedTuple):
     hung: bool = False
     faulty_host: str | None = None  # by one of the user's rules
     resizing: bool = False  # it stopped to go on with another number of nodes
-    lasting: bool = False  # its worker could not start, and the next could not either
+    lasting: bool = False  # the task could not start, and would not at another try
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "Outcome":

@@ -19,7 +19,7 @@ from sisyphus.attempts.logs import redirect_output
 from sisyphus.backend import Resources, containers, interpreters
 from sisyphus.backend.adapter import active_node
 from sisyphus.base import descendants, filesystem, settings_files, units
-from sisyphus.base.errors import UserError, describe_exception
+from sisyphus.base.errors import CannotStart, UserError, describe_exception
 from sisyphus.base.ipc import Channel, Message
 from sisyphus.base.versioned_json import build, plain
 from sisyphus.engine import EngineBase
@@ -229,6 +229,8 @@ def _outcome_of(error: BaseException, log: str | None) -> Outcome:
         return Outcome(Cause.INTERRUPTED, "it received SIGINT")
     if isinstance(error, subprocess.CalledProcessError) and error.returncode in KILLED:
         return Outcome(Cause.INTERRUPTED, "a command was killed, probably for using too much memory", None, True)
+    if isinstance(error, CannotStart):
+        return Outcome(Cause.NOT_RUN, detail, lasting=True)
     return Outcome(Cause.NOT_RUN if isinstance(error, FileEdited) else Cause.FAILED, detail)
 
 

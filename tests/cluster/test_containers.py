@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from contracts.engine_contract import steps
+from support.environment_lab import bare_environment
 from support.harness import LOCAL_SETTINGS
 from support.images import PYXIS, build_image
 from support.slurm_site import slurm
@@ -46,6 +47,22 @@ def test_a_task_runs_inside_its_image_on_every_node(site, image, engine):
     with open("/etc/debian_version") as outside_input:
         assert [row[:5] for row in seen] == [["tiny", False, outside_input.read(), "tiny", "$(odd) 'text"]] * 2
     assert all(row[5].isdigit() for row in seen)
+
+
+def test_another_python_and_a_passed_variable_reach_the_inside(site, image):
+    bare = bare_environment(site)
+    shutil.copy(image, site / "tiny.sif")
+    action = f"note(json.dumps([{WHICH}, sys.prefix, os.environ['HF_TOKEN']]))"
+    steps(
+        site,
+        f"""
+        job = Step("a", action={action!r}, rqmt={{"image": "tiny.sif", "python": "bare"}})
+        job.pass_env("HF_TOKEN")
+        tk.register_output("a", job.out)
+        """,
+    )
+    site.manager(env={"HF_TOKEN": "made up"})
+    assert json.loads(site.runs()[1]) == ["tiny", str(bare), "made up"]
 
 
 @pytest.mark.parametrize("launcher", ["direct", pytest.param("srun", marks=pytest.mark.slow)])

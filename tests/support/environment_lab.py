@@ -1,5 +1,6 @@
 """Stories about another Python and about secrets, which every engine must bear out."""
 
+import contextlib
 import gzip
 import json
 import os
@@ -103,12 +104,13 @@ def files_with(text, folder):
 
     found = []
     for file in (Path(parent, name) for parent, _, names in os.walk(folder) for name in names):
-        if file.is_file() and holds(file.read_bytes()):
-            found.append(file)
-        elif file.name.endswith(".tar.gz") and file.is_file():
-            with tarfile.open(file) as archive:
-                members = [one for one in archive if one.isfile()]
-                found += [file / one.name for one in members if holds(archive.extractfile(one).read())]
+        with contextlib.suppress(FileNotFoundError):  # a running task's draft
+            if file.is_file() and holds(file.read_bytes()):
+                found.append(file)
+            elif file.name.endswith(".tar.gz"):
+                with tarfile.open(file) as archive:
+                    members = [one for one in archive if one.isfile()]
+                    found += [file / one.name for one in members if holds(archive.extractfile(one).read())]
     return found
 
 

@@ -1,5 +1,6 @@
 """rqmt["python"]: a task under another environment's interpreter."""
 
+import shutil
 import sys
 
 from contracts.engine_contract import steps
@@ -60,9 +61,42 @@ def test_an_unusable_python_is_refused_before_submission_and_each_is_asked_once(
 
 def test_a_python_that_is_gone_when_the_task_starts_fails_it_once(setup):
     setup.write("env/python", f'#!/bin/sh\nrm "$0"\nexec "{sys.executable}" "$@"\n').chmod(0o755)
-    steps(setup, 'tk.register_output("a", Step("a", resume="run", rqmt={"python": "env/python"}).out)')
-    assert "env/python: No such file or directory" in setup.manager(status=1)
-    assert len(setup.submissions("Step")) == 1
+    shutil.copy(setup / "env/python", setup / "env/ranks")
+    setup.write("train.py")
+    steps(
+        setup,
+        """
+        from sisyphus.jobs import Recovery, TrainingJob
+
+        tk.register_output("a", Step("a", resume="run", rqmt={"python": "env/python"}).out)
+        tk.register_output("t", TrainingJob("train.py", rqmt={"python": "env/ranks"}, recover=Recovery()).out_dir)
+        """,
+    )
+    output = setup.manager(status=1)
+    assert "env/python: No such file or directory" in output and "env/ranks is missing on" in output
+    assert len(setup.submissions("Step")) == len(setup.submissions("TrainingJob")) == 1
+    assert "Restarting" not in (setup.job("TrainingJob") / "log.run.1").read_text()
+
+
+def test_an_environment_may_be_another_jobs_output(setup):
+    setup.recipe("""
+        from sisyphus.jobs import function_job
+
+        @function_job
+        def make(*, out_dir):
+            subprocess.run([sys.executable, "-m", "venv", "--without-pip", out_dir], check=True)
+
+        @function_job
+        def use(environment):
+            return os.path.samefile(sys.prefix, environment)
+    """)
+    setup.config("""
+        folder = make().out_dir
+        tk.register_output("same", use(folder).update_rqmt("run", {"python": folder}).out)
+    """)
+    assert "2 jobs would run" in setup.sis("plan", "config.py")
+    setup.manager()
+    assert (setup / "output/same").read_text() == "True\n"
 
 
 def test_a_wrapper_without_uphill_fails_once(setup):

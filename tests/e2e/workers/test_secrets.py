@@ -3,12 +3,32 @@
 from contracts.engine_contract import steps
 from support import environment_lab as lab
 from support.environment_lab import SECRET
+from support.harness import wait_until
 from support.web_lab import Client
 
 
 def test_a_passed_variable_arrives_and_is_written_nowhere(setup):
     lab.pass_a_secret(setup)
     lab.the_secret_arrives_and_is_written_nowhere(setup)
+
+
+def test_what_spares_are_told_of_a_rank_lacks_a_passed_value(setup):
+    setup.write("train.py", f"import os, time\nwhile not os.path.exists({str(setup / 'go')!r}): time.sleep(0.01)")
+    steps(
+        setup,
+        """
+        from sisyphus.jobs import Recovery, TrainingJob
+
+        job = TrainingJob("train.py", spare_nodes=1, recover=Recovery(standby=True))
+        job.pass_env("HF_TOKEN")
+        tk.register_output("t", job.out_dir)
+        """,
+    )
+    manager = setup.start_manager(env={"HF_TOKEN": SECRET})
+    wait_until(lambda: lab.files_with('"imports"', setup / "work"))
+    assert lab.files_with(SECRET, setup.path) == []
+    setup.write("go")
+    manager.wait()
 
 
 def test_an_unset_variable_is_refused_before_submission_and_a_value_is_not_repeated(setup):
