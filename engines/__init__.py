@@ -5,12 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 from sisyphus.engine import EngineSelector
 
-__all__ = ["EngineSelector", "HostsEngine", "LocalEngine", "Partition", "RayEngine", "SlurmEngine", "SonOfGridEngine"]
+__all__ = [
+    "EngineSelector",
+    "HostsEngine",
+    "LocalEngine",
+    "Partition",
+    "Pool",
+    "RayEngine",
+    "SlurmEngine",
+    "SonOfGridEngine",
+]
 
 if TYPE_CHECKING:
     from sisyphus.engines.hosts.engine import HostsEngine
     from sisyphus.engines.local.engine import LocalEngine
     from sisyphus.engines.partitions import Partition
+    from sisyphus.engines.pool.pool import Pool
     from sisyphus.engines.ray.engine import RayEngine
     from sisyphus.engines.sge.engine import SonOfGridEngine
     from sisyphus.engines.slurm.engine import SlurmEngine
@@ -19,6 +29,7 @@ else:
         "HostsEngine": "hosts.engine",
         "LocalEngine": "local.engine",
         "Partition": "partitions",
+        "Pool": "pool.pool",
         "RayEngine": "ray.engine",
         "SlurmEngine": "slurm.engine",
         "SonOfGridEngine": "sge.engine",

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from sisyphus.backend.values import Finding, error, ok, warning
 from sisyphus.base import units
+from sisyphus.base.errors import UserError
 from sisyphus.engines.batch import requests
 from sisyphus.engines.batch.engine import BatchBackend
 from sisyphus.engines.partitions import Partition, has_gpus, limit_of
@@ -47,6 +48,21 @@ def try_submitting(backend: BatchBackend, partition: Partition | None) -> Findin
     if partition is None:
         return ok(f"{backend.scheduler.name} would take a job with the default requirements.")
     return ok(f"Partition {partition.name} is as declared, and would take a job.")
+
+
+def try_pools(backend: BatchBackend) -> Iterator[Finding]:
+    for number, pool in enumerate(backend.pooled.choice.declared, 1):
+        try:
+            options = backend.pooled.choice.placed(pool).options
+        except UserError as refusal:
+            yield error(f"Every task would be refused, because {refusal}", "Correct pool= in settings.py.")
+            continue
+        reply = backend.ask([*backend.dry_run, *options], "#!/bin/sh\ntrue\n")
+        if reply.status == 0:
+            yield ok(f"{backend.scheduler.name} would take an allocation of pool {number}.")
+        else:
+            text = f"{backend.scheduler.name} would refuse an allocation of pool {number}: {reply.text.rstrip('.')}."
+            yield warning(text, "Its tasks would become jobs of their own. Make the Pool fit on one node.")
 
 
 def silence(backend: BatchBackend, said: str) -> Finding:

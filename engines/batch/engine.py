@@ -5,6 +5,8 @@ from __future__ import annotations
 import abc
 import dataclasses
 import functools
+import json
+import math
 import numbers
 import os
 import shutil
@@ -17,10 +19,13 @@ from sisyphus.backend import (
     Answer,
     Backend,
     DeferSubmission,
+    Ending,
     Handle,
     NodeEnvironment,
+    Placement,
     Preview,
     QueueState,
+    Request,
     Resources,
     Submission,
 )
@@ -47,6 +52,10 @@ from sisyphus.engines.batch.scheduler import (
 )
 from sisyphus.engines.batch.submissions import Member, Submissions
 from sisyphus.engines.partitions import VARIABLE, Partition, has_gpus, read_partitions
+from sisyphus.engines.pool import node as pool_node
+from sisyphus.engines.pool.packing import Size
+from sisyphus.engines.pool.pool import Pools, listed
+from sisyphus.engines.pool.tasks import PooledTasks, is_pooled
 
 Partitions = Iterable[Partition] | str | os.PathLike[str] | None
 
@@ -85,7 +94,10 @@ def check_positive(engine: BatchEngine, **arguments: object) -> None:
 
 
 class BatchBackend(Backend):
-    """Submits each task as a job array, and finds it again by its tag."""
+    """Submits each task as a job array, and finds it again by its tag. Or it hands the task to a pool.
+
+    The methods that end in `_alone` are about a job of the scheduler's: a task's own, or a pool's allocation.
+    """
 
     scheduler: ClassVar[Dialect]
     dry_run: ClassVar[list[str]]  # the command that only says whether a job would be taken
@@ -98,6 +110,8 @@ class BatchBackend(Backend):
         env: Mapping[str, Any] | None,
         max_queued: int | None,
         max_submit_rate: float | None,
+        pool: Pools = None,
+        largest_bundle: int = 1,
     ) -> None:
         check_positive(engine, max_queued=max_queued, max_submit_rate=max_submit_rate)
         self.engine = engine
@@ -109,6 +123,8 @@ class BatchBackend(Backend):
         self._pace = max_queued, max_submit_rate
         self._node: BatchNode | None = None  # only in a worker: a manager may itself run in somebody's job
         self._others: Mapping[str, BatchBackend] = {}  # for further clusters, by name
+        self.largest_bundle = largest_bundle
+        self.watcher = self.pooled = PooledTasks(self, listed(pool, type(engine).__name__), largest_bundle > 1)
         self._begin()
 
     def _begin(self) -> None:
@@ -125,6 +141,20 @@ class BatchBackend(Backend):
 
     @abc.abstractmethod
     def with_partitions(self, rqmt: Rqmt, chosen: Sequence[Partition]) -> Rqmt: ...
+
+    @abc.abstractmethod
+    def place_alone(self, request: Request) -> Placement: ...
+
+    @abc.abstractmethod
+    def ending_alone(self, handle: Handle) -> Ending: ...
+
+    @abc.abstractmethod
+    def granted(self, resources: Resources) -> Size:
+        """The limits that a job of its own would have."""
+
+    def bundle_size(self, resources: Resources, cluster: str | None) -> int:
+        """How many such tasks may run in turn in one allocation."""
+        return 1
 
     @abc.abstractmethod
     def _new_node(self) -> BatchNode: ...
@@ -161,10 +191,12 @@ class BatchBackend(Backend):
     # Before submission
 
     def start(self) -> None:
+        self.pooled.is_managing = True
         for backend in (self, *self._others.values()):
             backend.queue.in_background = True
 
     def stop(self) -> None:
+        self.pooled.stop()
         for backend in (self, *self._others.values()):
             backend.queue.in_background = False
 
@@ -183,8 +215,12 @@ class BatchBackend(Backend):
         own = next((one.env for one in self.partitions() if one.name == partition), {})
         return {**self.env, **{key: str(value) for key, value in own.items()}}
 
+    def place(self, request: Request) -> Placement:
+        return self.pooled.place(request, self.place_alone(request))
+
     def render(self, submission: Submission) -> Preview:
         try:
+            submission = self.pooled.allocation_for(submission) or submission
             offset, first = self._first_part(submission, sorted(submission.task_ids))
             command = self._command(first, Tag("0", offset, [key_of(self._work_dir, submission.name)]))
         except DeferSubmission:
@@ -194,6 +230,8 @@ class BatchBackend(Backend):
         return Preview(command.argv, script=command.script, place=",".join(names), env=env)
 
     def room(self, submission: Submission) -> Sequence[int]:
+        if self.pooled.pool_of(submission):
+            return submission.task_ids
         there, task_ids = self._on(submission.cluster), list(submission.task_ids)
         room = int(min(there.submissions.room(_account(submission.resources)), len(task_ids)))
         return there._first_part(submission, task_ids[:room])[1].task_ids if room else []
@@ -201,13 +239,20 @@ class BatchBackend(Backend):
     # Submission
 
     def submit(self, submission: Submission) -> Any:
+        if pool := self.pooled.pool_of(submission):
+            return self.pooled.add([submission], pool)[0]
+        self.pooled.forget(submission)
         return self._on(submission.cluster)._submit_arrays(submission)
+
+    def submit_bundle(self, submissions: Sequence[Submission]) -> list[Any]:
+        pool = self.pooled.pool_of(submissions[0])
+        return self.pooled.add(submissions, pool) if pool else super().submit_bundle(submissions)
 
     def _submit_arrays(self, submission: Submission) -> list[tuple[list[int], str]]:
         name = submission.name
         accepted = self.submissions.found([(name, task_id) for task_id in submission.task_ids])
         while rest := sorted(task_id for task_id in submission.task_ids if (name, task_id) not in accepted):
-            first, command = self.prepare(submission, rest)
+            first, command = self._prepare(submission, rest)
             try:
                 accepted |= self._send(command, [(name, task_id) for task_id in first.task_ids], submission.resources)
             except UserError:
@@ -226,7 +271,7 @@ class BatchBackend(Backend):
         offset, ids = self._first_array(task_ids[:1] if submission.resources.chain > 1 else task_ids)
         return offset, dataclasses.replace(submission, task_ids=ids)
 
-    def prepare(self, submission: Submission, task_ids: list[int]) -> tuple[Submission, Command]:
+    def _prepare(self, submission: Submission, task_ids: list[int]) -> tuple[Submission, Command]:
         offset, first = self._first_part(submission, task_ids)
         command = self._command(first, self.submissions.tag(offset, [key_of(self._work_dir, submission.name)]))
         self._keep_script(first, command)
@@ -248,6 +293,12 @@ class BatchBackend(Backend):
     # After submission
 
     def poll(self, handle: Handle) -> Answer:
+        return self.pooled.poll(handle) or self.poll_alone(handle)
+
+    def ending(self, handle: Handle) -> Ending:
+        return self.pooled.ending(handle) if is_pooled(handle) else self.ending_alone(handle)
+
+    def poll_alone(self, handle: Handle) -> Answer:
         """The queue is asked once per WAIT_PERIOD_BETWEEN_CHECKS, however often this is called."""
         there = self._looking_for(handle)
         return there._poll_submission(handle) if handle.allocation is None else there._poll_allocation(handle)
@@ -309,7 +360,7 @@ class BatchBackend(Backend):
         return known.get((of_array, handle.task_id)) or known.get((in_bundle, None), [])
 
     def _keys(self, handle: Handle) -> tuple[str, str]:
-        """By which the tag of an array, and that of a bundle, would name this id."""
+        """By which the tag of an array, and that of an earlier release's bundle, would name this id."""
         work_dir = handle.work_dir or self._work_dir
         return key_of(work_dir, handle.name), key_of(work_dir, handle.name, handle.task_id)
 
@@ -344,6 +395,9 @@ class BatchBackend(Backend):
         return seen.setdefault(allocation, now)
 
     def cancel(self, handles: Sequence[Handle]) -> None:
+        self.cancel_alone(self.pooled.cancel(handles))
+
+    def cancel_alone(self, handles: Sequence[Handle]) -> None:
         by_backend: dict[BatchBackend, list[Handle]] = {}
         for handle in handles:
             by_backend.setdefault(self._looking_for(handle), []).append(handle)
@@ -369,14 +423,15 @@ class BatchBackend(Backend):
             raise UserError(f"{self.scheduler.name} did not cancel {name}: {reply.text}. Try again, or use {command}.")
 
     def _serves_others(self, entry: QueueEntry) -> bool:
-        """Such a bundle goes on. The marker of a stopped member ends its worker, or turns it away."""
+        """An earlier release's bundle goes on. The marker of a stopped member ends its worker, or turns it away."""
         return entry.tag is not None and entry.tag.offset is None and not self._given_up.issuperset(entry.tag.keys)
 
     # In a worker
 
-    def node(self) -> BatchNode:
+    def node(self) -> NodeEnvironment:
         self._node = self._node or self._new_node()
-        return self._node
+        told = self.inherited.get(pool_node.VARIABLE)
+        return pool_node.PooledNode(self._node, pool_node.Told(*json.loads(told))) if told else self._node
 
     def own_start(self) -> Start | None:
         allocation = None if self._node is None else self._node.allocation()
@@ -417,6 +472,11 @@ class BatchNode(NodeEnvironment):
 
     def _ends_by_itself(self, start: Start, workers: int) -> bool:
         return workers == 1 and self._backend.own_start() == start
+
+
+def whole_gigabytes(resources: Resources) -> int:
+    """As both schedulers are asked for it. 0 if the task names no `mem`."""
+    return max(1, math.ceil(resources.mem)) if "mem" in resources else 0
 
 
 def passed_on() -> dict[str, str]:

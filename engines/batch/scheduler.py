@@ -26,6 +26,7 @@ _DROPPED_PREFIXES = ("SLURM_", "SLURMD_", "SRUN_", "SQUEUE_", "SACCT_", "SINFO_"
 _DROPPED = (
     *("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "SBATCH_WAIT"),
     *("UPHILL_CONTEXT", "UPHILL_SENDS_WARNING", "UPHILL_EARLIER_JOBS", "UPHILL_END_TIME", "SGE_LONG_QNAMES"),
+    "UPHILL_POOLED",
     "SBATCH_CPUS_PER_GPU",  # beside our --cpus-per-task, older versions refuse it and newer ones ignore it
 )
 SITE_SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT", "SLURM_MPI_TYPE", "SLURM_HINT")
@@ -105,8 +106,6 @@ def decoded(out: Lines, err: Lines, status: int) -> Reply:
     return Reply([os.fsdecode(line) for line in out], errors, status)
 
 
-LARGEST_BUNDLE = 100  # its tag names every member, and is part of a path
-
 _KEY_LENGTH = 8
 _TAG = re.compile(r"uphill:([0-9a-f]+):(?:(\d+)|bundle):([\w-]+)")
 _LOGGED_JOB = re.compile(r"(\d+)(?:\+(\d+))?(?:;\S+)?")
@@ -120,7 +119,7 @@ def key_of(work_dir: str, name: str, task_id: int | None = None) -> str:
 
 class Tag(NamedTuple):
     token: str  # unique to one submission; the jobs of a chain share it
-    offset: int | None  # task id less array index; None for a bundle
+    offset: int | None  # task id less array index; None for a bundle of an earlier release
     keys: Sequence[str]  # of the array's task, or of each id in the bundle
 
     @classmethod

@@ -107,7 +107,7 @@ class Submissions:
             raise DeferSubmission
         self._spend_credit()
         tag = command.tag
-        n_jobs = 1 if tag.offset is None else len(members)
+        n_jobs = len(members)
         with self._lock:
             self._under_way[tag.token] = n_jobs
         self._unused.pop((tag.offset, tuple(tag.keys)), None)
@@ -200,8 +200,4 @@ class Submissions:
 
 
 def _accepted(tag: Tag, members: Sequence[Member], array_id: str, cluster: str = "") -> dict[Member, Accepted]:
-    now = time.monotonic()
-    return {
-        (name, task_id): Accepted(array_id, task_id - 1 if tag.offset is None else tag.offset, now, tag.token, cluster)
-        for name, task_id in members
-    }
+    return dict.fromkeys(members, Accepted(array_id, tag.offset or 0, time.monotonic(), tag.token, cluster))

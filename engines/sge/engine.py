@@ -31,10 +31,12 @@ from sisyphus.backend.values import Rqmt, ok, warning
 from sisyphus.base import notices, units
 from sisyphus.base.settings_files import without_secrets
 from sisyphus.engines.batch import checks, requests
-from sisyphus.engines.batch.engine import BatchBackend, BatchEngine, BatchNode, Partitions, passed_on
+from sisyphus.engines.batch.engine import BatchBackend, BatchEngine, BatchNode, Partitions, passed_on, whole_gigabytes
 from sisyphus.engines.batch.queue import Listing, QueueEntry, interval_s
 from sisyphus.engines.batch.scheduler import Command, Tag
 from sisyphus.engines.partitions import Partition
+from sisyphus.engines.pool.packing import Size
+from sisyphus.engines.pool.pool import Pools
 from sisyphus.engines.sge import qstat, script, site
 from sisyphus.engines.sge.site import GRID_ENGINE, Site
 
@@ -62,12 +64,13 @@ class SonOfGridEngine(BatchEngine):
         max_queued: int | None = None,
         max_submit_rate: float | None = 10,
         command_timeout: float = 60,
+        pool: Pools = None,
     ) -> None:
         self.auto_clean_eqw = auto_clean_eqw
         self.ignore_jobs = [ignore_jobs] if isinstance(ignore_jobs, str) else list(map(str, ignore_jobs or ()))
         self.pe_name = pe_name
         self._memory_resources = [memory_resources] if isinstance(memory_resources, str) else list(memory_resources)
-        backend = GridEngineBackend(self, partitions, env, max_queued, max_submit_rate)
+        backend = GridEngineBackend(self, partitions, env, max_queued, max_submit_rate, pool)
         backend.nodes_pe, backend.cpus_pe = nodes_pe, cpus_pe
         super().__init__(backend, default_rqmt, gateway, command_timeout)
 
@@ -115,6 +118,7 @@ class GridEngineBackend(BatchBackend):
             yield from checks.with_dry_run(checks.against_limits(partition, real), self, partition)
         if not self.partitions():
             yield checks.try_submitting(self, None)
+        yield from checks.try_pools(self)
         try:
             self.slots({"nodes": 2})
         except Refused as refusal:
@@ -125,7 +129,7 @@ class GridEngineBackend(BatchBackend):
     def with_partitions(self, rqmt: Rqmt, chosen: Sequence[Partition]) -> Rqmt:
         return requests.with_partitions(rqmt, chosen, "qsub_args")
 
-    def place(self, request: Request) -> Placement:
+    def place_alone(self, request: Request) -> Placement:
         if expanded := re.search(r"\$(HOME|USER|JOB_ID|JOB_NAME|HOSTNAME|TASK_ID)", gs.BASE_DIR):
             raise Refused(f"Grid Engine would expand the {expanded[0]} in {gs.BASE_DIR}. Rename that folder.")
         rqmt = site.checked(dict(request.resources))
@@ -141,6 +145,9 @@ class GridEngineBackend(BatchBackend):
             usable &= set(resources.nodelist or usable)
             resources = Resources(resources, avoid=requests.avoidable(resources, usable, workers))
         return Placement(resources, cluster=self._cluster())
+
+    def granted(self, resources: Resources) -> Size:
+        return Size(requests.cpu_count(resources), whole_gigabytes(resources), resources.gpu, site.seconds(resources))
 
     def _warn_of_unbooked_gpus(self) -> None:
         resource = self.site.resources().get("gpu")
@@ -217,7 +224,7 @@ class GridEngineBackend(BatchBackend):
             state = QueueState.ENDED  # surely the place to look, and an ended job leaves the queue at once
         return Answer(state, f"{job} ended without a verdict")
 
-    def ending(self, handle: Handle) -> Ending:
+    def ending_alone(self, handle: Handle) -> Ending:
         for job in GRID_ENGINE.jobs_of(handle):
             self._accounting.expect(GRID_ENGINE.element(job, handle.task_id), handle.rqmt.get("time", 0))
         return _GridEngineEnding(self._accounting, handle)

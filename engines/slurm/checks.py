@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sisyphus.backend.values import Finding, error, ok, warning
 from sisyphus.base.errors import UserError
-from sisyphus.engines.batch.checks import against_limits, silence, try_submitting, unknown, with_dry_run
+from sisyphus.engines.batch.checks import against_limits, silence, try_pools, try_submitting, unknown, with_dry_run
 from sisyphus.engines.batch.engine import BatchBackend
 from sisyphus.engines.batch.queue import NoAnswer
 from sisyphus.engines.partitions import Partition, has_gpus
@@ -78,6 +78,7 @@ def check(backend: BatchBackend) -> Iterator[Finding]:
             yield from with_dry_run(_compare(partition, real[partition.name]), backend, partition)
     if not backend.partitions():
         yield try_submitting(backend, None)
+    yield from try_pools(backend)
     accounting = backend.ask(["sacct", "--noheader", "--format=JobID", "--starttime=now"])
     if accounting.status != 0:
         yield warning(

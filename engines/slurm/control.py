@@ -283,7 +283,7 @@ def parse_entries(lines: Iterable[str], before: Listing | None) -> list[QueueEnt
 
 
 def _tag_in(file: str) -> Tag | None:
-    """See create_tag_file in script.py."""
+    """See create_tag_file in script.py. Earlier releases spread the tag of a large bundle over nested folders."""
     return Tag.parse(file[file.rfind("uphill:") :].replace("/", ""))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import enum
 import functools
@@ -27,20 +26,28 @@ from sisyphus.backend import (
     Submission,
 )
 from sisyphus.backend.values import CAPABILITIES, Rqmt
-from sisyphus.base import filesystem, notices
-from sisyphus.base.errors import why_unwritable
+from sisyphus.base import filesystem
 from sisyphus.base.settings_files import work_dir_path
 from sisyphus.engines import sizes
 from sisyphus.engines.batch import requests
-from sisyphus.engines.batch.engine import BatchBackend, BatchEngine, BatchNode, Partitions, check_positive, passed_on
+from sisyphus.engines.batch.engine import (
+    BatchBackend,
+    BatchEngine,
+    BatchNode,
+    Partitions,
+    check_positive,
+    passed_on,
+    whole_gigabytes,
+)
 from sisyphus.engines.batch.queue import Listing, QueueEntry
-from sisyphus.engines.batch.scheduler import LARGEST_BUNDLE, Accepted, Command, Reply, Tag, key_of, receipt_of
+from sisyphus.engines.batch.scheduler import Accepted, Command, Reply, Tag
 from sisyphus.engines.batch.submissions import Member
 from sisyphus.engines.partitions import Partition, limit_of
+from sisyphus.engines.pool.packing import START_UP_S, Size
+from sisyphus.engines.pool.pool import Pools
 from sisyphus.engines.slurm import checks, control, placement, sbatch_args, script
 from sisyphus.engines.slurm.control import SLURM
 
-_BUNDLE_LOGS_KEPT_S = 30 * 24 * 3600
 _LONGEST_BUNDLED_H = 1
 
 
@@ -69,10 +76,10 @@ class SlurmEngine(BatchEngine):
         max_submit_rate: float | None = 10,
         bundle: int = 1,
         command_timeout: float = 60,
+        pool: Pools = None,
     ) -> None:
         check_positive(self, bundle=bundle)
-        backend = SlurmBackend(self, partitions, env, max_queued, max_submit_rate)
-        backend.largest_bundle = min(int(bundle or 1), LARGEST_BUNDLE)
+        backend = SlurmBackend(self, partitions, env, max_queued, max_submit_rate, pool, max(1, int(bundle or 1)))
         super().__init__(backend, default_rqmt, gateway, command_timeout)
         self.has_memory_resource = has_memory_resource
         self.memory_allocation_type = memory_allocation_type
@@ -91,7 +98,6 @@ class SlurmBackend(BatchBackend):
     capabilities = frozenset(CAPABILITIES)
     scheduler = SLURM
     dry_run = ["sbatch", "--test-only"]
-    largest_bundle = 1
     engine: SlurmEngine
     _others: dict[str, SlurmBackend]
     _remote: str | None = None  # the cluster that each command must name
@@ -167,7 +173,7 @@ class SlurmBackend(BatchBackend):
     def with_partitions(self, rqmt: Rqmt, chosen: Sequence[Partition]) -> Rqmt:
         return placement.with_partitions(rqmt, chosen)
 
-    def place(self, request: Request) -> Placement:
+    def place_alone(self, request: Request) -> Placement:
         wanted = request.resources
         # A line break would hide the job in squeue's answer. A backslash turns off the patterns in a log's name.
         if odd := re.search(r"[\n\r\\]", folder := work_dir_path()):
@@ -194,7 +200,6 @@ class SlurmBackend(BatchBackend):
         return Placement(
             _with_avoidable(there, resources),
             cluster=cluster or self._cluster(),
-            bundle_size=1 if request.warning_s is not None else there._bundle_size(resources),
             nodes=placement.node_count(resources),
         )
 
@@ -243,39 +248,25 @@ class SlurmBackend(BatchBackend):
         mapping = self.engine.job_name_mapping
         return super()._job_name(name if mapping is None else mapping(name))
 
-    # Bundles
+    # Pools and bundles
 
-    def _bundle_size(self, resources: Resources) -> int:
-        if self.largest_bundle == 1 or resources.get("time", math.inf) > _LONGEST_BUNDLED_H:
+    def granted(self, resources: Resources) -> Size:
+        engine, cpu = self.engine, requests.cpu_count(resources)
+        mem = whole_gigabytes(resources) if engine.has_memory_resource else 0
+        own_option = sbatch_args.last(sbatch_args.of(resources), *sbatch_args.MEMORY)
+        if engine.memory_allocation_type is engine.MemoryAllocationType.PER_CPU and not own_option:
+            mem *= cpu
+        return Size(cpu, mem, resources.gpu, placement.minutes(resources) * 60)
+
+    def bundle_size(self, resources: Resources, cluster: str | None) -> int:
+        if self.largest_bundle == 1 or resources.time > _LONGEST_BUNDLED_H or placement.array_limit(resources):
             return 1
-        comes_back = resources.chain > 1 or resources.get("requeue") or resources.is_elastic
-        if comes_back or placement.worker_count(resources) > 1 or placement.array_limit(resources):
-            return 1
-        if why := why_unwritable(script.bundle_logs()):
-            notices.warn("bundles", f"Tasks are not bundled: {why}", where="")
-            return 1
-        names, site_limits = requests.partition_names(resources), self._site_limits()
+        names, site_limits = requests.partition_names(resources), self._on(cluster)._site_limits()
         limits_h = [limit_of(one, "time") for one in self.partitions() if one.name in names]
         limits_h += [site_limits.get(name, {}).get("time", math.inf) for name in names or [""]]
-        return max(1, int(min(self.largest_bundle, min(limits_h) * 60 / placement.minutes(resources))))
-
-    def submit_bundle(self, submissions: Sequence[Submission]) -> list[Any]:
-        there, resources = self._on(submissions[0].cluster), submissions[0].resources
-        by_member = {(one.name, one.task_ids[0]): one for one in submissions}
-        accepted = there.submissions.found(list(by_member))
-        if rest := {member: one for member, one in by_member.items() if member not in accepted}:
-            for one in rest.values():
-                there.prepare(one, list(one.task_ids))
-            tag = there.submissions.tag(None, [key_of(self._work_dir, *member) for member in rest])
-            hours = len(rest) * placement.minutes(resources) / 60
-            options = self.engine.options(requests.for_options(resources) | {"time": hours})
-            filesystem.make_folder(script.bundle_logs())
-            _remove_old_logs(script.bundle_logs())
-            script.create_tag_file(script.bundle_logs(), tag)
-            command = script.bundle_command(list(rest.values()), tag, options, passed_on())
-            accepted |= there._send(command, list(rest), resources)
-        there.submissions.forget_found(list(accepted))
-        return [receipt_of({task_id: accepted[name, task_id]}) for name, task_id in by_member]
+        return max(
+            1, int(min(self.largest_bundle, (min(limits_h) * 3600 - START_UP_S) / self.granted(resources).seconds))
+        )
 
     # After submission
 
@@ -294,7 +285,7 @@ class SlurmBackend(BatchBackend):
             return Answer(QueueState.REJECTED, f"{reason}. Ask for a later deadline, or for less time")
         return Answer(state, reason)
 
-    def ending(self, handle: Handle) -> Ending:
+    def ending_alone(self, handle: Handle) -> Ending:
         there = self._looking_for(handle)
         assert isinstance(there, SlurmBackend)
         for job in SLURM.jobs_of(handle):
@@ -309,14 +300,6 @@ def _with_avoidable(backend: BatchBackend, resources: Resources) -> Resources:
     required = set(resources.nodelist)
     others = max(placement.worker_count(sizes.smallest(resources)) - len(required), 0)
     return Resources(resources, avoid=requests.avoidable(resources, usable - required, others))
-
-
-@functools.cache
-def _remove_old_logs(folder: str) -> None:
-    for name in filesystem.listing(folder):
-        if filesystem.age_s(f"{folder}/{name}") > _BUNDLE_LOGS_KEPT_S:
-            with contextlib.suppress(OSError):
-                filesystem.remove_tree(f"{folder}/{name}")
 
 
 class _SlurmEnding(Ending):

@@ -9,7 +9,6 @@ from sisyphus import global_settings as gs
 from sisyphus.backend import Allocation, Resources, Submission
 from sisyphus.base import filesystem
 from sisyphus.base.hostlist import expand_counts, expand_hosts
-from sisyphus.base.settings_files import private_folder
 from sisyphus.engines.batch.requests import cpu_count
 from sisyphus.engines.batch.scheduler import END_VARIABLE, PARTITION_VARIABLE, SITE_SETTINGS, Command, Start, Tag
 from sisyphus.engines.slurm import placement
@@ -54,23 +53,6 @@ def array_command(submission: Submission, name: str, tag: Tag, options: list[str
     return _command(name, array, output, tag, options, body)
 
 
-def bundle_command(members: Sequence[Submission], tag: Tag, options: list[str], env: Mapping[str, str]) -> Command:
-    """Each member is a step with a time limit of its own, so that one cannot use up the others' time."""
-    body = _exports(env)
-    for submission in members:
-        rqmt, (task_id,) = submission.resources, submission.task_ids
-        srun = _srun(submission, f"--time={placement.minutes(rqmt)}")
-        body.append(
-            f"{OFFSET_VARIABLE}={task_id - 1} {END_VARIABLE}={_from_now(rqmt)} {srun}{_own_output(submission, task_id)}"
-        )
-    output = f"{_as_pattern(bundle_logs())}/%A"
-    return _command(f"uphill.bundle-of-{len(members)}", "1", output, tag, options, body)
-
-
-def bundle_logs() -> str:
-    return private_folder("bundles")
-
-
 def output_file(logpath: str, task_name: str, array_id: str, index: int | str, offset: int) -> str:
     """Where Slurm writes. Where the index is not the task id, the worker's output has a file of its own."""
     return f"{logpath}/{task_name}.{array_id}.{index}" + (f"+{offset}" if offset else "")
@@ -84,7 +66,7 @@ def _as_pattern(folder: str) -> str:
 def _command(name: str, array: str, output: str, tag: Tag, options: list[str], body: list[str]) -> Command:
     """The options are in the script too, but there a user's SBATCH_* variables would override them."""
     ours = [f"--job-name={name}", f"--array={array}", f"--chdir={gs.BASE_DIR}", f"--output={output}"]
-    options = [*ours, f"--input={_tag_path(os.path.dirname(output), tag)}", "--open-mode=append", *options]
+    options = [*ours, f"--input={os.path.join(os.path.dirname(output), str(tag))}", "--open-mode=append", *options]
     lines = ["#!/bin/sh", _BY_HAND, *_directives(options), "", *body, ""]
     return Command(["sbatch", "--parsable", *options], "\n".join(lines), tag)
 
@@ -165,19 +147,10 @@ def _ranges(indices: Sequence[int]) -> str:
 # A job carries its tag in the name of its standard input, an empty file. Slurm has no field for a program's own use:
 # sites read or rewrite the comment, and users choose the name and the output.
 
-_LONGEST_NAME = 128  # well within any filesystem's limit
-
-
-def _tag_path(folder: str, tag: Tag) -> str:
-    """The tag of a large bundle is spread over nested folders."""
-    text = str(tag)
-    return os.path.join(folder, *(text[start : start + _LONGEST_NAME] for start in range(0, len(text), _LONGEST_NAME)))
-
 
 def create_tag_file(folder: str, tag: Tag) -> None:
-    file = _tag_path(folder, tag)
-    filesystem.make_folder(os.path.dirname(file))
-    filesystem.write_atomically(file, b"")
+    filesystem.make_folder(folder)
+    filesystem.write_atomically(os.path.join(folder, str(tag)), b"")
 
 
 # In a worker, with no Slurm command, since a container may have none.

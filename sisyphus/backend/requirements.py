@@ -127,6 +127,7 @@ def _request(task: Task, resources: Resources, asked: Mapping[str, Any], has_sta
         id_count=id_count(task),
         images=containers.scheduler_images(resources),
         passed_variables=sorted(job_of(task)._sis_environment.passed),
+        needs=sorted(needs_of(task)),
         job=str(job_of(task)),
         task_name=task.name(),
         origin=origin_of(task),

@@ -154,6 +154,7 @@ class Request:
     id_count: int = 1  # of its task
     images: Sequence[str] = ()  # that only the scheduler can start
     passed_variables: Sequence[str] = ()  # whose values it needs as the manager has them now
+    needs: Sequence[str] = ()  # the capabilities on which the task insists
     # For messages:
     job: str = ""
     task_name: str = ""

@@ -70,6 +70,10 @@ def run(arguments: list[str]) -> int:
         from sisyphus.worker.fork_server import serve
 
         return serve(int(arguments[2]))
+    if arguments[:2] == [gs.CMD_WORKER, "--pool"]:
+        from sisyphus.engines.pool import dispatcher
+
+        return dispatcher.serve(arguments[2])
     streams.fill_closed()
     streams.guard()
     logging_format.log_to_stderr(logging.INFO)

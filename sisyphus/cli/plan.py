@@ -10,6 +10,7 @@ from sisyphus.cli.command import Parser, add_configs
 from sisyphus.cli.context import Context, columns, one_line, with_context
 from sisyphus.views.continuing import Continuation, continuations
 from sisyphus.views.plan import Plan, PlannedSize, PlannedSubmission, plan
+from sisyphus.views.pools import PlannedPool, described, is_pooled
 
 _MOST_SHOWN = 20
 _MOST_CONTINUATIONS = 3
@@ -67,6 +68,8 @@ def _lines(found: Plan, detailed: list[PlannedSubmission], everything: bool) -> 
         (place, counted(sum(len(one.task_ids) for one in group), "task"), _cost(sum(one.gpu_hours for one in group)))
         for place, group in by_place.items()
     )
+    for pool in found.pools:
+        yield from _pool_lines(pool)
     jobs = len({submission.job for submission in found.submissions})
     yield (
         f"{counted(jobs, 'job')} would run, and ask for {_cost(found.gpu_hours)}."
@@ -78,6 +81,17 @@ def _lines(found: Plan, detailed: list[PlannedSubmission], everything: bool) -> 
     if found.unknown:
         names = some([problem.name for problem in found.unknown], 10)
         yield f"Not counted, as their tasks cannot be listed before their inputs exist: {names}"
+
+
+def _pool_lines(pool: PlannedPool) -> Iterator[str]:
+    place = pool.engine + (f" {pool.partition}" if pool.partition else "")
+    at_once = "" if pool.max_allocations is None else f", at most {pool.max_allocations} at once"
+    gpus = f" and {_cost(pool.gpu_hours)}" if pool.gpu_hours else ""
+    yield f"{counted(pool.tasks, 'task')} on {place} would share allocations of {described(pool.size)}{at_once}."
+    yield (
+        f"  If all are ready together and use their whole time, they take {counted(pool.allocations, 'allocation')}, "
+        f"{round(pool.cpu_hours, 2):.10g} CPU-hours{gpus}, {pool.fill:.0%} full."
+    )
 
 
 def _remarks(paused: list[str], similar: list[Continuation]) -> Iterator[str]:
@@ -93,7 +107,8 @@ def _remarks(paused: list[str], similar: list[Continuation]) -> Iterator[str]:
 
 
 def _place(submission: PlannedSubmission) -> str:
-    return submission.engine + (f" {submission.partition}" if submission.partition else "")
+    shared = " (pooled)" if is_pooled(submission.rqmt) else ""
+    return submission.engine + (f" {submission.partition}" if submission.partition else "") + shared
 
 
 def _cost(gpu_hours: float) -> str:

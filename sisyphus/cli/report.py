@@ -1,11 +1,13 @@
 """`sis report`."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 
 from sisyphus.base.notices import counted, duration
 from sisyphus.cli.command import Parser, add_configs
 from sisyphus.cli.context import Context, columns, with_context
 from sisyphus.cli.goodput import goodput_lines
+from sisyphus.views.pools import PoolReport, described, pool_reports
 from sisyphus.views.report import TaskReport, report
 
 
@@ -17,15 +19,14 @@ def add_arguments(parser: Parser) -> None:
 @with_context
 def run(context: Context) -> int:
     tasks = report(context.overview.jobs)
-    context.answer({"tasks": tasks}, _lines(tasks) if tasks else ["No job of this config has run yet."])
+    lines, pools = _lines(tasks) if tasks else ["No job of this config has run yet."], pool_reports()
+    context.answer({"tasks": tasks, "pools": pools}, itertools.chain(lines, _pool_lines(pools) if pools else ()))
     return 0
 
 
 def _lines(tasks: list[TaskReport]) -> Iterator[str]:
-    rows = [{"task": _name(one), **_cells(one)} for one in tasks]
-    titles = [title for title in rows[0] if any(row[title] for row in rows)]
     yield "The most that one task used / requested, on its first node:"
-    yield from columns([titles, *([row[title] for title in titles] for row in rows)])
+    yield from _table([{"task": _name(one), **_cells(one)} for one in tasks])
     yield ""
     yield f"In all: {duration(sum(one.hours for one in tasks))}, {sum(one.gpu_hours for one in tasks):.2f} GPU-hours."
     if restarts := sum(one.restarts for one in tasks):
@@ -37,6 +38,36 @@ def _lines(tasks: list[TaskReport]) -> Iterator[str]:
     for task in tasks:
         if task.goodput is not None:
             yield from ("", *goodput_lines(task.goodput, f"Time of {_name(task)}"))
+
+
+def _pool_lines(pools: list[PoolReport]) -> Iterator[str]:
+    rows = [
+        {
+            "user": one.user if len({pool.user for pool in pools}) > 1 else "",
+            "partition": one.partition or "",
+            "each": described(one.size) + (", in turn" if one.in_turn else ""),
+            "allocations": str(one.allocations),
+            "tasks": str(one.tasks),
+            "time": duration(one.hours),
+            "CPU-hours": f"{one.cpu_hours:.2f}",
+            "CPUs taken": f"{one.cpu_fill:.0%}",
+            "mem taken": "" if one.mem_fill is None else f"{one.mem_fill:.0%}",
+            "GPU-hours": f"{one.gpu_hours:.2f}" if one.gpu_hours else "",
+            "GPUs taken": "" if one.gpu_fill is None else f"{one.gpu_fill:.0%}",
+        }
+        for one in pools
+    ]
+    yield from (
+        "",
+        "The pools and bundles of this work directory, and how much of them their tasks took:",
+        *_table(rows),
+    )
+
+
+def _table(rows: list[dict[str, str]]) -> Iterable[str]:
+    """Without its empty columns."""
+    titles = [title for title in rows[0] if any(row[title] for row in rows)]
+    return columns([titles, *([row[title] for title in titles] for row in rows)])
 
 
 def _name(task: TaskReport) -> str:

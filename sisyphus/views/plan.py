@@ -20,6 +20,7 @@ from sisyphus.store.records import Rqmt
 from sisyphus.store.task_files import History
 from sisyphus.task import Task, files_of, job_of, policy_of
 from sisyphus.views.attempts import amount
+from sisyphus.views.pools import PlannedPool, planned_pools
 from sisyphus.views.search import Names
 from sisyphus.views.snapshot import Overview
 
@@ -64,6 +65,7 @@ class Plan(NamedTuple):
     gpu_hours: float
     refused: list[Problem]
     unknown: list[Problem]  # these cannot list their tasks before their inputs exist
+    pools: Sequence[PlannedPool] = ()
 
 
 def plan(overview: Overview, names: Names, jobs: Sequence[Job], brief: bool = False) -> Plan:
@@ -93,7 +95,8 @@ def plan(overview: Overview, names: Names, jobs: Sequence[Job], brief: bool = Fa
         except Exception as error:
             problems = unknown if is_waiting and tasks is None else refused
             problems.append(Problem(job._sis_id(), names.short(job), describe_exception(error)))
-    return Plan(submissions, sum(one.gpu_hours for one in submissions), refused, unknown)
+    pools = planned_pools((one.engine, one.partition, one.rqmt, len(one.task_ids)) for one in submissions)
+    return Plan(submissions, sum(one.gpu_hours for one in submissions), refused, unknown, pools)
 
 
 def _submissions(

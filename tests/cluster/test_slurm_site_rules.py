@@ -27,7 +27,7 @@ def test_a_job_is_found_after_a_lost_reply_whatever_its_comment_name_and_output(
     rqmt = {"sbatch_args": ["--hold", "--comment", '{"app": "torch"}', "-J", "mine", "-o", "/dev/null"]}
     steps(site, f"for n in range({bundle}): tk.register_output(str(n), Step(str(n), rqmt={rqmt}).out)")
     first = site.start_manager()
-    wait_until(lambda: len(site.submit_logs()) == bundle)
+    wait_until(lambda: len(site.submit_logs()) == bundle and site.queue())
     first.kill()
     assert site.queue("%j %k") == ['mine {"app": "torch"}']
     slurm("scontrol", "update", f"JobId={site.queue()[0]}", "Comment=by the site")

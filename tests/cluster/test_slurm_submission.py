@@ -250,7 +250,7 @@ def test_short_tasks_share_an_allocation_and_keep_their_own_verdicts(site):
         """,
     )
     site.manager(status=1)
-    assert site.queue("%l") == ["3:00:00", "3:00:00", "5:00:00"]
+    assert site.queue("%l") == ["3:01:00", "3:01:00", "5:00:00"]
     names = sorted(line for line in site.runs() if line not in "+-")
     assert names == ["array 1", "array 2", "job 0", "job 1", "job 2", "job 3", "long"]
     assert sorted(path.name for path in (site / "output").iterdir()) == ["0", "2", "3", "array", "long"]
@@ -264,11 +264,11 @@ def test_short_tasks_share_an_allocation_and_keep_their_own_verdicts(site):
 def test_a_bundle_starts_although_its_first_members_folder_is_gone(site):
     site.settings('ENGINE_ARGUMENTS = {"bundle": 2}')
     steps(site, 'for n in "ab": tk.register_output(n, Step(n, rqmt={"sbatch_args": ["--hold"]}).out)')
-    site.stage("sbatch", 'tee "$FLAGS/script" | "$REAL" "$@"')
     manager = site.start_manager()
-    wait_until(lambda: len(list(site.path.glob("work/lab/*/submit_log.run"))) == 2)
+    wait_until(lambda: len(site.submit_logs()) == 2 and site.queue())
     manager.kill()
-    shutil.rmtree(min(site.jobs("Step"), key=lambda job: site.flag("script").read_text().index(job.name)))
+    first = min(site.path.glob("work/.uphill/pools/*/waiting/*")).read_text()
+    shutil.rmtree(next(job for job in site.jobs("Step") if job.name in first))
     slurm("scontrol", "release", *site.queue())
     wait_until(lambda: site.queue("%T") == ["COMPLETED"])
     assert len(site.runs()) == 1
@@ -324,7 +324,7 @@ def test_stopping_all_jobs_of_a_bundle_cancels_it(site):
     site.settings('ENGINE_ARGUMENTS = {"bundle": 2}')
     steps(site, 'for n in "ab": tk.register_output(n, Step(n, rqmt={"sbatch_args": ["--hold"]}).out)')
     manager = site.start_manager()
-    wait_until(lambda: len(site.submit_logs()) == 2)
+    wait_until(lambda: len(site.submit_logs()) == 2 and site.queue())
     manager.kill()
     site.sis("stop", "--all")
     assert site.queue("%T") == ["CANCELLED"]

@@ -18,9 +18,6 @@ class SchedulerIsSilent(Exception):
 
 
 class Slurm(SlurmEngine):
-    def __init__(self):
-        super().__init__(bundle=system.world.bundle)
-
     def system_call(self, command, send_to_stdin=None):
         return system.world.cluster.answer(command, send_to_stdin)
 

@@ -25,7 +25,6 @@ from sisyphus.base import notices
 from sisyphus.base.process import _pid_space, host_name
 from sisyphus.base.process import _start_time as real_start_time
 from sisyphus.engines.batch import queue
-from sisyphus.engines.slurm import engine as slurm_engine
 
 world = None  # the one that is running
 
@@ -45,8 +44,7 @@ def enter(new_world):
     world.kernel.on_switch = _switch_to
     _open_files.clear()
     notices._shown.clear()
-    for remembering in (queue.may_share_work_dir, slurm_engine._remove_old_logs):
-        remembering.cache_clear()  # or a seed would depend on those before it
+    queue.may_share_work_dir.cache_clear()  # or a seed would depend on those before it
 
 
 def _switch_to(process):

@@ -32,7 +32,6 @@ class World:
         system.enter(self)
         random = self.kernel.random
         self.engine_kind = random.choice(["slurm", "slurm", "local", "own"])
-        self.bundle = random.choice([1, 1, 1, 3])
         self.has_cluster = self.engine_kind != "local"
         self.files, self.cluster, self.faults = Filesystem(self.kernel), Cluster(self), Faults(self)
         self.logins = [self._host(f"login{number}") for number in range(random.randint(1, 2))]

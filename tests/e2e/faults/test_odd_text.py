@@ -128,12 +128,6 @@ SCRIPTS = {
     "slurm": (1, lambda call: slurm_array(call, time=1, gpu_bind=ODD).script),
     "slurm chain": (1, lambda call: slurm_array(call).behind(["7"], []).script),
     "slurm spares": (2, lambda call: slurm_array(call, spare_nodes=1).script),
-    "slurm bundle": (
-        2,
-        lambda c: (
-            slurm.bundle_command([asking(c, n, time=1) for n in (1, 2)], Tag.new(None, []), [], {"A": ODD}).script
-        ),
-    ),
     "sge": (1, lambda call: sge_array(call, time=1).script),
     "sge nodes": (2, lambda call: sge_array(call, nodes=2).script),
     "ssh": (1, lambda call: Runner("ssh", []).render(Host("a"), ["env", f"A={ODD}", *call.argv]).argv[-1]),
