@@ -13,6 +13,7 @@ from sisyphus.base import units
 from sisyphus.delayed_ops import DelayedBase
 from sisyphus.identity.path_search import find_paths
 from sisyphus.model.environment import EnvironmentModifier as EnvironmentModifier  # saved jobs name it here
+from sisyphus.store.run_records import Journal
 
 __all__ = [
     "cache_result",
@@ -44,6 +45,8 @@ def sh(
     command = command.format(**{**sis_replace, **kwargs})
     if not sis_quiet:
         logging.info("Run in shell%s: %s", " (capture output)" if capture_output else "", command)
+    if Journal.current is not None:
+        Journal.current.add([command])
     if executable is None and pipefail:
         command = f"set -ueo pipefail && {command}"
     log_offset = 0

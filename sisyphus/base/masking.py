@@ -53,3 +53,35 @@ def masked_text(text: str) -> str:
         return f"{found[1]}={MASK if looks_secret(found[1]) else masked_text(found[2])}"
 
     return _ASSIGNMENT.sub(hidden, text)
+
+
+# A name, and the text that it is given: NAME = "...", "name": "...", env["NAME"] = "...", set_env("NAME", "...").
+# In a diff, the text may follow on the next line.
+_GIVEN_TEXT = (
+    r"""(?<![\w.-])([\w.-]+)(?=((?:["']?\]?(?:: *[\w| ]+?)? *[=:]|["'],)[ (]*(?:\n[-+ ] *)?(?:\w+=)?[bfr]?)"""
+    r"""("{3}[^"]*"{3}|"[^"\n]*"|'[^'\n]*'))"""
+)
+_GIVEN_WORD = r"""(?<![\w.-])(-{0,2}[\w.][\w.-]*)(?=( *= *|: +| +)([^\s'"=-](?:(?!; )[^\s'"])*))"""
+_IN_A_URL_OR_HEADER = r"""(?<=://)[^\s/@'"]+(?=@)|(?<=Bearer )[\w.~+/=-]{8,}"""
+_SHORTEST_KNOWN = 8  # a shorter value would be found in any text
+
+
+def masked_source(text: str, known: Iterable[str] = (), is_python: bool = False) -> str:
+    """For code, configuration, a diff or a shell's line. The `known` values are hidden wherever they stand."""
+    for value in sorted((one for one in known if len(one) >= _SHORTEST_KNOWN), key=len, reverse=True):
+        text = text.replace(value, MASK)
+    spans = [found.span() for found in re.finditer(_IN_A_URL_OR_HEADER, text)]
+    for found in re.finditer(_GIVEN_TEXT, text):
+        if looks_secret(found[1]):
+            spans.append((found.start(3) + 1, found.end(3) - 1))
+    for found in re.finditer(_GIVEN_WORD, text):
+        is_option, is_assignment = found[1].startswith("--"), bool(found[2].strip())
+        is_literal = not is_python or (found[1].isupper() and found[2] == "=")  # else a bare word is an expression
+        if looks_secret(found[1]) and (is_option or (is_assignment and is_literal)):
+            spans.append(found.span(3))
+    parts, position = [], 0
+    for start, end in sorted(spans):
+        if position <= start < end:
+            parts += [text[position:start], MASK]
+        position = max(position, end) if start < end else position
+    return "".join([*parts, text[position:]])

@@ -71,6 +71,15 @@ class Gpus:
         nvml = self._nvml
         return nvml.nvmlDeviceGetHandleByIndex(int(name)) if name.isdecimal() else nvml.nvmlDeviceGetHandleByUUID(name)
 
+    @functools.cached_property
+    def models(self) -> list[str]:
+        if not self._handles:
+            return []
+        try:
+            return [str(self._nvml.nvmlDeviceGetName(handle)) for handle in self._handles]
+        except self._nvml.NVMLError:
+            return []
+
     def measure(self) -> dict[str, float]:
         """`gpu`: their mean load in percent. `gpu_mem`: the gigabytes in use on the fullest."""
         if not self._handles:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from sisyphus import global_constants as s
 from sisyphus.attempts.policy import WITH_ENGINE
+from sisyphus.base import copies
 from sisyphus.base.errors import UserError, describe_denial, describe_exception
 from sisyphus.base.notices import some
 from sisyphus.cli.command import JOBS_HELP, Parser, add_configs, add_job
@@ -16,6 +17,7 @@ from sisyphus.manager import removal
 from sisyphus.manager.liveness import is_live
 from sisyphus.manager.removal import job_folders, live_roots
 from sisyphus.manager.scheduler import FAILED
+from sisyphus.provenance import lineage
 from sisyphus.provenance.staging import describe_frozen
 from sisyphus.provenance.staleness import why_stale
 from sisyphus.store import archive, snapshots, training_notes, work_directory
@@ -262,6 +264,8 @@ def _check_can_reopen(context: Context, job: Job, live: Reach) -> None:
 
 def _reopen(context: Context, job: Job) -> Retried:
     folder, tasks = folder_of(job), job._sis_tasks()
+    if (imported := lineage.imported(folder.path)) is not None:
+        copies.separate(folder.path, imported.source)  # its files may be hard links to a colleague's
     archive.unpack(folder)
     archive.release_code(folder)
     for task in reversed(tasks):

@@ -21,7 +21,7 @@ from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, creators_of
 from sisyphus.loader import config_manager, loading
 from sisyphus.manager.liveness import is_live
-from sisyphus.store import removals, work_directory
+from sisyphus.store import link_notes, removals, work_directory
 from sisyphus.store.job_folder import JobFolder, folder_of
 from sisyphus.store.reach import Inputs, Reach, place
 from sisyphus.store.records import Cause, Step
@@ -30,7 +30,7 @@ from sisyphus.store.task_files import FINISHED, History
 _NOT_A_JOB = "it is not a job's folder"
 _OUT_OF_PLACE = "it is not where its id would put it, so someone has copied or renamed it"
 _LAUNCHED = "`sis launch` started it, and no config tells whether you still need it"
-_HAS_NEW_READER = "a job that reads from it has just been submitted"
+_HAS_NEW_READER = "a job that reads from it has just been submitted, or a link to it has just been made"
 
 
 class Result(NamedTuple):
@@ -121,6 +121,7 @@ class Removal:
         return reach.keeps(folders, reasons)
 
     def _take(self, folder: str, its_bin: str, result: Result) -> bool:
+        linked_job = os.path.realpath(folder) if os.path.islink(folder) else None
         try:
             binned = removals.put_in_bin(folder, its_bin)
             if binned is None:
@@ -132,6 +133,8 @@ class Removal:
             result.failed[folder] = error.strerror or str(error)
             return False
         removals.withdraw_inputs(folder)
+        if linked_job is not None:
+            link_notes.withdraw(folder, linked_job)
         return True
 
 
@@ -188,7 +191,7 @@ def _place_to_clear(folder: JobFolder) -> str:
 
 
 def live_roots(folders: Collection[str]) -> Reach:
-    """Those of them that are queued or running, and what they read."""
+    """Those of them that are queued or running, and what they read; and those that other setups have links to."""
     live, looked_at = {}, 0
     progress = ProgressLine(lambda: f"Looking for queued and running jobs: {looked_at:,} of {len(folders):,} folders")
     published = dict(removals.published_inputs())
@@ -204,6 +207,9 @@ def live_roots(folders: Collection[str]) -> Reach:
         reach.add_place(folder, "one of its tasks is queued or running")
     for folder, inputs in live.items():
         reach.add_inputs(inputs, f"a queued or running job reads from it, {shown(folder)}")
+    for folder, reason in link_notes.linked(folders):
+        reach.add_place(folder, reason)
+        reach.add_job(folder, reason)
     for folder, names in published.items():
         for name in names if _may_exist(folder) else ():
             reach.add_name(name, f"{shown(folder)} reads from it, is unfinished, and cannot be read by you")

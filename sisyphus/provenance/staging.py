@@ -14,7 +14,7 @@ from sisyphus.job import Job
 from sisyphus.job_path import check_unchanged
 from sisyphus.model import frozen_code
 from sisyphus.model.traits import traits_of
-from sisyphus.provenance import staleness
+from sisyphus.provenance import recording, staleness
 from sisyphus.provenance.task_sources import git_commit, recipe_folder
 from sisyphus.store import snapshots
 from sisyphus.store.job_folder import JobFolder, folder_of
@@ -159,7 +159,7 @@ def _freeze(job: Job) -> FrozenCode:
     if key not in _commits:
         _commits[key] = git_commit(key[1])
     names = {staleness.name_of(path): snapshots.name_inside(real) for path, real in scripts.items()}
-    return FrozenCode(snapshot, names, _commits[key], time.time())
+    return FrozenCode(snapshot, names, _commits[key], time.time(), recording.freeze(job, snapshot))
 
 
 def _snapshot_of(roots: tuple[str, ...]) -> str:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from sisyphus import global_constants as names
 from sisyphus import global_settings as gs
 from sisyphus.base import filesystem
-from sisyphus.base.masking import MASK, looks_secret, masked_text
+from sisyphus.base.masking import MASK, looks_secret, masked_source, masked_text
 from sisyphus.base.old_names import name_in_ids
 from sisyphus.identity.object_state import SCALARS, state_of
 from sisyphus.store.job_folder import JobFolder
@@ -94,13 +94,15 @@ def without_secrets(value: Tree, name: str = "") -> Tree:
     if not isinstance(value, dict):
         if not (isinstance(value, str) and value.startswith(("'", '"'))):
             return value
-        return repr(MASK) if looks_secret(name) else f"{value[0]}{masked_text(value[1:-1])}{value[-1]}"
+        return repr(MASK) if looks_secret(name) else f"{value[0]}{masked_source(masked_text(value[1:-1]))}{value[-1]}"
     shown = dict(value)
     for part in value.keys() & {"items", "attributes"}:
         shown[part] = {
             key: without_secrets(one, name if looks_secret(name) else key.strip('"'))
             for key, one in value[part].items()
         }
+    if "state" in value:
+        shown["state"] = without_secrets(value["state"], name)
     if "elements" in value:
         options = [name, *(one[1:-1] if str(one).startswith("'-") else "" for one in value["elements"])]
         shown["elements"] = list(map(without_secrets, value["elements"], options))
@@ -239,7 +241,7 @@ def job_of(value: Tree) -> str | None:
 
 def text_of(value: Tree) -> str:
     if is_path(value) and value["origin"] == BY_CONTENT:
-        return f"{value['file']} with content {value['name'][:12]}"
+        return f"{value.get('file', 'a file')} with content {value['name'][:12]}"
     text = as_text(value)
     return f"({text[1:-1]})" if isinstance(value, dict) and value["type"] == "tuple" else text
 

@@ -134,12 +134,15 @@ class JobFolder:
             filesystem.make_folder(f"{self.path}/{name}")
         for folder in folders:
             filesystem.make_folder(folder)
-        for job_id, folder in inputs.items():
-            name = job_id.replace("/", "_") if len(job_id) <= _LONGEST_NAME else os.path.basename(job_id)
-            self._link_input(f"{self.path}/{names.JOB_INPUT}/{name}", folder)
+        self.link_inputs(inputs)
         filesystem.write_atomically(f"{self.path}/{ARGUMENTS}", versioned_json.encode(arguments))
         filesystem.write_atomically(f"{self.path}/{names.JOB_INFO}", info.encode(errors="backslashreplace"))
         filesystem.write_atomically(f"{self.path}/{names.JOB_SAVE}", saved_job)
+
+    def link_inputs(self, inputs: Mapping[str, str]) -> None:
+        for job_id, folder in inputs.items():
+            name = job_id.replace("/", "_") if len(job_id) <= _LONGEST_NAME else os.path.basename(job_id)
+            self._link_input(f"{self.path}/{names.JOB_INPUT}/{name}", folder)
 
     @staticmethod
     def _link_input(link: str, folder: str) -> None:

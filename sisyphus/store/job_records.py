@@ -17,6 +17,7 @@ from sisyphus.store import literals, timing
 from sisyphus.store.archive import DAMAGE_ERRORS
 from sisyphus.store.gang_files import End, NodeEntry, Roster
 from sisyphus.store.records import Claim, Intent, Restart, Verdict
+from sisyphus.store.run_records import RAN, Ran
 from sisyphus.store.task_files import ERROR, FINISHED, Attempt, attempt_numbers
 from sisyphus.store.timing import Timing
 
@@ -177,6 +178,13 @@ class JobRecords:
             times = self._record(folder, timing.NAME, Timing.parse)
             found.append(GenerationRecord(generation, roster, end, ended_at, times))
         return found
+
+    def ran(self, task: str, task_id: int, number: int) -> dict[int, Ran]:
+        """By generation."""
+        folder, prefix = f"{PRIVATE}/{task}.{task_id}", f"{RAN}.{number}."
+        endings = (name.removeprefix(prefix) for name in self._by_folder.get(folder, ()) if name.startswith(prefix))
+        found = {int(one): self._record(folder, prefix + one, Ran.parse) for one in filter(str.isdecimal, endings)}
+        return {generation: ran for generation, ran in found.items() if ran is not None}
 
     def node_ids(self, task: str, task_id: int, number: int) -> list[str]:
         listed = self._names_in(f"{PRIVATE}/{task}.{task_id}/nodes.{number}")

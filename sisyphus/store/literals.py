@@ -106,6 +106,13 @@ def is_zipped(path: str) -> bool:
         return file.read(2) == _GZIP_MAGIC
 
 
+def looks_pickled(path: str) -> bool:
+    """By its first bytes, as `pickled` or pickle.dump() write them."""
+    with contextlib.suppress(*GZIP_ERRORS), (gzip.open if is_zipped(path) else open)(path, "rb") as file:
+        return file.read(2) in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+    return False
+
+
 def pickled(value: Any) -> bytes:
     return gzip.compress(pickle.dumps(value, _PICKLE_PROTOCOL), compresslevel=3, mtime=0)
 

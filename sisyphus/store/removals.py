@@ -11,6 +11,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from sisyphus.base import filesystem, versioned_json
@@ -61,7 +62,7 @@ def announced(bins: dict[str, str]) -> Iterator[None]:
     try:
         if bins:
             relative = {_relative(folder): _relative(its_bin) for folder, its_bin in bins.items()}
-            _write_for_all(path, _Notice(ProcessId.own(), relative))
+            write_for_all(path, _Notice(ProcessId.own(), relative))
         yield
     finally:
         _withdraw(path, bins.values())
@@ -115,6 +116,16 @@ def _object_to(path: str, reach: Reach) -> None:
                 ) from None
 
 
+def protect_foreign(job_folder: str) -> None:
+    """As `protect_inputs`, for a job in another work directory, given by its real path."""
+    for work in map(str, PurePath(job_folder).parents):
+        with contextlib.suppress(OSError):
+            for name in (name for name in filesystem.listing(work) if name.startswith(_NOTICE)):
+                notice = versioned_json.read(f"{work}/{name}", _Notice.parse)
+                if notice is not None and (its_bin := notice.bins.get(os.path.relpath(job_folder, work))):
+                    os.rmdir(os.path.join(work, its_bin))
+
+
 def _withdraw(path: str, bins: Iterable[str]) -> None:
     for one in bins:
         with contextlib.suppress(OSError):
@@ -140,7 +151,7 @@ def _is_private(job_folder: str) -> bool:
 def _publish_inputs(job_folder: str) -> None:
     reach = Reach()
     reach.add_inputs(Inputs.of(job_folder), "an input")
-    _write_for_all(_reader_record(job_folder), {"folder": _relative(job_folder), "jobs": sorted(reach.job_names())})
+    write_for_all(_reader_record(job_folder), {"folder": _relative(job_folder), "jobs": sorted(reach.job_names())})
 
 
 def published_inputs() -> Iterator[tuple[str, list[str]]]:
@@ -163,7 +174,7 @@ def _reader_record(job_folder: str) -> str:
     return _in_work(_READER + hashlib.sha256(os.fsencode(_relative(job_folder))).hexdigest()[:16])
 
 
-def _write_for_all(path: str, record: Any) -> None:
+def write_for_all(path: str, record: Any) -> None:
     filesystem.write_atomically(path, versioned_json.encode(record))
     os.chmod(path, 0o644)
 

@@ -31,6 +31,7 @@ class FrozenCode(NamedTuple):
     scripts: dict[str, str]  # from the name that the job has to the name in the snapshot
     commit: str | None
     time: float
+    git: str | None = None  # the key of the environment that has the commits and the diff of that time
 
     @property
     def folder(self) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from sisyphus import global_constants as names
 from sisyphus import global_settings as gs
 from sisyphus.base import filesystem
-from sisyphus.base.errors import describe_unwritable
+from sisyphus.base.errors import UserError, describe_unwritable
 from sisyphus.base.settings_files import PRIVATE, work_dir_path
 from sisyphus.store import literals, task_files
 from sisyphus.store.job_folder import LAUNCHED, JobFolder
@@ -60,6 +60,19 @@ def is_out_of_place(path: str) -> bool:
     ids = {record.get("id", "")} if record else literals.strings_in_pickle(folder.read(names.JOB_SAVE) or b"")
     ids = {one for one in ids if os.path.basename(one) == name["id"] and not os.path.isabs(one)}
     return bool(ids) and place not in ids and not place.startswith(os.pardir)
+
+
+def name_of(folder: str) -> str:
+    """Of a job's folder in its work directory, which may be another setup's: the id, and any tags."""
+    folder, work = os.path.normpath(folder), os.path.normpath(work_dir_path())
+    if folder.startswith(f"{work}/"):
+        return folder.removeprefix(f"{work}/")
+    if (record := JobFolder(folder).arguments()) and "id" in record:
+        return os.path.join(os.path.dirname(record["id"]), os.path.basename(folder))
+    for top in (os.path.basename(work), "work"):  # the original keeps no id but in the pickle
+        if f"/{top}/" in folder:
+            return folder.rpartition(f"/{top}/")[2]
+    raise UserError(f"The id of {folder} cannot be told from its path. Use a path through its setup's work/.")
 
 
 def is_set_aside(path: str) -> bool:

@@ -12,6 +12,7 @@ from sisyphus.backend.containers import PID_FILE_VARIABLE
 from sisyphus.base import filesystem
 from sisyphus.base.ipc import Channel
 from sisyphus.model import task_context
+from sisyphus.provenance import recording
 from sisyphus.store.gang_files import ALERTED, CUT_SHORT, DONE, GenerationFiles
 from sisyphus.worker.exit import flush_output
 
@@ -70,6 +71,7 @@ def run_processes(
     assert _supervisor is not None and context is not None
     shared = GenerationFiles(context.board)
     flush_output()
+    recording.note_processes([(spec.argv, spec.env) for spec in specs if spec.role != LAUNCHER], context.python)
     if done_file is not None and (version := _version(done_file)) is not None:
         shared.set(_EARLIER, version)  # to tell one that this run writes from one that an earlier run has left
     # A scheduler signals every process. This one must see the ranks through saving, and maybe finishing.

@@ -28,7 +28,7 @@ from sisyphus.job_path import FileEdited, Path
 from sisyphus.model import task_context
 from sisyphus.model.job_progress import tasks_of
 from sisyphus.model.task_context import TaskContext
-from sisyphus.provenance import task_sources
+from sisyphus.provenance import recording, task_sources
 from sisyphus.provenance.task_sources import await_inputs
 from sisyphus.store.job_folder import JobFolder
 from sisyphus.store.records import Cause, Outcome
@@ -175,6 +175,7 @@ def _run(assignment: Assignment, engine: EngineBase, engine_name: str, log: str 
         redirect_output(log)  # engines written for the original put a link to their own log in its place
     if assignment.context.node_rank == 0:
         task_sources.record_sources(job, files)
+    recording.begin(job, files, assignment.context)
 
     if gs.check_engine_limits is not settings_files.DEFAULT_LIMITS_HOOK:
         with contextlib.suppress(Exception):  # it may call set_env, but it may also work only where the manager runs

@@ -88,6 +88,7 @@ class UsageRecorder:
     def _sample(self) -> None:
         try:
             self._gpus = self._gpus or Gpus(self._gpu_count, os.environ.get("CUDA_VISIBLE_DEVICES"))
+            self._constant["gpu_models"] = self._gpus.models
             current = self._gpus.measure() | self._engine.get_job_used_resources(psutil.Process())
             self._history.add(time.monotonic() - self._started_at, current)
             self._peak |= {key: max(value, self._peak.get(key, 0)) for key, value in current.items()}

@@ -2,14 +2,17 @@
 
 import ast
 import functools
+import itertools
 import logging
 import os
+import shlex
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from sisyphus import global_settings as gs
+from sisyphus.base import notices
 from sisyphus.base.errors import UserError
 from sisyphus.base.parameters import check_mode, one_or_many
 from sisyphus.base.settings_files import work_dir_path
@@ -17,7 +20,7 @@ from sisyphus.graph import OutputPath, added_targets, graph, name_below_output
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath
 from sisyphus.manager.removal import job_folders, live_roots
-from sisyphus.store import work_directory
+from sisyphus.store import link_notes, work_directory
 from sisyphus.store.job_folder import JobFolder, folder_of
 from sisyphus.store.reach import Reach
 from sisyphus.tools import hardlink_or_copy
@@ -82,12 +85,41 @@ def _existing(directory: str | os.PathLike[str]) -> str:
 
 def _take(source: str, job: Job, mode: str, transfers: dict[str, _Transfer | None]) -> bool:
     folder = folder_of(job)
-    if folder.exists() or not JobFolder(source).is_finished():
+    if not JobFolder(source).is_finished():
         return False
+    is_new = not folder.exists()
     if transfer := transfers[mode]:
-        transfer(source, folder)
-    print(f"{mode}: {source} -> {job._sis_path()}")
-    return True
+        if is_new:
+            transfer(source, folder)
+        _tell_owner(source, folder)  # also of a link that was made by hand, or before its setup was moved
+    if is_new:
+        print(f"{mode}: {source} -> {job._sis_path()}")
+    return is_new
+
+
+def _tell_owner(source: str, folder: JobFolder) -> None:
+    real = os.path.realpath(source)
+    if real.startswith(f"{os.path.realpath(work_dir_path())}/") or (link := _link_into(real, folder.path)) is None:
+        return
+    try:
+        link_notes.leave(link, real)
+    except OSError as error:
+        parent = os.path.dirname(real)
+        message = (
+            f"no note of your links can be left here ({error.strerror}), so its owner's `sis gc` may delete the jobs "
+            f"that they lead to. Ask for `chmod g+w {shlex.quote(parent)}` and link again, or use `sis import` instead."
+        )
+        notices.warn("no note", message, parent)
+    if not folder.is_finished() and os.path.islink(folder.path) and not os.path.exists(real):
+        os.unlink(folder.path)
+        raise UserError(f"{real} was removed just as it was linked. Run this again to link the other jobs.")
+
+
+def _link_into(job: str, folder: str) -> str | None:
+    """The folder itself, or one of its files, which are links where no hard link could be made."""
+    inside = (os.path.join(parent, name) for parent, _, files in os.walk(folder) for name in files)
+    links = filter(os.path.islink, itertools.chain([folder], () if os.path.islink(folder) else inside))
+    return next((link for link in links if f"{os.path.realpath(link)}/".startswith(f"{job}/")), None)
 
 
 def _conclude(count: int, mode: str) -> None:

@@ -145,6 +145,7 @@ import types
 class NVMLError(Exception): pass
 def nvmlInit(): pass
 def nvmlDeviceGetCount(): return 4
+def nvmlDeviceGetName(index): return "NVIDIA Stand-in"
 def nvmlDeviceGetHandleByIndex(index): return index
 def nvmlDeviceGetHandleByUUID(name): return int(name[-1])
 def nvmlDeviceGetUtilizationRates(index): return types.SimpleNamespace(gpu=[0, 90, 50, 20][index])
@@ -177,6 +178,7 @@ def test_idle_gpus_reach_the_usage_file_and_are_flagged(setup):
     lab(setup, "output(Step('idle', does='wait_for(\"go\")', rqmt={'gpu': 1}))", settings)
     manager = setup.start_manager()
     file = setup / "alias/idle/usage.run.1"
+    wait_until(lambda: file.exists() and "NVIDIA Stand-in" in setup.sis("provenance", "idle"))
     wait_until(lambda: file.exists() and ast.literal_eval(file.read_text())["gpu_idle_time"] > 0)
     assert jobs(setup)["idle"]["gpus_idle_hours"] is None
     setup.settings(GPUS + "from sisyphus.views import status\nstatus._IDLE_HOURS_TOLERATED = 1e-9")

@@ -1,0 +1,161 @@
+"""Records what a task runs with: its code by git, its Python and packages, and its commands.
+
+The task's own process does it, since only that knows what it has loaded after a wait in the queue. Asking git takes
+longer than a trivial task, so such tasks share an answer for a moment, while none of the files near their code changes.
+"""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from sisyphus import __version__
+from sisyphus import global_settings as gs
+from sisyphus.base import filesystem, masking
+from sisyphus.base.process import host_name
+from sisyphus.base.settings_files import PRIVATE
+from sisyphus.job import Job
+from sisyphus.model import frozen_code
+from sisyphus.model.task_context import TaskContext
+from sisyphus.model.traits import traits_of
+from sisyphus.provenance.repositories import git_state, root_of
+from sisyphus.store import run_records
+from sisyphus.store.job_folder import folder_of
+from sisyphus.store.run_records import Git, Journal, Python, Ran
+from sisyphus.store.task_files import TaskFiles
+
+_SHARED_FOR_S = 1
+_MOST_NEIGHBOURS_WATCHED = 100
+_TIMEOUT_S = 10
+_PYTHON = re.compile(r"python[\d.]*")
+_DISTRIBUTION = re.compile(r"([^-]+)(?:-([^-]+))?.*\.(?:dist|egg)-info")
+_DESCRIBE_YOURSELF = "import json, sys; print(json.dumps([sys.executable, sys.version.split()[0], sys.path]))"
+
+_frozen: dict[tuple[str, ...], Git] = {}
+
+
+def begin(job: Job, files: TaskFiles, context: TaskContext) -> None:
+    """In the task's process, once the job is loaded, and before the environment is cleaned."""
+    Journal.current = None
+    if context.node_rank != 0:
+        return
+    with contextlib.suppress(OSError):  # the task may succeed all the same
+        frozen = frozen_code.active
+        if frozen is None:
+            git, python = _recent_or_new(job, files.job_folder)
+        else:
+            git, python = frozen.git, run_records.keep(_own_python(), files.job_folder)
+        method = f"{type(job).__module__}.{type(job).__qualname__}.{files.task_name}"
+        name = f"{run_records.RAN}.{os.path.basename(context.board).partition('.')[2]}"
+        ran = Ran(__version__, method, frozen and frozen.name, git, [python])
+        Journal.current = Journal(f"{files.records_folder}/{name}", files.job_folder, ran, job._sis_environment.passed)
+
+
+def note_processes(commands: Sequence[tuple[Sequence[str], Mapping[str, str]]], python: str | None) -> None:
+    """Those that a library job starts, each with its variables. `python` is that of its rqmt, for the scripts."""
+    if (journal := Journal.current) is None:
+        return
+    others = {
+        argv[0]: env for argv, env in commands if argv[0] == python or _PYTHON.fullmatch(os.path.basename(argv[0]))
+    }
+    others.pop(sys.executable, None)
+    pythons = []
+    for executable, env in others.items():
+        with contextlib.suppress(OSError, ValueError, IndexError, subprocess.SubprocessError):  # its run will say why
+            pythons.append(run_records.keep(_other_python(executable, env), journal.job_folder))
+    journal.add((shlex.join(masking.masked_command(argv)) for argv, _ in commands), pythons)
+
+
+def freeze(job: Job, snapshot: str) -> str:
+    """In the manager, as it gives a job a snapshot. Returns the key of the code as it is now."""
+    code = _code_of(job)
+    key = (snapshot, *code)
+    if key not in _frozen:
+        _frozen[key] = _git_state(job, [*code, *_neighbours(code)])
+    filesystem.make_folder(f"{folder_of(job).path}/{PRIVATE}")
+    return run_records.keep(_frozen[key], folder_of(job).path)
+
+
+def _recent_or_new(job: Job, job_folder: str) -> tuple[str | None, str]:
+    """The keys of the code and of this Python, both attached to the job."""
+    code, scripts = _code_of(job), traits_of(job).scripts()
+    shared, subject = run_records.shared_folder(), "\0".join([gs.BASE_DIR, sys.executable, *sys.path, *code])
+    path, recent = f"{shared}/recent.{host_name()}.{os.getuid()}", dict[str, Any]()
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        with open(path, "rb") as file:
+            recent = {name: one for name, one in json.load(file).items() if 0 <= time.time() - one[0] < _SHARED_FOR_S}
+        _, versions, git, python = recent[subject]
+        if not scripts and versions == _versions(versions):  # nobody knows yet what a script will import
+            run_records.attach(git, shared, job_folder)
+            run_records.attach(python, shared, job_folder)
+            return git, python
+    neighbours = _neighbours(code)
+    heads = [f"{root}/.git/logs/HEAD" for root in set(map(root_of, [gs.BASE_DIR, *code])) if root]
+    installed = [folder for folder in sys.path if folder.endswith("-packages")]
+    versions = _versions([*code, *neighbours[:_MOST_NEIGHBOURS_WATCHED], *heads, *installed])
+    git = run_records.keep(_git_state(job, [*code, *neighbours]), job_folder)
+    python = run_records.keep(_own_python(), job_folder)
+    with contextlib.suppress(OSError):
+        recent[subject] = [time.time(), versions, git, python]
+        filesystem.write_atomically(path, json.dumps(recent).encode())
+    return git, python
+
+
+def _versions(paths: Iterable[str]) -> dict[str, list[int] | None]:
+    found: dict[str, list[int] | None] = {}
+    for path in paths:
+        try:
+            status = os.stat(path)
+            found[path] = [status.st_size, status.st_ctime_ns]
+        except OSError:
+            found[path] = None
+    return found
+
+
+def _code_of(job: Job) -> list[str]:
+    files = {*frozen_code.class_files(type(job)).values(), *traits_of(job).scripts()}
+    return sorted(os.path.abspath(file) for file in files if "-packages/" not in file)
+
+
+def _neighbours(code: Iterable[str]) -> list[str]:
+    """What this code is likely to import or be called by, and may not have been added to git yet."""
+    found = []
+    for folder in dict.fromkeys([*map(os.path.dirname, code), gs.BASE_DIR]):
+        with contextlib.suppress(OSError):
+            found += sorted(f"{folder}/{name}" for name in os.listdir(folder) if name.endswith(".py"))
+    return found
+
+
+def _git_state(job: Job, files: Collection[str]) -> Git:
+    variables = job._sis_environment
+    given = (variables.set_vars | variables.set_vars_verbatim).items()
+    literals = [value for name, value in given if isinstance(value, str) and masking.looks_secret(name)]
+    return git_state(files, [*literals, *run_records.secret_values(variables.passed)])
+
+
+def _own_python() -> Python:
+    return Python(sys.executable, sys.version.split()[0], _packages(sys.path))
+
+
+def _other_python(executable: str, env: Mapping[str, str]) -> Python:
+    command = [executable, "-c", _DESCRIBE_YOURSELF]
+    done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_S)
+    executable, version, path = json.loads(done.stdout.splitlines()[-1])
+    return Python(executable, version, _packages(path))
+
+
+def _packages(path: Sequence[str]) -> dict[str, str]:
+    """By the names of their metadata folders. importlib.metadata would open each, which takes 100 times as long."""
+    found: dict[str, str] = {}
+    for folder in filter(os.path.isabs, path):
+        with contextlib.suppress(OSError):
+            for match in filter(None, map(_DISTRIBUTION.fullmatch, sorted(os.listdir(folder)))):
+                name = re.sub(r"[_.]+", "-", match[1]).lower()
+                found[name] = found.get(name) or match[2] or ""
+    return dict(sorted(found.items()))

@@ -1,0 +1,128 @@
+"""What a task ran with. Equal code and equal Pythons are stored once, and each job has hard links to its own."""
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from sisyphus.base import filesystem, masking, versioned_json
+from sisyphus.base.settings_files import PRIVATE, private_folder
+from sisyphus.base.versioned_json import build
+
+KEY = re.compile(r"(git|python)-[0-9a-f]{16}")
+RAN = "ran"  # the record of generation G of attempt K is ran.K.G
+
+_MOST_COMMANDS = 50
+_LONGEST_COMMAND = 20_000
+
+
+class Repository(NamedTuple):
+    folder: str  # a relative name starts from the setup
+    commit: str | None
+    diff: str = ""  # of the files against that commit, with secrets masked
+    left_out: Sequence[str] = ()  # changed files that are not in the diff, each with the reason
+    error: str | None = None  # why git could not tell
+
+
+class Git(NamedTuple):
+    repositories: Sequence[Repository]
+
+
+class Python(NamedTuple):
+    executable: str
+    version: str
+    packages: dict[str, str]
+
+
+Environment = Git | Python
+
+
+def parse_environment(data: dict[str, Any]) -> Environment:
+    if "repositories" in data:
+        return Git([build(Repository, one) for one in data["repositories"]])
+    return build(Python, data | {"packages": dict(data["packages"])})
+
+
+class Ran(NamedTuple):
+    """Written by a task's process on its first node."""
+
+    uphill: str  # the release
+    method: str
+    snapshot: str | None
+    git: str | None  # the keys of environments
+    pythons: Sequence[str]  # that of the task's process, then those of its scripts
+    commands: Sequence[str] = ()
+
+    @classmethod
+    def parse(cls, data: dict[str, Any]) -> "Ran":
+        return build(cls, data)
+
+
+def shared_folder() -> str:
+    return private_folder("environments")
+
+
+def store(environment: Environment, folder: str) -> str:
+    """Returns its key."""
+    data = versioned_json.encode(environment)
+    key = f"{type(environment).__name__.lower()}-{hashlib.sha256(data).hexdigest()[:16]}"
+    if not os.access(path := f"{folder}/{key}.json", os.R_OK) or os.path.getsize(path) != len(data):
+        filesystem.make_folder(folder)
+        filesystem.write_atomically(path, data)
+    return key
+
+
+def attach(key: str, folder: str, job_folder: str) -> None:
+    """The job then tells its story wherever it is copied to, and `folder` may be deleted."""
+    with contextlib.suppress(FileExistsError):
+        filesystem.link_file(f"{folder}/{key}.json", f"{job_folder}/{PRIVATE}/{key}.json")
+
+
+def keep(environment: Environment, job_folder: str) -> str:
+    """Returns its key."""
+    try:
+        key = store(environment, shared_folder())
+        attach(key, shared_folder(), job_folder)
+    except PermissionError:  # a colleague's umask has closed the shared folder
+        key = store(environment, f"{job_folder}/{PRIVATE}")
+    return key
+
+
+def environment_of(job_folder: str, key: str) -> Environment | None:
+    return versioned_json.read(f"{job_folder}/{PRIVATE}/{key}.json", parse_environment) if KEY.fullmatch(key) else None
+
+
+def secret_values(also_of: Iterable[str] = ()) -> list[str]:
+    """Of this process's variables."""
+    return [os.environ[name] for name in {*filter(masking.looks_secret, os.environ), *also_of} if name in os.environ]
+
+
+class Journal:
+    """Keeps the record of the task that runs in this process up to date."""
+
+    current: "Journal | None" = None
+
+    def __init__(self, path: str, job_folder: str, ran: Ran, secret_names: Iterable[str]) -> None:
+        self.job_folder = job_folder
+        self._path, self._ran, self._secret_names = path, ran, secret_names
+        self._pid = os.getpid()
+        self._write()
+
+    def add(self, commands: Iterable[str], pythons: Iterable[str] = ()) -> None:
+        ran = self._ran
+        if len(ran.commands) > _MOST_COMMANDS or os.getpid() != self._pid:
+            return
+        secrets = secret_values(self._secret_names)
+        new = (masking.masked_source(command, secrets)[:_LONGEST_COMMAND] for command in commands)
+        known = list(dict.fromkeys([*ran.commands, *new]))
+        if len(known) > _MOST_COMMANDS:
+            known[_MOST_COMMANDS:] = ["# Further commands are only in the log."]
+        self._ran = ran._replace(commands=known, pythons=list(dict.fromkeys([*ran.pythons, *pythons])))
+        if self._ran != ran:
+            self._write()
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):  # the task may succeed all the same
+            filesystem.write_atomically(self._path, versioned_json.encode(self._ran))
