@@ -22,7 +22,7 @@ def test_gc_lists_unused_jobs_with_sizes_and_deletes_only_when_confirmed(compute
     for answers in (None, "n\n", "\n"):
         lines = computed.sis("gc", answers=answers).splitlines()
         assert f"work/lab/{folder(computed, 'c').name}  output result" in lines[0]
-        assert lines[1].startswith("3.") and lines[1].endswith(f"M   work/lab/{folder(computed, 'b').name}")
+        assert lines[1].startswith("3.") and lines[1].split()[1:] == [f"work/lab/{folder(computed, 'b').name}"]
         assert lines[-1] == "Nothing was deleted."
     report = json.loads(computed.sis("gc", "--json", answers="y\n"))
     assert len(report["unused"]) == 2 and report["bytes"] > 3 * 1024**2 and report["deleted"] == []

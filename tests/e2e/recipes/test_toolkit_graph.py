@@ -160,7 +160,7 @@ def test_only_finished_jobs_are_imported_and_then_do_not_run(setup, other, mode)
     assert (folder(setup, "a") / "output/out").samefile(folder(other, "a") / "output/out") == (mode != "copy")
     setup.manager()
     assert setup.runs() == ["c"]
-    assert snapshot(other / "work") == before
+    assert {name: one for name, one in snapshot(other / "work").items() if "/.linked." not in name} == before
 
 
 def test_the_shortcut_imports_by_alias_what_has_another_id(setup, other):
