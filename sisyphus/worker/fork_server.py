@@ -30,6 +30,7 @@ _IDLE_S = 5  # after which a resident is not worth its memory
 _MOST_RESIDENTS = 512  # each takes a descriptor, and select() knows only 1,024
 _USED_BY_SETUPS = (
     "sisyphus.toolkit",
+    "sisyphus.jobs",
     "sisyphus.localengine",
     "sisyphus.simple_linux_utility_for_resource_management_engine",
 )
