@@ -62,31 +62,29 @@ def _from_directory(context: Context, source: str) -> Arrived:
 
 def _finished_jobs(source: str) -> dict[str, str]:
     if work_directory.is_provably_a_job(real := os.path.realpath(source)):
-        found = {work_directory.name_of(real): real}
+        top, folders = real.removesuffix(work_directory.name_of(real)), [real]
     else:
         top = f"{source}/{gs.WORK_DIR}" if os.path.isfile(f"{source}/settings.py") else source  # a setup's folder
-        if os.path.realpath(top) == os.path.realpath(work_dir_path()):
-            raise UserError(f"{source} has this setup's own work directory. Give another's.")
-        folders = work_directory.job_folders(top, enter=lambda _: True)
-        found = {os.path.relpath(folder, top): folder for folder in folders}
-    jobs = {}
-    for name, folder in found.items():
+        folders = list(work_directory.job_folders(top, enter=lambda _: True))
+    if os.path.realpath(top) == os.path.realpath(work_dir_path()):
+        raise UserError(f"{source} is this setup's own. Give another setup's work directory.")
+    jobs, misplaced, closed = {}, [], []
+    for folder in folders:
+        name = os.path.relpath(folder, top)
         try:
             if work_directory.is_set_aside(folder) or not JobFolder(folder).is_finished():
                 continue
-            if lineage.is_job_name(name) and _lies_at_its_id(name, folder):
+            if lineage.is_job_name(name) and not work_directory.is_out_of_place(folder, top):
                 jobs[name] = folder
             else:
-                logging.warning("%s is left out: it is not where its id would put it in %s.", folder, source)
-        except PermissionError as error:
-            logging.warning("%s is left out: %s.", folder, error.strerror)
+                misplaced.append(name)
+        except PermissionError:
+            closed.append(name)
+    if misplaced:
+        logging.warning("Left out, because their ids would put them elsewhere in %s: %s.", top, some(misplaced))
+    if closed:
+        logging.warning("Left out, because you may not read them: %s.", some(closed))
     return jobs
-
-
-def _lies_at_its_id(name: str, folder: str) -> bool:
-    """Not so if the source is a folder above or inside a work directory. A migrated job has another id on record."""
-    record = JobFolder(folder).arguments()
-    return record is None or os.path.basename(record.get("id", "")) not in name or name.startswith(record["id"])
 
 
 def _lines(arrived: Arrived) -> Iterator[str]:

@@ -11,6 +11,7 @@ from sisyphus.cli.command import Parser, add_configs, add_job, count, warn_of_ov
 from sisyphus.cli.context import Context, columns, with_context
 from sisyphus.job import Job
 from sisyphus.manager.liveness import is_live, live_ids
+from sisyphus.provenance import lineage
 from sisyphus.store.job_folder import folder_of
 from sisyphus.store.job_records import JobRecords, LogFile
 from sisyphus.views import job_logs
@@ -75,6 +76,8 @@ def _chosen(context: Context, job: Job) -> tuple[JobRecords, LogFile]:
                 records, options.task, options.task_id, options.rank, options.node, options.name, settled=not will_come
             )
         except job_logs.NoSuchLog as error:
+            if not will_come and not records.logs() and (imported := lineage.imported(folder)):
+                raise UserError(f"{job._sis_id()} came from {imported.source}, and an import has no logs.") from None
             if not will_come:
                 raise UserError(f"{job._sis_id()} {error}.") from None
         time.sleep(_LOOK_UP_EVERY_S)

@@ -85,7 +85,7 @@ def freeze(job: Job, snapshot: str) -> str:
 def _recent_or_new(job: Job, job_folder: str) -> tuple[str | None, str]:
     """The keys of the code and of this Python, both attached to the job."""
     code, scripts = _code_of(job), traits_of(job).scripts()
-    shared, subject = run_records.shared_folder(), "\0".join([gs.BASE_DIR, sys.executable, *sys.path, *code])
+    shared, subject = run_records.shared_folder(), repr([gs.BASE_DIR, sys.executable, sys.path, code, len(sys.modules)])
     path, recent = f"{shared}/recent.{host_name()}.{os.getuid()}", dict[str, Any]()
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         with open(path, "rb") as file:
@@ -124,12 +124,15 @@ def _code_of(job: Job) -> list[str]:
 
 
 def _neighbours(code: Iterable[str]) -> list[str]:
-    """What this code is likely to import or be called by, and may not have been added to git yet."""
-    found = []
-    for folder in dict.fromkeys([*map(os.path.dirname, code), gs.BASE_DIR]):
+    """The loaded recipes, and what lies where this code is likely to import from. Git may not know them yet."""
+    roots = [os.path.normpath(os.path.join(gs.BASE_DIR, entry)) for entry in gs.IMPORT_PATHS]
+    starts = tuple(f"{root}/" for root in roots)
+    loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+    found = [file for file in loaded if isinstance(file, str) and file.startswith(starts) and "-packages/" not in file]
+    for folder in dict.fromkeys([*map(os.path.dirname, code), gs.BASE_DIR, *roots]):
         with contextlib.suppress(OSError):
             found += sorted(f"{folder}/{name}" for name in os.listdir(folder) if name.endswith(".py"))
-    return found
+    return list(dict.fromkeys(found))
 
 
 def _git_state(job: Job, files: Collection[str]) -> Git:

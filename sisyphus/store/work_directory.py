@@ -48,14 +48,15 @@ def is_provably_a_job(path: str) -> bool:
     return all(one.startswith(f"{names.ENGINE_SUBMIT}.") or not os.path.getsize(f"{path}/{one}") for one in listed)
 
 
-def is_out_of_place(path: str) -> bool:
+def is_out_of_place(path: str, work: str | None = None) -> bool:
     """Whether it is a job that someone has copied or renamed by hand, or that belongs to another work directory."""
     name = JOB_NAME.fullmatch(os.path.basename(path))
     if name is None or os.path.islink(path):
         return False
     if not (name["suffix"] is None or _OUR_SUFFIX.match(name["suffix"]) or gs.JOB_USE_TAGS_IN_PATH):
         return True
-    folder, place = JobFolder(path), os.path.relpath(os.path.join(os.path.dirname(path), name["id"]), work_dir_path())
+    folder = JobFolder(path)
+    place = os.path.relpath(os.path.join(os.path.dirname(path), name["id"]), work or work_dir_path())
     record = folder.arguments()
     ids = {record.get("id", "")} if record else literals.strings_in_pickle(folder.read(names.JOB_SAVE) or b"")
     ids = {one for one in ids if os.path.basename(one) == name["id"] and not os.path.isabs(one)}

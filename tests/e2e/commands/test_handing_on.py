@@ -8,9 +8,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support.harness import SIS, Setup, wait_until
+from support.harness import DATA, SIS, Setup, wait_until
 from support.ordinary_users import COLLEAGUE, OWNER, share, sis_as
 from support.provenance_lab import answer, append, commit_all, fresh_copy, two_steps
+from support.removal_lab import BEFORE_THE_RENAME, PAUSE, await_pause, resume
 
 SECRET = "s3cr3t-0123456789"
 WITH_LINKS = """
@@ -87,6 +88,24 @@ def test_it_replaces_nothing_and_what_it_brought_can_be_handed_on_and_removed(so
     assert answer(third, "import", source / "work", "config.py")["imported"] == [str(a.relative_to("work"))]
 
 
+def test_reopening_an_imported_job_leaves_the_colleagues_files_alone(source, other):
+    other.sis("import", source / "work")
+    assert "an import has no logs" in other.sis("logs", "a", status=1)
+    other.sis("retry", "--reopen", "a")
+    assert not (other / (source / "alias/a").resolve().relative_to(source.path) / "output/out").samefile(
+        source / "alias/a/output/out"
+    )
+
+
+def test_jobs_of_the_original_are_imported_only_under_their_ids(setup, tmp_path):
+    with tarfile.open(DATA / "old-setup/work.tar.gz") as tar:
+        tar.extraction_filter = getattr(tarfile, "fully_trusted_filter", None)
+        tar.extractall(tmp_path / "theirs")
+    assert "holds no finished job" in setup.sis("import", tmp_path / "theirs/work/old", status=1)
+    name = answer(setup, "import", tmp_path / "theirs/work")["imported"][0]
+    assert answer(setup, "provenance", name) == answer(setup, "provenance", tmp_path / "theirs/work" / name)
+
+
 def test_a_file_that_is_cut_short_or_a_full_disk_leaves_nothing(source, other):
     data = (source / "all.tar").read_bytes()
     with tarfile.open(source / "all.tar") as tar:
@@ -151,6 +170,19 @@ def test_a_linked_job_stays_for_as_long_as_the_link(setup, tmp_path):
     assert setup.sis("gc", "--yes").count(f"has a link to it, {other.path}/work/lab/Step.") == 2
     shutil.rmtree(other / "work")
     assert "Deleted 2 folders" in setup.sis("gc", "--yes")
+
+
+def test_a_link_that_is_made_just_before_the_removal_keeps_its_job(setup, tmp_path):
+    two_steps(setup)
+    setup.settings(PAUSE)
+    setup.manager()
+    other = fresh_copy(setup, tmp_path / "other")
+    give_up_the_jobs(setup)
+    remover = setup.start("gc", "--yes", env=BEFORE_THE_RENAME)
+    assert await_pause(setup, remover)
+    other.sis(*LINKING, setup / "work")
+    resume(setup)
+    assert remover.wait().count("a link to it has just been made") == len(setup.jobs("Step")) == 2
 
 
 @pytest.mark.root
