@@ -257,11 +257,7 @@ def function_job(
     def construct(job: FunctionJob, /, *args: Any, **kwargs: Any) -> None:
         FunctionJob.__init__(job)
 
-    def run(job: FunctionJob) -> None:
-        FunctionJob.run(job)
-
     vars(construct)["__signature__"] = parameters.of_constructor()  # by which a job's arguments are bound
-    vars(run)["__wrapped__"] = inspect.unwrap(function)  # the code whose change makes a job stale
     function.__qualname__ = f"{name}.function"  # where pickle finds it from now on
     members = {
         "__module__": function.__module__,
@@ -273,7 +269,6 @@ def function_job(
         "_sis_parameters": parameters,
         "_sis_task_options": {"rqmt": rqmt, "mini_task": mini_task, "resume": "run" if resume else None},
         "function": staticmethod(function),
-        "run": run,
     }
     return _FunctionJobClass(name, (FunctionJob,), members)
 

@@ -309,6 +309,7 @@ class RecoverableJob(CheckpointedJob):
         last_chore: Callable[[], None] | None = None,
     ) -> None:
         """Returns only if the work is complete. Node 0 often calls `chore`, and `last_chore` however the ranks end."""
+        from sisyphus.provenance.task_sources import record_imports
         from sisyphus.worker.processes import run_processes
 
         if own_context().node_rank != 0:
@@ -319,6 +320,7 @@ class RecoverableJob(CheckpointedJob):
 
         def while_waiting() -> None:
             self._keep_checkpoints(final=False)
+            record_imports()
             if chore is not None:
                 chore()
 

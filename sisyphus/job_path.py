@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import gzip
-import hashlib
 import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from sisyphus.base import invocation, notices
 from sisyphus.base.errors import BadValue, UserError
 from sisyphus.delayed_ops import DelayedBase
 from sisyphus.hash import self_encoding, sis_hash_helper
+from sisyphus.identity import content
 from sisyphus.model import frozen_code
 from sisyphus.store import literals
 from sisyphus.store.argument_records import BY_CONTENT
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 
 __all__ = ["AbstractPath", "NoBackup", "Path", "Variable", "VariableNotSet"]
-_content_digests: dict[tuple[Any, ...], str] = {}
 
 
 class NoBackup:
@@ -315,39 +315,50 @@ class FileEdited(UserError):
     pass
 
 
-def hashed_path(path: str | os.PathLike[str]) -> Path:
+def hashed_path(path: str | os.PathLike[str], digest_of: Callable[[str], str] = content.data_digest) -> Path:
     if isinstance(path, AbstractPath) and path.creator is not None:
         raise UserError(f"{path.rel_path()} is made by a job, whose id already stands for it. Pass it on as it is.")
     name = path.path if isinstance(path, AbstractPath) else os.fspath(path)
+    file = os.path.join(gs.BASE_DIR, name)
     try:
-        return Path(name, hash_overwrite=(BY_CONTENT, _content_digest(os.path.join(gs.BASE_DIR, name))))
+        return Path(name, hash_overwrite=(BY_CONTENT, digest_of(file)))
     except OSError as error:
+        part = "" if error.filename in (None, file) else f"{error.filename}: "
         raise UserError(
-            f"The file {name} cannot be hashed by its content: {error.strerror}. "
+            f"The file {name} cannot be hashed by its content: {part}{error.strerror}. "
             f"Give an existing, readable file; a relative name starts from {gs.BASE_DIR}."
         ) from None
+    except SyntaxError as error:
+        raise UserError(
+            f"The script {name} cannot be hashed by its code: {error.filename}:{error.lineno}: {error.msg}. "
+            "Correct that. For another language, or a newer Python than this one, use tk.hashed_file."
+        ) from None
+
+
+def hashed_content(path: AbstractPath) -> tuple[str, str] | None:
+    """For a path that is hashed by content, or lies in a folder that is: that file or folder, and its digest."""
+    origin, name = path.hash_overwrite or (None, "")
+    if not isinstance(origin, str) or origin != BY_CONTENT:
+        return None
+    digest, appended = content.split(name)
+    return os.path.join(gs.BASE_DIR, path.path).removesuffix(appended) if appended else path.get_path(), digest
 
 
 def check_unchanged(path: AbstractPath) -> None:
     """A result must never be stored under the id of a content from which it was not computed."""
-    origin, digest = path.hash_overwrite or (None, None)
-    if isinstance(origin, str) and origin == BY_CONTENT and _content_digest(path.get_path()) != digest:
-        raise FileEdited(
-            f"{path.get_path()} was edited after the config was loaded, and this job's id stands for the old content. "
-            "Start the manager again: with the file restored it continues this job, and otherwise it makes a new one."
-        )
-
-
-def _content_digest(file: str) -> str:
-    status = os.stat(file)
-    version = (file, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    if version not in _content_digests:
-        digest = hashlib.sha256()
-        with open(file, "rb") as content:
-            while block := content.read(1 << 20):
-                digest.update(block)
-        _content_digests[version] = f"sha256:{digest.hexdigest()}"
-    return _content_digests[version]
+    hashed = hashed_content(path)
+    if hashed is None:
+        return
+    file, digest = hashed
+    is_code = digest.startswith(content.CODE)
+    with contextlib.suppress(SyntaxError):
+        if digest == (content.code_digest(file) if is_code else content.data_digest(file)):
+            return
+    subject = f"{file}, or a module that it imports," if is_code else file
+    raise FileEdited(
+        f"{subject} was edited after the config was loaded, and this job's id stands for the old content. "
+        "Start the manager again: with the file restored it continues this job, and otherwise it makes a new one."
+    )
 
 
 def creators_of(job: Job) -> Iterable[Job]:

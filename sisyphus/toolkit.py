@@ -65,6 +65,7 @@ __all__ = [
     "extract_paths",
     "graph",
     "gs",
+    "hashed_code",
     "hashed_file",
     "input_path",
     "is_path",
@@ -172,10 +173,18 @@ def setup_path(package: str) -> RelPath:
 
 
 def hashed_file(path: str | os.PathLike[str]) -> Path:
-    """A file that is hashed by its content: editing it reruns the jobs that use it, and moving it does not."""
+    """A file or folder that is hashed by its content: editing it reruns the jobs that use it, moving it does not."""
     from sisyphus.job_path import hashed_path
 
     return hashed_path(path)
+
+
+def hashed_code(script: str | os.PathLike[str]) -> Path:
+    """A Python script that is hashed by its code and that of the local modules it imports. Comments do not count."""
+    from sisyphus.identity.content import code_digest
+    from sisyphus.job_path import hashed_path
+
+    return hashed_path(script, code_digest)
 
 
 def is_path(path: Any) -> bool:

@@ -36,6 +36,7 @@ from sisyphus.jobs.recovery import CheckpointPattern, RecoverableJob, Recovery, 
 from sisyphus.jobs.selection.checkpointed import CheckpointTraits
 from sisyphus.model.environment import warn_of_secrets
 from sisyphus.model.traits import PlannedGroup, traits_of
+from sisyphus.provenance import imports
 from sisyphus.rendezvous import addresses
 from sisyphus.runtime import CONTROLLER
 from sisyphus.store.gang_files import GenerationFiles
@@ -197,6 +198,7 @@ class GangJob(RecoverableJob):
             env = {"PYTHONUNBUFFERED": "1"} | self._base_environment(variables | own, resume_point)
         env |= thread_variables(own, group.cpu)
         chosen = [*own_context().chosen_variables, *own]
+        argv, env = imports.watched(argv, env, bool(image))
         return containers.in_container(argv, env, image, group.gpu > 0, job=self, chosen=chosen)
 
 

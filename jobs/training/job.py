@@ -104,7 +104,7 @@ def _check_program(script: Any, module: Any) -> None:
         raise BadValue('TrainingJob needs either a script or a module, as in module="pkg.train", and not both.')
     if not isinstance(script, DelayedBase | str | os.PathLike | None):
         raise BadValue(
-            f"TrainingJob got a {type(script).__name__} as its script. Give a path, as in tk.hashed_file(...)."
+            f"TrainingJob got a {type(script).__name__} as its script. Give a path, as in tk.hashed_code(...)."
         )
     if not isinstance(module, str | None):
         raise BadValue(f'TrainingJob got {module!r} as its module. Give its name as a string, as in "pkg.train".')
@@ -273,6 +273,7 @@ class TrainingJob(RecoverableJob):
 
     def _processes(self) -> list[ProcessSpec]:
         from sisyphus.jobs.training.launchers import Launch, processes
+        from sisyphus.provenance import imports
         from sisyphus.worker.processes import ProcessSpec
 
         context, image = own_context(), self.rqmt.get("image")
@@ -291,7 +292,9 @@ class TrainingJob(RecoverableJob):
         for local in range(self.procs_per_node):
             rank = context.node_rank * self.procs_per_node + local
             own = env | {"RANK": str(rank), "LOCAL_RANK": str(local)}
-            command = containers.in_container(argv, own, image, gpus > 0, job=self, chosen=chosen)
+            command = containers.in_container(
+                *imports.watched(argv, own, bool(image)), image, gpus > 0, job=self, chosen=chosen
+            )
             ranks.append(ProcessSpec(f"rank {rank}", *command, self._cwd or os.getcwd()))
         grace_s = gs.STOP_GRACE_PERIOD if self.recover is None else self.recover.grace
         launch = Launch(ranks, env, launcher_args, sys.executable if image else python, gpus, grace_s)

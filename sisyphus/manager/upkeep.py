@@ -1,7 +1,9 @@
 """What a manager does on the side: links and reports, the search for stale jobs, and clean-up."""
 
 import contextlib
+import functools
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -15,6 +17,7 @@ from sisyphus.job import Job
 from sisyphus.manager import events as e
 from sisyphus.manager.driver import Driver
 from sisyphus.model.traits import EarlyPath
+from sisyphus.provenance import staleness
 from sisyphus.provenance.staleness import StalenessCheck
 from sisyphus.store import snapshots
 from sisyphus.store.hints import CHECKED, CLEANED, JobIndex
@@ -124,8 +127,9 @@ class StaleWatch(_Background):
                 yield job
 
     def _check(self, job: Job, present: StalenessCheck, checked: dict[str, str], just_finished: bool) -> None:
-        job_id, signature = job._sis_id(), present.signature(job)
-        if not just_finished and checked.get(job_id) == signature:
+        job_id = job._sis_id()
+        signature, _, list_key = checked.get(job_id, "").partition(" ")
+        if not just_finished and signature == present.signature(job, _names_in(checked.get(list_key, ""))):
             return
         if not (job._sis_is_finished or folder_of(job).is_finished()):
             return
@@ -136,8 +140,13 @@ class StaleWatch(_Background):
             self._stale[job] = reasons
             if checked.pop(job_id, None):
                 self._unsaved[job_id] = None
-        elif checked.get(job_id) != signature:
-            checked[job_id] = self._unsaved[job_id] = signature
+            return
+        modules = staleness.module_names(recorded)
+        names = "\0".join(modules)
+        list_key = staleness.digest(os.fsencode(names))  # many jobs share a list, which the index holds once
+        for key, text in ((job_id, f"{present.signature(job, modules)} {list_key}"), (list_key, names)):
+            if checked.get(key) != text:
+                checked[key] = self._unsaved[key] = text
 
     def _tell(self) -> None:
         if self._edited:
@@ -162,6 +171,11 @@ class StaleWatch(_Background):
                 printable(self._command("retry", "--fresh", min(stale))),
                 snapshots.SOURCES,
             )
+
+
+@functools.cache
+def _names_in(text: str) -> tuple[str, ...]:
+    return tuple(text.split("\0")) if text else ()
 
 
 class Cleanup(_Background):

@@ -31,7 +31,10 @@ def staged(path: str) -> str:
 
 
 def original(path: str) -> str:
-    return path if active is None else snapshots.original_of(path, active.folder)
+    if active is None:
+        return path
+    # Python resolves the links in a script's path, and work/ often is one.
+    return snapshots.original_of(snapshots.original_of(path, active.folder), os.path.realpath(active.folder))
 
 
 def activate(frozen: FrozenCode) -> None:

@@ -31,6 +31,7 @@ class TaskContext(NamedTuple):
     pause_at: int | None = None  # the step after which a training should save and stop
     interface: str | None = None  # through which this node reaches the master
     python: str | None = None  # as rqmt names it
+    import_logs: str = ""  # how the names of the attempt's logs of imported modules begin
     # Filled in by the task's process, which alone has loaded the job:
     n_tasks: int = 1
     chosen_variables: Sequence[str] = ()  # set by the engine or the job, not by the defaults

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from sisyphus import global_settings as gs
 from sisyphus.base import notices
 from sisyphus.base.errors import UserError
+from sisyphus.identity.local_modules import top_package
 from sisyphus.job import Job
 from sisyphus.job_path import check_unchanged
 from sisyphus.model import frozen_code
@@ -198,7 +199,7 @@ def _recipe_roots(job: Job) -> Iterator[str]:
 
 
 def _project_of(script: str) -> str:
-    """What the script may import from: its top folder in the setup, else its git repository, else its own folder."""
+    """What the script may import from: its top folder in the setup, else its git repository, package or folder."""
     if script.startswith(f"{gs.BASE_DIR}/"):
         top, *rest = staleness.name_of(script).split("/")
         return f"{gs.BASE_DIR}/{top}" if rest else gs.BASE_DIR
@@ -207,4 +208,4 @@ def _project_of(script: str) -> str:
         if os.path.exists(f"{folder}/.git"):
             return folder
         folder = os.path.dirname(folder)
-    return os.path.dirname(script)
+    return top_package(os.path.dirname(script)) or os.path.dirname(script)

@@ -1,5 +1,6 @@
 """Whether what a finished job was made from has changed. A worker records fingerprints, and a manager compares."""
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -10,17 +11,23 @@ from types import CodeType
 from typing import Any
 
 from sisyphus import global_settings as gs
+from sisyphus.identity import code_form, content, digest_cache
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, Path
 from sisyphus.model.traits import EarlyPath, Traits, is_training, traits_of
+from sisyphus.provenance import definitions, imports
+from sisyphus.provenance.hook.sitecustomize import absolute, is_local
+from sisyphus.provenance.imports import Source
 from sisyphus.store import snapshots, training_notes
 from sisyphus.store.job_folder import JobFolder, folder_of
-from sisyphus.store.snapshots import TaskSources
+from sisyphus.store.snapshots import Fingerprint, TaskSources
 
-LARGEST_DIGESTED = 1 << 20
+LARGEST_DIGESTED = imports.LARGEST_READ
 _ARGUMENT = "argument "
 _CUT_SHORT = "cut short "
 _PYTHON = ".".join(map(str, (*sys.version_info[:3], sys.flags.optimize)))  # bytecode differs between them
+
+_Part = tuple[type, tuple[str, ...]]  # of a module: what a job's class uses, and the names that the job holds
 
 
 def why_stale(job: Job) -> list[str]:
@@ -33,7 +40,7 @@ class StalenessCheck:
 
     def __init__(self) -> None:
         self._status = functools.cache(status_of)
-        self._digest = functools.cache(digest_of)
+        self._fingerprint = functools.cache(_present_fingerprint)
         self._methods = functools.cache(_methods_of)
         self._signatures: dict[Hashable, str] = {}
 
@@ -46,32 +53,85 @@ class StalenessCheck:
     def changes(self, job: Job, recorded: Mapping[str, TaskSources]) -> list[str]:
         return list(dict.fromkeys(one for task in recorded.items() for one in self._changes(job, *task)))
 
-    def signature(self, job: Job) -> str:
-        """As long as it stays the same, so does the answer. It needs nothing from the job's folder."""
+    def signature(self, job: Job, modules: tuple[str, ...]) -> str:
+        """As long as it stays the same, so does the answer. It needs nothing from the job's folder.
+
+        `modules` are the `module_names` of its record.
+        """
         is_plain = type(traits_of(job)).scripts is Traits.scripts and all(map(_is_plain_output, list(job._sis_inputs)))
         is_plain = is_plain and not job._sis_hidden_state
         outside, versions = ((), {}) if is_plain else (_outside_names(job), versions_of(job))
-        key = type(job), frozenset(outside), frozenset(versions.items())
+        kind = type(job)
+        key = kind, frozenset(outside), frozenset(versions.items()), modules
         if key not in self._signatures:  # the jobs of a sweep have one
-            files = [(name, self._status(os.path.join(gs.BASE_DIR, name))) for name in sorted(key[1])]
-            state = files, sorted(key[2]), self._methods(type(job))
+            files = [(name, self._status(os.path.join(gs.BASE_DIR, name))) for name in (*sorted(key[1]), *modules)]
+            own = own_file(kind)
+            state = files, sorted(key[2]), self._methods(kind), own and self._status(own)
             self._signatures[key] = digest(repr(state).encode())
         return self._signatures[key]
 
     def _changes(self, job: Job, task_name: str, recorded: TaskSources) -> Iterator[str]:
-        for name in sorted(recorded.files.keys() & _outside_names(job)):
-            if self._differs(os.path.join(gs.BASE_DIR, name), recorded.files[name]):
+        inputs = [(name, recorded.files[name]) for name in sorted(recorded.files.keys() & _outside_names(job))]
+        for name, fingerprint in (*inputs, *sorted(recorded.modules.items())):
+            if self._differs(os.path.join(gs.BASE_DIR, name), fingerprint):
                 yield f"{name} has changed since it ran"
         yield from changed_versions(job, recorded.versions)
-        if method_differs(recorded.method, method_of(type(job), task_name)):
-            yield f"{type(job).__name__}.{task_name}() has changed since it ran"
+        kind = type(job)
+        own, part = own_file(kind), (kind, tuple(recorded.held))
+        if method_differs(recorded.method, method_of(kind, task_name)):
+            yield f"{kind.__name__}.{task_name}() has changed since it ran"
+        elif recorded.definition and own and self._differs(own, recorded.definition, part):
+            yield f"{kind.__name__}, or what it uses in {name_of(own)}, has changed since it ran"
 
-    def _differs(self, path: str, recorded: list[Any]) -> bool:
-        size, modified, digest = recorded[:3]
+    def _differs(self, path: str, recorded: Fingerprint, part: _Part | None = None) -> bool:
+        size, modified, digest, *code = recorded[:4]
         status = self._status(path)
         if status is None or status == (size, modified):  # inputs that were deleted after use change no result
             return False
-        return status[0] != size or digest is None or self._digest(path) not in (digest, None)
+        if digest is None or (status[0] != size and not code):
+            return True
+        present = self._fingerprint(path, part)
+        return bool(present) and present[2] != digest and (not code or present[3:] != code)
+
+
+def module_names(recorded: Mapping[str, TaskSources]) -> tuple[str, ...]:
+    return tuple(sorted({name for task in recorded.values() for name in task.modules}))
+
+
+def own_file(kind: type) -> str | None:
+    """Of the module that defines a job, unless that is installed."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return absolute(file) if isinstance(file, str) and is_local(kind.__module__, file) else None
+
+
+def fingerprint_of(path: str, source: Source, part: _Part | None = None) -> Fingerprint:
+    """Of a Python file, it has a digest of the code too, or of a part of that."""
+    if source.content is None:
+        return [source.size, source.modified, None]
+    fingerprint = [source.size, source.modified, digest(source.content)]
+    if path.endswith(".py"):
+        with contextlib.suppress(SyntaxError):
+            fingerprint.append(_code_digest(path, source.content, part)[:16])
+    return fingerprint
+
+
+def _code_digest(path: str, source: bytes, part: _Part | None) -> str:
+    if part is None:
+        return content.summary(source, path)[0]
+    names = definitions.classes_of(part[0]), part[1]
+
+    def compute() -> str:
+        return definitions.digest_of(code_form.parse(source, path), *names)
+
+    return str(digest_cache.derived(f"definition of {names}", source, compute))
+
+
+def _present_fingerprint(path: str, part: _Part | None) -> Fingerprint:
+    """Empty if it cannot be read."""
+    try:
+        return fingerprint_of(path, imports.read(path), part)
+    except OSError:
+        return []
 
 
 def _is_plain_output(path: AbstractPath) -> bool:

@@ -1,41 +1,37 @@
 """The code and the inputs that an attempt starts from: waits for them, and records them."""
 
 import contextlib
-import itertools
+import functools
 import logging
 import os
 import subprocess
-import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from sisyphus import global_settings as gs
 from sisyphus import job_path
 from sisyphus.base import filesystem, settings_files
 from sisyphus.base.errors import UserError
 from sisyphus.base.settings_files import work_dir_path
+from sisyphus.identity import content
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, availability_hook
-from sisyphus.model import frozen_code
+from sisyphus.model import frozen_code, task_context
+from sisyphus.model.task_context import TaskContext
 from sisyphus.model.traits import EarlyPath, traits_of
-from sisyphus.provenance import staleness
+from sisyphus.provenance import definitions, imports, staleness
+from sisyphus.provenance.imports import Source
 from sisyphus.store import snapshots
-from sisyphus.store.argument_records import BY_CONTENT
 from sisyphus.store.job_folder import JobFolder, output_size
 from sisyphus.store.records import OutputSizes
-from sisyphus.store.snapshots import AttemptCode, TaskSources, record_code, write_sources
+from sisyphus.store.snapshots import AttemptCode, Fingerprint, TaskSources
 from sisyphus.store.task_files import TaskFiles
 
 _TIMEOUT_S = 5
 _MOST_BYTES_DIGESTED = 16 << 20  # of all inputs together
+_LOOK_AGAIN_AFTER = 0.1  # of the time that a task has run: imports come early, and each look reads a log for each host
 
-_modules_without_recipes = 0  # at the start of sys.modules
-
-
-def note_modules_without_recipes() -> None:
-    """For the fork server, whose workers would copy a page for each of its modules that they looked at."""
-    global _modules_without_recipes
-    _modules_without_recipes = len(sys.modules)
+_recorder: "_Recorder | None" = None
 
 
 def recipes_commit(job_folder: str) -> str | None:
@@ -64,6 +60,7 @@ def git_commit(folder: str) -> str | None:
 
 def use_snapshot(job_folder: str) -> None:
     """Before any recipe is imported."""
+    imports.watch()
     frozen = snapshots.frozen_for(job_folder)
     if frozen is None:
         return
@@ -79,26 +76,120 @@ def use_snapshot(job_folder: str) -> None:
     frozen_code.activate(frozen)
 
 
-def record_sources(job: Job, files: TaskFiles) -> None:
-    """For node 0, once the job is loaded and its inputs are there."""
-    if frozen_code.active is not None:
-        logging.info("The code comes from %s.", frozen_code.active.snapshot)
-    with contextlib.suppress(OSError):  # the task may succeed all the same
-        edited = _record_code(job, files)
-        if files.task_id == 1:
-            method = staleness.method_of(type(job), files.task_name)
-            sources = TaskSources(_outside_files(job), staleness.versions_of(job), method, edited)
-            write_sources(files.job_folder, files.task_name, sources)
+@contextlib.contextmanager
+def recorded(job: Job, files: TaskFiles) -> Iterator[None]:
+    """Around a task's work, once the job is loaded and its inputs are there."""
+    global _recorder
+    context = task_context.current()
+    assert context is not None
+    imports.log_to(context.import_logs, is_collector=True)
+    _recorder = recorder = _Recorder(job, files, context)
+    if context.node_rank == 0:
+        if frozen_code.active is not None:
+            logging.info("The code comes from %s.", frozen_code.active.snapshot)
+        with contextlib.suppress(OSError):  # the task may succeed all the same
+            recorder.begin(edited=_record_code(job, files))
+    try:
+        yield
+    finally:
+        recorder.add_imports(is_last=True)
+
+
+def record_imports() -> None:
+    """To be called often while scripts run, so that a module is read before anyone edits it."""
+    if _recorder is not None and time.monotonic() >= _recorder.due_at:
+        _recorder.add_imports(is_last=False)
+
+
+class _Recorder:
+    """Keeps the record of what an attempt has used, by which its job is found stale.
+
+    Node 0 reads the logs of all hosts. Another node reads its own at its end, since it may outlast node 0.
+    """
+
+    def __init__(self, job: Job, files: TaskFiles, context: TaskContext) -> None:
+        self._job, self._files, self._context, self._pid = job, files, context, os.getpid()
+        self._began = self.due_at = time.monotonic()
+        self._is_first = files.task_id == 1 and context.node_rank == 0
+        self._sources = TaskSources({}, {}, None, [], has_peers=context.n_tasks > 1 or len(context.hosts) > 1)
+        self._own = staleness.own_file(type(job))
+        self._seen = {self._own}  # in this process; to a script the job's module is one like any other
+        self._logged: set[str] = set()
+        if not self._is_first:
+            self._seen.update(imports.loaded)  # the first has loaded the same
+
+    def begin(self, edited: list[str]) -> None:
+        if self._is_first:
+            job, own = self._job, self._own
+            held = tuple(definitions.held_by(job)) if own else ()
+            self._sources = self._sources._replace(
+                files=_outside_files(job),
+                versions=staleness.versions_of(job),
+                method=staleness.method_of(type(job), self._files.task_name),
+                edited=edited,
+                definition=staleness.fingerprint_of(own, _as_loaded(own), (type(job), held)) if own else None,
+                held=held,
+            )
+            self._write(self._fingerprints(self._newly_loaded()))
+
+    def add_imports(self, is_last: bool) -> None:
+        if os.getpid() != self._pid:  # a child that the task has forked
+            return
+        now = time.monotonic()
+        self.due_at = now + _LOOK_AGAIN_AFTER * (now - self._began)
+        with contextlib.suppress(OSError):
+            if modules := self._fingerprints(self._newly_logged(is_last) | self._newly_loaded()):
+                self._write(modules)
+
+    def _newly_loaded(self) -> dict[str, Source]:
+        new = {file: source for file, source in imports.loaded.copy().items() if file not in self._seen}
+        self._seen.update(new)
+        return new
+
+    def _newly_logged(self, is_last: bool) -> dict[str, Source]:
+        new = {}
+        of_all_hosts = self._context.node_rank == 0 and len(self._context.hosts) > 1
+        for file, status in imports.logged(of_all_hosts, past_caches=is_last and of_all_hosts):
+            if file not in self._logged:
+                self._logged.add(file)
+                with contextlib.suppress(OSError):  # such as a library's temporary module
+                    source = imports.read(file)
+                    new[file] = source if source[:2] == status else Source(*status, None)
+        return new
+
+    def _fingerprints(self, sources: dict[str, Source]) -> dict[str, Fingerprint]:
+        wanted = (file for file in sources if not _is_output(file) and file not in self._in_the_id)
+        return {_name(file): staleness.fingerprint_of(file, sources[file]) for file in wanted}
+
+    @functools.cached_property
+    def _in_the_id(self) -> set[str]:
+        """An edit to these makes another job. The same job may be made from a copy of them elsewhere."""
+        files = set()
+        for path, digest in filter(None, map(job_path.hashed_content, self._job._sis_inputs)):
+            files.add(path)
+            if digest.startswith(content.CODE):
+                with contextlib.suppress(OSError, SyntaxError):
+                    files.update(content.code_files(path))
+        return files
+
+    def _write(self, modules: dict[str, Fingerprint]) -> None:
+        self._sources = self._sources._replace(modules={**modules, **self._sources.modules})
+        if self._is_first:
+            snapshots.write_sources(self._files.job_folder, self._files.task_name, self._sources)
+        else:
+            snapshots.write_further_modules(self._files, self._context.node_rank, self._sources.modules)
+
+
+def _as_loaded(file: str) -> Source:
+    return imports.loaded.get(file) or imports.read(file)
 
 
 def _record_code(job: Job, files: TaskFiles) -> list[str]:
     """Returns the files that were edited since the attempt before, or else since the submission."""
-    code = (*_loaded_recipes(), *frozen_code.class_files(type(job)).values(), *traits_of(job).scripts())
+    code = (*imports.loaded, *frozen_code.class_files(type(job)).values(), *traits_of(job).scripts())
     paths = {_name(path): path for path in code}
-    digests = {
-        name: digest for name, path in paths.items() if (digest := staleness.digest_of(frozen_code.staged(path)))
-    }
-    before = record_code(files, AttemptCode(frozen_code.active and frozen_code.active.snapshot, digests))
+    digests = {name: digest for name, path in paths.items() if (digest := _digest_as_run(path))}
+    before = snapshots.record_code(files, AttemptCode(frozen_code.active and frozen_code.active.snapshot, digests))
     edited: list[str] = []
     if before is not None:
         edited = sorted(name for name, digest in digests.items() if before.files.get(name, digest) != digest)
@@ -111,27 +202,32 @@ def _record_code(job: Job, files: TaskFiles) -> list[str]:
     return edited
 
 
-def _loaded_recipes() -> list[str]:
-    roots = [frozen_code.staged(os.path.normpath(os.path.join(gs.BASE_DIR, entry))) for entry in gs.IMPORT_PATHS]
-    starts = tuple(root + end for root in roots for end in ("/", ".py"))
-    later = list(itertools.islice(reversed(sys.modules.values()), max(0, len(sys.modules) - _modules_without_recipes)))
-    files = (getattr(module, "__dict__", {}).get("__file__") for module in later)
-    return [file for file in files if isinstance(file, str) and file.startswith(starts) and "-packages/" not in file]
+def _digest_as_run(path: str) -> str | None:
+    if path not in imports.loaded:
+        return staleness.digest_of(frozen_code.staged(path))
+    source = imports.loaded[path].content
+    return None if source is None else staleness.digest(source)
 
 
-def _outside_files(job: Job) -> dict[str, list[object]]:
-    named = [path.get_path() for path in job._sis_inputs if (path.hash_overwrite or [None])[0] != BY_CONTENT]
+def _outside_files(job: Job) -> dict[str, Fingerprint]:
+    named = [path.get_path() for path in job._sis_inputs if job_path.hashed_content(path) is None]
     by_content = {path.get_path() for path in job._sis_inputs}.difference(named)
-    found: dict[str, list[object]] = {}
-    budget, work = _MOST_BYTES_DIGESTED, os.path.join(work_dir_path(), "")
+    found: dict[str, Fingerprint] = {}
+    budget = _MOST_BYTES_DIGESTED
     for path in dict.fromkeys([*map(frozen_code.staged, traits_of(job).scripts()), *sorted(named)]):
-        if path in by_content or frozen_code.original(path).startswith(work) or JobFolder.containing(path):
+        if path in by_content or _is_output(path) or (status := staleness.status_of(path)) is None:
             continue
-        if (status := staleness.status_of(path)) is not None:
-            if is_digested := status[0] <= min(budget, staleness.LARGEST_DIGESTED):
-                budget -= status[0]
-            found[_name(path)] = [*status, staleness.digest_of(path) if is_digested else None]
+        source = Source(*status, None)
+        if source.size <= min(budget, staleness.LARGEST_DIGESTED):
+            budget -= source.size
+            with contextlib.suppress(OSError):
+                source = imports.read(path)
+        found[_name(path)] = staleness.fingerprint_of(path, source)
     return found
+
+
+def _is_output(path: str) -> bool:
+    return frozen_code.original(path).startswith(os.path.join(work_dir_path(), "")) or bool(JobFolder.containing(path))
 
 
 def _name(path: str) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
@@ -18,6 +18,8 @@ _SETUP, _OUTSIDE, _FILES = "setup", "outside", "files"
 _EXECUTABLE = ".x"
 SOURCES = f"{PRIVATE}/sources.json"  # in a job's folder; clean-up leaves it
 _NUMBERED = re.compile(r"(claim|code)\.(\d+)")
+
+Fingerprint = list[Any]  # size, time of modification, a digest or None, and for Python a digest of the code
 
 
 class EditedMeanwhile(Exception):
@@ -122,16 +124,29 @@ class AttemptCode(NamedTuple):
 
 
 class TaskSources(NamedTuple):
-    """As at the start of a task's latest attempt."""
+    """What a task's latest attempt has used."""
 
-    files: dict[str, list[Any]]  # outside inputs: size, time of modification, and a digest or None
+    files: dict[str, Fingerprint]  # outside inputs
     versions: dict[str, str]  # of inputs that may be made again under the same name, such as checkpoints
     method: str | None  # "PYTHON:DIGEST"
     edited: list[str]  # code that changed between the task's submission and that attempt
+    modules: Mapping[str, Fingerprint] = {}  # the local ones that it has imported, apart from the job's own
+    definition: Fingerprint | None = None  # the job's own, with the digest of only the code that the job uses
+    held: Sequence[str] = ()  # the functions and classes of that module among the job's attributes
+    has_peers: bool = False  # other ids or nodes, which may have recorded further modules
 
 
 def sources_of(job_folder: str) -> dict[str, TaskSources]:
     """By task. Empty if nothing was recorded."""
+    tasks = _first_sources(job_folder)
+    for name, task in tasks.items():
+        if task.has_peers:
+            tasks[name] = task._replace(modules={**_further_modules(job_folder, name), **task.modules})
+    return tasks
+
+
+def _first_sources(job_folder: str) -> dict[str, TaskSources]:
+    """What node 0 of each task's first id has recorded."""
 
     def parse(record: dict[str, Any]) -> dict[str, TaskSources]:
         return {name: versioned_json.build(TaskSources, task) for name, task in dict(record["tasks"]).items()}
@@ -139,9 +154,28 @@ def sources_of(job_folder: str) -> dict[str, TaskSources]:
     return versioned_json.read(f"{job_folder}/{SOURCES}", parse) or {}
 
 
+def _further_modules(job_folder: str, task_name: str) -> dict[str, Fingerprint]:
+    folder = f"{job_folder}/{PRIVATE}"
+    modules: dict[str, Fingerprint] = {}
+    for name in sorted(filesystem.listing(folder)):
+        if name.startswith(f"modules.{task_name}."):
+            modules.update(versioned_json.read(f"{folder}/{name}", lambda record: dict(record["modules"])) or {})
+    return modules
+
+
+def write_further_modules(files: TaskFiles, node_rank: int, modules: Mapping[str, Fingerprint]) -> None:
+    """Each id and node has a file of its own, but only if it has news, so that a large array leaves few."""
+    folder, task = files.job_folder, files.task_name
+    first = _first_sources(folder).get(task) if filesystem.is_visible(f"{folder}/{SOURCES}") else None
+    further = {name: one for name, one in modules.items() if first is None or name not in first.modules}
+    if further and not further.items() <= _further_modules(folder, task).items():
+        path = f"{folder}/{PRIVATE}/modules.{task}.{files.task_id}.{node_rank}.json"
+        filesystem.write_atomically(path, versioned_json.encode({"modules": further}))
+
+
 def write_sources(job_folder: str, task_name: str, sources: TaskSources) -> None:
     """For one writer at a time."""
-    earlier = sources_of(job_folder) if filesystem.is_visible(f"{job_folder}/{SOURCES}") else {}
+    earlier = _first_sources(job_folder) if filesystem.is_visible(f"{job_folder}/{SOURCES}") else {}
     filesystem.write_atomically(
         f"{job_folder}/{SOURCES}", versioned_json.encode({"tasks": earlier | {task_name: sources}})
     )

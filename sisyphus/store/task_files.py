@@ -129,6 +129,9 @@ class TaskFiles:
     def stop_flag(self, number: int, generation: int, node_rank: int) -> str:
         return f"{self.records_folder}/stop.{number}.{generation}.{node_rank}"
 
+    def import_logs(self, number: int) -> str:
+        return f"{self.records_folder}/imports.{number}."  # and a host
+
     def progress_file(self, number: int) -> str:
         return f"{self.records_folder}/progress.{number}"
 

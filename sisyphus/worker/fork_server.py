@@ -21,7 +21,7 @@ from sisyphus.base import errors, settings_files, versioned_json
 from sisyphus.base.descendants import terminate_worker
 from sisyphus.base.ipc import Channel, Message, Signals
 from sisyphus.base.process import ProcessId
-from sisyphus.provenance import staleness, task_sources
+from sisyphus.provenance import staleness
 from sisyphus.store import literals
 from sisyphus.worker import add_arguments, main, resident, usage
 from sisyphus.worker.exit import exit_promptly
@@ -200,5 +200,4 @@ def _warm_up() -> None:
     errors.user_line()
     usage.user_name()
     time.strftime("%c")
-    task_sources.note_modules_without_recipes()
     gc.freeze()  # or each worker's first collection would copy every page

@@ -118,6 +118,7 @@ def announce(
         pause_at=claimed.spec.policy.pause_at,
         interface=interface_towards(roster.master_addr),
         python=interpreters.named_in(claimed.spec.resources),
+        import_logs=files.import_logs(claimed.number),
     )
     intent = claimed.history.last_intent
     elsewhere = intent is None or intent.submitter.host != host_name()

@@ -12,6 +12,7 @@ from sisyphus.engine import EngineBase, members, process_engine, route
 from sisyphus.job import Job
 from sisyphus.job_path import Path
 from sisyphus.model import frozen_code
+from sisyphus.provenance import imports
 from sisyphus.store.snapshots import FrozenCode
 
 _NO_FOLDER = "<uphill>"
@@ -98,6 +99,7 @@ def set_up(setup: dict[str, Any], own_env: dict[str, str]) -> _Entry:
     importlib.import_module(setup["recipe"])
     Path.cacheing_enabled = True
     own.restore()
+    imports.watch_in_child()
     return _entry(setup)  # for the child's own children
 
 

@@ -173,8 +173,6 @@ def _run(assignment: Assignment, engine: EngineBase, engine_name: str, log: str 
     if type(engine).init_worker is not EngineBase.init_worker:
         engine.init_worker(task)
         redirect_output(log)  # engines written for the original put a link to their own log in its place
-    if assignment.context.node_rank == 0:
-        task_sources.record_sources(job, files)
     recording.begin(job, files, assignment.context)
 
     if gs.check_engine_limits is not settings_files.DEFAULT_LIMITS_HOOK:
@@ -199,11 +197,12 @@ def _run(assignment: Assignment, engine: EngineBase, engine_name: str, log: str 
     work = JobFolder(files.job_folder).work
     os.makedirs(work, exist_ok=True)
     os.chdir(work)
-    for args in calls_of(task, files.task_id):
-        if debug is None:
-            getattr(job, files.task_name)(*args)
-        else:
-            _debug(getattr(job, files.task_name), args, stop_at_start=debug == AT_START)
+    with task_sources.recorded(job, files):
+        for args in calls_of(task, files.task_id):
+            if debug is None:
+                getattr(job, files.task_name)(*args)
+            else:
+                _debug(getattr(job, files.task_name), args, stop_at_start=debug == AT_START)
     return outputs if id_count(task) == 1 else None
 
 

@@ -1,4 +1,4 @@
-"""Ids recorded from the original. They name folders of finished work, so they must hold on every Python."""
+"""Ids recorded from the original, and digests of code. They name finished work, so they must hold on every Python."""
 
 import os
 import re
@@ -30,3 +30,24 @@ def test_every_recorded_vector_holds(setup, python):
     passed, failed = map(int, re.search(r"(\d+) passed, (\d+) failed", output).groups())
     assert failed == 0
     assert passed >= 369  # nine more need NumPy
+
+
+CHECK_CODE = """
+import hashlib, json, pathlib, sys
+from sisyphus import tk
+
+checked = 0
+for number, vector in enumerate(json.loads(pathlib.Path(sys.argv[1]).read_bytes())):
+    if sys.version_info >= tuple(map(int, vector["since"].split("."))):
+        pathlib.Path(f"v{number}.py").write_bytes(vector["source"].encode())
+        expected = hashlib.sha256(f"\\0{vector['sha256']}\\n".encode()).hexdigest()
+        assert tk.hashed_code(f"v{number}.py").hash_overwrite == ("uphill/hashed_file", f"code:{expected}"), vector
+        checked += 1
+print(checked)
+"""
+
+
+@pytest.mark.parametrize("python", installed_pythons())
+def test_the_canonical_form_of_code_is_the_same_on_every_python(setup, python):
+    output = setup.sis("-c", CHECK_CODE, DATA / "vectors/code.json", command=[python], env={"PYTHONPATH": str(ROOT)})
+    assert int(output) >= 23

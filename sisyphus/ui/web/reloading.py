@@ -14,8 +14,9 @@ from typing import TypeGuard
 from sisyphus import global_settings as gs
 from sisyphus.base import settings_files
 from sisyphus.base.errors import is_our_source, is_standard_library
+from sisyphus.identity import content
 from sisyphus.job import Job
-from sisyphus.store.argument_records import BY_CONTENT
+from sisyphus.job_path import hashed_content
 from sisyphus.ui.web.server import Door
 
 _VARIABLE = "_UPHILL_WEB"  # only the user can read a process's variables, unlike its arguments
@@ -28,8 +29,12 @@ class LoadedFiles:
 
     def __init__(self, jobs: Iterable[Job]) -> None:
         modules = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-        hashed = (path for job in jobs for path in job._sis_inputs if (path.hash_overwrite or [0])[0] == BY_CONTENT)
-        files = {*filter(_is_users, modules), *(path.get_path() for path in hashed), *settings_files.sources}
+        hashed = {hashed_content(path) for job in jobs for path in job._sis_inputs}
+        files = {*filter(_is_users, modules), *settings_files.sources}
+        for path, digest in filter(None, hashed):
+            files.add(path)
+            with contextlib.suppress(OSError, SyntaxError):  # it has been edited already
+                files.update(content.files_behind(path, digest))
         self._versions = {path: _version(path) for path in (os.path.join(gs.BASE_DIR, file) for file in files)}
 
     def edited(self) -> dict[str, tuple[int, int] | None]:

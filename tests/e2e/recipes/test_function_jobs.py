@@ -65,7 +65,7 @@ def test_a_changed_default_or_body_makes_jobs_stale_and_a_version_reruns_them(se
     setup.recipe(edited)
     setup.config(CONFIG)
     reasons = stale(setup.manager())
-    assert len(reasons) == 2 and re.match(r"score\S* has changed since it ran", reasons["heavy"])
+    assert len(reasons) == 2 and re.match("score, or what it uses in recipe/lab.py, has changed", reasons["heavy"])
     assert scores(setup) == ["112\n", "130\n"]
     setup.recipe(edited.replace('rqmt={"time": 2}', "version=2"))
     assert stale(setup.manager()) == {} and scores(setup) == ["88\n", "70\n"]

@@ -1,0 +1,1 @@
+"""First on a script's PYTHONPATH, so it holds nothing but the hook."""
