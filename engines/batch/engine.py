@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import dataclasses
 import functools
-import json
 import math
 import numbers
 import os
@@ -16,6 +15,7 @@ from typing import Any, ClassVar
 
 from sisyphus import global_settings as gs
 from sisyphus.backend import (
+    Allocation,
     Answer,
     Backend,
     DeferSubmission,
@@ -32,6 +32,7 @@ from sisyphus.backend import (
 from sisyphus.backend.values import Rqmt
 from sisyphus.base import visible_gpus
 from sisyphus.base.errors import BadValue, UserError
+from sisyphus.base.portable import Portable
 from sisyphus.base.settings_files import work_dir_path
 from sisyphus.engine import BackendEngine
 from sisyphus.engines.batch import requests
@@ -52,7 +53,7 @@ from sisyphus.engines.batch.scheduler import (
 )
 from sisyphus.engines.batch.submissions import Member, Submissions
 from sisyphus.engines.partitions import VARIABLE, Partition, has_gpus, read_partitions
-from sisyphus.engines.pool import node as pool_node
+from sisyphus.engines.pool.node import PooledNode, ResidentBackend, Told
 from sisyphus.engines.pool.packing import Size
 from sisyphus.engines.pool.pool import Pools, listed
 from sisyphus.engines.pool.tasks import PooledTasks, is_pooled
@@ -93,7 +94,7 @@ def check_positive(engine: BatchEngine, **arguments: object) -> None:
             raise BadValue(f"{type(engine).__name__} got {name}={value!r}. Give a number above 0.")
 
 
-class BatchBackend(Backend):
+class BatchBackend(Backend, Portable):
     """Submits each task as a job array, and finds it again by its tag. Or it hands the task to a pool.
 
     The methods that end in `_alone` are about a job of the scheduler's: a task's own, or a pool's allocation.
@@ -429,9 +430,18 @@ class BatchBackend(Backend):
     # In a worker
 
     def node(self) -> NodeEnvironment:
-        self._node = self._node or self._new_node()
-        told = self.inherited.get(pool_node.VARIABLE)
-        return pool_node.PooledNode(self._node, pool_node.Told(*json.loads(told))) if told else self._node
+        node = self._node = self._node or self._new_node()
+        told, job = Told.read(self.inherited), node.allocation()
+        return PooledNode(job, node.variables(Resources({"gpu": told.gpus})), told) if told and job else node
+
+    def facts(self) -> list[Any]:
+        """Of the workers of a batch engine, only a pool's have resident supervisors."""
+        job = self._new_node().allocation() or Allocation("")
+        return [self.kind, dataclasses.asdict(job), dict(self.node().variables(Resources({})))]
+
+    @classmethod
+    def from_facts(cls, *facts: Any) -> Backend:
+        return ResidentBackend(*facts)
 
     def own_start(self) -> Start | None:
         allocation = None if self._node is None else self._node.allocation()

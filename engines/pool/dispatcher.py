@@ -6,7 +6,6 @@ Like the fork server behind it, it runs neither settings.py nor a recipe.
 import contextlib
 import dataclasses
 import itertools
-import json
 import math
 import os
 import signal
@@ -147,8 +146,8 @@ class _Dispatcher:
     def _start(self, entry: Entry, call: Call) -> None:
         taken = {gpu for task in self._tasks.values() for gpu in task.gpus}
         gpus = [gpu for gpu in self._gpus if gpu not in taken][: entry.size.gpu]
-        told = node.Told(self._allocation.id, entry.token, call.task_id, time.time() + entry.size.seconds)
-        env = {node.VARIABLE: json.dumps(told)}
+        told = node.Told(self._allocation.id, entry.token, call.task_id, time.time() + entry.size.seconds, len(gpus))
+        env = told.variables()
         if not self._request.in_turn:
             env |= visible_gpus.showing(gpus, os.environ) if gpus else {}
             env |= {name: str(entry.size.cpu) for name in _CPU_VARIABLES if name in os.environ}
@@ -212,8 +211,7 @@ class _Dispatcher:
         self._record(spool.STOPPING, task.entry, why)
         with contextlib.suppress(OSError):  # to create the log would mark the task as started
             note(task.call.log if filesystem.is_visible(task.call.log) else task.call.output, f"Stopping, as {text}.")
-        if (worker := self._launcher.process(key)) is not None and worker.is_alive():
-            descendants.terminate_worker(worker.pid)
+        self._launcher.terminate(key)
 
     def _record(self, kind: str, entry: Entry | None = None, detail: object = None) -> None:
         with contextlib.suppress(OSError):

@@ -1,13 +1,15 @@
 """What a dispatcher tells a worker, and the name under which that worker claims its attempt."""
 
 import dataclasses
+import json
+import os
 import re
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
-from sisyphus.backend import Allocation, NodeEnvironment, Resources
+from sisyphus.backend import Allocation, Answer, Backend, Handle, NodeEnvironment, QueueState, Submission
 
-VARIABLE = "UPHILL_POOLED"
+_VARIABLE = "UPHILL_POOLED"
 
 _RUN = re.compile(r"pool\.([0-9a-f]+\.\d+)\.([0-9a-f]+)\.(.+)")
 
@@ -17,6 +19,14 @@ class Told(NamedTuple):
     token: str
     task_id: int
     end_time: float  # the task's own
+    gpus: int
+
+    @classmethod
+    def read(cls, env: Mapping[str, str]) -> "Told | None":
+        return cls(*json.loads(env[_VARIABLE])) if _VARIABLE in env else None
+
+    def variables(self) -> dict[str, str]:
+        return {_VARIABLE: json.dumps(self)}
 
 
 class Run(NamedTuple):
@@ -38,18 +48,36 @@ class Run(NamedTuple):
 class PooledNode(NodeEnvironment):
     """It can neither requeue nor release the scheduler's job, which is not its task's alone."""
 
-    def __init__(self, job: NodeEnvironment, told: Told) -> None:
+    def __init__(self, job: Allocation, variables: Mapping[str, str], told: Told) -> None:
+        super().__init__(variables)
         self._job, self._told = job, told
 
     def task_id(self) -> int:
         return self._told.task_id
 
-    def allocation(self) -> Allocation | None:
-        job, told = self._job.allocation() or Allocation("unknown"), self._told
-        return dataclasses.replace(job, id=str(Run(told.allocation, told.token, job.id)), end_time=told.end_time)
+    def allocation(self) -> Allocation:
+        told = self._told
+        return dataclasses.replace(
+            self._job, id=str(Run(told.allocation, told.token, self._job.id)), end_time=told.end_time
+        )
 
-    def variables(self, resources: Resources) -> Mapping[str, str]:
-        return self._job.variables(resources)
 
-    def launcher_variables(self) -> Mapping[str, str]:
-        return self._job.launcher_variables()
+class ResidentBackend(Backend):
+    """For a pool's resident supervisor, which runs none of a site's code. Questions are left to a manager."""
+
+    def __init__(self, kind: str, job: Mapping[str, Any], variables: Mapping[str, str]) -> None:
+        self.kind, self.env = kind, variables
+        self._job = Allocation(**job)
+
+    def node(self) -> NodeEnvironment:
+        told = Told.read(os.environ)
+        return super().node() if told is None else PooledNode(self._job, self.env, told)
+
+    def poll(self, handle: Handle) -> Answer:
+        return Answer(QueueState.CANNOT_TELL)
+
+    def submit(self, submission: Submission) -> NoReturn:
+        raise AssertionError("a pooled task has no nodes to add")
+
+    def cancel(self, handles: Sequence[Handle]) -> NoReturn:
+        raise AssertionError("a pooled task has no nodes to give up")
