@@ -60,7 +60,7 @@ class PooledTasks(Watcher):
         self._lock = threading.RLock()
         self._views: dict[str | None, _View] = {}  # by colleague
         self._ours: dict[str, tuple[str, str, int]] = {}  # by key: this manager's token, and the task's name and id
-        self._ends: dict[str, str] = {}  # by key: how that entry ended, if it was not as it should
+        self._ends: dict[str, tuple[Entry, str]] = {}  # by key: how our entry ended, if it was not as it should
         self._changed: list[tuple[str, int]] = []
         self._looked_into: set[str] = set()  # pools that other managers began
 
@@ -155,7 +155,7 @@ class PooledTasks(Watcher):
         if token == entry.token:
             del self._ours[entry.key]
             if why:
-                self._ends[entry.key] = why
+                self._ends[entry.key] = entry, why
                 self._changed.append((name, task_id))
 
     def poll(self, handle: Handle) -> Answer | None:
@@ -167,13 +167,15 @@ class PooledTasks(Watcher):
             return None
         with self._lock:
             view, key = self._scanned(handle.colleague), key_of(handle.name, handle.task_id)
-            is_missing = key not in view.spool.waiting and key not in view.spool.running and key not in self._ends
+            is_missing = key not in view.spool.waiting and key not in view.spool.running
             if is_missing and handle.missing_s is not None and time.monotonic() > view.fresh_until:
                 self._scan(view, fresh=True)
             if entry := view.spool.waiting.get(key):
                 return self._poll_waiting(handle, view.spool, entry)
-            if key in self._ends:
-                return Answer(QueueState.ENDED, self._ends[key])
+            if (
+                key in self._ends and handle.time <= self._ends[key][0].time
+            ):  # or another manager has submitted it since
+                return Answer(QueueState.ENDED, self._ends[key][1])
             if key not in view.spool.running:
                 return None
             answer = self._allocator.state_of(view.spool.running[key][0], handle.colleague)

@@ -23,7 +23,7 @@ from sisyphus.store.job_folder import JobFolder
 SHORTEST_POLL_S = 0.25
 
 _POLL_DUTY = 200  # polling takes at most this fraction's inverse of the time, however slow the filesystem
-_INBOX_POLL_S = 0.2
+_SHORTEST_INBOX_POLL_S, _INBOX_POLL_S = 0.01, 0.2
 _MOST_NAMED = 10
 
 
@@ -38,7 +38,7 @@ class TaskWatch:
         self._watchers = [backend.watcher for backend in backends_of(tasks.engine)]
         self._inbox: Inbox | None = None
         self._has_unannounced = False
-        self._poll_at = self._inbox_at = self._beat_at = 0.0
+        self._poll_at = self._inbox_at = self._beat_at = self._noted_at = 0.0
         self._round_at = time.monotonic() + gs.WAIT_PERIOD_BETWEEN_CHECKS
 
     def sources(self) -> list[int]:
@@ -63,8 +63,10 @@ class TaskWatch:
         self.hear_engines()
         now = time.monotonic()
         if self._tasks.in_flight and self._expects_notes and now >= self._inbox_at:
-            self._inbox_at = now + _INBOX_POLL_S
             self._read_inbox()
+            # In a pool, the next task of a chain ends soon after the last. With many under way, notes may gather.
+            pause_s = max(_SHORTEST_INBOX_POLL_S, (now - self._noted_at) / 10, len(self._tasks.in_flight) / 1000)
+            self._inbox_at = now + min(pause_s, _INBOX_POLL_S)
         if now >= self._beat_at and (self._tasks.in_flight or self._tasks.outbox.waiting):
             self._beat(now)
         if now >= self._poll_at:
@@ -113,6 +115,8 @@ class TaskWatch:
             self._inbox.keep_open()
             self._poll_at = 0  # for what ended before there was an inbox
         notes = self._inbox.take_notes()
+        if notes:
+            self._noted_at = time.monotonic()
         for name, (job_id, _) in list(self._tasks.in_flight.items()) if notes else ():
             task_name = name.removeprefix(f"{job_id}.")
             noted = notes.get(subject_of(self._tasks.agenda.job(job_id)._sis_path(), task_name))

@@ -33,6 +33,7 @@ _USED_BY_SETUPS = (
     "sisyphus.jobs",
     "sisyphus.localengine",
     "sisyphus.simple_linux_utility_for_resource_management_engine",
+    "sisyphus.son_of_grid_engine",
 )
 
 
