@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
 import threading
@@ -13,9 +14,11 @@ from typing import TYPE_CHECKING
 
 from sisyphus import global_settings as gs
 from sisyphus.backend import Answer, DeferSubmission, Handle, QueueState, Submission
-from sisyphus.base import filesystem
+from sisyphus.base import copies, filesystem
+from sisyphus.base.copies import Origin
 from sisyphus.base.errors import UserError
 from sisyphus.base.process import ProcessId
+from sisyphus.base.settings_files import work_dir_path
 from sisyphus.engines.batch import requests
 from sisyphus.engines.pool import packing
 from sisyphus.engines.pool.choice import PlacedPool
@@ -30,6 +33,7 @@ OPTION = "--pool"  # of `sis worker`
 _TASK_NAME = "pool"
 _PATIENCE_S = 2  # before a task counts as backlog: the worker before it in a chain may still be leaving
 _LONGEST_SUBMISSION_S = 300
+_MOST_UNSENT = 20
 _MOST_FAILURES = 3  # in a row
 _PAUSE_AFTER_FAILURES_S = 3600
 
@@ -47,7 +51,18 @@ def handle_of(allocation: PoolAllocation, colleague: str | None) -> Handle:
     handle = Handle(_name(allocation.folder), 1, task_name=_TASK_NAME, log_folder=_logs(allocation.folder))
     if request is None:
         return dataclasses.replace(handle, colleague=colleague)
-    return dataclasses.replace(handle, colleague=colleague, cluster=request.cluster, receipt=request.receipt)
+    return dataclasses.replace(
+        handle,
+        colleague=colleague,
+        cluster=request.cluster,
+        receipt=request.receipt,
+        work_dir=None if _is_copy(request.work_dir) else request.work_dir.path,  # a copy must not find the job
+    )
+
+
+@functools.cache
+def _is_copy(work_dir: Origin) -> bool:
+    return copies.is_copy(os.path.realpath(work_dir_path()), work_dir)
 
 
 def _name(folder: str) -> str:
@@ -73,14 +88,14 @@ class _Served:
 
 
 class Allocator:
-    """For the user's own spool. Its caller holds the lock; the scheduler's `submit` runs beside that."""
+    """For the user's own spool. Its caller holds a lock for all but `send`."""
 
     def __init__(self, backend: BatchBackend, spool: Spool) -> None:
         self.served: dict[str, _Served] = {}  # by id
         self._backend = backend
         self._spool = spool
         self._unsent: dict[PoolAllocation, Submission] = {}
-        self._sending: threading.Thread | None = None
+        self._sending = threading.Lock()
         self._refused: list[tuple[PoolAllocation, str]] = []
         self._unneeded_since: dict[str, float] = {}
 
@@ -112,7 +127,7 @@ class Allocator:
         handle = dataclasses.replace(handle_of(allocation, colleague), time=since, missing_s=0)
         return self._backend.poll_alone(handle)
 
-    def advance(self, closed: list[PoolAllocation], in_thread: bool) -> None:
+    def advance(self, closed: list[PoolAllocation]) -> None:
         """After a scan, which found that the `closed` ones are no longer open."""
         while self._refused:
             allocation, why = self._refused.pop()
@@ -128,9 +143,8 @@ class Allocator:
         for allocation in closed:
             if allocation.has_started:
                 self._note_end(allocation)
-        for pool_id, served in self.served.items():
-            self._adjust(pool_id, served, is_patient=in_thread)
-        self._send(in_thread)
+        for pool_id in self.served:
+            self.adjust(pool_id, is_patient=True)
 
     def cancel_unused(self) -> None:
         """The queued allocations of pools in which nothing waits."""
@@ -139,7 +153,9 @@ class Allocator:
             if allocation.pool not in wanted and not allocation.has_started:
                 self._call_off(allocation)
 
-    def _adjust(self, pool_id: str, served: _Served, is_patient: bool) -> None:
+    def adjust(self, pool_id: str, is_patient: bool) -> None:
+        """Calls off what is not needed, and prepares the requests for `send`."""
+        served = self.served[pool_id]
         rules, allocations, now = served.pool.rules, self._spool.open_of(pool_id), time.time()
         waiting = [entry for entry in self._spool.waiting.values() if entry.pool == pool_id]
         offers = [_offer(one, now) for one in allocations]
@@ -155,7 +171,7 @@ class Allocator:
             ):  # it keeps its place so long
                 self._call_off(allocation)
         for size in decision.requests if time.monotonic() >= served.paused_until else ():
-            if not self._request(pool_id, served.pool, size):
+            if len(self._unsent) >= _MOST_UNSENT or not self._request(pool_id, served.pool, size):
                 break
 
     def _request(self, pool_id: str, pool: PlacedPool, size: Size) -> bool:
@@ -169,6 +185,7 @@ class Allocator:
             gs.STOP_GRACE_PERIOD,
             partition,
             pool.cluster,
+            copies.origin_of(os.path.realpath(work_dir_path())),
         )
         allocation = self._spool.create(pool_id, request)
         if allocation is not None:
@@ -176,28 +193,24 @@ class Allocator:
             self._unsent[allocation] = submission_of(pool, allocation.folder, size)
         return allocation is not None
 
-    def _send(self, in_thread: bool) -> None:
-        if not self._unsent or (self._sending is not None and self._sending.is_alive()):
-            return
-        if in_thread:
-            self._sending = threading.Thread(target=self._send_all, name="submit", daemon=True)
-            self._sending.start()
-        else:
-            self._send_all()
+    def send_in_background(self) -> None:
+        if self._unsent and not self._sending.locked():
+            threading.Thread(target=self.send, name="submit", daemon=True).start()
 
-    def _send_all(self) -> None:
-        for allocation, submission in list(self._unsent.items()):
-            try:
-                if allocation not in self._unsent or not self._backend.room(submission):
+    def send(self) -> None:
+        """As many requests as the scheduler has room for. It may hang, and needs no lock of the caller's."""
+        with self._sending:
+            for allocation, submission in list(self._unsent.items()):
+                try:
+                    if allocation in self._unsent and self._backend.room(submission):
+                        self._note_receipt(allocation, self._backend.submit(submission))
+                        if self._unsent.pop(allocation, None) is None:  # it was called off meanwhile
+                            self._cancel(allocation)
+                except DeferSubmission:
                     continue
-                self._note_receipt(allocation, self._backend.submit(submission))
-                if self._unsent.pop(allocation, None) is None:  # it was called off meanwhile
-                    self._cancel(allocation)
-            except DeferSubmission:
-                continue
-            except Exception as error:
-                self._refused.append((allocation, str(error)))
-                self._unsent.pop(allocation, None)
+                except Exception as error:
+                    self._refused.append((allocation, str(error)))
+                    self._unsent.pop(allocation, None)
 
     @staticmethod
     def _note_receipt(allocation: PoolAllocation, receipt: list[tuple[list[int], str]]) -> None:

@@ -48,6 +48,7 @@ def serve(folder: str) -> int:
     if not allocation.pass_gate(Gate(ProcessId.own(), host_name(), now, end_time)):
         _say("This allocation was called off, or has run before.")
         return 0
+    allocation.mark_started()
     end = _Dispatcher(allocation, request, end_time, signals).run()
     allocation.record(spool.CLOSED, detail=end.name)
     allocation.close()

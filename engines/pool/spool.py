@@ -2,6 +2,7 @@
 
     waiting/ENTRY           a task id. The name says all that is needed to choose it, so a listing is enough
     open/POOL.N             an allocation that may be queued or running
+    open/POOL.N.started     so that those which are still queued cost no look
     POOL.N/request          what it was asked to be
     POOL.N/gate             whether it began or was called off: whoever is first
     POOL.N/running/ENTRY    moved here by rename(), which one allocation wins. Deleting it stops the task
@@ -20,6 +21,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sisyphus.base import filesystem, versioned_json
+from sisyphus.base.copies import Origin
 from sisyphus.base.process import ProcessId, user_name
 from sisyphus.base.settings_files import private_folder
 from sisyphus.base.versioned_json import build
@@ -27,6 +29,7 @@ from sisyphus.engines.pool.packing import Size
 
 _ENTRY = re.compile(r"([0-9a-f]+)\.([0-9a-f]{20})\.([0-9a-f]+)\.(\d+)\.(\d+)\.(\d+)\.(\d+)")
 _ALLOCATION = re.compile(r"([0-9a-f]+)\.(\d+)")
+_STARTED = ".started"
 _KEPT_S = 30 * 24 * 3600
 
 
@@ -82,11 +85,13 @@ class AllocationRequest(NamedTuple):
     grace_s: float
     partition: str
     cluster: str | None
+    work_dir: Origin  # by its real path, which the scheduler's job has in its tag
     receipt: Any = None
 
     @classmethod
     def parse(cls, data: dict[str, Any]) -> "AllocationRequest":
-        return build(cls, data | {"requester": ProcessId(**data["requester"]), "size": build(Size, data["size"])})
+        parts = {"requester": ProcessId, "size": Size, "work_dir": Origin}
+        return build(cls, data | {name: build(kind, data[name]) for name, kind in parts.items()})
 
 
 class Gate(NamedTuple):
@@ -136,6 +141,10 @@ class PoolAllocation:
         return self.gate is not None and bool(self.gate.host)
 
     @property
+    def is_submitted(self) -> bool:
+        return self.request is not None and self.request.receipt is not None
+
+    @property
     def task_count(self) -> int:
         return len(self.events) - ("" in self.events)
 
@@ -150,9 +159,9 @@ class PoolAllocation:
 
     def look(self) -> list[Event]:
         """In the order in which a task leaves its traces, so that none is missed. Returns the new events."""
-        if self.gate is None or self.request is None or self.request.receipt is None:
+        if self.gate is None or not self.is_submitted:
             names = filesystem.listing(self.folder)
-            if "request" in names and (self.request is None or self.request.receipt is None):
+            if "request" in names and not self.is_submitted:
                 self.request = versioned_json.read(f"{self.folder}/request", AllocationRequest.parse)
             if "gate" in names and self.gate is None:
                 self.gate = versioned_json.read(f"{self.folder}/gate", Gate.parse) or Gate(ProcessId.own())
@@ -201,10 +210,14 @@ class PoolAllocation:
         filesystem.remove(f"{self.running_folder}/{entry.name}")
 
     def is_open(self) -> bool:
-        return self.id in filesystem.listing(f"{self.spool_folder}/open")
+        return filesystem.exists(f"{self.spool_folder}/open/{self.id}")
+
+    def mark_started(self) -> None:
+        filesystem.touch(f"{self.spool_folder}/open/{self.id}{_STARTED}")
 
     def close(self) -> None:
-        filesystem.remove(f"{self.spool_folder}/open/{self.id}")
+        for name in (self.id, f"{self.id}{_STARTED}"):
+            filesystem.remove(f"{self.spool_folder}/open/{name}")
 
 
 def _parse_event(data: dict[str, Any]) -> Event:
@@ -220,6 +233,7 @@ class Spool:
         self.waiting: dict[str, Entry] = {}  # by key
         self.running: dict[str, tuple[PoolAllocation, Entry]] = {}  # by key
         self.open: dict[str, PoolAllocation] = {}  # by id
+        self._last_numbers: dict[str, int] = {}  # by pool
         self._waiting_folder, self._open_folder = f"{self.folder}/waiting", f"{self.folder}/open"
 
     def scan(self, fresh: bool) -> tuple[list[Event], list[PoolAllocation]]:
@@ -227,13 +241,16 @@ class Spool:
         for folder in (self._waiting_folder, self._open_folder) if fresh else ():
             filesystem.refresh(folder)
         waiting = {entry.key: entry for entry in entries_in(self._waiting_folder)}
-        ids = set(filter(_ALLOCATION.fullmatch, filesystem.listing(self._open_folder)))
+        names = filesystem.listing(self._open_folder)
+        ids = set(filter(_ALLOCATION.fullmatch, names))
         known = self.open | {one: self.allocation(one) for one in ids}
         events = []
         for allocation in known.values():
-            if fresh:
+            is_busy = f"{allocation.id}{_STARTED}" in names
+            if is_busy and fresh:
                 filesystem.refresh(allocation.running_folder)
-            events += allocation.look()
+            if is_busy or allocation.id not in ids or not allocation.is_submitted:
+                events += allocation.look()
         self.waiting, self.open = waiting, {one: known[one] for one in ids}
         self.running = {entry.key: (one, entry) for one in self.open.values() for entry in one.running}
         return events, [one for one in known.values() if one.id not in ids]
@@ -263,17 +280,19 @@ class Spool:
 
     def create(self, pool: str, request: AllocationRequest) -> PoolAllocation | None:
         """None if another manager has just requested one too, so that the need must be worked out again."""
-        _remove_old(self.folder)
-        numbers = [one.number for one in _allocations_in(self.folder) if one.pool == pool]
-        allocation = PoolAllocation(f"{self.folder}/{pool}.{max(numbers, default=0) + 1}")
-        filesystem.make_folder(self._open_folder)
-        others = {name for name in filesystem.listing(self._open_folder) if name.startswith(f"{pool}.")}
-        if not others <= self.open.keys():
-            return None
+        last = self._last_numbers.pop(pool, None)
+        if last is None:
+            _remove_old(self.folder)
+            last = max((one.number for one in _allocations_in(self.folder) if one.pool == pool), default=0)
+            filesystem.make_folder(self._open_folder)
+            if f"{pool}.{last}" in filesystem.listing(self._open_folder) - self.open.keys():
+                return None
+        allocation = PoolAllocation(f"{self.folder}/{pool}.{last + 1}")
         try:
             os.mkdir(allocation.folder)
-        except FileExistsError:
+        except (FileExistsError, FileNotFoundError):  # or the spool was deleted
             return None
+        self._last_numbers[pool] = allocation.number
         os.mkdir(allocation.running_folder)
         filesystem.touch(f"{allocation.folder}/journal")  # or a host might remember it as missing
         allocation.write_request(request)

@@ -95,7 +95,7 @@ class PooledTasks(Watcher):
     def add(self, submissions: Sequence[Submission], pool: PlacedPool) -> list[Any]:
         """Returns their receipts."""
         with self._lock:
-            view, pool_id = self._scanned(None, unless_ever=True), self._allocator.serve(pool)
+            view, pool_id = self._scanned(None), self._allocator.serve(pool)
             for submission in submissions:
                 self.forget(submission)
                 size = self._backend.granted(submission.resources)
@@ -103,10 +103,12 @@ class PooledTasks(Watcher):
                     entry = Entry.new(pool_id, key_of(submission.name, task_id), size)
                     view.spool.add(entry, _call(submission, task_id))
                     self._ours[entry.key] = entry.token, submission.name, task_id
-            if not self.is_managing:
-                self._advance()
-            elif not view.spool.open_of(pool_id):
-                view.scan_at = 0
+            # The first allocation is requested at once, so that what counts as submitted runs without a manager too.
+            is_urgent = not self.is_managing or not any(one.pool == pool_id for one in view.spool.open.values())
+            if is_urgent:
+                self._allocator.adjust(pool_id, is_patient=False)
+        if is_urgent:
+            self._allocator.send()
         return [[(list(one.task_ids), _RECEIPT)] for one in submissions]
 
     def forget(self, submission: Submission) -> None:
@@ -136,10 +138,12 @@ class PooledTasks(Watcher):
         return changed
 
     def _advance(self) -> None:
-        view = self._scan(self._view(None))
+        began, view = time.monotonic(), self._scan(self._view(None))
         closed, view.closed = view.closed, []
         before = dict(view.spool.running)
-        self._allocator.advance(closed, in_thread=self.is_managing)
+        self._allocator.advance(closed)
+        self._allocator.send_in_background()
+        view.scan_at = _next_scan_at(began)
         for key, (allocation, entry) in before.items():
             if allocation.id not in view.spool.open:
                 del view.spool.running[key]
@@ -168,8 +172,8 @@ class PooledTasks(Watcher):
         with self._lock:
             view, key = self._scanned(handle.colleague), key_of(handle.name, handle.task_id)
             is_missing = key not in view.spool.waiting and key not in view.spool.running
-            if is_missing and handle.missing_s is not None and time.monotonic() > view.fresh_until:
-                self._scan(view, fresh=True)
+            if is_missing and handle.missing_s is not None:
+                self._freshly_scanned(handle.colleague)
             if entry := view.spool.waiting.get(key):
                 return self._poll_waiting(handle, view.spool, entry)
             if (
@@ -230,15 +234,11 @@ class PooledTasks(Watcher):
         """Returns those that may be in the scheduler's queue."""
         others = []
         with self._lock:
-            view = None
             for handle in handles:
-                if not self._is_used and not is_pooled(handle):
+                may_be_pooled = self._is_used or is_pooled(handle)
+                if not (may_be_pooled and self._cancel(self._freshly_scanned(handle.colleague).spool, handle)):
                     others.append(handle)
-                    continue
-                view = view or self._scan(self._view(handle.colleague), fresh=True)
-                if not self._cancel(view.spool, handle):
-                    others.append(handle)
-            if view is not None and view.spool.colleague is None and len(others) < len(handles):
+            if len(others) < len(handles) and None in self._views:
                 self._allocator.cancel_unused()
         return others
 
@@ -267,12 +267,16 @@ class PooledTasks(Watcher):
             self._views.setdefault(colleague, _View(Spool(colleague)))
         return self._views[colleague]
 
-    def _scanned(self, colleague: str | None, unless_ever: bool = False) -> _View:
+    def _scanned(self, colleague: str | None) -> _View:
         """A manager's `events` keeps its own spool current, for as long as anything is in there."""
         view = self._view(colleague)
         is_followed = self.is_managing and colleague is None and (view.spool.waiting or view.spool.open)
-        is_due = not view.has_been_scanned or (time.monotonic() >= view.scan_at and not is_followed and not unless_ever)
+        is_due = not view.has_been_scanned or (time.monotonic() >= view.scan_at and not is_followed)
         return self._scan(view) if is_due else view
+
+    def _freshly_scanned(self, colleague: str | None) -> _View:
+        view = self._view(colleague)
+        return self._scan(view, fresh=True) if time.monotonic() > view.fresh_until else view
 
     def _scan(self, view: _View, fresh: bool = False) -> _View:
         began = time.monotonic()
@@ -284,10 +288,14 @@ class PooledTasks(Watcher):
             for event in events:
                 if event.kind == ENDED and (entry := spool.entry_named(event.entry)):
                     self._note_end(entry, "" if event.detail == 0 else "its worker ended before the task had started")
-        now = time.monotonic()
-        view.scan_at = now + min(max(_SHORTEST_PAUSE_S, _SCAN_DUTY * (now - began)), _LONGEST_PAUSE_S)
-        view.fresh_until = now + _FRESH_FOR_S if fresh else 0
+        view.scan_at = _next_scan_at(began)
+        view.fresh_until = time.monotonic() + _FRESH_FOR_S if fresh else 0
         return view
+
+
+def _next_scan_at(began: float) -> float:
+    now = time.monotonic()
+    return now + min(max(_SHORTEST_PAUSE_S, _SCAN_DUTY * (now - began)), _LONGEST_PAUSE_S)
 
 
 def _call(submission: Submission, task_id: int) -> Call:

@@ -15,11 +15,12 @@ from pathlib import Path
 from chaos.checker import Violation, check, count_runs, kills_by_kind
 from chaos.faults import CLUSTER, NODES, LocalFaults, SlurmFaults, cluster
 from chaos.plan import TRAINING, draw_plan, expected_results
+from chaos.pool_faults import PoolFaults
 from chaos.site import Site
 from chaos.team import Team
 
 _PR_SET_CHILD_SUBREAPER = 36
-_MEAN_PAUSE_S = {"local": 0.3, "slurm": 2}
+_MEAN_PAUSE_S = {"local": 0.3, "slurm": 2, "pool": 1}
 _PROMPT_EXIT_S = 10
 _STANDSTILL_S = 180
 
@@ -40,7 +41,7 @@ def unbroken_training(folder):
 def site_on(engine, folder, plan):
     with contextlib.ExitStack() as stack:
         setup, on_head = folder / "setup", ()
-        if engine == "slurm":
+        if engine != "local":
             os.environ.update(TESTBED_DIR=str(folder / "testbed"), TESTBED_TIMEOUT="180")
             cluster("install", "sharedfs", "slurm")
             stack.callback(cluster, "down")
@@ -104,7 +105,7 @@ def calm(site, faults, violations):
 def run(engine, seed, options, folder, weights):
     plan, dice, violations, began = draw_plan(seed, options.jobs), random.Random(seed), [], time.monotonic()
     with site_on(engine, folder, plan) as site:
-        faults = (SlurmFaults if engine == "slurm" else LocalFaults)(site, dice)
+        faults = {"local": LocalFaults, "slurm": SlurmFaults, "pool": PoolFaults}[engine](site, dice)
         team = Team(site, dice)
         storm(site, faults, team, dice, options.kills, _MEAN_PAUSE_S[engine], violations)
         faults.repair(everything=True)
@@ -126,7 +127,7 @@ def run(engine, seed, options, folder, weights):
 
 def main():
     parser = argparse.ArgumentParser(prog="chaos", description=__doc__)
-    parser.add_argument("--engine", choices=list(_MEAN_PAUSE_S), help="default: both; slurm needs the test bed")
+    parser.add_argument("--engine", choices=list(_MEAN_PAUSE_S), help="default: all; the last two need the test bed")
     parser.add_argument("--seed", type=int, nargs="+", default=[1], help="one run for each")
     parser.add_argument("--jobs", type=int, default=300)
     parser.add_argument("--kills", type=int, default=150, help="the most in one run")

@@ -15,7 +15,7 @@ from support.ordinary_users import COLLEAGUE, OWNER, share, sis_as
 
 from chaos.setup.evidence import testify
 
-_LOCAL_OUTPUT = re.compile(r"(.+)/engine/(\w+\.\d+)\.local( \(deleted\))?")
+_LOCAL_OUTPUT = re.compile(r"(.+)/engine/(\w+\.\d+)\.(?:local|pool)( \(deleted\))?")
 
 
 class Worker(NamedTuple):
@@ -129,7 +129,7 @@ def _task_of(process, setup):
         if local := _LOCAL_OUTPUT.fullmatch(os.readlink(f"/proc/{process.pid}/fd/1")):
             return f"{_name_of(Path(local[1]))}.{local[2]}"
         words = process.cmdline()
-        if process.name() != "srun" and "worker" in words:
+        if process.name() != "srun" and "worker" in words and {"--pool", "--fork-server"}.isdisjoint(words):
             folder, name = words[-2:]
             return f"{_name_of(setup / folder)}.{name}.{process.environ()['SLURM_ARRAY_TASK_ID']}"
     return None

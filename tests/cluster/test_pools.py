@@ -3,12 +3,18 @@
 import ast
 import json
 import os
+import pwd
 import re
+import textwrap
 
 import pytest
-from contracts.engine_contract import steps
-from support.harness import wait_until
+from contracts.engine_contract import EngineContract, steps
+from contracts.team_contract import ColleagueContract, CopyContract, TakeOverContract
+from support.harness import SIS, wait_until
+from support.ordinary_users import COLLEAGUE, OWNER
 from support.slurm_site import IS_TRIXIE, cluster, restore, slurm
+
+from sisyphus.engines.batch.scheduler import key_of
 
 TOLD = "note(f'@ {self.name} {os.uname().nodename} ' + os.environ.get('CUDA_VISIBLE_DEVICES', ''))"
 
@@ -230,3 +236,74 @@ def test_a_preempted_allocation_is_an_ordinary_interruption(site):
         slurm("sbatch", "--exclusive", f"--nodelist={host}", "--output=/dev/null", "--wrap=true", cwd="/")
 
     _interrupt(pooled(site, "Pool(cpu=4, mem=8, time=2, partition='scavenger')"), preempt)
+
+
+@pytest.mark.slow
+def test_a_bundle_that_an_earlier_release_has_queued_is_recognised_and_runs(site):
+    jobs(site, a="", b="")
+    site.stage("sbatch", "echo 999999")  # only for the records, which were the same
+    site.stage("squeue", "exit 1")
+    manager = site.start_manager()
+    wait_until(lambda: len(site.submit_logs()) == 2)
+    manager.kill()
+    site.stage("squeue")
+    folders = [str(job.relative_to(site.path)) for job in site.jobs("Step")]
+    names = [f"{folder.removeprefix('work/')}.run" for folder in folders]
+    tag = site.write(f"uphill:0a:bundle:{''.join(key_of(str(site / 'work'), name, 1) for name in names)}")
+    workers = "".join(f"UPHILL_TASK_OFFSET=0 srun {SIS} worker {folder} run\n" for folder in folders)
+    options = ["--parsable", "--hold", "--array=1", "--job-name=uphill.bundle-of-2", f"--input={tag}", "-o/dev/null"]
+    job = slurm("sbatch", *options, input=f"#!/bin/sh\n{workers}", cwd=site.path)
+    site.settings("ENGINE_ARGUMENTS['bundle'] = 2")
+    manager = site.start_manager()
+    wait_until(lambda: "queue(2)" in manager.output)
+    site.sis("stop", "a")
+    slurm("scontrol", "release", job)
+    manager.wait(status=1)
+    assert site.runs() == ["b"] and site.calls("sbatch") == 2
+
+
+@pytest.mark.slow
+def test_the_doctor_tries_each_pool(site):
+    pooled(site, "[Pool(cpu=4, mem=8, time=2), Pool(cpu=400, mem=8, time=2)]")
+    said = site.sis("doctor", status=None)
+    assert "would take an allocation of pool 1" in said and "would refuse an allocation of pool 2" in said
+
+
+def _always_with(site, line):
+    plain = site.settings
+    site.settings = lambda text="": plain(f"from sisyphus.engines import Pool\n{line}\n{textwrap.dedent(text)}")
+    site.settings()
+    return site
+
+
+@pytest.mark.slow
+class TestSlurmWithPools(EngineContract):
+    @pytest.fixture
+    def site(self, site):
+        pools = "[Pool(cpu=4, mem=8, time=9, idle=5), Pool(cpu=4, mem=8, time=9, gpu=4, idle=5)]"
+        return _always_with(site, f"ENGINE_ARGUMENTS['pool'] = {pools}")
+
+
+@pytest.mark.slow
+class TestATeamWithBundles(ColleagueContract, TakeOverContract, CopyContract):
+    """A bundle takes a task's own options, so that it can be held in the queue."""
+
+    @pytest.fixture
+    def site(self, site):
+        return _always_with(site, "ENGINE_ARGUMENTS['bundle'] = 2")
+
+    def keep_queued(self, site):
+        return {"sbatch_args": ["--hold"]}
+
+    def release(self, site):
+        slurm("scontrol", "release", *site.queue(states="PENDING"))
+
+    def test_a_colleagues_tasks_never_run_in_my_allocation(self, site, as_owner, as_colleague):
+        pooled(site)
+        for name, who in (("mine", as_owner), ("theirs", as_colleague)):
+            jobs(site, **{name: "action='note(os.getuid())'"})
+            if who is as_owner:
+                self.shared(site)
+            site.manager(**who)
+        assert site.runs()[1::2] == [str(pwd.getpwnam(user).pw_uid) for user in (OWNER, COLLEAGUE)]
+        assert len(allocations(site, "RUNNING")) == 2

@@ -15,8 +15,10 @@ WAIT_PERIOD_JOB_CLEANUP = 0
 
 
 def engine():
-    from sisyphus.engines import LocalEngine, SlurmEngine
+    from sisyphus.engines import LocalEngine, Pool, SlurmEngine
 
+    if ENGINE == "pool":
+        return SlurmEngine({"cpu": 4, "mem": 1, "time": 1}, pool=Pool(cpu=8, mem=8, time=2, max_allocations=2, idle=5))
     return SlurmEngine({"cpu": 4, "mem": 1, "time": 1}) if ENGINE == "slurm" else LocalEngine(cpus=8)
 
 
