@@ -1,24 +1,42 @@
 """Another Python, and secrets, on real schedulers and hosts."""
 
 import pytest
+from contracts.engine_contract import steps
 from support import environment_lab as lab
 
-CLUSTER_FILE = '[[partition]]\nname = "cpu"\nenv = { FROM_FILE = "yes" }\n'
+CLUSTER_FILE = '[[partition]]\nname = "cpu"\nenv = { FROM_ENGINE = "yes" }\n'
+POOL = 'from sisyphus.engines import Pool\nENGINE_ARGUMENTS["pool"] = Pool(cpu=2, mem=4, time=2, idle=600)\n'
+pooled_or_not = pytest.mark.parametrize("pool", ["", POOL], ids=["alone", "pooled"])
 
 
-def test_every_kind_of_task_runs_under_a_bare_python_on_slurm(site):
+@pooled_or_not
+def test_every_kind_of_task_runs_under_a_bare_python_on_slurm(site, pool):
     site.write("cluster.toml", CLUSTER_FILE)
-    site.settings('PARTITIONS = "cluster.toml"\n')
+    site.settings(f'PARTITIONS = "cluster.toml"\n{pool}')
     lab.every_kind_of_task_runs_under_a_bare_python(site, nodes=2)
 
 
-def test_a_wrapper_without_uphill_fails_once_on_slurm(site):
+@pooled_or_not
+def test_a_wrapper_without_uphill_fails_once_on_slurm(site, pool):
+    site.settings(pool)
     lab.a_wrapper_without_uphill_fails_once(site)
 
 
-def test_slurm_carries_a_secret(site):
+@pooled_or_not
+def test_slurm_carries_a_secret(site, pool):
+    site.settings(pool)
     lab.pass_a_secret(site)
     lab.the_secret_arrives_and_is_written_nowhere(site)
+
+
+def test_a_pool_that_is_older_than_the_manager_gives_no_task_the_old_value(site):
+    site.settings(POOL)
+    for value in ("old", "new"):
+        job = f"Step({value!r}, action='result = os.environ[\"HF_TOKEN\"]')"
+        steps(site, f'job = {job}; job.pass_env("HF_TOKEN"); tk.register_output("{value}", job.out)')
+        site.manager(env={"HF_TOKEN": value})
+        assert (site / "output" / value).read_text() == value
+        assert all(name.startswith("uphill.Pool.") for name in site.queue("%j")) and site.queue(states="running")
 
 
 @pytest.mark.parametrize("fixture", ["hosts", "sge_site", pytest.param("ray", marks=pytest.mark.slow)])

@@ -23,6 +23,7 @@ def tell(name):
     child = subprocess.run(["python", "-c", "import sys, sisyphus.runtime; print(sys.prefix)"], capture_output=True)
     ours = [one for one in ("psutil", "rich", "xxhash") if importlib.util.find_spec(one)]
     facts = [sys.prefix, child.stdout.decode().strip(), shutil.which("its-program"), os.environ["VIRTUAL_ENV"], ours]
+    facts.append(os.environ.get("FROM_ENGINE"))
     with open(os.path.join(os.path.dirname(sys.prefix), "runs.log"), "a") as log:
         print(json.dumps([name, *facts, "GLOO_SOCKET_IFNAME" in runtime.rendezvous().env]), file=log)
 
@@ -62,6 +63,7 @@ def bare_environment(site):
 
 
 def every_kind_of_task_runs_under_a_bare_python(site, nodes):
+    """The engine must set FROM_ENGINE=yes."""
     bare = bare_environment(site)
     site.write("recipe/tell.py", TELL)
     site.recipe(JOBS)
@@ -82,7 +84,7 @@ def every_kind_of_task_runs_under_a_bare_python(site, nodes):
         settings.write('DEFAULT_ENVIRONMENT_KEEP |= {"PYTHONPATH", "VIRTUAL_ENV"}\n')
     site.manager(env={"PYTHONPATH": str(Path(psutil.__file__).parents[1]), "VIRTUAL_ENV": sys.prefix})
     names = ["controller", "function after plain", *["plain", "rank", "spawned"] * nodes]
-    facts = [str(bare), str(bare), str(bare / "bin/its-program"), str(bare), [], True]
+    facts = [str(bare), str(bare), str(bare / "bin/its-program"), str(bare), [], "yes", True]
     assert sorted(map(json.loads, site.runs())) == [[name, *facts] for name in sorted(names)]
 
 
@@ -107,7 +109,7 @@ def files_with(text, folder):
         with contextlib.suppress(FileNotFoundError):  # a running task's draft
             if file.is_file() and holds(file.read_bytes()):
                 found.append(file)
-            elif file.name.endswith(".tar.gz"):
+            elif file.name.endswith((".tar", ".tar.gz")):
                 with tarfile.open(file) as archive:
                     members = [one for one in archive if one.isfile()]
                     found += [file / one.name for one in members if holds(archive.extractfile(one).read())]
@@ -152,6 +154,8 @@ def the_secret_arrives_and_is_written_nowhere(site):
     assert sorted(site.runs()) == sorted(["step", *[2 * SECRET[::-1]] * 2])
     assert "HF_TOKEN='${HF_TOKEN}'" in plan
     assert SECRET not in plan + output + site.sis("status", "--json", "config.py")
+    assert SECRET not in site.sis("provenance", "--json", "output/step")
+    site.sis("export", "output/step", "-o", "step.tar")
     assert files_with(SECRET, site.path) == []
     site.sis("console", "--script", "config.py", "-c", "for job in tk.sis_graph.jobs(): job._sis_cleanup()")
     assert any("finished.tar.gz" in file.parts for file in files_with("saved-with-the-job", site.path))

@@ -5,12 +5,13 @@ import sys
 
 from contracts.engine_contract import steps
 from support import environment_lab as lab
-from support.harness import ROOT
+from support.harness import LOCAL_SETTINGS, ROOT
 
 from sisyphus.base.invocation import BRIDGE_SCRIPT
 
 
 def test_every_kind_of_task_runs_under_a_bare_python(setup):
+    setup.write("settings.py", LOCAL_SETTINGS.replace("cpus=2", "cpus=2, env={'FROM_ENGINE': 'yes'}"))
     lab.every_kind_of_task_runs_under_a_bare_python(setup, nodes=1)
 
 
