@@ -19,7 +19,8 @@ _SECRET_VARIABLE = re.compile(r"[A-Z0-9_]+_(KEY|PAT|PASS)")  # in lower case, su
 _OF_A_VOCABULARY = re.compile(
     r"(.*_)?(bos|eos|sos|pad|unk|sep|cls|mask|blank|start|end|stop|special|first|last|next|per|image)_token"
 )
-_ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)=((?:'[^']*'|"[^"]*"|[^\s'"])+)""")
+_ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)=")
+_SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|[^\s'"])+""")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -48,11 +49,12 @@ def masked_command(words: Iterable[str]) -> list[str]:
 
 def masked_text(text: str) -> str:
     """Hides the values of a shell's assignments, as in a batch script."""
-
-    def hidden(found: re.Match[str]) -> str:
-        return f"{found[1]}={MASK if looks_secret(found[1]) else masked_text(found[2])}"
-
-    return _ASSIGNMENT.sub(hidden, text)
+    parts, position = [], 0
+    for name in _ASSIGNMENT.finditer(text):
+        if name.start() >= position and looks_secret(name[1]) and (value := _SHELL_WORD.match(text, name.end())):
+            parts += [text[position : name.end()], MASK]
+            position = value.end()
+    return "".join([*parts, text[position:]])
 
 
 # A name, and the text that it is given: NAME = "...", "name": "...", env["NAME"] = "...", set_env("NAME", "...").

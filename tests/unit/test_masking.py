@@ -36,3 +36,4 @@ def test_values_are_hidden_in_mappings_commands_and_scripts():
     ]
     script = "export A=1 HF_TOKEN='x '\"'\"'y'\nexec env PASSWORD=x sis"
     assert masked_text(script) == "export A=1 HF_TOKEN=***\nexec env PASSWORD=*** sis"
+    assert masked_text("a=1," * 2000 + "token=x").endswith("a=1,token=***")
