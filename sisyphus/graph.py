@@ -293,6 +293,10 @@ def paths_completed_by(target: OutputTarget) -> Iterable[AbstractPath]:
     return target._completed_paths()
 
 
+def subfolder_of(output: OutputPath) -> str:
+    return output._subfolder
+
+
 def name_below_output(output: OutputPath) -> str:
     return os.path.join(output._subfolder, output.name)
 

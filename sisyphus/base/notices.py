@@ -20,6 +20,7 @@ _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|\x1b\][^\x07\x1b\n]*\x07|[\x00-\x
 _shown: set[tuple[str, str]] = set()
 _held_back: dict[str, dict[str, tuple[str, int]]] | None = None
 _silent = False
+_collected: list[tuple[str, str, str]] | None = None
 
 
 def printable(text: str) -> str:
@@ -30,6 +31,9 @@ def printable(text: str) -> str:
 def warn(kind: str, message: str, where: str | None = None) -> None:
     """Warns once per kind and place. The place defaults to the user's line that led here."""
     where = user_line() if where is None else where
+    if _collected is not None and not _silent:
+        _collected.append((kind, message, where))
+        return
     if _silent or (kind, where) in _shown:
         return
     line = f"{where}: {message}" if where else message
@@ -78,6 +82,48 @@ def silenced() -> Iterator[None]:
         yield
     finally:
         _silent = before
+
+
+@contextmanager
+def collected() -> Iterator[list[tuple[str, str, str]]]:
+    """Gives the arguments of each `warn`, which shows nothing meanwhile."""
+    global _collected
+    before, _collected = _collected, []
+    try:
+        yield _collected
+    finally:
+        _collected = before
+
+
+class Held:
+    """Holds back all that is logged, for a try that may be given up and leave no trace."""
+
+    def __enter__(self) -> "Held":
+        self._shown = set(_shown)
+        self._records: dict[logging.LogRecord, None] = {}
+        self._handlers = list(logging.getLogger().handlers)
+        for handler in self._handlers:
+            handler.addFilter(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        self._records[record] = None
+        return False
+
+    def release(self) -> None:
+        for handler in self._handlers:
+            handler.removeFilter(self)
+        records, self._records = self._records, {}
+        for record in records:
+            logging.getLogger().handle(record)
+
+    def drop(self) -> None:
+        self._records.clear()
+        _shown.intersection_update(self._shown)
+        self.release()
 
 
 class ProgressLine:

@@ -5,6 +5,7 @@ import functools
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import CodeType, ModuleType
@@ -23,6 +24,8 @@ SECRET_VARIABLE = "SIS_NOTIFY"
 _DEFAULT_FILE = "settings.py"
 DEFAULT_LIMITS_HOOK = gs.check_engine_limits  # taken before any settings file has run
 
+began_at_ns = time.time_ns()
+earlier_modules = frozenset(sys.modules)  # than any that the settings import
 missing_files: list[str] = []  # reported by the commands only, so that a mere import stays quiet
 sources: dict[str, bytes] = {}  # of the files, as they were when they ran
 frozen_folder: Callable[[str], str] | None = None  # set in a task that runs a snapshot

@@ -8,6 +8,7 @@ import gc
 import importlib
 import logging
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -76,6 +77,11 @@ def add_configs(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_reload(parser: argparse.ArgumentParser) -> None:
+    """For a command that can answer from the index."""
+    parser.add_argument("--reload", action="store_true", help="load the config, even if nothing seems to have changed")
+
+
 def count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
@@ -120,7 +126,20 @@ def warn_of_overrides(options: argparse.Namespace, rules: Mapping[str, Sequence[
     return typed
 
 
-def load_configs(options: argparse.Namespace) -> None:
+def load_configs(options: argparse.Namespace, all_arguments: bool = False) -> None:
+    """And has the index saved. With `all_arguments` that holds the arguments of every job, however many there are."""
+    from sisyphus.index import index_file, saving
+
+    with saving.saved_afterwards(index_file.path_for([*options.config, *options.configs]), all_arguments):
+        load_configs_only(options)
+
+
+def wait_for_index() -> None:
+    if (saving := sys.modules.get("sisyphus.index.saving")) is not None:
+        saving.wait()
+
+
+def load_configs_only(options: argparse.Namespace) -> None:
     from sisyphus.graph import added_targets, graph
     from sisyphus.job import created_jobs
     from sisyphus.loader import config_manager, loading

@@ -6,7 +6,7 @@ from typing import Any
 from sisyphus import toolkit
 from sisyphus.base import invocation
 from sisyphus.base.errors import UserError
-from sisyphus.cli.command import Parser, add_configs, load_configs, warn_of_overrides
+from sisyphus.cli.command import Parser, add_configs, load_configs, load_configs_only, warn_of_overrides
 
 _BANNER = """The graph is tk.sis_graph. A job can be given by its name. Some of what tk offers:
   tk.get_job("train")    tk.find_jobs(state="error")    tk.find_jobs("train/*", lr=0.001)
@@ -33,7 +33,8 @@ def run(options: argparse.Namespace) -> int:
     if options.load:
         names["jobs"] = [toolkit.load_job(folder) for folder in options.load]
     elif not options.skip_config:
-        load_configs(options)
+        load = load_configs_only if options.script else load_configs  # a script would have to wait for the index
+        load(options)
     if options.script:
         for code in [compile(text.lstrip(), "<console>", "exec", dont_inherit=True) for text in options.code]:
             exec(code, names)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import functools
 import json
 import logging
@@ -13,18 +14,22 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TextIO
 
 from sisyphus import global_constants as s
+from sisyphus.base import notices
 from sisyphus.base.errors import UserError
 from sisyphus.base.notices import printable, some
 from sisyphus.cli.command import load_configs
 from sisyphus.cli.streams import stdout_for_the_answer_alone
 from sisyphus.engine import process_engine
 from sisyphus.graph import graph
+from sisyphus.index import index_file
+from sisyphus.index.restoring import restore
 from sisyphus.job import Job
 from sisyphus.manager.scheduler import FAILED
 from sisyphus.model.config_names import FORMS, is_config
 from sisyphus.ui.text import sis_command
+from sisyphus.views.outline import NeedsConfig
 from sisyphus.views.search import Names, UnknownJob, job_on_disk, jobs_to_steer
-from sisyphus.views.snapshot import Overview
+from sisyphus.views.snapshot import Overview, RestoredOverview
 
 _COLOURS = {
     **dict.fromkeys((*FAILED, s.STATE_QUEUE_ERROR, s.STATE_INACCESSIBLE, s.STATE_INPUT_MISSING), 31),
@@ -37,8 +42,11 @@ _STATE_CELL = re.compile(rf"(?:^|(?<=  ))({'|'.join(_COLOURS)})(?=  |$)")
 
 
 class Context:
-    def __init__(self, options: argparse.Namespace, out: TextIO) -> None:
+    def __init__(self, options: argparse.Namespace, out: TextIO, held: notices.Held | None = None) -> None:
+        """With `held`, it tries the index. Nothing is logged until that is sure to have the answer."""
         self.options = options
+        self.compares_arguments = False  # then a new index is to hold those of every job
+        self._held = held
         self._out = out
         self._colours = out.isatty() and os.environ.get("TERM") != "dumb" and not os.environ.get("NO_COLOR")
         self._taken_for_configs: list[str] = []  # where a job's name may stand too
@@ -51,9 +59,18 @@ class Context:
 
     @functools.cached_property
     def overview(self) -> Overview:
-        """Loads the configs."""
-        load_configs(self.options)
+        """From the index, or else it loads the configs."""
+        if self._held is not None and (index := index_file.read_if_current(index_file.path_for(self.configs))):
+            for level, text in index.warnings:
+                logging.log(level, "%s", text)
+            return RestoredOverview(*restore(index), process_engine())
+        self._commit()
+        load_configs(self.options, self.compares_arguments)
         return Overview(graph, process_engine())
+
+    def _commit(self) -> None:
+        if self._held is not None:
+            self._held.release()
 
     @property
     def is_loaded(self) -> bool:
@@ -117,12 +134,14 @@ class Context:
 
     def print(self, lines: Iterable[str], colours: bool = True) -> None:
         """Nothing in them can steer the terminal."""
+        self._commit()
         for line in map(printable, lines):
             self._out.write((coloured(line) if colours and self._colours else line) + "\n")
         self._out.flush()
 
     def write(self, text: str) -> None:
         """As it is."""
+        self._commit()
         self._out.write(text)
         self._out.flush()
 
@@ -135,6 +154,23 @@ def with_context(run: Callable[[Context], int]) -> Callable[[argparse.Namespace]
             return run(Context(options, out))
 
     return run_with_context
+
+
+def with_index(run: Callable[[Context], int]) -> Callable[[argparse.Namespace], int]:
+    """Like `with_context`, for a command that only reads. Where the index lacks something, it begins again."""
+
+    def run_with_index(options: argparse.Namespace) -> int:
+        with stdout_for_the_answer_alone() as out:
+            if not options.reload:
+                with notices.Held() as held:
+                    try:
+                        return run(Context(copy.copy(options), out, held))
+                    except NeedsConfig as lack:
+                        held.drop()
+                        logging.debug("The index is not used: it lacks %s.", lack)
+            return run(Context(options, out))
+
+    return run_with_index
 
 
 def _plain(value: Any) -> Any:
@@ -188,8 +224,20 @@ def one_line(value: object) -> str:
 
 def columns(rows: Iterable[Sequence[object]], indent: str = "") -> Iterator[str]:
     """Columns that are empty throughout take no room. Scripts read these lines, so none is wrapped or cut."""
-    from tabulate import tabulate
+    filled = [column for column in zip(*(map(one_line, row) for row in rows), strict=True) if any(column)]
+    return (indent + "  ".join(cells).rstrip() for cells in zip(*map(_padded, filled), strict=True))
 
-    filled = filter(any, zip(*(map(one_line, row) for row in rows), strict=True))
-    table = tabulate(zip(*filled, strict=True), tablefmt="plain", disable_numparse=True)
-    return (indent + line for line in table.splitlines())
+
+def _padded(column: Sequence[str]) -> list[str]:
+    """Importing a library for tables would take a sixth of `sis status`."""
+    widths = list(map(_width, column))
+    widest = max(widths)
+    return [cell + " " * (widest - width) for cell, width in zip(column, widths, strict=True)]
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)

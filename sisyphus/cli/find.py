@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from sisyphus.base.errors import UserError
 from sisyphus.base.notices import some
-from sisyphus.cli.command import Parser, add_configs
-from sisyphus.cli.context import Context, columns, with_context
+from sisyphus.cli.command import Parser, add_configs, add_reload
+from sisyphus.cli.context import Context, columns, with_index
 from sisyphus.views.search import ConfigFunction, compiled, config_functions, jobs_named
 from sisyphus.views.status import JobRow, OutputRow, job_row, output_rows
 from sisyphus.views.trainings import cut_short_text
@@ -15,10 +15,11 @@ from sisyphus.views.trainings import cut_short_text
 def add_arguments(parser: Parser) -> None:
     parser.describe("sis find 'train|eval' config.py")
     parser.add_argument("regex", metavar="REGEX", help="a regular expression that matches anywhere in a name")
+    add_reload(parser)
     add_configs(parser)
 
 
-@with_context
+@with_index
 def run(context: Context) -> int:
     regex, configs = compiled(context.options.regex), context.configs
     functions = [function for function in config_functions(configs) if regex.search(function.name)]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from sisyphus import global_constants as s
 from sisyphus.base.notices import some
-from sisyphus.cli.command import Parser, add_configs, add_job, count, warn_of_overrides
-from sisyphus.cli.context import Context, one_line, with_context
+from sisyphus.cli.command import Parser, add_configs, add_job, add_reload, count, warn_of_overrides
+from sisyphus.cli.context import Context, one_line, with_index
 from sisyphus.views.folding import Box, edges_between, fold
 from sisyphus.views.snapshot import Entry, is_stuck, state_counts
 from sisyphus.views.trainings import cut_short_at, cut_short_text
@@ -41,10 +41,11 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--max-nodes", type=count, default=60, metavar="N", help="fold a larger graph; default: 60; 0 never folds"
     )
+    add_reload(parser)
     add_configs(parser)
 
 
-@with_context
+@with_index
 def run(context: Context) -> int:
     warn_of_overrides(context.options, {"json": ["format"]})
     name = context.optional_name("job")

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from sisyphus.base.errors import UserError
 from sisyphus.base.units import LONGEST_LOG_TAIL
-from sisyphus.cli.command import Parser, add_configs, add_job, count, warn_of_overrides
-from sisyphus.cli.context import Context, columns, with_context
+from sisyphus.cli.command import Parser, add_configs, add_job, add_reload, count, warn_of_overrides
+from sisyphus.cli.context import Context, columns, with_index
 from sisyphus.job import Job
 from sisyphus.manager.liveness import is_live, live_ids
 from sisyphus.provenance import lineage
@@ -35,10 +35,11 @@ def add_arguments(parser: Parser) -> None:
     which.add_argument("--node", type=count, metavar="N", help="of this node")
     which.add_argument("--name", metavar="NAME", help="one that --list shows, or the end of its name")
     which.add_argument("--list", action="store_true", help="list the job's logs")
+    add_reload(parser)
     add_configs(parser)
 
 
-@with_context
+@with_index
 def run(context: Context) -> int:
     options = context.options
     warn_of_overrides(options, {"list": ["follow", "lines", "task", "task_id"]})

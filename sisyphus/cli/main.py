@@ -13,7 +13,7 @@ from sisyphus import global_settings as gs
 from sisyphus.base import settings_files
 from sisyphus.base.errors import describe_exception
 from sisyphus.cli import streams
-from sisyphus.cli.command import Parser, typed_arguments
+from sisyphus.cli.command import Parser, typed_arguments, wait_for_index
 
 # Each is the module of that name in this package.
 _COMMANDS = {
@@ -112,7 +112,12 @@ def _run_command(arguments: list[str]) -> int:
     if gs.USE_SIGNAL_HANDLERS:
         for number in (signal.SIGUSR1, signal.SIGUSR2):
             faulthandler.register(number)
-    status: int = options.run(options)
+    try:
+        status: int = options.run(options)
+    except Exception:
+        wait_for_index()
+        raise
+    wait_for_index()
     return status
 
 

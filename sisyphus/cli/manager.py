@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError
+from sisyphus.base.settings_files import work_dir_path
 from sisyphus.cli import streams
 from sisyphus.cli.command import Parser, add_configs, load_configs
 from sisyphus.engine import process_engine
@@ -56,6 +57,9 @@ def _run(options: argparse.Namespace, on_ready: Callable[[], None]) -> int:
         logging.warning("--fs has no effect: there is no FUSE view. Browse alias/ and output/ instead.")
     if options.ui and (options.interactive or not sys.stderr.isatty()):
         logging.warning("--ui needs a terminal to itself, so you get plain lines. --http PORT gives a live page.")
+    if options.start:  # the index is to lie in it. What keeps it from being made is told later
+        with contextlib.suppress(OSError):
+            os.mkdir(work_dir_path())
     load_configs(options)
     manager = Manager(
         graph,

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from sisyphus.base.notices import counted, duration
-from sisyphus.cli.command import Parser, add_configs
-from sisyphus.cli.context import Context, columns, with_context
+from sisyphus.cli.command import Parser, add_configs, add_reload
+from sisyphus.cli.context import Context, columns, with_index
 from sisyphus.cli.goodput import goodput_lines
 from sisyphus.views.pools import PoolReport, described, pool_reports
 from sisyphus.views.report import TaskReport, report
@@ -13,10 +13,11 @@ from sisyphus.views.report import TaskReport, report
 
 def add_arguments(parser: Parser) -> None:
     parser.describe("sis report config.py", "It suggests requirements, and shows where the trainings' time went.")
+    add_reload(parser)
     add_configs(parser)
 
 
-@with_context
+@with_index
 def run(context: Context) -> int:
     tasks = report(context.overview.jobs)
     lines, pools = _lines(tasks) if tasks else ["No job of this config has run yet."], pool_reports()

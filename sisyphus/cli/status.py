@@ -2,51 +2,56 @@
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from sisyphus import global_constants as s
-from sisyphus import global_settings as gs
 from sisyphus.base.notices import counted, duration, some
-from sisyphus.cli.command import Parser, add_configs
-from sisyphus.cli.context import Context, columns, one_line, with_context
+from sisyphus.cli.command import Parser, add_configs, add_reload
+from sisyphus.cli.context import Context, columns, one_line, with_index
 from sisyphus.views.snapshot import urgency
-from sisyphus.views.status import JobRow, Summary, shortage, summary
+from sisyphus.views.status import JobRow, Summary, brief_summary, shortage, summary
 from sisyphus.views.trainings import cut_short_text
 
 _MOST_LISTED = 20  # of each state
 _MOST_METRICS = 3
+_MORE = "--all lists them"
+
+_Row = tuple[str, str, str]
 
 
 def add_arguments(parser: Parser) -> None:
     parser.describe("sis status config.py")
     parser.add_argument("--all", action="store_true", help="list every job and output")
+    add_reload(parser)
     add_configs(parser)
 
 
-@with_context
+@with_index
 def run(context: Context) -> int:
-    found = summary(context.overview, context.names)
-    context.answer(found, _lines(context, found))
+    if context.options.all or context.options.json:
+        found, left_out = summary(context.overview, context.names), dict[str, int]()
+    else:
+        found, left_out = brief_summary(context.overview, context.names, _MOST_LISTED)
+    context.answer(found, _lines(context, found, left_out))
     return 0
 
 
-def _lines(context: Context, found: Summary) -> Iterator[str]:
+def _lines(context: Context, found: Summary, left_out: Mapping[str, int]) -> Iterator[str]:
     limit = None if context.options.all else _MOST_LISTED
-    quiet = () if context.options.all else (s.STATE_WAITING, s.STATE_FINISHED)
-    names = {job.id: job.name for job in found.jobs}
+    name_of = context.names.short_by_id
     jobs = [
-        (job.state, job.name, f"blocked by {names.get(by, by)}" if (by := job.blocked_by) else describe(job))
+        (job.state, job.name, f"blocked by {name_of(job.blocked_by)}" if job.blocked_by else describe(job))
         for job in found.jobs
-        if job.state not in quiet or _stands_out(job)
     ]
     jobs += [(s.STATE_INPUT_MISSING, "", path) for path in found.missing_inputs]
+    outputs = [(one.state, one.name, one.waits_for or "") for one in found.outputs]
     outputs = [
-        (one.state, one.name, f"waits for {names.get(one.waits_for, one.waits_for)}" if one.waits_for else "")
-        for one in found.outputs
+        (state, name, f"waits for {name_of(subject)}" if subject and subject != _MORE else subject)
+        for state, name, subject in _shortened(outputs, limit, {})
     ]
-    for title, rows in (("Jobs", jobs), ("Outputs", outputs)):
+    for title, rows in (("Jobs", list(_shortened(jobs, limit, left_out))), ("Outputs", outputs)):
         if rows:
-            yield from (title, *columns(_shortened(rows, limit), "  "), "")
+            yield from (title, *columns(rows, "  "), "")
     yield " ".join(f"{state}({count})" for state, count in found.counts.items()) or "The config needs no jobs."
     stuck = next((job.name for job in found.jobs if urgency(job.state) <= urgency(s.STATE_HOLD)), None)
     stuck = stuck or next((one.name for one in found.outputs if one.state == s.STATE_INPUT_MISSING and one.job), None)
@@ -54,16 +59,12 @@ def _lines(context: Context, found: Summary) -> Iterator[str]:
         yield one_line(f"For the cause and what would help: {context.command('why', stuck)}")
 
 
-def _stands_out(job: JobRow) -> bool:
-    return bool(job.stale and gs.WARNING_STALE_JOBS) or job.cut_short_at is not None or bool(job.blocked_by)
-
-
-def _shortened(rows: list[tuple[str, str, str]], limit: int | None) -> Iterator[tuple[str, str, str]]:
+def _shortened(rows: list[_Row], limit: int | None, left_out: Mapping[str, int]) -> Iterator[_Row]:
     for state, group in itertools.groupby(rows, key=lambda row: row[0]):
         alike = list(group)
         yield from alike[:limit]
-        if rest := len(alike) - len(alike[:limit]):
-            yield state, f"and {rest} more", "--all lists them"
+        if rest := len(alike) - len(alike[:limit]) + left_out.get(state, 0):
+            yield state, f"and {rest} more", _MORE
 
 
 def describe(job: JobRow) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 
 from sisyphus.base.errors import UserError
 from sisyphus.base.notices import printable
-from sisyphus.cli.command import Parser, add_configs
-from sisyphus.cli.context import Context, columns, with_context
+from sisyphus.cli.command import Parser, add_configs, add_reload
+from sisyphus.cli.context import Context, columns, with_index
 from sisyphus.ui.text import cell_text
 from sisyphus.views.arranging import Table, arranged
 from sisyphus.views.search import jobs_matching
@@ -46,14 +46,16 @@ def add_arguments(parser: Parser) -> None:
         help="fold rows that differ only in it, such as seed, into mean, deviation and count. May be repeated",
     )
     parser.add_argument("--csv", action="store_true", help="print CSV")
+    add_reload(parser)
     add_configs(parser)
 
 
-@with_context
+@with_index
 def run(context: Context) -> int:
     options = context.options
     if options.csv and options.json:
         raise UserError("--csv and --json are two formats. Give one of them.")
+    context.compares_arguments = True
     sort, *further = options.sort or [None]
     if further:
         raise UserError("--sort takes one column, but was given more than once. Keep one.")

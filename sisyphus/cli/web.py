@@ -1,8 +1,10 @@
 """`sis web`."""
 
-from sisyphus.cli.command import Parser, add_configs, count, load_configs
+from sisyphus.cli.command import Parser, add_configs, add_reload, count, load_configs, load_configs_only
 from sisyphus.cli.context import Context, with_context
 from sisyphus.graph import SISGraph, graph
+from sisyphus.index import index_file
+from sisyphus.ui.web import reloading
 from sisyphus.ui.web.serving import serve_configs
 
 
@@ -13,14 +15,18 @@ def add_arguments(parser: Parser) -> None:
         prints_data=False,
     )
     parser.add_argument("--port", type=count, default=0, help="by default any free one")
+    add_reload(parser)
     add_configs(parser)
 
 
 @with_context
 def run(context: Context) -> int:
+    may_use_index = not (context.options.reload or reloading.is_restart())
+    index = index_file.read_if_current(index_file.path_for(context.configs)) if may_use_index else None
+
     def load() -> SISGraph:
-        load_configs(context.options)
+        (load_configs if index is None else load_configs_only)(context.options)
         return graph
 
-    serve_configs(context.options.port, load, context.configs)
+    serve_configs(context.options.port, load, context.configs, index)
     return 0

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from sisyphus import global_constants as s
 from sisyphus.base.notices import counted, duration
-from sisyphus.cli.command import Parser, add_configs, add_job
-from sisyphus.cli.context import Context, columns, one_line, with_context
+from sisyphus.cli.command import Parser, add_configs, add_job, add_reload
+from sisyphus.cli.context import Context, columns, one_line, with_index
 from sisyphus.cli.goodput import goodput_lines
 from sisyphus.cli.status import describe
 from sisyphus.job import Job
@@ -27,10 +27,11 @@ def add_arguments(parser: Parser) -> None:
         "sis why model config.py", "Shows the failed, held or running jobs and the missing inputs that it waits for."
     )
     add_job(parser)
+    add_reload(parser)
     add_configs(parser)
 
 
-@with_context
+@with_index
 def run(context: Context) -> int:
     overview, job = context.overview, context.names.job(context.options.job)
     why = Why(overview, context.names, context.command)

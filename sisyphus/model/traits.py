@@ -6,8 +6,9 @@ import functools
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sisyphus.job_path import AbstractPath, Path
+from sisyphus.job_path import AbstractPath, Path, Variable
 from sisyphus.model.frozen_code import SCRIPT_SUFFIXES
+from sisyphus.model.job_setup import argument_record
 
 if TYPE_CHECKING:
     from sisyphus.graph import OutputTarget, SISGraph
@@ -43,6 +44,13 @@ class Traits:
     def unhashed_names(self) -> Collection[str]:
         """The arguments that are known not to enter the id."""
         return self.job._sis_dropped_kwargs
+
+    def arguments(self) -> dict[str, Any]:
+        """As they are recorded, by name."""
+        return argument_record(self.job)["arguments"]  # type: ignore[no-any-return]
+
+    def result_variables(self) -> list[Variable]:
+        return [path for path in self.job._sis_outputs.values() if isinstance(path, Variable)]
 
     def constructed_again(self, arguments: dict[str, Any]) -> None:
         """Another construction has given the same id."""

@@ -8,7 +8,7 @@ import stat
 import sys
 from collections.abc import Hashable, Iterator, Mapping
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.identity import code_form, content, digest_cache
@@ -145,8 +145,21 @@ def _outside_names(job: Job) -> set[str]:
 
 def _methods_of(kind: type) -> str:
     """Any of them may be a task."""
+    return digest(repr(list(code_of(kind).methods.values())).encode())
+
+
+class ClassCode(NamedTuple):
+    """All that staleness asks of a job's class, as plain data."""
+
+    methods: dict[str, str | None]  # the fingerprints, by name
+
+
+@functools.cache
+def code_of(kind: type) -> ClassCode:
+    if (saved := getattr(kind, "_sis_code", None)) is not None:  # it comes from the index
+        return saved  # type: ignore[no-any-return]
     names = sorted({name for base in kind.__mro__ if base not in (Job, object) for name in vars(base)})
-    return digest(repr([method_of(kind, name) for name in names]).encode())
+    return ClassCode({name: method_of(kind, name) for name in names})
 
 
 def name_of(path: str) -> str:
@@ -222,6 +235,8 @@ def changed_versions(job: Job, recorded: Mapping[str, str]) -> Iterator[str]:
 @functools.cache
 def method_of(kind: type, name: str) -> str | None:
     """Of a task's own code, without comments and layout. None for a library job, whose results stay valid."""
+    if hasattr(kind, "_sis_code"):
+        return code_of(kind).methods.get(name)
     function: Any = getattr(kind, name, None)
     function = getattr(function, "__wrapped__", function)
     code = getattr(function, "__code__", None)

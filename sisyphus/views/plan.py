@@ -118,7 +118,7 @@ def _submissions(
         places[kind] = preview.place or (str(rqmt["partition"]) if rqmt.get("partition") else None)
         yield brief._replace(
             partition=places[kind],
-            env=_chosen_variables(job, preview.env),
+            env=chosen_variables(job, preview.env),
             command=masked_command(preview.command),
             script=masked_text(preview.script) or None,
             program=_without_secrets(traits_of(job).program()),
@@ -164,7 +164,7 @@ class _Unexpanded(dict[str, str]):
         return f"${{{name}}}"
 
 
-def _chosen_variables(job: Job, engine_env: Mapping[str, str]) -> dict[str, str]:
+def chosen_variables(job: Job, engine_env: Mapping[str, str]) -> dict[str, str]:
     """Those that the engine, the partition or the job sets. What is merely inherited may be secret."""
     environment = job._sis_environment
     values = environment.applied_to(_Unexpanded(), engine_env)

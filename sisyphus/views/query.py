@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.job import Job
-from sisyphus.model.job_setup import argument_record
+from sisyphus.model.traits import traits_of
 from sisyphus.store import argument_records
 from sisyphus.store.argument_records import without_secrets
 from sisyphus.views.snapshot import Entry, aliases
@@ -100,7 +100,7 @@ def _value(text: str) -> str | float:
 def _settings(job: Job) -> list[_Setting]:
     """Each value by its route. So too each element of a list, and each option of a command line."""
     found: list[tuple[str, str]] = []
-    stack = list(argument_record(job)["arguments"].items())
+    stack = list(traits_of(job).arguments().items())
     while stack:
         route, value = stack.pop()
         stack += (parts := _parts(route, value))
@@ -116,7 +116,7 @@ def _settings(job: Job) -> list[_Setting]:
 
 def arguments(job: Job) -> Iterator[tuple[str, Any]]:
     """The recorded values by their route, such as config.optimizer.lr. A list of plain values stays whole."""
-    stack = [(name, without_secrets(tree, name)) for name, tree in argument_record(job)["arguments"].items()][::-1]
+    stack = [(name, without_secrets(tree, name)) for name, tree in traits_of(job).arguments().items()][::-1]
     while stack:
         route, value = stack.pop()
         if parts := _parts(route, value):

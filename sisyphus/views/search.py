@@ -2,11 +2,10 @@
 
 import ast
 import contextlib
-import difflib
 import fnmatch
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import PurePath
 from typing import NamedTuple
@@ -21,6 +20,7 @@ from sisyphus.manager.liveness import stand_in
 from sisyphus.store import work_directory
 from sisyphus.store.job_folder import folder_of
 from sisyphus.views.folding import Group
+from sisyphus.views.outline import forms_of
 from sisyphus.views.query import fitting
 from sisyphus.views.snapshot import Entry, Overview, Snapshot, aliases, is_output, output_name, reach
 from sisyphus.views.states import creators_of
@@ -40,51 +40,68 @@ class Names:
 
     def __init__(self, overview: Overview) -> None:
         self._overview = overview
-        self._exact: defaultdict[str, dict[str, Job]] = defaultdict(dict)
+        self._outline = outline = overview.outline
+        self._last_parts = [job_id.rpartition("/")[2] for job_id in outline.ids]
+        self._last_part_counts = Counter(self._last_parts)
+        self._linked: defaultdict[str, set[int]] = defaultdict(set)  # the jobs' numbers, by alias or output
         self._outputs: defaultdict[str, list[str]] = defaultdict(list)
         self._outside_outputs: dict[str, str] = {}
-        for job in overview.jobs:
-            for name in (job._sis_id(), _last_part(job)):
-                self._exact[name][job._sis_id()] = job
-            for alias in job.get_aliases() or ():
-                self._add(job, gs.ALIAS_DIR, alias)
+        for number, forms in outline.aliases.items():
+            self._add(number, gs.ALIAS_DIR, forms)
         for target in filter(is_output, overview.targets):
             creators = creators_of(target.required_full_list)
             for job in creators:
-                self._add(job, gs.OUTPUT_DIR, os.fspath(target.name))
+                self._add(outline.numbers[job._sis_id()], gs.OUTPUT_DIR, forms_of(job, os.fspath(target.name)))
                 if isinstance(target, OutputPath):
                     self._outputs[job._sis_id()].append(output_name(target))
             if not creators and target.required_full_list:
                 self._outside_outputs[output_name(target)] = target.required_full_list[0].get_path()
 
-    def _add(self, job: Job, folder: str, name: str) -> None:
-        for prefixed in {name, *(os.path.join(prefix, name) for prefix in job._sis_alias_prefixes)}:
-            for form in (prefixed, f"{folder}/{prefixed}"):
-                self._exact[form][job._sis_id()] = job
+    def _add(self, number: int, folder: str, forms: Iterable[str]) -> None:
+        for form in forms:
+            self._linked[form].add(number)
+            self._linked[f"{folder}/{form}"].add(number)
+
+    def _exactly(self, name: str) -> list[Job]:
+        numbers = {*self._linked.get(name, ()), self._outline.numbers.get(name, -1)} - {-1}
+        if name in self._last_part_counts:
+            numbers.update(number for number, part in enumerate(self._last_parts) if part == name)
+        return [self._outline.jobs[number] for number in sorted(numbers)]
 
     def is_known(self, name: str) -> bool:
         """Whether it is a whole id, an alias or an output."""
-        return name in self._exact
+        return name in self._linked or name in self._outline.numbers or name in self._last_part_counts
 
     def outputs(self, job: Job) -> list[str]:
         return sorted(set(self._outputs.get(job._sis_id(), ())))
 
     def short(self, job: Job) -> str:
         """The most telling name that leads back to this job."""
-        names = [*aliases(job), _last_part(job)]
-        usable = (name for name in names if not name.startswith("-"))
-        return next((name for name in usable if list(self._exact.get(name, ())) == [job._sis_id()]), job._sis_id())
+        if (number := self._outline.numbers.get(job._sis_id())) is None:
+            return job._sis_id()
+        names = [*aliases(job), self._last_parts[number]]
+        return next((name for name in names if self._leads_only_to(name, number)), job._sis_id())
+
+    def short_by_id(self, job_id: str) -> str:
+        """What is no job's id stays as it is."""
+        number = self._outline.numbers.get(job_id)
+        return job_id if number is None else self.short(self._outline.jobs[number])
+
+    def _leads_only_to(self, name: str, number: int) -> bool:
+        others = {*self._linked.get(name, ()), self._outline.numbers.get(name, number)} - {number}
+        is_shared = self._last_part_counts[name] > (self._last_parts[number] == name)
+        return not (name.startswith("-") or others or is_shared)
 
     def job(self, name: str, also_on_disk: bool = False) -> Job:
         """`also_on_disk` admits a folder that the config does not build. It gives a job that has only an id."""
-        found = list((self._exact.get(name) or self._exact.get(name.rstrip("/")) or {}).values())
+        found = self._exactly(name) or self._exactly(name.rstrip("/"))
         on_disk = None if found else job_on_disk(name)
         if on_disk is not None:
             found = [job for job in self._overview.jobs if job._sis_path() == on_disk._sis_path()]
         elif not found and name in self._outside_outputs:
             raise UnknownJob(f"No job makes the output {name}: it is the file {self._outside_outputs[name]}.")
         elif not found and name:
-            found = [job for job in self._overview.jobs if name in job._sis_id()]
+            found = [self._outline.jobs[number] for number, job_id in enumerate(self._outline.ids) if name in job_id]
         if len(found) == 1:
             return found[0]
         if found:
@@ -123,14 +140,23 @@ class Names:
         return jobs[0] if jobs else None
 
     def _near_matches(self, name: str) -> str:
-        plain = [known for known in self._exact if not known.startswith((f"{gs.ALIAS_DIR}/", f"{gs.OUTPUT_DIR}/"))]
-        words: defaultdict[str, list[str]] = defaultdict(list)
-        for known in plain:
-            words[known.rpartition("/")[2].partition(".")[0].lower()].append(known)
-            words[known.lower()].append(known)
+        import difflib
+
+        words: defaultdict[str, list[int]] = defaultdict(list)
+        linked = (
+            one for one in self._linked.items() if not one[0].startswith((f"{gs.ALIAS_DIR}/", f"{gs.OUTPUT_DIR}/"))
+        )
+        own = (
+            (known, {n})
+            for n, pair in enumerate(zip(self._outline.ids, self._last_parts, strict=True))
+            for known in pair
+        )
+        for known, numbers in (*own, *linked):
+            words[known.rpartition("/")[2].partition(".")[0].lower()] += sorted(numbers)
+            words[known.lower()] += sorted(numbers)
         close = [word for word in words if name.lower() in word]
         close = sorted(close, key=len) or difflib.get_close_matches(name.lower(), words, n=_MOST_LISTED, cutoff=0.7)
-        jobs = {job_id: job for word in close for known in words[word] for job_id, job in self._exact[known].items()}
+        jobs = {number: self._outline.jobs[number] for word in close for number in words[word]}
         if not jobs or not name:
             return "`sis find REGEX` searches ids, aliases and outputs. The config is the last argument."
         return f"Near matches:\n{self._listed(jobs.values())}"
@@ -143,10 +169,6 @@ class Names:
         if len(jobs) > _MOST_LISTED:
             lines.append(f"  and {len(jobs) - _MOST_LISTED} more")
         return "\n".join(lines)
-
-
-def _last_part(job: Job) -> str:
-    return job._sis_id().rpartition("/")[2]
 
 
 def job_on_disk(name: str) -> Job | None:

@@ -7,7 +7,7 @@ import functools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from sisyphus import global_constants as s
 from sisyphus.attempts.policy import Status, decide
@@ -22,6 +22,7 @@ from sisyphus.provenance.staleness import StalenessCheck
 from sisyphus.store import work_directory
 from sisyphus.store.job_folder import folder_of
 from sisyphus.task import files_of, policy_of, recorded_task
+from sisyphus.views.outline import Outline, outline_of
 from sisyphus.views.states import (
     StateReader,
     broken_by,
@@ -32,6 +33,7 @@ from sisyphus.views.states import (
     real,
     with_hooks,
 )
+from sisyphus.views.survey import Survey
 
 if TYPE_CHECKING:
     from sisyphus.manager.driver import Driver
@@ -147,7 +149,7 @@ class Snapshot:
         return self._entries_of(roots)
 
     def _entries_of(self, jobs: Iterable[Job]) -> list[Entry]:
-        return [self.entries[job._sis_id()] for job in jobs if job in self]
+        return [self.entries[job._sis_id()] for job in jobs if job._sis_id() in self.entries]
 
     def _visit(self, job: Job) -> None:
         """A manager looks neither behind finished jobs nor at them again, so there the files have to tell."""
@@ -214,7 +216,7 @@ class Overview(StateReader, Snapshot):
 
     def is_needed(self, job: Job) -> bool:
         """False if only finished jobs use it, so that no manager would run it."""
-        return job._sis_id() in self._needed
+        return self.outline.numbers.get(job._sis_id()) in self.survey.needed
 
     def is_paused(self, job: Job) -> bool:
         """Needed or not: a sweep's losers are still its result. It looks at no state but a training's."""
@@ -224,10 +226,13 @@ class Overview(StateReader, Snapshot):
         return self.is_finished(job) or self.is_needed(job) or self.is_paused(job)
 
     @functools.cached_property
-    def _needed(self) -> set[str]:
-        roots = creators_of(path for target in self.targets for path in target.required_full_list)
-        jobs = self.reachable(roots, lambda job: () if self.is_finished(job) else self.creators(job))
-        return {job._sis_id() for job in jobs}
+    def outline(self) -> Outline:
+        return outline_of(list(self.entries.values()))
+
+    @functools.cached_property
+    def survey(self) -> Survey:
+        creators = (path.creator for target in self.targets for path in target.required_full_list)
+        return Survey(self.outline, self, [self.outline.numbers[job._sis_id()] for job in creators if job is not None])
 
     def why_stale(self, job: Job) -> list[str]:
         """Each reason completes "it is finished, but"."""
@@ -236,11 +241,42 @@ class Overview(StateReader, Snapshot):
         except (OSError, UserError):  # its record, or an input, cannot be read
             return []
 
+    def maybe_stale(self, finished: list[int]) -> list[int]:
+        return finished
+
     def completed(self) -> Snapshot:
         """With every state found, for other threads."""
         shown = (job for job in self.jobs if self.is_shown(job) or self.is_closed(job))
         statuses = dict.fromkeys(self.entries, JobStatus(NOT_NEEDED))
         return Snapshot(self.targets, statuses | {job._sis_id(): with_hooks(job, self.status(job)) for job in shown})
+
+
+class RestoredOverview(Overview):
+    """Of a graph from the index. A job is restored only when a query comes to it."""
+
+    def __init__(self, graph: SISGraph, outline: Outline, engine: EngineBase) -> None:
+        StateReader.__init__(self, engine, graph)
+        self.gaps, self._present = {}, StalenessCheck()
+        self.targets, self.outline = list(added_targets(graph)), outline
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("entries", "outputs", "jobs"):
+            raise AttributeError(name)
+        Snapshot.__init__(self, self.targets, self.statuses)
+        return vars(self)[name]
+
+    def _visit(self, job: Job) -> None:
+        """Dynamic jobs had their say before the graph was saved."""
+
+    def __contains__(self, job: Job) -> bool:
+        return job._sis_id() in self.outline.numbers
+
+    def creators(self, job: Job) -> list[Job]:
+        outline = self.outline
+        return [outline.jobs[source] for source in outline.sources[outline.numbers[job._sis_id()]]]
+
+    def reachable(self, roots: Iterable[Job], step: Callable[[Job], Iterable[Job]]) -> list[Job]:
+        return sorted(reach(roots, step), key=lambda job: self.outline.numbers[job._sis_id()])
 
 
 def snapshot_of(driver: Driver) -> tuple[Snapshot, list[Entry]]:

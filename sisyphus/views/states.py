@@ -27,6 +27,7 @@ from sisyphus.store.job_records import JobRecords
 from sisyphus.store.records import Rqmt, Step
 from sisyphus.store.task_files import History
 from sisyphus.task import Task, files_of, job_of, needs_of, policy_of, recorded_task, set_pause, twin_of
+from sisyphus.views.outline import Restored
 
 if TYPE_CHECKING:
     from sisyphus.manager.driver import Driver
@@ -44,6 +45,7 @@ class StateReader:
         self._engine = engine
         self._needy_graph = graph
         self._finished: dict[str, bool] = {}
+        self._marked: set[str] = set()
         self._accepted: set[tuple[object, ...]] = set()
         self._open_inputs: dict[str, list[AbstractPath]] = {}
 
@@ -64,11 +66,17 @@ class StateReader:
     def is_finished(self, job: Job) -> bool:
         job_id = job._sis_id()
         if job_id not in self._finished:
+            if job_id in self._marked:
+                job._sis_is_finished = True
             try:
                 self._finished[job_id] = job._sis_finished()
             except Exception as error:
                 self._finished[job_id], self.statuses[job_id] = False, broken_by(error)
         return self._finished[job_id]
+
+    def take_for_finished(self, job_ids: Iterable[str]) -> None:
+        """Their markers have been seen."""
+        self._marked.update(job_ids)
 
     def is_closed(self, job: Job) -> bool:
         """Whether we may not even see if it is finished. Unlike `state`, this asks no engine."""
@@ -130,7 +138,8 @@ class StateReader:
         if waited_for or (facts.held and not listed):
             return
         # A job keeps its tasks only once it is set up.
-        tasks = self.tasks[job._sis_id()] = list(map(self.as_needed, tasks_of(job) if listed else bound_tasks(job)))
+        own = tasks_of(job) if listed or isinstance(job, Restored) else bound_tasks(job)
+        tasks = self.tasks[job._sis_id()] = list(map(self.as_needed, own))
         rqmts = [task.rqmt() for task in tasks]
         if not listed:
             kind = type(job), tasks[0].name(), repr((rqmts[0], self._by_hook(tasks[0]), needs_of(tasks[0])))
@@ -232,7 +241,7 @@ def inputs_of(job: Job) -> list[AbstractPath]:
 
 def real(job: Job) -> Job:
     """Recipes make stand-ins with a real job's id."""
-    return created_jobs.get(job._sis_id(), job)
+    return job if isinstance(job, Restored) else created_jobs.get(job._sis_id(), job)
 
 
 def creators_of(paths: Iterable[AbstractPath]) -> list[Job]:

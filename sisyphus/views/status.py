@@ -72,14 +72,43 @@ class Summary(NamedTuple):
 
 def summary(overview: Overview, names: Names) -> Summary:
     """Leaves out the unfinished jobs that only finished ones use, unless they are paused."""
-    jobs = list(filter(overview.is_shown, overview.jobs))
-    blocking = blocking_of(overview)
-    rows = [with_blocking(job_row(overview, names, job), job, blocking) for job in jobs]
-    rows.sort(key=lambda row: urgency(row.state))
-    open_paths = [path for job in jobs for path in overview.open_inputs(job)]
+    return _summary(overview, names, lambda state, numbers, blocking: numbers)
+
+
+def brief_summary(overview: Overview, names: Names, most: int) -> tuple[Summary, dict[str, int]]:
+    """With at most so many jobs of each state, and how many more there are.
+
+    Of the waiting and the finished ones it has only those that stand out.
+    """
+    outline, left_out = overview.outline, {}
+
+    def stands_out(finished: Job) -> bool:
+        return bool(gs.WARNING_STALE_JOBS and overview.why_stale(finished)) or cut_short_at(finished) is not None
+
+    def listed(state: str, numbers: list[int], blocking: Blocking) -> list[int]:
+        if state == s.STATE_WAITING:
+            numbers = [one for one in numbers if blocking.culprit_by_id(outline.ids[one]).needs_user]
+        elif state == s.STATE_FINISHED:
+            doubtful = overview.maybe_stale(numbers) if gs.WARNING_STALE_JOBS else ()
+            candidates = sorted(outline.trainings.intersection(numbers).union(doubtful))
+            numbers = [one for one in candidates if stands_out(outline.jobs[one])]
+        left_out[state] = len(numbers[most:])
+        return numbers[:most]
+
+    return _summary(overview, names, listed), left_out
+
+
+def _summary(overview: Overview, names: Names, listed: Callable[[str, list[int], Blocking], list[int]]) -> Summary:
+    survey, jobs = overview.survey, overview.outline.jobs
+    by_state, blocking = survey.by_state(), blocking_of(overview, survey)
+    chosen = [jobs[one] for state in sorted(by_state, key=urgency) for one in listed(state, by_state[state], blocking)]
+    rows = [with_blocking(job_row(overview, names, job), job, blocking) for job in chosen]
+    waiting = (jobs[one] for one, state in survey.answers.items() if state == s.STATE_WAITING)
+    open_paths = [path for job in waiting for path in overview.open_inputs(job)]
     open_paths += [p for target in overview.targets for p in target.required_full_list if not overview.is_available(p)]
     missing = sorted({path.get_path() for path in open_paths if overview.is_missing(path)})
-    counts = Counter(row.state for row in rows) + Counter({s.STATE_INPUT_MISSING: len(missing)})
+    counts = Counter({state: len(numbers) for state, numbers in by_state.items()})
+    counts[s.STATE_INPUT_MISSING] += len(missing)
     by_urgency = {state: counts[state] for state in BY_URGENCY if counts[state]}
     return Summary(by_urgency, rows, output_rows(overview, blocking=blocking), missing)
 
@@ -167,7 +196,7 @@ def output_rows(
         open_paths = [path for path in paths if not overview.is_available(path)]
         gathered = (one for path in open_paths if isinstance(path, EarlyPath) for one in path.gathered())
         culprit = blocking.culprit_of_paths([*open_paths, *(one for one in gathered if not overview.is_available(one))])
-        state, subject = culprit or Culprit(s.STATE_WAITING if open_paths else s.STATE_FINISHED, "")
+        _, subject, state = culprit or Culprit.of(s.STATE_WAITING if open_paths else s.STATE_FINISHED, "")
         creator = paths[0].creator if len(paths) == 1 else None
         job_id = None if creator is None else creator._sis_id()
         rows.append(OutputRow(output_name(target), state, job_id, subject or None))

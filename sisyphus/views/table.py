@@ -17,7 +17,8 @@ from sisyphus.store.job_records import JobRecords
 from sisyphus.views.attempts import attempts
 from sisyphus.views.comparison import JobArguments
 from sisyphus.views.metrics import metrics_of
-from sisyphus.views.snapshot import Snapshot, class_of
+from sisyphus.views.outline import NeedsConfig
+from sisyphus.views.snapshot import RestoredOverview, Snapshot, class_of
 from sisyphus.views.states import passing_over_denial, real
 from sisyphus.views.trainings import cut_short_at, paused_at
 
@@ -55,7 +56,7 @@ class Row(NamedTuple):
 def table(
     snapshot: Snapshot, name_of: Callable[[Job], str], jobs: Sequence[Job], metrics: Sequence[str] = ()
 ) -> list[Row]:
-    arguments, trainings = _arguments(jobs), _trainings(snapshot, jobs)
+    arguments, trainings = _arguments(snapshot, jobs), _trainings(snapshot, jobs)
     points = metrics_of({job: snapshot.status(job).state == s.STATE_FINISHED for job in trainings.values()}, metrics)
     gpu_hours = functools.cache(_gpu_hours)
 
@@ -105,29 +106,26 @@ def _gpu_hours(job: Job) -> float:
     return 0
 
 
-def _arguments(jobs: Sequence[Job]) -> defaultdict[str, dict[str, Any]]:
+def _arguments(snapshot: Snapshot, jobs: Sequence[Job]) -> defaultdict[str, dict[str, Any]]:
     by_class = defaultdict(list)
     for job in jobs:
         by_class[type(job)].append(job._sis_id())
     arguments: defaultdict[str, dict[str, Any]] = defaultdict(dict)
     for job_ids in by_class.values():
-        for route, values in _differences(tuple(job_ids)):
+        for route, values in _differences(snapshot, tuple(job_ids)):
             for job_id, value in zip(job_ids, values, strict=True):
                 arguments[job_id] |= {} if value == ABSENT else {route: value_of(value)}
     return arguments
 
 
-def _differences(rows: tuple[str, ...]) -> Iterator[tuple[str, list[Tree]]]:
+def _differences(snapshot: Snapshot, rows: tuple[str, ...]) -> Iterator[tuple[str, list[Tree]]]:
     """Where the inputs come from different jobs of one class, the columns are what differs between those."""
-    load = functools.cache(JobArguments)
+    load = functools.cache(functools.partial(_trees, snapshot))
     queue: deque[tuple[tuple[str, ...], tuple[str, ...]]] = deque([(rows, ())])
     seen = {rows}
     while queue:
         job_ids, through = queue.popleft()
-        trees = [
-            {name: without_secrets(one, name) for name, one in (load(job_id).trees or {}).items()} for job_id in job_ids
-        ]
-        for _, route, values in varying(trees):
+        for _, route, values in varying(list(map(load, job_ids))):
             column, sources = " > ".join((*through, route)), tuple(filter(None, map(job_of, values)))
             are_alike = len(sources) == len(values) and len(set(map(class_of, sources))) == 1
             if not (are_alike and len(through) < _FURTHEST_UPSTREAM and set(rows).isdisjoint(sources)):
@@ -140,10 +138,20 @@ def _differences(rows: tuple[str, ...]) -> Iterator[tuple[str, list[Tree]]]:
                 queue.append((sources, (*through, route)))
 
 
+def _trees(snapshot: Snapshot, job_id: str) -> dict[str, Tree]:
+    if job_id in snapshot.entries:
+        trees = traits_of(snapshot.entries[job_id].job).arguments()
+    elif isinstance(snapshot, RestoredOverview):
+        raise NeedsConfig(f"the arguments of {job_id}")
+    else:
+        trees = JobArguments(job_id).trees or {}
+    return {name: without_secrets(tree, name) for name, tree in trees.items()}
+
+
 def _variables(job: Job) -> Iterator[tuple[str, Any]]:
-    for variable in job._sis_outputs.values():
+    for variable in traits_of(job).result_variables():
         with passing_over_denial(job._sis_id()):
-            if isinstance(variable, Variable) and variable.is_set():
+            if variable.is_set():
                 yield variable.path, _value(variable)
 
 

@@ -59,4 +59,6 @@ def _name(job):
 
 
 def snapshot(top):
-    return {str(path.relative_to(top)): path.is_file() and path.read_bytes() for path in top.rglob("*")}
+    """Without the index, which any command may write."""
+    paths = (path for path in top.rglob("*") if path.name != ".uphill" and "/.uphill/index" not in str(path))
+    return {str(path.relative_to(top)): path.is_file() and path.read_bytes() for path in paths}

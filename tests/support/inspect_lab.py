@@ -91,5 +91,7 @@ def states(setup):
 
 
 def snapshot(setup):
-    """Every name in the setup, with what tells whether it changed."""
-    return {path: path.is_dir() or (path.lstat().st_mtime_ns, path.lstat().st_size) for path in setup.path.rglob("*")}
+    """Every name in the setup, with what tells whether it changed. Any command may write the index."""
+    private = setup / "work" / ".uphill"
+    paths = (path for path in setup.path.rglob("*") if path != private and not path.is_relative_to(private / "index"))
+    return {path: path.is_dir() or (path.lstat().st_mtime_ns, path.lstat().st_size) for path in paths}

@@ -58,6 +58,11 @@ def is_trial() -> bool:
     return os.environ.get(_VARIABLE) == _TRIAL
 
 
+def is_restart() -> bool:
+    """Or the trial of one."""
+    return _VARIABLE in os.environ
+
+
 def inherited_door() -> Door | None:
     descriptor, _, token = os.environ.pop(_VARIABLE, "").partition(" ")
     if not token:

@@ -5,18 +5,21 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from http import HTTPStatus
 from importlib import resources
 from typing import Any
 
 from sisyphus.base.errors import describe_exception
 from sisyphus.graph import SISGraph, graph_for
+from sisyphus.index.index_file import Index
 from sisyphus.manager.driver import Driver
 from sisyphus.ui.web import charts, compare, graph_view, job_view, overview, reloading, timeline
 from sisyphus.ui.web import frame as f
 from sisyphus.ui.web.html import tag
 from sisyphus.ui.web.server import Door, HttpRequest, Response, serving
-from sisyphus.ui.web.sources import ManagersKnowledge, Watcher
+from sisyphus.ui.web.sources import ManagersKnowledge, Watcher, news_from_index
+from sisyphus.views.outline import NeedsConfig
 
 _VIEWS = {
     f.OVERVIEW: overview.render,
@@ -75,22 +78,50 @@ def show_jobs_in_webserver(port: int, jobs: Any) -> None:
         watcher.run()
 
 
-def serve_configs(port: int, load: Callable[[], SISGraph], configs: Sequence[str]) -> None:
-    """Until Ctrl-C. It looks only while someone watches, and starts afresh when the configs are edited."""
+def serve_configs(port: int, load: Callable[[], SISGraph], configs: Sequence[str], index: Index | None) -> None:
+    """Until Ctrl-C. It looks only while someone watches, and starts afresh when the configs are edited.
+
+    While the configs load, it shows what it can from the `index`.
+    """
     if reloading.is_trial():
         load()
         return
     door = reloading.inherited_door()
-    try:
-        watcher = Watcher(load(), configs)
-    except (Exception, SystemExit) as error:
-        if door is None:
-            raise
-        watcher = Watcher(graph_for([]), configs)  # it was edited once more since its trial
-        watcher.note_broken_config(describe_exception(error))
+    is_restart = door is not None
+
+    def loaded() -> Watcher:
+        try:
+            return Watcher(load(), configs)
+        except (Exception, SystemExit) as error:
+            if not is_restart:
+                raise
+            watcher = Watcher(graph_for([]), configs)  # it was edited once more since its trial
+            watcher.note_broken_config(describe_exception(error))
+            return watcher
+
+    early = None if index is None else news_from_index(index, configs)
+    watcher: Future[Watcher] = Future()
+    if early is None:
+        watcher.set_result(loaded())
+    routes = Routes(lambda: early if early and not watcher.done() else watcher.result().news(), configs)
+
+    def answer(request: HttpRequest) -> Response:
+        try:
+            return routes.answer(request)
+        except NeedsConfig:
+            watcher.result()
+            return routes.answer(request)
+
     door = door or _announced(port)
-    with serving(Routes(watcher.news, configs).answer, door), contextlib.suppress(KeyboardInterrupt):
-        watcher.run(lambda: reloading.start_afresh(door))
+    with serving(answer, door), contextlib.suppress(KeyboardInterrupt):
+        if index is not None and not watcher.done():
+            try:
+                watcher.set_result(loaded())
+            finally:
+                watcher.cancel()  # or requests would wait for a load that has failed
+            if index.dependencies.changed_file() is not None:  # perhaps after the load had read it
+                watcher.result().reload_soon()
+        watcher.result().run(lambda: reloading.start_afresh(door))
 
 
 @contextlib.contextmanager

@@ -10,6 +10,8 @@ from sisyphus.attempts.policy import TO_SUBMIT
 from sisyphus.base.notices import some
 from sisyphus.engine import process_engine
 from sisyphus.graph import SISGraph
+from sisyphus.index.index_file import Index
+from sisyphus.index.restoring import restore
 from sisyphus.job import Job, created_jobs
 from sisyphus.manager.driver import Driver
 from sisyphus.store.hints import has_manager
@@ -17,7 +19,8 @@ from sisyphus.ui.text import sis_command
 from sisyphus.ui.web import frame as f
 from sisyphus.ui.web.html import Content, Html, tag
 from sisyphus.ui.web.reloading import LoadedFiles
-from sisyphus.views.snapshot import Overview, Snapshot, snapshot_of
+from sisyphus.views.outline import NeedsConfig
+from sisyphus.views.snapshot import Overview, RestoredOverview, Snapshot, snapshot_of
 
 _SHORTEST_LIFE_S = 1
 _DUTY = 10  # taking snapshots uses at most a tenth of the time
@@ -77,6 +80,9 @@ class Watcher:
                 self._wanted.clear()
                 self._fresh.notify_all()
 
+    def reload_soon(self) -> None:
+        self._retry_at = 0
+
     def note_broken_config(self, why: str) -> None:
         self._retry_at = min(self._retry_at, time.monotonic() + _RETRY_S)
         text = (
@@ -102,14 +108,24 @@ class Watcher:
         for job in seen_before:
             job._sis_is_finished = False  # it may have been cleared or reopened since
         news = f.News(Overview(self._graph, engine).completed(), time=now)
-        return news._replace(notices=list(self._about_manager(news))), _expiry(began)
+        return news._replace(notices=list(_about_manager(news, self._configs))), _expiry(began)
 
-    def _about_manager(self, news: f.News) -> Iterator[Html]:
-        unstarted = (one for one in news.snapshot.entries.values() if one.state in (*TO_SUBMIT, s.STATE_WAITING))
-        is_needed = any(not news.blocking.culprit(entry.job).needs_user for entry in unstarted)
-        if is_needed and self._configs is not None and not has_manager():
-            command = tag("code", sis_command("manager", "-r", configs=self._configs))
-            yield _notice("queued", "No manager is running, so no further job starts. To go on: ", command)
+
+def news_from_index(index: Index, configs: Sequence[str]) -> f.News | None:
+    """None if the states need the config."""
+    try:
+        news = f.News(RestoredOverview(*restore(index), process_engine()).completed(), time=time.time())
+        return news._replace(notices=list(_about_manager(news, configs)))
+    except NeedsConfig:
+        return None
+
+
+def _about_manager(news: f.News, configs: Sequence[str] | None) -> Iterator[Html]:
+    unstarted = (one for one in news.snapshot.entries.values() if one.state in (*TO_SUBMIT, s.STATE_WAITING))
+    is_needed = any(not news.blocking.culprit(entry.job).needs_user for entry in unstarted)
+    if is_needed and configs is not None and not has_manager():
+        command = tag("code", sis_command("manager", "-r", configs=configs))
+        yield _notice("queued", "No manager is running, so no further job starts. To go on: ", command)
 
 
 class ManagersKnowledge:

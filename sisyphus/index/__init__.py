@@ -1,0 +1,1 @@
+"""The saved graph, from which commands that only read answer without loading the config."""

@@ -1,0 +1,146 @@
+"""What a load depended on, and whether all of that is still as it was."""
+
+import functools
+import hashlib
+import os
+import stat
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from sisyphus import global_settings as gs
+from sisyphus.base import filesystem, settings_files
+from sisyphus.base.errors import is_our_source, is_standard_library
+
+EVERY_NAME = "="  # among the variables that were read, it stands for the list of their names
+HOST = "=host"
+
+_DEEPEST_VALUE = 6
+
+Question = tuple[Any, ...]  # the name of a probe, then its arguments
+
+
+def _version(path: str) -> list[int] | None:
+    status = os.stat(path)
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+
+
+def _content(path: str) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _kind(path: str) -> list[Any]:
+    target = os.readlink(path) if os.path.islink(path) else None
+    return [target, os.path.exists(path) and stat.S_IFMT(os.stat(path).st_mode)]
+
+
+def _listing(folder: str) -> str:
+    with os.scandir(folder) as entries:
+        shown = (entry for entry in entries if not filesystem.is_draft(entry.name) and entry.name != "__pycache__")
+        return _digest(sorted((entry.name, entry.is_dir()) for entry in shown))
+
+
+def _modules(folder: str, *names: str) -> list[str]:
+    """What an import of one of these names would find in it."""
+    wanted = set(names)
+    found = (entry for entry in os.listdir(folder) if entry.partition(".")[0] in wanted)
+    return sorted(entry for entry in found if "." not in entry or entry.endswith((".py", ".pyc", ".so")))
+
+
+_PROBES: dict[str, Callable[..., Any]] = {
+    "version": _version,
+    "content": _content,
+    "kind": _kind,
+    "listing": _listing,
+    "modules": _modules,
+    "access": os.access,
+}
+
+
+def probe(question: Question) -> Any:
+    """The answer is plain data."""
+    try:
+        return _PROBES[question[0]](*question[1:])
+    except OSError as error:
+        return f"error {error.errno}"
+
+
+class Dependencies(NamedTuple):
+    files: list[tuple[Question, Any]]  # each with its answer
+    variables: list[str]  # the names of those that were read
+    salt: str
+    digest: str  # of their values and the circumstances together, so that no value can be guessed on its own
+
+    @classmethod
+    def of(cls, files: Mapping[Question, Any], variables: Iterable[str]) -> "Dependencies":
+        names, salt = sorted(variables), os.urandom(16).hex()
+        return cls(list(files.items()), names, salt, circumstances().digest(names, salt))
+
+    def change(self) -> str | None:
+        """The first thing that is no longer as it was."""
+        if circumstances().digest(self.variables, self.salt) != self.digest:
+            return "a setting, an environment variable, the interpreter or the date"
+        return self.changed_file()
+
+    def changed_file(self) -> str | None:
+        return next((question[1] for question, answer in self.files if probe(question) != answer), None)
+
+
+class Circumstances(NamedTuple):
+    """What a config finds when it starts. Every command runs the settings, so their outcome is what counts."""
+
+    variables: dict[str, str]
+    settings: dict[str, str]
+    others: list[object]
+
+    def digest(self, names: Iterable[str], salt: str) -> str:
+        values = self.variables | {EVERY_NAME: " ".join(sorted(self.variables)), HOST: os.uname().nodename}
+        return _digest([salt, [values.get(name) for name in names], self.settings, self.others])
+
+
+@functools.cache
+def circumstances() -> Circumstances:
+    """As they are at the first call, which must precede the config and the engine."""
+    helpers = {name: values_in(module) for name, module in sorted(sys.modules.items()) if _is_helper(name, module)}
+    interpreter = [sys.executable, sys.version, sys.flags.optimize, list(sys.path)]
+    today = time.strftime("%F")  # a config may ask for it in ways that cannot be seen
+    return Circumstances(dict(os.environ), values_in(gs), [dict(settings_files.sources), helpers, interpreter, today])
+
+
+def _is_helper(name: str, module: object) -> bool:
+    """Whether it is the user's, and the settings have imported it."""
+    file = getattr(module, "__dict__", {}).get("__file__")
+    if name in settings_files.earlier_modules or not isinstance(file, str):
+        return False
+    return not (is_our_source(file) or is_standard_library(file) or "-packages/" in file)
+
+
+def values_in(module: ModuleType) -> dict[str, str]:
+    return {name: _text(value) for name, value in sorted(vars(module).items()) if not name.startswith("__")}
+
+
+def _text(value: Any, depth: int = 0) -> str:
+    """The same in each process that has an equal value."""
+    if isinstance(value, FunctionType):
+        return f"{value.__code__.co_filename}:{value.__code__.co_firstlineno}"
+    if isinstance(value, ModuleType | type):
+        return value.__name__
+    if depth > _DEEPEST_VALUE:
+        return type(value).__name__
+    if isinstance(value, dict | list | tuple):
+        return repr([_text(part, depth + 1) for part in (value.items() if isinstance(value, dict) else value)])
+    if isinstance(value, set | frozenset):
+        return repr(sorted(_text(part, depth + 1) for part in value))
+    if isinstance(value, str) or " at 0x" not in repr(value):
+        return repr(value)
+    return type(value).__name__ + _text(getattr(value, "__dict__", {}), depth + 1)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()
