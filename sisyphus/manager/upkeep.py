@@ -1,7 +1,6 @@
 """What a manager does on the side: links and reports, the search for stale jobs, and clean-up."""
 
 import contextlib
-import functools
 import logging
 import os
 import threading
@@ -128,8 +127,7 @@ class StaleWatch(_Background):
 
     def _check(self, job: Job, present: StalenessCheck, checked: dict[str, str], just_finished: bool) -> None:
         job_id = job._sis_id()
-        signature, _, list_key = checked.get(job_id, "").partition(" ")
-        if not just_finished and signature == present.signature(job, _names_in(checked.get(list_key, ""))):
+        if not just_finished and present.is_vouched_for(job, checked):
             return
         if not (job._sis_is_finished or folder_of(job).is_finished()):
             return
@@ -171,11 +169,6 @@ class StaleWatch(_Background):
                 printable(self._command("retry", "--fresh", min(stale))),
                 snapshots.SOURCES,
             )
-
-
-@functools.cache
-def _names_in(text: str) -> tuple[str, ...]:
-    return tuple(text.split("\0")) if text else ()
 
 
 class Cleanup(_Background):

@@ -70,6 +70,11 @@ class StalenessCheck:
             self._signatures[key] = digest(repr(state).encode())
         return self._signatures[key]
 
+    def is_vouched_for(self, job: Job, checked: Mapping[str, str]) -> bool:
+        """Whether a manager has found it not stale, with all as it is now. `checked` is what that has noted."""
+        signature, _, list_key = checked.get(job._sis_id(), "").partition(" ")
+        return signature == self.signature(job, _names_in(checked.get(list_key, "")))
+
     def _changes(self, job: Job, task_name: str, recorded: TaskSources) -> Iterator[str]:
         inputs = [(name, recorded.files[name]) for name in sorted(recorded.files.keys() & _outside_names(job))]
         for name, fingerprint in (*inputs, *sorted(recorded.modules.items())):
@@ -94,12 +99,19 @@ class StalenessCheck:
         return bool(present) and present[2] != digest and (not code or present[3:] != code)
 
 
+@functools.cache
+def _names_in(text: str) -> tuple[str, ...]:
+    return tuple(text.split("\0")) if text else ()
+
+
 def module_names(recorded: Mapping[str, TaskSources]) -> tuple[str, ...]:
     return tuple(sorted({name for task in recorded.values() for name in task.modules}))
 
 
 def own_file(kind: type) -> str | None:
     """Of the module that defines a job, unless that is installed."""
+    if hasattr(kind, "_sis_code"):
+        return code_of(kind).file
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return absolute(file) if isinstance(file, str) and is_local(kind.__module__, file) else None
 
@@ -118,7 +130,7 @@ def fingerprint_of(path: str, source: Source, part: _Part | None = None) -> Fing
 def _code_digest(path: str, source: bytes, part: _Part | None) -> str:
     if part is None:
         return content.summary(source, path)[0]
-    names = definitions.classes_of(part[0]), part[1]
+    names = code_of(part[0]).classes, part[1]
 
     def compute() -> str:
         return definitions.digest_of(code_form.parse(source, path), *names)
@@ -152,6 +164,8 @@ class ClassCode(NamedTuple):
     """All that staleness asks of a job's class, as plain data."""
 
     methods: dict[str, str | None]  # the fingerprints, by name
+    file: str | None
+    classes: list[str]  # in that file
 
 
 @functools.cache
@@ -159,7 +173,7 @@ def code_of(kind: type) -> ClassCode:
     if (saved := getattr(kind, "_sis_code", None)) is not None:  # it comes from the index
         return saved  # type: ignore[no-any-return]
     names = sorted({name for base in kind.__mro__ if base not in (Job, object) for name in vars(base)})
-    return ClassCode({name: method_of(kind, name) for name in names})
+    return ClassCode({name: method_of(kind, name) for name in names}, own_file(kind), definitions.classes_of(kind))
 
 
 def name_of(path: str) -> str:

@@ -20,6 +20,7 @@ from sisyphus.manager.scheduler import FAILED, JobStatus, combined_state
 from sisyphus.model.traits import EarlyPath, is_training, traits_of
 from sisyphus.provenance.staleness import StalenessCheck
 from sisyphus.store import work_directory
+from sisyphus.store.hints import CHECKED
 from sisyphus.store.job_folder import folder_of
 from sisyphus.task import files_of, policy_of, recorded_task
 from sisyphus.views.outline import Outline, outline_of
@@ -242,7 +243,14 @@ class Overview(StateReader, Snapshot):
             return []
 
     def maybe_stale(self, finished: list[int]) -> list[int]:
-        return finished
+        """Of these jobs, those that no manager has vouched for. Of those that are alike, one answers for all."""
+        outline, checked = self.outline, CHECKED.read() if finished else {}
+        kinds = [(outline.likeness[number], checked.get(outline.ids[number])) for number in finished]
+        examples = {kind: number for kind, number in dict(zip(kinds, finished, strict=True)).items() if kind[0]}
+        sound = {
+            kind for kind, number in examples.items() if self._present.is_vouched_for(outline.jobs[number], checked)
+        }
+        return [number for number, kind in zip(finished, kinds, strict=True) if kind not in sound]
 
     def completed(self) -> Snapshot:
         """With every state found, for other threads."""
