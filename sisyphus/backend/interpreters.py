@@ -102,7 +102,7 @@ def activated(env: Mapping[str, str], python: str) -> dict[str, str]:
     """Its programs come first on PATH, and every Python that the task starts can import Uphill."""
     found = shutil.which(python)
     if found is None:
-        raise CannotStart(f"The task's Python {python} is missing on {host_name()}. Put it on a shared filesystem.")
+        raise CannotStart(f"The task's Python {python} is missing on {host_name()}. Install it under that path.")
     programs = os.path.dirname(found)
     prefix = os.path.dirname(programs)
     own = {name: prefix for name, mark in _MARKS.items() if os.path.exists(f"{prefix}/{mark}")}
