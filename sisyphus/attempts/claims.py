@@ -44,6 +44,13 @@ class ClaimedAttempt(NamedTuple):
     admitted_at: float  # on the monotonic clock
     request: int = 0  # the number of the JoinRequest, if this worker is of another allocation than the claim
 
+    @property
+    def local_manager(self) -> ProcessId | None:
+        """The one whose local engine tells it of this attempt's start and end, so that it needs no note."""
+        attempt = self.history.open_attempt
+        intent = None if attempt is None else attempt.intent
+        return intent.submitter if intent is not None and intent.engine == self.claim.engine == "local" else None
+
     def pause_s(self) -> float:
         """What is left of the pause that the user asked for between two runs."""
         rules, attempts = self.spec.policy.recovery, reversed(self.history.attempts)

@@ -50,10 +50,14 @@ def excerpt(text: str) -> str:
 
 
 @functools.cache
-def is_our_source(filename: str) -> bool:
+def _our_folders() -> tuple[str, ...]:
     mounted = [os.path.realpath(os.path.join(PACKAGE_FOLDER, name)) for name in ("engines", "jobs")]
-    folders = [folder + os.sep for folder in (PACKAGE_FOLDER, *mounted)]
-    return filename.startswith((*folders, "<frozen importlib", "<uphill"))
+    return tuple(folder + os.sep for folder in (PACKAGE_FOLDER, *mounted))
+
+
+@functools.cache
+def is_our_source(filename: str) -> bool:
+    return filename.startswith((*_our_folders(), "<frozen importlib", "<uphill"))
 
 
 def is_standard_library(filename: str) -> bool:

@@ -28,7 +28,8 @@ _THREADS = 32
 
 def draft_name(path: str) -> str:
     """A hidden name beside `path`, because a rename cannot cross filesystems."""
-    return os.path.join(os.path.dirname(path), f".draft.{os.urandom(8).hex()}")
+    folder, slash, _ = os.fspath(path).rpartition("/")
+    return f"{folder}{slash}.draft.{os.urandom(8).hex()}"
 
 
 def is_draft(name: str) -> bool:
@@ -112,7 +113,6 @@ def publish(path: str, data: bytes, *, durable: bool = False) -> bool:
 
 def read_published(path: str) -> bytes | None:
     """Reads a file that a listing showed or link() found. None if it is really gone."""
-    folder, name = os.path.split(path)
     deadline = time.monotonic() + _VISIBILITY_TIMEOUT_S
     pause = 0.001
     while True:
@@ -122,6 +122,7 @@ def read_published(path: str) -> bytes | None:
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ESTALE):
                 raise
+            folder, name = os.path.split(path)
             if name not in listing(folder) or os.path.islink(path):
                 return None
             if time.monotonic() > deadline:

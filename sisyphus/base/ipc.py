@@ -14,6 +14,7 @@ Message = dict[str, Any]
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _MOST_DESCRIPTORS = 253  # Linux's limit for one message
+_ENCODER = json.JSONEncoder(default=str)
 
 
 class Channel:
@@ -86,7 +87,7 @@ class Channel:
 
 
 def _encode(message: Message) -> bytes:
-    return json.dumps(message, default=str).encode() + b"\n"
+    return _ENCODER.encode(message).encode() + b"\n"
 
 
 class Signals:

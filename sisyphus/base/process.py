@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import pwd
+import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ class ProcessId(NamedTuple):
 
     @classmethod
     def own(cls) -> "ProcessId":
-        return cls.of(os.getpid())
+        return _own(os.getpid(), host_name())
 
     @property
     def is_local(self) -> bool:
@@ -55,6 +56,11 @@ class ProcessId(NamedTuple):
         return None
 
 
+@functools.lru_cache(maxsize=1)
+def _own(pid: int, host: str) -> ProcessId:
+    return ProcessId.of(pid)
+
+
 def user_name(uid: int) -> str:
     try:
         return pwd.getpwuid(uid).pw_name
@@ -64,28 +70,37 @@ def user_name(uid: int) -> str:
 
 def umask() -> int:
     """To ask os.umask() would change it for a moment, under the feet of other threads."""
-    with contextlib.suppress(OSError, StopIteration), open("/proc/self/status") as file:
-        return next(int(line.split()[1], 8) for line in file if line.startswith("Umask:"))
+    with contextlib.suppress(OSError, StopIteration), open("/proc/self/status", "rb") as file:
+        return next(int(line.split()[1], 8) for line in file if line.startswith(b"Umask:"))
     os.umask(mask := os.umask(0o077))
     return mask
 
 
+def environment() -> dict[str, str]:
+    """dict(os.environ) in a tenth of the time. A task's start needs it a dozen times."""
+    encoding, errors = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
+    raw = os.environb._data.copy()  # type: ignore[attr-defined]
+    return {name.decode(encoding, errors): value.decode(encoding, errors) for name, value in raw.items()}
+
+
 def environment_changes(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str | None]:
     """None stands for a variable that is removed."""
+    if old == new:
+        return {}
     changed = {name: value for name, value in new.items() if old.get(name) != value}
     return {name: None for name in old if name not in new} | changed
 
 
 def change_environment(changes: Mapping[str, str | None]) -> None:
     for name, value in changes.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
+        if value is not None:
             os.environ[name] = value
+        elif name in os.environ:
+            del os.environ[name]
 
 
 def set_environment(variables: Mapping[str, str]) -> None:
-    change_environment(environment_changes(dict(os.environ), variables))
+    change_environment(environment_changes(environment(), variables))
 
 
 def host_name() -> str:
@@ -107,7 +122,7 @@ def _start_time(pid: int) -> float | None:
     if not os.path.exists("/proc/self"):
         return _portable_start_time(pid)
     try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             fields = file.read().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):
         return None

@@ -12,7 +12,8 @@ from sisyphus.base.units import from_numpy
 
 FORMAT = 1
 
-
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_ENCODER = json.JSONEncoder(default=str)
 _Record = TypeVar("_Record")
 
 
@@ -41,6 +42,8 @@ def read_flat(path: str, kind: type[_Record]) -> _Record | None:
 
 
 def plain(value: Any) -> Any:
+    if type(value) in _SCALARS:
+        return value
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, dict):
@@ -49,7 +52,7 @@ def plain(value: Any) -> Any:
 
 
 def encode(record: Any) -> bytes:
-    return json.dumps({"format": FORMAT, **plain(record)}, default=str).encode() + b"\n"
+    return _ENCODER.encode({"format": FORMAT, **plain(record)}).encode() + b"\n"
 
 
 def decode(data: bytes | None, parse: Callable[[dict[str, Any]], _Record], source: str) -> _Record | None:

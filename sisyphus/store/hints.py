@@ -4,6 +4,7 @@ A note only means "look now". A manager's inbox also holds its heartbeat.
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 from collections.abc import Mapping
@@ -24,20 +25,26 @@ def _inboxes() -> str:
 
 
 def _inbox_of(manager: ProcessId) -> str:
-    return f"{_inboxes()}/{hashlib.sha256(repr(tuple(manager)).encode()).hexdigest()[:16]}"
+    return f"{_inboxes()}/{_name_of_inbox(manager)}"
+
+
+@functools.cache
+def _name_of_inbox(manager: ProcessId) -> str:
+    return hashlib.sha256(repr(tuple(manager)).encode()).hexdigest()[:16]
 
 
 def subject_of(job_folder: str, task_name: str) -> str:
     return f"{os.path.basename(job_folder)[-120:]}.{task_name[-100:]}"
 
 
-def notify_managers(files: TaskFiles) -> None:
+def notify_managers(files: TaskFiles, but: ProcessId | None = None) -> None:
     # Always a new name: this host may still believe in an earlier note that a manager has removed.
     note = f"{subject_of(files.job_folder, files.task_name)}.{files.task_id}.{os.urandom(4).hex()}"
     with contextlib.suppress(OSError):
-        for manager in filesystem.listing(_inboxes()):
+        inboxes = _inboxes()
+        for name in filesystem.listing(inboxes) - {but and _name_of_inbox(but)}:
             with contextlib.suppress(OSError):
-                filesystem.touch(f"{_inboxes()}/{manager}/{note}")
+                filesystem.touch(f"{inboxes}/{name}/{note}")
 
 
 def heartbeat_of(manager: ProcessId) -> str:

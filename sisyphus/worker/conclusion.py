@@ -172,7 +172,7 @@ class Conclusion:
         note(files.log, "Finished." if succeeded else self._described(outcome))
         history = claimed.history._replace(started=True, error=False) if succeeded else files.history()
         is_ours = publish_verdict(files, claimed.number, self._policy, history, outcome, step)
-        notify_managers(files)
+        notify_managers(files, but=claimed.local_manager)
         return is_ours
 
     def _tell_engine(self, has_lost_nodes: bool) -> None:

@@ -55,7 +55,7 @@ def open_log(files: TaskFiles, allocation: Allocation, claimed: ClaimedAttempt) 
         facts.append(f"job {allocation.id} on {' '.join(allocation.hosts)}")
         facts.append(f"recipes at {recipes_commit(files.job_folder) or 'no git commit'}")
     banner(files.log, run_name(claimed.number), ", ".join(facts))
-    notify_managers(files)
+    notify_managers(files, but=claimed.local_manager)
 
 
 def join_gang(files: TaskFiles, allocation: Allocation, claimed: ClaimedAttempt, keeps_standbys: bool) -> Gang:

@@ -21,6 +21,7 @@ from sisyphus.backend.adapter import active_node
 from sisyphus.base import descendants, filesystem, settings_files, units
 from sisyphus.base.errors import CannotStart, UserError, describe_exception
 from sisyphus.base.ipc import Channel, Message
+from sisyphus.base.process import environment, set_environment
 from sisyphus.base.versioned_json import build, plain
 from sisyphus.engine import EngineBase
 from sisyphus.job import Job
@@ -180,11 +181,9 @@ def _run(assignment: Assignment, engine: EngineBase, engine_name: str, log: str 
             engine.get_rqmt(task, files.task_id, update=False)
     resources = assignment.resources
     of_engine = active_node().variables(resources) if assignment.engine_env is None else assignment.engine_env
-    engine_env = {**containers.image_variables(os.environ), **of_engine}
+    engine_env = {**containers.image_variables(environment()), **of_engine}
     debug = os.environ.pop(DEBUG_VARIABLE, None)
-    environment = _environment(job, assignment, engine_env)
-    os.environ.clear()
-    os.environ.update(settings_files.without_secrets(environment))
+    set_environment(settings_files.without_secrets(_environment(job, assignment, engine_env)))
     chosen = [*engine_env, *job._sis_environment.names_set_by_job()]
     task_context.enter(assignment.context._replace(n_tasks=id_count(task), chosen_variables=chosen))
     if resources.multi_node_slots > 1:
@@ -195,7 +194,7 @@ def _run(assignment: Assignment, engine: EngineBase, engine_name: str, log: str 
     outputs = [file.rpartition(f"{job._sis_id()}/{gs.JOB_OUTPUT}/")[2] for file in job._sis_outputs]
 
     work = JobFolder(files.job_folder).work
-    os.makedirs(work, exist_ok=True)
+    filesystem.make_folder(work)
     os.chdir(work)
     with task_sources.recorded(job, files):
         for args in calls_of(task, files.task_id):
@@ -211,7 +210,7 @@ def _environment(job: Job, assignment: Assignment, engine_env: Mapping[str, str]
     if assignment.python is not None:
         python = sys.executable  # behind any wrapper script
     elif python is None or containers.images_in(assignment.resources):
-        return job._sis_environment.applied_to(os.environ, engine_env)
+        return job._sis_environment.applied_to(environment(), engine_env)
     inherited = interpreters.without_our_packages(os.environ)
     return interpreters.activated(job._sis_environment.applied_to(inherited, engine_env), python)
 
