@@ -21,7 +21,7 @@ WORKLOADS = {
     workload.__name__: workload
     for workload in (
         *(loading.imports, loading.build, loading.start, loading.slow, loading.real),
-        *(running.hop, running.fan_out, running.idle, running.torchrun),
+        *(running.hop, running.fan_out, running.array, running.idle, running.torchrun),
         *(loading.large, loading.million),
     )
 }

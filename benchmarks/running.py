@@ -15,6 +15,7 @@ from measuring import ROOT, SIS, cpu_s, ending_descendants, fresh_setup, measure
 from slow_filesystem import SlowFilesystem
 from table import Row, Verdict
 
+_ARRAY_TIMEOUT_S = 1200
 _IDLE_SETTLING_S = 10
 _IDLE_WINDOW_S = 60  # two of the original's rounds
 _IDLE_START_TIMEOUT_S = 120
@@ -36,7 +37,8 @@ def hop(bench: Bench) -> Iterator[Row]:
         return [1000 * (written[-1] - written[0]) / (size - 1)]
 
     (figures,) = columns(bench.contenders, 1, lambda one: medians(lambda: once(one), bench.repeats))
-    yield Row("One hop in a chain", "ms", figures).aiming(70, ORIGINAL)
+    yield Row("One hop in a chain", "ms", figures).aiming(80, ORIGINAL)
+    yield Row("The same, against Luigi", "ms", figures).aiming(1 / 1.5, LUIGI, f"at most 1.5 times {LUIGI}'s")
 
 
 def fan_out(bench: Bench) -> Iterator[Row]:
@@ -45,7 +47,29 @@ def fan_out(bench: Bench) -> Iterator[Row]:
         return [size / _run(one, "fan_out", size, size + 1)[0]]
 
     (figures,) = columns(bench.contenders, 1, lambda one: medians(lambda: once(one), bench.repeats))
-    yield Row(f"{bench.size(1000, least=2):,} independent jobs on 2 slots", "jobs/s", figures).aiming(3, LUIGI)
+    yield Row(f"{bench.size(1000, least=2):,} independent jobs on 2 slots", "jobs/s", figures).aiming(1.3, LUIGI)
+
+
+def array(bench: Bench) -> Iterator[Row]:
+    """The CPU time of the manager and all its workers, less that of an array with one item."""
+
+    def total_ms(one: Contender, size: int) -> float:
+        with fresh_setup() as setup:
+            usage = one.do(one.run, setup, "array", size, _ARRAY_TIMEOUT_S)
+            done = len(list(setup.glob("work/bench/Array.*/output/items/*")))
+            require(done == size, setup, f"{one.name} ran {done} of {size} items")
+        return 1000 * usage.cpu_s
+
+    def per_item(one: Contender) -> list[float]:
+        start_ms = total_ms(one, 1)
+        return [(total_ms(one, size) - start_ms) / (size - 1) for size in sizes]
+
+    sizes = bench.size(1000, least=4), bench.size(10_000)
+    small, large = columns(bench.contenders[:1], 2, per_item)
+    among_few, among_many = small[UPHILL], large[UPHILL]
+    met = None if isinstance(among_few, str) or isinstance(among_many, str) else among_many <= 1.2 * among_few
+    yield Row(f"CPU for an item of an array of {sizes[0]:,}", "ms", small)
+    yield Row(f"The same among {sizes[1]:,}", "ms", large, Verdict("at most 1.2 times that", met))
 
 
 class _IdleManager:

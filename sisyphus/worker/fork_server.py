@@ -26,7 +26,7 @@ from sisyphus.store import literals
 from sisyphus.worker import add_arguments, main, resident, usage
 from sisyphus.worker.exit import exit_promptly
 
-_IDLE_S = 5  # after which a resident is not worth its memory
+_IDLE_S = 30  # after which a resident is not worth its memory
 _MOST_RESIDENTS = 512  # each takes a descriptor, and select() knows only 1,024
 _USED_BY_SETUPS = (
     "sisyphus.toolkit",

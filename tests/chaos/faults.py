@@ -89,7 +89,7 @@ class Faults:
                 process.send_signal(number)
         if was_alive:
             self._record(kind)
-        if any(task.startswith(TRAINING) for task in tasks):
+        if _trains(tasks):
             self._training_rests_until = time.monotonic() + _TRAINING_REST_S
 
     def _record(self, kind, **facts):
@@ -98,10 +98,21 @@ class Faults:
 
 
 class LocalFaults(Faults):
-    weights = Faults.weights | {"fork_server": 1.5, "node": 3, "everything": 0.2}
+    weights = Faults.weights | {"fork_server": 1.5, "resident": 3, "node": 3, "everything": 0.2}
 
     def fork_server(self):
         self._kill("fork server", self._some(self._site.fork_servers()), [])
+
+    def resident(self):
+        spared = [one for one in self._site.below_fork_servers() if not _trains(self._site.tasks_of(one))]
+        number = self._dice.choice([signal.SIGKILL, signal.SIGTERM])
+        self._kill("process below a fork server", self._some(spared), [], number)
+
+    def _kill(self, kind, processes, tasks, number=signal.SIGKILL):
+        """A resident may have gone on to another task since it was chosen, so it is frozen and asked again."""
+        _send(processes, signal.SIGSTOP)
+        super()._kill(kind, processes, sorted(set(tasks).union(*map(self._site.tasks_of, processes))), number)
+        _send(processes, signal.SIGCONT)
 
     def node(self):
         for worker in self._some(self._workers()):
@@ -174,6 +185,16 @@ def _below(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.children(recursive=True)
     return []
+
+
+def _send(processes, number):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def _trains(tasks):
+    return any(task.startswith(TRAINING) for task in tasks)
 
 
 def _is_controller(process):

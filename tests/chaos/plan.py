@@ -22,7 +22,8 @@ def draw_plan(seed, n_jobs):
         (shape,) = dice.choices(list(shapes), [weight for weight, _ in shapes.values()])
         inputs = dice.sample(names[-_REACH:], min(len(names), dice.randint(0, 2)))
         names.append(f"{shape}-{number}")
-        plan[names[-1]] = {"inputs": inputs, "tasks": shapes[shape][1], "seconds": round(dice.uniform(0, 2), 2)}
+        seconds = max(round(dice.uniform(-1, 2), 2), 0)  # a third end at once, so that residents keep a reserve
+        plan[names[-1]] = {"inputs": inputs, "tasks": shapes[shape][1], "seconds": seconds}
     return plan
 
 

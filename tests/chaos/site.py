@@ -110,6 +110,20 @@ class Site:
                 servers += [child for child in children if "--fork-server" in child.cmdline()]
         return servers
 
+    def below_fork_servers(self):
+        """Residents, idle ones too, with their tasks and the processes that wait for one."""
+        found = []
+        for server in self.fork_servers():
+            with contextlib.suppress(psutil.Error):
+                found += server.children(recursive=True)
+        return found
+
+    def tasks_of(self, process):
+        """Those that its supervisor has right now."""
+        with contextlib.suppress(psutil.Error):
+            return {task for one in (process, *process.parents()) if (task := _task_of(one, self.folder))}
+        return set()
+
     def reap(self):
         """Orphans come to this process."""
         for child in psutil.Process().children():

@@ -12,6 +12,8 @@ from sisyphus.engine import EngineBase
 from sisyphus.engines import LocalEngine, SlurmEngine
 from sisyphus.engines.local import launcher
 
+_IDLE_S = 5
+
 
 class SchedulerIsSilent(Exception):
     pass
@@ -59,34 +61,66 @@ class SitesOwn(EngineBase):
 
 
 class Launcher:
-    """In the place of the fork server."""
+    """In the place of the fork server. As there, a worker that is free after its attempt is given the next."""
 
     def __init__(self):
-        self._processes, self._watched, self._ended = {}, set(), []
+        self._processes, self._watched, self._ended = {}, {}, []
+        self._keys, self._idle, self._commands, self._retired = {}, [], {}, set()  # of workers
+        self._manager = None
 
     def start(self, requests, descriptors=()):
         world = system.world
-        manager = world.kernel.process
+        self._manager = world.kernel.process
         world.kernel.sleep(0.001)
         for key, request in requests.items():
-            worker = workers.start(world, manager.host, request.argv, request.env)
-            worker.output = request.output
+            worker = next((worker for worker in self._idle if worker.is_alive), None)
+            if worker is None:
+                worker = workers.start(world, self._manager.host, request.argv, dict(request.env), self._await_next)
+                worker.at_exit.append(lambda worker=worker: self._report(worker, worker.result))
+            else:
+                self._idle.remove(worker)
+                self._commands[worker] = request
+                world.kernel.wake(worker)
+            self._keys[worker], worker.output = key, request.output
             self._processes[key] = ProcessId.of(worker.pid)
-            worker.at_exit.append(lambda key=key, worker=worker: self._report(manager, key, worker.result))
 
-    def _report(self, manager, key, status):
-        self._ended.append((key, -9 if status is None else status))
-        system.world.kernel.wake(manager)
+    def _await_next(self, worker, status):
+        kernel = system.world.kernel
+        if worker in self._retired or not self._manager.is_alive:
+            return None
+        self._report(worker, status)
+        worker.output, deadline = None, kernel.now + _IDLE_S
+        self._idle.append(worker)
+        while worker not in self._commands:
+            if kernel.now >= deadline:
+                self._idle.remove(worker)
+                return None
+            kernel.listen(_IDLE_S)
+        request = self._commands.pop(worker)
+        worker.env.clear()
+        worker.env.update(request.env)
+        return request.argv
+
+    def _report(self, worker, status):
+        if worker in self._keys:
+            self._ended.append((self._keys.pop(worker), -9 if status is None else status))
+            system.world.kernel.wake(self._manager)
 
     def watch(self, key, pid):
         system.world.kernel.count("path: a manager adopts a local worker")
         self._processes[key] = ProcessId.of(pid)
-        self._watched.add(key)
+        worker = system.world.kernel.processes.get(pid)
+        self._watched[key] = worker, worker and worker.output
+
+    def _adopted(self, key):
+        worker, output = self._watched[key]
+        return worker if worker is not None and worker.is_alive and worker.output == output else None
 
     def terminate(self, key):
-        process = self._processes.get(key)
-        if process is not None and process.is_alive():
-            workers.terminate(system.world, system.world.kernel.processes[process.pid])
+        own = next((worker for worker, its_key in self._keys.items() if its_key == key), None)
+        if worker := self._adopted(key) if key in self._watched else own:
+            self._retired.add(worker)
+            workers.terminate(system.world, worker)
 
     def process(self, key):
         return self._processes.get(key)
@@ -95,8 +129,9 @@ class Launcher:
         return key not in self._watched
 
     def ended(self):
-        gone = [key for key in sorted(self._watched) if not self._processes[key].is_alive()]
-        self._watched.difference_update(gone)
+        gone = [key for key in sorted(self._watched) if self._adopted(key) is None]
+        for key in gone:
+            del self._watched[key]
         ended, self._ended = self._ended, []
         return ended + [(key, None) for key in gone]
 

@@ -28,6 +28,7 @@ def test_no_seed_breaks_a_promise_although_faults_strike_and_races_are_lost(repo
     assert report["violations"] == {}, "replay one with: make simulate SEEDS=N"
     faults = ["crash", "freeze", "lost reply", "late reply", "stale listing", "requeue", "clock skew", "full disk"]
     wanted = [f"fault: {fault}" for fault in faults] + ["setup: 3 managers", "path: the race for a claim is lost"]
+    wanted.append("path: a resident serves another attempt")
     assert [event for event in wanted if event not in report["reached"]] == []
 
 

@@ -19,7 +19,7 @@ from sisyphus.rendezvous import addresses as real_addresses
 from sisyphus.store import gang_files
 from sisyphus.store.records import Cause, Outcome
 from sisyphus.task import policy_of
-from sisyphus.worker import add_arguments, node, usage
+from sisyphus.worker import add_arguments, node, start_up, usage
 from sisyphus.worker.failures import outcome_of_status
 
 _SHORTEST_WAIT_S = 0.5  # a supervisor would look more often, only to find nothing new
@@ -29,10 +29,22 @@ _parser = argparse.ArgumentParser()
 add_arguments(_parser)
 
 
-def start(world, host, argv, env):
+def start(world, host, argv, env, await_next=None):
+    """With `await_next` it is a resident. That gets the status of each attempt, and returns the next command."""
+
+    def serve(argv):
+        options = _parser.parse_args(argv[argv.index("worker") + 1 :])
+        if await_next is None:
+            return sisyphus.worker.main.Served(sisyphus.worker.main.run(options))
+        return sisyphus.worker.main.supervise(options, start_up.activate_engine(options.engine), may_stay=True)
+
     def main():
         with world.watching_for_exceptions():
-            return sisyphus.worker.main.run(_parser.parse_args(argv[argv.index("worker") + 1 :]))
+            served = serve(argv)
+            while served.is_free and (following := await_next(worker, served.status)):
+                world.kernel.count("path: a resident serves another attempt")
+                served = serve(following)
+            return served.status
         return 1
 
     worker = world.kernel.spawn("worker", host, main, env)
@@ -139,6 +151,9 @@ class Children:
         run = system.world.kernel.process.run
         return {run.pid} if run is not None and run.is_alive else set()
 
+    def are_gone(self):
+        return not self.remaining(has_neighbours=False)
+
     def dismiss_reaper(self):
         pass
 
@@ -158,6 +173,9 @@ class Signals:
         pass
 
     ignore = note_warning
+
+    def restore(self):
+        self._process.handles_signals = self._process.is_warned = False
 
 
 def terminate(world, worker):

@@ -11,7 +11,7 @@ PRIVATE = re.compile(r"_(?!_|sis_)")  # `_sis_` is the framework's share of the 
 # Documented, or the only way to what they do.
 OF_THE_STANDARD_LIBRARY = {
     *("_asdict", "_field_defaults", "_fields", "_make", "_replace"),
-    *("_SubParsersAction", "_actions", "_exit", "_getframe", "_ncallbacks", "_run_exitfuncs", "_shutdown"),
+    *("_SubParsersAction", "_actions", "_data", "_exit", "_getframe", "_ncallbacks", "_run_exitfuncs", "_shutdown"),
     "_run_module_as_main",
 }
 # Trainer and Lightning have no public way to these.

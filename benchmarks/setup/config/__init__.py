@@ -5,7 +5,7 @@ import os
 import tarfile
 import time
 
-from recipe.bench import Sleep, Step, Trivial
+from recipe.bench import Array, Sleep, Step, Trivial
 
 from config.shape import LAYERS, job_config, parents, width
 from sisyphus import tk
@@ -79,6 +79,11 @@ def fan_out():
     """Independent jobs and one join."""
     outputs = [Trivial(f"fan-{index}").out for index in range(_size(1000))]
     tk.register_output("join.txt", Trivial("join", outputs).out)
+
+
+def array():
+    """One job with many task ids."""
+    tk.register_output("items", Array(_size(1000)).items)
 
 
 def idle():
