@@ -1,11 +1,14 @@
 """The byte encoding behind job ids. Every rule here names folders of finished work: none may change."""
 
 import enum
+import functools
 import hashlib
+import marshal
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+from sisyphus.identity.hooks import has
 from sisyphus.identity.object_state import Unhashable, hides_state, public_name, remedy_for, state_of
 
 __all__ = ["get_object_state", "int_hash", "md5", "short_hash", "sis_hash_helper"]
@@ -20,8 +23,12 @@ _DEEPEST = 2000  # levels, however high a recipe sets the recursion limit
 # Below these a scalar's record never folds, even if each character is escaped.
 _SHORT_TEXT = 1000
 _SHORT_INTEGER = 10**100
-_MOST_KEYS_KEPT = 10_000
+_SHALLOW = 40  # levels; a cycle is looked for only below them
+_VARYING = 2  # levels that seldom come twice: the arguments as a whole, and each of them
+_MOST_KEPT = 5000
+_LONGEST_KEPT = 2000  # bytes from marshal
 _SCALARS = frozenset(_BasicTypes)
+_NOT_BY_STATE = (dict, bytes, FunctionType, type)
 _CONSTANTS = {None: "(NoneType)", True: "(bool, True)", False: "(bool, False)"}
 self_encoding: set[type] = set()  # classes that are known to come under the rule for _sis_hash()
 
@@ -30,7 +37,9 @@ partly_seen: list[Any] | None = None
 # An object is tagged with the name of its class, but not with the module.
 _module_by_tag: dict[str, str] = {}
 ambiguous_tags: set[str] = set()
-_wholly_seen: set[type] = set()  # classes whose plain objects need no further look
+_wholly_seen: dict[type, str] = {}  # the tags of the classes whose plain objects need no further look
+_known_dicts: dict[bytes, str] = {}  # encodings, by what marshal makes of the dict
+_others_met = 0  # counts the values that _quickly has no short cut for
 
 
 class _Endless(Unhashable, RecursionError):
@@ -39,12 +48,20 @@ class _Endless(Unhashable, RecursionError):
 
 def sis_hash_helper(obj: Any) -> bytes:
     """The encoding of `obj`. A hash tracer that replaces this module's global name is called for every part."""
-    if sis_hash_helper is _untraced:
-        return _quickly(obj, set()).encode("latin-1")
-    return _by_definition(obj, sis_hash_helper)
+    if sis_hash_helper is not _untraced:
+        return _by_definition(obj, sis_hash_helper)
+    if type(obj) is tuple and len(obj) == 2 and type(obj[0]) is type(obj[1]) is str:
+        return _pair_of_texts(obj)
+    return _quickly(obj, []).encode("latin-1")
 
 
 _untraced = sis_hash_helper
+
+
+@functools.lru_cache(maxsize=_MOST_KEPT)
+def _pair_of_texts(pair: tuple[str, str]) -> bytes:
+    """The origin and name of a path come again in every job that takes it."""
+    return _quickly(pair, []).encode("latin-1")
 
 
 def _by_definition(obj: Any, encode: Callable[[Any], bytes]) -> bytes:
@@ -86,28 +103,30 @@ def _note(obj: Any) -> None:
         if tag in ambiguous_tags or hides_state(obj):
             partly_seen.append(obj)
         else:
-            _wholly_seen.add(kind)
+            _wholly_seen[kind] = _obj_type_qualname(obj).decode("latin-1")
 
 
-def _quickly(obj: Any, around: set[int]) -> str:
+def _quickly(obj: Any, around: list[Any]) -> str:
     """The same encoding with a character for each byte, since Python formats text faster than bytes.
 
     Loading a graph spends most of its time here, so plain containers write out their scalars without a call.
-    `around` has the ids of the values that enclose `obj`.
+    `around` has the values that enclose `obj`.
     """
-    identity = id(obj)
-    if identity in around:
-        if remedy := remedy_for(obj):
-            raise Unhashable(f"the parts of a {type(obj).__qualname__} refer back to it. {remedy}")
-        raise _Endless("it contains itself. Leave the reference back out of it, or out of its __sis_state__().")
-    if len(around) > _DEEPEST:
-        raise _Endless(f"it is nested more than {_DEEPEST} levels deep. Flatten it.")
-    around.add(identity)
+    global _others_met
     kind = type(obj)
+    if kind in self_encoding:
+        return _own_encoding(obj).decode("latin-1")
+    content = _content(obj) if kind is dict and len(around) >= _VARYING else b""
+    if content and (text := _known_dicts.get(content)):  # jobs have most of their nested settings in common
+        return text
+    if len(around) > _SHALLOW:
+        _refuse_endless(around)
+    around.append(obj)
     if kind is dict:
+        others_met = _others_met
         fields = []
         for key, value in obj.items():
-            start = _entry_starts[key] if type(key) is str else f"(tuple, {_quickly(key, around)}, "
+            start = _entry_starts[key] if type(key) is str or type(key) is int else f"(tuple, {_quickly(key, around)}, "
             kind = type(value)
             if kind is str and value.isascii() and len(value) < _SHORT_TEXT:
                 fields.append(f"{start}(str, {value!r}))")
@@ -123,6 +142,11 @@ def _quickly(obj: Any, around: set[int]) -> str:
         text = f"(dict, {', '.join(fields)})" if fields else "(dict)"
         if len(text) > _LONGEST_RECORD:
             text = _fold_text(f"(dict, {', '.join(sorted(map(_fold_text, fields)))})")
+        # marshal writes any buffer, such as a NumPy number, as bytes. So no dict that holds either is kept.
+        if 0 < len(content) <= _LONGEST_KEPT and others_met == _others_met:
+            if len(_known_dicts) >= _MOST_KEPT:
+                _known_dicts.clear()
+            _known_dicts[content] = text
     elif kind is list or kind is tuple:
         fields = ["list" if kind is list else "tuple"]
         for value in obj:
@@ -140,25 +164,47 @@ def _quickly(obj: Any, around: set[int]) -> str:
         text = f"({', '.join(fields)})"
         if len(text) > _LONGEST_RECORD:
             text = _fold_text(text)
-    elif kind in self_encoding:
-        text = _own_encoding(obj).decode("latin-1")
+    elif (tag := _wholly_seen.get(kind)) and not (isinstance(obj, _NOT_BY_STATE) or has(obj, "_sis_hash")):
+        _others_met += 1
+        text = _fold_text(f"({tag}, {_quickly(get_object_state(obj), around)})")
     else:
+        _others_met += 1
         text = _by_definition(obj, lambda part: _quickly(part, around).encode("latin-1")).decode("latin-1")
-    around.remove(identity)
+    around.pop()
     return text
 
 
-class _EntryStarts(dict[str, str]):
+def _content(mapping: dict[Any, Any]) -> bytes:
+    """Tells dicts of plain data apart exactly, at a tenth of the cost of encoding them. It is empty for others."""
+    try:
+        return marshal.dumps(mapping)
+    except ValueError:
+        return b""
+
+
+class _EntryStarts(dict[str | int, str]):
     """How a dict's entry begins, by its key. The same few keys come again and again."""
 
-    def __missing__(self, key: str) -> str:
-        if len(self) >= _MOST_KEYS_KEPT:
+    def __missing__(self, key: str | int) -> str:
+        if len(self) >= _MOST_KEPT:
             self.clear()
-        start = self[key] = f"(tuple, {_quickly(key, set())}, "
+        start = self[key] = f"(tuple, {_by_definition(key, _untraced).decode('latin-1')}, "
         return start
 
 
 _entry_starts = _EntryStarts()
+
+
+def _refuse_endless(around: list[Any]) -> None:
+    seen = set()
+    for obj in around:
+        if id(obj) in seen:
+            if remedy := remedy_for(obj):
+                raise Unhashable(f"the parts of a {type(obj).__qualname__} refer back to it. {remedy}")
+            raise _Endless("it contains itself. Leave the reference back out of it, or out of its __sis_state__().")
+        seen.add(id(obj))
+    if len(around) > _DEEPEST:
+        raise _Endless(f"it is nested more than {_DEEPEST} levels deep. Flatten it.")
 
 
 def _fold_text(record: str) -> str:
@@ -202,11 +248,11 @@ def short_hash(obj: Any, length: int = 12, chars: str = _ALPHABET) -> str:
     """The lowest digits of `int_hash(obj)`, least significant first."""
     base = len(chars)
     number = int_hash(obj) % base**length
-    digits = []
+    text = ""
     for _ in range(length):
-        number, digit = divmod(number, base)
-        digits.append(chars[digit])
-    return "".join(digits)
+        text += chars[number % base]
+        number //= base
+    return text
 
 
 def md5(obj: Any) -> str:

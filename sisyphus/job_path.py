@@ -15,6 +15,7 @@ from sisyphus.base.errors import BadValue, UserError
 from sisyphus.delayed_ops import DelayedBase
 from sisyphus.hash import self_encoding, sis_hash_helper
 from sisyphus.identity import content
+from sisyphus.identity.object_state import SCALARS
 from sisyphus.model import frozen_code
 from sisyphus.store import literals
 from sisyphus.store.argument_records import BY_CONTENT
@@ -198,9 +199,11 @@ class AbstractPath(DelayedBase):
         twin = memo[id(self)] = object.__new__(type(self))
         state = self._attributes()
         for name, value in state.items():
-            if not (value is None or name == "creator" or type(value) in (str, bool)):
+            if value is None or type(value) in SCALARS or name == "creator":
+                continue
+            if type(value) is not tuple or not SCALARS.issuperset(map(type, value)):
                 state[name] = copy.deepcopy(value, memo)
-        vars(twin).update(state)
+        object.__setattr__(twin, "__dict__", state)
         return twin
 
 

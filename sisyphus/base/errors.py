@@ -69,9 +69,9 @@ def _is_users(filename: str) -> bool:
     return not (is_our_source(filename) or is_standard_library(filename))
 
 
-def user_line() -> str:
-    """The file and line of the user's code that called us, or nothing."""
-    frame: FrameType | None = sys._getframe(1)
+def user_line(callers: int = 0) -> str:
+    """The file and line of the user's code that called us, or nothing. So many `callers` are known to be ours."""
+    frame: FrameType | None = sys._getframe(1 + callers)
     while frame is not None and not _is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return "" if frame is None else source_line(frame.f_code.co_filename, frame.f_lineno)

@@ -15,6 +15,7 @@ from typing import Any
 from sisyphus import global_settings as gs
 from sisyphus import hash as encoding
 from sisyphus.identity import job_arguments, object_state
+from sisyphus.identity.hooks import slot_names
 from sisyphus.identity.object_state import SCALARS
 
 # By route, such as "model.weight": the fingerprint, what is hidden, and the remedy. Plain, since job.save holds it.
@@ -207,7 +208,7 @@ def _attributes(mapping: dict[Any, Any]) -> Any:
             state = getattr(kind, hook)(mapping)
             break
     else:
-        state = {name: getattr(mapping, name, None) for name in object_state.slot_names(kind)}
+        state = {name: getattr(mapping, name, None) for name in slot_names(kind)}
         state |= vars(mapping) if kind.__dictoffset__ else {}
     if not isinstance(state, dict):
         return state

@@ -14,14 +14,16 @@ from typing import Any
 
 from sisyphus.base.errors import UserTypeError
 from sisyphus.base.old_names import name_in_ids
+from sisyphus.identity.hooks import ABSENT, definition, overrides, refuses, slot_names
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+ATOMS = SCALARS - {str}  # these cannot name a file either
 _PLAIN = (int, float, bool, str, complex, list, tuple, set, frozenset, dict)
 _NAMED = (types.FunctionType, type)
 _UNBOUND_BUILTINS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _BOUND_BUILTINS = (types.BuiltinFunctionType, types.MethodWrapperType)
+_NEW_ARGS = ("__getnewargs_ex__", "__getnewargs__")
 _DEFAULT_GETSTATE = getattr(object, "__getstate__", None)  # exists since Python 3.11, and must not count
-_ABSENT = object()
 # They pickle in a way of their own, but save no more than their state.
 _WHOLLY_SEEN = (
     *(enum.Enum, functools.partial, range, slice, int, float, complex, str, tuple),
@@ -47,6 +49,9 @@ class Unhashable(UserTypeError):
 
 
 def state_of(obj: Any) -> Any:
+    kind: type = type(obj)
+    if _has_only_own_state(kind) and obj.__dict__.keys().isdisjoint(_NEW_ARGS):
+        return _own_state(obj)
     if obj is None or type(obj) in _PLAIN:
         return obj
     if isinstance(obj, _NAMED):
@@ -63,7 +68,7 @@ def state_of(obj: Any) -> Any:
     if new_args is None and isinstance(obj, _PLAIN):
         raise Unhashable(f"{type(obj).__qualname__} derives from a built-in container. Pass a plain one.")
     state = _own_state(obj)
-    if state is _ABSENT:
+    if state is ABSENT:
         if new_args is None:
             raise Unhashable(
                 f"an object of type {type(obj).__qualname__} has no state that can be read. "
@@ -73,6 +78,12 @@ def state_of(obj: Any) -> Any:
     if isinstance(obj, enum.Enum):
         state = {key: value for key, value in state.items() if key != "_sort_order_"}  # added by Python 3.11
     return state if new_args is None else (new_args, state)
+
+
+@functools.cache
+def _has_only_own_state(kind: type) -> bool:
+    """For the trees of configs that make a node for any name they are asked for, such as i6_core's RasrConfig."""
+    return refuses(kind, *_NEW_ARGS) and not overrides(kind, *_NEW_ARGS)
 
 
 def hides_state(obj: Any) -> bool:
@@ -110,8 +121,7 @@ def _may_hide_state(kind: type) -> bool:
     if issubclass(kind, _WHOLLY_SEEN) or is_a(kind, "pathlib.PurePath"):
         return False
     # By default pickle saves just the state. An extension type needs one of these to save its C fields.
-    hooks = ("__reduce__", "__reduce_ex__")
-    return kind in copyreg.dispatch_table or any(_definition(kind, name) is not vars(object)[name] for name in hooks)
+    return kind in copyreg.dispatch_table or overrides(kind, "__reduce__", "__reduce_ex__")
 
 
 def is_a(kind: type, name: str) -> bool:
@@ -137,7 +147,7 @@ def public_name(obj: Any) -> tuple[str, str]:
 
 
 def _new_args(obj: Any) -> Any:
-    for name in ("__getnewargs_ex__", "__getnewargs__"):
+    for name in _NEW_ARGS:
         if hasattr(obj, name):
             return getattr(obj, name)()
     return None
@@ -146,10 +156,10 @@ def _new_args(obj: Any) -> Any:
 def _own_state(obj: Any) -> Any:
     if hasattr(obj, "__sis_state__"):
         return obj.__sis_state__()
-    if hasattr(obj, "__getstate__") and getattr(type(obj), "__getstate__", _ABSENT) is not _DEFAULT_GETSTATE:
+    if hasattr(obj, "__getstate__") and getattr(type(obj), "__getstate__", ABSENT) is not _DEFAULT_GETSTATE:
         return obj.__getstate__()
     members = _members(obj)
-    return members if members or hasattr(obj, "__dict__") or hasattr(obj, "__slots__") else _ABSENT
+    return members if members or hasattr(obj, "__dict__") or hasattr(obj, "__slots__") else ABSENT
 
 
 def _members(obj: Any) -> dict[Any, Any]:
@@ -162,30 +172,21 @@ def _members(obj: Any) -> dict[Any, Any]:
     kind: type = type(obj)
     for name in slot_names(kind) if _is_ordinary(kind) else dir(obj):
         if name not in members and _may_be_member(kind, name):
-            value = getattr(obj, name, _ABSENT)
-            if value is not _ABSENT and value is not _definition(kind, name):
+            value = getattr(obj, name, ABSENT)
+            if value is not ABSENT and value is not definition(kind, name):
                 members[name] = value
     return members
 
 
-def _definition(kind: type, name: str) -> Any:
-    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), _ABSENT)
-
-
+@functools.cache
 def _may_be_member(kind: type, name: str) -> bool:
     if name.startswith("__") and name not in ("__self__", "__func__"):
         return False
-    definition = _definition(kind, name)
-    return isinstance(definition, types.MemberDescriptorType) or not hasattr(type(definition), "__get__")
+    found = definition(kind, name)
+    return isinstance(found, types.MemberDescriptorType) or not hasattr(type(found), "__get__")
 
 
 @functools.cache
 def _is_ordinary(kind: type) -> bool:
     """Then only slots can add to an instance's __dict__, and the slow dir() is needed once per class."""
-    return all(_definition(kind, name) is vars(object)[name] for name in ("__dir__", "__getattribute__"))
-
-
-@functools.cache
-def slot_names(kind: type) -> tuple[str, ...]:
-    names = {name for base in kind.__mro__ for name in vars(base)}
-    return tuple(sorted(name for name in names if isinstance(_definition(kind, name), types.MemberDescriptorType)))
+    return not overrides(kind, "__dir__", "__getattribute__")

@@ -11,8 +11,9 @@ from sisyphus import global_settings as gs
 from sisyphus import hash as encoding
 from sisyphus.base.errors import BadValue, user_line
 from sisyphus.identity import hidden_state, job_arguments
-from sisyphus.identity.object_state import Unhashable
-from sisyphus.identity.path_search import ArgumentCopy, PathSearch, find_paths
+from sisyphus.identity.argument_copy import ArgumentCopy
+from sisyphus.identity.object_state import SCALARS, Unhashable
+from sisyphus.identity.path_search import PathSearch, find_paths
 from sisyphus.model import environment
 from sisyphus.model.traits import traits_of
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 created_jobs: dict[str, Job] = {}
 
+_NOTHING = PathSearch()
 _HASH = re.compile(r"[0-9A-Za-z._/-]*")
 
 
@@ -79,7 +81,8 @@ def _create(
     copier = ArgumentCopy()
     try:
         copies = copier.of(arguments)
-        copied_args, copied_kwargs = copier.of(args), copier.of(kwargs) if kwargs else kwargs
+        copied_args = [value if type(value) in SCALARS else copier.of(value) for value in args]
+        copied_kwargs = copier.of(kwargs) if kwargs else kwargs
     except Exception as error:
         raise (
             job_arguments.blame(cls, job_arguments.as_arguments(complete), "copied", copy.deepcopy) or error
@@ -87,7 +90,7 @@ def _create(
 
     job = object.__new__(cls)
     job._sis_id_cache = job_id
-    job._sis_origin = user_line()
+    job._sis_origin = user_line(callers=2)
     job._sis_kwargs = copies
     job._sis_inputs = set()
     job._sis_outputs = {}
@@ -98,19 +101,22 @@ def _create(
         dropped = {name: copier.memo.get(id(v), v) for name, v in complete.items() if name not in copies}
         job._sis_dropped_kwargs = dropped
 
-    try:
-        given = PathSearch(copier.inert).add(copies.values())
-    except Unhashable as error:
-        raise _unsearchable(cls, job_arguments.as_arguments(copies)) or error from None
-    tags = {tag for path in given.paths for tag in path.tags} if tags is None else tags
+    given = _NOTHING
+    if copier.met_others or any(path.tags for path in copier.paths):
+        try:
+            given = PathSearch(copier.inert).add(copies.values())
+        except Unhashable as error:
+            raise _unsearchable(cls, job_arguments.as_arguments(copies)) or error from None
+        tags = {tag for path in given.paths for tag in path.tags} if tags is None else tags
     if tags:
         job._sis_tags = tags
 
+    ours = vars(job).copy()
     if gs.AUTO_SET_JOB_INIT_ATTRIBUTES:
         job.set_attrs(copies)
     job.__init__(*copied_args, **copied_kwargs)  # type: ignore[misc]
 
-    attributes = [value for name, value in vars(job).items() if name[:5] != "_sis_"]
+    attributes = [value for name, value in vars(job).items() if name not in ours and name[:5] != "_sis_"]
     try:
         held = PathSearch(copier.inert).add([*attributes, *copied_args, *copied_kwargs.values()])
     except Unhashable as error:
