@@ -1,6 +1,7 @@
 """The local modules that an attempt imports: in the task's process, in its children, and in its scripts."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,11 @@ from sisyphus.provenance.hook import sitecustomize as hook
 LARGEST_READ = 1 << 20
 
 _HOOK_FOLDER = os.path.dirname(os.path.abspath(hook.__file__))
-_PREPEND = 'export PYTHONPATH="$0${PYTHONPATH:+:$PYTHONPATH}"; exec "$@"'
+_PYTHON = re.compile(r"python[\d.]*")
+_PREPEND = (  # in Python, since an image need not have a shell
+    "import os, sys; folders = sys.argv[1], os.getenv('PYTHONPATH'); "
+    "os.environ['PYTHONPATH'] = ':'.join(filter(None, folders)); os.execvp(sys.argv[2], sys.argv[2:])"
+)
 
 
 class Source(NamedTuple):
@@ -66,8 +71,8 @@ def read(file: str) -> Source:
 def watched(argv: Sequence[str], env: Mapping[str, str], is_in_image: bool) -> tuple[list[str], dict[str, str]]:
     """The command and variables with which every Python that it starts logs its imports."""
     env = {**env, hook.VARIABLE: logs}
-    if is_in_image:  # which may have a PYTHONPATH of its own
-        return ["/bin/sh", "-c", _PREPEND, _HOOK_FOLDER, *argv], env
+    if is_in_image and _PYTHON.fullmatch(os.path.basename(argv[0])):  # an image's own PYTHONPATH outranks ours
+        return [argv[0], "-S", "-c", _PREPEND, _HOOK_FOLDER, *argv], env
     return list(argv), env | {"PYTHONPATH": os.pathsep.join(filter(None, [_HOOK_FOLDER, env.get("PYTHONPATH")]))}
 
 

@@ -4,13 +4,14 @@ import sys
 
 import pytest
 from support.images import build_image
-from support.imports_lab import edit_modules, stale, write_modules
+from support.imports_lab import SCRIPT, edit_modules, stale, write_modules
 
 
 @pytest.mark.parametrize("in_image", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_module_that_only_another_node_imports_makes_a_training_stale(site, in_image):
-    rqmt = {"image": str(build_image(site.path.parent, "tiny"))} if in_image else {}
+    rqmt = {"image": str(build_image(site.path.parent, "tiny", "export PYTHONPATH=/opt/own\n"))} if in_image else {}
     write_modules(site)
+    site.write("code/train.py", f"{SCRIPT}assert ('/opt/own' in sys.path) == {in_image}")
     site.write("data/text", "x" * 2_000_000)
     site.config(f"""
         from sisyphus.jobs import TrainingJob

@@ -14,7 +14,7 @@ from support.ordinary_users import open_above
 EXPECTED_BY_WHEELS = ("libstdc++.so.6", "libgcc_s.so.1", "libdl.so.2", "libpthread.so.0", "librt.so.1", "libutil.so.1")
 
 
-def build_image(folder, name):
+def build_image(folder, name, exports=""):
     """It has a shell, the libraries that this Python needs, the program `which-image`, and the variable FROM_IMAGE."""
     root = folder / f"{name}.root"
     libraries = Path("/lib", sysconfig.get_config_var("MULTIARCH"))
@@ -31,7 +31,7 @@ def build_image(folder, name):
             shutil.copy(file, root / file.relative_to("/"))
     texts = {
         "opt/tools/which-image": f"#!/bin/sh\necho {name}\n",
-        ".singularity.d/env/90-environment.sh": f"export FROM_IMAGE={name}\nexport PATH=/opt/tools:$PATH\n",
+        ".singularity.d/env/90-environment.sh": f"export FROM_IMAGE={name}\nexport PATH=/opt/tools:$PATH\n{exports}",
         "etc/passwd": "",
         "etc/group": "",
     }
