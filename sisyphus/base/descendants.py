@@ -173,14 +173,18 @@ class Reaper:
             signal.set_wakeup_fd(-1)
             os.dup2(watched, 0)
             os.closerange(1, max(256, self._lifeline + 1))
-            os.read(0, 1)
+            if os.read(0, 1):
+                return
             shutdown = Shutdown(lambda: labelled(label), grace_s)
             while not shutdown.advance():
                 time.sleep(0.05)
         finally:
             os._exit(0)
 
-    def dismiss(self) -> None:
+    def dismiss(self, has_work: bool) -> None:
+        if not has_work:
+            with contextlib.suppress(BrokenPipeError):
+                os.write(self._lifeline, b".")
         os.close(self._lifeline)
         with contextlib.suppress(ChildProcessError):
             os.waitpid(self.pid, 0)

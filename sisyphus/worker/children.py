@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -211,7 +212,7 @@ class Children:
 
     def dismiss_reaper(self) -> None:
         if self.reaper is not None:
-            self.reaper.dismiss()
+            self.reaper.dismiss(has_work=not self.are_gone())
         self.reaper = None
 
     def ended(self) -> dict[int, int]:
@@ -221,9 +222,12 @@ class Children:
         return ended
 
     def are_gone(self) -> bool:
-        """All but the reserve."""
+        """All but the reserve and the reaper. Since orphans come here, that takes no look at other processes."""
         self._reap()
-        return not self._has_any or (bool(_reserve) and descendants.own_children() <= _reserve.keys())
+        if not self._has_any:
+            return True
+        helpers = {*_reserve, self.reaper and self.reaper.pid}
+        return threading.active_count() == 1 and descendants.own_children() <= helpers
 
     def remaining(self, has_neighbours: bool) -> set[int]:
         """With what a launcher has started for this node, and what dead nodes of the attempt have left on this host."""

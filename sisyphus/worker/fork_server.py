@@ -10,7 +10,6 @@ import gc
 import importlib
 import logging
 import os
-import signal
 import sys
 import time
 from dataclasses import dataclass
@@ -66,7 +65,7 @@ class _Server:
             while self._manager.is_open:
                 self._turn()
         for worker in self._idle:
-            os.kill(worker.process.pid, signal.SIGKILL)
+            self._retire(worker)
         for worker in self._idle:
             os.waitpid(worker.process.pid, 0)
 

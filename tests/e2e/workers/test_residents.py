@@ -123,7 +123,7 @@ def test_killed_idle_processes_cost_no_attempt_and_none_outlives_the_manager(lab
     for name in "ab":
         wait_until((lab / f"idle.{name}").exists)
         resident = psutil.Process(told(lab)[name]["supervisor"])
-        (waiting,) = wait_until(resident.children)
+        waiting = wait_until(resident.children)[0]
         victim = waiting if name == "a" else resident
         victim.kill()
         wait_until(lambda victim=victim: not is_alive(victim.pid))
