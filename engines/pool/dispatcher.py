@@ -31,6 +31,8 @@ _PAUSE_PER_QUIET_S = 0.1  # the next task of a chain comes soon, and an hour of 
 _LISTING_DUTY = 5
 _WATCH_S = 1
 _ALIVE_S = 60  # so that a report knows how long a lost allocation lasted
+_LONGEST_HICCUP_S = 30
+_LONGEST_TURN_S = 5  # a longer one means that the scheduler had suspended the job, which is not a task's time
 _KILL_AFTER_GRACE_S = 10
 _CPU_VARIABLES = ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "NSLOTS")
 
@@ -65,7 +67,8 @@ class _Task:
     entry: Entry
     call: Call
     gpus: list[str]
-    started_at: float
+    watched_at: float
+    ran_s: float = 0
     kill_at: float | None = None  # once it has been told to stop
 
 
@@ -103,8 +106,10 @@ class _Dispatcher:
                 self._watch_files()
         wake_at = self._watch_at
         if self._end is None:
-            with contextlib.suppress(OSError):
+            try:
                 self._start_what_fits()
+            except OSError as error:
+                self._bear(error)
             if self._free().cpu:
                 wake_at = min(wake_at, max(self._list_at, time.monotonic() + _SHORTEST_PAUSE_S))
         if not self._collect() and (self._end is None or self._tasks):
@@ -125,6 +130,13 @@ class _Dispatcher:
         if not self._tasks:
             idle_for_s = time.monotonic() - self._active_at
             self._end = packing.end_of_empty(bool(self._backlog), idle_for_s, self._request.idle_s)
+
+    def _bear(self, error: OSError) -> None:
+        now = time.monotonic()
+        self._list_at, self._backlog = now + _WATCH_S, {}
+        if not self._tasks and now - self._active_at > max(self._request.idle_s, _LONGEST_HICCUP_S):
+            _say(str(error))
+            self._end = End.CUT_OFF
 
     def _list(self) -> None:
         began, backlog = time.monotonic(), dict[Size, deque[Entry]]()
@@ -176,10 +188,12 @@ class _Dispatcher:
         filesystem.refresh(allocation.waiting_folder)
         if self._end is None and not allocation.is_open():
             self._end = End.GIVEN_UP
-        running = filesystem.listing(allocation.running_folder)
+        running = set(spool.entries_in(allocation.running_folder))
         for key, task in self._tasks.items():
-            if task.entry.name not in running:
+            if task.entry not in running:
                 self._stop(key, spool.CANCELLED, "it was cancelled")
+        for entry in running - {task.entry for task in self._tasks.values()}:  # left by an error, and would seem to run
+            allocation.drop(entry)
         if time.monotonic() - self._alive_at > _ALIVE_S:
             self._alive_at = time.monotonic()
             self._record(spool.ALIVE)
@@ -187,7 +201,8 @@ class _Dispatcher:
     def _keep_to_limits(self) -> None:
         now = time.monotonic()
         for key, task in self._tasks.items():
-            size, ran_s = task.entry.size, now - task.started_at
+            task.ran_s += min(now - task.watched_at, _LONGEST_TURN_S)
+            task.watched_at, size, ran_s = now, task.entry.size, task.ran_s
             if now >= (task.kill_at or math.inf):
                 descendants.send({process.pid for process in self._processes(key)}, signal.SIGKILL)
             elif ran_s > size.seconds:

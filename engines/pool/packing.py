@@ -54,6 +54,7 @@ class End(enum.Enum):
     IDLE = "it had no more work"
     TOO_SHORT = "no waiting task fitted into the time that it had left"
     SIGNALLED = "the scheduler ended it"
+    CUT_OFF = "it could not take tasks from the work directory"
     GIVEN_UP = "a manager took it for lost"
 
 

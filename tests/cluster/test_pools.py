@@ -5,12 +5,14 @@ import json
 import os
 import pwd
 import re
+import shutil
 import textwrap
 
 import pytest
 from contracts.engine_contract import EngineContract, steps
 from contracts.team_contract import ColleagueContract, CopyContract, TakeOverContract
 from support.harness import SIS, wait_until
+from support.images import build_image
 from support.ordinary_users import COLLEAGUE, OWNER
 from support.slurm_site import IS_TRIXIE, cluster, restore, slurm
 
@@ -171,6 +173,33 @@ def test_without_an_allocation_the_tasks_become_jobs_of_their_own(site, fault, t
     jobs(site, a="", b="job.out")
     assert said in site.manager()
     assert site.runs() == ["a", "b"] and site.calls("sbatch") == tries + 2
+
+
+@pytest.mark.slow
+def test_an_allocation_that_cannot_take_tasks_ends_and_says_why(site):
+    pooled(site, "Pool(cpu=4, mem=8, time=2, max_allocations=1, idle=1)")
+    site.stage(
+        "sbatch", 'first_time broken && for f in work/.uphill/pools/*/*/running; do rmdir $f; : >$f; done; "$REAL" "$@"'
+    )
+    jobs(site, a="")
+    site.manager()
+    assert site.runs() == ["a"] and site.calls("sbatch") == 2
+    assert "Not a directory" in next(site.path.glob("work/.uphill/pools/*/*.1/engine/pool.*")).read_text()
+
+
+@pytest.mark.slow
+def test_a_pooled_task_keeps_its_image_and_its_wrapper_and_can_be_stopped_inside_them(site, tmp_path):
+    shutil.copy(build_image(tmp_path, "tiny"), site / "tiny.sif")
+    wrapper = "def worker_wrapper(job, task_name, call): return ['sh', '-c', 'WRAPPED=1 \"$@\"; exit', 'sh', *call]"
+    pooled(site, more=f"{wrapper}\nDEFAULT_ENVIRONMENT_KEEP.add('WRAPPED')")
+    action = "note(f'{os.environ[\"WRAPPED\"]} {os.path.exists(\"/usr/bin/dpkg\")}'); wait_for('go')"
+    jobs(site, **dict.fromkeys("ab", f"action={action!r}, rqmt={{'image': 'tiny.sif'}}"))
+    manager = site.start_manager()
+    wait_until(lambda: site.runs().count("1 False") == 2)
+    assert "Stopped a." in site.sis("stop", "a")
+    site.write("go")
+    manager.wait(status=1)
+    assert outputs(site) == ["b"] and len(allocations(site)) == site.calls("sbatch") == 1
 
 
 @pytest.mark.slow

@@ -20,7 +20,6 @@ class Item:
     def __init__(self, array_id, index, script, options):
         self.id, self.array_id, self.index = f"{array_id}_{index}", array_id, index
         self.script, self.options, self.name = script, options, options["job-name"]
-        self.steps = []  # that are still to run; a bundle has several
         self.state, self.restarts = "PENDING", 0
         self.hosts, self.workers = [], []
         self.next_state = None  # once it is being ended
@@ -129,13 +128,12 @@ class Cluster:
             world.files.put(hosts[0], output, b"python: command not found\n")
             self._leave(item, "FAILED")
             return
-        item.state, item.steps, item.hosts = "RUNNING", _steps_in(item.script), hosts
-        kernel.seen["path: a bundle runs"] += len(item.steps) > 1
+        item.state, item.hosts = "RUNNING", hosts
         kernel.seen["path: a later job of a chain runs"] += bool(earlier)
         self._start_step(item)
 
     def _start_step(self, item):
-        offset, argv = item.steps.pop(0)
+        ((offset, argv),) = _steps_in(item.script)
         env = {
             **dict(_EXPORT.findall(item.script)),
             "UPHILL_TASK_OFFSET": str(offset),
@@ -157,9 +155,7 @@ class Cluster:
             worker.run.at_exit.append(lambda: self._note_exit(item, worker))
             return
         item.workers.remove(worker)
-        if not item.workers and item.steps and item.state == "RUNNING":
-            self._start_step(item)
-        elif not item.workers:
+        if not item.workers:
             self._leave(item, item.next_state or ("COMPLETED" if worker.result == 0 else "FAILED"))
         elif worker.result != 0:
             self.stop(item, "FAILED")
