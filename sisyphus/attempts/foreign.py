@@ -9,8 +9,6 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import psutil
-
 from sisyphus import global_settings as gs
 from sisyphus.base import copies, filesystem
 from sisyphus.base.copies import Origin
@@ -52,6 +50,8 @@ def original_worker(files: TaskFiles) -> ProcessId | None:
     usage = original_usage(files)
     if usage.get("host") != host_name() or not isinstance(usage.get("pid"), int):
         return None
+    import psutil  # slow to import
+
     try:
         command = psutil.Process(usage["pid"]).cmdline()
     except (psutil.Error, OverflowError, ValueError):
@@ -71,6 +71,8 @@ def _works_elsewhere(process: ProcessId, named: str, job_folder: str) -> bool:
 
 
 def visible_gpus(process: ProcessId) -> str:
+    import psutil
+
     try:
         return psutil.Process(process.pid).environ().get("CUDA_VISIBLE_DEVICES", "")
     except psutil.Error:
@@ -82,6 +84,8 @@ def original_was_recently_alive(files: TaskFiles, ran_locally: bool) -> bool:
     usage = files.usage()
     if OWN_USAGE_KEY in usage or not os.path.exists(files.path("usage")):
         return False
+    import psutil
+
     if ran_locally and usage.get("host") == host_name() and not psutil.pid_exists(usage.get("pid", 0)):
         return False
     window_s = gs.WAIT_PERIOD_JOB_FS_SYNC + gs.PLOGGING_UPDATE_FILE_PERIOD + gs.WAIT_PERIOD_JOB_CLEANUP

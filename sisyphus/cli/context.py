@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import copy
 import functools
+import gc
 import json
 import logging
 import math
@@ -71,6 +72,9 @@ class Context:
     def _commit(self) -> None:
         if self._held is not None:
             self._held.release()
+            self._held = None
+            gc.freeze()
+            gc.enable()
 
     @property
     def is_loaded(self) -> bool:
@@ -162,6 +166,7 @@ def with_index(run: Callable[[Context], int]) -> Callable[[argparse.Namespace], 
     def run_with_index(options: argparse.Namespace) -> int:
         with stdout_for_the_answer_alone() as out:
             if not options.reload:
+                gc.disable()  # until the answer is there, next to nothing is freed
                 with notices.Held() as held:
                     try:
                         return run(Context(copy.copy(options), out, held))

@@ -2,6 +2,7 @@
 
 import argparse
 import faulthandler
+import gc
 import logging
 import os
 import signal
@@ -97,7 +98,12 @@ def run(arguments: list[str]) -> int:
 
 
 def _run_command(arguments: list[str]) -> int:
-    options = _parse(arguments)
+    gc.disable()  # parsing imports the command, and nothing of that is garbage
+    try:
+        options = _parse(arguments)
+    finally:
+        gc.freeze()
+        gc.enable()
     if "run" not in options:
         options.parser.print_help()
         return 0

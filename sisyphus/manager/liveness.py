@@ -4,9 +4,9 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from sisyphus import global_settings as gs
-from sisyphus.attempts.observer import Observer
 from sisyphus.attempts.policy import WITH_ENGINE, Status
 from sisyphus.base import versioned_json
 from sisyphus.base.settings_files import work_dir_path
@@ -15,6 +15,9 @@ from sisyphus.job import Job
 from sisyphus.store import work_directory
 from sisyphus.store.job_folder import JobFolder
 from sisyphus.task import Task, recorded_task
+
+if TYPE_CHECKING:
+    from sisyphus.attempts.observer import Observer
 
 _TAGGED = re.compile(r"([^.]+\.[0-9A-Za-z]{12})\.(.{1,79})")
 
@@ -30,11 +33,13 @@ def live_ids(folder: str) -> Iterator[tuple[Task, int, Status]]:
     return (entry for entry in submitted_ids(folder) if entry[2].state in WITH_ENGINE)
 
 
-def submitted_ids(folder: str, observer: Observer | None = None) -> Iterator[tuple[Task, int, Status]]:
+def submitted_ids(folder: str, observer: "Observer | None" = None) -> Iterator[tuple[Task, int, Status]]:
     """Of an unfinished job. The tasks are stand-ins, with the names by which engines know them.
 
     Only an `observer` that has looked before can tell that a heartbeat has stopped.
     """
+    from sisyphus.attempts.observer import Observer  # slow to import, and `stand_in` has no need of it
+
     if JobFolder(folder).is_finished():
         return
     for task_name, task_ids in work_directory.submitted_ids(folder).items():

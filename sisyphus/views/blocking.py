@@ -80,17 +80,18 @@ class Blocking:
 
     def _settle(self, survey: Survey) -> None:
         """In one pass, inputs first."""
-        ids, found = survey.outline.ids, dict[int, Culprit]()
-        for number in sorted([*survey.waits, *survey.asked]):
-            if number in survey.waits:
-                culprit = min(map(found.__getitem__, survey.waits[number]))
+        ids, waits, found = survey.outline.ids, survey.waits, dict[int, Culprit]()
+        culprit_at, culprits = found.__getitem__, self._culprits
+        for number in sorted([*waits, *survey.asked]):
+            if number in waits:
+                culprit = min(map(culprit_at, waits[number]))
                 if culprit.state == s.STATE_FINISHED:  # only just now
                     culprit = Culprit.of(s.STATE_WAITING, ids[number])
             elif survey.answers[number] == s.STATE_WAITING:
                 culprit = self.culprit(survey.outline.jobs[number])
             else:
                 culprit = Culprit.of(survey.answers[number], ids[number])
-            found[number] = self._culprits[ids[number]] = culprit
+            found[number] = culprits[ids[number]] = culprit
 
     def open_inputs(self, job: Job) -> Sequence[AbstractPath]:
         """Without a sweep's failed runs, unless it waits for nothing else: then all have failed."""
@@ -103,15 +104,19 @@ class Blocking:
 
     def culprit(self, job: Job) -> Culprit:
         """A job that waits for nothing is its own."""
-        return self.culprit_by_id(self._met(job))
+        return self._culprit(self._met(job))
 
-    def culprit_by_id(self, job_id: str) -> Culprit:
-        """Of a job that the survey has."""
+    def _culprit(self, job_id: str) -> Culprit:
         if job_id not in self._culprits:
             for one in self._inputs_first([job_id], skip=self._culprits.__contains__):
                 job = self._job(one)
                 self._culprits[one] = self.culprit_of_paths(self.open_inputs(job)) or self._itself(job)
         return self._culprits[job_id]
+
+    def held_up(self) -> set[str]:
+        """The ids of those among the survey's jobs that cannot go on without the user."""
+        stuck = {culprit for culprit in set(self._culprits.values()) if culprit.needs_user}
+        return {job_id for job_id, culprit in self._culprits.items() if culprit in stuck} if stuck else set()
 
     def culprit_of_paths(self, open_paths: Iterable[AbstractPath]) -> Culprit | None:
         return min((one for one in map(self._behind, open_paths) if one.state != s.STATE_FINISHED), default=None)
@@ -135,7 +140,7 @@ class Blocking:
             if jobs := self._unfinished(_not_yet_there(target.required_full_list)):
                 makers[output_name(target) if is_output(target) else None] += map(self._met, jobs)
         order = list(self._inputs_first([job for jobs in makers.values() for job in jobs]))
-        held_up = {job for job in order if self.culprit_by_id(job).needs_user}
+        held_up = {job for job in order if self._culprit(job).needs_user}
         names = sorted(name for name, jobs in makers.items() if name and not held_up.isdisjoint(jobs))
         behind: defaultdict[str, int] = defaultdict(int)
         for bit, name in enumerate(names):

@@ -1,8 +1,8 @@
-"""Whether a job fits what was typed into the page's search field."""
+"""Which jobs fit the page's filters, and what was typed into its search field."""
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
@@ -10,17 +10,38 @@ from sisyphus.job import Job
 from sisyphus.model.traits import traits_of
 from sisyphus.store import argument_records
 from sisyphus.store.argument_records import without_secrets
-from sisyphus.views.snapshot import Entry, aliases
+from sisyphus.views.folding import Group
+from sisyphus.views.snapshot import Entry, Snapshot, aliases, reach
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
 _OPTION_AND_VALUE = re.compile(r"(?<!\S)--([a-z][\w.-]*)\s+(?!--)(\S+)|(?<!\S)([\w.+-]+)=(\S+)")
 _NUMBER_IN_A_NAME = re.compile(rf"([a-z][\w.]*)=({_NUMBER})")
 _JOB_FOLDER = re.compile(r"(\w+\.[0-9a-z]{12})(?![0-9a-z])")
+FILTERS = ("q", "state", "class", "group", "job")
 
 
 class _Setting(NamedTuple):
     route: str  # each of its steps follows a dot
     value: str | float
+
+
+def select(snapshot: Snapshot, query: Mapping[str, str]) -> list[Entry]:
+    """Each after its inputs. `job` asks for that job with all that it needs and all that needs it."""
+    entries = list(snapshot.entries.values())
+    if "job" in query:
+        related = lineage([entry for entry in entries if entry.id == query["job"]])
+        entries = [entry for entry in entries if entry in related]
+    if "state" in query:
+        entries = [entry for entry in entries if entry.state == query["state"]]
+    if "class" in query:
+        entries = [entry for entry in entries if entry.kind == query["class"]]
+    if "group" in query:
+        entries = list(filter(Group.parse(query["group"]).holds, entries))
+    return fitting(entries, query.get("q", ""))
+
+
+def lineage(entries: list[Entry]) -> set[Entry]:
+    return reach(entries, lambda entry: entry.inputs) | reach(entries, lambda entry: entry.users)
 
 
 def fitting(entries: list[Entry], typed: str) -> list[Entry]:

@@ -6,7 +6,7 @@ import fnmatch
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -19,10 +19,8 @@ from sisyphus.job import Job
 from sisyphus.manager.liveness import stand_in
 from sisyphus.store import work_directory
 from sisyphus.store.job_folder import folder_of
-from sisyphus.views.folding import Group
 from sisyphus.views.outline import forms_of
-from sisyphus.views.query import fitting
-from sisyphus.views.snapshot import Entry, Overview, Snapshot, aliases, is_output, output_name, reach
+from sisyphus.views.snapshot import Entry, Overview, aliases, is_output, output_name
 from sisyphus.views.states import creators_of
 
 _MOST_LISTED = 10
@@ -295,28 +293,6 @@ def _functions_in(file: str) -> list[ast.FunctionDef | ast.AsyncFunctionDef]:
         return []
     functions = [node for node in body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
     return [function for function in functions if not function.name.startswith("_")]
-
-
-FILTERS = ("q", "state", "class", "group", "job")
-
-
-def select(snapshot: Snapshot, query: Mapping[str, str]) -> list[Entry]:
-    """Each after its inputs. `job` asks for that job with all that it needs and all that needs it."""
-    entries = list(snapshot.entries.values())
-    if "job" in query:
-        related = lineage([entry for entry in entries if entry.id == query["job"]])
-        entries = [entry for entry in entries if entry in related]
-    if "state" in query:
-        entries = [entry for entry in entries if entry.state == query["state"]]
-    if "class" in query:
-        entries = [entry for entry in entries if entry.kind == query["class"]]
-    if "group" in query:
-        entries = list(filter(Group.parse(query["group"]).holds, entries))
-    return fitting(entries, query.get("q", ""))
-
-
-def lineage(entries: list[Entry]) -> set[Entry]:
-    return reach(entries, lambda entry: entry.inputs) | reach(entries, lambda entry: entry.users)
 
 
 def _names_of(entry: Entry) -> list[str]:

@@ -3,12 +3,11 @@
 import contextlib
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
-from sisyphus.attempts.observer import Observer
 from sisyphus.attempts.policy import TO_SUBMIT, Status, decide
 from sisyphus.base import notices
 from sisyphus.base.errors import describe_denial, describe_exception, is_denial
@@ -42,10 +41,10 @@ class StateReader:
         """None stands for that of settings.py."""
         self.statuses: dict[str, JobStatus] = {}
         self.tasks: dict[str, list[Task]] = {}  # of the jobs whose inputs exist
+        self.surveyed: Callable[[str], bool | None] = lambda job_id: None  # whether it was seen to be finished
         self._engine = engine
         self._needy_graph = graph
         self._finished: dict[str, bool] = {}
-        self._marked: set[str] = set()
         self._accepted: set[tuple[object, ...]] = set()
         self._open_inputs: dict[str, list[AbstractPath]] = {}
 
@@ -66,17 +65,14 @@ class StateReader:
     def is_finished(self, job: Job) -> bool:
         job_id = job._sis_id()
         if job_id not in self._finished:
-            if job_id in self._marked:
-                job._sis_is_finished = True
+            if (seen := self.surveyed(job_id)) is not None:
+                self._finished[job_id] = job._sis_is_finished = seen
+                return seen
             try:
                 self._finished[job_id] = job._sis_finished()
             except Exception as error:
                 self._finished[job_id], self.statuses[job_id] = False, broken_by(error)
         return self._finished[job_id]
-
-    def take_for_finished(self, job_ids: Iterable[str]) -> None:
-        """Their markers have been seen."""
-        self._marked.update(job_ids)
 
     def is_closed(self, job: Job) -> bool:
         """Whether we may not even see if it is finished. Unlike `state`, this asks no engine."""
@@ -283,6 +279,8 @@ def task_state(task: Task, engine: EngineBase | None, task_id: int | None = None
 
 
 def _observe(task: Task, engine: EngineBase, task_ids: Iterable[int]) -> dict[int, Status]:
+    from sisyphus.attempts.observer import Observer  # slow to import, and needed only for jobs under way
+
     return Observer(engine, read_only=True).statuses(task, task_ids)
 
 

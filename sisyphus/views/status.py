@@ -8,7 +8,6 @@ from typing import NamedTuple
 from sisyphus import global_constants as s
 from sisyphus import global_settings as gs
 from sisyphus.attempts.foreign import OWN_USAGE_KEY
-from sisyphus.attempts.observer import workers_of
 from sisyphus.base.errors import describe_denial
 from sisyphus.base.notices import counted
 from sisyphus.job import Job
@@ -87,7 +86,8 @@ def brief_summary(overview: Overview, names: Names, most: int) -> tuple[Summary,
 
     def listed(state: str, numbers: list[int], blocking: Blocking) -> list[int]:
         if state == s.STATE_WAITING:
-            numbers = [one for one in numbers if blocking.culprit_by_id(outline.ids[one]).needs_user]
+            held_up = blocking.held_up()
+            numbers = [one for one in numbers if outline.ids[one] in held_up] if held_up else []
         elif state == s.STATE_FINISHED:
             doubtful = overview.maybe_stale(numbers) if gs.WARNING_STALE_JOBS else ()
             candidates = sorted(outline.trainings.intersection(numbers).union(doubtful))
@@ -152,6 +152,8 @@ def with_task(row: JobRow, job: Job, status: JobStatus, most_ids: int) -> JobRow
 
 
 def _with_running_id(row: JobRow, files: TaskFiles) -> JobRow:
+    from sisyphus.attempts.observer import workers_of  # slow to import
+
     attempt = next(reversed(files.attempts()), None)
     if attempt is None or attempt.claim is None or attempt.verdict is not None:  # the original's worker, or none yet
         host = None if attempt else files.usage().get("host")

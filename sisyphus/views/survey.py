@@ -28,10 +28,14 @@ class Survey:
 
     def _settled(self, marked: set[int]) -> set[int]:
         outline, reader = self.outline, self._reader
-        in_doubt = sorted((self._present - marked) | outline.special)
-        plainly = marked - outline.special
-        reader.take_for_finished(map(outline.ids.__getitem__, plainly))
-        return plainly | {number for number in in_doubt if reader.is_finished(outline.jobs[number])}
+        in_doubt, plainly = (self._present - marked) | outline.special, marked - outline.special
+
+        def seen(job_id: str) -> bool | None:
+            number = outline.numbers.get(job_id)
+            return None if number is None or number in in_doubt else number in plainly
+
+        reader.surveyed = seen
+        return plainly | {number for number in sorted(in_doubt) if reader.is_finished(outline.jobs[number])}
 
     def _follow_needs(self) -> None:
         outline, finished, needed = self.outline, self.finished, self.needed

@@ -17,7 +17,7 @@ from sisyphus.ui.web.html import Content, Html, tag
 from sisyphus.views.arranging import Table, arranged, naturally
 from sisyphus.views.curves import MOST_RUNS
 from sisyphus.views.metrics import best_of
-from sisyphus.views.search import select
+from sisyphus.views.query import select
 from sisyphus.views.snapshot import Entry, aliases
 from sisyphus.views.table import Row, table
 

@@ -15,7 +15,7 @@ from sisyphus.ui.text import sis_command
 from sisyphus.ui.web.html import Content, Html, join, tag
 from sisyphus.ui.web.server import HttpRequest
 from sisyphus.views.blocking import Blocking, blocking_of
-from sisyphus.views.search import FILTERS
+from sisyphus.views.query import FILTERS
 from sisyphus.views.snapshot import NOT_NEEDED, Entry, Snapshot
 
 OVERVIEW, GRAPH, JOBS, TIMELINE, JOB = "/", "/vis/", "/all", "/timeline", "/info/"

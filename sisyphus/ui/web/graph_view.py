@@ -14,7 +14,7 @@ from sisyphus.ui.web import frame as f
 from sisyphus.ui.web.activity import cut_short, job_row, progress
 from sisyphus.ui.web.html import Html, tag
 from sisyphus.views.folding import Box, Group, edges_between, fold
-from sisyphus.views.search import lineage, select
+from sisyphus.views.query import lineage, select
 from sisyphus.views.snapshot import Entry, by_urgency, is_stuck, state_counts, urgency
 
 BOX_WIDTH, BOX_HEIGHT = 196, 58

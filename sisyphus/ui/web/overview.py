@@ -7,7 +7,7 @@ from sisyphus import global_constants as s
 from sisyphus.ui.web import frame as f
 from sisyphus.ui.web.activity import content, job_row
 from sisyphus.ui.web.html import Content, Html, tag
-from sisyphus.views.search import select
+from sisyphus.views.query import select
 from sisyphus.views.snapshot import NOT_NEEDED, Entry, Output, by_urgency, outside_files, reach, state_counts, urgency
 
 _MOST_ROWS = 10

@@ -15,7 +15,7 @@ from sisyphus.ui.web import frame as f
 from sisyphus.ui.web.html import Html, tag
 from sisyphus.ui.web.job_view import outcome, restart_text
 from sisyphus.views.attempts import AttemptRow, attempts
-from sisyphus.views.search import select
+from sisyphus.views.query import select
 from sisyphus.views.snapshot import Entry
 from sisyphus.views.states import passing_over_denial
 from sisyphus.views.status import shortage
