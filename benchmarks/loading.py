@@ -17,6 +17,8 @@ from table import Figures, Row, Verdict
 _LAST_IDS = {10_000: "bench/Step.vOxbiGp8VEL2"}
 _REAL_DIGEST = "dfb36602365a6160fee9aec636bd2e9c4d2d0c25c56b7acede674d070e276e8e"
 
+_MOST_MANAGERS = 10
+
 _new_jobs = itertools.count()
 
 
@@ -52,13 +54,13 @@ def _built(bench: Bench, contenders: list[Contender], size: int) -> list[Figures
 def build(bench: Bench) -> Iterator[Row]:
     size = bench.size(10_000)
     seconds, _ = _built(bench, bench.contenders, size)
-    yield Row(f"Build {size:,} jobs", "s", seconds).aiming(7, ORIGINAL)
+    yield Row(f"Build {size:,} jobs", "s", seconds).aiming(5.5, ORIGINAL)
 
 
 def large(bench: Bench) -> Iterator[Row]:
     size = bench.size(100_000)
     seconds, memory = bench.large_build = _built(bench, bench.ours_and_original, size)
-    yield Row(f"Build {size:,} jobs", "s", seconds).aiming(7, ORIGINAL)
+    yield Row(f"Build {size:,} jobs", "s", seconds).aiming(5.5, ORIGINAL)
     yield Row(f"Build {size:,} jobs: peak memory", "MB", memory).aiming(1 / 0.6, ORIGINAL, f"60% of {ORIGINAL}")
 
 
@@ -82,15 +84,63 @@ def real(bench: Bench) -> Iterator[Row]:
         return [bench.seconds(usage), float(own_time[2 if bench.by_cpu else 1])]
 
     def figures(one: Contender) -> list[float]:
-        with fresh_setup() as setup:
-            for name in ("i6_core", "i6_experiments"):
-                os.symlink(f"{bench.real}/recipe/{name}", setup / "recipe" / name)
+        with _real_setup(bench) as setup:
             once(one, setup, "digest")
             return medians(lambda: once(one, setup, "gmm"), bench.repeats)
 
     whole, after_imports = columns(bench.ours_and_original if bench.real else [], 2, figures)
     yield Row("Load the real graph", "s", whole).aiming(3, ORIGINAL)
     yield Row("Load the real graph: the config's function alone", "s", after_imports)
+
+
+@contextlib.contextmanager
+def _real_setup(bench: Bench) -> Iterator[Path]:
+    with fresh_setup() as setup:
+        for name in ("i6_core", "i6_experiments"):
+            os.symlink(f"{bench.real}/recipe/{name}", setup / "recipe" / name)
+        yield setup
+
+
+def status(bench: Bench) -> Iterator[Row]:
+    size, ours = bench.size(10_000), bench.contenders[0]
+    with fresh_setup() as setup:
+        small = _status(bench, setup, "layered", size)
+    yield _against_loading(f"{size:,} new jobs", small)
+    with _finished_setup(ours, size) as setup:
+        for _ in range(_MOST_MANAGERS):  # each gives the search for stale jobs only a moment
+            if "Not every finished job was checked" not in ours.do(ours.run, setup, "layered", size).output:
+                break
+        yield _against_loading(f"{size:,} finished jobs", _status(bench, setup, "layered", size))
+    if bench.real is not None:
+        with _real_setup(bench) as setup:
+            found = _status(bench, setup, "real.gmm", 0, PYTHONPATH=str(bench.real / "packages"))
+        yield _against_loading("the real graph", found)
+    with fresh_setup() as setup:
+        growth = (large := _status(bench, setup, "layered", 10 * size)[0]) / small[0]
+    verdict = Verdict(f"at most 10 times; is {growth:.1f}", growth <= 10)
+    yield Row(f"`sis status`, {10 * size:,} new jobs", "s", {UPHILL: large}, verdict)
+
+
+def _status(bench: Bench, setup: Path, graph: str, size: int, **env: str) -> list[float]:
+    """The seconds for an answer from the index, and for loading the config and no more."""
+    ours, timeout_s = bench.contenders[0], max(100, size / 250)
+    command = [ours.help[0], "status", "config.{graph}"]
+    fresh = ours.do([*command, "--reload"], setup, graph, size, timeout_s, **env).output
+
+    def answer() -> list[float]:
+        usage = ours.do(command, setup, graph, size, **env)
+        is_right = "BUILD" not in usage.output and usage.output.splitlines()[-1] == fresh.splitlines()[-1]
+        require(is_right, setup, "sis status has loaded the config, or given another answer")
+        return [bench.seconds(usage)]
+
+    loading = medians(lambda: [bench.seconds(ours.do(ours.build, setup, graph, size, timeout_s, **env))], bench.repeats)
+    return [*medians(answer, 3 * bench.repeats), *loading]
+
+
+def _against_loading(subject: str, seconds: list[float]) -> Row:
+    share = seconds[0] / seconds[1]
+    verdict = Verdict(f"0.25 of loading; is {share:.2f}", share <= 0.25)
+    return Row(f"`sis status`, {subject}", "s", {UPHILL: seconds[0]}, verdict)
 
 
 def start(bench: Bench) -> Iterator[Row]:

@@ -20,7 +20,7 @@ from table import Table
 WORKLOADS = {
     workload.__name__: workload
     for workload in (
-        *(loading.imports, loading.build, loading.start, loading.slow, loading.real),
+        *(loading.imports, loading.build, loading.start, loading.slow, loading.real, loading.status),
         *(running.hop, running.fan_out, running.array, running.idle, running.torchrun),
         *(loading.large, loading.million),
     )

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import logging
 import os
 import stat
 import sys
@@ -109,8 +110,10 @@ def circumstances() -> Circumstances:
     """As they are at the first call, which must precede the config and the engine."""
     helpers = {name: values_in(module) for name, module in sorted(sys.modules.items()) if _is_helper(name, module)}
     interpreter = [sys.executable, sys.version, sys.flags.optimize, list(sys.path)]
+    shows_warnings = logging.getLogger().isEnabledFor(logging.WARNING)  # or a load has none to save
     today = time.strftime("%F")  # a config may ask for it in ways that cannot be seen
-    return Circumstances(dict(os.environ), values_in(gs), [dict(settings_files.sources), helpers, interpreter, today])
+    others = [dict(settings_files.sources), helpers, interpreter, shows_warnings, today]
+    return Circumstances(dict(os.environ), values_in(gs), others)
 
 
 def _is_helper(name: str, module: object) -> bool:

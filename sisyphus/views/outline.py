@@ -55,7 +55,8 @@ def outline_of(entries: Sequence[Entry]) -> Outline:
         outline.sources.append([outline.numbers[source.id] for source in entry.inputs])
         if files := [path.get_path() for path in entry.paths if path.creator is None]:
             outline.files[number] = files
-        if overrides(job, "_sis_finished") or overrides(job, "_sis_path") or not all(map(is_plain, entry.paths)):
+        is_unlisted = folder.endswith(("/", ".")) or overrides(job, "_sis_path")  # hash() may end an id so
+        if is_unlisted or overrides(job, "_sis_finished") or not all(map(is_plain, entry.paths)):
             outline.special.add(number)
         if is_training(job):
             outline.trainings.add(number)

@@ -100,7 +100,7 @@ def markers(outline: Outline) -> tuple[set[int], set[int]]:
 
 def _listed(work: str, parents: set[str], places: list[str]) -> Iterator[str]:
     for parent in parents:
-        prefix = os.path.join(parent, "")
+        prefix = f"{parent}/"
         try:
             yield from [prefix + name for name in filesystem.listing(work + parent)]
         except OSError:  # the state of each job will say what is wrong
