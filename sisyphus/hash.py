@@ -39,7 +39,7 @@ _module_by_tag: dict[str, str] = {}
 ambiguous_tags: set[str] = set()
 _wholly_seen: dict[type, str] = {}  # the tags of the classes whose plain objects need no further look
 _known_dicts: dict[bytes, str] = {}  # encodings, by what marshal makes of the dict
-_others_met = 0  # counts the values that _quickly has no short cut for
+_others_met = 0  # counts the values met that are not plain data
 
 
 class _Endless(Unhashable, RecursionError):

@@ -24,7 +24,7 @@ _SCHEDULING = "scheduling"
 
 # By the first part of a module's name after "sisyphus.", or the first two.
 _KINDS = {
-    **dict.fromkeys(("hash", "identity.object_state"), _HASHING),
+    **dict.fromkeys(("hash", "identity.object_state", "identity.hooks"), _HASHING),
     **dict.fromkeys(("store", "checkpoints", "manager.needs"), _FILESYSTEM),
     **dict.fromkeys(("engine", "engines", "backend"), _ENGINE),
     **dict.fromkeys(("manager", "attempts", "provenance", "cli", "ui", "worker"), _SCHEDULING),

@@ -53,13 +53,16 @@ def _always_refuses(fallback: FunctionType, name: str) -> bool:
 
     code = fallback.__code__
     steps = list(dis.get_instructions(code))
-    goes_back = any(step.opcode in dis.hasjrel + dis.hasjabs and step.argval < step.offset for step in steps)
-    if goes_back or code.co_freevars or not code.co_argcount:  # super() is among the free variables
+    # With a loop or a handler, code that comes after the refusal may have had a part in it.
+    has_loop = any(step.opcode in dis.hasjrel + dis.hasjabs and step.argval < step.offset for step in steps)
+    has_handler = any(step.opname in ("RERAISE", "SETUP_FINALLY") for step in steps)
+    if has_loop or has_handler or code.co_freevars or not code.co_argcount:  # super() counts as a free variable
         return False
     try:
         fallback(None, name)
     except Exception as error:
         inside = error.__traceback__ and error.__traceback__.tb_next
         if inside and isinstance(error, AttributeError):
-            return not any(code.co_varnames[0] in step.argrepr for step in steps if step.offset <= inside.tb_lasti)
+            operands = [step.argval for step in steps if step.offset <= inside.tb_lasti]
+            return repr(code.co_varnames[0]) not in repr(operands)  # an operand may be a pair of names
     return False

@@ -36,7 +36,7 @@ class PathSearch:
         stack = list(values)
         while stack:
             value = stack.pop()
-            kind = type(value)
+            kind: type = type(value)
             if kind is str:
                 if output_folder in value:
                     self.output_texts.append(value)

@@ -101,8 +101,8 @@ def _create(
         dropped = {name: copier.memo.get(id(v), v) for name, v in complete.items() if name not in copies}
         job._sis_dropped_kwargs = dropped
 
-    given = _NOTHING
-    if copier.met_others or any(path.tags for path in copier.paths):
+    given = _NOTHING  # this search is only for tags and mistakes, and the copy has shown whether there can be any
+    if copier.met_others or (tags is None and any(path.tags for path in copier.paths)):
         try:
             given = PathSearch(copier.inert).add(copies.values())
         except Unhashable as error:

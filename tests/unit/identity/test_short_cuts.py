@@ -59,6 +59,16 @@ class Inheriting(Forwarding):
         return super().__getattr__(name)
 
 
+class FallingBack(Forwarding):
+    def __getattr__(self, name):
+        try:
+            return getattr(copy, name)
+        except AttributeError:
+            if name != "target" and hasattr(self, "target"):
+                return getattr(self.target, name)
+            raise
+
+
 class Pair(tuple):
     pass
 
@@ -79,7 +89,7 @@ def test_a_nested_dict_that_has_changed_gives_another_job():
     assert Step(config) is not first is Step({"model": {"layers": [1, 2]}})
 
 
-@pytest.mark.parametrize("wrapper", [Forwarding, Guarded, Inheriting])
+@pytest.mark.parametrize("wrapper", [Forwarding, Guarded, Inheriting, FallingBack])
 def test_a_wrapper_is_asked_for_the_hooks_of_each_target(wrapper):
     path = Path("corpus")
     values = [wrapper(Plain()), wrapper(path), wrapper(Pair([path]))]
