@@ -57,6 +57,8 @@ def _parts(node: Any) -> Iterator[Any]:
         value = getattr(node, name, None)
         if name == "values" and type(node).__name__ in ("JoinedStr", "TemplateStr"):
             value = _joined(node.values)
+        elif name == "targets" and isinstance(node, ast.Delete):
+            value = list(_deleted(node.targets))
         if isinstance(value, list):
             items = [item for item in value if not _does_nothing(item)]
             if items and (name in _PLAIN_FIELDS or any(map(_is_syntax, items))):
@@ -87,6 +89,12 @@ def _joined(values: list[Any]) -> list[Any]:
         elif text := "".join(part.value for part in group):
             parts.append(ast.Constant(text, lineno=0))
     return parts
+
+
+def _deleted(targets: list[ast.expr]) -> Iterator[ast.expr]:
+    """A formatter puts a long `del a, b` in parentheses, which makes a tuple."""
+    for target in targets:
+        yield from _deleted(target.elts) if isinstance(target, ast.Tuple) else [target]
 
 
 def _plain_text(node: Any) -> Any:

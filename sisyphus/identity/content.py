@@ -47,8 +47,8 @@ def code_digest(script: str) -> str:
     return CODE + _listed({names[file]: digest for file, digest in files.items()})
 
 
-def code_files(script: str) -> dict[str, str]:
-    """The script and its local modules, each with the digest of its form."""
+def code_files(script: str, home: str | None = None) -> dict[str, str]:
+    """The script and its local modules, each with the digest of its form. `home` stands in for its folder."""
 
     @functools.cache
     def summary_of(file: str) -> tuple[str, Imports]:
@@ -56,7 +56,7 @@ def code_files(script: str) -> dict[str, str]:
             return summary(source.read(), file)
 
     script = os.path.realpath(script)
-    modules = local_modules.reached_from(script, lambda file: summary_of(file)[1])
+    modules = local_modules.reached_from(script, home or os.path.dirname(script), lambda file: summary_of(file)[1])
     return {file: summary_of(file)[0] for file in (script, *modules)}
 
 
@@ -76,7 +76,9 @@ def summary(source: bytes, file: str) -> tuple[str, Imports]:
 
 def data_digest(path: str) -> str:
     if os.path.isdir(path):
-        return FOLDER + _listed(_digests(path, dict(_files_in(path, "", frozenset()))))
+        if not (files := dict(_files_in(path, "", frozenset()))):  # as a mount point is, before its disk is there
+            raise OSError(errno.ENODATA, "It holds no file, or only hidden ones", path)
+        return FOLDER + _listed(_digests(path, files))
     return FILE + _digests(path, {"": path})[""]
 
 

@@ -33,9 +33,9 @@ def imports_in(tree: ast.Module) -> Imports:
     return Imports(sorted(modules), sorted(exported))
 
 
-def reached_from(script: str, imports_of: Callable[[str], Imports]) -> set[str]:
-    """The files of the modules, without the script. That is given by its real path, from which Python searches."""
-    search = _Search(os.path.dirname(script), imports_of)
+def reached_from(script: str, home: str, imports_of: Callable[[str], Imports]) -> set[str]:
+    """The files of the modules, without the script. That is given by its real path. `home` is where Python searches."""
+    search = _Search(home, imports_of)
     found, stack = {script}, [script]
     while stack:
         file = stack.pop()

@@ -119,6 +119,7 @@ def test_a_folder_is_hashed_by_the_names_and_contents_of_its_visible_files():
         (lambda: os.symlink(".", "a/bad"), "a/bad: It is a link to a folder that holds it"),
         (lambda: os.symlink("..", "a/bad"), "a/bad: It holds the work directory"),
         (lambda: os.mkfifo("a/bad"), "a/bad: It is a pipe"),
+        (lambda: os.rename("a/x", "a/.x"), "It holds no file, or only hidden ones"),
     ],
 )
 def test_a_folder_without_a_definite_content_is_refused(make, message):
