@@ -12,6 +12,8 @@ from sisyphus.provenance import exports, lineage
 from sisyphus.store import work_directory
 from sisyphus.store.job_folder import JobFolder
 
+_NO_PLAIN_TAR = (".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip")
+
 
 def add_arguments(parser: Parser) -> None:
     parser.describe("sis export train -o model.tar", "`sis import` makes it finished in another setup.")
@@ -24,6 +26,11 @@ def add_arguments(parser: Parser) -> None:
 @with_context
 def run(context: Context) -> int:
     file = context.options.output
+    if file == "-" or file.endswith(_NO_PLAIN_TAR):
+        raise UserError(
+            f"-o {file} cannot be written: an export is an uncompressed file. Give a name such as model.tar. "
+            "`sis import` still takes it after gzip, bzip2 or xz."
+        )
     name, folder = named_folder(context)
     if work_directory.is_set_aside(folder) or not lineage.is_job_name(name):
         raise UserError(f"{folder} is not where its id would put it, so no setup would find it. Move it back first.")

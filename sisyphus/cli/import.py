@@ -2,14 +2,17 @@
 
 import logging
 import os
+import tarfile
 from collections.abc import Iterator
 
 from sisyphus import global_settings as gs
+from sisyphus.base import settings_files
 from sisyphus.base.errors import UserError
 from sisyphus.base.notices import counted, some
 from sisyphus.base.settings_files import work_dir_path
 from sisyphus.cli.command import Parser, load_configs
 from sisyphus.cli.context import Context, with_context
+from sisyphus.cli.provenance import job_around
 from sisyphus.graph import graph
 from sisyphus.provenance import arrival, exports, lineage
 from sisyphus.provenance.arrival import Arrived
@@ -19,7 +22,9 @@ from sisyphus.store.job_folder import JobFolder, folder_of
 
 def add_arguments(parser: Parser) -> None:
     parser.describe("sis import model.tar", "They keep their ids. Nothing is replaced, and nothing in them is run.")
-    parser.add_argument("source", metavar="SOURCE", help="a file from `sis export`, a work directory, or a job in one")
+    parser.add_argument(
+        "source", metavar="SOURCE", help="a file from `sis export`, a work directory, or a path into one of its jobs"
+    )
     parser.add_argument(
         "configs", nargs="*", default=[], metavar="CONFIG", help="of a work directory, take only the jobs that it has"
     )
@@ -30,7 +35,12 @@ def run(context: Context) -> int:
     source = context.options.source
     if not os.path.exists(source):
         raise UserError(f"There is no {source}. Give a file from `sis export`, or a work directory.")
-    if os.path.isdir(source):
+    if settings_files.missing_files and not any(map(os.path.exists, (work_dir_path(), gs.CONFIG_FILE_DEFAULT))):
+        raise UserError(
+            f"Nothing was imported, because {gs.BASE_DIR} does not look like a setup. "
+            f"Go to your setup's folder, or make {gs.WORK_DIR}/ here first."
+        )
+    if os.path.isdir(source) or (job_around(source) and not tarfile.is_tarfile(source)):
         arrived = _from_directory(context, os.path.abspath(source))
     elif context.configs:
         raise UserError(f"All jobs of {source} are imported, so it takes no config. Leave out {some(context.configs)}.")
@@ -61,10 +71,10 @@ def _from_directory(context: Context, source: str) -> Arrived:
 
 
 def _finished_jobs(source: str) -> dict[str, str]:
-    if work_directory.is_provably_a_job(real := os.path.realpath(source)):
-        top, folders = real.removesuffix(work_directory.name_of(real)), [real]
+    top = f"{source}/{gs.WORK_DIR}" if os.path.isfile(f"{source}/settings.py") else source  # a setup's folder
+    if top == source and (job := job_around(source)):
+        top, folders = job.removesuffix(work_directory.name_of(job)), [job]
     else:
-        top = f"{source}/{gs.WORK_DIR}" if os.path.isfile(f"{source}/settings.py") else source  # a setup's folder
         folders = list(work_directory.job_folders(top, enter=lambda _: True))
     if os.path.realpath(top) == os.path.realpath(work_dir_path()):
         raise UserError(f"{source} is this setup's own. Give another setup's work directory.")

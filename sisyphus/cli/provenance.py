@@ -1,5 +1,6 @@
 """`sis provenance`: what made a file."""
 
+import contextlib
 import os
 import textwrap
 import time
@@ -55,13 +56,22 @@ def named_folder(context: Context) -> tuple[str, str]:
     return name, folder
 
 
+def job_around(path: str) -> str | None:
+    """The folder, in any work directory, of the job that it leads into."""
+    real = PurePath(os.path.realpath(path))
+    for folder in map(str, (real, *real.parents)):
+        with contextlib.suppress(NotADirectoryError, PermissionError):  # a colleague's home may only be passed through
+            if work_directory.is_provably_a_job(folder):
+                return folder
+    return None
+
+
 def _unknown_to_the_config(word: str) -> str | None:
     """A path into another work directory, or the last part of an id."""
     if os.path.exists(word):
-        path = PurePath(os.path.realpath(word))
-        if folder := next(filter(work_directory.is_provably_a_job, map(str, (path, *path.parents))), None):
+        if folder := job_around(word):
             return folder
-        if "/" in word and not os.path.isdir(word):
+        if not os.path.isdir(word) and ("/" in word or "." in word):  # else it may as well be a job's name
             raise UserError(f"No job is known to have made {word}: it lies in no job's folder, and is no link to one.")
     if "/" not in word and work_directory.JOB_NAME.fullmatch(word):
         fitting = [folder for folder in job_folders() if os.path.basename(folder) == word]

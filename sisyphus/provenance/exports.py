@@ -1,23 +1,27 @@
-"""The file of `sis export`: a tar with a list of the jobs and their provenance, their parts, and an end mark."""
+"""The file of `sis export`: a tar with a list of the jobs and their provenance, their parts, and the digests of all."""
 
+import hashlib
 import io
 import os
 import posixpath
+import shutil
 import tarfile
 import time
 from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from sisyphus import global_constants as names
 from sisyphus.base import filesystem, versioned_json
 from sisyphus.base.errors import UserError
+from sisyphus.base.notices import some
 from sisyphus.provenance import lineage, parcels
 from sisyphus.provenance.arrival import Arrival, Arrived, arriving, set_attributes
 from sisyphus.provenance.lineage import Lineage
 from sisyphus.store.archive import DAMAGE_ERRORS
 
 _CONTENTS = "uphill-export.json"
-_END = "uphill-export.end"  # a tar that is cut off between two members reads like a whole one
+_END = "uphill-export.end"  # tar checks no member's data, and one that is cut off between two reads like a whole one
+_BLOCK = 1 << 20
 
 
 class _Contents(NamedTuple):
@@ -34,56 +38,68 @@ class _Foreign(Exception):
     """A member that `sis export` would not have written. The message says why."""
 
 
+class _Digesting:
+    """Reads a member's data, if it has any. The digest covers that, or else where its link leads."""
+
+    def __init__(self, member: tarfile.TarInfo, data: IO[bytes] | None = None) -> None:
+        self.sha256 = hashlib.sha256(os.fsencode(member.linkname))
+        self._data = data or io.BytesIO()
+
+    def read(self, size: int = -1) -> bytes:
+        self.sha256.update(block := self._data.read(size))
+        return block
+
+
 def write(file: str, jobs: Mapping[str, str], provenance: Lineage) -> None:
     """`jobs` are folders by name. The file appears whole or not at all."""
     packer = parcels.Packer(jobs, same_machine=False)
     with filesystem.draft_beside(file) as draft:
         with open(draft, "xb") as raw:
             with tarfile.open(fileobj=raw, mode="w") as tar:
-                _add(tar, parcels.Text(_CONTENTS, versioned_json.encode(_Contents(list(jobs), provenance))), {})
+                contents = parcels.Text(_CONTENTS, versioned_json.encode(_Contents(list(jobs), provenance)))
+                digests = {_CONTENTS: _add(tar, contents, {})}
                 for name in jobs:
                     first_names: dict[tuple[int, int], str] = {}
                     for part in packer.parts(name):
-                        _add(tar, part, first_names)
-                _add(tar, parcels.Text(_END, b""), {})
+                        digests[part.name] = _add(tar, part, first_names)
+                _add(tar, parcels.Text(_END, versioned_json.encode({"sha256": digests})), {})
             raw.flush()
             os.fsync(raw.fileno())
         os.rename(draft, file)
 
 
-def _add(tar: tarfile.TarFile, part: parcels.Part, first_names: dict[tuple[int, int], str]) -> None:
-    """`first_names` are by inode: a training's kept checkpoints are hard links."""
+def _add(tar: tarfile.TarFile, part: parcels.Part, first_names: dict[tuple[int, int], str]) -> str:
+    """Returns its digest. `first_names` are by inode: a training's kept checkpoints are hard links."""
     member = tarfile.TarInfo(part.name)
     member.mtime = int(time.time())
-    match part:
-        case parcels.Folder():
-            member.type, member.mode = tarfile.DIRTYPE, 0o755
-            tar.addfile(member)
-        case parcels.Link():
-            member.type, member.linkname = tarfile.SYMTYPE, os.path.relpath(part.target, os.path.dirname(part.name))
-            tar.addfile(member)
-        case parcels.Text():
-            member.size = len(part.data)
-            tar.addfile(member, io.BytesIO(part.data))
-        case parcels.File():
-            with open(part.source, "rb") as source:
-                status = os.fstat(source.fileno())
+    with open(part.source, "rb") if isinstance(part, parcels.File) else io.BytesIO() as file:
+        data: IO[bytes] = file
+        match part:
+            case parcels.Folder():
+                member.type, member.mode = tarfile.DIRTYPE, 0o755
+            case parcels.Link():
+                member.type, member.linkname = tarfile.SYMTYPE, os.path.relpath(part.target, os.path.dirname(part.name))
+            case parcels.Text():
+                member.size, data = len(part.data), io.BytesIO(part.data)
+            case parcels.File():
+                status = os.fstat(data.fileno())
                 member.mtime, member.mode = int(status.st_mtime), 0o755 if status.st_mode & 0o100 else 0o644
                 if (first := first_names.setdefault((status.st_dev, status.st_ino), part.name)) == part.name:
                     member.size = status.st_size
                 else:
                     member.type, member.linkname = tarfile.LNKTYPE, first
-                tar.addfile(member, source)
+        tar.addfile(member, reader := _Digesting(member, data))
+    return reader.sha256.hexdigest()
 
 
 def read(file: str) -> Arrived:
     try:
         with tarfile.open(file, errorlevel=2) as tar:
-            tar.extraction_filter = getattr(tarfile, "data_filter", None)  # Debian 12's Python has none
             members = iter(tar)
-            contents = _contents(tar, next(members, None))
+            contents, digest = _contents(tar, next(members, None))
             with arriving(dict.fromkeys(contents.jobs, os.path.abspath(file))) as arrival:
-                _unpack(tar, members, set(contents.jobs), arrival)
+                digests, end = _unpack(tar, members, set(contents.jobs), arrival)
+                _verify(end, digests | {_CONTENTS: digest}, arrival.new)
                 return arrival.complete(contents.provenance)
     except _Foreign as error:
         raise UserError(f"Nothing was imported: {file} is not as `sis export` writes it, since {error}.") from None
@@ -94,37 +110,61 @@ def read(file: str) -> Arrived:
         ) from None
 
 
-def _contents(tar: tarfile.TarFile, first: tarfile.TarInfo | None) -> _Contents:
-    data = tar.extractfile(first) if first is not None and first.name == _CONTENTS and first.isfile() else None
-    if data is None or (contents := versioned_json.decode(data.read(), _Contents.parse, str(tar.name))) is None:
+def _contents(tar: tarfile.TarFile, first: tarfile.TarInfo | None) -> tuple[_Contents, str]:
+    """With its digest."""
+    data = _data(tar, first) if first is not None and first.name == _CONTENTS else b""
+    if (contents := versioned_json.decode(data, _Contents.parse, str(tar.name))) is None:
         raise _Foreign(f"it does not begin with a readable {_CONTENTS}")
     for name in contents.jobs:
         if not lineage.is_job_name(name):
             raise _Foreign(f"{name!r} is no place for a job")
-    return contents
+    return contents, hashlib.sha256(data).hexdigest()
 
 
-def _unpack(tar: tarfile.TarFile, members: Iterator[tarfile.TarInfo], jobs: Container[str], arrival: Arrival) -> None:
+def _data(tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
+    return file.read() if member.isfile() and (file := tar.extractfile(member)) else b""
+
+
+def _unpack(
+    tar: tarfile.TarFile, members: Iterator[tarfile.TarInfo], jobs: Container[str], arrival: Arrival
+) -> tuple[dict[str, str], bytes]:
+    """Returns the digests of what it has unpacked, and the data of the last member."""
     files: set[str] = set()
+    digests: dict[str, str] = {}
     for member in members:
         if member.name == _END:
-            return
+            return digests, _data(tar, member)
         job, inside = lineage.split_name(member.name)
         if job not in jobs or not parcels.is_handed_on(inside) or posixpath.normpath(member.name) != member.name:
             raise _Foreign(f"{member.name!r} is no output or note of one of its jobs")
         if job not in arrival.new:
             continue
+        path = f"{arrival.stage}/{member.name}"
+        reader = _Digesting(member, tar.extractfile(member) if member.isfile() else None)
         if member.issym() and inside.startswith(f"{names.JOB_OUTPUT}/"):
             arrival.links.append(parcels.Link(member.name, _target(member, jobs)))
         elif member.isdir() and _is_output(inside):
-            filesystem.make_folder(f"{arrival.stage}/{member.name}")
-        elif member.isfile() or (member.islnk() and member.linkname in files):
-            tar.extract(member, arrival.stage, set_attrs=False)  # the owner is us
-            set_attributes(f"{arrival.stage}/{member.name}", member.mode, member.mtime)
+            filesystem.make_folder(path)
+        elif member.isfile():
+            with open(path, "xb") as file:
+                shutil.copyfileobj(reader, file, _BLOCK)
+            set_attributes(path, member.mode, member.mtime)
             files.add(member.name)
+        elif member.islnk() and member.linkname in files:
+            filesystem.link_file(f"{arrival.stage}/{member.linkname}", path)
         else:
             raise _Foreign(f"{member.name!r} is of a kind that cannot be there")
+        digests[member.name] = reader.sha256.hexdigest()
     raise tarfile.ReadError("its end is missing")
+
+
+def _verify(end: bytes, found: Mapping[str, str], jobs: Container[str]) -> None:
+    packed = versioned_json.decode(end, lambda data: dict(data["sha256"]), _END)
+    if packed is None:
+        raise tarfile.ReadError("its end cannot be read")
+    expected = (name for name in packed if lineage.split_name(name)[0] in jobs)
+    if wrong := sorted(name for name in {*found, *expected} if found.get(name) != packed.get(name)):
+        raise tarfile.ReadError(f"not as it was packed: {some(wrong)}")
 
 
 def _target(link: tarfile.TarInfo, jobs: Container[str]) -> str:

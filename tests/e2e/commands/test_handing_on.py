@@ -88,6 +88,21 @@ def test_it_replaces_nothing_and_what_it_brought_can_be_handed_on_and_removed(so
     assert answer(third, "import", source / "work", "config.py")["imported"] == [str(a.relative_to("work"))]
 
 
+def test_a_file_in_a_job_names_it_and_slips_are_refused(source, other):
+    assert "an export is an uncompressed file" in source.sis("export", "b", "-o", "b.tar.gz", status=1)
+    assert "lies in no job's folder" in source.sis("provenance", "outside.txt", status=1)
+    below = Setup(other / "below")
+    (below / "settings.py").unlink()
+    assert "does not look like a setup" in below.sis("import", source / "all.tar", status=1)
+    assert answer(other, "import", source / "output/b")["imported"] == [answer(source, "provenance", "b")["job"]]
+
+
+def test_an_export_of_the_first_format_is_still_imported(setup):
+    (name,) = answer(setup, "import", DATA / "export-1.tar.gz")["imported"]
+    assert [(setup / "work" / name / "output" / file).read_text() for file in ("text", "twin", "link")] == ["up\n"] * 3
+    assert answer(setup, "provenance", name)["jobs"][0]["arguments"] == {"word": "up"}
+
+
 def test_reopening_an_imported_job_leaves_the_colleagues_files_alone(source, other):
     other.sis("import", source / "work")
     assert "an import has no logs" in other.sis("logs", "a", status=1)
@@ -106,13 +121,16 @@ def test_jobs_of_the_original_are_imported_only_under_their_ids(setup, tmp_path)
     assert answer(setup, "provenance", name) == answer(setup, "provenance", tmp_path / "theirs/work" / name)
 
 
-def test_a_file_that_is_cut_short_or_a_full_disk_leaves_nothing(source, other):
+def test_a_file_that_is_cut_short_or_damaged_or_a_full_disk_leaves_nothing(source, other):
     data = (source / "all.tar").read_bytes()
     with tarfile.open(source / "all.tar") as tar:
         large, last = next(one for one in tar if one.name.endswith("/large")), tar.getmembers()[-2]
     for length in (0, large.offset_data + 100, last.offset):
         (other / "cut.tar").write_bytes(data[:length])
         assert "Nothing was imported: cut.tar is cut short" in other.sis("import", "cut.tar", status=1)
+    for packed, damaged in ((b"xxxx", b"xxyx"), (b'"succeeded"', b'"sucseeded"')):
+        (other / "damaged.tar").write_bytes(data.replace(packed, damaged, 1))
+        assert "(not as it was packed: " in other.sis("import", "damaged.tar", status=1)
     limited = ["prlimit", "--fsize=100000", SIS]
     assert "Free some space" in other.sis("import", source / "all.tar", command=limited, status=1)
     assert os.listdir(other / "work") == []
@@ -149,7 +167,7 @@ def test_a_member_that_an_export_would_not_hold_is_refused(source, other, tmp_pa
             stray = tarfile.TarInfo(name)
             stray.type, stray.linkname = kind, target
             bad.addfile(stray, io.BytesIO())
-            bad.addfile(end, io.BytesIO())
+            bad.addfile(end, good.extractfile(end))
         assert "is not as `sis export` writes it" in other.sis("import", "bad.tar", status=1)
     assert os.listdir(other / "work") == [] and not list(tmp_path.rglob("stray"))
 
