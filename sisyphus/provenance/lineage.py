@@ -178,6 +178,8 @@ def _gaps(runs: list[Run]) -> Iterator[str]:
     if bare := [run for run in runs if run.attempt is not None and run.method is None]:
         which = "it" if len(bare) == len(runs) else f"{len(bare)} of its {len(runs)} runs"
         yield _BY_AN_EARLIER_RELEASE.format(which)
+    if any(run.method and not run.snapshot and run.git is None for run in runs):
+        yield "The commit is missing for a run that has just started, or that was ended before git had answered."
     if any(run.snapshot and run.git is None for run in runs):
         yield "Its snapshot was taken by an earlier release of Uphill, which recorded no uncommitted diff."
 

@@ -2,17 +2,21 @@
 
 The task's own process does it, since only that knows what it has loaded after a wait in the queue. Asking git takes
 longer than a trivial task, so such tasks share an answer for a moment, while none of the files near their code changes.
+A script has yet to load its code, so git is asked while it starts.
 """
 
 import contextlib
+import functools
+import itertools
 import json
 import os
 import re
 import shlex
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from sisyphus import __version__
@@ -20,6 +24,7 @@ from sisyphus import global_settings as gs
 from sisyphus.base import filesystem, masking
 from sisyphus.base.process import host_name
 from sisyphus.base.settings_files import PRIVATE
+from sisyphus.identity import content
 from sisyphus.job import Job
 from sisyphus.model import frozen_code
 from sisyphus.model.task_context import TaskContext
@@ -27,7 +32,7 @@ from sisyphus.model.traits import traits_of
 from sisyphus.provenance.repositories import git_state, root_of
 from sisyphus.store import run_records
 from sisyphus.store.job_folder import folder_of
-from sisyphus.store.run_records import Git, Journal, Python, Ran
+from sisyphus.store.run_records import Environment, Git, Journal, Python, Ran
 from sisyphus.store.task_files import TaskFiles
 
 _SHARED_FOR_S = 1
@@ -38,6 +43,7 @@ _DISTRIBUTION = re.compile(r"([^-]+)(?:-([^-]+))?.*\.(?:dist|egg)-info")
 _DESCRIBE_YOURSELF = "import json, sys; print(json.dumps([sys.executable, sys.version.split()[0], sys.path]))"
 
 _frozen: dict[tuple[str, ...], Git] = {}
+_asking: list[threading.Thread] = []
 
 
 def begin(job: Job, files: TaskFiles, context: TaskContext) -> None:
@@ -46,15 +52,36 @@ def begin(job: Job, files: TaskFiles, context: TaskContext) -> None:
     if context.node_rank != 0:
         return
     with contextlib.suppress(OSError):  # the task may succeed all the same
-        frozen = frozen_code.active
-        if frozen is None:
+        frozen, scripts = frozen_code.active, traits_of(job).scripts()
+        if frozen is None and not scripts:
             git, python = _recent_or_new(job, files.job_folder)
         else:
-            git, python = frozen.git, run_records.keep(_own_python(), files.job_folder)
+            git, python = frozen and frozen.git, run_records.keep(_own_python(), files.job_folder)
         method = f"{type(job).__module__}.{type(job).__qualname__}.{files.task_name}"
         name = f"{run_records.RAN}.{os.path.basename(context.board).partition('.')[2]}"
         ran = Ran(__version__, method, frozen and frozen.name, git, [python])
         Journal.current = Journal(f"{files.records_folder}/{name}", files.job_folder, ran, job._sis_environment.passed)
+        if frozen is None and scripts:
+            _meanwhile(Journal.current, _git_question(job, _code_of(job)))
+
+
+@contextlib.contextmanager
+def completed() -> Iterator[None]:
+    """Around the task, which may end before the answers have come."""
+    try:
+        yield
+    finally:
+        while _asking:
+            _asking.pop().join()
+
+
+def _meanwhile(journal: Journal, ask: Callable[[], Environment]) -> None:
+    def note() -> None:
+        with contextlib.suppress(OSError, ValueError, IndexError, subprocess.SubprocessError):  # its run will say why
+            journal.note(ask())
+
+    _asking.append(threading.Thread(target=note, name="provenance"))
+    _asking[-1].start()
 
 
 def note_processes(commands: Sequence[tuple[Sequence[str], Mapping[str, str]]], python: str | None) -> None:
@@ -65,11 +92,9 @@ def note_processes(commands: Sequence[tuple[Sequence[str], Mapping[str, str]]], 
         argv[0]: env for argv, env in commands if argv[0] == python or _PYTHON.fullmatch(os.path.basename(argv[0]))
     }
     others.pop(sys.executable, None)
-    pythons = []
+    journal.add(shlex.join(masking.masked_command(argv)) for argv, _ in commands)
     for executable, env in others.items():
-        with contextlib.suppress(OSError, ValueError, IndexError, subprocess.SubprocessError):  # its run will say why
-            pythons.append(run_records.keep(_other_python(executable, env), journal.job_folder))
-    journal.add((shlex.join(masking.masked_command(argv)) for argv, _ in commands), pythons)
+        _meanwhile(journal, functools.partial(_other_python, executable, env))
 
 
 def freeze(job: Job, snapshot: str) -> str:
@@ -77,29 +102,28 @@ def freeze(job: Job, snapshot: str) -> str:
     code = _code_of(job)
     key = (snapshot, *code)
     if key not in _frozen:
-        _frozen[key] = _git_state(job, [*code, *_neighbours(code)])
+        _frozen[key] = _git_question(job, code)()
     filesystem.make_folder(f"{folder_of(job).path}/{PRIVATE}")
     return run_records.keep(_frozen[key], folder_of(job).path)
 
 
 def _recent_or_new(job: Job, job_folder: str) -> tuple[str | None, str]:
     """The keys of the code and of this Python, both attached to the job."""
-    code, scripts = _code_of(job), traits_of(job).scripts()
+    code = _code_of(job)
     shared, subject = run_records.shared_folder(), repr([gs.BASE_DIR, sys.executable, sys.path, code, len(sys.modules)])
     path, recent = f"{shared}/recent.{host_name()}.{os.getuid()}", dict[str, Any]()
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
         with open(path, "rb") as file:
             recent = {name: one for name, one in json.load(file).items() if 0 <= time.time() - one[0] < _SHARED_FOR_S}
         _, versions, git, python = recent[subject]
-        if not scripts and versions == _versions(versions):  # nobody knows yet what a script will import
+        if versions == _versions(versions):
             run_records.attach(git, shared, job_folder)
             run_records.attach(python, shared, job_folder)
             return git, python
-    neighbours = _neighbours(code)
     heads = [f"{root}/.git/logs/HEAD" for root in set(map(root_of, [gs.BASE_DIR, *code])) if root]
     installed = [folder for folder in sys.path if folder.endswith("-packages")]
-    versions = _versions([*code, *neighbours[:_MOST_NEIGHBOURS_WATCHED], *heads, *installed])
-    git = run_records.keep(_git_state(job, [*code, *neighbours]), job_folder)
+    versions = _versions([*code, *_neighbours(code)[:_MOST_NEIGHBOURS_WATCHED], *heads, *installed])
+    git = run_records.keep(_git_question(job, code)(), job_folder)
     python = run_records.keep(_own_python(), job_folder)
     with contextlib.suppress(OSError):
         recent[subject] = [time.time(), versions, git, python]
@@ -135,11 +159,21 @@ def _neighbours(code: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _git_state(job: Job, files: Collection[str]) -> Git:
+def _git_question(job: Job, code: Collection[str]) -> Callable[[], Git]:
+    """Another thread may put it, while the task changes its variables and modules."""
     variables = job._sis_environment
     given = (variables.set_vars | variables.set_vars_verbatim).items()
     literals = [value for name, value in given if isinstance(value, str) and masking.looks_secret(name)]
-    return git_state(files, [*literals, *run_records.secret_values(variables.passed)])
+    secrets, env = [*literals, *run_records.secret_values(variables.passed)], dict(os.environ)
+    files, scripts = [*code, *_neighbours(code)], traits_of(job).scripts()
+    return lambda: git_state([*files, *_imported_by(scripts)], secrets, env)
+
+
+def _imported_by(scripts: Iterable[str]) -> Iterator[str]:
+    """From their own folders, or from the top of the setup, which scripts in a subfolder often put on their path."""
+    for script, home in itertools.product(scripts, (None, gs.BASE_DIR)):
+        with contextlib.suppress(OSError, SyntaxError):  # it may be in another language
+            yield from content.code_files(script, home)
 
 
 def _own_python() -> Python:

@@ -3,7 +3,7 @@
 import os
 import re
 import subprocess
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from sisyphus import global_settings as gs
 from sisyphus.base import masking, settings_files
@@ -12,17 +12,18 @@ from sisyphus.store.run_records import Git, Repository
 _TIMEOUT_S = 10
 _LONGEST_DIFF = 1 << 20
 _PLAIN_DIFF = ("--no-color", "--no-ext-diff", "--no-textconv", "--no-renames", "--src-prefix=a/", "--dst-prefix=b/")
+_BINARY = re.compile(r"^Binary files ", re.MULTILINE)
 _HOLDS_SECRETS = re.compile(r"settings.*\.py|\.env.*|\.netrc|.*\.(env|pem|key)|.*(secret|credential).*", re.IGNORECASE)
 
 
-def git_state(files: Collection[str], secrets: Collection[str]) -> Git:
+def git_state(files: Collection[str], secrets: Collection[str], env: Mapping[str, str]) -> Git:
     """Of the setup's repository and those of `files`. Those of `files` that git does not know count as new."""
     real = sorted(set(map(os.path.realpath, files)))
     roots = {folder: root_of(folder) for folder in {os.path.realpath(gs.BASE_DIR), *map(os.path.dirname, real)}}
     found = []
     for root in sorted(set(filter(None, roots.values()))):
         inside = [os.path.relpath(file, root) for file in real if roots[os.path.dirname(file)] == root]
-        found.append(_state_of(root, inside, secrets))
+        found.append(_state_of(root, inside, secrets, env))
     return Git(found)
 
 
@@ -34,16 +35,16 @@ def root_of(folder: str) -> str | None:
     return folder
 
 
-def _state_of(root: str, files: list[str], secrets: Collection[str]) -> Repository:
+def _state_of(root: str, files: list[str], secrets: Collection[str], env: Mapping[str, str]) -> Repository:
     setup = os.path.realpath(gs.BASE_DIR)
     name = os.path.relpath(root, setup) if f"{root}/".startswith(f"{setup}/") else root
     commit = None
     try:
-        commit = _git(root, "rev-parse", "--revs-only", "HEAD").strip() or None
+        commit = _git(root, env, "rev-parse", "--revs-only", "HEAD").strip() or None
         if commit is None:
             return Repository(name, None, error="it has no commit yet")
-        changes = list(_by_file(_git(root, "diff", *_PLAIN_DIFF, commit, "--")))
-        unknown = _git(root, "ls-files", "-z", "--others", "--exclude-standard", "--", *files) if files else ""
+        changes = list(_by_file(_git(root, env, "diff", *_PLAIN_DIFF, commit, "--")))
+        unknown = _git(root, env, "ls-files", "-z", "--others", "--exclude-standard", "--", *files) if files else ""
         changes += [(file, _as_new(root, file)) for file in unknown.split("\0") if file]
     except subprocess.CalledProcessError as error:
         return Repository(name, commit, error=error.stderr.decode(errors="replace").partition("\n")[0])
@@ -56,6 +57,8 @@ def _state_of(root: str, files: list[str], secrets: Collection[str]) -> Reposito
     for file, change in changes:
         if _HOLDS_SECRETS.fullmatch(os.path.basename(file)) or os.path.join(root, file) in settings:
             left_out.append(f"{file} (it may hold secrets)")
+        elif _BINARY.search(change):  # for which `git apply` would refuse the whole diff
+            left_out.append(f"{file} (it is binary)")
         elif len(diff) + len(change) > _LONGEST_DIFF:
             left_out.append(f"{file} (the diff would be too long)")
         else:
@@ -63,10 +66,10 @@ def _state_of(root: str, files: list[str], secrets: Collection[str]) -> Reposito
     return Repository(name, commit, diff, left_out)
 
 
-def _git(root: str, *arguments: str) -> str:
+def _git(root: str, env: Mapping[str, str], *arguments: str) -> str:
     command = ["git", "--no-optional-locks", "--literal-pathspecs", "-c", "core.quotePath=false", "-C", root]
     done = subprocess.run(
-        [*command, *arguments], stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_S, check=True
+        [*command, *arguments], env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT_S, check=True
     )
     return done.stdout.decode(errors="replace")
 

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import os
 import re
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -105,22 +106,31 @@ class Journal:
     current: "Journal | None" = None
 
     def __init__(self, path: str, job_folder: str, ran: Ran, secret_names: Iterable[str]) -> None:
-        self.job_folder = job_folder
+        self._job_folder, self._lock = job_folder, threading.Lock()
         self._path, self._ran, self._secret_names = path, ran, secret_names
         self._pid = os.getpid()
         self._write()
 
-    def add(self, commands: Iterable[str], pythons: Iterable[str] = ()) -> None:
-        ran = self._ran
-        if len(ran.commands) > _MOST_COMMANDS or os.getpid() != self._pid:
+    def add(self, commands: Iterable[str]) -> None:
+        if len(self._ran.commands) > _MOST_COMMANDS or os.getpid() != self._pid:
             return
         secrets = secret_values(self._secret_names)
-        new = (masking.masked_source(command, secrets)[:_LONGEST_COMMAND] for command in commands)
-        known = list(dict.fromkeys([*ran.commands, *new]))
-        if len(known) > _MOST_COMMANDS:
-            known[_MOST_COMMANDS:] = ["# Further commands are only in the log."]
-        self._ran = ran._replace(commands=known, pythons=list(dict.fromkeys([*ran.pythons, *pythons])))
-        if self._ran != ran:
+        new = [masking.masked_source(command, secrets)[:_LONGEST_COMMAND] for command in commands]
+        with self._lock:
+            known = list(dict.fromkeys([*self._ran.commands, *new]))
+            if len(known) > _MOST_COMMANDS:
+                known[_MOST_COMMANDS:] = ["# Further commands are only in the log."]
+            if known != self._ran.commands:
+                self._ran = self._ran._replace(commands=known)
+                self._write()
+
+    def note(self, environment: Environment) -> None:
+        key = keep(environment, self._job_folder)
+        with self._lock:
+            if isinstance(environment, Git):
+                self._ran = self._ran._replace(git=key)
+            elif key not in self._ran.pythons:
+                self._ran = self._ran._replace(pythons=[*self._ran.pythons, key])
             self._write()
 
     def _write(self) -> None:

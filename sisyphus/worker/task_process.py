@@ -196,7 +196,7 @@ def _run(assignment: Assignment, engine: EngineBase, engine_name: str, log: str 
     work = JobFolder(files.job_folder).work
     filesystem.make_folder(work)
     os.chdir(work)
-    with task_sources.recorded(job, files):
+    with task_sources.recorded(job, files), recording.completed():
         for args in calls_of(task, files.task_id):
             if debug is None:
                 getattr(job, files.task_name)(*args)

@@ -3,6 +3,7 @@
 import importlib.metadata
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -15,13 +16,16 @@ from support.training_lab import prepare
 
 from sisyphus.base.masking import masked_source
 
+GIT = shutil.which("git")
 SECRET = "s3cr3t-0123456789"
 
 
 def test_it_tells_what_made_a_file_after_clean_up_and_without_the_config(setup):
     two_steps(setup, "self.sh('true ' + os.environ['HUB'])")
     append(setup, "config.py", "    b.pass_env('HUB')")
+    setup.write("figure.png", "\0")
     commit = commit_all(setup)
+    append(setup, "figure.png", "redrawn")
     append(setup, "recipe/lab.py", "# edited")
     append(setup, "settings.py", f"HOOK = 'https://example.org/{SECRET[::-1]}'")
     setup.write("recipe/new.py", "without = 'a line break'")
@@ -40,7 +44,7 @@ def test_it_tells_what_made_a_file_after_clean_up_and_without_the_config(setup):
     assert (python["executable"], python["version"]) == (sys.executable, platform.python_version())
     assert python["packages"]["pytest-timeout"] == importlib.metadata.version("pytest-timeout")
     assert code["repositories"][0]["commit"] == commit
-    assert code["repositories"][0]["left_out"] == ["settings.py (it may hold secrets)"]
+    assert code["repositories"][0]["left_out"] == ["figure.png (it is binary)", "settings.py (it may hold secrets)"]
     assert os.path.samefile(*(setup / f"alias/{job}/.uphill/{run['git']}.json" for job in "ab"))
 
     text = setup.sis("provenance", b["id"].rpartition("/")[2])
@@ -74,6 +78,22 @@ def test_the_code_is_that_which_ran_though_it_was_edited_in_the_queue(setup, fro
     first, second = (diff_of(answer(setup, "provenance", name)) for name in setup.runs())
     assert "+# before" in first and "+# before" in second and "queued" not in first
     assert ("+# while queued" in second) is not frozen
+
+
+def test_a_script_does_not_wait_for_git_and_its_untracked_packages_count_as_new(setup):
+    slow = setup.write("bin/git", f'#!/bin/sh\nuntil [ -e {setup.path}/go ]; do sleep 0.05; done\nexec {GIT} "$@"\n')
+    slow.chmod(0o755)
+    setup.write("run/train.py", f"import sys\nsys.path.append({str(setup.path)!r})\nimport nets.deep, shared.loss\n")
+    append(setup, "run/train.py", f"open({str(setup / 'go')!r}, 'w')")
+    setup.config(
+        "from sisyphus.jobs import TrainingJob\ntk.register_output('out', TrainingJob('run/train.py').out_dir)"
+    )
+    commit_all(setup)
+    for name in ("run/nets/deep.py", "shared/loss.py", "run/nets/unused.py"):
+        setup.write(name, "SIZE = 1\n")
+    setup.manager(env={"PATH": f"{slow.parent}:{os.environ['PATH']}"})
+    diff = diff_of(answer(setup, "provenance", "output/out"))
+    assert "+++ b/run/nets/deep.py" in diff and "+++ b/shared/loss.py" in diff and "unused" not in diff
 
 
 @pytest.fixture
