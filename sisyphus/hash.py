@@ -8,7 +8,6 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from sisyphus.identity.hooks import has
 from sisyphus.identity.object_state import Unhashable, hides_state, public_name, remedy_for, state_of
 
 __all__ = ["get_object_state", "int_hash", "md5", "short_hash", "sis_hash_helper"]
@@ -164,7 +163,7 @@ def _quickly(obj: Any, around: list[Any]) -> str:
         text = f"({', '.join(fields)})"
         if len(text) > _LONGEST_RECORD:
             text = _fold_text(text)
-    elif (tag := _wholly_seen.get(kind)) and not (isinstance(obj, _NOT_BY_STATE) or has(obj, "_sis_hash")):
+    elif (tag := _wholly_seen.get(kind)) and not (isinstance(obj, _NOT_BY_STATE) or hasattr(obj, "_sis_hash")):
         _others_met += 1
         text = _fold_text(f"({tag}, {_quickly(get_object_state(obj), around)})")
     else:

@@ -7,7 +7,7 @@ from collections import OrderedDict, defaultdict
 from typing import Any
 
 from sisyphus import global_settings as gs
-from sisyphus.identity.hooks import has, is_simple, overrides
+from sisyphus.identity.hooks import is_simple, overrides
 from sisyphus.identity.object_state import ATOMS
 from sisyphus.job_path import Path
 
@@ -65,7 +65,7 @@ class ArgumentCopy:
 
     def _of_object(self, value: Any) -> Any:
         kind: type = type(value)
-        if has(value, "__deepcopy__") or not _is_copied_by_attributes(kind):
+        if hasattr(value, "__deepcopy__") or not _is_copied_by_attributes(kind):
             return copy.deepcopy(value, self.memo)
         twin: Any = object.__new__(kind)
         self.memo[id(value)] = twin

@@ -14,7 +14,7 @@ from typing import Any
 
 from sisyphus.base.errors import UserTypeError
 from sisyphus.base.old_names import name_in_ids
-from sisyphus.identity.hooks import ABSENT, definition, overrides, refuses, slot_names
+from sisyphus.identity.hooks import ABSENT, definition, overrides, slot_names
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 ATOMS = SCALARS - {str}  # these cannot name a file either
@@ -22,7 +22,6 @@ _PLAIN = (int, float, bool, str, complex, list, tuple, set, frozenset, dict)
 _NAMED = (types.FunctionType, type)
 _UNBOUND_BUILTINS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _BOUND_BUILTINS = (types.BuiltinFunctionType, types.MethodWrapperType)
-_NEW_ARGS = ("__getnewargs_ex__", "__getnewargs__")
 _DEFAULT_GETSTATE = getattr(object, "__getstate__", None)  # exists since Python 3.11, and must not count
 # They pickle in a way of their own, but save no more than their state.
 _WHOLLY_SEEN = (
@@ -49,9 +48,6 @@ class Unhashable(UserTypeError):
 
 
 def state_of(obj: Any) -> Any:
-    kind: type = type(obj)
-    if _has_only_own_state(kind) and obj.__dict__.keys().isdisjoint(_NEW_ARGS):
-        return _own_state(obj)
     if obj is None or type(obj) in _PLAIN:
         return obj
     if isinstance(obj, _NAMED):
@@ -78,12 +74,6 @@ def state_of(obj: Any) -> Any:
     if isinstance(obj, enum.Enum):
         state = {key: value for key, value in state.items() if key != "_sort_order_"}  # added by Python 3.11
     return state if new_args is None else (new_args, state)
-
-
-@functools.cache
-def _has_only_own_state(kind: type) -> bool:
-    """For the trees of configs that make a node for any name they are asked for, such as i6_core's RasrConfig."""
-    return refuses(kind, *_NEW_ARGS) and not overrides(kind, *_NEW_ARGS)
 
 
 def hides_state(obj: Any) -> bool:
@@ -147,7 +137,7 @@ def public_name(obj: Any) -> tuple[str, str]:
 
 
 def _new_args(obj: Any) -> Any:
-    for name in _NEW_ARGS:
+    for name in ("__getnewargs_ex__", "__getnewargs__"):
         if hasattr(obj, name):
             return getattr(obj, name)()
     return None

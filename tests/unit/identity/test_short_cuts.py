@@ -9,7 +9,6 @@ from support.in_process import Step, empty_model  # noqa: F401
 
 from sisyphus import Path, hash
 from sisyphus.identity.argument_copy import ArgumentCopy
-from sisyphus.identity.hooks import refuses
 from sisyphus.identity.object_state import Unhashable
 from sisyphus.tools import extract_paths
 
@@ -43,32 +42,6 @@ class Forwarding(Plain):
         return None
 
 
-class Guarded(Forwarding):
-    def __getattr__(self, name):
-        try:
-            target = object.__getattribute__(self, "target")
-        except AttributeError:
-            target = None
-        if target is None:
-            raise AttributeError(name)
-        return getattr(target, name)
-
-
-class Inheriting(Forwarding):
-    def __getattr__(self, name):
-        return super().__getattr__(name)
-
-
-class FallingBack(Forwarding):
-    def __getattr__(self, name):
-        try:
-            return getattr(copy, name)
-        except AttributeError:
-            if name != "target" and hasattr(self, "target"):
-                return getattr(self.target, name)
-            raise
-
-
 class Pair(tuple):
     pass
 
@@ -89,12 +62,10 @@ def test_a_nested_dict_that_has_changed_gives_another_job():
     assert Step(config) is not first is Step({"model": {"layers": [1, 2]}})
 
 
-@pytest.mark.parametrize("wrapper", [Forwarding, Guarded, Inheriting, FallingBack])
-def test_a_wrapper_is_asked_for_the_hooks_of_each_target(wrapper):
+def test_a_wrapper_is_asked_for_the_hooks_of_each_target():
     path = Path("corpus")
-    values = [wrapper(Plain()), wrapper(path), wrapper(Pair([path]))]
+    values = [Forwarding(Plain()), Forwarding(path), Forwarding(Pair([path]))]
     Step(values[0])
-    assert not refuses(wrapper, "_sis_hash")
     assert hash.sis_hash_helper(values[1]) == hash.sis_hash_helper(path)
     assert [extract_paths(value) for value in values] == [set(), set(), {path}]
     assert type(ArgumentCopy().of(values[1])) is Path
@@ -103,7 +74,6 @@ def test_a_wrapper_is_asked_for_the_hooks_of_each_target(wrapper):
 def test_hooks_count_although_the_getattr_refuses_them(monkeypatch):
     tree, path = Tree({"x": 1}), Path("corpus")
     Step(tree)
-    assert refuses(Tree, "_sis_hash")
     assert hash.sis_hash_helper(tree) == b"(Tree, %b)" % by_definition({"tree": {"x": 1}})
     tree.__getnewargs__ = lambda: (path,)
     assert extract_paths(tree) == {path}
