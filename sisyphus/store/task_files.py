@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from sisyphus.base import copies, filesystem, versioned_json
@@ -153,10 +153,30 @@ class TaskFiles:
         if fresh and any(attempt.claim for attempt in attempts):
             filesystem.refresh(self.job_folder)
         names = filesystem.glance(self.job_folder)
-        if any(self.name(kind) not in names for kind in _due_files(last, isinstance(names, filesystem.LookUps))):
+        is_crowded = isinstance(names, filesystem.LookUps)
+        due = self._implied_by(attempts) if is_crowded else [self.name(marker)] if marker is not None else []
+        if any(name not in names for name in due):
             filesystem.refresh(self.job_folder)  # a stale cache must not pass for a file deleted by hand
             names = filesystem.listing(self.job_folder)
         return self.history_from(names, submissions_of(self.job_folder, self.task_name, names, self.task_id), attempts)
+
+    def _implied_by(self, attempts: Sequence[Attempt]) -> Iterator[str]:
+        """The files that should be in the job's folder, unless the user has deleted them."""
+        if not attempts or (last := attempts[-1]).reopened:
+            return
+        if last.verdict is not None and last.verdict.marker is not None:
+            yield self.name(last.verdict.marker)
+        if last.stopped:
+            yield self.name(STOPPED)
+        ran = [attempt for attempt in attempts if attempt.claim is not None and attempt.claim.allocation]
+        if ran:
+            yield self.name("log")
+        failed = [one for one in ran if one.verdict is not None and one.verdict.marker == ERROR and not one.reopened]
+        if failed and failed[-1] is ran[-1]:  # the next worker will set that try aside
+            failed.pop()
+            yield self.name(ERROR)
+        for number in range(len(failed)):
+            yield os.path.basename(self._failed_log(number + 1))
 
     def refresh_records(self) -> None:
         filesystem.refresh(self.records_folder)
@@ -371,18 +391,6 @@ class TaskFiles:
 
     def _failed_log(self, number: int) -> str:
         return f"{self.log}.error.{number:02d}"
-
-
-def _due_files(last: Attempt | None, is_crowded: bool) -> list[str]:
-    """What the records say is in the job's folder. A crowded one is not listed, so more of it needs this check."""
-    if last is None or (is_crowded and last.reopened):
-        return []
-    due = [last.verdict.marker] if last.verdict is not None and last.verdict.marker is not None else []
-    if is_crowded and last.claim is not None and last.claim.allocation:
-        due.append("log")
-    if is_crowded and last.stopped:
-        due.append(STOPPED)
-    return due
 
 
 def attempt_numbers(names: Iterable[str]) -> list[int]:

@@ -21,7 +21,7 @@ import sisyphus.engine
 from simulation.filesystem import ROOT, short
 from simulation.kernel import EPOCH
 from sisyphus import global_settings as gs
-from sisyphus.base import notices
+from sisyphus.base import filesystem, notices
 from sisyphus.base.process import _pid_space, host_name
 from sisyphus.base.process import _start_time as real_start_time
 from sisyphus.engines.batch import queue
@@ -33,7 +33,9 @@ _CHANGES = ("mkdir", "unlink", "remove", "rmdir")
 _CHANGES_OF_THE_SECOND_PATH = ("link", "symlink", "rename", "replace")
 _NOT_SIMULATED = ("utime", "chmod", "truncate", "statvfs")
 _READ_WEIGHT, _WRITE_WEIGHT, _LINK_WEIGHT = 0.3, 2, 10  # faults seek out the calls that matter
+_NAMES_OF_A_NEW_JOB = 9
 
+_real_glance = filesystem.glance
 _open_files = {}
 _descriptors = itertools.count(1 << 20)
 
@@ -158,6 +160,14 @@ def _scan(path):
     return contextlib.nullcontext(SimpleNamespace(name=name) for name in os.listdir(path))
 
 
+def _glance(folder, most=filesystem.CROWDED):
+    """In some seeds, the folder of a job that has run stands for that of a large array."""
+    is_of_job = folder.count(".") == 1 and "uphill" not in folder
+    if world.has_crowded_folders and is_of_job and most == filesystem.CROWDED:
+        most = _NAMES_OF_A_NEW_JOB
+    return _real_glance(folder, most)
+
+
 def _install_files():
     for names, weight in ((_READS, _READ_WEIGHT), (_CHANGES, _WRITE_WEIGHT)):
         for name in names:
@@ -268,6 +278,7 @@ def install():
     for name in ("info", "warning", "error"):
         _divert(logging, name, _log)
     logging.disable()
+    replace_everywhere(_real_glance, _glance)
     replace_everywhere(host_name, lambda: world.kernel.process.host.name)
     replace_everywhere(_pid_space, lambda: "")
     replace_everywhere(real_start_time, _start_time)

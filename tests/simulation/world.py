@@ -38,6 +38,7 @@ class World:
         self.nodes = [self._host(f"node{number}") for number in range(2)]
         self.plans = recipe.draw_plans(random, self.engine_kind, is_long=self.faults.focus == "workers that live on")
         self.runs, self.workers = {}, []
+        self.has_crowded_folders = seed % 4 == 1
         self._managers = random.choice([1, 2, 2, 3])
         gs.WAIT_PERIOD_BETWEEN_CHECKS = random.choice([10, 30])
         gs.JOB_AUTO_CLEANUP, gs.JOB_CLEANER_INTERVAL = random.random() < 0.2, 10
