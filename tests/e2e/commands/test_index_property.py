@@ -148,7 +148,7 @@ def test_the_index_follows_a_sweep_and_the_evaluation_of_checkpoints(setup):
     setup.write("wait.a.4")
     manager = setup.start_manager()
     wait_until(lambda: "a 4" in setup.runs() and any(setup.path.glob("work/lab/*/finished")))
-    wait_until(lambda: not (answer := ask(setup, "status")).has_loaded and "step 4/9" in answer.out)
+    wait_until(lambda: not (answer := ask(setup, "status")).has_loaded and "running  a" in answer.out)
     (setup / "wait.a.4").unlink()
     manager.wait()
     table = ["table", "--json", "--metric", "loss", "TrainingJob|Sweep|SelectBest"]
