@@ -130,7 +130,8 @@ def load_configs(options: argparse.Namespace, all_arguments: bool = False) -> No
     """And has the index saved. With `all_arguments` that holds the arguments of every job, however many there are."""
     from sisyphus.index import index_file, saving
 
-    with saving.saved_afterwards(index_file.path_for([*options.config, *options.configs]), all_arguments):
+    path = index_file.path_for([*options.config, *options.configs])
+    with saving.saved_afterwards(path, "reload" in options, all_arguments):
         load_configs_only(options)
 
 

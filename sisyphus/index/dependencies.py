@@ -23,7 +23,7 @@ _DEEPEST_VALUE = 6
 Question = tuple[Any, ...]  # the name of a probe, then its arguments
 
 
-def _version(path: str) -> list[int] | None:
+def _version(path: str) -> list[int]:
     status = os.stat(path)
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 

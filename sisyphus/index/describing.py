@@ -30,7 +30,7 @@ from sisyphus.views.plan import chosen_variables
 from sisyphus.views.snapshot import Overview
 from sisyphus.views.survey import markers
 
-_BYTES_OF_ARGUMENTS = 1 << 19  # recording them all would take as long as the load
+_BYTES_OF_ARGUMENTS = 1 << 18  # recording them all would take as long as the load
 _SHORTEST_SECRET = 4  # a shorter value is found in any text
 _METHODS = {name for name, value in vars(Job).items() if callable(value) and not name.startswith("__")} | {"__repr__"}
 _METHODS -= {"tasks", "update", "_sis_update_possible", "_sis_id", "get_aliases"}  # what they give is saved

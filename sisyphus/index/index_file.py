@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from sisyphus import __version__
 from sisyphus import global_settings as gs
 from sisyphus.base import filesystem
-from sisyphus.base.settings_files import private_folder
+from sisyphus.base.settings_files import private_folder, work_dir_path
 from sisyphus.index.dependencies import Dependencies
 
 _FORMAT = 1
@@ -32,6 +32,11 @@ def path_for(configs: Sequence[str]) -> str:
     default = gs.CONFIG_FILE_DEFAULT if os.path.isfile(gs.CONFIG_FILE_DEFAULT) else gs.CONFIG_FUNCTION_DEFAULT
     key = ascii([_FORMAT, __version__, sys.executable, os.getcwd(), list(configs) or [default]])
     return private_folder(f"index/{os.getuid()}.{hashlib.sha256(key.encode()).hexdigest()[:16]}")
+
+
+def can_write(path: str) -> bool:
+    folders = (os.path.dirname(path), os.path.dirname(os.path.dirname(path)), work_dir_path())
+    return os.access(next(filter(os.path.exists, folders), work_dir_path()), os.W_OK | os.X_OK)
 
 
 def line_of(value: Any) -> bytes:

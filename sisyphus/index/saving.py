@@ -5,6 +5,7 @@ memory to itself and lets them change nothing else.
 """
 
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -16,16 +17,22 @@ from collections.abc import Iterator
 from sisyphus.base.errors import describe_exception
 from sisyphus.index import index_file
 from sisyphus.index.recorder import Recorder
+from sisyphus.job import created_jobs
 
 _LEAST_PATIENCE_S = 10
 _PATIENCE = 3  # times as long as the load took
+_MOST_JOBS_WAITED_FOR = 500  # that takes a few hundredths of a second
 
 _waiting: list[threading.Thread] = []
 
 
 @contextlib.contextmanager
-def saved_afterwards(path: str, all_arguments: bool = False) -> Iterator[None]:
-    """Around the loading of the configs."""
+def saved_afterwards(path: str, is_reader: bool, all_arguments: bool) -> Iterator[None]:
+    """Around the loading of the configs. A reader waits for it however large it is, since more are likely to follow."""
+    if not index_file.can_write(path):
+        logging.debug("No index is saved: %s cannot be written.", path)
+        yield
+        return
     recorder, began = Recorder(), time.monotonic()
     with recorder.recording():
         try:
@@ -39,12 +46,14 @@ def saved_afterwards(path: str, all_arguments: bool = False) -> Iterator[None]:
             if (child := os.fork()) == 0:
                 recorder.obstacle = obstacle  # this fork is not the config's
                 _be_the_child(path, recorder, all_arguments, time.monotonic() - began)
-            _waiting.append(threading.Thread(target=_reap, args=[child], name="index", daemon=True))
-            _waiting[-1].start()
+            reaper = threading.Thread(target=_reap, args=[child], name="index", daemon=True)
+            reaper.start()
+            if is_reader or len(created_jobs) <= _MOST_JOBS_WAITED_FOR:
+                _waiting.append(reaper)
 
 
 def wait() -> None:
-    """So that no process outlasts its command, and the next command finds the index."""
+    """At the end of a command, so that the next one finds the index."""
     while _waiting:
         _waiting.pop().join()
 
@@ -56,6 +65,7 @@ def _reap(child: int) -> None:
 
 def _be_the_child(path: str, recorder: Recorder, all_arguments: bool, load_s: float) -> None:
     try:
+        gc.disable()
         for number in (signal.SIGALRM, signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)
         signal.setitimer(signal.ITIMER_REAL, _LEAST_PATIENCE_S + _PATIENCE * load_s)
