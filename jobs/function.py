@@ -23,6 +23,7 @@ from sisyphus.identity.object_state import SCALARS, Unhashable
 from sisyphus.identity.path_search import find_paths
 from sisyphus.job import Job, JobSingleton
 from sisyphus.job_path import Path
+from sisyphus.model.environment import warn_of_secret_arguments
 from sisyphus.store.records import Rqmt
 from sisyphus.task import Task
 
@@ -31,6 +32,14 @@ _R = TypeVar("_R", covariant=True)
 
 _OUT_DIR = "out_dir"
 _AT_THE_TOP = "Define it with `def` at the top level of a recipe module"
+_INSTEAD_OF_RETURNING: list[tuple[Any, str]] = [
+    (pathlib.PurePath, 'Return nothing: other jobs take a file of out_dir as job.out_dir.join_right("name").'),
+    (Job, "Only a config can add jobs. To call another function job here, call its .function."),
+    (
+        object,
+        "Return numbers, strings, lists and dicts, as .item() and .tolist() give, and write the rest into out_dir.",
+    ),
+]
 
 
 class Default(enum.Enum):
@@ -120,6 +129,7 @@ class FunctionJob(Job, metaclass=_FunctionJobClass):
     def __init__(self) -> None:
         parameters = self._sis_parameters
         self._arguments = self._sis_kwargs  # as an attribute, so that the paths among defaults are inputs too
+        warn_of_secret_arguments(self._arguments, type(self).__name__)
         # The names of the two outputs are in the ids of the jobs that take them.
         self.out = self.output_var("result")
         if parameters.has_out_dir:
@@ -172,6 +182,8 @@ class FunctionJob(Job, metaclass=_FunctionJobClass):
         return call
 
     def _store(self, result: Any) -> None:
+        with contextlib.suppress(RecursionError):  # which the variable puts into words
+            result = _plain(result)
         try:
             self.out.set(result)
         except UserTypeError as error:
@@ -180,10 +192,19 @@ class FunctionJob(Job, metaclass=_FunctionJobClass):
                 file = pathlib.Path(self._sis_path("result.pickle", abspath=True))
                 file.write_bytes(pickle.dumps(result))
                 kept = f" The value is kept in {file}."
+            remedy = next(text for kind, text in _INSTEAD_OF_RETURNING if isinstance(result, kind))
             raise UserTypeError(
-                f"The result of {type(self).__name__}() cannot be stored: {error.__context__}. Return numbers, "
-                f"strings, lists and dicts, as .item() and .tolist() give, and write the rest into out_dir.{kept}"
+                f"The result of {type(self).__name__}() cannot be stored: {error.__context__}. {remedy}{kept}"
             ) from None
+
+
+def _plain(result: Any) -> Any:
+    """A Counter, a defaultdict or a named tuple is stored as the dict or tuple that it is."""
+    if isinstance(result, dict):
+        return {key: _plain(item) for key, item in result.items()}
+    if isinstance(result, list | tuple):
+        return (list if isinstance(result, list) else tuple)(map(_plain, result))
+    return result
 
 
 def _resolved(value: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from sisyphus import global_settings as gs
 from sisyphus.base import invocation, notices
 from sisyphus.base.errors import BadValue, UserError
-from sisyphus.delayed_ops import DelayedBase
+from sisyphus.delayed_ops import DelayedBase, DelayedTrueDiv
 from sisyphus.hash import self_encoding, sis_hash_helper
 from sisyphus.identity import content
 from sisyphus.identity.object_state import SCALARS
@@ -258,6 +258,13 @@ class Path(AbstractPath):
 
     def join_right(self, other: str) -> Path:
         return self.copy_append("/" + other)
+
+    def __truediv__(self, other: Any) -> DelayedTrueDiv:
+        """Ids that hold such a division must stay as they are, so it cannot become a join."""
+        notices.warn(
+            "path division", f"A tk.Path is not joined by /, so its job will fail. Use .join_right({other!r})."
+        )
+        return super().__truediv__(other)
 
     def size(self) -> int:
         return os.path.getsize(self.get_path())

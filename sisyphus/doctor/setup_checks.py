@@ -15,7 +15,7 @@ import psutil
 from sisyphus import global_settings as gs
 from sisyphus.backend.adapter import backends_of
 from sisyphus.backend.values import Finding, error, ok, warning
-from sisyphus.base import settings_files
+from sisyphus.base import masking, settings_files
 from sisyphus.base.errors import UserError
 from sisyphus.base.notices import readable_size
 from sisyphus.base.settings_files import work_dir_path
@@ -95,8 +95,14 @@ def check_environment(engine: EngineBase | None) -> Iterator[Finding]:
         yield error(str(problem), "It is in DEFAULT_ENVIRONMENT_SET.")
         return
     by_engines = _set_by_all(engine)
-    lost = os.environ.keys() - cleaned.keys() - by_engines
-    dropped = sorted(name for name in lost if any(fnmatch.fnmatchcase(name.upper(), one) for one in _MATTERS))
+    lost = os.environ.keys() - cleaned.keys() - by_engines - masking.passed_names
+    missed = sorted(name for name in lost if any(fnmatch.fnmatchcase(name.upper(), one) for one in _MATTERS))
+    dropped = [name for name in missed if not masking.looks_secret(name)]
+    if secrets := [name for name in missed if name not in dropped]:
+        yield warning(
+            f"Tasks will not see these secrets of your shell: {', '.join(secrets)}.",
+            f'Give each to the jobs that need it, as in job.pass_env("{secrets[0]}").',
+        )
     programs = [] if "PATH" in by_engines else _found_elsewhere(cleaned.get("PATH", os.defpath))
     texts, lines = [], []
     if dropped:
@@ -107,7 +113,7 @@ def check_environment(engine: EngineBase | None) -> Iterator[Finding]:
         lines.append("DEFAULT_ENVIRONMENT_SET['PATH'] = '$PATH'")
     if texts:
         yield warning(" ".join(texts), f"Keep what they need, in settings.py: {'; '.join(lines)}")
-    else:
+    elif not secrets:
         yield ok("The clean-up of the environment drops no variable that is known to matter.")
 
 

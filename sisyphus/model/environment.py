@@ -1,6 +1,7 @@
 """The environment variables that a job's tasks run with."""
 
 import copy
+import os
 import re
 import string
 from collections.abc import Mapping
@@ -10,6 +11,8 @@ from sisyphus import global_settings as gs
 from sisyphus.base import invocation, masking, notices, visible_gpus
 from sisyphus.base.errors import BadValue, CannotStart, UserError
 from sisyphus.base.process import host_name
+
+_SHORTEST_TOKEN = 16  # an argument `token` is as often a word of a vocabulary
 
 
 class EnvironmentModifier:
@@ -45,7 +48,7 @@ class EnvironmentModifier:
 
     def passing(self, key: str) -> "EnvironmentModifier":
         """A copy, without any value that the variable had."""
-        if not isinstance(key, str) or not re.fullmatch(r"[A-Za-z_]\w*", key):  # it may be the value: do not repeat it
+        if not _is_a_name(key):  # it may be the value: do not repeat it
             raise BadValue('pass_env takes only the name of a variable, as in pass_env("HF_TOKEN").')
         if key.startswith("SIS_"):
             raise BadValue(f"pass_env cannot keep {key} secret, because SIS_ variables are settings. Rename it.")
@@ -72,6 +75,23 @@ class EnvironmentModifier:
         if visible_gpus.CUDA in chosen and visible_gpus.HIP in share:  # which would outrank that choice
             env[visible_gpus.HIP] = chosen[visible_gpus.CUDA]
         return env | chosen
+
+
+def _is_a_name(key: object) -> bool:
+    """Many a token is a valid name too, such as hf_AbC."""
+    if not isinstance(key, str) or not re.fullmatch(r"[A-Za-z_]\w*", key):
+        return False
+    return key in os.environ or not any(masking.looks_secret(name) and key == os.environ[name] for name in os.environ)
+
+
+def warn_of_secret_arguments(arguments: Mapping[str, Any], given_to: str) -> None:
+    for name, value in arguments.items():
+        if isinstance(value, str) and len(value) >= _SHORTEST_TOKEN and masking.looks_secret(name):
+            message = (
+                f"{given_to} saves its argument {name} in the job's folder, where others can read it, and a new value "
+                "makes a new job. Let the job read it from os.environ, and call job.pass_env(NAME) instead."
+            )
+            notices.warn(f"secret {name}", message)
 
 
 def warn_of_secrets(variables: Mapping[str, Any] | None, given_to: str) -> None:

@@ -37,9 +37,11 @@ def _top_level_name(value: type | FunctionType) -> str:
     return value.__qualname__.partition(".")[0]
 
 
-def digest_of(tree: ast.Module, names: Collection[str], held: Collection[str] = ()) -> str:
+def digest_of(
+    tree: ast.Module, names: Collection[str], held: Collection[str] = (), left_out: Collection[str] = ()
+) -> str:
     """Of a job's classes or function, and of the top-level statements that define what they mention or it holds."""
-    statements = [part for statement in tree.body for part in _trimmed(statement, names)]
+    statements = [part for statement in tree.body for part in _trimmed(statement, names, left_out)]
     imported = {name for one in statements if isinstance(one, ast.Import | ast.ImportFrom) for name in _bound(one, ())}
     binding: dict[str, list[ast.stmt]] = {}
     for statement in statements:
@@ -57,7 +59,7 @@ def digest_of(tree: ast.Module, names: Collection[str], held: Collection[str] = 
     return hashlib.sha256(b"\n".join(forms)).hexdigest()
 
 
-def _trimmed(statement: ast.stmt, names: Collection[str]) -> list[ast.stmt]:
+def _trimmed(statement: ast.stmt, names: Collection[str], left_out: Collection[str]) -> list[ast.stmt]:
     """With one import to a statement, and without what only says how the job is submitted."""
     if isinstance(statement, ast.Import):
         return [ast.Import([alias]) for alias in statement.names]
@@ -68,6 +70,7 @@ def _trimmed(statement: ast.stmt, names: Collection[str]) -> list[ast.stmt]:
         statement.args, statement.returns = _parameters_used(statement), None
     if isinstance(statement, ast.ClassDef) and statement.name in names:
         statement.body = [member for member in statement.body if not any(map(_is_for_the_manager, _bound(member, ())))]
+        statement.body = [member for member in statement.body if getattr(member, "name", None) not in left_out]
     return [statement]
 
 

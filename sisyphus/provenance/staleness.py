@@ -27,7 +27,8 @@ _ARGUMENT = "argument "
 _CUT_SHORT = "cut short "
 _PYTHON = ".".join(map(str, (*sys.version_info[:3], sys.flags.optimize)))  # bytecode differs between them
 
-_Part = tuple[type, tuple[str, ...]]  # of a module: what a job's class uses, and the names that the job holds
+# Of a module: what a job's class uses, and the names that the job holds, without the methods of its other tasks.
+_Part = tuple[type, tuple[str, ...], tuple[str, ...]]
 
 
 def why_stale(job: Job) -> list[str]:
@@ -82,7 +83,7 @@ class StalenessCheck:
                 yield f"{name} has changed since it ran"
         yield from changed_versions(job, recorded.versions)
         kind = type(job)
-        own, part = own_file(kind), (kind, tuple(recorded.held))
+        own, part = own_file(kind), (kind, tuple(recorded.held), tuple(recorded.other_tasks))
         if method_differs(recorded.method, method_of(kind, task_name)):
             yield f"{kind.__name__}.{task_name}() has changed since it ran"
         elif recorded.definition and own and self._differs(own, recorded.definition, part):
@@ -130,7 +131,7 @@ def fingerprint_of(path: str, source: Source, part: _Part | None = None) -> Fing
 def _code_digest(path: str, source: bytes, part: _Part | None) -> str:
     if part is None:
         return content.summary(source, path)[0]
-    names = code_of(part[0]).classes, part[1]
+    names = code_of(part[0]).classes, *part[1:]
 
     def compute() -> str:
         return definitions.digest_of(code_form.parse(source, path), *names)

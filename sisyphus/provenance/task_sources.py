@@ -17,6 +17,7 @@ from sisyphus.identity import content
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, availability_hook
 from sisyphus.model import frozen_code, task_context
+from sisyphus.model.job_progress import tasks_of
 from sisyphus.model.task_context import TaskContext
 from sisyphus.model.traits import EarlyPath, traits_of
 from sisyphus.provenance import definitions, imports, staleness
@@ -122,13 +123,15 @@ class _Recorder:
         if self._is_first:
             job, own = self._job, self._own
             held = tuple(definitions.held_by(job)) if own else ()
+            others = tuple(sorted({task.name() for task in tasks_of(job)} - {self._files.task_name}))
             self._sources = self._sources._replace(
                 files=_outside_files(job),
                 versions=staleness.versions_of(job),
                 method=staleness.method_of(type(job), self._files.task_name),
                 edited=edited,
-                definition=staleness.fingerprint_of(own, _as_loaded(own), (type(job), held)) if own else None,
+                definition=staleness.fingerprint_of(own, _as_loaded(own), (type(job), held, others)) if own else None,
                 held=held,
+                other_tasks=others,
             )
             self._write(self._fingerprints(self._newly_loaded()))
 

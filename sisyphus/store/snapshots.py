@@ -134,6 +134,7 @@ class TaskSources(NamedTuple):
     definition: Fingerprint | None = None  # the job's own, with the digest of only the code that the job uses
     held: Sequence[str] = ()  # the functions and classes of that module among the job's attributes
     has_peers: bool = False  # other ids or nodes, which may have recorded further modules
+    other_tasks: Sequence[str] = ()  # whose methods `definition` leaves to their own records
 
 
 def sources_of(job_folder: str) -> dict[str, TaskSources]:

@@ -1,6 +1,8 @@
 """For use inside a training script. docs/training/training-scripts.md is the manual."""
 
 import importlib
+import importlib.util
+import sys
 from typing import TYPE_CHECKING, Any
 
 from sisyphus.model.parallel import Parallel
@@ -38,6 +40,7 @@ _NEEDING_TORCH = {
     "World": "world",
     "init": "world",
 }
+_PACKAGES = ("torch", "numpy", "psutil", "xxhash")  # which those need, and another environment may lack
 
 if TYPE_CHECKING:
     from sisyphus.training.checkpoints import Checkpoints, load_checkpoint
@@ -51,5 +54,13 @@ else:
     def __getattr__(name: str) -> Any:
         if name not in _NEEDING_TORCH:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_NEEDING_TORCH[name]}"), name)
+        try:
+            module = importlib.import_module(f"{__name__}.{_NEEDING_TORCH[name]}")
+        except ModuleNotFoundError as error:
+            if error.name not in _PACKAGES:
+                raise
+            missing = " ".join(one for one in _PACKAGES if one == error.name or not importlib.util.find_spec(one))
+            message = f"{error}, which {__name__} needs. Run: {sys.executable} -m pip install {missing}"
+            raise ModuleNotFoundError(message, name=error.name) from None
+        globals()[name] = getattr(module, name)
         return globals()[name]

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+import xxhash  # noqa: F401  # an environment without it should fail now, and not at its first save
 
 from sisyphus.base import filesystem
 from sisyphus.base.errors import UserError, UserTypeError
@@ -67,8 +68,6 @@ class Checkpoints:
         folder: "str | os.PathLike[str] | None" = None,
         background: bool = False,
     ) -> None:
-        import xxhash  # noqa: F401  # an environment without it should fail now, and not at its first save
-
         if not isinstance(roles, Mapping):
             raise UserTypeError('Checkpoints needs its roles by name, as in {"model": model, "optimizer": optimizer}.')
         for name, role in roles.items():

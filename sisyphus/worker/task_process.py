@@ -116,7 +116,7 @@ def main(supervisor: Channel, options: argparse.Namespace, end: Exit) -> NoRetur
     except BaseException as error:
         if isinstance(error, SystemExit) and os.getpid() != own_pid:  # a child that the task forked ends as it asks
             exit_promptly(_status_of(error))
-        outcome = _outcome_of(error, order["log"])
+        outcome = _outcome_of(error, order["log"], _remedy(error, assignment))
     flush_output()
     succeeded = outcome.cause is Cause.SUCCEEDED
     if not succeeded:
@@ -215,7 +215,20 @@ def _environment(job: Job, assignment: Assignment, engine_env: Mapping[str, str]
     return interpreters.activated(job._sis_environment.applied_to(inherited, engine_env), python)
 
 
-def _outcome_of(error: BaseException, log: str | None) -> Outcome:
+def _remedy(error: BaseException, assignment: Assignment) -> str:
+    """For what works where the config is loaded, but not in a task."""
+    if isinstance(error, ModuleNotFoundError) and assignment.python and sys.executable not in str(error):
+        return (
+            f"The task runs under {sys.executable}. Install it there or, if only other jobs of that recipe need it, "
+            "import it inside those."
+        )
+    name = error.filename if isinstance(error, FileNotFoundError) else None
+    if isinstance(name, str | os.PathLike) and not os.path.isabs(name) and os.path.isfile(f"{gs.BASE_DIR}/{name}"):
+        return f"A task runs in its job's work/, not in the setup. Pass the job tk.Path({str(name)!r})."
+    return ""
+
+
+def _outcome_of(error: BaseException, log: str | None, remedy: str) -> Outcome:
     if isinstance(error, SystemExit):
         logging.error("The task called sys.exit(%r). A task is finished only when its method returns.", error.code)
         return Outcome(Cause.INTERRUPTED, f"it called sys.exit({error.code!r})")
@@ -223,6 +236,7 @@ def _outcome_of(error: BaseException, log: str | None) -> Outcome:
         return Outcome(Cause.INTERRUPTED, "the user quit its debugger")
     # Before our own traceback is in the log.
     detail = _failed_command(error, log) if isinstance(error, subprocess.CalledProcessError) else _headline(error)
+    detail = f"{detail}. {remedy}" if remedy else detail
     print(describe_exception(error), file=sys.stderr)
     if isinstance(error, KeyboardInterrupt):
         return Outcome(Cause.INTERRUPTED, "it received SIGINT")

@@ -46,10 +46,11 @@ def test_a_filesystem_without_hard_links_is_an_error(setup):
 
 def test_dropped_variables_are_named_without_their_values_and_the_advice_keeps_them(setup):
     env = {"HF_TOKEN": "hf_secret", "NCCL_DEBUG": "INFO", "LD_LIBRARY_PATH": "/opt/lib", "EDITOR": "ed"}
-    (line,) = (line for line in findings(setup, env=env) if line.startswith("Environment warning"))
-    assert all(name in line for name in ("HF_TOKEN", "NCCL_DEBUG", "LD_LIBRARY_PATH"))
-    assert "hf_secret" not in line and "EDITOR" not in line
+    secrets, line = (line for line in findings(setup, env=env) if line.startswith("Environment warning"))
+    assert 'job.pass_env("HF_TOKEN")' in secrets and "hf_secret" not in secrets + line
+    assert "NCCL_DEBUG" in line and "LD_LIBRARY_PATH" in line and "HF_TOKEN" not in line and "EDITOR" not in line
     setup.settings(line.partition("in settings.py: ")[2])
+    setup.write("config.py", 'from sisyphus import Job\nclass Get(Job): ...\nGet().pass_env("HF_TOKEN")')
     assert has(findings(setup, env=env), "Environment ok", "drops no variable")
 
 

@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from support import evaluation_lab
+from support import environment_lab, evaluation_lab
 from support.function_lab import CONFIG, RECIPE, scores
 from support.harness import ROOT, wait_until
 from support.inspect_lab import data, states, stdout
@@ -47,6 +47,66 @@ print("rebuilt", tk.replace_graph_objects(job, [(2, 5)]).get_one_alias())
     assert {one["argument"] for one in data(setup, "diff", "heavy")["changes"]} == {"weight"}
     setup.sis("gc", "--yes")
     assert setup.jobs("score") == [(setup / "alias/default").resolve()]
+
+
+def test_a_newcomers_mistakes_get_their_remedies(setup):
+    environment_lab.bare_environment(setup)
+    setup.write("data.txt")
+    setup.recipe("""
+        from sisyphus.jobs import function_job
+
+        @function_job(rqmt={"pyhton": "bare", "mem_gb": 1, "gpu_mem": 1, "ours": 1})
+        def read(file, token="<|endoftext|>", hf_token=None, *, out_dir):
+            open(file)
+
+        @function_job(rqmt={"python": "bare"})
+        def elsewhere(trains):
+            if trains:
+                from sisyphus.training import init
+            import rich
+    """)
+    setup.config("""
+        job = read("data.txt", hf_token="made-up-0123456789")
+        for name, out in enumerate([job.out, elsewhere(True).out, elsewhere(False).out]):
+            tk.register_output(str(name), out)
+        job.out_dir / "model"
+    """)
+    output = setup.manager(status=1)
+    assert sorted(re.findall(r"rqmt has the key '(\w+)'.* mean '(\w+)'", output)) == [
+        ("mem_gb", "mem"),
+        ("pyhton", "python"),
+    ]
+    assert re.findall(r"saves its argument (\w+)", output) == ["hf_token"] and "made-up" not in output
+    assert "Use .join_right('model')" in output and "Pass the job tk.Path('data.txt')" in output
+    assert re.search(r"No module named 'rich'\. The task runs under \S+/bare/bin/python\. Install", output)
+    assert re.search(r"training needs\. Run: \S+/bare/bin/python -m pip install torch numpy psutil xxhash\n", output)
+
+
+def test_the_repair_of_a_later_task_does_not_make_a_job_stale(setup):
+    recipe = """
+        class Two(Job):
+            def __init__(self):
+                self.out = self.output_var("out")
+
+            def tasks(self):
+                return [Task("first"), Task("second")]
+
+            def first(self):
+                pass
+
+            def second(self):
+                self.out.set(1 / ZERO)
+
+        ZERO, ONE = 0, 1
+    """
+    setup.recipe(recipe)
+    setup.config('job = Two(); job.add_alias("two"); tk.register_output("two", job.out)')
+    setup.manager(status=1)
+    setup.recipe(recipe := recipe.replace("/ ZERO", "/ ONE"))
+    setup.sis("retry", "two")
+    assert stale(setup.manager()) == {}
+    setup.recipe(recipe.replace("0, 1", "0, 20"))
+    assert list(stale(setup.manager())) == ["two"]
 
 
 def test_a_changed_default_or_body_makes_jobs_stale_and_a_version_reruns_them(setup):

@@ -36,8 +36,8 @@ def test_an_unset_variable_is_refused_before_submission_and_a_value_is_not_repea
     assert "it passes on UNSET_TOKEN, which is not set. Export it" in setup.manager(status=1)
     assert setup.submit_logs() == []
     steps(setup, 'Step("a").pass_env(os.environ["TOKEN"])')
-    output = setup.manager(status=1, env={"TOKEN": SECRET})
-    assert "pass_env takes only the name of a variable" in output and SECRET not in output
+    output = setup.manager(status=1, env={"TOKEN": "hf_AValidName"})
+    assert "pass_env takes only the name of a variable" in output and "hf_AValidName" not in output
 
 
 def test_a_literal_gets_one_warning_and_is_masked_in_the_plan_and_on_the_page(setup):

@@ -206,6 +206,22 @@ def test_a_result_that_no_variable_holds_is_an_error_and_is_kept(define):
     assert pickle.loads(kept.read_bytes())["a"].tolist() == [1, 1] and not job.out.is_set()
 
 
+def test_a_kind_of_dict_or_tuple_is_stored_plain_and_a_path_or_a_job_has_its_own_remedy(define):
+    lab = define("""
+import collections
+@function_job
+def count(): return [collections.Counter("aab"), collections.namedtuple("Pair", "a b")(1, collections.defaultdict(int))]
+@function_job
+def file(out_dir): return out_dir / "model"
+@function_job
+def outer(): return count()
+""")
+    assert repr(result_of(lab.count())) == "[{'a': 2, 'b': 1}, (1, {})]"
+    for job, remedy in ((lab.file(), "out_dir.join_right"), (lab.outer(), r"call its \.function")):
+        with pytest.raises(UserError, match=remedy):
+            result_of(job)
+
+
 def test_a_waiting_job_keeps_its_default_and_drops_no_argument(define):
     saved = pickle.dumps(job := define("@function_job\ndef step(a=1): return a").step())
     job._sis_setup_directory()
