@@ -111,7 +111,10 @@ def without_secrets(value: Tree, name: str = "") -> Tree:
 
 def differences(before: dict[str, Any], after: dict[str, Any], ignored: Container[str] = ()) -> list[Difference]:
     old, new = ({name: v for name, v in side["arguments"].items() if name not in ignored} for side in (before, after))
-    return list(_compare_parts("{}", old, new, ""))
+    found = list(_compare_parts("{}", old, new, ""))
+    old, new = ({name: without_secrets(tree, name) for name, tree in side.items()} for side in (old, new))
+    shown = {one.route: one for one in _compare_parts("{}", old, new, "")}
+    return [shown.get(one.route) or Difference(one.route, repr(MASK), repr(MASK)) for one in found]
 
 
 def _compare(before: Any, after: Any, route: str) -> Iterator[Difference]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.base import filesystem, notices
+from sisyphus.base.masking import looks_secret
 from sisyphus.base.settings_files import work_dir_path
 from sisyphus.job import Job, created_jobs
 from sisyphus.model import job_setup
@@ -199,18 +200,23 @@ class Comparer:
             if (old.paths_are_absolute or new.paths_are_absolute) and _may_be_one_file(was, now):
                 continue
             if name in new.unhashed:
-                step.changes.append(change(route, text_of(was), text_of(now), hashed=False))
+                step.changes.append(change(route, _shown(was, route), _shown(now, route), hashed=False))
                 continue
             if sources[0] and sources[1] and _are_versions(sources[0], sources[1]) and moved.isdisjoint(sources):
                 step.upstream.append((route, sources[0], sources[1]))
                 if not is_path(now) or not is_path(was) or now["name"] == was["name"]:
                     continue
-            step.changes.append(change(route, text_of(was), text_of(now)))
+            step.changes.append(change(route, _shown(was, route), _shown(now, route)))
         if job_id != other and not step.upstream and not any(one.hashed for one in step.changes):
             unseen = "the inside of an argument, " if from_text else ""
             note = f"no hashed argument differs, so {unseen}its hash() or __sis_version__ has changed"
             step.changes.append(change(None, None, None, note=note))
         return step
+
+
+def _shown(value: Tree, route: str) -> str:
+    secret = next(filter(looks_secret, re.findall(r"[\w-]+", route)), "")
+    return text_of(argument_records.without_secrets(value, secret))
 
 
 def _are_versions(job_id: str, other: str) -> bool:

@@ -68,3 +68,13 @@ def test_a_literal_gets_one_warning_and_is_masked_in_the_plan_and_on_the_page(se
     assert SECRET not in plan + setup.sis("plan", "--json", "config.py") + setup.sis("table", "Step", "config.py")
     pages = "".join(Client(setup.start("web", "config.py")).crawl().values())
     assert "WANDB_API_KEY" in pages and SECRET not in pages
+
+
+def test_a_secret_argument_is_masked_where_a_new_id_is_explained(setup):
+    setup.recipe("from sisyphus.jobs import function_job\n@function_job\ndef get(token, args, size): ...")
+    config = 'job = get({0!r}, ["--api-key", {0!r}], {1}); job.add_alias("get"); tk.register_output("a", job.out)'
+    setup.config(config.format(f"{SECRET}1", 1))
+    setup.manager()
+    setup.config(config.format(f"{SECRET}2", 20))
+    for output in (setup.sis("diff", "get", "config.py"), setup.manager()):
+        assert "token: '***' -> '***'" in output and "size: 1 -> 20" in output and SECRET not in output
