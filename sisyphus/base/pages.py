@@ -2,6 +2,9 @@
 
 Python writes to every object that it uses, so half of a short task's time goes into page faults. They hit much the
 same pages in each fork of one process. Nothing here changes what a process sees. Before Linux 6.13 it has no effect.
+
+It saves no CPU time, but moves 4 of the 8 ms between a trivial task's request and its end to before the request. A hop
+may take about 12 ms in all.
 """
 
 import array

@@ -23,6 +23,9 @@ def engine():
     return LocalEngine(cpus=2)
 """
 
+# For settings that patch a supervisor. A resident one would not run them, but it cannot borrow a setting like this.
+ALSO_IN_THE_SUPERVISOR = "\nMEMORY_PROFILE_LOG = object()\n"
+
 
 def is_alive(pid):
     try:

@@ -6,7 +6,7 @@ import types
 
 import pynvml
 import pytest
-from support.harness import wait_until
+from support.harness import ALSO_IN_THE_SUPERVISOR, wait_until
 from support.inspect_lab import data, jobs, lab, snapshot, stdout
 
 from sisyphus.base.measuring import Gpus
@@ -174,7 +174,7 @@ def test_only_the_tasks_own_gpus_are_read(monkeypatch, count, visible, figures):
 def test_idle_gpus_reach_the_usage_file_and_are_flagged(setup):
     settings = GPUS + "PLOGGING_INTERVAL = PLOGGING_UPDATE_FILE_PERIOD = 0.05\n"
     settings += "import sys, types\nsys.modules['pynvml'] = types.ModuleType('pynvml')\n"
-    settings += f"exec({NVML!r}, vars(sys.modules['pynvml']))\n"
+    settings += f"exec({NVML!r}, vars(sys.modules['pynvml']))\n{ALSO_IN_THE_SUPERVISOR}"
     lab(setup, "output(Step('idle', does='wait_for(\"go\")', rqmt={'gpu': 1}))", settings)
     manager = setup.start_manager()
     file = setup / "alias/idle/usage.run.1"

@@ -19,7 +19,7 @@ from contracts.team_contract import (
     state,
     watches,
 )
-from support.harness import Setup, is_alive, wait_until
+from support.harness import ALSO_IN_THE_SUPERVISOR, Setup, is_alive, wait_until
 from support.ordinary_users import COLLEAGUE, OWNER, sis_as
 
 from sisyphus.base.process import ProcessId
@@ -45,6 +45,7 @@ ON_ANOTHER_HOST = """
 if "HOST" in os.environ:
     os.uname = lambda real=os.uname(), host=os.environ["HOST"]: os.uname_result((real[0], host, *real[2:]))
 """
+ON_ANOTHER_HOST += ALSO_IN_THE_SUPERVISOR
 
 
 @pytest.fixture

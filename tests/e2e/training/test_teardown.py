@@ -5,7 +5,7 @@ import signal
 import textwrap
 
 import pytest
-from support.harness import wait_until
+from support.harness import ALSO_IN_THE_SUPERVISOR, wait_until
 from support.launchers import each_launcher, needs_mpi
 from support.training_lab import log, prepare, release, runs, told
 
@@ -19,7 +19,7 @@ def write_model():
         file.write("weights")
 """
 # For the settings. The worker reads them too.
-IMPATIENT = "from sisyphus.worker import watchdog\nwatchdog._SHORTEST_STARTUP_S = {}"
+IMPATIENT = ALSO_IN_THE_SUPERVISOR + "from sisyphus.worker import watchdog\nwatchdog._SHORTEST_STARTUP_S = {}"
 
 
 def start(setup, arguments, script):

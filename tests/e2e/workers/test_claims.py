@@ -4,7 +4,7 @@ import os
 import signal
 
 import pytest
-from support.harness import is_alive, wait_until
+from support.harness import ALSO_IN_THE_SUPERVISOR, is_alive, wait_until
 
 RECIPE = """
 class Work(Job):
@@ -30,6 +30,7 @@ WAIT_PERIOD_BETWEEN_CHECKS = 0.1
 if "worker" in sys.argv and not os.path.exists("come_home"):
     os.uname = lambda real=os.uname(): os.uname_result((real[0], "far-away", *real[2:]))
 """
+REMOTE_WORKERS += ALSO_IN_THE_SUPERVISOR
 
 
 @pytest.fixture
