@@ -1,8 +1,6 @@
 """From what a recipe asks for, through the user's hooks, to what is submitted."""
 
 import copy
-import difflib
-import functools
 import json
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -23,15 +21,6 @@ from sisyphus.store.literals import SUBMISSION_NOTES
 from sisyphus.store.records import Rqmt
 from sisyphus.store.task_files import History
 from sisyphus.task import Task, files_of, id_count, job_of, needs_of, origin_of, policy_of, rqmt_hook_of, typed_rqmt
-
-_OTHER_NAMES = {  # as in Slurm, submitit, Snakemake and Metaflow
-    "cpu": ("cpus_per_task", "threads", "cores"),
-    "gpu": ("gpus_per_node",),
-    "mem": ("memory", "mem_gb", "mem_mb"),
-    "time": ("timeout_min", "runtime"),
-    "nodes": (),
-    "python": ("conda", "venv"),
-}
 
 
 class CannotPlace(UserError):
@@ -83,7 +72,6 @@ def plan_submission(selector: EngineBase, task: Task, task_id: int, history: His
         has_gateway = bool(getattr(engine, "gateway", None))
         resources = Resources(interpreters.checked(containers.checked(final, has_gateway), task, has_gateway))
         _check_passed_variables(task, class_name_of(engine), backend)
-        _warn_of_misnamed_keys(task)
         if policy_of(task).recovery is not None and (faulty := faulty_hosts.current()):
             resources = Resources(resources, avoid=faulty)
         if resources.is_elastic and "min_nodes" in backend.capabilities:  # to any other it may be a site's own key
@@ -97,21 +85,6 @@ def plan_submission(selector: EngineBase, task: Task, task_id: int, history: His
         raise UserError(f"{origin_of(task)}: task {task.name()!r} is refused: {refusal}") from None
     except UserError as error:
         raise CannotPlace(str(error)) from None
-
-
-def _warn_of_misnamed_keys(task: Task) -> None:
-    """Any other key may be a site's own, which its hooks read."""
-    typed = typed_rqmt(task)
-    for key in typed.keys() - _OTHER_NAMES.keys():
-        if (meant := _meant_by(str(key))) and meant not in typed:
-            message = f"rqmt has the key {key!r}, which no built-in engine reads. Did you mean {meant!r}?"
-            notices.warn(f"rqmt {key}", message, where=origin_of(task))
-
-
-@functools.cache
-def _meant_by(key: str) -> str | None:
-    close = difflib.get_close_matches(key.lower(), _OTHER_NAMES, n=1, cutoff=0.8)
-    return next((meant for meant, names in _OTHER_NAMES.items() if key in names or meant in close), None)
 
 
 def _check_passed_variables(task: Task, engine_name: str, backend: Backend) -> None:

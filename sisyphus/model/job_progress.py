@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
+import functools
 import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -16,6 +18,15 @@ from sisyphus.task import Task, bind, origin_of, typed_rqmt
 
 if TYPE_CHECKING:
     from sisyphus.job import Job
+
+_OTHER_NAMES = {  # as in Slurm, submitit, Snakemake and Metaflow
+    "cpu": ("cpus_per_task", "threads", "cores"),
+    "gpu": ("gpus_per_node",),
+    "mem": ("memory", "mem_gb", "mem_mb"),
+    "time": ("timeout_min", "runtime"),
+    "nodes": (),
+    "python": ("conda", "venv"),
+}
 
 
 def tasks_of(job: Job) -> list[Task]:
@@ -52,11 +63,18 @@ def bound_tasks(job: Job) -> list[Task]:
 
 
 def _warn_about_near_misses(task: Task) -> None:
-    for typed, meant in (("gpus", "gpu"), ("cpus", "cpu"), ("memory", "mem"), ("node", "nodes")):
-        if typed in typed_rqmt(task) and meant not in typed_rqmt(task):
-            notices.warn(
-                "requirement", f"no engine of ours reads rqmt[{typed!r}]. Did you mean {meant!r}?", origin_of(task)
-            )
+    """Any other key may be a site's own, which its hooks read."""
+    rqmt = typed_rqmt(task)
+    for typed in rqmt:
+        if (meant := _meant_by(str(typed))) and meant not in rqmt:
+            message = f"no engine of ours reads rqmt[{typed!r}]. Did you mean {meant!r}?"
+            notices.warn(f"requirement {typed}", message, origin_of(task))
+
+
+@functools.cache
+def _meant_by(key: str) -> str | None:
+    close = difflib.get_close_matches(key.lower(), _OTHER_NAMES, n=1, cutoff=0.8)
+    return next((meant for meant, names in _OTHER_NAMES.items() if key in names or meant in close), None)
 
 
 def is_finished(job: Job) -> bool:

@@ -72,7 +72,7 @@ def test_a_newcomers_mistakes_get_their_remedies(setup):
         job.out_dir / "model"
     """)
     output = setup.manager(status=1)
-    assert sorted(re.findall(r"rqmt has the key '(\w+)'.* mean '(\w+)'", output)) == [
+    assert sorted(re.findall(r"(?m)^\[.*reads rqmt\['(\w+)'.* mean '(\w+)'", output)) == [
         ("mem_gb", "mem"),
         ("pyhton", "python"),
     ]
