@@ -109,6 +109,9 @@ class PooledTasks(Watcher):
                 self._allocator.adjust(pool_id, is_patient=False)
         if is_urgent:
             self._allocator.send()
+        if not self.is_managing:  # nobody else would tell of a refusal
+            with self._lock:
+                self._advance()
         return [[(list(one.task_ids), _RECEIPT)] for one in submissions]
 
     def forget(self, submission: Submission) -> None:

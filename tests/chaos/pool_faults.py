@@ -7,12 +7,14 @@ import time
 
 import psutil
 
-from chaos.faults import SlurmFaults, cluster
+from chaos.faults import LocalFaults, SlurmFaults, cluster
 
 _HANDOVER_S = 1  # for a worker that was just asked for to show which task it has
 
 
-class PoolFaults(SlurmFaults):
+class PoolFaults(SlurmFaults, LocalFaults):
+    """Its workers are residents, like the local ones."""
+
     weights = SlurmFaults.weights | {"dispatcher": 2, "dispatcher_by_signal": 1, "fork_server": 1.5, "allocation": 2}
 
     def dispatcher(self):
