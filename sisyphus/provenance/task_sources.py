@@ -1,7 +1,6 @@
 """The code and the inputs that an attempt starts from: waits for them, and records them."""
 
 import contextlib
-import functools
 import logging
 import os
 import subprocess
@@ -116,6 +115,7 @@ class _Recorder:
         self._own = staleness.own_file(type(job))
         self._seen = {self._own}  # in this process; to a script the job's module is one like any other
         self._logged: set[str] = set()
+        self._hashed = _hashed_files(job)
         if not self._is_first:
             self._seen.update(imports.loaded)  # the first has loaded the same
 
@@ -161,19 +161,21 @@ class _Recorder:
         return new
 
     def _fingerprints(self, sources: dict[str, Source]) -> dict[str, Fingerprint]:
-        wanted = (file for file in sources if not _is_output(file) and file not in self._in_the_id)
+        wanted = (file for file in sources if not _is_output(file) and not self._is_in_the_id(file, sources[file]))
         return {_name(file): staleness.fingerprint_of(file, sources[file]) for file in wanted}
 
-    @functools.cached_property
-    def _in_the_id(self) -> set[str]:
-        """An edit to these makes another job. The same job may be made from a copy of them elsewhere."""
-        files = set()
-        for path, digest in filter(None, map(job_path.hashed_content, self._job._sis_inputs)):
-            files.add(path)
-            if digest.startswith(content.CODE):
-                with contextlib.suppress(OSError, SyntaxError):
-                    files.update(content.code_files(path))
-        return files
+    def _is_in_the_id(self, file: str, source: Source) -> bool:
+        """Then an edit makes another job, and the same job may be made from a copy elsewhere.
+
+        A script may take a minute to reach an import, by when the file may no longer be what was checked.
+        """
+        if file not in self._hashed:
+            return False
+        status, form = self._hashed[file]
+        with contextlib.suppress(SyntaxError):
+            if source.content is not None and form is not None:
+                return content.summary(source.content, file)[0] == form
+        return source[:2] == status
 
     def _write(self, modules: dict[str, Fingerprint]) -> None:
         self._sources = self._sources._replace(modules={**modules, **self._sources.modules})
@@ -181,6 +183,17 @@ class _Recorder:
             snapshots.write_sources(self._files.job_folder, self._files.task_name, self._sources)
         else:
             snapshots.write_further_modules(self._files, self._context.node_rank, self._sources.modules)
+
+
+def _hashed_files(job: Job) -> dict[str, tuple[tuple[int, int] | None, str | None]]:
+    """Those whose content is in its id, each with its status now, and the digest of its form if that is what counts."""
+    forms: dict[str, str | None] = {}
+    for path, digest in filter(None, map(job_path.hashed_content, job._sis_inputs)):
+        forms.setdefault(path, None)
+        if digest.startswith(content.CODE):
+            with contextlib.suppress(OSError, SyntaxError):
+                forms.update(content.code_files(path))
+    return {file: (staleness.status_of(file), form) for file, form in forms.items()}
 
 
 def _as_loaded(file: str) -> Source:

@@ -142,3 +142,18 @@ def test_an_edit_after_the_load_or_during_the_run_is_never_missed_and_a_comment_
     setup.write("go")
     assert "is finished, but plugin.py has changed since it ran." in manager.wait()
     assert len(setup.jobs("TrainingJob")) == 1
+
+
+def test_hashed_code_that_is_edited_between_the_check_and_its_import_makes_the_job_stale(setup):
+    edits = "for name, text in [('model_def', 'SIZE = 4'), ('commented', 'SIZE = 2  # two')]:\n"
+    edits += f"    __import__('pathlib').Path({str(setup.path)!r}, name + '.py').write_text(text)\n"
+    setup.write("train.py", f"{edits}import model_def, commented, untouched\n")
+    for name in ("model_def", "commented", "untouched"):
+        setup.write(f"{name}.py", "SIZE = 2")
+    setup.config("""
+        from sisyphus.jobs import TrainingJob
+        tk.register_output("a", TrainingJob(tk.hashed_code("train.py")).out_dir)
+    """)
+    setup.manager()
+    setup.write("model_def.py", "SIZE = 2")
+    assert stale(setup) == [["model_def.py"]]
