@@ -91,6 +91,9 @@ class Recorder(logging.Handler):
         self._files: dict[Question, Any] = {}
         self._variables: set[str] = set()
         self._written: set[str] = set()
+        self._scratch: tuple[str, ...] = (
+            settings_files.private_folder("digests/"),
+        )  # folders of the load's own making
         self._not_found: set[str] = set()  # modules
         self._is_on = False
         self._busy: set[int] = set()  # threads that are taking a note
@@ -151,6 +154,7 @@ class Recorder(logging.Handler):
             os.access: self._access,
             os.listdir: self._list,
             os.scandir: self._scan,
+            os.mkdir: self._make_folder,
             os.uname: self._ask_for_host,
             socket.gethostname: self._ask_for_host,
         }
@@ -254,6 +258,13 @@ class Recorder(logging.Handler):
             for name in os.listdir(folder):
                 self._ask("version", os.path.join(folder, name))
 
+    def _make_folder(self, path: Any, *_: Any, **__: Any) -> None:
+        if next(_callers()).f_globals.get("__name__") == "tempfile":
+            self._scratch += (os.path.join(os.path.abspath(os.fsdecode(path)), ""),)
+
+    def _is_own_work(self, path: str) -> bool:
+        return path in self._written or f"{path}/".startswith(self._scratch)
+
     def _path(self, given: Any, dir_fd: int | None = None) -> str | None:
         """None if it is no dependency."""
         if isinstance(given, int):
@@ -265,8 +276,7 @@ class Recorder(logging.Handler):
             if path != os.devnull and asker and _is_foreign(asker) and "-packages/" not in asker.f_code.co_filename:
                 self.obstacle = f"read {path}"
             return None
-        is_cache = path.startswith(settings_files.private_folder("digests"))
-        return None if path in self._written or is_cache else path
+        return None if self._is_own_work(path) else path
 
     def _ask(self, *question: Any) -> Any:
         if question not in self._files:
@@ -284,7 +294,8 @@ class Recorder(logging.Handler):
             file = modules.get(name, {}).get("__file__")
             if name.partition(".")[0] in sys.stdlib_module_names or name == "__main__":
                 continue
-            if isinstance(file, str) and ("version", file := os.path.abspath(file)) not in self._files:
+            file = os.path.abspath(file) if isinstance(file, str) else None
+            if file is not None and ("version", file) not in self._files and not self._is_own_work(file):
                 version = self._ask("version", file)
                 if not isinstance(version, str) and version[2] > settings_files.began_at_ns:
                     self.obstacle = f"was loaded while {file} changed"
@@ -293,6 +304,8 @@ class Recorder(logging.Handler):
                 for folder in places:
                     searched[os.path.abspath(folder)].add(own)
         for folder, names in searched.items():
+            if self._is_own_work(folder):
+                continue
             if not isinstance(found := self._ask("modules", folder, *sorted(names)), str):
                 self._check_none_came_late(folder, found, names & {one.rpartition(".")[2] for one in self._not_found})
 

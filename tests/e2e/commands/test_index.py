@@ -33,7 +33,9 @@ def names(answer):
 
 def test_what_the_manager_has_saved_serves_every_reading_command_with_fresh_states(setup):
     config = """
-        import logging, warnings
+        import logging, tempfile, warnings
+        with tempfile.TemporaryDirectory() as scratch:
+            write(f"{scratch}/note"), read(f"{scratch}/note")
         logging.warning("mind the gap")
         warnings.warn("an old habit")
         first = Step("first", does="wait_for('go'); self.score.set(7)", config={"lr": 1})
