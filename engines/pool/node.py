@@ -56,10 +56,9 @@ class PooledNode(NodeEnvironment):
         return self._told.task_id
 
     def allocation(self) -> Allocation:
-        told = self._told
-        return dataclasses.replace(
-            self._job, id=str(Run(told.allocation, told.token, self._job.id)), end_time=told.end_time
-        )
+        """Without hosts, for which the worker would run `git status`: that can take longer than the task."""
+        run = Run(self._told.allocation, self._told.token, self._job.id)
+        return dataclasses.replace(self._job, id=str(run), hosts=(), end_time=self._told.end_time)
 
 
 class ResidentBackend(Backend):
