@@ -10,17 +10,35 @@ SIZE = 2000
 COUNTING = """
 import ast, os
 
-def counting(function, is_large):
-    def counted(argument="."):
-        result = function(argument)
-        if is_large(argument, result):
-            with open(os.environ.get("LARGE_CALLS") or os.devnull, "a") as file:
-                file.write(function.__name__ + "\\n")
-        return result
-    return counted
+def count(what):
+    with open(os.environ.get("LARGE_CALLS") or os.devnull, "a") as file:
+        file.write(what + "\\n")
 
-os.listdir = counting(os.listdir, lambda folder, names: len(names) > 1000 and "/work/" in os.path.abspath(folder))
-ast.literal_eval = counting(ast.literal_eval, lambda text, value: len(str(text)) > 5000)
+def listdir(folder=".", real=os.listdir):
+    names = real(folder)
+    if len(names) > 1500 and "/work/" in os.path.abspath(folder):
+        count("listdir")
+    return names
+
+class Scan:
+    def __init__(self, folder=".", real=os.scandir):
+        self.entries, self.seen = real(folder), 0
+    def __next__(self):
+        self.seen += 1
+        if self.seen == 1500:
+            count("scandir")
+        return next(self.entries)
+    def close(self, *_):
+        self.entries.close()
+    __iter__ = __enter__ = lambda self: self
+    __exit__ = close
+
+def literal_eval(text, real=ast.literal_eval):
+    if len(str(text)) > 5000:
+        count("literal_eval")
+    return real(text)
+
+os.listdir, os.scandir, ast.literal_eval = listdir, Scan, literal_eval
 """
 
 RECIPE = """
