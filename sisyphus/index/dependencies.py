@@ -25,7 +25,9 @@ Question = tuple[Any, ...]  # the name of a probe, then its arguments
 
 def _version(path: str) -> list[int]:
     status = os.stat(path)
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+    # uv and conda make hard links to an installed file, which touches it whenever another environment is made.
+    changed_at = status.st_mtime_ns if "-packages/" in path else status.st_ctime_ns
+    return [status.st_size, status.st_mtime_ns, changed_at, status.st_ino]
 
 
 def _content(path: str) -> str:
