@@ -1,6 +1,7 @@
 """What a load depended on, and whether all of that is still as it was."""
 
 import functools
+import gc
 import hashlib
 import logging
 import os
@@ -18,9 +19,11 @@ from sisyphus.base.errors import is_our_source, is_standard_library
 EVERY_NAME = "="  # among the variables that were read, it stands for the list of their names
 HOST = "=host"
 
-_DEEPEST_VALUE = 6
+_DEEPEST_OBJECT = 5  # or a library's object would lead to all of the library's state
+_CONTAINERS = (dict, list, tuple, set, frozenset)
 
 Question = tuple[Any, ...]  # the name of a probe, then its arguments
+_Seen = dict[tuple[int, int], tuple[object, str]]  # by id and depth; a value is kept so that its id stays its own
 
 
 def _version(path: str) -> list[int]:
@@ -126,25 +129,46 @@ def _is_helper(name: str, module: object) -> bool:
     return not (is_our_source(file) or is_standard_library(file) or "-packages/" in file)
 
 
+def _is_users(cls: type) -> bool:
+    return cls.__module__ == gs.__name__ or _is_helper(cls.__module__, sys.modules.get(cls.__module__))
+
+
 def values_in(module: ModuleType) -> dict[str, str]:
-    return {name: _text(value) for name, value in sorted(vars(module).items()) if not name.startswith("__")}
+    seen: _Seen = {}
+    return {name: _text(value, seen) for name, value in _attributes(module)}
 
 
-def _text(value: Any, depth: int = 0) -> str:
+def _attributes(owner: ModuleType | type) -> list[tuple[str, Any]]:
+    return [(name, value) for name, value in sorted(vars(owner).items()) if not name.startswith("__")]
+
+
+def _text(value: Any, seen: _Seen, depth: int = 0) -> str:
     """The same in each process that has an equal value."""
-    if isinstance(value, FunctionType):
-        return f"{value.__code__.co_filename}:{value.__code__.co_firstlineno}"
-    if isinstance(value, ModuleType | type):
+    if isinstance(value, ModuleType):
         return value.__name__
-    if depth > _DEEPEST_VALUE:
-        return type(value).__name__
-    if isinstance(value, dict | list | tuple):
-        return repr([_text(part, depth + 1) for part in (value.items() if isinstance(value, dict) else value)])
-    if isinstance(value, set | frozenset):
-        return repr(sorted(_text(part, depth + 1) for part in value))
-    if isinstance(value, str) or " at 0x" not in repr(value):
+    if isinstance(value, str | bytes | int | float | None):
         return repr(value)
-    return type(value).__name__ + _text(getattr(value, "__dict__", {}), depth + 1)
+    if (key := (id(value), depth)) not in seen:
+        seen[key] = value, "itself"
+        label, parts = _taken_apart(value)
+        depth += not isinstance(value, _CONTAINERS)
+        texts = [_text(part, seen, depth) for part in parts] if depth <= _DEEPEST_OBJECT else []
+        seen[key] = value, _digest([label, sorted(texts) if isinstance(value, set | frozenset) else texts])
+    return seen[key][1]
+
+
+def _taken_apart(value: Any) -> tuple[str, Iterable[Any]]:
+    """A label, and the values that it holds."""
+    if isinstance(value, _CONTAINERS):
+        return "", value.items() if isinstance(value, dict) else value
+    if isinstance(value, FunctionType):
+        place = f"{value.__code__.co_filename}:{value.__code__.co_firstlineno}"
+        return place, (value.__defaults__, value.__kwdefaults__, value.__closure__, vars(value))
+    if isinstance(value, type):
+        return value.__name__, (value.__bases__, _attributes(value)) if _is_users(value) else ()
+    if not _is_users(type(value)) and " at 0x" not in (shown := repr(value)):
+        return shown, ()
+    return type(value).__name__, gc.get_referents(value)  # also slots, a partial's arguments and what a cache holds
 
 
 def _digest(value: object) -> str:

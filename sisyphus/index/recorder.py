@@ -98,6 +98,7 @@ class Recorder(logging.Handler):
         self._is_on = False
         self._busy: set[int] = set()  # threads that are taking a note
         self._before = circumstances()
+        self._functions = {name: value for name, value in vars(gs).items() if callable(value)}
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -318,6 +319,8 @@ class Recorder(logging.Handler):
         """A command that does not load the config would look at the jobs with other values."""
         now = values_in(gs)
         for name, value in self._before.settings.items():
+            if name in self._functions and self._functions[name] is vars(gs).get(name):
+                continue  # a call may have filled its cache
             if now.get(name) != value and not name.startswith((*_SETTINGS_FOR_BUILDING, "_")):
                 self.obstacle = f"changed the setting {name}"
         for name, _ in self._before.variables.items() ^ os.environ.items():

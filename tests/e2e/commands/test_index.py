@@ -128,6 +128,47 @@ def test_each_thing_that_the_load_depended_on_makes_the_index_stale(setup):
     assert "sisyphus/views/states.py" in index_of(setup).read_text()  # so an upgrade of Uphill is such a change
 
 
+def test_what_the_settings_have_read_counts_wherever_they_keep_it(setup):
+    settings = """
+import dataclasses, enum, functools, logging, os
+
+class Paths:
+    root = os.environ.get("ATTRIBUTE")
+    def __init__(self, name):
+        super().__init__()
+        self.name, self.itself = name, self
+    def __repr__(self):
+        return "paths"
+
+@dataclasses.dataclass
+class Site:
+    kind: object = enum.Enum("Kind", "a b").a
+    log: object = logging.getLogger("site")
+
+def closing(value):
+    return lambda: value
+
+def default(value=os.environ.get("DEFAULT")):
+    return value
+
+@functools.cache
+def cached(name):
+    return os.environ.get(name)
+
+cached("CACHE")
+PATHS, SITE = Paths(os.environ.get("OBJECT")), Site()
+closure = closing(os.environ.get("CLOSURE"))
+partial = functools.partial(closing, os.environ.get("PARTIAL"))
+NESTED = {1: {2: {3: {4: [os.environ.get("NESTED")]}}}}
+"""
+    lab(setup, 'output(Step(str(gs.cached("FIRST_READ_BY_THE_CONFIG"))))', settings=settings)
+    from_config(setup, "status")
+    for name in ("ATTRIBUTE", "OBJECT", "DEFAULT", "CACHE", "CLOSURE", "PARTIAL", "NESTED"):
+        from_index(setup, "status")
+        setup.env[name] = "2"
+        from_config(setup, "status")
+
+
 def test_a_dynamic_jobs_inputs_and_hooks_with_their_own_rules_are_followed(setup):
     recipe = """
 class Splitter(Step):
