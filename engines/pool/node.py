@@ -1,5 +1,6 @@
 """What a dispatcher tells a worker, and the name under which that worker claims its attempt."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -8,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from sisyphus.backend import Allocation, Answer, Backend, Handle, NodeEnvironment, QueueState, Submission
+from sisyphus.engines.pool.spool import OUT_OF_MEMORY, STOPPING, Spool
 
 _VARIABLE = "UPHILL_POOLED"
 
@@ -59,6 +61,13 @@ class PooledNode(NodeEnvironment):
         """Without hosts, for which the worker would run `git status`: that can take longer than the task."""
         run = Run(self._told.allocation, self._told.token, self._job.id)
         return dataclasses.replace(self._job, id=str(run), hosts=(), end_time=self._told.end_time)
+
+    def is_over_memory(self) -> bool:
+        allocation = Spool().allocation(self._told.allocation)
+        with contextlib.suppress(OSError):  # the task must be stopped all the same
+            allocation.look()
+        stopping = allocation.event(STOPPING, self._told.token)
+        return stopping is not None and stopping.detail == OUT_OF_MEMORY
 
 
 class ResidentBackend(Backend):

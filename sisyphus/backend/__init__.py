@@ -193,6 +193,10 @@ class NodeEnvironment:
         """Whether the scheduler started this allocation in place of that one, which has therefore ended."""
         return False
 
+    def is_over_memory(self) -> bool:
+        """Whether the signal to stop, which this worker has received, was sent because its task exceeded `mem`."""
+        return False
+
     def requeue(self, resources: Resources, pardoned: Sequence[str]) -> str | None:
         """Asks for this allocation to be queued again, and says what came of that. None if it does not ask.
 

@@ -12,6 +12,7 @@ from sisyphus import global_settings as gs
 from sisyphus.attempts.claims import ClaimedAttempt
 from sisyphus.attempts.logs import Echo
 from sisyphus.backend import Allocation
+from sisyphus.backend.adapter import backend_of
 from sisyphus.base.descendants import Shutdown
 from sisyphus.base.ipc import Signals
 from sisyphus.base.process import beat_interval_s, host_name
@@ -89,6 +90,7 @@ class Supervisor:
         self._closed: NodeProcesses | None = None  # those of the latest generation that this node has stopped
         self._shutdown: Shutdown | GracefulStop | None = None  # while processes are being ended
         self._user_signal: str | None = None
+        self._signalled: Outcome | None = None
         self._beat_at = time.monotonic() + beat_interval_s(gs.HEARTBEAT_TIMEOUT)
         if self._fence.check_if_stale():
             open_log(files, allocation, claimed)
@@ -152,10 +154,8 @@ class Supervisor:
         if self._is_warned():
             yield Seen.WARNING
         if (received := self._signals.received) is not None:
-            is_late = time.time() > (self._allocation.end_time or math.inf) - _START_UP_SLACK_S
-            when = " at the time limit" if is_late else ""
-            detail = f"its worker on {host_name()} received {received.name}{when}"
-            yield states.Signalled(Outcome(Cause.INTERRUPTED, detail))
+            self._signalled = self._signalled or self._outcome_of(received)
+            yield states.Signalled(self._signalled)
         if self._user_signal is not None:
             yield _USER_REQUESTS.get(self._user_signal, Seen.USER_STOP)
         if gang.latest is not None and gang.latest.node_rank is not None:
@@ -175,6 +175,13 @@ class Supervisor:
             yield Seen.ALL_STOPPED
         if time.monotonic() >= self._timer_at:
             yield Seen.TIMER
+
+    def _outcome_of(self, received: signal.Signals) -> Outcome:
+        if backend_of(self._engine).node().is_over_memory():
+            return Outcome(Cause.INTERRUPTED, f"it exceeded its memory limit on {host_name()}", out_of_memory=True)
+        is_late = time.time() > (self._allocation.end_time or math.inf) - _START_UP_SLACK_S
+        when = " at the time limit" if is_late else ""
+        return Outcome(Cause.INTERRUPTED, f"its worker on {host_name()} received {received.name}{when}")
 
     def _perform(self, action: states.Action) -> Event | None:
         """Returns the action's result, if it has one at once."""
