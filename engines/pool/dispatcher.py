@@ -34,7 +34,6 @@ _ALIVE_S = 60  # so that a report knows how long a lost allocation lasted
 _LONGEST_HICCUP_S = 30
 _LONGEST_TURN_S = 5  # a longer one means that the scheduler had suspended the job, which is not a task's time
 _KILL_AFTER_GRACE_S = 10
-_CPU_VARIABLES = ("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "NSLOTS")
 
 
 def serve(folder: str) -> int:
@@ -163,7 +162,7 @@ class _Dispatcher:
         env = told.variables()
         if not self._request.in_turn:
             env |= visible_gpus.showing(gpus, os.environ) if gpus else {}
-            env |= {name: str(entry.size.cpu) for name in _CPU_VARIABLES if name in os.environ}
+            env |= _share_variables(entry.size)
         key = next(self._keys)
         self._launcher.start({key: WorkerCommand(list(call.argv), env, call.output)})
         self._active_at = time.monotonic()
@@ -232,6 +231,13 @@ class _Dispatcher:
     def _record(self, kind: str, entry: Entry | None = None, detail: object = None) -> None:
         with contextlib.suppress(OSError):
             self._allocation.record(kind, entry, detail)
+
+
+def _share_variables(size: Size) -> dict[str, str]:
+    """Programs size themselves by these, and would otherwise take the whole allocation for their own."""
+    shares = dict.fromkeys(("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE", "SLURM_JOB_CPUS_PER_NODE", "NSLOTS"), size.cpu)
+    shares |= {"SLURM_MEM_PER_NODE": size.mem * 1024, "SLURM_GPUS_ON_NODE": size.gpu}
+    return {name: str(share) for name, share in shares.items() if share and name in os.environ}
 
 
 def _memory_over(processes: list[psutil.Process], limit: float) -> float | None:

@@ -100,7 +100,17 @@ def test_a_new_manager_finds_the_pool_and_a_stop_or_a_limit_strikes_one_task_alo
     second.wait(status=1)
     assert outputs(site) == ["b", "hog"] and site.runs().count("b") == 1 and site.calls("sbatch") == 1
     assert [one["mem"] for one in requests_of(site, "hog")] == [1, 2]
-    assert "its limit is 1 GB" in (site / "alias/hog/log.run.1").read_text()
+    log = (site / "alias/hog/log.run.1").read_text()
+    assert "its limit is 1 GB" in log and "Interrupted: it exceeded its memory limit" in log
+
+
+def test_slurms_variables_give_a_task_its_share(site):
+    pooled(site, "Pool(cpu=4, mem=8, time=2, gpu=3, partition='gpu-24g')", "CLEANUP_ENVIRONMENT = False")
+    names = ["CPUS_PER_TASK", "CPUS_ON_NODE", "JOB_CPUS_PER_NODE", "MEM_PER_NODE", "GPUS_ON_NODE"]
+    action = f"note(' '.join(os.environ['SLURM_' + name] for name in {names}))"
+    jobs(site, a=f"action={action!r}, rqmt={{'cpu': 2, 'mem': 3, 'gpu': 1}}")
+    site.start_manager().wait()
+    assert "2 2 2 3072 1" in site.runs() and len(allocations(site)) == 1
 
 
 def test_on_grid_engine_a_task_at_its_time_limit_gets_more_in_the_same_allocation(sge_site):
