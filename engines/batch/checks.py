@@ -62,7 +62,8 @@ def try_pools(backend: BatchBackend) -> Iterator[Finding]:
             yield ok(f"{backend.scheduler.name} would take an allocation of pool {number}.")
         else:
             text = f"{backend.scheduler.name} would refuse an allocation of pool {number}: {reply.text.rstrip('.')}."
-            yield warning(text, "Its tasks would become jobs of their own. Make the Pool fit on one node.")
+            remedy = "Check the Pool's partition, and that its size and time fit one node there."
+            yield warning(text, f"Its tasks would become jobs of their own. {remedy}")
 
 
 def silence(backend: BatchBackend, said: str) -> Finding:

@@ -36,6 +36,8 @@ class Pool:
             raise BadValue(f"Pool: {error}") from None
         if not mem:
             raise BadValue(f"Pool got mem={self.mem!r}. Give the gigabytes of one allocation.")
+        if self.idle is None:
+            raise BadValue("Pool got idle=None. Give the seconds without work after which an allocation ends.")
         if time * 3600 <= START_UP_S:
             raise BadValue(f"Pool got time={self.time!r}, but {START_UP_S} s are kept for its start. Give more hours.")
         if self.partition is not None and (not isinstance(self.partition, str) or len(self.partition.split()) != 1):

@@ -76,6 +76,7 @@ def test_a_task_goes_to_the_pools_partition_with_its_options():
         {"mem": 0},
         {"time": 0.01},
         {"idle": -1},
+        {"idle": None},
         {"gpu": True},
         {"partition": ""},
     ],
