@@ -54,7 +54,8 @@ class PlacedPool(NamedTuple):
         """An allocation hands its workers the code and variables of the manager that asked for it, so those count."""
         env = submit_environment(os.environ)
         variables = sorted(item for item in env.items() if not _OF_THE_SESSION.fullmatch(item[0]))
-        facts = self.options, self.cluster, self.rules, gs.BASE_DIR, gs.SIS_COMMAND, PACKAGE_FOLDER, _umask(), variables
+        shape = self.rules.size, self.rules.in_turn  # another max_allocations or idle must reach the tasks that wait
+        facts = self.options, self.cluster, shape, gs.BASE_DIR, gs.SIS_COMMAND, PACKAGE_FOLDER, _umask(), variables
         return hashlib.sha256(ascii(facts).encode()).hexdigest()[:12]
 
 
@@ -88,7 +89,7 @@ class Choice:
         if not isinstance(summary := resources.get(KEY), dict):
             return None
         pool = self._find(Resources({key: resources[key] for key in resources if key != KEY}), cluster)
-        return pool if pool is not None and pool.summary() == summary else None
+        return pool if pool is not None and pool.rules.size.as_rqmt().items() <= summary.items() else None
 
     def placed(self, pool: Pool) -> PlacedPool:
         if pool not in self._placed:

@@ -159,6 +159,21 @@ def test_a_task_starts_only_where_its_time_still_fits(site):
 
 
 @pytest.mark.slow
+def test_a_higher_max_allocations_reaches_the_tasks_that_wait(site):
+    pooled(site, "Pool(cpu=1, mem=8, time=2, max_allocations=1, idle=600)")
+    jobs(site, **dict.fromkeys("abc", "action='wait_for(\"go\")'"))
+    first = site.start_manager()
+    wait_until(lambda: site.runs() and len(list(site.path.glob("work/lab/*/submit_log.run"))) == 3)
+    first.kill()
+    pooled(site, "Pool(cpu=1, mem=8, time=2, max_allocations=2, idle=5)")
+    second = site.start_manager()
+    wait_until(lambda: len(site.runs()) == 2)
+    site.write("go")
+    second.wait()
+    assert sorted(site.runs()) == ["a", "b", "c"] and site.calls("sbatch") == 2
+
+
+@pytest.mark.slow
 def test_a_manager_with_other_variables_has_allocations_of_its_own(site):
     pooled(site, more="DEFAULT_ENVIRONMENT_KEEP.add('FLAVOUR')")
     for name, flavour, tty in (("a", "sweet", "1"), ("b", "sweet", "2"), ("c", "sour", "2")):
