@@ -15,7 +15,7 @@ from sisyphus.base.errors import UserError
 from sisyphus.base.notices import some
 from sisyphus.base.process import ProcessId
 from sisyphus.base.settings_files import PRIVATE, work_dir_path
-from sisyphus.provenance import lineage, parcels
+from sisyphus.provenance import lineage, packing
 from sisyphus.provenance.lineage import Imported, Lineage
 from sisyphus.store import archive, literals, run_records, work_directory
 from sisyphus.store.job_folder import JobFolder
@@ -40,7 +40,7 @@ class Arrival:
         """`sources` tells, by a job's name, where it comes from."""
         self.stage = stage
         self.new = {name: source for name, source in sources.items() if not JobFolder(place_of(name)).is_finished()}
-        self.links: list[parcels.Link] = []  # made last, so that no file is ever written through one
+        self.links: list[packing.Link] = []  # made last, so that no file is ever written through one
         self._present = [name for name in sources if name not in self.new]
         if taken := [os.path.relpath(place_of(name)) for name in self.new if os.path.lexists(place_of(name))]:
             raise UserError(
@@ -119,7 +119,7 @@ def _remove_abandoned(work: str) -> None:
                 filesystem.remove_tree(stage)
 
 
-def _spelled(link: parcels.Link) -> str:
+def _spelled(link: packing.Link) -> str:
     """Relative inside one job. Between two, a package's folder may be a link, through which ".." leads elsewhere."""
     if lineage.split_name(link.name)[0] != lineage.split_name(link.target)[0]:
         return place_of(link.target)
@@ -148,18 +148,18 @@ def _move(staged: str, place: str) -> None:
 
 def from_folders(jobs: Mapping[str, str]) -> Arrived:
     """Of finished jobs in another work directory, by name. Their outputs become hard links where that is allowed."""
-    packer = parcels.Packer(jobs, same_machine=True)
+    packer = packing.Packer(jobs, same_machine=True)
     with arriving({name: os.path.realpath(folder) for name, folder in jobs.items()}) as arrival:
         for part in itertools.chain.from_iterable(map(packer.parts, arrival.new)):
             path = f"{arrival.stage}/{part.name}"
             match part:
-                case parcels.Folder():
+                case packing.Folder():
                     filesystem.make_folder(path)
-                case parcels.File():
+                case packing.File():
                     _link_or_copy(part.source, path)
-                case parcels.Text():
+                case packing.Text():
                     filesystem.write_atomically(path, part.data)
-                case parcels.Link():
+                case packing.Link():
                     arrival.links.append(part)
         return arrival.complete(lineage.trace({name: jobs[name] for name in arrival.new})[0])
 

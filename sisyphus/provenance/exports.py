@@ -14,7 +14,7 @@ from sisyphus import global_constants as names
 from sisyphus.base import filesystem, versioned_json
 from sisyphus.base.errors import UserError
 from sisyphus.base.notices import some
-from sisyphus.provenance import lineage, parcels
+from sisyphus.provenance import lineage, packing
 from sisyphus.provenance.arrival import Arrival, Arrived, arriving, set_attributes
 from sisyphus.provenance.lineage import Lineage
 from sisyphus.store.archive import DAMAGE_ERRORS
@@ -52,36 +52,36 @@ class _Digesting:
 
 def write(file: str, jobs: Mapping[str, str], provenance: Lineage) -> None:
     """`jobs` are folders by name. The file appears whole or not at all."""
-    packer = parcels.Packer(jobs, same_machine=False)
+    packer = packing.Packer(jobs, same_machine=False)
     with filesystem.draft_beside(file) as draft:
         with open(draft, "xb") as raw:
             with tarfile.open(fileobj=raw, mode="w") as tar:
-                contents = parcels.Text(_CONTENTS, versioned_json.encode(_Contents(list(jobs), provenance)))
+                contents = packing.Text(_CONTENTS, versioned_json.encode(_Contents(list(jobs), provenance)))
                 digests = {_CONTENTS: _add(tar, contents, {})}
                 for name in jobs:
                     first_names: dict[tuple[int, int], str] = {}
                     for part in packer.parts(name):
                         digests[part.name] = _add(tar, part, first_names)
-                _add(tar, parcels.Text(_END, versioned_json.encode({"sha256": digests})), {})
+                _add(tar, packing.Text(_END, versioned_json.encode({"sha256": digests})), {})
             raw.flush()
             os.fsync(raw.fileno())
         os.rename(draft, file)
 
 
-def _add(tar: tarfile.TarFile, part: parcels.Part, first_names: dict[tuple[int, int], str]) -> str:
+def _add(tar: tarfile.TarFile, part: packing.Part, first_names: dict[tuple[int, int], str]) -> str:
     """Returns its digest. `first_names` are by inode: a training's kept checkpoints are hard links."""
     member = tarfile.TarInfo(part.name)
     member.mtime = int(time.time())
-    with open(part.source, "rb") if isinstance(part, parcels.File) else io.BytesIO() as file:
+    with open(part.source, "rb") if isinstance(part, packing.File) else io.BytesIO() as file:
         data: IO[bytes] = file
         match part:
-            case parcels.Folder():
+            case packing.Folder():
                 member.type, member.mode = tarfile.DIRTYPE, 0o755
-            case parcels.Link():
+            case packing.Link():
                 member.type, member.linkname = tarfile.SYMTYPE, os.path.relpath(part.target, os.path.dirname(part.name))
-            case parcels.Text():
+            case packing.Text():
                 member.size, data = len(part.data), io.BytesIO(part.data)
-            case parcels.File():
+            case packing.File():
                 status = os.fstat(data.fileno())
                 member.mtime, member.mode = int(status.st_mtime), 0o755 if status.st_mode & 0o100 else 0o644
                 if (first := first_names.setdefault((status.st_dev, status.st_ino), part.name)) == part.name:
@@ -135,14 +135,14 @@ def _unpack(
         if member.name == _END:
             return digests, _data(tar, member)
         job, inside = lineage.split_name(member.name)
-        if job not in jobs or not parcels.is_handed_on(inside) or posixpath.normpath(member.name) != member.name:
+        if job not in jobs or not packing.is_handed_on(inside) or posixpath.normpath(member.name) != member.name:
             raise _Foreign(f"{member.name!r} is no output or note of one of its jobs")
         if job not in arrival.new:
             continue
         path = f"{arrival.stage}/{member.name}"
         reader = _Digesting(member, tar.extractfile(member) if member.isfile() else None)
         if member.issym() and inside.startswith(f"{names.JOB_OUTPUT}/"):
-            arrival.links.append(parcels.Link(member.name, _target(member, jobs)))
+            arrival.links.append(packing.Link(member.name, _target(member, jobs)))
         elif member.isdir() and _is_output(inside):
             filesystem.make_folder(path)
         elif member.isfile():

@@ -36,15 +36,6 @@ def fill_reserve(body: Callable[[Channel], NoReturn], count: int) -> None:
     for _ in range(count):
         pid, channel = _fork(body)
         _reserve[pid] = channel
-        if len(_reserve) == 1:
-            _rouse_next()
-
-
-def _rouse_next() -> None:
-    """An empty message tells one that its turn is near. If all got ready at once, they would hold up the task."""
-    if _reserve:
-        with contextlib.suppress(ConnectionError):
-            next(iter(_reserve.values())).send({})
 
 
 def take_from_reserve(message: Message) -> bool:
@@ -55,7 +46,6 @@ def take_from_reserve(message: Message) -> bool:
         _early_task = pid, _reserve.pop(pid)
         with contextlib.suppress(ConnectionError):  # a signal has ended it while it waited
             _early_task[1].send(message)
-            _rouse_next()
             return True
         dismiss_early_task()
     return False

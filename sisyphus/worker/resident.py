@@ -6,8 +6,6 @@ ends with that attempt.
 """
 
 import argparse
-import array
-import atexit
 import contextlib
 import functools
 import marshal
@@ -20,7 +18,7 @@ from typing import NamedTuple, NoReturn
 
 from sisyphus import global_settings as gs
 from sisyphus.attempts.logs import redirect_descriptors, redirect_output
-from sisyphus.base import descendants, measuring, pages, portable, settings_files
+from sisyphus.base import descendants, measuring, portable, settings_files
 from sisyphus.base.ipc import Channel, Message
 from sisyphus.base.process import change_environment, environment, environment_changes, umask
 from sisyphus.base.settings_files import ProcessState
@@ -44,46 +42,10 @@ class _Borrowed(NamedTuple):
     umask: int
 
 
-class _UsualPages:
-    """Those that a short task writes to. One task tells of its own as it ends, and later ones copy them ahead."""
-
-    def __init__(self) -> None:
-        self._runs = array.array("L")
-        self._among: list[pages.Span] | None = None  # until one has been asked
-        self._channels: tuple[Channel, Channel] | None = None  # to that one
-
-    @property
-    def is_asking(self) -> bool:
-        return self._channels is not None
-
-    def update(self, is_worth_it: bool) -> None:
-        """In the resident, before it fills its reserve."""
-        if self._channels is not None:
-            for answer in self._channels[0].receive() if is_worth_it else ():
-                self._runs.extend(answer["runs"])
-            for channel in self._channels:
-                channel.close()
-            self._channels = None
-        elif is_worth_it and self._among is None:
-            self._among, self._channels = pages.writable(), Channel.pair()
-
-    def copy_or_observe(self) -> None:
-        """In a task's process."""
-        if self._runs:
-            pages.copy_now(self._runs)
-        elif self._channels is not None:
-            atexit.register(self._tell, self._channels[1], os.getpid())
-
-    def _tell(self, resident: Channel, task: int) -> None:
-        if os.getpid() == task:
-            with contextlib.suppress(OSError):
-                resident.send({"runs": pages.copied(self._among or [])})
-
-
 def serve(request: Message, server: Channel) -> int:
     """Tells the server of each attempt's end but the last, whose status it returns."""
-    footprint, usual = _footprint(), _UsualPages()
-    task = functools.partial(_become_task, server, os.getpid(), usual)
+    footprint = _footprint()
+    task = functools.partial(_become_task, server, os.getpid())
     short_in_a_row = 0
     descendants.inherit_orphans()
     try:
@@ -94,8 +56,7 @@ def serve(request: Message, server: Channel) -> int:
                 return status
             short_in_a_row = short_in_a_row + 1 if time.monotonic() - began < SHORT_TASK_S else 0
             if not children.has_reserve():
-                usual.update(is_worth_it=short_in_a_row >= _LARGEST_RESERVE // 2)
-                children.fill_reserve(task, 1 if usual.is_asking else max(1, min(short_in_a_row, _LARGEST_RESERVE)))
+                children.fill_reserve(task, max(1, min(short_in_a_row, _LARGEST_RESERVE)))
             if not (requests := server.receive(block=True)):
                 return status
             (request,) = requests
@@ -166,14 +127,12 @@ def _borrowing(borrowed: _Borrowed) -> Iterator[EngineBase]:
 # In the task's process
 
 
-def _become_task(server: Channel, resident: int, usual: _UsualPages, supervisor: Channel) -> NoReturn:
+def _become_task(server: Channel, resident: int, supervisor: Channel) -> NoReturn:
     """It is forked ahead of its request, and reads nothing of the user's until that has come."""
     server.close()
     descendants.die_with(resident)
-    messages = supervisor.receive(block=True)
-    usual.copy_or_observe()
     end = task_process.begin()
-    if not (requests := list(filter(None, messages)) or supervisor.receive(block=True)):
+    if not (requests := supervisor.receive(block=True)):
         os._exit(1)
     (request,) = requests
     options = argparse.Namespace(**request["options"])
