@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from sisyphus.base import notices
 from sisyphus.base.errors import is_standard_library
@@ -41,6 +41,8 @@ class Rehearsal:
         sys.addaudithook(self._audit)
         for name in ("time", "time_ns"):
             setattr(time, name, self._clock(getattr(time, name)))
+        for module, name in ((time, "sleep"), (os, "mkfifo"), (os, "mknod")):  # no audit event tells of these
+            setattr(module, name, self._stopping(getattr(module, name)))
 
     def answer(self, hook: Callable[[], _Result]) -> _Result:
         """Raises NoAnswer unless it would be the same for as long as the dependencies are."""
@@ -68,8 +70,17 @@ class Rehearsal:
 
     def _audit(self, event: str, args: tuple[Any, ...]) -> None:
         if (event in _EFFECTS or (event == "open" and args[2] & _WRITING)) and self._is_on:
-            self._fault = f"would have an effect ({event})"
-            raise _Stopped
+            self._stop(event)
+
+    def _stop(self, event: str) -> NoReturn:
+        self._fault = f"would have an effect ({event})"
+        raise _Stopped
+
+    def _stopping(self, function: Callable[..., _Result]) -> Callable[..., _Result]:
+        def stopping(*args: Any, **kwargs: Any) -> _Result:
+            return self._stop(function.__name__) if self._is_on else function(*args, **kwargs)
+
+        return stopping
 
     def _clock(self, function: Callable[[], _Result]) -> Callable[[], _Result]:
         def clock() -> _Result:

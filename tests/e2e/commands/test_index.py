@@ -184,15 +184,23 @@ class Meddler(Step):
     def tasks(self):
         os.makedirs(f"{gs.BASE_DIR}/meddled", exist_ok=True)
         yield Task("run")
+
+class Sleeper(Step):
+    def tasks(self):
+        import time
+        while not os.path.exists("never"):
+            time.sleep(1)
+        yield Task("run")
 """
     config = """
         split = Splitter("split", [tk.Variable("parts")])
+        output(Sleeper("sleeper", [tk.Path("never")]))
         output(Meddler("meddler", [split.out, tk.Path("never")]))
         output(Talker("talker", [tk.Path("x", available=lambda _: os.path.exists("open"))], "wait_for('go')"))
     """
     lab(setup, config, recipe)
     from_config(setup, "status")
-    assert names(from_index(setup, "status", "--json")) == {"split", "meddler", "talker"}
+    assert names(from_index(setup, "status", "--json")) == {"split", "meddler", "sleeper", "talker"}
     setup.write("parts", "1")
     assert "part 0" in names(from_config(setup, "status", "--json"))
     setup.write("open")
