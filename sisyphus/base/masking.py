@@ -52,6 +52,8 @@ def masked_text(text: str) -> str:
     parts, position = [], 0
     for name in _ASSIGNMENT.finditer(text):
         if name.start() >= position and looks_secret(name[1]) and (value := _SHELL_WORD.match(text, name.end())):
+            if not any(map(str.isalnum, value[0])):  # a script that blanks a secret should be seen to do so
+                continue
             parts += [text[position : name.end()], MASK]
             position = value.end()
     return "".join([*parts, text[position:]])

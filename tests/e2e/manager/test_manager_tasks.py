@@ -182,13 +182,16 @@ def test_a_killed_task_without_resume_ends_the_manager_and_is_not_rerun(setup):
 
 
 @pytest.mark.parametrize(
-    ("command", "words"),
-    [(["/nowhere/python"], "/nowhere/python"), (["sh", "-c", "echo no such module >&2; exit 7"], "| no such module")],
+    ("command", "words", "tries"),
+    [
+        (["/nowhere/python"], "/nowhere/python", 2),  # one node may lack it
+        (["sh", "-c", "echo out of luck >&2; exit 7"], "| out of luck", 4),
+    ],
 )
-def test_a_worker_that_cannot_start_uses_up_the_retries_and_shows_why(setup, command, words):
+def test_a_worker_that_cannot_start_is_given_up_and_shows_why(setup, command, words, tries):
     prepare(setup, 'output("a")', settings=f"def worker_wrapper(job, name, call): return {command} + call[2:]")
     assert words in setup.manager(status=1)
-    assert len(requests(folder(setup, "a"), "mem")) == 4
+    assert len(requests(folder(setup, "a"), "mem")) == tries
     setup.settings()
     setup.manager("-co")
     assert setup.runs() == ["a"]

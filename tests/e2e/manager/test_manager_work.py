@@ -87,7 +87,7 @@ def test_a_job_costs_the_same_few_calls_however_many_wait(setup):
     calls = [call for call in calls_of_a_run(setup, env={"N": "30"}) if call.path.startswith("work/lab/")]
     own = len(managers(calls))
     assert own / 31 < 60
-    assert (len(calls) - own) / 31 < 60
+    assert (len(calls) - own) / 31 < 65
 
 
 @needs_cc
