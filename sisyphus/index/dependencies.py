@@ -1,5 +1,6 @@
 """What a load depended on, and whether all of that is still as it was."""
 
+import contextlib
 import functools
 import gc
 import hashlib
@@ -166,8 +167,9 @@ def _taken_apart(value: Any) -> tuple[str, Iterable[Any]]:
         return place, (value.__defaults__, value.__kwdefaults__, value.__closure__, vars(value))
     if isinstance(value, type):
         return value.__name__, (value.__bases__, _attributes(value)) if _is_users(value) else ()
-    if not _is_users(type(value)) and " at 0x" not in (shown := repr(value)):
-        return shown, ()
+    with contextlib.suppress(Exception):  # a lazy value may refuse to be shown
+        if not _is_users(type(value)) and " at 0x" not in (shown := repr(value)):
+            return shown, ()
     return type(value).__name__, gc.get_referents(value)  # also slots, a partial's arguments and what a cache holds
 
 

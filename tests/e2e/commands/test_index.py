@@ -155,6 +155,9 @@ def default(value=os.environ.get("DEFAULT")):
 def cached(name):
     return os.environ.get(name)
 
+from sisyphus.delayed_ops import Delayed
+CANNOT_BE_SHOWN = Delayed(1) / 0
+
 cached("CACHE")
 PATHS, SITE = Paths(os.environ.get("OBJECT")), Site()
 closure = closing(os.environ.get("CLOSURE"))
@@ -280,8 +283,15 @@ def test_an_edit_during_the_load_is_not_missed_and_a_broken_config_is_not_hidden
     assert not any(setup.path.glob("work/.uphill/index/*"))
 
 
-def test_an_edit_within_the_clocks_tick_is_found_by_the_content(tmp_path, monkeypatch):
-    file, recorder = tmp_path / "list.txt", Recorder()
+@pytest.fixture
+def recorder(monkeypatch):
+    """It would take the modules of other tests for those of the settings."""
+    monkeypatch.setattr(dependencies, "_is_helper", lambda name, module: False)
+    return Recorder()
+
+
+def test_an_edit_within_the_clocks_tick_is_found_by_the_content(recorder, tmp_path, monkeypatch):
+    file = tmp_path / "list.txt"
     file.write_text("1")
     monkeypatch.setitem(dependencies._PROBES, "version", lambda path: [1, 0, time.time_ns() // 10**15 * 10**15 * 2, 0])
     with recorder.recording():
@@ -292,9 +302,9 @@ def test_an_edit_within_the_clocks_tick_is_found_by_the_content(tmp_path, monkey
     assert found.changed_file() == str(file)
 
 
-def test_a_watched_function_is_hashed_and_saved_as_itself():
+def test_a_watched_function_is_hashed_and_saved_as_itself(recorder):
     before, plain = sis_hash({"f": open, "g": os.listdir}), os.listdir
-    with Recorder().recording():
+    with recorder.recording():
         watched = os.listdir
         assert watched is not plain and os.stat in os.supports_fd
         assert sis_hash({"f": open, "g": os.listdir}) == before
