@@ -113,12 +113,21 @@ def publish(path: str, data: bytes, *, durable: bool = False) -> bool:
 
 def read_published(path: str) -> bytes | None:
     """Reads a file that a listing showed or link() found. None if it is really gone."""
+    return once_visible(_read, path)
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
+
+
+def once_visible(read: Callable[[str], _Result], path: str) -> _Result | None:
+    """Waits while `path` is listed but this host remembers it as missing. None if it is really gone."""
     deadline = time.monotonic() + _VISIBILITY_TIMEOUT_S
     pause = 0.001
     while True:
         try:
-            with open(path, "rb", buffering=0) as file:
-                return file.read()
+            return read(path)
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ESTALE):
                 raise

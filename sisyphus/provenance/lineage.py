@@ -236,6 +236,8 @@ def _generations(records: JobRecords, run: Run, attempt: Attempt) -> Iterator[Ru
         engine=claim.engine,
         allocation=claim.allocation,
     )
+    if claim.has_registry:
+        records.await_registry(run.task, run.task_id)
     rosters = {one.number: one.roster for one in records.generations(*place) if one.roster.hosts}
     restarts = {restart.generation: restart.outcome.cause.value for restart in attempt.restarts}
     recorded = records.ran(*place)

@@ -179,6 +179,12 @@ class JobRecords:
             found.append(GenerationRecord(generation, roster, end, ended_at, times))
         return found
 
+    def await_registry(self, task: str, task_id: int) -> None:
+        """For an answer that is kept. A manager here may have looked for these folders just before they were made."""
+        own = f"{self.folder}/{PRIVATE}/{task}.{task_id}"
+        for name in filesystem.listing(own):
+            filesystem.once_visible(os.stat, f"{own}/{name}")
+
     def ran(self, task: str, task_id: int, number: int) -> dict[int, Ran]:
         """By generation."""
         folder, prefix = f"{PRIVATE}/{task}.{task_id}", f"{RAN}.{number}."
