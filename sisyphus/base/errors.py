@@ -69,6 +69,11 @@ def _is_users(filename: str) -> bool:
     return not (is_our_source(filename) or is_standard_library(filename))
 
 
+def is_local_source(filename: str) -> bool:
+    """Neither ours, nor Python's, nor of an installed package."""
+    return not (is_our_source(filename) or is_standard_library(filename) or "-packages/" in filename)
+
+
 def user_line(callers: int = 0) -> str:
     """The file and line of the user's code that called us, or nothing. So many `callers` are known to be ours."""
     frame: FrameType | None = sys._getframe(1 + callers)

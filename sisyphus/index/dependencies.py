@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.base import filesystem, settings_files
-from sisyphus.base.errors import is_our_source, is_standard_library
+from sisyphus.base.errors import is_local_source
 
 EVERY_NAME = "="  # among the variables that were read, it stands for the list of their names
 HOST = "=host"
@@ -127,7 +127,7 @@ def _is_helper(name: str, module: object) -> bool:
     file = getattr(module, "__dict__", {}).get("__file__")
     if name in settings_files.earlier_modules or not isinstance(file, str):
         return False
-    return not (is_our_source(file) or is_standard_library(file) or "-packages/" in file)
+    return is_local_source(file)
 
 
 def _is_users(cls: type) -> bool:

@@ -25,7 +25,7 @@ from typing import Any
 
 from sisyphus import global_settings as gs
 from sisyphus.base import settings_files
-from sisyphus.base.errors import is_our_source, is_standard_library
+from sisyphus.base.errors import is_local_source, is_our_source, is_standard_library
 from sisyphus.hash import sis_hash_helper
 from sisyphus.index.dependencies import EVERY_NAME, HOST, Dependencies, Question, circumstances, probe, values_in
 
@@ -274,7 +274,7 @@ class Recorder(logging.Handler):
         path = os.path.join(start, os.fsdecode(given))
         if path.startswith(_KERNELS_FOLDERS) and not path.startswith("/dev/shm/"):
             asker = next((frame for frame in _callers() if not is_standard_library(frame.f_code.co_filename)), None)
-            if path != os.devnull and asker and _is_foreign(asker) and "-packages/" not in asker.f_code.co_filename:
+            if path != os.devnull and asker and is_local_source(asker.f_code.co_filename):
                 self.obstacle = f"read {path}"
             return None
         return None if self._is_own_work(path) else path

@@ -18,7 +18,7 @@ from sisyphus.index.index_file import Index
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, Path, Variable
 from sisyphus.model.environment import EnvironmentModifier
-from sisyphus.model.traits import EarlyPath, PlannedGroup, Traits, traits_of
+from sisyphus.model.traits import EarlyPath, Traits, traits_of
 from sisyphus.provenance.staleness import ClassCode
 from sisyphus.store.records import Policy
 from sisyphus.task import Task
@@ -221,18 +221,10 @@ class _Traits(Traits):
         return _answer(self.job._kind.answers, "why_unwritten", self.job._sis_id())  # type: ignore[no-any-return]
 
     # As with the wrapper, it is known only that these raise nothing.
-
-    def program(self) -> None:
-        return None
-
-    def variables(self) -> dict[str, str]:
-        return {}
-
-    def accumulation(self, nodes: int) -> list[int]:
-        return []
-
-    def groups(self) -> list[PlannedGroup]:
-        return []
+    program = Traits.program
+    variables = Traits.variables
+    accumulation = Traits.accumulation
+    groups = Traits.groups
 
 
 for _name, _value in vars(Traits).items():

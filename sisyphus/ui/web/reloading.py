@@ -13,7 +13,7 @@ from typing import TypeGuard
 
 from sisyphus import global_settings as gs
 from sisyphus.base import settings_files
-from sisyphus.base.errors import is_our_source, is_standard_library
+from sisyphus.base.errors import is_local_source
 from sisyphus.identity import content
 from sisyphus.job import Job
 from sisyphus.job_path import hashed_content
@@ -44,7 +44,7 @@ class LoadedFiles:
 
 
 def _is_users(file: object) -> TypeGuard[str]:
-    return isinstance(file, str) and not (is_our_source(file) or is_standard_library(file) or "-packages/" in file)
+    return isinstance(file, str) and is_local_source(file)
 
 
 def _version(file: str) -> tuple[int, int] | None:
