@@ -151,6 +151,9 @@ class PoolAllocation:
     def event(self, kind: str, token: str = "") -> Event | None:
         return self.events.get(token, {}).get(kind)
 
+    def taken_among(self, tokens: set[str]) -> set[str]:
+        return tokens.intersection(entry.token for entry in self.running) | (self.events.keys() & tokens)
+
     def runs(self) -> Iterator[Size]:
         """What each task took, and for how long. One that has no end counts up to the last sign of life."""
         for events in self.events.values():
@@ -240,7 +243,7 @@ class Spool:
         """Returns the new events, and the allocations that are no longer open. `fresh` gets past cached listings."""
         for folder in (self._waiting_folder, self._open_folder) if fresh else ():
             filesystem.refresh(folder)
-        waiting = {entry.key: entry for entry in entries_in(self._waiting_folder)}
+        listed = entries_in(self._waiting_folder)
         names = filesystem.listing(self._open_folder)
         ids = set(filter(_ALLOCATION.fullmatch, names))
         known = self.open | {one: self.allocation(one) for one in ids}
@@ -251,7 +254,11 @@ class Spool:
                 filesystem.refresh(allocation.running_folder)
             if is_busy or allocation.id not in ids or not allocation.is_submitted:
                 events += allocation.look()
-        self.waiting, self.open = waiting, {one: known[one] for one in ids}
+        # The listing is older than what the allocations show, and what counts twice would get another allocation.
+        tokens = {entry.token for entry in listed}
+        taken = {token for allocation in known.values() for token in allocation.taken_among(tokens)}
+        self.waiting = {entry.key: entry for entry in listed if entry.token not in taken}
+        self.open = {one: known[one] for one in ids}
         self.running = {entry.key: (one, entry) for one in self.open.values() for entry in one.running}
         return events, [one for one in known.values() if one.id not in ids]
 
