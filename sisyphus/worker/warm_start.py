@@ -3,7 +3,8 @@
 As a standby, it imports the libraries that it is told, and waits for its turn. As a rank, it runs the script and
 tells each library that this imports. A cold rank is a standby whose turn has come at once.
 
-It is run as a file, by any Python from 3.8 on, and needs only the standard library.
+It is run as a file, by any Python from 3.8 on, and needs only the standard library. It stays one file, because a
+neighbour could be imported only under a name that the script might use too.
 """
 
 # ruff: noqa: E402
