@@ -13,7 +13,7 @@ from typing import TypeGuard
 from sisyphus.base.invocation import PACKAGE_FOLDER
 from sisyphus.base.process import user_name
 
-_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 _LONGEST_QUOTE = 200
 _OTHER_FILESYSTEM = "Make work a link to a folder on a filesystem with hard and symbolic links"
 _DISK_REMEDIES = {
@@ -60,8 +60,13 @@ def is_our_source(filename: str) -> bool:
     return filename.startswith((*_our_folders(), "<frozen importlib", "<uphill"))
 
 
+def is_installed(path: str) -> bool:
+    """Whether it is a folder into which packages are installed, or lies in one."""
+    return "/site-packages/" in f"{path}/" or "/dist-packages/" in f"{path}/"
+
+
 def is_standard_library(filename: str) -> bool:
-    return filename.startswith("<frozen") or (filename.startswith(_STANDARD_LIBRARY) and "-packages" not in filename)
+    return filename.startswith("<frozen") or (filename.startswith(_STANDARD_LIBRARY) and not is_installed(filename))
 
 
 @functools.cache
@@ -71,7 +76,7 @@ def _is_users(filename: str) -> bool:
 
 def is_local_source(filename: str) -> bool:
     """Neither ours, nor Python's, nor of an installed package."""
-    return not (is_our_source(filename) or is_standard_library(filename) or "-packages/" in filename)
+    return not (is_our_source(filename) or is_standard_library(filename) or is_installed(filename))
 
 
 def user_line(callers: int = 0) -> str:

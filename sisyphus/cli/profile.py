@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from types import FrameType
 
-from sisyphus.base.errors import is_our_source, is_standard_library, source_line
+from sisyphus.base.errors import is_installed, is_our_source, is_standard_library, source_line
 from sisyphus.base.process import ProcessId
 
 _INTERVAL_S = 0.002
@@ -75,7 +75,7 @@ def _classify(frame: FrameType | None) -> tuple[str, str | None]:
             parts = str(frame.f_globals.get("__name__")).split(".")[1:] or [""]
             kind = _KINDS.get(".".join(parts[:2])) or _KINDS.get(parts[0], _JOBS)
             return _IMPORTS if is_import else _RECIPES if is_library and kind == _JOBS else kind, None
-        elif "-packages/" in file:
+        elif is_installed(file):
             is_library = True
         elif not is_standard_library(file) and file != "<string>":
             return _IMPORTS if is_import else _RECIPES, source_line(file, frame.f_lineno or 0)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.base import filesystem, settings_files
-from sisyphus.base.errors import is_local_source
+from sisyphus.base.errors import is_installed, is_local_source
 
 EVERY_NAME = "="  # among the variables that were read, it stands for the list of their names
 HOST = "=host"
@@ -30,7 +30,7 @@ _Seen = dict[tuple[int, int], tuple[object, str]]  # by id and depth; a value is
 def _version(path: str) -> list[int]:
     status = os.stat(path)
     # uv and conda make hard links to an installed file, which touches it whenever another environment is made.
-    changed_at = status.st_mtime_ns if "-packages/" in path else status.st_ctime_ns
+    changed_at = status.st_mtime_ns if is_installed(path) else status.st_ctime_ns
     return [status.st_size, status.st_mtime_ns, changed_at, status.st_ino]
 
 

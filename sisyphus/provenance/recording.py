@@ -22,6 +22,7 @@ from typing import Any
 from sisyphus import __version__
 from sisyphus import global_settings as gs
 from sisyphus.base import filesystem, masking
+from sisyphus.base.errors import is_installed
 from sisyphus.base.process import host_name
 from sisyphus.base.settings_files import PRIVATE
 from sisyphus.identity import content
@@ -121,7 +122,7 @@ def _recent_or_new(job: Job, job_folder: str) -> tuple[str | None, str]:
             run_records.attach(python, shared, job_folder)
             return git, python
     heads = [f"{root}/.git/logs/HEAD" for root in set(map(root_of, [gs.BASE_DIR, *code])) if root]
-    installed = [folder for folder in sys.path if folder.endswith("-packages")]
+    installed = [folder for folder in sys.path if is_installed(folder)]
     versions = _versions([*code, *_neighbours(code)[:_MOST_NEIGHBOURS_WATCHED], *heads, *installed])
     git = run_records.keep(_git_question(job, code)(), job_folder)
     python = run_records.keep(_own_python(), job_folder)
@@ -144,7 +145,7 @@ def _versions(paths: Iterable[str]) -> dict[str, list[int] | None]:
 
 def _code_of(job: Job) -> list[str]:
     files = {*frozen_code.class_files(type(job)).values(), *traits_of(job).scripts()}
-    return sorted(os.path.abspath(file) for file in files if "-packages/" not in file)
+    return sorted(os.path.abspath(file) for file in files if not is_installed(file))
 
 
 def _neighbours(code: Iterable[str]) -> list[str]:
@@ -152,7 +153,7 @@ def _neighbours(code: Iterable[str]) -> list[str]:
     roots = [os.path.normpath(os.path.join(gs.BASE_DIR, entry)) for entry in gs.IMPORT_PATHS]
     starts = tuple(f"{root}/" for root in roots)
     loaded = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-    found = [file for file in loaded if isinstance(file, str) and file.startswith(starts) and "-packages/" not in file]
+    found = [file for file in loaded if isinstance(file, str) and file.startswith(starts) and not is_installed(file)]
     for folder in dict.fromkeys([*map(os.path.dirname, code), gs.BASE_DIR, *roots]):
         with contextlib.suppress(OSError):
             found += sorted(f"{folder}/{name}" for name in os.listdir(folder) if name.endswith(".py"))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.base import notices
-from sisyphus.base.errors import UserError
+from sisyphus.base.errors import UserError, is_installed, is_standard_library
 from sisyphus.identity.local_modules import top_package
 from sisyphus.job import Job
 from sisyphus.job_path import check_unchanged
@@ -184,8 +184,8 @@ def _snapshot_of(roots: tuple[str, ...]) -> str:
 
 def _may_change(file: str) -> bool:
     """Installed software and jobs' results stay where they are."""
-    is_installed = "-packages/" in file or file.startswith((f"{sys.prefix}/bin/", f"{os.path.dirname(os.__file__)}/"))
-    return not is_installed and os.path.isfile(file) and JobFolder.containing(file) is None
+    is_software = is_installed(file) or is_standard_library(file) or file.startswith(f"{sys.prefix}/bin/")
+    return not is_software and os.path.isfile(file) and JobFolder.containing(file) is None
 
 
 def _recipe_roots(job: Job) -> Iterator[str]:
