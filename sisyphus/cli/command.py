@@ -10,12 +10,15 @@ import logging
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sisyphus import global_settings as gs
 from sisyphus.base import invocation
 from sisyphus.base.errors import UserError
 from sisyphus.base.notices import watched
+
+if TYPE_CHECKING:
+    from sisyphus.index.recorder import Recorder
 
 JOB_HELP = "an id, a unique part of one, an alias, an output, or a path into its folder"
 JOBS_HELP = f"{JOB_HELP}; or a pattern, such as 'sweep/*'"
@@ -126,13 +129,15 @@ def warn_of_overrides(options: argparse.Namespace, rules: Mapping[str, Sequence[
     return typed
 
 
-def load_configs(options: argparse.Namespace, all_arguments: bool = False) -> None:
+def load_configs(options: argparse.Namespace, all_arguments: bool = False) -> "Recorder":
     """And has the index saved. With `all_arguments` that holds the arguments of every job, however many there are."""
     from sisyphus.index import index_file, saving
+    from sisyphus.index.recorder import Recorder
 
-    path = index_file.path_for([*options.config, *options.configs])
-    with saving.saved_afterwards(path, "reload" in options, all_arguments):
+    path, recorder = index_file.path_for([*options.config, *options.configs]), Recorder()
+    with recorder.recording(), saving.saved_afterwards(path, recorder, "reload" in options, all_arguments):
         load_configs_only(options)
+    return recorder
 
 
 def wait_for_index() -> None:

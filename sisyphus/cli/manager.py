@@ -16,6 +16,7 @@ from sisyphus.cli import streams
 from sisyphus.cli.command import Parser, add_configs, load_configs
 from sisyphus.engine import process_engine
 from sisyphus.graph import graph
+from sisyphus.index.recorder import Recorder
 from sisyphus.manager.driver import Driver
 from sisyphus.manager.manager import Manager, session_of
 
@@ -60,7 +61,7 @@ def _run(options: argparse.Namespace, on_ready: Callable[[], None]) -> int:
     if options.start:  # the index is to lie in it. What keeps it from being made is told later
         with contextlib.suppress(OSError):
             os.mkdir(work_dir_path())
-    load_configs(options)
+    recorder = load_configs(options)
     manager = Manager(
         graph,
         process_engine(),
@@ -73,7 +74,8 @@ def _run(options: argparse.Namespace, on_ready: Callable[[], None]) -> int:
     session = session_of(manager)
     session.on_ready = on_ready
     try:
-        with _ended_by_signals(manager), _page(options, session.driver), _tracing(options.trace, session.driver):
+        page = _page(options, session.driver, recorder)
+        with _ended_by_signals(manager), page, _tracing(options.trace, session.driver):
             manager.run()
     except KeyboardInterrupt:
         logging.info("Interrupted. Running tasks go on, and the next manager adopts them and says how to stop them.")
@@ -139,9 +141,9 @@ def _check_holds_nothing_but_a_trace(path: str) -> None:
                 raise UserError(f"--trace would overwrite {path}, which is no trace. Name a new file: --trace FILE")
 
 
-def _page(options: argparse.Namespace, driver: Driver) -> contextlib.AbstractContextManager[None]:
+def _page(options: argparse.Namespace, driver: Driver, recorder: Recorder) -> contextlib.AbstractContextManager[None]:
     if options.http is None:
         return contextlib.nullcontext()
     from sisyphus.ui.web.serving import serve_manager
 
-    return serve_manager(options.http, driver, [*options.config, *options.configs])
+    return serve_manager(options.http, driver, [*options.config, *options.configs], recorder.users_files())

@@ -82,13 +82,6 @@ def data_digest(path: str) -> str:
     return FILE + _digests(path, {"": path})[""]
 
 
-def files_behind(path: str, digest: str) -> list[str]:
-    """What would be read to compute this digest again."""
-    if digest.startswith(FOLDER):
-        return [file for _, file in _files_in(path, "", frozenset())]
-    return list(code_files(path)) if digest.startswith(CODE) else [path]
-
-
 def _files_in(folder: str, prefix: str, around: frozenset[str]) -> Iterator[tuple[str, str]]:
     """The name and path of each."""
     real = os.path.realpath(folder)

@@ -9,7 +9,7 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ _DEEPEST_OBJECT = 5  # or a library's object would lead to all of the library's 
 _CONTAINERS = (dict, list, tuple, set, frozenset)
 
 Question = tuple[Any, ...]  # the name of a probe, then its arguments
+Findings = Sequence[tuple[Question, Any]]  # each question with its answer
 _Seen = dict[tuple[int, int], tuple[object, str]]  # by id and depth; a value is kept so that its id stays its own
 
 
@@ -78,8 +79,13 @@ def probe(question: Question) -> Any:
         return f"error {error.errno}"
 
 
+def changes(findings: Findings) -> Iterator[tuple[str, Any]]:
+    """Each path about which a question has another answer now, with that answer."""
+    return ((question[1], now) for question, answer in findings if (now := probe(question)) != answer)
+
+
 class Dependencies(NamedTuple):
-    files: list[tuple[Question, Any]]  # each with its answer
+    files: Findings
     variables: list[str]  # the names of those that were read
     salt: str
     digest: str  # of their values and the circumstances together, so that no value can be guessed on its own
@@ -93,10 +99,7 @@ class Dependencies(NamedTuple):
         """The first thing that is no longer as it was."""
         if circumstances().digest(self.variables, self.salt) != self.digest:
             return "a setting, an environment variable, the interpreter or the date"
-        return self.changed_file()
-
-    def changed_file(self) -> str | None:
-        return next((question[1] for question, answer in self.files if probe(question) != answer), None)
+        return next((path for path, _ in changes(self.files)), None)
 
 
 class Circumstances(NamedTuple):

@@ -27,7 +27,16 @@ from sisyphus import global_settings as gs
 from sisyphus.base import settings_files
 from sisyphus.base.errors import is_local_source, is_our_source, is_standard_library
 from sisyphus.hash import sis_hash_helper
-from sisyphus.index.dependencies import EVERY_NAME, HOST, Dependencies, Question, circumstances, probe, values_in
+from sisyphus.index.dependencies import (
+    EVERY_NAME,
+    HOST,
+    Dependencies,
+    Findings,
+    Question,
+    circumstances,
+    probe,
+    values_in,
+)
 
 _TICK_NS = 3 * 10**9  # a file this young may be edited again without getting another time
 _LARGEST_DIGESTED = 1 << 24
@@ -91,9 +100,7 @@ class Recorder(logging.Handler):
         self._files: dict[Question, Any] = {}
         self._variables: set[str] = set()
         self._written: set[str] = set()
-        self._scratch: tuple[str, ...] = (
-            settings_files.private_folder("digests/"),
-        )  # folders of the load's own making
+        self._own_folders: tuple[str, ...] = (settings_files.private_folder("digests/"),)
         self._not_found: set[str] = set()  # modules
         self._is_on = False
         self._busy: set[int] = set()  # threads that are taking a note
@@ -102,6 +109,8 @@ class Recorder(logging.Handler):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
+        for name in settings_files.sources:
+            self._ask("version", os.path.join(gs.BASE_DIR, name))
         with contextlib.ExitStack() as undo:
             for owner, name, replacement in list(self._replacements()):
                 undo.callback(_put_back, owner, name, replacement, vars(owner).get(name))
@@ -131,6 +140,18 @@ class Recorder(logging.Handler):
         self._check_settings_and_variables()
         self._note_modules()
         return Dependencies.of(self._files, self._variables)
+
+    def users_files(self) -> Findings:
+        """For a process that lives on after the load: the files that it has read, and that someone may edit."""
+        self._note_modules()
+        work = os.path.join(settings_files.work_dir_path(), "")
+        found = []
+        for (kind, path, *_), answer in list(self._files.items()):
+            is_generated = path.startswith(work) or self._is_own_work(path)
+            if kind == "version" and is_local_source(path) and not is_generated and not os.path.isdir(path):
+                # A config may replace its own data, and must not be loaded again and again for that.
+                found.append(((kind, path), answer if path.endswith(".py") else probe((kind, path))))
+        return found
 
     def take_note(self, note: Callable[..., None], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         if not self._is_on or (thread := threading.get_ident()) in self._busy:
@@ -261,10 +282,10 @@ class Recorder(logging.Handler):
 
     def _make_folder(self, path: Any, *_: Any, **__: Any) -> None:
         if next(_callers()).f_globals.get("__name__") == "tempfile":
-            self._scratch += (os.path.join(os.path.abspath(os.fsdecode(path)), ""),)
+            self._own_folders += (os.path.join(os.path.abspath(os.fsdecode(path)), ""),)
 
     def _is_own_work(self, path: str) -> bool:
-        return path in self._written or f"{path}/".startswith(self._scratch)
+        return path in self._written or f"{path}/".startswith(self._own_folders)
 
     def _path(self, given: Any, dir_fd: int | None = None) -> str | None:
         """None if it is no dependency."""

@@ -27,29 +27,28 @@ _waiting: list[threading.Thread] = []
 
 
 @contextlib.contextmanager
-def saved_afterwards(path: str, is_reader: bool, all_arguments: bool) -> Iterator[None]:
-    """Around the loading of the configs. A reader waits for it however large it is, since more are likely to follow."""
-    if not index_file.can_write(path):
-        logging.debug("No index is saved: %s cannot be written.", path)
+def saved_afterwards(path: str, recorder: Recorder, is_reader: bool, all_arguments: bool) -> Iterator[None]:
+    """Around a recorded load. A reader waits for it however large it is, since more are likely to follow."""
+    began = time.monotonic()
+    try:
         yield
-        return
-    recorder, began = Recorder(), time.monotonic()
-    with recorder.recording():
-        try:
-            yield
-        except (Exception, SystemExit):
-            index_file.discard(path)  # or other commands might go on as if all were well
-            raise
-        obstacle = recorder.obstacle
-        with contextlib.suppress(OSError), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of threads, which the child has no need of
-            if (child := os.fork()) == 0:
-                recorder.obstacle = obstacle  # this fork is not the config's
-                _be_the_child(path, recorder, all_arguments, time.monotonic() - began)
-            reaper = threading.Thread(target=_reap, args=[child], name="index", daemon=True)
-            reaper.start()
-            if is_reader or len(created_jobs) <= _MOST_JOBS_WAITED_FOR:
-                _waiting.append(reaper)
+    except (Exception, SystemExit):
+        index_file.discard(path)  # or other commands might go on as if all were well
+        raise
+    with recorder.paused():
+        if not index_file.can_write(path):
+            logging.debug("No index is saved: %s cannot be written.", path)
+            return
+    obstacle = recorder.obstacle
+    with contextlib.suppress(OSError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of threads, which the child has no need of
+        if (child := os.fork()) == 0:
+            recorder.obstacle = obstacle  # this fork is not the config's
+            _be_the_child(path, recorder, all_arguments, time.monotonic() - began)
+        reaper = threading.Thread(target=_reap, args=[child], name="index", daemon=True)
+        reaper.start()
+        if is_reader or len(created_jobs) <= _MOST_JOBS_WAITED_FOR:
+            _waiting.append(reaper)
 
 
 def wait() -> None:

@@ -11,8 +11,10 @@ from importlib import resources
 from typing import Any
 
 from sisyphus.base.errors import describe_exception
-from sisyphus.graph import SISGraph, graph_for
+from sisyphus.graph import graph, graph_for
+from sisyphus.index.dependencies import Findings
 from sisyphus.index.index_file import Index
+from sisyphus.index.recorder import Recorder
 from sisyphus.manager.driver import Driver
 from sisyphus.ui.web import charts, compare, graph_view, job_view, overview, reloading, timeline
 from sisyphus.ui.web import frame as f
@@ -78,7 +80,7 @@ def show_jobs_in_webserver(port: int, jobs: Any) -> None:
         watcher.run()
 
 
-def serve_configs(port: int, load: Callable[[], SISGraph], configs: Sequence[str], index: Index | None) -> None:
+def serve_configs(port: int, load: Callable[[], Recorder], configs: Sequence[str], index: Index | None) -> None:
     """Until Ctrl-C. It looks only while someone watches, and starts afresh when the configs are edited.
 
     While the configs load, it shows what it can from the `index`.
@@ -91,7 +93,7 @@ def serve_configs(port: int, load: Callable[[], SISGraph], configs: Sequence[str
 
     def loaded() -> Watcher:
         try:
-            return Watcher(load(), configs)
+            return Watcher(graph, configs, load().users_files())
         except (Exception, SystemExit) as error:
             if not is_restart:
                 raise
@@ -114,19 +116,17 @@ def serve_configs(port: int, load: Callable[[], SISGraph], configs: Sequence[str
 
     door = door or _announced(port)
     with serving(answer, door), contextlib.suppress(KeyboardInterrupt):
-        if index is not None and not watcher.done():
+        if not watcher.done():
             try:
                 watcher.set_result(loaded())
             finally:
                 watcher.cancel()  # or requests would wait for a load that has failed
-            if index.dependencies.changed_file() is not None:  # perhaps after the load had read it
-                watcher.result().reload_soon()
         watcher.result().run(lambda: reloading.start_afresh(door))
 
 
 @contextlib.contextmanager
-def serve_manager(port: int, driver: Driver, configs: Sequence[str]) -> Iterator[None]:
-    knowledge = ManagersKnowledge(driver, configs)
+def serve_manager(port: int, driver: Driver, configs: Sequence[str], files: Findings) -> Iterator[None]:
+    knowledge = ManagersKnowledge(driver, configs, files)
     routes = Routes(knowledge.news, configs)
     with serving(routes.answer, _announced(port)):
         try:

@@ -3,22 +3,23 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from sisyphus import global_constants as s
+from sisyphus import global_settings as gs
 from sisyphus.attempts.policy import TO_SUBMIT
 from sisyphus.base.notices import some
 from sisyphus.engine import process_engine
 from sisyphus.graph import SISGraph
+from sisyphus.index.dependencies import Findings, changes
 from sisyphus.index.index_file import Index
 from sisyphus.index.restoring import restore
-from sisyphus.job import Job, created_jobs
+from sisyphus.job import Job
 from sisyphus.manager.driver import Driver
 from sisyphus.store.hints import has_manager
 from sisyphus.ui.text import sis_command
 from sisyphus.ui.web import frame as f
 from sisyphus.ui.web.html import Content, Html, tag
-from sisyphus.ui.web.reloading import LoadedFiles
 from sisyphus.views.outline import NeedsConfig
 from sisyphus.views.snapshot import Overview, RestoredOverview, Snapshot, snapshot_of
 
@@ -38,18 +39,19 @@ def _notice(tone: str, *content: Content) -> Html:
     return tag(f"div.notice.tone-{tone}", content)
 
 
-def _have_changed(files: Sequence[str]) -> str:
-    return f"{some(files)} {'has' if len(files) == 1 else 'have'} changed"
+def _have_changed(files: Iterable[str]) -> str:
+    names = sorted(file.removeprefix(f"{gs.BASE_DIR}/") for file in files)
+    return f"{some(names)} {'has' if len(names) == 1 else 'have'} changed"
 
 
 class Watcher:
     """Looks at the files and the engine in the thread that calls `run`, because that runs the jobs' hooks."""
 
-    def __init__(self, graph: SISGraph, configs: Sequence[str] | None = None) -> None:
-        """Without `configs`, the graph does not come from any."""
+    def __init__(self, graph: SISGraph, configs: Sequence[str] | None = None, files: Findings = ()) -> None:
+        """Without `configs`, the graph does not come from any. `files` are those that they have read."""
         self._graph = graph
         self._configs = configs
-        self._files = LoadedFiles(created_jobs.values())
+        self._files = files
         self._tried: object = {}  # the edited files' versions at the last attempt to load them
         self._retry_at = math.inf
         self._about_config: list[Html] = []
@@ -80,24 +82,19 @@ class Watcher:
                 self._wanted.clear()
                 self._fresh.notify_all()
 
-    def reload_soon(self) -> None:
-        self._retry_at = 0
-
     def note_broken_config(self, why: str) -> None:
-        self._retry_at = min(self._retry_at, time.monotonic() + _RETRY_S)
+        self._retry_at = time.monotonic() + _RETRY_S
         text = (
             "The config cannot be loaded now, so these jobs may be out of date. It is loaded again once it is mended."
         )
         self._about_config = [_notice("failed", text, tag("pre", why))]
 
     def _reload_if_edited(self, reload: Callable[[], str]) -> None:
-        edited, began = self._files.edited(), time.monotonic()
+        edited, began = dict(changes(self._files)), time.monotonic()
         if edited == self._tried and began < self._retry_at:
             return
         if edited and edited != self._tried:
-            self._about_config = [
-                _notice("queued", f"{_have_changed(list(edited))}. The config is being loaded again.")
-            ]
+            self._about_config = [_notice("queued", f"{_have_changed(edited)}. The config is being loaded again.")]
         self._tried = edited
         self.note_broken_config(reload())
         self._retry_at = _expiry(began, _RETRY_S)
@@ -131,10 +128,10 @@ def _about_manager(news: f.News, configs: Sequence[str] | None) -> Iterator[Html
 class ManagersKnowledge:
     """What the manager already knows. It asks no engine."""
 
-    def __init__(self, driver: Driver, configs: Sequence[str]) -> None:
+    def __init__(self, driver: Driver, configs: Sequence[str], files: Findings) -> None:
         self._driver = driver
         self._configs = configs
-        self._files = LoadedFiles(created_jobs.values())
+        self._files = files
         self._lock = threading.Lock()
         self._latest, self._expires_at = f.News(Snapshot([], {})), -math.inf
         self._has_ended = False
@@ -157,7 +154,7 @@ class ManagersKnowledge:
             text = f"The manager has ended. This is how things stood at {f.moment(time.time())}. To look further: "
             yield _notice("held", text, tag("code", sis_command("web", configs=self._configs)))
             return
-        if edited := list(self._files.edited()):
+        if edited := dict(changes(self._files)):
             yield _notice("queued", f"{_have_changed(edited)} since this manager started. Restart it to apply that.")
         if cleared:
             text = f"This manager takes {some(cleared)} for finished, which is no longer so. Restart it to catch up."

@@ -1,5 +1,6 @@
 """The index: when it is used, each way in which it goes stale or is damaged, and what it never holds."""
 
+import contextlib
 import json
 import os
 import pickle
@@ -293,13 +294,13 @@ def recorder(monkeypatch):
 def test_an_edit_within_the_clocks_tick_is_found_by_the_content(recorder, tmp_path, monkeypatch):
     file = tmp_path / "list.txt"
     file.write_text("1")
-    monkeypatch.setitem(dependencies._PROBES, "version", lambda path: [1, 0, time.time_ns() // 10**15 * 10**15 * 2, 0])
+    monkeypatch.setitem(dependencies._PROBES, "version", lambda path: [1, 0, 2**62, 0])
     with recorder.recording():
         file.read_text()
         found = recorder.dependencies()
-    assert found.changed_file() is None
+    assert found.change() is None
     file.write_text("2")
-    assert found.changed_file() == str(file)
+    assert found.change() == str(file)
 
 
 def test_a_watched_function_is_hashed_and_saved_as_itself(recorder):
@@ -373,3 +374,30 @@ def test_the_page_starts_from_the_index_while_the_config_loads(setup):
     assert all("early" in client.text(path) for path in ("/", "/all"))
     setup.write("gate")
     assert "0.125" in client.text(f"/info/{job['id']}")
+
+
+def test_the_page_follows_the_files_that_the_config_has_read_but_not_its_own_or_results(setup):
+    config = """
+        write("draft", read("own") + "."), os.replace("draft", "own")
+        output(Step(read("name") + read("work/result"), [tk.hashed_file("data")], "wait_for('go')"))
+    """
+    lab(setup, config)
+    for file, text in (("own", ""), ("name", "early"), ("work/result", "!"), ("data/words", "1")):
+        setup.write(file, text)
+    server = setup.start("web")
+    client = Client(server)
+    setup.write("name", "later")
+
+    def shows_the_edit():
+        with contextlib.suppress(ConnectionError):  # as it starts afresh
+            return "later!" in client.text("/all")
+
+    wait_until(shows_the_edit)
+    server.kill()
+
+    client = Client(setup.start_manager("--http", 0))
+    for file in ("work/result", "data/words", "settings.py"):
+        with open(setup / file, "a") as edited:
+            edited.write("\n")
+    wait_until(lambda: "settings.py" in client.page("/"))
+    assert ">data/words, settings.py have changed since this manager started" in client.page("/")
