@@ -56,7 +56,7 @@ from sisyphus.engines.partitions import VARIABLE, Partition, has_gpus, read_part
 from sisyphus.engines.pool.node import PooledNode, ResidentBackend, Told
 from sisyphus.engines.pool.packing import Size
 from sisyphus.engines.pool.pool import Pools, listed
-from sisyphus.engines.pool.tasks import PooledTasks, is_pooled
+from sisyphus.engines.pool.tasks import PooledTasks
 
 Partitions = Iterable[Partition] | str | os.PathLike[str] | None
 
@@ -297,7 +297,7 @@ class BatchBackend(Backend, Portable):
         return self.pooled.poll(handle) or self.poll_alone(handle)
 
     def ending(self, handle: Handle) -> Ending:
-        return self.pooled.ending(handle) if is_pooled(handle) else self.ending_alone(handle)
+        return self.pooled.ending(handle) or self.ending_alone(handle)
 
     def poll_alone(self, handle: Handle) -> Answer:
         """The queue is asked once per WAIT_PERIOD_BETWEEN_CHECKS, however often this is called."""

@@ -97,6 +97,7 @@ class Queue:
         self._scheduler = scheduler
         self._read = read
         self._thread: threading.Thread | None = None
+        self._starting = threading.Lock()  # threads that submit ask too
         self._due_at: float | None = None
         self._failures = 0
         self._refusal: UserError | None = None
@@ -117,23 +118,30 @@ class Queue:
     def listing(self) -> Listing | None:
         """The latest answer, renewed if it is time. None if there never was one, which is not an empty queue."""
         is_first = self._due_at is None
-        is_due = self._due_at is None or time.monotonic() >= self._due_at
-        if is_due and not (self._thread and self._thread.is_alive()):
-            self._thread = threading.Thread(target=self._query, name="queue", daemon=True)
-            self._due_at = time.monotonic() + interval_s()
-            self._thread.start()
-            self._thread.join(None if not self.in_background else _FIRST_ANSWER_S if is_first else 0)
+        if (self._due_at is None or time.monotonic() >= self._due_at) and (thread := self._start_query()):
+            thread.join(None if not self.in_background else _FIRST_ANSWER_S if is_first else 0)
         if self._refusal is not None and self.in_background:  # a worker must reach its verdict all the same
             raise UserError(str(self._refusal))
         return self.last
 
     def renewed(self) -> Listing | None:
         """For the rare question that an older answer would get wrong."""
-        if self._thread is not None:
+        while not (thread := self._start_query()):
+            assert self._thread is not None
             self._thread.join()
-        self._due_at = time.monotonic() + interval_s()
-        self._query()
+        thread.join()
         return self.last
+
+    def _start_query(self) -> threading.Thread | None:
+        """None while one is under way. Of two at once, the older answer might arrive last."""
+        with self._starting:
+            if self._thread is not None and self._thread.is_alive():
+                return None
+            self._due_at = time.monotonic() + interval_s()
+            thread = threading.Thread(target=self._query, name="queue", daemon=True)
+            thread.start()
+            self._thread = thread
+            return thread
 
     def _query(self) -> None:
         asked_at, asked_at_wall = time.monotonic(), time.time()

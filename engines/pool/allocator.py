@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from sisyphus.engines.batch.engine import BatchBackend
 
 OPTION = "--pool"  # of `sis worker`
+GONE = (QueueState.ENDED, QueueState.REJECTED, QueueState.UNLISTED)
 
 _TASK_NAME = "pool"
 _PATIENCE_S = 2  # before a task counts as backlog: the worker before it in a chain may still be leaving
@@ -127,20 +128,25 @@ class Allocator:
         handle = dataclasses.replace(handle_of(allocation, colleague), time=since, missing_s=0)
         return self._backend.poll_alone(handle)
 
-    def advance(self, closed: list[PoolAllocation]) -> None:
+    def ended(self) -> list[PoolAllocation]:
+        """Those that still count as open. Only a scan after this answer shows all that they have done."""
+        return [one for one in self._spool.open.values() if self.state_of(one, None).state in GONE]
+
+    def advance(self, ended: list[PoolAllocation], closed: list[PoolAllocation]) -> None:
         """After a scan, which found that the `closed` ones are no longer open."""
         while self._refused:
             allocation, why = self._refused.pop()
             self._close(allocation)
             self._note_failure(allocation.pool, why, count=_MOST_FAILURES)
-        for allocation in list(self._spool.open.values()):
-            answer = self.state_of(allocation, None)
-            if answer.state in (QueueState.ENDED, QueueState.REJECTED, QueueState.UNLISTED):
-                was_called_off = allocation.gate is not None and not allocation.has_started
+        for allocation in ended:
+            if allocation.id in self._spool.open:
+                # One that was called off has not failed, nor has one that a manager did not live to submit.
+                had_its_chance = allocation.has_started if allocation.gate else allocation.is_submitted
                 self._close(allocation)
-                if not was_called_off:
+                if had_its_chance:
                     self._note_end(allocation)
         for allocation in closed:
+            self._forget(allocation)
             if allocation.has_started:
                 self._note_end(allocation)
         for pool_id in self.served:
@@ -166,10 +172,8 @@ class Allocator:
         for allocation in allocations:
             if allocation.id not in decision.unneeded:
                 self._unneeded_since.pop(allocation.id, None)
-            elif (
-                now - self._unneeded_since.setdefault(allocation.id, now) >= rules.idle_s
-            ):  # it keeps its place so long
-                self._call_off(allocation)
+            elif now - self._unneeded_since.setdefault(allocation.id, now) >= rules.idle_s:
+                self._call_off(allocation)  # until then it keeps its place in the queue
         for size in decision.requests if time.monotonic() >= served.paused_until else ():
             if len(self._unsent) >= _MOST_UNSENT or not self._request(pool_id, served.pool, size):
                 break
@@ -237,6 +241,9 @@ class Allocator:
         with contextlib.suppress(FileNotFoundError):
             allocation.pass_gate(Gate(ProcessId.own()))  # in case it turns up after all
         allocation.close()
+        self._forget(allocation)
+
+    def _forget(self, allocation: PoolAllocation) -> None:
         self._spool.open.pop(allocation.id, None)
         self._unsent.pop(allocation, None)
         self._unneeded_since.pop(allocation.id, None)

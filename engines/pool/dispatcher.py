@@ -24,7 +24,7 @@ from sisyphus.engines.batch.scheduler import END_VARIABLE
 from sisyphus.engines.local.launcher import Launcher, WorkerCommand
 from sisyphus.engines.pool import node, packing, spool
 from sisyphus.engines.pool.packing import End, Size
-from sisyphus.engines.pool.spool import AllocationRequest, Call, Entry, Gate, PoolAllocation
+from sisyphus.engines.pool.spool import AllocationRequest, Call, Entry, Event, Gate, PoolAllocation
 
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 0.5  # between looks for work
 _PAUSE_PER_QUIET_S = 0.1  # the next task of a chain comes soon, and an hour of waiting should cost the server little
@@ -51,7 +51,7 @@ def serve(folder: str) -> int:
         return 0
     allocation.mark_started()
     end = _Dispatcher(allocation, request, end_time, signals).run()
-    allocation.record(spool.CLOSED, detail=end.name)
+    allocation.record(Event.now(spool.CLOSED, detail=end.name))
     allocation.close()
     _say(f"This allocation ends, because {end.value}.")
     return 0
@@ -79,6 +79,7 @@ class _Dispatcher:
         self._keys = itertools.count()
         self._tasks: dict[int, _Task] = {}  # by the launcher's key
         self._backlog: dict[Size, deque[Entry]] = {}  # as last listed, so that a long one costs no look for each task
+        self._unrecorded: deque[Event] = deque()
         self._end: End | None = None  # once it takes no more
         self._active_at = self._alive_at = time.monotonic()
         self._list_at = self._watch_at = 0.0
@@ -184,6 +185,7 @@ class _Dispatcher:
 
     def _watch_files(self) -> None:
         allocation = self._allocation
+        self._write_journal()
         filesystem.refresh(allocation.waiting_folder)
         if self._end is None and not allocation.is_open():
             self._end = End.GIVEN_UP
@@ -229,8 +231,15 @@ class _Dispatcher:
         self._launcher.terminate(key)
 
     def _record(self, kind: str, entry: Entry | None = None, detail: object = None) -> None:
+        self._unrecorded.append(Event.now(kind, entry, detail))
+        self._write_journal()
+
+    def _write_journal(self) -> None:
+        """What fails is tried again, since a task without its end would seem to run for as long as the allocation."""
         with contextlib.suppress(OSError):
-            self._allocation.record(kind, entry, detail)
+            while self._unrecorded:
+                self._allocation.record(self._unrecorded[0])
+                self._unrecorded.popleft()
 
 
 def _share_variables(size: Size) -> dict[str, str]:

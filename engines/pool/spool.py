@@ -119,6 +119,10 @@ class Event(NamedTuple):
     entry: str = ""
     detail: Any = None  # why a task is stopped, its worker's exit status, or the name of the allocation's End
 
+    @classmethod
+    def now(cls, kind: str, entry: Entry | None = None, detail: Any = None) -> "Event":
+        return cls(kind, time.time(), entry.name if entry else "", detail)
+
 
 class PoolAllocation:
     """One allocation's folder, and what was last seen there."""
@@ -131,10 +135,11 @@ class PoolAllocation:
         self.waiting_folder, self.running_folder = f"{self.spool_folder}/waiting", f"{folder}/running"
         self.request: AllocationRequest | None = None
         self.gate: Gate | None = None
-        self.running: list[Entry] = []
+        self.running: list[Entry] = []  # taken, and not known to have ended
         self.events: dict[str, dict[str, Event]] = {}  # by token and kind. The allocation's own have the token ""
         self.last_event_at = 0.0
         self._offset = 0
+        self._unended: set[Entry] = set()  # by the journal
 
     @property
     def has_started(self) -> bool:
@@ -168,8 +173,18 @@ class PoolAllocation:
                 self.request = versioned_json.read(f"{self.folder}/request", AllocationRequest.parse)
             if "gate" in names and self.gate is None:
                 self.gate = versioned_json.read(f"{self.folder}/gate", Gate.parse) or Gate(ProcessId.own())
-        self.running = entries_in(self.running_folder)
-        return self._read_journal() if self.has_started else []
+        listed = entries_in(self.running_folder)
+        events = self._read_journal() if self.has_started else []
+        self.running = [entry for entry in sorted(self._unended.union(listed)) if not self.event(ENDED, entry.token)]
+        return events
+
+    def look_behind_gate(self) -> list[Event]:
+        """At one that is known to have begun or closed, although a cached listing may not show its gate yet."""
+        events = self.look()
+        if self.gate is None:
+            filesystem.refresh(self.folder)
+            events += self.look()
+        return events
 
     def _read_journal(self) -> list[Event]:
         path = f"{self.folder}/journal"
@@ -186,6 +201,10 @@ class PoolAllocation:
             entry = entry_named(event.entry)
             self.events.setdefault(entry.token if entry else "", {})[event.kind] = event
             self.last_event_at = event.time
+            if entry and event.kind == STARTED:
+                self._unended.add(entry)
+            elif entry and event.kind == ENDED:
+                self._unended.discard(entry)
         return events
 
     def write_request(self, request: AllocationRequest) -> None:
@@ -195,8 +214,7 @@ class PoolAllocation:
     def pass_gate(self, gate: Gate) -> bool:
         return filesystem.publish(f"{self.folder}/gate", versioned_json.encode(gate))
 
-    def record(self, kind: str, entry: Entry | None = None, detail: Any = None) -> None:
-        event = Event(kind, time.time(), entry.name if entry else "", detail)
+    def record(self, event: Event) -> None:
         filesystem.append_line(f"{self.folder}/journal", versioned_json.encode(event).decode().rstrip())
 
     def take(self, entry: Entry) -> Call | None:
@@ -236,11 +254,15 @@ class Spool:
         self.waiting: dict[str, Entry] = {}  # by key
         self.running: dict[str, tuple[PoolAllocation, Entry]] = {}  # by key
         self.open: dict[str, PoolAllocation] = {}  # by id
+        self._taken: set[str] = set()  # tokens that the last listing of those that wait still had
         self._last_numbers: dict[str, int] = {}  # by pool
         self._waiting_folder, self._open_folder = f"{self.folder}/waiting", f"{self.folder}/open"
 
     def scan(self, fresh: bool) -> tuple[list[Event], list[PoolAllocation]]:
-        """Returns the new events, and the allocations that are no longer open. `fresh` gets past cached listings."""
+        """Returns the new events, and the allocations that are no longer open. `fresh` gets past cached listings.
+
+        Entries move on meanwhile. Each counts once, where it has come furthest, or the need would be misjudged.
+        """
         for folder in (self._waiting_folder, self._open_folder) if fresh else ():
             filesystem.refresh(folder)
         listed = entries_in(self._waiting_folder)
@@ -249,17 +271,19 @@ class Spool:
         known = self.open | {one: self.allocation(one) for one in ids}
         events = []
         for allocation in known.values():
-            is_busy = f"{allocation.id}{_STARTED}" in names
-            if is_busy and fresh:
-                filesystem.refresh(allocation.running_folder)
-            if is_busy or allocation.id not in ids or not allocation.is_submitted:
+            if allocation.id not in ids or f"{allocation.id}{_STARTED}" in names:
+                if fresh:
+                    filesystem.refresh(allocation.running_folder)
+                events += allocation.look_behind_gate()
+            elif not allocation.is_submitted:
                 events += allocation.look()
-        # The listing is older than what the allocations show, and what counts twice would get another allocation.
         tokens = {entry.token for entry in listed}
-        taken = {token for allocation in known.values() for token in allocation.taken_among(tokens)}
-        self.waiting = {entry.key: entry for entry in listed if entry.token not in taken}
+        self._taken = (self._taken & tokens).union(*(one.taken_among(tokens) for one in known.values()))
+        self.waiting = {entry.key: entry for entry in listed if entry.token not in self._taken}
         self.open = {one: known[one] for one in ids}
-        self.running = {entry.key: (one, entry) for one in self.open.values() for entry in one.running}
+        running = [(one, entry) for one in self.open.values() for entry in one.running]
+        # The worker of an id's last submission may still be leaving.
+        self.running = {entry.key: (one, entry) for one, entry in sorted(running, key=lambda pair: pair[1].token)}
         return events, [one for one in known.values() if one.id not in ids]
 
     def allocation(self, allocation_id: str) -> PoolAllocation:

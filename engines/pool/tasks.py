@@ -17,7 +17,7 @@ from sisyphus.backend import Answer, Ending, Handle, Placement, QueueState, Requ
 from sisyphus.base import notices
 from sisyphus.base.errors import UserError, why_unwritable
 from sisyphus.engines.pool import allocator, spool
-from sisyphus.engines.pool.allocator import Allocator
+from sisyphus.engines.pool.allocator import GONE, Allocator
 from sisyphus.engines.pool.choice import Choice, PlacedPool
 from sisyphus.engines.pool.node import Run
 from sisyphus.engines.pool.pool import Pool
@@ -30,7 +30,6 @@ _RECEIPT = "pool"  # in the place of the scheduler's job id
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 5
 _SCAN_DUTY = 20
 _FRESH_FOR_S = 1
-_GONE = (QueueState.ENDED, QueueState.REJECTED, QueueState.UNLISTED)
 
 
 def is_pooled(handle: Handle) -> bool:
@@ -141,10 +140,11 @@ class PooledTasks(Watcher):
         return changed
 
     def _advance(self) -> None:
-        began, view = time.monotonic(), self._scan(self._view(None))
+        began, ended = time.monotonic(), self._allocator.ended()
+        view = self._scan(self._view(None), fresh=bool(ended))
         closed, view.closed = view.closed, []
         before = dict(view.spool.running)
-        self._allocator.advance(closed)
+        self._allocator.advance(ended, closed)
         self._allocator.send_in_background()
         view.scan_at = _next_scan_at(began)
         for key, (allocation, entry) in before.items():
@@ -179,14 +179,13 @@ class PooledTasks(Watcher):
                 self._freshly_scanned(handle.colleague)
             if entry := view.spool.waiting.get(key):
                 return self._poll_waiting(handle, view.spool, entry)
-            if (
-                key in self._ends and handle.time <= self._ends[key][0].time
-            ):  # or another manager has submitted it since
-                return Answer(QueueState.ENDED, self._ends[key][1])
+            entry, why = self._ends.get(key, (None, ""))
+            if entry and handle.time <= entry.time:  # or another manager has submitted it since
+                return Answer(QueueState.ENDED, why)
             if key not in view.spool.running:
                 return None
             answer = self._allocator.state_of(view.spool.running[key][0], handle.colleague)
-            return None if answer.state in _GONE else Answer(QueueState.RUNNING) if answer.is_listed else answer
+            return None if answer.state in GONE else Answer(QueueState.RUNNING) if answer.is_listed else answer
 
     def _poll_waiting(self, handle: Handle, theirs: Spool, entry: Entry) -> Answer | None:
         """Where no allocation will come for it, it counts as gone, and so is submitted anew."""
@@ -195,7 +194,7 @@ class PooledTasks(Watcher):
             answer = self._allocator.state_of(allocation, handle.colleague)
             if answer.state is QueueState.RUNNING:
                 return Answer(QueueState.QUEUED, "it waits for room in its pool")
-            if answer.is_listed or (answer.state not in _GONE and not is_served):
+            if answer.is_listed or (answer.state not in GONE and not is_served):
                 return Answer(QueueState.QUEUED, answer.reason) if answer.is_listed else answer
         return Answer(QueueState.QUEUED) if is_served else None
 
@@ -223,13 +222,14 @@ class PooledTasks(Watcher):
     def _looked_at(theirs: Spool, run: Run) -> PoolAllocation:
         allocation = theirs.allocation(run.allocation)
         if allocation.id not in theirs.open:
-            allocation.look()
+            allocation.look_behind_gate()
         return allocation
 
-    def ending(self, handle: Handle) -> Ending:
+    def ending(self, handle: Handle) -> Ending | None:
+        """None if it is for the scheduler to say. A claim tells of a pool even if its manager left no receipt."""
         run = Run.parse(handle.used[-1] if handle.used else None)
         if run is None:
-            return Ending()
+            return Ending() if is_pooled(handle) else None
         allocation = PoolAllocation(f"{self._view(handle.colleague).spool.folder}/{run.allocation}")
         return _PooledEnding(self._backend, allocation, run.token, handle.colleague)
 
@@ -313,7 +313,7 @@ class _PooledEnding(Ending):
 
     def usage(self) -> dict[str, Any]:
         allocation = self._allocation
-        allocation.look()
+        allocation.look_behind_gate()
         stopping = allocation.event(STOPPING, self._token)
         why = stopping and stopping.detail
         if why in (spool.OUT_OF_TIME, spool.OUT_OF_MEMORY):

@@ -49,10 +49,12 @@ def test_tasks_that_fit_share_an_allocation_and_the_others_are_jobs_of_their_own
     cpus, gpus = "Pool(cpu=4, mem=8, time=2, max_allocations=1, idle=5)", "Pool(cpu=4, mem=8, time=2, gpu=3, idle=5"
     pooled(site, f"[{cpus}, {gpus}, max_allocations=1, partition='gpu-24g')]")
     both = f"{TOLD}; note(os.environ['NCCL_NET']); wait_for('go')"
+    # It holds its allocation, which a slow machine might otherwise let idle out between two tasks.
+    fails = "write(gs.BASE_DIR + '/held'); wait_for('go'); print('its own words'); assert False"
     jobs(
         site,
-        fails="action='print(\"its own words\"); assert False'",
-        array="args=[1, 2, 3]",
+        fails=f"action={fails!r}",
+        array="args=[1, 2, 3], action='wait_for(\"held\")'",
         later="job.out",
         one_gpu=f"action={both!r}, rqmt={{'gpu': 1}}",
         two_gpus=f"action={both!r}, rqmt={{'gpu': 2, 'gpu_mem': 20}}",
@@ -67,6 +69,7 @@ def test_tasks_that_fit_share_an_allocation_and_the_others_are_jobs_of_their_own
 
     manager = site.start_manager()
     wait_until(lambda: site.runs().count("RoCE") == 2)  # side by side, with their partition's variables
+    wait_until(lambda: "later" in site.runs())
     site.write("go")
     manager.wait(status=1)
     assert outputs(site) == ["apart", "array", "commented", "large_gpu", "later", "long", "one_gpu", "two_gpus"]

@@ -243,13 +243,16 @@ def test_short_tasks_share_an_allocation_and_keep_their_own_verdicts(site):
         site,
         """
         for n in range(4):
-            action = f"note('+'); print('log of {n}'); time.sleep(0.3); note('-'); assert {n} != 1"
+            action = f"wait_for('go'); note('+'); print('log of {n}'); time.sleep(0.3); note('-'); assert {n} != 1"
             tk.register_output(str(n), Step(f"job {n}", action=action).out)
-        tk.register_output("array", Step("array", args=[1, 2]).out)
+        tk.register_output("array", Step("array", args=[1, 2], action="wait_for('go')").out)
         tk.register_output("long", Step("long", rqmt={"time": 5}).out)
         """,
     )
-    site.manager(status=1)
+    manager = site.start_manager()
+    wait_until(lambda: len(site.queue()) == 3)  # or the first bundle might work off what the second is meant for
+    site.write("go")
+    manager.wait(status=1)
     assert site.queue("%l") == ["3:01:00", "3:01:00", "5:00:00"]
     names = sorted(line for line in site.runs() if line not in "+-")
     assert names == ["array 1", "array 2", "job 0", "job 1", "job 2", "job 3", "long"]
@@ -305,7 +308,7 @@ def test_a_submission_that_waited_is_dropped_if_another_manager_took_it_over(sit
 
 @pytest.mark.parametrize("stopped", ["running", "waiting"])
 def test_stopping_one_job_of_a_bundle_leaves_the_others(site, stopped):
-    site.settings('ENGINE_ARGUMENTS = {"bundle": 2}\nHEARTBEAT_TIMEOUT = 6')
+    site.settings('ENGINE_ARGUMENTS = {"bundle": 2}')
     steps(
         site,
         'for n in "ab": job = Step(n, action="wait_for(\'go\')"); job.add_alias(n); tk.register_output(n, job.out)',
