@@ -8,6 +8,7 @@ import gc
 import importlib
 import logging
 import os
+import signal
 import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -170,3 +171,10 @@ def load_configs_only(options: argparse.Namespace) -> None:
 def _loaded_so_far(jobs: int, outputs: int) -> str:
     counts = (f"{n:,} {noun}" if n == 1 else f"{n:,} {noun}s" for n, noun in ((jobs, "job"), (outputs, "output")))
     return f"Loading the config: {' and '.join(counts)}"
+
+
+def exit_on_signals() -> None:
+    """Has `kill` and a closed terminal raise SystemExit, so that the command takes back what is half done."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_DFL:  # not under nohup
+            signal.signal(number, lambda received, _: sys.exit(128 + received))

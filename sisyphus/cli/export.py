@@ -5,7 +5,7 @@ import os
 
 from sisyphus.base.errors import UserError
 from sisyphus.base.notices import counted, readable_size, some
-from sisyphus.cli.command import Parser, add_configs, add_job
+from sisyphus.cli.command import Parser, add_configs, add_job, exit_on_signals
 from sisyphus.cli.context import Context, with_context
 from sisyphus.cli.provenance import named_folder
 from sisyphus.provenance import exports, lineage
@@ -52,6 +52,7 @@ def run(context: Context) -> int:
     outside = sorted({one.path for job in jobs for one in provenance.jobs[job].inputs if one.job is None})
     if outside and context.options.with_inputs:
         logging.warning("Inputs that no job makes are not packed: %s.", some(outside))
+    exit_on_signals()
     try:
         exports.write(file, jobs, provenance)
     except OSError as error:

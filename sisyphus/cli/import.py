@@ -10,7 +10,7 @@ from sisyphus.base import settings_files
 from sisyphus.base.errors import UserError
 from sisyphus.base.notices import counted, some
 from sisyphus.base.settings_files import work_dir_path
-from sisyphus.cli.command import Parser, load_configs
+from sisyphus.cli.command import Parser, exit_on_signals, load_configs
 from sisyphus.cli.context import Context, with_context
 from sisyphus.cli.provenance import job_around
 from sisyphus.graph import graph
@@ -40,6 +40,7 @@ def run(context: Context) -> int:
             f"Nothing was imported, because {gs.BASE_DIR} does not look like a setup. "
             f"Go to your setup's folder, or make {gs.WORK_DIR}/ here first."
         )
+    exit_on_signals()
     if os.path.isdir(source) or (job_around(source) and not tarfile.is_tarfile(source)):
         arrived = _from_directory(context, os.path.abspath(source))
     elif context.configs:

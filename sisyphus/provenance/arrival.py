@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import graphlib
 import itertools
 import os
 import shutil
@@ -60,7 +61,7 @@ class Arrival:
             os.symlink(_spelled(link), f"{self.stage}/{link.name}")
         for name in self.new:
             self._finish(name, known.behind(name, without=self.new))
-        self._move_all()
+        self._move_all(known)
         return Arrived(list(self.new), self._present, pickles)
 
     def _pickles(self, name: str) -> Iterator[str]:
@@ -82,10 +83,14 @@ class Arrival:
         archive.clean_up(folder.path)  # as which it passes for a job, though it has no job.save
         _flush(folder.path)
 
-    def _move_all(self) -> None:
+    def _move_all(self, known: Lineage) -> None:
+        """Inputs first. A job's links and provenance lead into them, and SIGKILL leaves no time to take it back."""
+        inputs, order = {name: made.input_jobs for name, made in known.jobs.items()}, list(self.new)
+        with contextlib.suppress(graphlib.CycleError):  # an update() can make one of paths that are available early
+            order = [name for name in graphlib.TopologicalSorter(inputs).static_order() if name in self.new]
         moved: list[str] = []
         try:
-            for name in reversed(self.new):  # a job mostly comes before its inputs
+            for name in order:
                 _move(f"{self.stage}/{name}", place_of(name))
                 moved.append(name)
         except BaseException:
@@ -143,7 +148,7 @@ def _move(staged: str, place: str) -> None:
         raise UserError(
             f"Nothing was imported, because {place} has appeared meanwhile. Stop the manager, and try again."
         )
-    work_directory.take_over(staged, JobFolder(place), shutil.move)  # a package's folder may be on another disk
+    work_directory.relocate(staged, JobFolder(place))  # a package's folder may be on another disk
 
 
 def from_folders(jobs: Mapping[str, str]) -> Arrived:

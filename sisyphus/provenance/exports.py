@@ -108,6 +108,10 @@ def read(file: str) -> Arrived:
         raise UserError(
             f"Nothing was imported: {file} is cut short, damaged, or no tar file ({cause}). Copy or export it again."
         ) from None
+    except OSError as error:
+        raise UserError(
+            f"Nothing was imported: {file} cannot be read ({error.strerror}). Give a readable file, and no pipe."
+        ) from None
 
 
 def _contents(tar: tarfile.TarFile, first: tarfile.TarInfo | None) -> tuple[_Contents, str]:

@@ -2,13 +2,16 @@
 
 import io
 import os
+import pickle
 import shutil
+import signal
 import tarfile
 import tempfile
 from pathlib import Path
 
 import pytest
-from support.harness import DATA, SIS, Setup, wait_until
+from support.environment_lab import files_with
+from support.harness import DATA, SIS, Setup
 from support.ordinary_users import COLLEAGUE, OWNER, share, sis_as
 from support.provenance_lab import answer, append, commit_all, fresh_copy, two_steps
 from support.removal_lab import BEFORE_THE_RENAME, PAUSE, await_pause, resume
@@ -91,6 +94,8 @@ def test_it_replaces_nothing_and_what_it_brought_can_be_handed_on_and_removed(so
 def test_a_file_in_a_job_names_it_and_slips_are_refused(source, other):
     assert "an export is an uncompressed file" in source.sis("export", "b", "-o", "b.tar.gz", status=1)
     assert "lies in no job's folder" in source.sis("provenance", "outside.txt", status=1)
+    piped = ["sh", "-c", 'cat "$0" | "$@"', source / "all.tar", SIS]
+    assert "Give a readable file, and no pipe" in other.sis("import", "/dev/stdin", command=piped, status=1)
     below = Setup(other / "below")
     (below / "settings.py").unlink()
     assert "does not look like a setup" in below.sis("import", source / "all.tar", status=1)
@@ -138,15 +143,64 @@ def test_a_file_that_is_cut_short_or_damaged_or_a_full_disk_leaves_nothing(sourc
     assert not list(other.path.glob(".draft*")) and not (other / "no.tar").exists()
 
 
-def test_an_import_that_is_killed_leaves_no_job_and_the_next_tidies_up(source, other):
-    other.settings("import tarfile, time\ntarfile.TarFile.makelink = lambda *_: time.sleep(600)")
-    importing = other.start("import", source / "all.tar")
-    wait_until(lambda: list(other.path.glob("work/.import.*/lab/*/output/large")))
-    importing.kill()
-    assert other.jobs("Step") == []
-    other.settings()
-    other.sis("import", source / "all.tar")
-    assert os.listdir(other / "work") == ["lab"] and len(other.jobs("Step")) == 2
+@pytest.mark.parametrize("way", ["all.tar", "work"])
+def test_an_import_that_is_ended_between_two_renames_is_taken_back_or_has_only_jobs_with_their_inputs(
+    source, other, way
+):
+    a, b = (other / (source / "alias" / name).resolve().relative_to(source.path) for name in "ab")
+    other.settings(PAUSE)
+    for number, left in ((signal.SIGTERM, []), (signal.SIGKILL, [a])):
+        importing = other.start("import", source / way, env={"PAUSE": f"os.rename {b.name}'"})
+        assert await_pause(other, importing) and a.exists()
+        importing.process.send_signal(number)
+        importing.process.wait()
+        resume(other)
+        assert other.jobs("Step") == left and any(other.path.glob("work/.import.*")) is bool(left)
+    assert "Imported 1 job." in other.sis("import", source / way)
+    assert os.listdir(other / "work") == ["lab"] and sorted(os.listdir(a.parent)) == sorted([a.name, b.name])
+
+
+def test_an_export_that_is_ended_leaves_no_file(source, other):
+    other.settings(PAUSE)
+    exporting = other.start("export", source / "output/b", "-o", "b.tar", env={"PAUSE": "os.rename b.tar"})
+    assert await_pause(other, exporting) and any(other.path.glob(".draft*"))
+    exporting.process.terminate()
+    exporting.process.wait()
+    assert not any(other.path.glob(".draft*")) and not (other / "b.tar").exists()
+
+
+class Marker:
+    """Loading its pickle makes a folder."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_an_import_runs_nothing_that_it_is_given(source, other, tmp_path):
+    marker, theirs = tmp_path / "marker", tmp_path / "theirs"
+    shutil.copytree(source.path, theirs, symlinks=True)
+    a, b = (theirs / (source / "alias" / name).resolve().relative_to(source.path) for name in "ab")
+    for file in (a / "job.save", b / "job.save", b / "output/value", b / "output/out"):
+        file.write_bytes(pickle.dumps(Marker(marker)))
+    for name in ("settings.py", "config.py", "recipe/lab.py"):
+        (theirs / name).write_text(f"import os; os.mkdir({str(marker)!r})")
+    with tarfile.open(a / "finished.tar.gz", "w:gz") as cleaned_up:
+        cleaned_up.add(a / "job.save", "job.save")
+    (a / "job.save").unlink()
+
+    other.sis("export", b, "--with-inputs", "-o", "theirs.tar")
+    for way in (other / "theirs.tar", theirs):
+        assert "Reading a pickle runs code" in other.sis("import", way)
+        assert len(answer(other, "provenance", b.relative_to(theirs))["jobs"]) == 2
+        other.manager()
+        assert not marker.exists() and other.runs() == []
+        assert not files_with("mkdir", other / a.relative_to(theirs))
+        shutil.rmtree(other / "work")
+    pickle.loads((b / "job.save").read_bytes())
+    assert marker.exists()
 
 
 def test_a_member_that_an_export_would_not_hold_is_refused(source, other, tmp_path):
@@ -155,6 +209,10 @@ def test_a_member_that_an_export_would_not_hold_is_refused(source, other, tmp_pa
         (f"{tmp_path}/stray", tarfile.REGTYPE, ""),
         (f"{job}/output/../../../../../stray", tarfile.REGTYPE, ""),
         (f"{job}/job.save", tarfile.REGTYPE, ""),
+        (f"{job}/finished.tar.gz", tarfile.REGTYPE, ""),
+        (f"{job}/.uphill/code.json", tarfile.REGTYPE, ""),
+        (f"{job}/.uphill/stray.json", tarfile.SYMTYPE, "../output/out"),
+        (f"{job}/output/stray", tarfile.SYMTYPE, "../../../../settings.py"),
         (f"{job}/output/stray", tarfile.SYMTYPE, str(tmp_path)),
         (f"{job}/output/stray", tarfile.LNKTYPE, "../../settings.py"),
         (f"{job}/output/stray", tarfile.FIFOTYPE, ""),
@@ -165,8 +223,9 @@ def test_a_member_that_an_export_would_not_hold_is_refused(source, other, tmp_pa
             for member in members:
                 bad.addfile(member, good.extractfile(member) if member.isfile() else None)
             stray = tarfile.TarInfo(name)
-            stray.type, stray.linkname = kind, target
-            bad.addfile(stray, io.BytesIO())
+            data = pickle.dumps(Marker(tmp_path / "stray")) if kind == tarfile.REGTYPE else b""
+            stray.type, stray.linkname, stray.size = kind, target, len(data)
+            bad.addfile(stray, io.BytesIO(data))
             bad.addfile(end, good.extractfile(end))
         assert "is not as `sis export` writes it" in other.sis("import", "bad.tar", status=1)
     assert os.listdir(other / "work") == [] and not list(tmp_path.rglob("stray"))
