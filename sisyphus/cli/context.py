@@ -234,7 +234,7 @@ def columns(rows: Iterable[Sequence[object]], indent: str = "") -> Iterator[str]
 
 
 def _padded(column: Sequence[str]) -> list[str]:
-    """Importing a library for tables would take a sixth of `sis status`."""
+    """Importing tabulate or rich's tables would make `sis status` a sixth slower, which its target has no room for."""
     widths = list(map(_width, column))
     widest = max(widths)
     return [cell + " " * (widest - width) for cell, width in zip(column, widths, strict=True)]

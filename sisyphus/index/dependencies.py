@@ -10,7 +10,7 @@ import stat
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
@@ -120,7 +120,7 @@ def circumstances() -> Circumstances:
     helpers = {name: values_in(module) for name, module in sorted(sys.modules.items()) if _is_helper(name, module)}
     interpreter = [sys.executable, sys.version, sys.flags.optimize, list(sys.path)]
     shows_warnings = logging.getLogger().isEnabledFor(logging.WARNING)  # or a load has none to save
-    today = time.strftime("%F")  # a config may ask for it in ways that cannot be seen
+    today = time.strftime("%F")  # datetime.now() cannot be watched
     others = [dict(settings_files.sources), helpers, interpreter, shows_warnings, today]
     return Circumstances(dict(os.environ), values_in(gs), others)
 
@@ -166,8 +166,15 @@ def _taken_apart(value: Any) -> tuple[str, Iterable[Any]]:
     if isinstance(value, _CONTAINERS):
         return "", value.items() if isinstance(value, dict) else value
     if isinstance(value, FunctionType):
-        place = f"{value.__code__.co_filename}:{value.__code__.co_firstlineno}"
-        return place, (value.__defaults__, value.__kwdefaults__, value.__closure__, vars(value))
+        return value.__name__, (
+            value.__code__,
+            value.__defaults__,
+            value.__kwdefaults__,
+            value.__closure__,
+            vars(value),
+        )
+    if isinstance(value, CodeType):  # the settings may have run a file with exec()
+        return "code", (value.co_code, value.co_consts, value.co_names)
     if isinstance(value, type):
         return value.__name__, (value.__bases__, _attributes(value)) if _is_users(value) else ()
     with contextlib.suppress(Exception):  # a lazy value may refuse to be shown

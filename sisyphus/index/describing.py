@@ -3,13 +3,16 @@
 import contextlib
 import functools
 import json
+import logging
 import math
 import os
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from sisyphus import global_settings as gs
 from sisyphus.base import masking
+from sisyphus.base.errors import is_local_source, source_line
 from sisyphus.base.versioned_json import plain
 from sisyphus.engine import EngineBase
 from sisyphus.graph import OutputPath, OutputReport, OutputTarget, graph, subfolder_of
@@ -32,6 +35,7 @@ from sisyphus.views.survey import markers
 
 _BYTES_OF_ARGUMENTS = 1 << 18  # recording them all would take as long as the load
 _SHORTEST_SECRET = 4  # a shorter value is found in any text
+_WORDS_OF_JSON = ("true", "false", "null")  # and these in any index
 _METHODS = {name for name, value in vars(Job).items() if callable(value) and not name.startswith("__")} | {"__repr__"}
 _METHODS -= {"tasks", "update", "_sis_update_possible", "_sis_id", "get_aliases"}  # what they give is saved
 _OF_A_TASK = ("_start", "_resume", "_rqmt", "_parallel", "mini_task", "tries", "continuable", "_origin")
@@ -44,10 +48,10 @@ class CannotDescribe(Exception):
 def describe(recorder: Recorder, all_arguments: bool) -> bytes:
     if recorder.obstacle is not None:
         raise CannotDescribe(recorder.obstacle)
+    _note_the_clock(recorder)
     describer = _Describer(recorder)
-    comparable = describer.comparable(
-        math.inf if all_arguments else _BYTES_OF_ARGUMENTS
-    )  # before any tasks() changes a job
+    room = math.inf if all_arguments else _BYTES_OF_ARGUMENTS
+    comparable = describer.comparable(room)  # before any tasks() changes a job
     saved, lines = describer.graph()
     saved["comparable"] = dict(zip(comparable, range(len(lines), len(lines) + len(comparable)), strict=True))
     index = Index(recorder.dependencies(), recorder.warnings, saved, [*lines, *comparable.values()])
@@ -59,6 +63,14 @@ def describe(recorder: Recorder, all_arguments: bool) -> bytes:
     return data
 
 
+def _note_the_clock(recorder: Recorder) -> None:
+    """Mostly the config only times itself, so that costs no load."""
+    if file := next(filter(is_local_source, recorder.clock_readers), None):
+        where, now = source_line(file, recorder.clock_readers[file]), time.strftime("%H:%M")
+        text = f"{where} uses the clock. This answer takes the graph from {now}; --reload builds it anew."
+        recorder.warnings.append((logging.INFO, text))
+
+
 def _secret_in(data: bytes) -> str | None:
     """The name of a variable that looks secret, and whose value is in this JSON."""
     return next((name for value, name in _secrets().items() if value in data), None)
@@ -68,7 +80,10 @@ def _secret_in(data: bytes) -> str | None:
 def _secrets() -> dict[bytes, str]:
     variables = (*circumstances().variables.items(), *os.environ.copy().items())
     secret = ((name, value) for name, value in variables if masking.looks_secret(name) or name in masking.passed_names)
-    return {line_of(value)[1:-1]: name for name, value in secret if len(value) >= _SHORTEST_SECRET}
+    telling = (
+        (name, value) for name, value in secret if len(value) >= _SHORTEST_SECRET and value not in _WORDS_OF_JSON
+    )
+    return {line_of(value)[1:-1]: name for name, value in telling}
 
 
 class _Describer:
@@ -163,8 +178,8 @@ class _Describer:
         if None in (records := list(map(_task_record, tasks))):
             return {}
         answers = {"tasks": [records, self._rehearsal.notices]}
-        is_plain = type(traits_of(job)) is Traits and id(job._sis_environment) in self._usable_environments
-        if is_plain and (job._sis_worker_wrapper or gs.worker_wrapper).__code__.co_filename == gs.__file__:
+        is_ordinary = type(traits_of(job)) is Traits and id(job._sis_environment) in self._usable_environments
+        if is_ordinary and (job._sis_worker_wrapper or gs.worker_wrapper).__code__.co_filename == gs.__file__:
             return answers | {"submission": None}
         return answers | self._answers(submission=lambda: self._try_submission(job, tasks))
 

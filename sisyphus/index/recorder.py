@@ -7,10 +7,12 @@ would be called for each `id()`, which is a good part of building a graph.
 import builtins
 import contextlib
 import io
+import itertools
 import logging
 import os
 import pathlib
 import pkgutil
+import platform
 import socket
 import stat
 import sys
@@ -41,6 +43,7 @@ from sisyphus.index.dependencies import (
 _TICK_NS = 3 * 10**9  # a file this young may be edited again without getting another time
 _LARGEST_DIGESTED = 1 << 24
 _KERNELS_FOLDERS = ("/proc/", "/sys/", "/dev/")
+_MODES = {os.O_EXCL: "x", os.O_TRUNC: "w", os.O_WRONLY: "a"}
 _ASK_ONLY_FOR_THE_KIND = {"exists", "lexists", "isdir", "isfile", "islink", "is_dir", "is_file", "is_symlink"}
 _ASK_ONLY_FOR_THE_KIND |= {"realpath", "_joinrealpath", "resolve", "samefile", "_lexists"}
 _ASK_ABOUT_THE_INSTALLATION = ("ctypes.util", "platform", "uuid")  # by running programs, as libraries are imported
@@ -49,6 +52,7 @@ _BEYOND_SIGHT = {
     "read from the terminal": ["builtins.input"],
     "opened a database": ["_sqlite3.connect"],
 }
+_CLOCKS = ("time", "time_ns", "localtime", "gmtime", "asctime", "ctime", "strftime")  # a datetime prints by the last
 # Their effect is in the graph, once that is built.
 _SETTINGS_FOR_BUILDING = (
     *("ALIAS_AND_OUTPUT_SUBDIR", "AUTO_SET_JOB_INIT_ATTRIBUTES", "SIS_HASH", "IMPORT_PATHS", "JOB_ADD_STACKTRACE"),
@@ -97,6 +101,7 @@ class Recorder(logging.Handler):
         super().__init__(logging.WARNING)
         self.obstacle: str | None = None  # completes "the config"
         self.warnings: list[tuple[int, str]] = []  # each with its level
+        self.clock_readers: dict[str, int] = {}  # files outside the standard library, each with a line
         self._files: dict[Question, Any] = {}
         self._variables: set[str] = set()
         self._written: set[str] = set()
@@ -179,6 +184,8 @@ class Recorder(logging.Handler):
             os.mkdir: self._make_folder,
             os.uname: self._ask_for_host,
             socket.gethostname: self._ask_for_host,
+            platform.node: self._ask_for_host,  # it may remember
+            **{getattr(time, name): self._look_at_clock for name in _CLOCKS},
         }
         for what, names in _BEYOND_SIGHT.items():
             for name in names:
@@ -217,6 +224,11 @@ class Recorder(logging.Handler):
     def _ask_for_host(self) -> None:
         self._variables.add(HOST)
 
+    def _look_at_clock(self, *_: Any) -> None:
+        caller = next(_callers())
+        if not is_standard_library(caller.f_code.co_filename):
+            self.clock_readers.setdefault(caller.f_code.co_filename, caller.f_lineno)
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         """As the last finder, it hears of the imports that fail."""
         self._not_found.add(name)
@@ -232,17 +244,16 @@ class Recorder(logging.Handler):
     # Files
 
     def _open(self, file: Any, mode: str = "r", *_: Any, **__: Any) -> None:
-        if (path := self._path(file)) is None:
+        if (path := self._path(file)) is None or os.path.isdir(path):  # tempfile opens its folder
             return
-        if "w" in mode or "x" in mode:
+        if "w" in mode or ("x" in mode and not os.path.lexists(path)):
             self._written.add(path)
         elif "r" in mode or "+" in mode:
             self._note_file(path)
 
     def _open_descriptor(self, path: Any, flags: int, *_: Any, dir_fd: int | None = None, **__: Any) -> None:
-        is_new = flags & (os.O_TRUNC | os.O_EXCL)
-        if (name := self._path(path, dir_fd)) is not None and not os.path.isdir(name):
-            self._open(name, "w" if is_new else "a" if flags & os.O_WRONLY else "r")
+        if (name := self._path(path, dir_fd)) is not None:
+            self._open(name, next((mode for flag, mode in _MODES.items() if flags & flag), "r"))
 
     def _note_file(self, path: str) -> None:
         if ("version", path) in self._files or isinstance(version := self._ask("version", path), str):
@@ -256,8 +267,10 @@ class Recorder(logging.Handler):
     def _stat(self, path: Any, *, dir_fd: int | None = None, **_: Any) -> None:
         if (name := self._path(path, dir_fd)) is not None:
             self._ask("kind", name)
-            callers = (frame.f_code.co_name for _, frame in zip(range(2), _callers(), strict=False))
-            if _ASK_ONLY_FOR_THE_KIND.isdisjoint(callers):
+            codes = (frame.f_code for frame in itertools.islice(_callers(), 2))
+            if _ASK_ONLY_FOR_THE_KIND.isdisjoint(
+                code.co_name for code in codes if is_standard_library(code.co_filename)
+            ):
                 self._ask("version", name)
 
     def _readlink(self, path: Any, *, dir_fd: int | None = None) -> None:
@@ -328,7 +341,9 @@ class Recorder(logging.Handler):
         for folder, names in searched.items():
             if self._is_own_work(folder):
                 continue
-            if not isinstance(found := self._ask("modules", folder, *sorted(names)), str):
+            if os.path.isfile(folder):  # a zip file
+                self._note_file(folder)
+            elif not isinstance(found := self._ask("modules", folder, *sorted(names)), str):
                 self._check_none_came_late(folder, found, names & {one.rpartition(".")[2] for one in self._not_found})
 
     def _check_none_came_late(self, folder: str, found: list[str], missed: set[str]) -> None:
@@ -338,16 +353,19 @@ class Recorder(logging.Handler):
 
     def _check_settings_and_variables(self) -> None:
         """A command that does not load the config would look at the jobs with other values."""
-        now = values_in(gs)
-        for name, value in self._before.settings.items():
+        for name, _ in self._before.settings.items() ^ values_in(gs).items():
             if name in self._functions and self._functions[name] is vars(gs).get(name):
                 continue  # a call may have filled its cache
-            if now.get(name) != value and not name.startswith((*_SETTINGS_FOR_BUILDING, "_")):
+            is_used = name in self._before.settings or _is_named_in_settings(name)
+            if is_used and not name.startswith((*_SETTINGS_FOR_BUILDING, "_")):
                 self.obstacle = f"changed the setting {name}"
         for name, _ in self._before.variables.items() ^ os.environ.items():
-            is_in_settings = any(os.fsencode(name) in source for source in settings_files.sources.values())
-            if is_in_settings or name.startswith(_VARIABLES_OF_ENGINES):
+            if _is_named_in_settings(name) or name.startswith(_VARIABLES_OF_ENGINES):
                 self.obstacle = f"changed the variable {name}, which the engine may use"
+
+
+def _is_named_in_settings(name: str) -> bool:
+    return any(os.fsencode(name) in source for source in settings_files.sources.values())
 
 
 def _places_for(top_level: str) -> list[str]:

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
 from sisyphus.base import notices
-from sisyphus.base.errors import is_standard_library
 from sisyphus.index.recorder import Recorder
 
 _Result = TypeVar("_Result")
@@ -39,14 +38,13 @@ class Rehearsal:
         self._fault: str | None = None
         sys.dont_write_bytecode = True
         sys.addaudithook(self._audit)
-        for name in ("time", "time_ns"):
-            setattr(time, name, self._clock(getattr(time, name)))
         for module, name in ((time, "sleep"), (os, "mkfifo"), (os, "mknod")):  # no audit event tells of these
             setattr(module, name, self._stopping(getattr(module, name)))
 
     def answer(self, hook: Callable[[], _Result]) -> _Result:
         """Raises NoAnswer unless it would be the same for as long as the dependencies are."""
         recorder = self._recorder
+        recorder.clock_readers.clear()
         known, self._fault, self._is_on = len(recorder.warnings), None, True
         try:
             with notices.collected() as self.notices:
@@ -58,8 +56,8 @@ class Rehearsal:
         self.notices += [(text, text, "") for _, text in recorder.warnings[known:]]
         del recorder.warnings[known:]
         fault, recorder.obstacle = self._fault or recorder.obstacle, None
-        if fault is not None:
-            raise NoAnswer(fault)
+        if fault is not None or recorder.clock_readers:
+            raise NoAnswer(fault or "looks at the clock")
         return result
 
     def warnings(self) -> list[tuple[int, str]]:
@@ -81,13 +79,3 @@ class Rehearsal:
             return self._stop(function.__name__) if self._is_on else function(*args, **kwargs)
 
         return stopping
-
-    def _clock(self, function: Callable[[], _Result]) -> Callable[[], _Result]:
-        def clock() -> _Result:
-            caller = sys._getframe(1)
-            is_ours = caller.f_globals.get("__name__") == Recorder.__module__
-            if self._is_on and not is_ours and not is_standard_library(caller.f_code.co_filename):
-                self._fault = "looks at the clock"
-            return function()
-
-        return clock

@@ -45,7 +45,7 @@ def saved_afterwards(path: str, recorder: Recorder, is_reader: bool, all_argumen
         if (child := os.fork()) == 0:
             recorder.obstacle = obstacle  # this fork is not the config's
             _be_the_child(path, recorder, all_arguments, time.monotonic() - began)
-        reaper = threading.Thread(target=_reap, args=[child], name="index", daemon=True)
+        reaper = threading.Thread(target=_reap, args=[child, path], name="index", daemon=True)
         reaper.start()
         if is_reader or len(created_jobs) <= _MOST_JOBS_WAITED_FOR:
             _waiting.append(reaper)
@@ -57,9 +57,12 @@ def wait() -> None:
         _waiting.pop().join()
 
 
-def _reap(child: int) -> None:
+def _reap(child: int, path: str) -> None:
     with contextlib.suppress(ChildProcessError):  # a manager reaps all that ends below it
-        os.waitpid(child, 0)
+        if os.WIFSIGNALED(status := os.waitpid(child, 0)[1]):
+            index_file.discard(path)  # or `--reload` would leave the old one in use
+            why = "the hooks took too long" if os.WTERMSIG(status) == signal.SIGALRM else "its process was killed"
+            logging.debug("No index is saved: %s.", why)
 
 
 def _be_the_child(path: str, recorder: Recorder, all_arguments: bool, load_s: float) -> None:

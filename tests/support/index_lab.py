@@ -3,12 +3,21 @@
 import os
 import re
 import subprocess
+import time
 from typing import NamedTuple
+
+import pytest
 
 from support.harness import SIS
 
 LOADING = "the config is loading"
 ANNOUNCE = f"print({LOADING!r})\n"  # for a config's py()
+
+
+@pytest.fixture(autouse=True)
+def noon(monkeypatch):
+    """An index is good only until midnight."""
+    monkeypatch.setenv("TZ", f"NOON{time.gmtime().tm_hour - 12:+}")
 
 
 class Answer(NamedTuple):

@@ -7,11 +7,12 @@ import pickle
 import re
 import shutil
 import time
+import zipfile
 
 import pytest
 from support import ordinary_users
 from support.harness import wait_until
-from support.index_lab import ANNOUNCE, ask, from_config, from_index, index_of
+from support.index_lab import ANNOUNCE, ask, from_config, from_index, index_of, noon  # noqa: F401
 from support.inspect_lab import RECIPE
 from support.web_lab import Client
 
@@ -64,23 +65,33 @@ def test_what_the_manager_has_saved_serves_every_reading_command_with_fresh_stat
 
 def test_each_thing_that_the_load_depended_on_makes_the_index_stale(setup):
     config = """
-        import glob, pathlib, helper
+        import contextlib, glob, pathlib, sys, tempfile, helper
         from os.path import exists
+        sys.path.append("packed.zip")
+        import packed
+        with contextlib.suppress(FileExistsError):
+            open("list.txt", "x")
+        tempfile.NamedTemporaryFile(dir=f"{gs.BASE_DIR}/data").close()
+        def resolve(path):
+            return os.path.getsize(path)
         try:
             from optional import NAME
         except ImportError:
             NAME = "none"
         words = {
             "module": helper.NAME, "optional": NAME, "setting": gs.MINE, "site": gs.site.NAME,
+            "zip": packed.NAME, "executed": gs.executed(),
             "file": read("list.txt"), "pathlib": pathlib.Path("other.txt").read_text(), "link": read("link"),
-            "variable": os.environ.get("FLAVOUR"), "exists": exists("flag"), "glob": len(glob.glob("data/*.txt")),
-            "size": os.path.getsize("sized"), "time": max(glob.glob("runs/*"), key=os.path.getmtime)[5:],
+            "variable": os.environ.get("FLAVOUR"), "exists": exists("flag"),
+            "glob": len(glob.glob(f"{gs.BASE_DIR}/data/*.txt")),
+            "size": resolve("sized"), "time": max(glob.glob("runs/*"), key=os.path.getmtime)[5:],
             "hashed": tk.hashed_file("words").hash_overwrite[1][7:11], "result": tk.Variable("value", backup=0).get(),
         }
         for key, word in words.items():
             output(Step(f"{key}={word}"))
     """
-    lab(setup, config, settings="import os, site_values as site\nMINE = os.environ.get('MINE')")
+    settings = "import os, site_values as site\nMINE = os.environ.get('MINE')\nexec(open('shared.txt').read())"
+    lab(setup, config, settings=settings).write("shared.txt", "def executed(): return 1")
     for name in ("list.txt", "other.txt", "sized", "words", "target1", "runs/a/x", "runs/b/x", "data/a.txt"):
         setup.write(name, "1")
     os.utime(setup / "runs/a", (1, 1))
@@ -89,6 +100,10 @@ def test_each_thing_that_the_load_depended_on_makes_the_index_stale(setup):
     setup.write("recipe/helper.py", "NAME = 1")
     setup.write("lib/site_values.py", "import os\nNAME = os.environ.get('SITE')")
     setup.env["PYTHONPATH"] = str(setup / "lib")
+
+    def pack(source):
+        with zipfile.ZipFile(setup / "packed.zip", "w") as archive:
+            archive.writestr("packed.py", source)
 
     def relink():
         (setup / "link").unlink()
@@ -103,6 +118,8 @@ def test_each_thing_that_the_load_depended_on_makes_the_index_stale(setup):
         "module=2": lambda: setup.write("recipe/helper.py", "NAME = 2"),
         "optional=2": lambda: setup.write("recipe/optional.py", "NAME = 2"),
         "module=3": lambda: setup.write("lib/helper.py", "NAME = 3"),  # it is found first
+        "zip=2": lambda: pack("NAME = 2"),
+        "executed=2": lambda: setup.write("shared.txt", "def executed(): return 2"),
         "setting=2": lambda: setup.env.update(MINE="2"),
         "site=2": lambda: setup.env.update(SITE="2"),
         "file=2": edit_and_keep_the_time,
@@ -116,6 +133,7 @@ def test_each_thing_that_the_load_depended_on_makes_the_index_stale(setup):
         "hashed=d473": lambda: setup.write("words", "2"),
         "result=2": lambda: setup.write("value", "2"),
     }
+    pack("NAME = 1")
     from_config(setup, "status")
     for expected, change in changes.items():
         assert expected not in names(from_index(setup, "status", "--json", env={"UNREAD": expected}))
@@ -259,14 +277,41 @@ def test_settings_that_look_at_a_job_get_the_real_one(setup):
         ("import socket; socket.socket(socket.AF_UNIX).connect_ex('no.socket')", "used the network"),
         ("read('/proc/uptime')", "read /proc/uptime"),
         ("gs.MAX_SUBMIT_RETRIES = 9", "changed the setting MAX_SUBMIT_RETRIES"),
+        ("gs.PARTITION = 'gpu'", "changed the setting PARTITION"),
         ("os.environ['PATH'] += ':bin'", "changed the variable PATH"),
         ("output(Step(os.environ['MY_TOKEN']))", "has the value of MY_TOKEN"),
     ],
 )
 def test_a_load_that_cannot_be_followed_leaves_no_index(setup, line, why):
-    lab(setup, f"{line}\noutput(Step('a'))")
+    lab(setup, f"{line}\noutput(Step('a'))", settings="def partition(): return PARTITION")
     assert f"No index is saved: the config {why}" in from_config(setup, "status", env={"MY_TOKEN": "hunter2"}).debug
     assert not any(setup.path.glob("work/.uphill/index/*"))
+
+
+def test_an_answer_says_that_the_config_has_used_the_clock_and_a_hook_that_does_is_asked_each_time(setup):
+    lab(setup, "import datetime\noutput(Step(f'{datetime.datetime.now():%H}'))")
+    assert "uses the clock" not in from_config(setup, "status").debug
+    assert re.search(r"INFO: config.py:\d+ uses the clock", from_index(setup, "status").debug)
+    recipe = "from time import time as now\ndef is_due(path): return now() > 0"
+    lab(setup, "output(Step('a', [tk.Path('x', available=is_due)]))", recipe)
+    from_config(setup, "status")
+    assert "it lacks available of x" in from_config(setup, "status").debug
+
+
+def test_no_old_index_stays_in_use_when_the_saving_is_cut_off(setup):
+    recipe = """
+class Fatal(Step):
+    def tasks(self):
+        import signal, sys
+        if "--reload" in sys.argv:
+            signal.raise_signal(signal.SIGALRM)  # as when its time is up
+        yield Task("run")
+"""
+    lab(setup, "output(Fatal('a', [tk.Path('never')]))", recipe)
+    from_config(setup, "status")
+    file = index_of(setup)
+    assert "No index is saved: the hooks took too long" in from_config(setup, "status", "--reload").debug
+    assert not file.exists()
 
 
 def test_an_edit_during_the_load_is_not_missed_and_a_broken_config_is_not_hidden(setup):
@@ -336,9 +381,10 @@ def test_the_index_holds_no_secret(setup):
         job.set_env("ANYTHING", "in-set-env")
         output(Step("b", config=os.environ["MY_TOKEN"], inputs=[job.out]))
         os.environ["PIN"]
+        job.pass_env("PARALLEL")
     """
     lab(setup, config, settings="NOTIFY = ['json://127.0.0.1/in-settings']")
-    setup.env |= {"MY_TOKEN": "from-the-shell", "PIN": "only-read"}
+    setup.env |= {"MY_TOKEN": "from-the-shell", "PIN": "only-read", "PARALLEL": "false"}
     from_config(setup, "graph")
     saved = index_of(setup).read_text()
     assert "MY_TOKEN" in saved and "api_key" in saved
@@ -396,6 +442,7 @@ def test_the_page_follows_the_files_that_the_config_has_read_but_not_its_own_or_
     server.kill()
 
     client = Client(setup.start_manager("--http", 0))
+    wait_until(setup.runs)  # or its task would refuse the edited data, and the manager end
     for file in ("work/result", "data/words", "settings.py"):
         with open(setup / file, "a") as edited:
             edited.write("\n")

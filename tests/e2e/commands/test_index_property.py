@@ -7,7 +7,7 @@ import shutil
 import pytest
 from support import sweep_lab
 from support.harness import wait_until
-from support.index_lab import ANNOUNCE, agreed, ask, from_index
+from support.index_lab import ANNOUNCE, agreed, ask, from_index, noon  # noqa: F401
 
 RECIPE = """
 def has(flag):
