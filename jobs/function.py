@@ -13,7 +13,7 @@ import pathlib
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, ParamSpec, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, ParamSpec, Protocol, TypeVar, overload
 
 from sisyphus import runtime, tools
 from sisyphus.base.errors import UserAttributeError, UserError, UserTypeError
@@ -28,7 +28,7 @@ from sisyphus.store.records import Rqmt
 from sisyphus.task import Task
 
 _P = ParamSpec("_P")
-_R = TypeVar("_R", covariant=True)
+_R = TypeVar("_R")
 
 _OUT_DIR = "out_dir"
 _AT_THE_TOP = "Define it with `def` at the top level of a recipe module"
@@ -241,17 +241,24 @@ def _parts(value: Any) -> list[Any]:
     return []
 
 
-class JobFunction(Protocol[_P, _R]):
-    """A decorated function, as type checkers and editors see it."""
-
-    @property
-    def function(self) -> Callable[_P, _R]: ...
-
+class _Call(Protocol[_P]):
     @overload
     def __call__(self, /, *args: _P.args, **kwargs: _P.kwargs) -> FunctionJob: ...
     # No type can say that out_dir is left out, or that any argument may be a job's output instead.
     @overload
     def __call__(self, /, *args: Any, **kwargs: Any) -> FunctionJob: ...
+
+
+class JobFunction(Protocol[_P, _R]):
+    """A decorated function, as type checkers and editors see it."""
+
+    function: Callable[_P, _R]
+    # Jedi reads both branches, and would show _P unfilled. It passes over this union, which type checkers reduce to
+    # _Call, and for a plain Callable it shows the signature of the def.
+    if TYPE_CHECKING:
+        __call__: _Call[_P] | NoReturn  # noqa: RUF020
+    else:
+        __call__: Callable[..., FunctionJob]
 
 
 @overload

@@ -182,29 +182,45 @@ def collect(results):
     assert (setup / "output/all").read_text() == "{1: 10, 2: 20}\n"
 
 
+TYPED = """
+from pathlib import Path
+from sisyphus.jobs import function_job
+
+@function_job(rqmt={"mem": 2})
+def evaluate(model: Path, size: int = 8, *, out_dir: Path) -> float:
+    return 1.0
+
+@function_job
+def bare(x: int) -> str:
+    return ""
+
+job = evaluate(evaluate(Path()).out_dir, size=bare(1).out).add_alias("a")
+reveal_type(evaluate.__call__)
+reveal_type(bare.function(1))
+reveal_type(job.out)
+bare.function("one")
+"""
+
+
+@pytest.mark.slow
+def test_an_editor_with_jedi_sees_the_signature(tmp_path, monkeypatch):
+    import jedi
+
+    def typing(text):
+        return jedi.Script(TYPED + text, project=jedi.Project(ROOT), environment=jedi.InterpreterEnvironment())
+
+    monkeypatch.setattr(jedi.settings, "cache_directory", str(tmp_path))
+    for name, parameters in (("evaluate", "model size out_dir"), ("bare", "x")):
+        signatures = typing(f"{name}(").get_signatures()
+        assert {" ".join(one.name for one in signature.params) for signature in signatures} == {parameters}
+        assert "out_dir" in [one.name for one in typing(f"{name}(1).ou").complete()]
+
+
 @pytest.mark.slow
 def test_mypy_sees_the_signature(setup, tmp_path):
-    source = """
-        from pathlib import Path
-        from sisyphus.jobs import function_job
-
-        @function_job(rqmt={"mem": 2})
-        def evaluate(model: Path, size: int = 8, *, out_dir: Path) -> float:
-            return 1.0
-
-        @function_job
-        def bare(x: int) -> str:
-            return ""
-
-        job = evaluate(evaluate(Path()).out_dir, size=bare(1).out).add_alias("a")
-        reveal_type(evaluate.__call__)
-        reveal_type(bare.function(1))
-        reveal_type(job.out)
-        bare.function("one")
-    """
-    file = setup.write("typed.py", source)
+    file = setup.write("typed.py", TYPED)
     arguments = "--strict", "--follow-imports=silent", f"--cache-dir={tmp_path}/cache", file
     output = setup.sis(*arguments, command=["env", "-C", str(ROOT), sys.executable, "-m", "mypy"], status=1)
-    assert re.search(r"def \(model: pathlib\S*Path, size: \S*int =, \*, out_dir: ", output)
+    assert re.search(r"\[model: pathlib\S*Path, size: \S*int =, \*, out_dir: ", output)
     assert re.search(r'is "(builtins\.)?str"', output) and 'job_path.Variable"' in output
     assert re.findall(r"typed.py:(\d+): error", output) == ["17"]
