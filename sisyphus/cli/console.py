@@ -31,7 +31,9 @@ def run(options: argparse.Namespace) -> int:
     invocation.become("manager")
     names: dict[str, Any] = {"tk": toolkit, "config_files": [*options.config, *options.configs]}
     if options.load:
-        names["jobs"] = [toolkit.load_job(folder) for folder in options.load]
+        from sisyphus.views.search import place_to_load
+
+        names["jobs"] = [toolkit.load_job(place_to_load(path)) for path in options.load]
     elif not options.skip_config:
         load = load_configs_only if options.script else load_configs  # a script would have to wait for the index
         load(options)

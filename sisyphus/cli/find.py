@@ -7,14 +7,16 @@ from sisyphus.base.errors import UserError
 from sisyphus.base.notices import some
 from sisyphus.cli.command import Parser, add_configs, add_reload
 from sisyphus.cli.context import Context, columns, with_index
-from sisyphus.views.search import ConfigFunction, compiled, config_functions, jobs_named
+from sisyphus.views.search import ConfigFunction, compiled, config_functions, jobs_at, jobs_named
 from sisyphus.views.status import JobRow, OutputRow, job_row, output_rows
 from sisyphus.views.trainings import cut_short_text
 
 
 def add_arguments(parser: Parser) -> None:
     parser.describe("sis find 'train|eval' config.py")
-    parser.add_argument("regex", metavar="REGEX", help="a regular expression that matches anywhere in a name")
+    parser.add_argument(
+        "regex", metavar="REGEX", help="a regular expression that matches anywhere in a name, or a path"
+    )
     add_reload(parser)
     add_configs(parser)
 
@@ -32,7 +34,8 @@ def run(context: Context) -> int:
             raise
         logging.warning("Only config functions were searched. %s", error)  # many setups have no default config
     else:
-        jobs = [job_row(overview, names, job) for job in jobs_named(overview, names, regex.search)]
+        found = jobs_named(overview, names, regex.search) or jobs_at(overview, regex.pattern)
+        jobs = [job_row(overview, names, job) for job in found]
         outputs = output_rows(overview, regex.search)
     context.answer({"jobs": jobs, "outputs": outputs, "functions": functions}, _lines(jobs, outputs, functions))
     return 0

@@ -10,6 +10,7 @@ from sisyphus import cleaner, toolkit
 from sisyphus.base.errors import UserError
 from sisyphus.cli.command import Parser, load_configs, warn_of_overrides
 from sisyphus.cli.gc import append_used
+from sisyphus.views.search import place_to_load
 
 
 def add_arguments(parser: Parser) -> None:
@@ -129,5 +130,5 @@ def _remove(options: argparse.Namespace) -> int:
 
 
 def _show(options: argparse.Namespace) -> int:
-    toolkit.show_jobs_in_webserver(options.port, [toolkit.load_job(folder) for folder in options.job])
+    toolkit.show_jobs_in_webserver(options.port, [toolkit.load_job(place_to_load(path)) for path in options.job])
     return 0

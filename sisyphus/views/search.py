@@ -95,7 +95,7 @@ class Names:
         found = self._exactly(name) or self._exactly(name.rstrip("/"))
         on_disk = None if found else job_on_disk(name)
         if on_disk is not None:
-            found = [job for job in self._overview.jobs if job._sis_path() == on_disk._sis_path()]
+            found = _in_folder_of(self._overview, on_disk)
         elif not found and name in self._outside_outputs:
             raise UnknownJob(f"No job makes the output {name}: it is the file {self._outside_outputs[name]}.")
         elif not found and name:
@@ -187,6 +187,22 @@ def job_on_disk(name: str) -> Job | None:
     return None
 
 
+def jobs_at(overview: Overview, path: str) -> list[Job]:
+    """The config's job into whose folder this path leads, if there is one."""
+    on_disk = job_on_disk(path)
+    return [] if on_disk is None else _in_folder_of(overview, on_disk)
+
+
+def _in_folder_of(overview: Overview, on_disk: Job) -> list[Job]:
+    return [job for job in overview.jobs if job._sis_path() == on_disk._sis_path()]
+
+
+def place_to_load(path: str) -> str:
+    """For tk.load_job, which unpickles any file that it is given."""
+    job = None if os.path.basename(path).startswith(gs.JOB_SAVE) else job_on_disk(os.path.abspath(path))
+    return path if job is None else folder_of(job).path
+
+
 def _job_on_the_way(way: list[PurePath], top: str) -> PurePath | None:
     """Relative to `top`. What lies behind a link in a job's input/ is not that job's."""
     below = (step for step in way if step.parent.is_relative_to(top))
@@ -228,8 +244,8 @@ def jobs_named(overview: Overview, names: Names, fits: Callable[[str], object]) 
 
 
 def jobs_matching(overview: Overview, names: Names, pattern: str) -> list[Job]:
-    """As a shell pattern that covers a whole name; if that finds nothing, as a regular expression."""
-    jobs = _jobs_covered(overview, names, pattern)
+    """As a shell pattern that covers a whole name; else as a path; else as a regular expression."""
+    jobs = _jobs_covered(overview, names, pattern) or jobs_at(overview, pattern)
     try:
         return jobs or jobs_named(overview, names, re.compile(pattern).search)
     except re.error:

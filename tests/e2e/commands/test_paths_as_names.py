@@ -38,3 +38,7 @@ def test_a_path_into_a_jobs_folder_names_it(setup):
     assert json.loads(setup.python(code)) == [job and str(job) for job in expected.values()]
     assert json.loads(setup.sis("logs", "--list", "--json", "latest"))["job"] == str(a)
     assert str(a) in setup.sis("why", "--json", "latest/er")
+    assert [job["id"] for job in json.loads(setup.sis("find", "--json", "latest/er"))["jobs"]] == [str(a)]
+    assert str(b) in setup.sis("table", "--json", "alias/b/log.run.1")
+    loading = "--load", "output/b", "--load", "latest", "--load", "alias/a/job.save"
+    assert setup.sis("console", "--script", *loading, "-c", "print(*(job.name for job in jobs))") == "b a a\n"
