@@ -150,6 +150,8 @@ def as_text(value: Any) -> str:
         return str(value)
     if value["type"] == "Job":
         return str(value["id"])
+    if value.get("origin") == BY_CONTENT:
+        return f"{value.get('file', 'a file')} with content {value['name'][:12]}"
     if "name" in value:
         return f"{value['origin']}/{value['name']}" if value.get("origin") else str(value["name"])
     if "elements" in value:
@@ -243,8 +245,6 @@ def job_of(value: Tree) -> str | None:
 
 
 def text_of(value: Tree) -> str:
-    if is_path(value) and value["origin"] == BY_CONTENT:
-        return f"{value.get('file', 'a file')} with content {value['name'][:12]}"
     text = as_text(value)
     return f"({text[1:-1]})" if isinstance(value, dict) and value["type"] == "tuple" else text
 

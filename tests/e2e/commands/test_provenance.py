@@ -117,15 +117,44 @@ def test_a_training_has_its_command_its_gpus_and_the_python_of_its_script(setup,
     setup.settings(
         "def engine():\n    from sisyphus.engines import LocalEngine\n    return LocalEngine(cpus=2, gpus=1)"
     )
-    prepare(setup, f"['--lr', 3, '--hf-token', {SECRET!r}], python={python!r}, rqmt={{'gpu': 1}}", "")
+    data = "tk.hashed_file('settings.py')"
+    prepare(setup, f"[{data}, '--lr', 3, '--hf-token', {SECRET!r}], python={python!r}, rqmt={{'gpu': 1}}", "")
     setup.write("train.py", "print('trained')")
     setup.manager()
     found = answer(setup, "provenance", "output/out")
     (run,) = found["jobs"][0]["runs"]
-    assert run["commands"][0].endswith("train.py --lr 3 --hf-token '***'") and SECRET not in str(found)
+    assert run["commands"][0].endswith("settings.py --lr 3 --hf-token '***'") and SECRET not in str(found)
+    assert "settings.py with content sha256:" in found["jobs"][0]["arguments"]["args"]
     assert run["gpus"] == {os.uname().nodename: "0"}
     assert found["environments"][run["pythons"][-1]]["packages"] == {"only-here": "1.2"}
     assert "its code was in no repository" in setup.sis("provenance", "output/out")
+
+
+# As on NFS after a look-up that came too early: the folder is listed, but is not found for a while.
+REMEMBERED_AS_MISSING = """
+import collections
+
+looks = collections.Counter()
+
+def forgetful(function):
+    def look_up(path=".", **options):
+        if os.path.basename(str(path)).startswith(("registry.", "nodes.")):
+            looks[path] += 1
+            if looks[path] <= 3:
+                raise FileNotFoundError(2, "No such file or directory", path)
+        return function(path, **options)
+
+    return look_up
+
+os.stat, os.listdir = forgetful(os.stat), forgetful(os.listdir)
+"""
+
+
+def test_all_hosts_are_told_though_this_one_remembers_their_records_as_missing(setup):
+    two_steps(setup, rqmt={"nodes": 2})
+    setup.manager()
+    setup.settings(REMEMBERED_AS_MISSING)
+    assert len(answer(setup, "provenance", "b")["jobs"][0]["runs"][0]["hosts"]) == 2
 
 
 def test_it_says_what_the_original_and_earlier_releases_did_not_record(setup):
