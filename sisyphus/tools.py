@@ -9,9 +9,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from sisyphus import global_settings as gs
-from sisyphus.base import units
+from sisyphus.base import masking, units
+from sisyphus.base.import_hook import sitecustomize as import_hook
 from sisyphus.delayed_ops import DelayedBase
 from sisyphus.identity.path_search import find_paths
+from sisyphus.model import task_context
 from sisyphus.model.environment import EnvironmentModifier as EnvironmentModifier  # saved jobs name it here
 from sisyphus.store.run_records import Journal
 
@@ -43,8 +45,10 @@ def sh(
     import subprocess
 
     command = command.format(**{**sis_replace, **kwargs})
+    secrets = masking.secret_values()
     if not sis_quiet:
-        logging.info("Run in shell%s: %s", " (capture output)" if capture_output else "", command)
+        shown = masking.masked_values(command, secrets)
+        logging.info("Run in shell%s: %s", " (capture output)" if capture_output else "", shown)
     if Journal.current is not None:
         Journal.current.add([command])
     if executable is None and pipefail:
@@ -53,17 +57,29 @@ def sh(
     with contextlib.suppress(OSError):
         log_offset = os.fstat(2).st_size
     result = subprocess.run(
-        command,
+        command if executable else _logging_imports() + command,
         shell=True,
         executable=executable or "/bin/bash",
         stdout=subprocess.PIPE if capture_output else None,
         stderr=subprocess.STDOUT if include_stderr else None,
     )
     if result.returncode and result.returncode not in except_return_codes:
-        error = subprocess.CalledProcessError(result.returncode, command, result.stdout, result.stderr)
+        shown = masking.masked_values(command, secrets)
+        error = subprocess.CalledProcessError(result.returncode, shown, result.stdout, result.stderr)
         vars(error)["log_offset"] = log_offset  # so that no earlier command's words are taken for the cause
         raise error
     return result.stdout.decode() if capture_output else None
+
+
+def _logging_imports() -> str:
+    """For bash, in a task: after this, each Python tells which local modules may make the job stale."""
+    import shlex
+
+    context = task_context.current()
+    if context is None or not context.import_logs:
+        return ""
+    logs, folder = shlex.quote(context.import_logs), shlex.quote(import_hook.FOLDER)
+    return f'export {import_hook.VARIABLE}={logs} PYTHONPATH={folder}"${{PYTHONPATH:+:$PYTHONPATH}}"; '
 
 
 def extract_paths(args: Any) -> set[Any]:

@@ -1,6 +1,7 @@
 """The one rule for which names look secret, and how their values are hidden wherever they would be shown."""
 
 import functools
+import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
@@ -70,10 +71,20 @@ _IN_A_URL_OR_HEADER = r"""(?<=://)[^\s/@'"]+(?=@)|(?<=Bearer )[\w.~+/=-]{8,}"""
 _SHORTEST_KNOWN = 8  # a shorter value would be found in any text
 
 
-def masked_source(text: str, known: Iterable[str] = (), is_python: bool = False) -> str:
-    """For code, configuration, a diff or a shell's line. The `known` values are hidden wherever they stand."""
+def secret_values() -> list[str]:
+    """Of this process's variables."""
+    return [value for name, value in os.environ.items() if name in passed_names or looks_secret(name)]
+
+
+def masked_values(text: str, known: Iterable[str]) -> str:
     for value in sorted((one for one in known if len(one) >= _SHORTEST_KNOWN), key=len, reverse=True):
         text = text.replace(value, MASK)
+    return text
+
+
+def masked_source(text: str, known: Iterable[str] = (), is_python: bool = False) -> str:
+    """For code, configuration, a diff or a shell's line. The `known` values are hidden wherever they stand."""
+    text = masked_values(text, known)
     spans = [found.span() for found in re.finditer(_IN_A_URL_OR_HEADER, text)]
     for found in re.finditer(_GIVEN_TEXT, text):
         if looks_secret(found[1]):

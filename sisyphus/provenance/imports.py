@@ -6,13 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from sisyphus.base import filesystem
+from sisyphus.base.import_hook import sitecustomize as hook
 from sisyphus.model import task_context
-from sisyphus.provenance.hook import sitecustomize as hook
 
 LARGEST_READ = 1 << 20
+PYTHON_NAME = re.compile(r"python[\d.]*")
 
-_HOOK_FOLDER = os.path.dirname(os.path.abspath(hook.__file__))
-_PYTHON = re.compile(r"python[\d.]*")
 _PREPEND = (  # in Python, since an image need not have a shell
     "import os, sys; folders = sys.argv[1], os.getenv('PYTHONPATH'); "
     "os.environ['PYTHONPATH'] = ':'.join(filter(None, folders)); os.execvp(sys.argv[2], sys.argv[2:])"
@@ -71,9 +70,9 @@ def read(file: str) -> Source:
 def watched(argv: Sequence[str], env: Mapping[str, str], is_in_image: bool) -> tuple[list[str], dict[str, str]]:
     """The command and variables with which every Python that it starts logs its imports."""
     env = {**env, hook.VARIABLE: logs}
-    if is_in_image and _PYTHON.fullmatch(os.path.basename(argv[0])):  # an image's own PYTHONPATH outranks ours
-        return [argv[0], "-S", "-c", _PREPEND, _HOOK_FOLDER, *argv], env
-    return list(argv), env | {"PYTHONPATH": os.pathsep.join(filter(None, [_HOOK_FOLDER, env.get("PYTHONPATH")]))}
+    if is_in_image and PYTHON_NAME.fullmatch(os.path.basename(argv[0])):  # an image's own PYTHONPATH outranks ours
+        return [argv[0], "-S", "-c", _PREPEND, hook.FOLDER, *argv], env
+    return list(argv), env | {"PYTHONPATH": os.pathsep.join(filter(None, [hook.FOLDER, env.get("PYTHONPATH")]))}
 
 
 def logged(of_all_hosts: bool, past_caches: bool) -> Iterator[tuple[str, tuple[int, int]]]:

@@ -30,6 +30,7 @@ from sisyphus.job import Job
 from sisyphus.model import frozen_code
 from sisyphus.model.task_context import TaskContext
 from sisyphus.model.traits import traits_of
+from sisyphus.provenance.imports import PYTHON_NAME
 from sisyphus.provenance.repositories import git_state, root_of
 from sisyphus.store import run_records
 from sisyphus.store.job_folder import folder_of
@@ -39,7 +40,6 @@ from sisyphus.store.task_files import TaskFiles
 _SHARED_FOR_S = 1
 _MOST_NEIGHBOURS_WATCHED = 100
 _TIMEOUT_S = 10
-_PYTHON = re.compile(r"python[\d.]*")
 _DISTRIBUTION = re.compile(r"([^-]+)(?:-([^-]+))?.*\.(?:dist|egg)-info")
 _DESCRIBE_YOURSELF = "import json, sys; print(json.dumps([sys.executable, sys.version.split()[0], sys.path]))"
 
@@ -50,6 +50,7 @@ _asking: list[threading.Thread] = []
 def begin(job: Job, files: TaskFiles, context: TaskContext) -> None:
     """In the task's process, once the job is loaded, and before the environment is cleaned."""
     Journal.current = None
+    masking.passed_names.update(job._sis_environment.passed)
     if context.node_rank != 0:
         return
     with contextlib.suppress(OSError):  # the task may succeed all the same
@@ -61,7 +62,7 @@ def begin(job: Job, files: TaskFiles, context: TaskContext) -> None:
         method = f"{type(job).__module__}.{type(job).__qualname__}.{files.task_name}"
         name = f"{run_records.RAN}.{os.path.basename(context.board).partition('.')[2]}"
         ran = Ran(__version__, method, frozen and frozen.name, git, [python])
-        Journal.current = Journal(f"{files.records_folder}/{name}", files.job_folder, ran, job._sis_environment.passed)
+        Journal.current = Journal(f"{files.records_folder}/{name}", files.job_folder, ran)
         if frozen is None and scripts:
             _meanwhile(Journal.current, _git_question(job, _code_of(job)))
 
@@ -90,7 +91,7 @@ def note_processes(commands: Sequence[tuple[Sequence[str], Mapping[str, str]]], 
     if (journal := Journal.current) is None:
         return
     others = {
-        argv[0]: env for argv, env in commands if argv[0] == python or _PYTHON.fullmatch(os.path.basename(argv[0]))
+        argv[0]: env for argv, env in commands if argv[0] == python or PYTHON_NAME.fullmatch(os.path.basename(argv[0]))
     }
     others.pop(sys.executable, None)
     journal.add(shlex.join(masking.masked_command(argv)) for argv, _ in commands)
@@ -165,7 +166,7 @@ def _git_question(job: Job, code: Collection[str]) -> Callable[[], Git]:
     variables = job._sis_environment
     given = (variables.set_vars | variables.set_vars_verbatim).items()
     literals = [value for name, value in given if isinstance(value, str) and masking.looks_secret(name)]
-    secrets, env = [*literals, *run_records.secret_values(variables.passed)], dict(os.environ)
+    secrets, env = [*literals, *masking.secret_values()], dict(os.environ)
     files, scripts = [*code, *_neighbours(code)], traits_of(job).scripts()
     return lambda: git_state([*files, *_imported_by(scripts)], secrets, env)
 

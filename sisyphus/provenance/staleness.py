@@ -11,12 +11,12 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
+from sisyphus.base.import_hook.sitecustomize import absolute, is_local
 from sisyphus.identity import code_form, content, digest_cache
 from sisyphus.job import Job
 from sisyphus.job_path import AbstractPath, Path
 from sisyphus.model.traits import EarlyPath, Traits, is_training, traits_of
 from sisyphus.provenance import definitions, imports
-from sisyphus.provenance.hook.sitecustomize import absolute, is_local
 from sisyphus.provenance.imports import Source
 from sisyphus.store import snapshots, training_notes
 from sisyphus.store.job_folder import JobFolder, folder_of

@@ -95,26 +95,21 @@ def environment_of(job_folder: str, key: str) -> Environment | None:
     return versioned_json.read(f"{job_folder}/{PRIVATE}/{key}.json", parse_environment) if KEY.fullmatch(key) else None
 
 
-def secret_values(also_of: Iterable[str] = ()) -> list[str]:
-    """Of this process's variables."""
-    return [os.environ[name] for name in {*filter(masking.looks_secret, os.environ), *also_of} if name in os.environ]
-
-
 class Journal:
     """Keeps the record of the task that runs in this process up to date."""
 
     current: "Journal | None" = None
 
-    def __init__(self, path: str, job_folder: str, ran: Ran, secret_names: Iterable[str]) -> None:
+    def __init__(self, path: str, job_folder: str, ran: Ran) -> None:
         self._job_folder, self._lock = job_folder, threading.Lock()
-        self._path, self._ran, self._secret_names = path, ran, secret_names
+        self._path, self._ran = path, ran
         self._pid = os.getpid()
         self._write()
 
     def add(self, commands: Iterable[str]) -> None:
         if len(self._ran.commands) > _MOST_COMMANDS or os.getpid() != self._pid:
             return
-        secrets = secret_values(self._secret_names)
+        secrets = masking.secret_values()
         new = [masking.masked_source(command, secrets)[:_LONGEST_COMMAND] for command in commands]
         with self._lock:
             known = list(dict.fromkeys([*self._ran.commands, *new]))

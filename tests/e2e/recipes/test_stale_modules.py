@@ -9,7 +9,7 @@ from support.imports_lab import SCRIPT, edit_modules, stale, write_modules
 from support.launchers import needs_mpi
 
 RECIPE = """
-import multiprocessing
+import multiprocessing, sys
 import at_top
 
 SCALE = 1
@@ -34,12 +34,15 @@ class Work(Job):
             child = multiprocessing.get_context(method).Process(target=in_child, args=[f"by_{method}"])
             child.start()
             child.join()
+        if name == "by_second_id":
+            os.environ["PYTHONPATH"] = gs.BASE_DIR + "/recipe"
+            self.sh("{python} -c 'import by_sh'", python=sys.executable)
         write(self.out, self.functions[0]() * SCALE)
 """
 
 
 def test_a_task_is_stale_by_the_code_that_any_of_its_processes_has_imported_and_by_no_other(setup):
-    used = ["at_top", "by_first_id", "by_fork", "by_second_id", "by_spawn"]
+    used = ["at_top", "by_first_id", "by_fork", "by_second_id", "by_sh", "by_spawn"]
     setup.settings("JOB_AUTO_CLEANUP = True\nWAIT_PERIOD_JOB_CLEANUP = 0\nJOB_CLEANER_INTERVAL = 0")
     setup.recipe(RECIPE)
     setup.config('import unused; tk.register_output("a", Work({0: passed}).out)')

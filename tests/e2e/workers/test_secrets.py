@@ -78,3 +78,11 @@ def test_a_secret_argument_is_masked_where_a_new_id_is_explained(setup):
     setup.config(config.format(f"{SECRET}2", 20))
     for output in (setup.sis("diff", "get", "config.py"), setup.manager()):
         assert "token: '***' -> '***'" in output and "size: 1 -> 20" in output and SECRET not in output
+
+
+def test_a_passed_value_in_a_shell_command_reaches_neither_the_log_nor_the_error(setup):
+    action = "self.sh('test ' + os.environ['HUB'] + ' = $HUB && exit 3')"
+    steps(setup, f'job = Step("a", action={action!r}); job.pass_env("HUB"); tk.register_output("a", job.out)')
+    output = setup.manager(env={"HUB": SECRET}, status=1)
+    assert "test *** = $HUB && exit 3' returned non-zero exit status 3" in output
+    assert SECRET not in output and lab.files_with(SECRET, setup.path) == []

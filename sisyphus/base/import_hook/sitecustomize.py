@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 VARIABLE = "UPHILL_IMPORTS"  # how the names of the logs begin
+FOLDER = os.path.dirname(__file__)  # for PYTHONPATH
 
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 _INSTALLED = ("/site-packages/", "/dist-packages/", "/lib-dynload/")
@@ -70,8 +71,8 @@ def log(logs: str, file: str) -> None:
 
 
 if __name__ == "sitecustomize":
-    _folder, _logs = os.path.dirname(__file__), os.environ.get(VARIABLE, "")
-    sys.path[:] = [entry for entry in sys.path if entry != _folder]
+    _logs = os.environ.get(VARIABLE, "")
+    sys.path[:] = [entry for entry in sys.path if entry != FOLDER]
     if _logs:
         watch(lambda file: log(_logs, file))
     _own_module = sys.modules.pop(__name__)
