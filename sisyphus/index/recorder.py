@@ -20,14 +20,14 @@ import threading
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, ItemsView, Iterator, Sequence
 from importlib.machinery import SourceFileLoader
 from types import FrameType
 from typing import Any
 
 from sisyphus import global_settings as gs
 from sisyphus.base import settings_files
-from sisyphus.base.errors import is_local_source, is_our_source, is_standard_library
+from sisyphus.base.errors import is_installed, is_local_source, is_our_source, is_standard_library
 from sisyphus.hash import sis_hash_helper
 from sisyphus.index.dependencies import (
     EVERY_NAME,
@@ -199,8 +199,8 @@ class Recorder(logging.Handler):
                     yield owner, name, watched[id(value)]
         methods: list[tuple[Any, str, Callable[..., None]]] = [
             (SourceFileLoader, "path_stats", lambda _, path: self._open(path)),
-            (type(os.environ), "__getitem__", lambda _, name: self._variables.add(os.fsdecode(name))),
-            (type(os.environ), "__iter__", lambda _: self._variables.add(EVERY_NAME)),
+            (type(os.environ), "__getitem__", self._read_variable),
+            (type(os.environ), "__iter__", self._list_variables),
             (warnings, "_showwarnmsg_impl", self._python_warning),
         ]
         methods += [(socket.socket, name, self._giving_up("used the network")) for name in ("connect", "connect_ex")]
@@ -220,6 +220,16 @@ class Recorder(logging.Handler):
                 self.obstacle = what
 
         return note
+
+    def _read_variable(self, _: object, name: str | bytes) -> None:
+        is_listed = next(_callers()).f_code is ItemsView.__iter__.__code__
+        if not (is_listed and _is_importing_a_library()):
+            self._variables.add(os.fsdecode(name))
+
+    def _list_variables(self, _: object) -> None:
+        """tqdm, which torch imports, searches all for its own. No two shells would share an index if that counted."""
+        if not _is_importing_a_library():
+            self._variables.add(EVERY_NAME)
 
     def _ask_for_host(self) -> None:
         self._variables.add(HOST)
@@ -389,6 +399,11 @@ def _callers() -> Iterator[FrameType]:
         if frame.f_globals is not globals():
             yield frame
         frame = frame.f_back
+
+
+def _is_importing_a_library() -> bool:
+    body = next((frame.f_code for frame in _callers() if frame.f_code.co_name == "<module>"), None)
+    return body is not None and is_installed(body.co_filename)
 
 
 def _is_foreign(frame: FrameType) -> bool:

@@ -147,6 +147,18 @@ def test_each_thing_that_the_load_depended_on_makes_the_index_stale(setup):
     assert "sisyphus/views/states.py" in index_of(setup).read_text()  # so an upgrade of Uphill is such a change
 
 
+def test_a_search_of_all_variables_counts_unless_a_library_does_it_as_it_is_imported(setup):
+    library = "import os\ndef search(): return dict(os.environ.items())\nsearch(), os.environ.get('BY_NAME')"
+    setup.write("site-packages/library.py", library)
+    setup.env["PYTHONPATH"] = str(setup / "site-packages")
+    lab(setup, "import library\nif os.environ.get('SEARCH'): library.search()")
+    from_config(setup, "status")
+    from_index(setup, "status", env={"TMUX_PANE": "%2"})
+    from_config(setup, "status", env={"BY_NAME": "1"})
+    from_config(setup, "status", env={"SEARCH": "1"})
+    from_config(setup, "status", env={"SEARCH": "1", "ANY_OTHER": "1"})
+
+
 def test_what_the_settings_have_read_counts_wherever_they_keep_it(setup):
     settings = """
 import dataclasses, enum, functools, logging, os
