@@ -1,5 +1,6 @@
 """The local modules that an attempt imports: in the task's process, in its children, and in its scripts."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -65,6 +66,16 @@ def read(file: str) -> Source:
     with open(file, "rb") as opened:
         status = os.fstat(opened.fileno())
         return Source(status.st_size, status.st_mtime_ns, opened.read() if status.st_size <= LARGEST_READ else None)
+
+
+def drop_outdated_bytecode(file: str) -> None:
+    """Python compares only the size and whole seconds, so after a quick edit of one digit it would run the old code."""
+    folder, name = os.path.split(file)
+    cache, start = f"{folder}/__pycache__", name.removesuffix("py")
+    with contextlib.suppress(OSError):
+        for compiled in (f"{cache}/{one}" for one in filesystem.listing(cache) if one.startswith(start)):
+            if os.stat(compiled).st_mtime_ns <= os.stat(file).st_mtime_ns:
+                os.unlink(compiled)
 
 
 def watched(argv: Sequence[str], env: Mapping[str, str], is_in_image: bool) -> tuple[list[str], dict[str, str]]:

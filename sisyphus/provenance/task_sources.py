@@ -116,6 +116,9 @@ class _Recorder:
         self._seen = {self._own}  # in this process; to a script the job's module is one like any other
         self._logged: set[str] = set()
         self._hashed = _hashed_files(job)
+        for file, (_, form) in self._hashed.items():
+            if form is not None:
+                imports.drop_outdated_bytecode(file)
         if not self._is_first:
             self._seen.update(imports.loaded)  # the first has loaded the same
 

@@ -1,6 +1,7 @@
 """Finished jobs whose imported modules have changed since."""
 
 import json
+import os
 import re
 
 import pytest
@@ -160,3 +161,18 @@ def test_hashed_code_that_is_edited_between_the_check_and_its_import_makes_the_j
     setup.manager()
     setup.write("model_def.py", "SIZE = 2")
     assert stale(setup) == [["model_def.py"]]
+
+
+def test_hashed_code_that_is_edited_twice_in_a_second_does_not_run_from_its_old_bytecode(setup):
+    setup.write("train.py", "import sys, model_def\nopen(sys.argv[1] + '/size', 'w').write(str(model_def.SIZE))")
+    setup.config("""
+        from sisyphus.jobs import TrainingJob
+        job = TrainingJob(tk.hashed_code("train.py"), [TrainingJob.OUT_DIR], env={"PYTHONDONTWRITEBYTECODE": ""})
+        tk.register_output("a", job.out_dir)
+    """)
+    for size in (2, 4):
+        os.utime(setup.write("model_def.py", f"SIZE = {size}"), (0, 1e9 + size / 10))
+        setup.manager()
+        assert (setup / "output/a/size").read_text() == str(size)
+        (compiled,) = setup.path.glob("__pycache__/model_def.*.pyc")
+        os.utime(compiled, (0, 1e9 + 0.3))
