@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from sisyphus.backend.values import Finding, error, ok, warning
 from sisyphus.base import units
-from sisyphus.base.errors import UserError
 from sisyphus.engines.batch import requests
-from sisyphus.engines.batch.engine import BatchBackend
+from sisyphus.engines.batch.backend import BatchBackend
+from sisyphus.engines.batch.scheduler import Reply
 from sisyphus.engines.partitions import Partition, has_gpus, limit_of
 
 
@@ -40,7 +40,7 @@ def try_submitting(backend: BatchBackend, partition: Partition | None) -> Findin
         rqmt |= {key: min(rqmt[key], limit_of(partition, key)) for key in ("time", "mem") if key in rqmt}
         rqmt["gpu"] = int(has_gpus(partition))
     rqmt = backend.with_partitions(rqmt, [] if partition is None else [partition])
-    reply = backend.ask([*backend.dry_run, *backend.engine.options(rqmt)], "#!/bin/sh\ntrue\n")
+    reply = dry_run(backend, backend.engine.options(rqmt))
     if reply.status != 0:
         where = "" if partition is None else f" in partition {partition.name}"
         text = f"{backend.scheduler.name} would refuse a job{where}: {reply.text.rstrip('.')}."
@@ -50,20 +50,8 @@ def try_submitting(backend: BatchBackend, partition: Partition | None) -> Findin
     return ok(f"Partition {partition.name} is as declared, and would take a job.")
 
 
-def try_pools(backend: BatchBackend) -> Iterator[Finding]:
-    for number, pool in enumerate(backend.pooled.choice.declared, 1):
-        try:
-            options = backend.pooled.choice.placed(pool).options
-        except UserError as refusal:
-            yield error(f"Every task would be refused, because {refusal}", "Correct pool= in settings.py.")
-            continue
-        reply = backend.ask([*backend.dry_run, *options], "#!/bin/sh\ntrue\n")
-        if reply.status == 0:
-            yield ok(f"{backend.scheduler.name} would take an allocation of pool {number}.")
-        else:
-            text = f"{backend.scheduler.name} would refuse an allocation of pool {number}: {reply.text.rstrip('.')}."
-            remedy = "Check the Pool's partition, and that its size and time fit one node there."
-            yield warning(text, f"Its tasks would become jobs of their own. {remedy}")
+def dry_run(backend: BatchBackend, options: list[str]) -> Reply:
+    return backend.home.ask([*backend.dry_run, *options], "#!/bin/sh\ntrue\n")
 
 
 def silence(backend: BatchBackend, said: str) -> Finding:

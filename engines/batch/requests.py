@@ -24,6 +24,11 @@ def cpu_count(rqmt: Mapping[str, Any]) -> int:
     return max(1, math.ceil(units.amount(rqmt, "cpu")))
 
 
+def whole_gigabytes(resources: Resources) -> int:
+    """As both schedulers are asked for it. 0 if the task names no `mem`."""
+    return max(1, math.ceil(resources.mem)) if "mem" in resources else 0
+
+
 def amounts(rqmt: Resources) -> str:
     """Worth telling, since a job such as a gang works them out itself."""
     return ", ".join(f"{key}={rqmt[key]}" for key in ("nodes", "gpu", "cpu", "mem", "time") if rqmt.get(key))

@@ -30,7 +30,7 @@ from sisyphus.base.notices import counted
 from sisyphus.base.process import host_name
 from sisyphus.engine import BackendEngine
 from sisyphus.engines import sizes
-from sisyphus.engines.hosts.pool import Demand, Host, Pool, place, suitable
+from sisyphus.engines.hosts.pool import Demand, Host, HostPool, place, suitable
 from sisyphus.engines.hosts.runners import Connections, Failure, Runner
 from sisyphus.engines.spool import SpoolBackend, starter
 from sisyphus.engines.spool.entries import HostSlots, SpoolEntry, output_file
@@ -59,7 +59,7 @@ class HostsEngine(BackendEngine):
         export: Iterable[str] = (),
         default_rqmt: Rqmt | None = None,
     ) -> None:
-        pool = Pool(hostfile, hosts, include, exclude)
+        pool = HostPool(hostfile, hosts, include, exclude)
         super().__init__(HostsBackend(pool, Runner(runner, runner_args), env, export), default_rqmt)
 
 
@@ -80,7 +80,7 @@ class HostsBackend(SpoolBackend):
     kind = "hosts"
     queues_in_manager = True
 
-    def __init__(self, pool: Pool, runner: Runner, env: Mapping[str, Any] | None, export: Iterable[str]) -> None:
+    def __init__(self, pool: HostPool, runner: Runner, env: Mapping[str, Any] | None, export: Iterable[str]) -> None:
         super().__init__(env, export)
         self._pool = pool
         self._runner = runner

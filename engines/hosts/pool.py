@@ -31,7 +31,7 @@ class Host(NamedTuple):
     user: str | None = None
 
 
-class Pool:
+class HostPool:
     def __init__(self, hostfile: Any, hosts: Iterable[str] | str | None, include: Any, exclude: Any) -> None:
         if (hostfile is None) == (hosts is None) or not isinstance(hostfile, str | os.PathLike | None):
             raise BadValue('HostsEngine needs either hostfile="FILE" or hosts=["node1", "node2 slots=4"], not both.')

@@ -1,7 +1,5 @@
 """Keeps as many allocations queued or running as the backlog of each pool needs."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools
@@ -10,7 +8,6 @@ import os
 import threading
 import time
 from collections import Counter
-from typing import TYPE_CHECKING
 
 from sisyphus import global_settings as gs
 from sisyphus.backend import Answer, DeferSubmission, Handle, QueueState, Submission
@@ -20,13 +17,11 @@ from sisyphus.base.errors import UserError
 from sisyphus.base.process import ProcessId
 from sisyphus.base.settings_files import work_dir_path
 from sisyphus.engines.batch import requests
+from sisyphus.engines.batch.backend import BatchBackend
 from sisyphus.engines.pool import packing
 from sisyphus.engines.pool.choice import PlacedPool
+from sisyphus.engines.pool.files import CLOSED, STARTED, AllocationRequest, Gate, PoolAllocation, PoolFiles
 from sisyphus.engines.pool.packing import START_UP_S, End, Offer, Size
-from sisyphus.engines.pool.spool import CLOSED, STARTED, AllocationRequest, Gate, PoolAllocation, Spool
-
-if TYPE_CHECKING:
-    from sisyphus.engines.batch.engine import BatchBackend
 
 OPTION = "--pool"  # of `sis worker`
 GONE = (QueueState.ENDED, QueueState.REJECTED, QueueState.UNLISTED)
@@ -89,12 +84,12 @@ class _Served:
 
 
 class Allocator:
-    """For the user's own spool. Its caller holds a lock for all but `send`."""
+    """For the user's own files. Its caller holds a lock for all but `send`."""
 
-    def __init__(self, backend: BatchBackend, spool: Spool) -> None:
+    def __init__(self, batch: BatchBackend, files: PoolFiles) -> None:
         self.served: dict[str, _Served] = {}  # by id
-        self._backend = backend
-        self._spool = spool
+        self._batch = batch
+        self._files = files
         self._unsent: dict[PoolAllocation, Submission] = {}
         self._sending = threading.Lock()
         self._refused: list[tuple[PoolAllocation, str]] = []
@@ -114,7 +109,7 @@ class Allocator:
         """Empty for as long as its tasks can hope for an allocation."""
         served = self.served.get(pool_id)
         is_paused = served is not None and time.monotonic() < served.paused_until
-        return served.why if served and is_paused and not self._spool.open_of(pool_id) else ""
+        return served.why if served and is_paused and not self._files.open_of(pool_id) else ""
 
     def state_of(self, allocation: PoolAllocation, colleague: str | None) -> Answer:
         request, gate = allocation.request, allocation.gate
@@ -126,11 +121,11 @@ class Allocator:
         if request is not None and request.receipt is None and request.requester.is_alive() is not False:
             since = gate.time if gate else since + _LONGEST_SUBMISSION_S  # its sbatch may be under way
         handle = dataclasses.replace(handle_of(allocation, colleague), time=since, missing_s=0)
-        return self._backend.poll_alone(handle)
+        return self._batch.poll(handle)
 
     def ended(self) -> list[PoolAllocation]:
         """Those that still count as open. Only a scan after this answer shows all that they have done."""
-        return [one for one in self._spool.open.values() if self.state_of(one, None).state in GONE]
+        return [one for one in self._files.open.values() if self.state_of(one, None).state in GONE]
 
     def advance(self, ended: list[PoolAllocation], closed: list[PoolAllocation]) -> None:
         """After a scan, which found that the `closed` ones are no longer open."""
@@ -139,7 +134,7 @@ class Allocator:
             self._close(allocation)
             self._note_failure(allocation.pool, why, count=_MOST_FAILURES)
         for allocation in ended:
-            if allocation.id in self._spool.open:
+            if allocation.id in self._files.open:
                 # One that was called off has not failed, nor has one that a manager did not live to submit.
                 had_its_chance = allocation.has_started if allocation.gate else allocation.is_submitted
                 self._close(allocation)
@@ -154,16 +149,16 @@ class Allocator:
 
     def cancel_unused(self) -> None:
         """The queued allocations of pools in which nothing waits."""
-        wanted = {entry.pool for entry in self._spool.waiting.values()}
-        for allocation in list(self._spool.open.values()):
+        wanted = {entry.pool for entry in self._files.waiting.values()}
+        for allocation in list(self._files.open.values()):
             if allocation.pool not in wanted and not allocation.has_started:
                 self._call_off(allocation)
 
     def adjust(self, pool_id: str, is_patient: bool) -> None:
         """Calls off what is not needed, and prepares the requests for `send`."""
         served = self.served[pool_id]
-        rules, allocations, now = served.pool.rules, self._spool.open_of(pool_id), time.time()
-        waiting = [entry for entry in self._spool.waiting.values() if entry.pool == pool_id]
+        rules, allocations, now = served.pool.rules, self._files.open_of(pool_id), time.time()
+        waiting = [entry for entry in self._files.waiting.values() if entry.pool == pool_id]
         offers = [_offer(one, now) for one in allocations]
         decision = packing.decide(rules, Counter(entry.size for entry in waiting), offers)
         if decision.requests and is_patient and not rules.in_turn and any(one.has_started for one in allocations):
@@ -191,7 +186,7 @@ class Allocator:
             pool.cluster,
             copies.origin_of(os.path.realpath(work_dir_path())),
         )
-        allocation = self._spool.create(pool_id, request)
+        allocation = self._files.create(pool_id, request)
         if allocation is not None:
             filesystem.make_folder(os.path.join(gs.BASE_DIR, _logs(allocation.folder)))
             self._unsent[allocation] = submission_of(pool, allocation.folder, size)
@@ -206,8 +201,8 @@ class Allocator:
         with self._sending:
             for allocation, submission in list(self._unsent.items()):
                 try:
-                    if allocation in self._unsent and self._backend.room(submission):
-                        self._note_receipt(allocation, self._backend.submit(submission))
+                    if allocation in self._unsent and self._batch.room(submission):
+                        self._note_receipt(allocation, self._batch.submit(submission))
                         if self._unsent.pop(allocation, None) is None:  # it was called off meanwhile
                             self._cancel(allocation)
                 except DeferSubmission:
@@ -233,7 +228,7 @@ class Allocator:
 
     def _cancel(self, allocation: PoolAllocation) -> None:
         try:
-            self._backend.cancel_alone([handle_of(allocation, None)])
+            self._batch.cancel([handle_of(allocation, None)])
         except UserError as error:
             logging.warning("An allocation stays queued, and will end as soon as it starts: %s", error)
 
@@ -244,7 +239,7 @@ class Allocator:
         self._forget(allocation)
 
     def _forget(self, allocation: PoolAllocation) -> None:
-        self._spool.open.pop(allocation.id, None)
+        self._files.open.pop(allocation.id, None)
         self._unsent.pop(allocation, None)
         self._unneeded_since.pop(allocation.id, None)
 

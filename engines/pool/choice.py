@@ -1,7 +1,5 @@
 """Which tasks go to a pool or a bundle: only those that lose nothing by it."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools
@@ -10,7 +8,7 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from sisyphus import global_settings as gs
 from sisyphus.backend import DeferSubmission, Placement, Refused, Request, Resources
@@ -19,12 +17,10 @@ from sisyphus.base.errors import BadValue, why_unwritable
 from sisyphus.base.invocation import PACKAGE_FOLDER
 from sisyphus.base.process import umask
 from sisyphus.engines.batch import requests
+from sisyphus.engines.batch.backend import BatchBackend
 from sisyphus.engines.batch.scheduler import submit_environment
 from sisyphus.engines.pool.packing import START_UP_S, Rules
 from sisyphus.engines.pool.pool import Pool
-
-if TYPE_CHECKING:
-    from sisyphus.engines.batch.engine import BatchBackend
 
 KEY = "pool"  # of the requirements. A recipe may say False; a placement says where the task goes
 
@@ -63,9 +59,9 @@ _umask = functools.cache(umask)
 
 
 class Choice:
-    def __init__(self, backend: BatchBackend, pools: Sequence[Pool], folder: str) -> None:
+    def __init__(self, batch: BatchBackend, pools: Sequence[Pool], folder: str) -> None:
         self.declared = pools
-        self._backend = backend
+        self._batch = batch
         self._folder = folder
         self._placed: dict[Pool, PlacedPool] = {}
         self._found: dict[str, PlacedPool | None] = {}  # by the resources of a task
@@ -77,7 +73,7 @@ class Choice:
         with contextlib.suppress(DeferSubmission):  # the scheduler does not say how it is set up
             for placement in (*filter(None, (self._within(one, request, alone) for one in self.declared)), alone):
                 if pool := self._find(placement.resources, placement.cluster):
-                    size = int(pool.rules.usable.seconds // self._backend.granted(alone.resources).seconds)
+                    size = int(pool.rules.usable.seconds // self._batch.granted(alone.resources).seconds)
                     resources = placement.resources | {KEY: pool.summary()}
                     # The manager then hands over a bundle's members together, so that none is asked for half full.
                     together = size if pool.rules.in_turn else 1
@@ -97,12 +93,12 @@ class Choice:
         return self._placed[pool]
 
     def _place_pool(self, pool: Pool) -> PlacedPool:
-        backend, own = self._backend, {key: getattr(pool, key) for key in _AMOUNTS}
+        batch, own = self._batch, {key: getattr(pool, key) for key in _AMOUNTS}
         own |= {"partition": pool.partition} if pool.partition else {}
-        defaults = {key: value for key, value in backend.engine.default_rqmt.items() if key != KEY}
+        defaults = {key: value for key, value in batch.engine.default_rqmt.items() if key != KEY}
         wanted = Resources(defaults | own | {"requeue": False})
         try:
-            placement = backend.place_alone(Request(wanted, asked=wanted, job="the pool", task_name="pool"))
+            placement = batch.place(Request(wanted, asked=wanted, job="the pool", task_name="pool"))
         except Refused as refusal:
             raise BadValue(f"its engine's {pool} cannot be had: {refusal}") from None
         resources = placement.resources
@@ -113,7 +109,7 @@ class Choice:
                     f"its engine's pool has {key}={value}, but the options in default_rqmt or its partition make "
                     f"that {found}. Remove the option there, or change the Pool."
                 )
-        rules = Rules(backend.granted(resources), pool.max_allocations, pool.idle)
+        rules = Rules(batch.granted(resources), pool.max_allocations, pool.idle)
         return PlacedPool(resources, placement.cluster, rules, self._options(resources))
 
     def _within(self, pool: Pool, request: Request, alone: Placement) -> Placement | None:
@@ -126,7 +122,7 @@ class Choice:
         if partition and partition != alone.resources.get("partition") and not request.resources.get("partition"):
             moved = dataclasses.replace(request, resources=request.resources | {"partition": partition})
             with contextlib.suppress(Refused), notices.silenced():
-                placement = self._backend.place_alone(moved)
+                placement = self._batch.place(moved)
         return placement if self._takes(placed, placement.resources, placement.cluster) else None
 
     def _find(self, resources: Resources, cluster: str | None) -> PlacedPool | None:
@@ -138,7 +134,7 @@ class Choice:
 
     def _has_room(self, pool: PlacedPool, resources: Resources) -> bool:
         """A task without GPUs must not make us ask for some."""
-        size = self._backend.granted(resources)
+        size = self._batch.granted(resources)
         return pool.rules.usable.holds(size) and bool(size.gpu) == bool(pool.rules.size.gpu)
 
     def _takes(self, pool: PlacedPool, resources: Resources, cluster: str | None) -> bool:
@@ -149,15 +145,15 @@ class Choice:
         return self._options(enlarged) == pool.options
 
     def _bundle(self, resources: Resources, cluster: str | None) -> PlacedPool | None:
-        count = self._backend.bundle_size(resources, cluster)
+        count = self._batch.bundle_size(resources, cluster)
         if count == 1:
             return None
-        resources, size = resources | {"requeue": False}, self._backend.granted(resources)
+        resources, size = resources | {"requeue": False}, self._batch.granted(resources)
         rules = Rules(size.lasting(count * size.seconds + START_UP_S), math.inf, idle_s=0, in_turn=True)
         return PlacedPool(resources, cluster, rules, self._options(resources))
 
     def _options(self, resources: Resources) -> list[str]:
-        return list(map(str, self._backend.engine.options(requests.for_options(resources))))
+        return list(map(str, self._batch.engine.options(requests.for_options(resources))))
 
     @functools.cached_property
     def _can_write(self) -> bool:

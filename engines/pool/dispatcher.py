@@ -22,9 +22,9 @@ from sisyphus.base.notices import duration, note, timestamp
 from sisyphus.base.process import ProcessId, host_name
 from sisyphus.engines.batch.scheduler import END_VARIABLE
 from sisyphus.engines.local.launcher import Launcher, WorkerCommand
-from sisyphus.engines.pool import node, packing, spool
+from sisyphus.engines.pool import files, node, packing
+from sisyphus.engines.pool.files import AllocationRequest, Call, Entry, Event, Gate, PoolAllocation
 from sisyphus.engines.pool.packing import End, Size
-from sisyphus.engines.pool.spool import AllocationRequest, Call, Entry, Event, Gate, PoolAllocation
 
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.01, 0.5  # between looks for work
 _PAUSE_PER_QUIET_S = 0.1  # the next task of a chain comes soon, and an hour of waiting should cost the server little
@@ -51,7 +51,7 @@ def serve(folder: str) -> int:
         return 0
     allocation.mark_started()
     end = _Dispatcher(allocation, request, end_time, signals).run()
-    allocation.record(Event.now(spool.CLOSED, detail=end.name))
+    allocation.record(Event.now(files.CLOSED, detail=end.name))
     allocation.close()
     _say(f"This allocation ends, because {end.value}.")
     return 0
@@ -98,7 +98,7 @@ class _Dispatcher:
         if self._signals.received is not None:
             self._end = End.SIGNALLED
             for key in self._tasks:
-                self._stop(key, spool.ALLOCATION_ENDS, f"its pool's allocation received {self._signals.received.name}")
+                self._stop(key, files.ALLOCATION_ENDS, f"its pool's allocation received {self._signals.received.name}")
         if time.monotonic() >= self._watch_at:
             self._watch_at = time.monotonic() + _WATCH_S
             self._keep_to_limits()
@@ -140,7 +140,7 @@ class _Dispatcher:
 
     def _list(self) -> None:
         began, backlog = time.monotonic(), dict[Size, deque[Entry]]()
-        for entry in spool.entries_in(self._allocation.waiting_folder):
+        for entry in files.entries_in(self._allocation.waiting_folder):
             if entry.pool == self._allocation.pool:
                 backlog.setdefault(entry.size, deque()).append(entry)
         self._backlog, now = backlog, time.monotonic()
@@ -168,13 +168,13 @@ class _Dispatcher:
         self._launcher.start({key: WorkerCommand(list(call.argv), env, call.output)})
         self._active_at = time.monotonic()
         self._tasks[key] = _Task(entry, call, gpus, self._active_at)
-        self._record(spool.STARTED, entry)
+        self._record(files.STARTED, entry)
 
     def _collect(self) -> bool:
         ended = self._launcher.ended()
         for key, status in ended:
             entry = self._tasks.pop(key).entry
-            self._record(spool.ENDED, entry, status)
+            self._record(files.ENDED, entry, status)
             with contextlib.suppress(OSError):
                 self._allocation.drop(entry)
             self._active_at = time.monotonic()
@@ -189,15 +189,15 @@ class _Dispatcher:
         filesystem.refresh(allocation.waiting_folder)
         if self._end is None and not allocation.is_open():
             self._end = End.GIVEN_UP
-        running = set(spool.entries_in(allocation.running_folder))
+        running = set(files.entries_in(allocation.running_folder))
         for key, task in self._tasks.items():
             if task.entry not in running:
-                self._stop(key, spool.CANCELLED, "it was cancelled")
+                self._stop(key, files.CANCELLED, "it was cancelled")
         for entry in running - {task.entry for task in self._tasks.values()}:  # left by an error, and would seem to run
             allocation.drop(entry)
         if time.monotonic() - self._alive_at > _ALIVE_S:
             self._alive_at = time.monotonic()
-            self._record(spool.ALIVE)
+            self._record(files.ALIVE)
 
     def _keep_to_limits(self) -> None:
         now = time.monotonic()
@@ -207,9 +207,9 @@ class _Dispatcher:
             if now >= (task.kill_at or math.inf):
                 descendants.send({process.pid for process in self._processes(key)}, signal.SIGKILL)
             elif ran_s > size.seconds:
-                self._stop(key, spool.OUT_OF_TIME, f"it reached its time limit of {duration(size.seconds / 3600)}")
+                self._stop(key, files.OUT_OF_TIME, f"it reached its time limit of {duration(size.seconds / 3600)}")
             elif size.mem and ran_s > _WATCH_S and (used := _memory_over(self._processes(key), size.mem)):
-                self._stop(key, spool.OUT_OF_MEMORY, f"it used {used:.2f} GB of memory, and its limit is {size.mem} GB")
+                self._stop(key, files.OUT_OF_MEMORY, f"it used {used:.2f} GB of memory, and its limit is {size.mem} GB")
 
     def _processes(self, key: int) -> list[psutil.Process]:
         worker = self._launcher.process(key)
@@ -225,7 +225,7 @@ class _Dispatcher:
         if task.kill_at is not None:
             return
         task.kill_at = time.monotonic() + self._request.grace_s + _KILL_AFTER_GRACE_S
-        self._record(spool.STOPPING, task.entry, why)
+        self._record(files.STOPPING, task.entry, why)
         with contextlib.suppress(OSError):  # to create the log would mark the task as started
             note(task.call.log if filesystem.is_visible(task.call.log) else task.call.output, f"Stopping, as {text}.")
         self._launcher.terminate(key)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from sisyphus.backend import Allocation, Answer, Backend, Handle, NodeEnvironment, QueueState, Submission
-from sisyphus.engines.pool.spool import OUT_OF_MEMORY, STOPPING, Spool
+from sisyphus.engines.pool.files import OUT_OF_MEMORY, STOPPING, PoolFiles
 
 _VARIABLE = "UPHILL_POOLED"
 
@@ -63,7 +63,7 @@ class PooledNode(NodeEnvironment):
         return dataclasses.replace(self._job, id=str(run), hosts=(), end_time=self._told.end_time)
 
     def is_over_memory(self) -> bool:
-        allocation = Spool().allocation(self._told.allocation)
+        allocation = PoolFiles().allocation(self._told.allocation)
         with contextlib.suppress(OSError):  # the task must be stopped all the same
             allocation.look()
         stopping = allocation.event(STOPPING, self._told.token)

@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-import math
 import os
 import re
 import signal
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from sisyphus import global_settings as gs
 from sisyphus.backend import (
     Allocation,
-    Answer,
     DeferSubmission,
     Ending,
     Finding,
     Handle,
     Placement,
-    QueueState,
     Refused,
     Request,
     Resources,
@@ -31,14 +26,16 @@ from sisyphus.backend.values import Rqmt, ok, warning
 from sisyphus.base import notices, units
 from sisyphus.base.settings_files import without_secrets
 from sisyphus.engines.batch import checks, requests
-from sisyphus.engines.batch.engine import BatchBackend, BatchEngine, BatchNode, Partitions, passed_on, whole_gigabytes
-from sisyphus.engines.batch.queue import Listing, QueueEntry, interval_s
+from sisyphus.engines.batch.backend import BatchBackend, Partitions, passed_on
+from sisyphus.engines.batch.engine import BatchEngine, check_positive
+from sisyphus.engines.batch.node import BatchNode
 from sisyphus.engines.batch.scheduler import Command, Tag
 from sisyphus.engines.partitions import Partition
 from sisyphus.engines.pool.packing import Size
 from sisyphus.engines.pool.pool import Pools
-from sisyphus.engines.sge import qstat, script, site
-from sisyphus.engines.sge.site import GRID_ENGINE, Site
+from sisyphus.engines.sge import script, site
+from sisyphus.engines.sge.cluster import GridEngineCluster
+from sisyphus.engines.sge.site import GRID_ENGINE
 
 
 class SonOfGridEngine(BatchEngine):
@@ -46,7 +43,7 @@ class SonOfGridEngine(BatchEngine):
 
     __module__ = "sisyphus.engines"
 
-    _backend: GridEngineBackend
+    _batch: GridEngineBackend
 
     def __init__(
         self,
@@ -66,21 +63,22 @@ class SonOfGridEngine(BatchEngine):
         command_timeout: float = 60,
         pool: Pools = None,
     ) -> None:
+        check_positive(self, max_queued=max_queued, max_submit_rate=max_submit_rate, command_timeout=command_timeout)
         self.auto_clean_eqw = auto_clean_eqw
         self.ignore_jobs = [ignore_jobs] if isinstance(ignore_jobs, str) else list(map(str, ignore_jobs or ()))
         self.pe_name = pe_name
         self._memory_resources = [memory_resources] if isinstance(memory_resources, str) else list(memory_resources)
-        backend = GridEngineBackend(self, partitions, env, max_queued, max_submit_rate, pool)
-        backend.nodes_pe, backend.cpus_pe = nodes_pe, cpus_pe
-        super().__init__(backend, default_rqmt, gateway, command_timeout)
+        batch = GridEngineBackend(self, GridEngineCluster(self, max_queued, max_submit_rate), partitions, env)
+        batch.nodes_pe, batch.cpus_pe = nodes_pe, cpus_pe
+        super().__init__(batch, pool, default_rqmt, gateway, command_timeout)
 
     def options(self, rqmt: Rqmt) -> list[str]:
         """The options of qsub for these requirements."""
-        backend = self._backend
-        return site.resource_options(rqmt, backend.slots(rqmt), backend.site.resources(), self._memory_resources)
+        batch = self._batch
+        return site.resource_options(rqmt, batch.slots(rqmt), batch.home.site.resources(), self._memory_resources)
 
     def get_job_node_hostnames(self) -> list[str]:
-        return script.hosts_of_slots(self._backend.inherited) or super().get_job_node_hostnames()
+        return script.hosts_of_slots(self._batch.inherited) or super().get_job_node_hostnames()
 
 
 class GridEngineBackend(BatchBackend):
@@ -92,19 +90,13 @@ class GridEngineBackend(BatchBackend):
     nodes_pe: str | None = None
     cpus_pe: str | None = None
     engine: SonOfGridEngine
-
-    def _begin(self) -> None:
-        super()._begin()
-        self.site = Site(self.ask)
-        self._ask_for_master_at = 0.0
-        self._qstat = qstat.Qstat(self.ask, self.engine.ignore_jobs)
-        self._accounting = qstat.Accounting(self.ask)
+    home: GridEngineCluster
 
     def _new_node(self) -> BatchNode:
         return _GridEngineNode(self)
 
     def check(self) -> Iterable[Finding]:
-        reply = self.ask(["qselect"])
+        reply = self.home.ask(["qselect"])
         if reply.status != 0:
             yield checks.silence(self, reply.text)
             return
@@ -118,7 +110,6 @@ class GridEngineBackend(BatchBackend):
             yield from checks.with_dry_run(checks.against_limits(partition, real), self, partition)
         if not self.partitions():
             yield checks.try_submitting(self, None)
-        yield from checks.try_pools(self)
         try:
             self.slots({"nodes": 2})
         except Refused as refusal:
@@ -129,7 +120,7 @@ class GridEngineBackend(BatchBackend):
     def with_partitions(self, rqmt: Rqmt, chosen: Sequence[Partition]) -> Rqmt:
         return requests.with_partitions(rqmt, chosen, "qsub_args")
 
-    def place_alone(self, request: Request) -> Placement:
+    def place(self, request: Request) -> Placement:
         if expanded := re.search(r"\$(HOME|USER|JOB_ID|JOB_NAME|HOSTNAME|TASK_ID)", gs.BASE_DIR):
             raise Refused(f"Grid Engine would expand the {expanded[0]} in {gs.BASE_DIR}. Rename that folder.")
         rqmt = site.checked(dict(request.resources))
@@ -141,16 +132,17 @@ class GridEngineBackend(BatchBackend):
             if workers > 1 and resources.gpu:
                 self._warn_of_unbooked_gpus()
         if resources.avoid:
-            usable = self.site.usable_hosts(requests.partition_names(resources))
+            usable = self.home.site.usable_hosts(requests.partition_names(resources))
             usable &= set(resources.nodelist or usable)
             resources = Resources(resources, avoid=requests.avoidable(resources, usable, workers))
-        return Placement(resources, cluster=self._cluster())
+        return Placement(resources, cluster=self.home.name())
 
     def granted(self, resources: Resources) -> Size:
-        return Size(requests.cpu_count(resources), whole_gigabytes(resources), resources.gpu, site.seconds(resources))
+        cpu, mem = requests.cpu_count(resources), requests.whole_gigabytes(resources)
+        return Size(cpu, mem, resources.gpu, site.seconds(resources))
 
     def _warn_of_unbooked_gpus(self) -> None:
-        resource = self.site.resources().get("gpu")
+        resource = self.home.site.resources().get("gpu")
         if resource is not None and resource.per_job:
             message = (
                 "This Grid Engine counts gpu per job, so a task on several nodes books GPUs on its first host only, "
@@ -161,7 +153,7 @@ class GridEngineBackend(BatchBackend):
 
     def _limits(self) -> dict[str, dict[str, float]]:
         try:
-            return self.site.limits()
+            return self.home.site.limits()
         except DeferSubmission:
             return {}
 
@@ -171,9 +163,9 @@ class GridEngineBackend(BatchBackend):
             raise Refused("it has multi_node_slots beside nodes or spare_nodes, but a job has one -pe. Keep one.")
         if workers > 1:
             name = self.nodes_pe or self.engine.pe_name
-            per_host = self.site.slots_per_host(name)
+            per_host = self.home.site.slots_per_host(name)
             if per_host is None:
-                fitting = [one for one in self.site.environments() if self.site.slots_per_host(one)]
+                fitting = [one for one in self.home.site.environments() if self.home.site.slots_per_host(one)]
                 raise site.refusal_of_environment(name, fitting)
             return site.ParallelSlots(name, workers * per_host, per_host)
         if slots:
@@ -181,65 +173,19 @@ class GridEngineBackend(BatchBackend):
         cpus = requests.cpu_count(rqmt)
         return site.ParallelSlots(self.cpus_pe, cpus, cpus) if self.cpus_pe and cpus > 1 else None
 
-    def _first_array(self, task_ids: list[int]) -> tuple[int, list[int]]:
-        """One call takes one range, with one step."""
-        if len(task_ids) == 1:
-            return 0, task_ids
-        step = task_ids[1] - task_ids[0]
-        in_step = itertools.takewhile(lambda pair: pair[1] == task_ids[0] + pair[0] * step, enumerate(task_ids))
-        return 0, [task_id for place, task_id in in_step if place < self.site.largest_array()]
-
     def _command(self, submission: Submission, tag: Tag) -> Command:
         # As with the original, a job does not get the manager's environment. The settings in it still count.
         env = {key: value for key, value in os.environ.items() if re.fullmatch(r"SIS_\w+", key)} | passed_on()
         options = self.engine.options(requests.for_options(submission.resources))
-        return script.array_command(submission, self._job_name(submission.name), tag, options, without_secrets(env))
+        return script.array_command(submission, self.home.job_name(submission.name), tag, options, without_secrets(env))
 
     def _after(self, earlier: list[str]) -> list[str]:
         return ["-hold_jid", ",".join(earlier)]
 
-    def _job_name(self, name: str) -> str:
-        return re.sub(r"^(?=[\d.])|[^\w.=+-]", "_", super()._job_name(name), flags=re.ASCII)
-
     # After submission
 
-    def read_queue(self, before: Listing | None) -> list[QueueEntry]:
-        return self._qstat.read(self.engine.auto_clean_eqw and self.queue.in_background, self.queue.colleagues)
-
-    def _cluster(self) -> str | None:
-        if time.monotonic() >= self._ask_for_master_at:
-            with contextlib.suppress(DeferSubmission):
-                return self.site.master()
-            self._ask_for_master_at = time.monotonic() + interval_s()
-        return None
-
-    def _explained(self, handle: Handle, state: QueueState) -> Answer:
-        start = GRID_ENGINE.start_of(handle.allocation)
-        if start is None:
-            return Answer(state)
-        job, entry = f"its Grid Engine job {start.element}, started on {handle.host},", self.listed(start.element)
-        if entry is not None and entry.own_state == qstat.UNREACHABLE:  # only its daemon may be away
-            return Answer(QueueState.CANNOT_TELL, f"{job} is on a host that does not answer")
-        if state is QueueState.UNLISTED and handle.cluster is not None and handle.uid == os.getuid():
-            state = QueueState.ENDED  # surely the place to look, and an ended job leaves the queue at once
-        return Answer(state, f"{job} ended without a verdict")
-
-    def ending_alone(self, handle: Handle) -> Ending:
-        for job in GRID_ENGINE.jobs_of(handle):
-            self._accounting.expect(GRID_ENGINE.element(job, handle.task_id), handle.rqmt.get("time", 0))
-        return _GridEngineEnding(self._accounting, handle)
-
-
-class _GridEngineEnding(Ending):
-    def __init__(self, accounting: qstat.Accounting, handle: Handle) -> None:
-        self._accounting, self._handle = accounting, handle
-
-    def usage(self) -> dict[str, Any]:
-        jobs, rqmt = GRID_ENGINE.from_last_started(self._handle), self._handle.rqmt
-        if not jobs:
-            return {}
-        record = self._accounting.record(GRID_ENGINE.element(jobs[0], self._handle.task_id), rqmt.get("time", 0))
-        return qstat.termination_info(record, rqmt.get("time", math.inf) * 3600)
+    def ending(self, handle: Handle) -> Ending:
+        return self.home.ending(handle)
 
 
 class _GridEngineNode(BatchNode):
@@ -257,4 +203,4 @@ class _GridEngineNode(BatchNode):
         if not self._ends_by_itself(start, workers):
             jobs.append(start.element)
         if jobs:
-            self._backend.ask(["qdel", *jobs])
+            self._cluster.ask(["qdel", *jobs])

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from sisyphus.backend.values import Finding, error, ok, warning
 from sisyphus.base.errors import UserError
-from sisyphus.engines.batch.checks import against_limits, silence, try_pools, try_submitting, unknown, with_dry_run
-from sisyphus.engines.batch.engine import BatchBackend
+from sisyphus.engines.batch.backend import BatchBackend
+from sisyphus.engines.batch.checks import against_limits, silence, try_submitting, unknown, with_dry_run
 from sisyphus.engines.batch.queue import NoAnswer
 from sisyphus.engines.partitions import Partition, has_gpus
 from sisyphus.engines.slurm import control
@@ -64,7 +64,7 @@ def _number(text: str) -> int:
 
 
 def check(backend: BatchBackend) -> Iterator[Finding]:
-    reply = backend.ask([*SINFO, "--all"])
+    reply = backend.home.ask([*SINFO, "--all"])
     if reply.status != 0:
         yield silence(backend, reply.errors)
         return
@@ -78,8 +78,7 @@ def check(backend: BatchBackend) -> Iterator[Finding]:
             yield from with_dry_run(_compare(partition, real[partition.name]), backend, partition)
     if not backend.partitions():
         yield try_submitting(backend, None)
-    yield from try_pools(backend)
-    accounting = backend.ask(["sacct", "--noheader", "--format=JobID", "--starttime=now"])
+    accounting = backend.home.ask(["sacct", "--noheader", "--format=JobID", "--starttime=now"])
     if accounting.status != 0:
         yield warning(
             f"sacct does not answer: {accounting.errors}.",
@@ -88,11 +87,11 @@ def check(backend: BatchBackend) -> Iterator[Finding]:
 
 
 def _check_commands(backend: BatchBackend) -> Iterator[Finding]:
-    version = re.search(r"\b\d\d\.\d\d\b", " ".join(backend.ask(["sinfo", "--version"]).lines))
+    version = re.search(r"\b\d\d\.\d\d\b", " ".join(backend.home.ask(["sinfo", "--version"]).lines))
     if version and version[0] < control.OLDEST_SLURM:
         yield error(f"This is Slurm {version[0]}, and Uphill needs {control.OLDEST_SLURM}.", "Ask for an upgrade.")
     try:
-        backend.read_queue(None)
+        backend.home.read_queue(None)
     except NoAnswer as trouble:
         yield silence(backend, str(trouble))
     except UserError as refusal:

@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from sisyphus.engines.pool import packing, spool
+from sisyphus.engines.pool import files, packing
+from sisyphus.engines.pool.files import PoolAllocation
 from sisyphus.engines.pool.packing import Rules, Size
-from sisyphus.engines.pool.spool import PoolAllocation
 from sisyphus.store.records import Rqmt
 from sisyphus.views.attempts import amount
 
@@ -91,10 +91,10 @@ def _planned(engine: str, partition: str | None, rules: Rules, backlog: Counter[
 def pool_reports() -> list[PoolReport]:
     """Of the allocations whose folders are still kept. The costliest first."""
     groups: dict[tuple[str, str, Size, bool], list[PoolAllocation]] = defaultdict(list)
-    for allocation in spool.all_allocations():
+    for allocation in files.all_allocations():
         if (request := allocation.request) is not None and allocation.has_started:
             size = request.size.lasting(0) if request.in_turn else request.size  # each bundle has a time of its own
-            groups[os.path.basename(allocation.spool_folder), request.partition, size, request.in_turn].append(
+            groups[os.path.basename(allocation.user_folder), request.partition, size, request.in_turn].append(
                 allocation
             )
     reports = [_reported(*key, allocations) for key, allocations in groups.items()]

@@ -30,7 +30,7 @@ def test_the_table_has_what_sinfo_says_and_marks_the_rest(setup, tmp_path):
         from sisyphus import gs
         fields = "name", "gpus_per_node", "gpu_type", "max_time", "max_mem", "max_nodes"
         from sisyphus.backend.adapter import backend_of
-        table = backend_of(gs.engine().engines["long"]).partitions()
+        table = backend_of(gs.engine().engines["long"]).batch.partitions()
         print(json.dumps([[getattr(one, key) for key in fields] for one in table]))
     """)
     assert json.loads(table) == [

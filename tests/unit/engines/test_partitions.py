@@ -153,7 +153,7 @@ def test_a_cluster_file_reads_the_same_however_it_was_saved(tmp_path, monkeypatc
     (tmp_path / "cluster.toml").write_bytes(data)
     monkeypatch.setenv("UPHILL_CLUSTER", str(tmp_path / "cluster.toml"))
     gpu = Partition("gpu", gpus_per_node=4, gpu_mem=24, max_time=24, env={"NCCL_NET": "IB"})
-    assert list(backend_of(SlurmEngine()).partitions()) == [Partition("cpu"), gpu]
+    assert list(backend_of(SlurmEngine()).batch.partitions()) == [Partition("cpu"), gpu]
 
 
 @pytest.mark.parametrize(

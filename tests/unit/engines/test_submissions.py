@@ -2,7 +2,7 @@
 
 import pytest
 
-from sisyphus.backend import Resources
+from sisyphus.backend import Resources, Submission
 from sisyphus.backend.adapter import backend_of
 from sisyphus.base.errors import UserError
 from sisyphus.engine import DeferSubmission
@@ -24,5 +24,6 @@ from sisyphus.engines.batch.scheduler import Command, Tag
 def test_status_255_is_doubt_only_if_it_comes_from_ssh(kind, command, gateway, errors, outcome):
     engine = kind({}, gateway=gateway)
     engine.system_call = lambda *_: ([], errors.format(command).encode().splitlines(), 255)
+    batch, array = backend_of(engine).batch, Submission("a.run", "run", [1], ["sis"], "engine", Resources({}))
     with pytest.raises(outcome):
-        backend_of(engine)._send(Command([command], "", Tag.new(0, ["abcdefgh"])), [("a.run", 1)], Resources({}))
+        batch._send(batch.home, Command([command], "", Tag.new(0, ["abcdefgh"])), array)

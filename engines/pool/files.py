@@ -129,10 +129,10 @@ class PoolAllocation:
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        self.spool_folder, self.id = os.path.split(folder)
+        self.user_folder, self.id = os.path.split(folder)
         self.pool, _, number = self.id.partition(".")
         self.number = int(number)
-        self.waiting_folder, self.running_folder = f"{self.spool_folder}/waiting", f"{folder}/running"
+        self.waiting_folder, self.running_folder = f"{self.user_folder}/waiting", f"{folder}/running"
         self.request: AllocationRequest | None = None
         self.gate: Gate | None = None
         self.running: list[Entry] = []  # taken, and not known to have ended
@@ -231,21 +231,21 @@ class PoolAllocation:
         filesystem.remove(f"{self.running_folder}/{entry.name}")
 
     def is_open(self) -> bool:
-        return filesystem.exists(f"{self.spool_folder}/open/{self.id}")
+        return filesystem.exists(f"{self.user_folder}/open/{self.id}")
 
     def mark_started(self) -> None:
-        filesystem.touch(f"{self.spool_folder}/open/{self.id}{_STARTED}")
+        filesystem.touch(f"{self.user_folder}/open/{self.id}{_STARTED}")
 
     def close(self) -> None:
         for name in (self.id, f"{self.id}{_STARTED}"):
-            filesystem.remove(f"{self.spool_folder}/open/{name}")
+            filesystem.remove(f"{self.user_folder}/open/{name}")
 
 
 def _parse_event(data: dict[str, Any]) -> Event:
     return build(Event, data)
 
 
-class Spool:
+class PoolFiles:
     """One user's, as it was last seen."""
 
     def __init__(self, colleague: str | None = None) -> None:
@@ -321,7 +321,7 @@ class Spool:
         allocation = PoolAllocation(f"{self.folder}/{pool}.{last + 1}")
         try:
             os.mkdir(allocation.folder)
-        except (FileExistsError, FileNotFoundError):  # or the spool was deleted
+        except (FileExistsError, FileNotFoundError):  # or the folder was deleted
             return None
         self._last_numbers[pool] = allocation.number
         os.mkdir(allocation.running_folder)

@@ -12,10 +12,10 @@ from sisyphus.base import copies, filesystem
 from sisyphus.base.process import ProcessId
 from sisyphus.engines import SlurmEngine
 from sisyphus.engines.pool import allocator, packing
-from sisyphus.engines.pool import spool as spools
+from sisyphus.engines.pool import files as pool_files
+from sisyphus.engines.pool.files import ENDED, STARTED, AllocationRequest, Call, Entry, Event, Gate, PoolFiles
 from sisyphus.engines.pool.node import Run
 from sisyphus.engines.pool.packing import START_UP_S, Rules, Size
-from sisyphus.engines.pool.spool import ENDED, STARTED, AllocationRequest, Call, Entry, Event, Gate, Spool
 
 TASK = Size(1, 1, 0, 3600)
 BUNDLE = Rules(TASK.lasting(2 * TASK.seconds + START_UP_S), max_allocations=9, idle_s=0, in_turn=True)
@@ -44,36 +44,36 @@ def steps_of(allocation, entry):
 
 
 def bundle_of_two():
-    spool, entries = Spool(), [Entry.new("ab", key, TASK) for key in "12"]
+    files, entries = PoolFiles(), [Entry.new("ab", key, TASK) for key in "12"]
     for entry in entries:
-        spool.add(entry, Call([], 1, "output", "log"))
+        files.add(entry, Call([], 1, "output", "log"))
     origin = copies.origin_of(gs.BASE_DIR)
     request = AllocationRequest(ProcessId.own(), time.time(), BUNDLE.size, 0, True, 1, "", None, origin)
-    allocation = spool.create("ab", request)
+    allocation = files.create("ab", request)
     begin(allocation)
-    return spool, allocation, *entries
+    return files, allocation, *entries
 
 
 @pytest.mark.parametrize("folder", ["waiting", "running"])
 @pytest.mark.parametrize(("before", "after"), [(n, m) for m in range(5) for n in range(m)])
 def test_an_entry_that_moves_on_during_a_scan_counts_once_until_it_has_ended(monkeypatch, folder, before, after):
-    spool, allocation, first, second = bundle_of_two()
+    files, allocation, first, second = bundle_of_two()
     steps = steps_of(allocation, first)
     for step in steps[:before]:
         step()
 
-    def list_then_move(path, list_entries=spools.entries_in):
+    def list_then_move(path, list_entries=pool_files.entries_in):
         listed = list_entries(path)
         for step in steps[before:after] if path.endswith(folder) else ():
             step()
         return listed
 
-    monkeypatch.setattr(spools, "entries_in", list_then_move)
-    spool.scan(fresh=False)
+    monkeypatch.setattr(pool_files, "entries_in", list_then_move)
+    files.scan(fresh=False)
 
-    counted = sorted([*spool.waiting.values(), *allocation.running])
+    counted = sorted([*files.waiting.values(), *allocation.running])
     assert counted == ([second] if after > 2 else [first, second])
-    backlog = Counter(entry.size for entry in spool.waiting.values())
+    backlog = Counter(entry.size for entry in files.waiting.values())
     assert packing.decide(BUNDLE, backlog, [allocator._offer(allocation, time.time())]).requests == []
 
 
@@ -85,14 +85,14 @@ def cache_listings(monkeypatch, *folders):
 
 
 def test_an_old_listing_does_not_bring_back_what_a_closed_allocation_has_run(monkeypatch):
-    spool, allocation, first, second = bundle_of_two()
+    files, allocation, first, second = bundle_of_two()
     cache_listings(monkeypatch, allocation.waiting_folder)
     for step in steps_of(allocation, first):
         step()
     allocation.close()
     for _ in range(2):
-        spool.scan(fresh=False)
-        assert list(spool.waiting.values()) == [second] and not spool.open
+        files.scan(fresh=False)
+        assert list(files.waiting.values()) == [second] and not files.open
 
 
 def slurm_with_bundles(monkeypatch, count):
@@ -103,35 +103,35 @@ def slurm_with_bundles(monkeypatch, count):
     resources = backend.place(Request(wanted, asked=wanted)).resources
     backend.start()
     backend.submit(Submission("job.run", "run", range(1, 2 * count + 1), ["sis"], "engine", resources))
-    spool = Spool()
-    spool.scan(fresh=False)
-    assert len(spool.open) == count
+    files = PoolFiles()
+    files.scan(fresh=False)
+    assert len(files.open) == count
     monkeypatch.setattr(allocator.Allocator, "send_in_background", lambda self: None)
-    return backend, spool
+    return backend, files
 
 
 def look_after_their_end(backend):
-    backend.queue.renewed()
+    backend.batch.home.queue.renewed()
     backend.watcher._advance()
 
 
 def test_allocations_whose_work_old_listings_hide_have_not_failed(monkeypatch, caplog):
-    backend, spool = slurm_with_bundles(monkeypatch, 3)
+    backend, files = slurm_with_bundles(monkeypatch, 3)
     cache_listings(
-        monkeypatch, f"{spool.folder}/waiting", f"{spool.folder}/open", *(one.folder for one in spool.open.values())
+        monkeypatch, f"{files.folder}/waiting", f"{files.folder}/open", *(one.folder for one in files.open.values())
     )
-    for allocation, entry in zip(2 * list(spool.open.values()), spool.waiting.values(), strict=True):
+    for allocation, entry in zip(2 * list(files.open.values()), files.waiting.values(), strict=True):
         begin(allocation)
         for step in steps_of(allocation, entry):
             step()
     look_after_their_end(backend)
-    assert "no further allocation" not in caplog.text and len(list(spools.all_allocations())) == 3
+    assert "no further allocation" not in caplog.text and len(list(pool_files.all_allocations())) == 3
 
 
 @pytest.mark.parametrize("were_submitted", [True, False])
 def test_allocations_that_never_began_have_failed_only_if_they_were_submitted(monkeypatch, caplog, were_submitted):
     backend, _ = slurm_with_bundles(monkeypatch, 3)
-    for allocation in () if were_submitted else backend.watcher._view(None).spool.open.values():
+    for allocation in () if were_submitted else backend.watcher._view(None).files.open.values():
         allocation.write_request(allocation.request._replace(receipt=None))
     monkeypatch.setattr(ProcessId, "is_alive", lambda self: False)
     look_after_their_end(backend)
@@ -140,6 +140,6 @@ def test_allocations_that_never_began_have_failed_only_if_they_were_submitted(mo
 
 def test_a_limit_is_known_although_the_manager_died_before_it_wrote_the_receipt():
     _, allocation, first, _ = bundle_of_two()
-    allocation.record(Event.now(spools.STOPPING, first, spools.OUT_OF_MEMORY))
+    allocation.record(Event.now(pool_files.STOPPING, first, pool_files.OUT_OF_MEMORY))
     handle = Handle("job.run", 1, used=[str(Run(allocation.id, first.token, "slurm-7_1.0"))])
     assert backend_of(SlurmEngine()).ending(handle).usage() == {"out_of_memory": True}
