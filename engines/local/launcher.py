@@ -20,6 +20,7 @@ class WorkerCommand(NamedTuple):
     argv: list[str]
     env: dict[str, str]  # on top of the manager's
     output: str
+    ends_with_us: bool = False  # it is told to stop if this process dies
 
 
 class Launcher:
@@ -75,6 +76,7 @@ class Launcher:
             "env": environment_changes(self._server_env, environment() | command.env),
             "cwd": gs.BASE_DIR,
             "output": command.output,
+            "ends_with_us": command.ends_with_us,
         }
 
     def watch(self, key: int, pid: int) -> None:

@@ -165,7 +165,8 @@ class _Dispatcher:
             env |= visible_gpus.showing(gpus, os.environ) if gpus else {}
             env |= _share_variables(entry.size)
         key = next(self._keys)
-        self._launcher.start({key: WorkerCommand(list(call.argv), env, call.output)})
+        # Grid Engine kills only a job's process group, which a worker has left.
+        self._launcher.start({key: WorkerCommand(list(call.argv), env, call.output, ends_with_us=True)})
         self._active_at = time.monotonic()
         self._tasks[key] = _Task(entry, call, gpus, self._active_at)
         self._record(files.STARTED, entry)

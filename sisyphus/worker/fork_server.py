@@ -42,6 +42,7 @@ class _Worker:
     channel: Channel | None  # unless it ends with its attempt
     key: int | None  # None while it is idle
     idle_since: float = 0
+    ends_with_manager: bool = False
 
 
 def serve(descriptor: int) -> NoReturn:
@@ -64,6 +65,9 @@ class _Server:
         with contextlib.suppress(ConnectionError):
             while self._manager.is_open:
                 self._turn()
+        for worker in self._workers.values():
+            if worker.key is not None and worker.ends_with_manager:
+                terminate_worker(worker.process.pid)
         for worker in self._idle:
             self._retire(worker)
         for worker in self._idle:
@@ -120,6 +124,8 @@ class _Server:
         inherited = self._manager.take_descriptors(message.get("descriptors", 0))
         # All before any answer, which fails if the manager is gone.
         workers = [self._worker_for(request, bool(inherited)) for request in message["workers"]]
+        for worker, request in zip(workers, message["workers"], strict=True):
+            worker.ends_with_manager = request.get("ends_with_us", False)
         for number in inherited:
             os.close(number)
         for worker in workers:

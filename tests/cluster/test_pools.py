@@ -14,10 +14,12 @@ from contracts.team_contract import ColleagueContract, CopyContract, TakeOverCon
 from support.harness import SIS, wait_until
 from support.images import build_image
 from support.ordinary_users import COLLEAGUE, OWNER
+from support.sge_site import grid_engine
 from support.slurm_site import IS_TRIXIE, cluster, restore, slurm
 
 from sisyphus.engines.batch.scheduler import key_of
 
+CONTRACTS_POOLS = "[Pool(cpu=4, mem=8, time=9, idle=5), Pool(cpu=4, mem=8, time=9, gpu=4, idle=5)]"
 TOLD = "note(f'@ {self.name} {os.uname().nodename} ' + os.environ.get('CUDA_VISIBLE_DEVICES', ''))"
 
 
@@ -273,6 +275,21 @@ def test_a_cancelled_allocation_is_an_ordinary_interruption(site):
 
 
 @pytest.mark.slow
+def test_no_task_outlives_an_allocation_that_grid_engine_has_killed(sge_site):
+    site = pooled(sge_site)
+    action = "starts == 1 and (note(f'{os.uname().nodename} {os.getpid()}'), wait_for('never'))"
+    jobs(site, a=f"action={action!r}, resume='run'")
+    manager = site.start_manager()
+    wait_until(lambda: len(site.runs()) == 2)
+    manager.kill()
+    host, pid = site.runs()[1].split()
+    grid_engine("qdel", *site.shown())
+    cluster("exec", host, "timeout", "60", "tail", f"--pid={pid}", "-f", "/dev/null")
+    site.manager()
+    assert site.runs().count("a") == 2 and site.calls("qsub") == 2
+
+
+@pytest.mark.slow
 @pytest.mark.disruptive
 def test_a_lost_allocation_is_an_ordinary_interruption(site):
     dead = []
@@ -337,8 +354,14 @@ def _always_with(site, line):
 class TestSlurmWithPools(EngineContract):
     @pytest.fixture
     def site(self, site):
-        pools = "[Pool(cpu=4, mem=8, time=9, idle=5), Pool(cpu=4, mem=8, time=9, gpu=4, idle=5)]"
-        return _always_with(site, f"ENGINE_ARGUMENTS['pool'] = {pools}")
+        return _always_with(site, f"ENGINE_ARGUMENTS['pool'] = {CONTRACTS_POOLS}")
+
+
+@pytest.mark.slow
+class TestGridEngineWithPools(EngineContract):
+    @pytest.fixture
+    def site(self, sge_site):
+        return _always_with(sge_site, f"ENGINE_ARGUMENTS['pool'] = {CONTRACTS_POOLS}")
 
 
 @pytest.mark.slow
