@@ -1,7 +1,6 @@
 """The byte encoding behind job ids. Every rule here names folders of finished work: none may change."""
 
 import enum
-import functools
 import hashlib
 import marshal
 from collections.abc import Callable
@@ -49,18 +48,14 @@ def sis_hash_helper(obj: Any) -> bytes:
     """The encoding of `obj`. A hash tracer that replaces this module's global name is called for every part."""
     if sis_hash_helper is not _untraced:
         return _by_definition(obj, sis_hash_helper)
-    if type(obj) is tuple and len(obj) == 2 and type(obj[0]) is type(obj[1]) is str:
-        return _pair_of_texts(obj)
+    if type(obj) is tuple and len(obj) == 2 and type(obj[0]) is type(obj[1]) is str:  # a path's origin and name
+        record = f"(tuple, (str, {obj[0]!r}), (str, {obj[1]!r}))".encode()
+        if len(record) <= _LONGEST_RECORD:
+            return record
     return _quickly(obj, []).encode("latin-1")
 
 
 _untraced = sis_hash_helper
-
-
-@functools.lru_cache(maxsize=_MOST_KEPT)
-def _pair_of_texts(pair: tuple[str, str]) -> bytes:
-    """The origin and name of a path come again in every job that takes it."""
-    return _quickly(pair, []).encode("latin-1")
 
 
 def _by_definition(obj: Any, encode: Callable[[Any], bytes]) -> bytes:
@@ -114,7 +109,7 @@ def _quickly(obj: Any, around: list[Any]) -> str:
     global _others_met
     kind = type(obj)
     if kind in self_encoding:
-        return _own_encoding(obj).decode("latin-1")
+        return obj._sis_hash().decode("latin-1")  # type: ignore[no-any-return]
     content = _content(obj) if kind is dict and len(around) >= _VARYING else b""
     if content and (text := _known_dicts.get(content)):  # jobs have most of their nested settings in common
         return text

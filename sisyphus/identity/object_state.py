@@ -14,7 +14,7 @@ from typing import Any
 
 from sisyphus.base.errors import UserTypeError
 from sisyphus.base.old_names import name_in_ids
-from sisyphus.identity.hooks import ABSENT, definition, overrides, slot_names
+from sisyphus.identity.hooks import ABSENT, definition, is_simple, overrides, slot_names
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 ATOMS = SCALARS - {str}  # these cannot name a file either
@@ -48,7 +48,12 @@ class Unhashable(UserTypeError):
 
 
 def state_of(obj: Any) -> Any:
-    if obj is None or type(obj) in _PLAIN:
+    kind: type = type(obj)
+    if is_simple(kind):  # then none of the special cases applies
+        new_args, state = _new_args(obj), _own_state(obj)
+        if state is not ABSENT:
+            return state if new_args is None else (new_args, state)
+    if obj is None or kind in _PLAIN:
         return obj
     if isinstance(obj, _NAMED):
         return public_name(obj)
@@ -137,10 +142,9 @@ def public_name(obj: Any) -> tuple[str, str]:
 
 
 def _new_args(obj: Any) -> Any:
-    for name in ("__getnewargs_ex__", "__getnewargs__"):
-        if hasattr(obj, name):
-            return getattr(obj, name)()
-    return None
+    if hasattr(obj, "__getnewargs_ex__"):
+        return obj.__getnewargs_ex__()
+    return obj.__getnewargs__() if hasattr(obj, "__getnewargs__") else None
 
 
 def _own_state(obj: Any) -> Any:
