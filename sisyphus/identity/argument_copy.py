@@ -1,4 +1,4 @@
-"""Copies a job's arguments, noting the parts that need no search for paths."""
+"""Copies a job's arguments, noting what a search for paths would find, and which parts need none."""
 
 import copy
 import copyreg
@@ -7,8 +7,9 @@ from collections import OrderedDict, defaultdict
 from typing import Any
 
 from sisyphus import global_settings as gs
-from sisyphus.identity.hooks import is_simple, overrides
+from sisyphus.identity.hooks import overrides
 from sisyphus.identity.object_state import ATOMS
+from sisyphus.identity.path_search import LEAVES, is_searched_by_state
 from sisyphus.job_path import Path
 
 _STANDARD_DICTS = frozenset({OrderedDict, defaultdict})
@@ -17,14 +18,15 @@ _STANDARD_DICTS = frozenset({OrderedDict, defaultdict})
 class ArgumentCopy:
     """copy.deepcopy with one memo, and short cuts for the containers and objects that make up most arguments."""
 
-    __slots__ = ("_findings", "_output_folder", "inert", "memo", "met_others", "paths")
+    __slots__ = ("_findings", "_output_folder", "inert", "memo", "met_others", "output_texts", "paths")
 
     def __init__(self) -> None:
         self.memo: dict[int, Any] = {}
         # By the id of a copy: its original, if that holds only plain values, and no text that names an output.
         self.inert: dict[int, Any] = {}
         self.paths: list[Path] = []
-        self.met_others = False  # whether a search could find more than those paths
+        self.output_texts: set[str] = set()  # strings that seem to name a job's output
+        self.met_others = False  # whether it has left something to deepcopy that may hold more of either, or a job
         self._findings = 0
         self._output_folder = f"/{gs.JOB_OUTPUT}/"
 
@@ -57,7 +59,6 @@ class ArgumentCopy:
             return value.__deepcopy__(memo)
         else:
             self._findings += 1
-            self.met_others = True
             return self._of_object(value)
         if findings == self._findings:
             self.inert[id(twin)] = value
@@ -65,12 +66,16 @@ class ArgumentCopy:
 
     def _of_object(self, value: Any) -> Any:
         kind: type = type(value)
-        if hasattr(value, "__deepcopy__") or not _is_copied_by_attributes(kind):
-            return copy.deepcopy(value, self.memo)
-        twin: Any = object.__new__(kind)
-        self.memo[id(value)] = twin
-        twin.__dict__.update(self.of(value.__dict__))
-        return twin
+        if not hasattr(value, "__deepcopy__") and _is_copied_by_attributes(kind):
+            twin: Any = object.__new__(kind)
+            self.memo[id(value)] = twin
+            twin.__dict__.update(self.of(value.__dict__))
+            return twin
+        if kind is str and self._output_folder in value:
+            self.output_texts.add(value)
+        elif not issubclass(kind, LEAVES):
+            self.met_others = True
+        return copy.deepcopy(value, self.memo)
 
     def _with_copied_keys(self, value: dict[Any, Any], twin: dict[Any, Any]) -> dict[Any, Any]:
         self._findings += 1
@@ -88,6 +93,6 @@ def _has_only_items(value: Any) -> bool:
 @functools.cache
 def _is_copied_by_attributes(kind: type) -> bool:
     hooks = ("__reduce__", "__reduce_ex__", "__getstate__", "__getnewargs__", "__getnewargs_ex__")
-    if not is_simple(kind) or kind in copyreg.dispatch_table or overrides(kind, "__del__", *hooks):
+    if not is_searched_by_state(kind) or kind in copyreg.dispatch_table or overrides(kind, "__del__", *hooks):
         return False
     return not hasattr(object.__new__(kind), "__setstate__")  # deepcopy asks the empty twin, and so its __getattr__

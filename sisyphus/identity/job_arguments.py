@@ -6,7 +6,7 @@ import functools
 import pickle
 import re
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -208,7 +208,7 @@ def warn_of_job_as_argument(job: Job, argument: Job) -> None:
     )
 
 
-def check_paths_as_text(job: Job, texts: list[str], known_ids: Container[str]) -> None:
+def check_paths_as_text(job: Job, texts: Iterable[str], known_ids: Container[str]) -> None:
     """A text is harmless beside a real path of the same job: i6_core's MultiPath is built that way."""
     # A lookahead, because the setup itself may lie below a folder that is called work.
     pattern = re.compile(rf"(?={re.escape(gs.WORK_DIR)}/(\S+?)/{re.escape(gs.JOB_OUTPUT)}/)")

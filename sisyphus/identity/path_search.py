@@ -13,7 +13,7 @@ from sisyphus.identity.hooks import is_simple
 from sisyphus.identity.object_state import ATOMS, state_of
 from sisyphus.job_path import AbstractPath, Path
 
-_LEAVES = (int, float, complex, str, bytes, enum.Enum, Block, type, numbers.Number)
+LEAVES = (int, float, complex, str, bytes, enum.Enum, Block, type, numbers.Number)
 
 
 class PathSearch:
@@ -53,7 +53,7 @@ class PathSearch:
                 stack += value
                 continue
             if kind is not dict:
-                value = state_of(value) if _is_searched_by_state(kind) else self._contents(value)
+                value = state_of(value) if is_searched_by_state(kind) else self._contents(value)
                 if type(value) is not dict:
                     stack.append(value)
                     continue
@@ -66,7 +66,7 @@ class PathSearch:
 
     def _contents(self, value: Any) -> Any:
         """What is searched in its place."""
-        if isinstance(value, _LEAVES):
+        if isinstance(value, LEAVES):
             return None
         if isinstance(value, AbstractPath) or getattr(type(value), "_sis_path", None) is True:
             self.paths.append(value)
@@ -87,9 +87,9 @@ class PathSearch:
 
 
 @functools.cache
-def _is_searched_by_state(kind: type) -> bool:
+def is_searched_by_state(kind: type) -> bool:
     """Whether no other rule can apply to its objects."""
-    return is_simple(kind) and not (issubclass(kind, _LEAVES) or hasattr(kind, "_sis_path") or hasattr(kind, "_sis_id"))
+    return is_simple(kind) and not (issubclass(kind, LEAVES) or hasattr(kind, "_sis_path") or hasattr(kind, "_sis_id"))
 
 
 def _equal(value: Any, original: Any) -> bool:

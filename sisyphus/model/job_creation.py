@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import copy
+import functools
+import operator
 import re
+import sys
 import traceback
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
 created_jobs: dict[str, Job] = {}
 
 _NOTHING = PathSearch()
+_TAGS = operator.attrgetter("tags")
 _HASH = re.compile(r"[0-9A-Za-z._/-]*")
 
 
@@ -101,8 +105,10 @@ def _create(
         dropped = {name: copier.memo.get(id(v), v) for name, v in complete.items() if name not in copies}
         job._sis_dropped_kwargs = dropped
 
-    given = _NOTHING  # this search is only for tags and mistakes, and the copy has shown whether there can be any
-    if copier.met_others or (tags is None and any(path.tags for path in copier.paths)):
+    # This search is only for tags and mistakes, and the copy has shown whether the arguments' attributes hold any.
+    # A __sis_state__() may bring a path from elsewhere, so that is not enough where tags name the job's folder.
+    given = _NOTHING
+    if copier.met_others or (tags is None and (gs.JOB_USE_TAGS_IN_PATH or any(map(_TAGS, copier.paths)))):
         try:
             given = PathSearch(copier.inert).add(copies.values())
         except Unhashable as error:
@@ -127,8 +133,8 @@ def _create(
             job.add_input(path)
     if given.jobs:
         job_arguments.warn_of_job_as_argument(job, given.jobs[0])
-    if given.output_texts:
-        job_arguments.check_paths_as_text(job, given.output_texts, created_jobs)
+    if texts := given.output_texts or copier.output_texts.intersection(held.output_texts):
+        job_arguments.check_paths_as_text(job, texts, created_jobs)
     if held.nameless_functions:
         job_arguments.check_picklable(job, held.nameless_functions)
     return job
@@ -141,5 +147,12 @@ def _unsearchable(cls: type[Job], values: dict[str, Any]) -> Exception | None:
 def _note_stack(job: Job) -> None:
     stacks = vars(job).setdefault("_sis_stacktrace", [])
     if gs.JOB_ADD_STACKTRACE_MAX_COUNT is None or len(stacks) < gs.JOB_ADD_STACKTRACE_MAX_COUNT:
-        frames = traceback.extract_stack()[:-3]
-        stacks.append(frames[-int(min(gs.JOB_ADD_STACKTRACE_WITH_DEPTH, len(frames))) :])
+        callers = list(traceback.walk_stack(sys._getframe()))[3:]
+        callers = callers[: int(min(gs.JOB_ADD_STACKTRACE_WITH_DEPTH, len(callers)))]
+        stacks.append([_summary(one.f_code.co_filename, line, one.f_code.co_name) for one, line in reversed(callers)])
+
+
+@functools.cache
+def _summary(file: str, line: int, function: str) -> traceback.FrameSummary:
+    """Jobs share most of their frames, and traceback.extract_stack would stat each frame's file for each job."""
+    return traceback.FrameSummary(file, line, function)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from support.in_process import Step, empty_model  # noqa: F401
 
-from sisyphus import Path, hash
+from sisyphus import Path, gs, hash
 from sisyphus.identity.argument_copy import ArgumentCopy
 from sisyphus.identity.object_state import Unhashable
 from sisyphus.tools import extract_paths
@@ -55,6 +55,12 @@ def test_nested_dicts_that_are_equal_or_look_alike_keep_their_own_encodings():
         hash.sis_hash_helper([[{"x": bytearray(number.tobytes())}]])
 
 
+def test_a_pair_of_texts_is_folded_by_its_length_in_bytes():
+    names = ["", "it's\n", "\udcff", *(letter * count for letter in "xé" for count in range(2030, 2040)), "x" * 5000]
+    pairs = [(origin, name) for origin in ("", "x" * 2034) for name in names]
+    assert list(map(hash.sis_hash_helper, pairs)) == list(map(by_definition, pairs))
+
+
 def test_a_nested_dict_that_has_changed_gives_another_job():
     config = {"model": {"layers": [1, 2]}}
     first = Step(config)
@@ -81,6 +87,35 @@ def test_hooks_count_although_the_getattr_refuses_them(monkeypatch):
     assert hash.sis_hash_helper(tree) == b"of the object"
     monkeypatch.setattr(Tree, "_sis_hash", lambda self: b"of the class", raising=False)
     assert hash.sis_hash_helper(Tree()) == b"of the class"
+
+
+class Secretive(Plain):
+    def __sis_state__(self):
+        return None
+
+
+class Borrowing:
+    def __sis_state__(self):
+        return Path("corpus", tags={"borrowed"})
+
+
+def test_tags_come_from_the_state_of_an_object_and_not_from_what_it_hides():
+    tagged = Path("corpus", tags={"de"})
+    assert Step(Plain([Tree({"x": tagged})])).tags == Step(Plain(frozenset({tagged}))).tags == {"de"}
+    assert not Step(Secretive([tagged, np.zeros(2)])).tags
+    gs.JOB_USE_TAGS_IN_PATH = True
+    assert Step(Borrowing())._sis_path().endswith(".borrowed")
+
+
+def test_mistakes_are_found_in_the_state_of_an_object_and_not_in_what_it_hides(caplog):
+    first = Step()
+    Step(Secretive(str(first.out)), 1)
+    Step(Secretive(first), 2)
+    assert not caplog.text
+    Step(Plain({"model": str(first.out)}))
+    Step(Plain(first))
+    assert f"an output of {first.job_id()} as a string" in caplog.text
+    assert f"the job {first.job_id()} as an argument" in caplog.text
 
 
 class Slotted(Plain):
