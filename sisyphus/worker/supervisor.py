@@ -23,10 +23,11 @@ from sisyphus.store.task_files import TaskFiles
 from sisyphus.worker import states
 from sisyphus.worker.children import Children
 from sisyphus.worker.conclusion import Conclusion
-from sisyphus.worker.generation import GracefulStop, TaskRun, announce, grace_s, join_gang, open_log
+from sisyphus.worker.generation import GracefulStop, announce, grace_s, join_gang, open_log
 from sisyphus.worker.node import NodeProcesses
 from sisyphus.worker.standbys import Standbys
 from sisyphus.worker.states import Do, Event, Seen
+from sisyphus.worker.task_run import TaskRun
 from sisyphus.worker.usage import UsageRecorder
 from sisyphus.worker.watchdog import Teardown, long_timeout_s
 
@@ -195,7 +196,7 @@ class Supervisor:
             case Do.START_TASK:
                 return self._start_task()
             case Do.WARN if run:
-                run.warn()
+                run.save_request.warn()
             case states.Report(outcome) if run:
                 run.report(outcome)
             case states.GiveUp(outcome):
