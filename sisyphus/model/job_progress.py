@@ -66,7 +66,7 @@ def _warn_about_near_misses(task: Task) -> None:
     """Any other key may be a site's own, which its hooks read."""
     rqmt = typed_rqmt(task)
     for typed in rqmt:
-        if (meant := _meant_by(str(typed))) and meant not in rqmt:
+        if typed not in _OTHER_NAMES and (meant := _meant_by(str(typed))) and meant not in rqmt:
             message = f"no engine of ours reads rqmt[{typed!r}]. Did you mean {meant!r}?"
             notices.warn(f"requirement {typed}", message, origin_of(task))
 
