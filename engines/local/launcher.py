@@ -1,6 +1,7 @@
 """The manager's side of the fork server, which starts workers on this machine."""
 
 import contextlib
+import os
 import socket
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,7 @@ from sisyphus.base.descendants import terminate_worker
 from sisyphus.base.errors import UserError
 from sisyphus.base.invocation import default_command
 from sisyphus.base.ipc import Channel, Message
-from sisyphus.base.process import ProcessId, environment, environment_changes
+from sisyphus.base.process import ProcessId, environment_changes
 
 _SERVERS_EXIT_S = 1
 
@@ -34,7 +35,7 @@ class Launcher:
         self._unwatched: dict[int, int | None] = {}  # no server will report their end. With the output of each
         self._ended: list[tuple[int, int | None]] = []
         self._has_answered = False
-        self._server_env = environment()
+        self._server_env = dict(os.environ)
 
     def prepare(self) -> Channel:
         if self._channel is None:
@@ -73,7 +74,7 @@ class Launcher:
             "key": key,
             "argv": command.argv,
             "arguments": command.argv[len(prefix) :] if can_fork else None,
-            "env": environment_changes(self._server_env, environment() | command.env),
+            "env": environment_changes(self._server_env, os.environ | command.env),
             "cwd": gs.BASE_DIR,
             "output": command.output,
             "ends_with_us": command.ends_with_us,

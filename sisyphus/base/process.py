@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import pwd
-import sys
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -76,13 +75,6 @@ def umask() -> int:
     return mask
 
 
-def environment() -> dict[str, str]:
-    """dict(os.environ) in a tenth of the time. A task's start needs it a dozen times."""
-    encoding, errors = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
-    raw = os.environb._data.copy()  # type: ignore[attr-defined]
-    return {name.decode(encoding, errors): value.decode(encoding, errors) for name, value in raw.items()}
-
-
 def environment_changes(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, str | None]:
     """None stands for a variable that is removed."""
     if old == new:
@@ -97,10 +89,6 @@ def change_environment(changes: Mapping[str, str | None]) -> None:
             os.environ[name] = value
         elif name in os.environ:
             del os.environ[name]
-
-
-def set_environment(variables: Mapping[str, str]) -> None:
-    change_environment(environment_changes(environment(), variables))
 
 
 def host_name() -> str:

@@ -15,7 +15,7 @@ from sisyphus import global_settings as gs
 from sisyphus.base.errors import UserError, describe_exception
 from sisyphus.base.invocation import PACKAGE_FOLDER, started_as_sis, started_as_worker
 from sisyphus.base.old_names import current_file
-from sisyphus.base.process import environment, set_environment
+from sisyphus.base.process import change_environment, environment_changes
 from sisyphus.base.units import from_numpy
 
 PRIVATE = ".uphill"  # the folder of our own records, in the work directory and in each job
@@ -41,11 +41,11 @@ class ProcessState(NamedTuple):
 
     @classmethod
     def now(cls) -> "ProcessState":
-        return cls(os.getcwd(), environment(), list(sys.path), list(sys.argv))
+        return cls(os.getcwd(), dict(os.environ), list(sys.path), list(sys.argv))
 
     def restore(self) -> None:
         os.chdir(self.cwd)
-        set_environment(self.env)
+        change_environment(environment_changes(dict(os.environ), self.env))
         sys.path[:], sys.argv[:] = self.path, self.argv
 
 
@@ -97,9 +97,9 @@ def load() -> None:
     vars(gs)["sisyphus"] = sys.modules["sisyphus"]  # settings files may use the name without importing it
     for name in filter(None, os.environ.get(FILES_VARIABLE, _DEFAULT_FILE).split(":")):
         _apply_file(current_file(name))
-    for key, text in environment().items():
+    for key in os.environ:
         if key.startswith("SIS_"):
-            _apply_variable(key.removeprefix("SIS_"), text)
+            _apply_variable(key.removeprefix("SIS_"), os.environ[key])
     if gs.NOTIFY or SECRET_VARIABLE in os.environ:  # recipes log these records
         gs.GLOBAL_SETTINGS_FILE_CONTENT = _without_urls(gs.GLOBAL_SETTINGS_FILE_CONTENT)
         gs.ENVIRONMENT_SETTINGS = without_secrets(gs.ENVIRONMENT_SETTINGS)

@@ -20,7 +20,7 @@ from sisyphus import global_settings as gs
 from sisyphus.attempts.logs import redirect_descriptors, redirect_output
 from sisyphus.base import descendants, measuring, portable, settings_files
 from sisyphus.base.ipc import Channel, Message
-from sisyphus.base.process import change_environment, environment, environment_changes, umask
+from sisyphus.base.process import change_environment, environment_changes, umask
 from sisyphus.base.settings_files import ProcessState
 from sisyphus.engine import BackendEngine, EngineBase, own_backend
 from sisyphus.worker import children, main, start_up, task_process
@@ -44,7 +44,7 @@ class _Borrowed(NamedTuple):
 
 def serve(request: Message, server: Channel) -> int:
     """Tells the server of each attempt's end but the last, whose status it returns."""
-    footprint = _footprint()
+    footprint, idle = _footprint(), ProcessState.now()
     task = functools.partial(_become_task, server, os.getpid())
     short_in_a_row = 0
     descendants.inherit_orphans()
@@ -54,6 +54,7 @@ def serve(request: Message, server: Channel) -> int:
             status, is_free = _serve_one(request, task)
             if not is_free or _footprint() != footprint or not _report(server, status):
                 return status
+            idle.restore()
             short_in_a_row = short_in_a_row + 1 if time.monotonic() - began < SHORT_TASK_S else 0
             if not children.has_reserve():
                 children.fill_reserve(task, max(1, min(short_in_a_row, _LARGEST_RESERVE)))
@@ -90,7 +91,7 @@ def _footprint() -> tuple[int, int]:
 
 
 def _serve_one(request: Message, task: Callable[[Channel], NoReturn]) -> main.Served:
-    options, before = argparse.Namespace(**request["options"]), ProcessState.now()
+    options = argparse.Namespace(**request["options"])
     try:
         while not children.take_from_reserve(request):
             children.fill_reserve(task, 1)
@@ -102,11 +103,9 @@ def _serve_one(request: Message, task: Callable[[Channel], NoReturn]) -> main.Se
             start_up.load_settings()
             return main.supervise(options, start_up.activate_engine(options.engine))
         with _borrowing(_Borrowed(**answer)) as engine:
-            served = main.supervise(options, engine, may_stay=True)
+            return main.supervise(options, engine, may_stay=True)
     finally:
         children.dismiss_early_task()
-    before.restore()
-    return served
 
 
 @contextlib.contextmanager
@@ -158,5 +157,5 @@ def _to_lend(engine: EngineBase) -> Message:
     except (ValueError, AttributeError):  # one is of a class of its own, or deleted
         return {}
     assert settings_files.start is not None
-    env = environment_changes(settings_files.start.env, environment())
+    env = environment_changes(settings_files.start.env, dict(os.environ))
     return _Borrowed(settings, backend, env, os.getcwd(), umask())._asdict()

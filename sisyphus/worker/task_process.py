@@ -21,7 +21,7 @@ from sisyphus.backend.adapter import active_node
 from sisyphus.base import descendants, filesystem, settings_files, units
 from sisyphus.base.errors import CannotStart, UserError, describe_exception
 from sisyphus.base.ipc import Channel, Message
-from sisyphus.base.process import environment, set_environment
+from sisyphus.base.process import change_environment, environment_changes
 from sisyphus.base.versioned_json import build, plain
 from sisyphus.engine import EngineBase
 from sisyphus.job import Job
@@ -181,9 +181,11 @@ def _run(assignment: Assignment, engine: EngineBase, engine_name: str, log: str 
             engine.get_rqmt(task, files.task_id, update=False)
     resources = assignment.resources
     of_engine = active_node().variables(resources) if assignment.engine_env is None else assignment.engine_env
-    engine_env = {**containers.image_variables(environment()), **of_engine}
     debug = os.environ.pop(DEBUG_VARIABLE, None)
-    set_environment(settings_files.without_secrets(_environment(job, assignment, engine_env)))
+    inherited = dict(os.environ)
+    engine_env = {**containers.image_variables(inherited), **of_engine}
+    env = settings_files.without_secrets(_environment(job, assignment, inherited, engine_env))
+    change_environment(environment_changes(inherited, env))
     chosen = [*engine_env, *job._sis_environment.names_set_by_job()]
     task_context.enter(assignment.context._replace(n_tasks=id_count(task), chosen_variables=chosen))
     if resources.multi_node_slots > 1:
@@ -205,13 +207,15 @@ def _run(assignment: Assignment, engine: EngineBase, engine_name: str, log: str 
     return outputs if id_count(task) == 1 else None
 
 
-def _environment(job: Job, assignment: Assignment, engine_env: Mapping[str, str]) -> dict[str, str]:
+def _environment(
+    job: Job, assignment: Assignment, inherited: Mapping[str, str], engine_env: Mapping[str, str]
+) -> dict[str, str]:
     python = assignment.context.python
     if assignment.python is not None:
         python = sys.executable  # behind any wrapper script
     elif python is None or containers.images_in(assignment.resources):
-        return job._sis_environment.applied_to(environment(), engine_env)
-    inherited = interpreters.without_our_packages(os.environ)
+        return job._sis_environment.applied_to(inherited, engine_env)
+    inherited = interpreters.without_our_packages(inherited)
     return interpreters.activated(job._sis_environment.applied_to(inherited, engine_env), python)
 
 
