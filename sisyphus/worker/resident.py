@@ -57,7 +57,8 @@ def serve(request: Message, server: Channel) -> int:
             idle.restore()
             short_in_a_row = short_in_a_row + 1 if time.monotonic() - began < SHORT_TASK_S else 0
             if not children.has_reserve():
-                children.fill_reserve(task, max(1, min(short_in_a_row, _LARGEST_RESERVE)))
+                with contextlib.suppress(OSError):  # at the user's limit of processes; the next request forks its own
+                    children.fill_reserve(task, max(1, min(short_in_a_row, _LARGEST_RESERVE)))
             if not (requests := server.receive(block=True)):
                 return status
             (request,) = requests
@@ -129,6 +130,7 @@ def _borrowing(borrowed: _Borrowed) -> Iterator[EngineBase]:
 def _become_task(server: Channel, resident: int, supervisor: Channel) -> NoReturn:
     """It is forked ahead of its request, and reads nothing of the user's until that has come."""
     server.close()
+    os.register_at_fork(after_in_child=supervisor.close)  # or a helper of settings.py would hide this one's death
     descendants.die_with(resident)
     end = task_process.begin()
     if not (requests := supervisor.receive(block=True)):

@@ -154,3 +154,42 @@ def engine():
     lab.prepare(TELL + "def body(job): tell(job); wait_for(f'measured.{os.getppid()}')", chain("ab"), settings=settings)
     lab.manager()
     assert told(lab)["a"]["supervisor"] != told(lab)["b"]["supervisor"]
+
+
+def test_a_helper_that_the_settings_have_forked_does_not_hide_the_death_of_the_tasks_process(lab):
+    settings = """
+import sys, time
+if "worker" in sys.argv and not os.path.exists(f"{BASE_DIR}/helper"):
+    with open(f"{BASE_DIR}/helper", "w") as file:
+        if (helper := os.fork()) == 0:
+            time.sleep(600)
+            os._exit(0)
+        file.write(str(helper))
+    os._exit(1)
+"""
+    lab.prepare(TELL + "def body(job): tell(job)", chain("a"), "cpus=1", settings)
+    lab.manager()
+    assert list(told(lab)) == ["a"] and not is_alive(int((lab / "helper").read_text()))
+
+
+def test_a_supervisor_that_cannot_fork_a_reserve_still_takes_the_next_request(lab):
+    code = """
+        import os
+        from sisyphus.base.ipc import Channel
+        from sisyphus.worker import resident
+
+        def refuse():
+            raise BlockingIOError
+
+        def serve_one(request, task):
+            if request["number"] == 1:
+                server.send({"number": 2})
+            return request["number"], request["number"] == 1
+
+        server, own = Channel.pair()
+        os.fork, resident._serve_one = refuse, serve_one
+        status = resident.serve({"number": 1}, own)
+        open("status", "w").write(str(status))
+    """
+    lab.python(code)
+    assert (lab / "status").read_text() == "2"
