@@ -301,9 +301,9 @@ def test_a_job_on_a_dead_host_is_submitted_again_although_it_stays_listed(site):
 
 
 @pytest.mark.slow
-def test_the_main_recipe_runs_on_two_hosts_with_only_its_settings_changed(site):
+def test_the_main_recipe_runs_on_two_hosts_without_its_min_nodes(site):
     shutil.copytree(ROOT / "recipes", site / "recipes")
-    shutil.copy(ROOT / "config.py", site.path)
+    site.write("config.py", (ROOT / "config.py").read_text().replace(", min_nodes=1", ""))
     site.write("text.txt", (ROOT / "LICENSE").read_text() * 8)
     site.settings('IMPORT_PATHS = ["config", "recipes"]\nENGINE_ARGUMENTS["memory_resources"] = ["h_rss"]')
     site.manager(env={"TEXT": "text.txt"})

@@ -20,7 +20,7 @@ def test_a_job_is_planned_watched_stopped_and_continued(site):
 
     manager = site.start_manager()
     wait_until(lambda: site.runs() == ["train"] * 2 and jobs(site)["later"]["reason"] == "BeginTime", 180)
-    assert len(jobs(site)["train"]["hosts"]) == 2
+    wait_until(lambda: len(jobs(site)["train"]["hosts"]) == 2)  # this host's view of the registry may lag
     assert "log of train" in stdout(site, "logs", "train", "--node", "1")
     follower = site.start("logs", "train", "-f", "--name", "log.run.1")
     wait_until(lambda: "attempt 1" in follower.output)

@@ -29,6 +29,15 @@ while True:
     time.sleep(0.1)
 """
 
+RELEASE = """
+import sys, ray
+
+ray.init(address="10.77.0.100:6379", namespace="uphill", logging_level="error")
+for group in ray.util.placement_group_table().values():
+    if group["state"] != "REMOVED" and group["name"].startswith(tuple(sys.argv[1:])):
+        ray.util.remove_placement_group(ray.util.get_placement_group(group["name"]))
+"""
+
 AWAIT_IDLE_CLUSTER = """
 import sys, time, ray
 
@@ -56,6 +65,12 @@ while not any(group["state"] == "PENDING" for group in ray.util.placement_group_
 
 
 class RaySite(HostsSite):
+    def end_processes(self):
+        """Among them are those that were about to release a group, whose CPUs the later tests would lack."""
+        super().end_processes()
+        if groups := [*self.groups(), *(f"uphill-{booking}" for booking in self.bookings("ray"))]:
+            self.sis("-c", RELEASE, *groups, command=[sys.executable])
+
     def settings(self, text=""):
         self.write("settings.py", SETTINGS + textwrap.dedent(text))
 
